@@ -1,0 +1,56 @@
+cmake_minimum_required(VERSION 3.25)
+
+file(STRINGS include/shardwise/core.h version_lines REGEX "^#define SW_VERSION_")
+string(REGEX MATCHALL "[0-9]+" version "${version_lines}")
+list(JOIN version . version)
+project(shardwise VERSION ${version} LANGUAGES C CXX
+  DESCRIPTION "Sharded data-parallel training behind a C API")
+
+set(SHARDWISE_CUDA AUTO CACHE STRING "Build the CUDA module: ON, OFF, or AUTO (if there is a toolkit)")
+option(SHARDWISE_EXAMPLES "Build the examples" OFF)
+option(SHARDWISE_TESTS "Build the tests and the examples" OFF)
+option(SHARDWISE_BENCHMARKS "Build the benchmarks" OFF)
+option(SHARDWISE_WERROR "Make warnings errors" OFF)
+
+include(cmake/settings.cmake)
+include(third_party/highway.cmake)
+include(third_party/cuda.cmake)
+
+# The layers, as objects, so that the tests can reach inside them.
+add_library(shardwise_objects OBJECT)
+target_link_libraries(shardwise_objects PUBLIC shardwise_internal hwy::hwy Threads::Threads
+  ${CMAKE_DL_LIBS})
+
+add_library(shardwise SHARED)
+add_library(shardwise::shardwise ALIAS shardwise)
+target_link_libraries(shardwise PRIVATE shardwise_objects)
+target_include_directories(shardwise PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+set_target_properties(shardwise PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+shardwise_export_only(shardwise api/exports.map)
+
+if(SHARDWISE_HAS_CUDA)
+  add_library(shardwise_cuda MODULE)
+  set_target_properties(shardwise_cuda PROPERTIES
+    OUTPUT_NAME shardwise-cuda-${PROJECT_VERSION} INSTALL_RPATH_USE_LINK_PATH ON)
+  target_link_libraries(shardwise_cuda PRIVATE shardwise_internal CUDA::cudart NCCL::nccl)
+  shardwise_export_only(shardwise_cuda core/module.map)
+  add_dependencies(shardwise shardwise_cuda)
+endif()
+
+foreach(layer core kernels samplers comm sharding api)
+  add_subdirectory(${layer})
+endforeach()
+add_subdirectory(cli)
+include(cmake/install.cmake)
+
+if(SHARDWISE_EXAMPLES OR SHARDWISE_TESTS)
+  add_subdirectory(examples)
+endif()
+if(SHARDWISE_BENCHMARKS)
+  add_subdirectory(bench)
+endif()
+if(SHARDWISE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,1 @@
+shardwise_sources(comm.cpp core.cpp engine.cpp info.cpp kernels.cpp sampler.cpp)

@@ -1,0 +1,142 @@
+#include "api/boundary.hpp"
+#include "api/handles.hpp"
+
+using namespace shardwise;
+
+namespace {
+
+sw_status run(Kind kind, const void* send, void* recv, size_t count, sw_dtype dtype, sw_op op,
+              int root, sw_comm* comm, sw_stream stream) {
+  return guarded([&] {
+    deref(comm, "comm")
+        .run({{kind, to_dtype(dtype), to_op(op), root, count}, send, recv}, {stream});
+  });
+}
+
+int to_peer(int rank) {
+  require(rank >= 0, "peer ", rank, " is not a rank");
+  return rank;
+}
+
+}  // namespace
+
+sw_status sw_comm_create(const sw_comm_options* options, sw_comm** comm) {
+  return guarded([&] {
+    sw_comm*& result = cleared(comm, "comm");
+    const sw_comm_options o = with_defaults(options, SW_COMM_OPTIONS_INIT, "options");
+    const auto job = o.job != nullptr ? std::optional<std::string>(o.job) : std::nullopt;
+    Membership membership = resolve_membership(o.rank, o.size, job, o.timeout);
+    DeviceChoice choice = to_choice(o.device, o.device_index);
+    choice.local_rank = launcher_local_rank().value_or(membership.rank);
+    choice.local_size = launcher_local_size().value_or(membership.size);
+    result = new sw_comm(std::move(membership), open_kernels(choice));
+  });
+}
+
+void sw_comm_destroy(sw_comm* comm) { delete comm; }
+
+int sw_comm_rank(const sw_comm* comm) { return comm != nullptr ? comm->rank() : -1; }
+
+int sw_comm_size(const sw_comm* comm) { return comm != nullptr ? comm->size() : -1; }
+
+int sw_comm_device_index(const sw_comm* comm) {
+  return comm != nullptr ? comm->device().index() : -1;
+}
+
+sw_status sw_comm_split(sw_comm* comm, int color, int key, sw_comm** out) {
+  return guarded([&] {
+    sw_comm*& result = cleared(out, "out");
+    result = deref(comm, "comm").split<sw_comm>(color, key).release();
+  });
+}
+
+sw_status sw_comm_alloc(sw_comm* comm, size_t bytes, void** out) {
+  return guarded([&] {
+    void*& result = cleared(out, "out");
+    result = deref(comm, "comm").allocate(bytes);
+  });
+}
+
+sw_status sw_comm_free(sw_comm* comm, void* memory) {
+  return guarded([&] {
+    Communicator& group = deref(comm, "comm");
+    if (memory != nullptr) group.free(memory);
+  });
+}
+
+sw_status sw_comm_check(sw_comm* comm) {
+  return guarded([&] { deref(comm, "comm").check(); });
+}
+
+sw_status sw_comm_wait(sw_comm* comm) {
+  return guarded([&] { deref(comm, "comm").wait(); });
+}
+
+sw_status sw_all_reduce(const void* send, void* recv, size_t count, sw_dtype dtype, sw_op op,
+                        sw_comm* comm, sw_stream stream) {
+  return run(Kind::kAllReduce, send, recv, count, dtype, op, 0, comm, stream);
+}
+
+sw_status sw_reduce_scatter(const void* send, void* recv, size_t recv_count, sw_dtype dtype,
+                            sw_op op, sw_comm* comm, sw_stream stream) {
+  return run(Kind::kReduceScatter, send, recv, recv_count, dtype, op, 0, comm, stream);
+}
+
+sw_status sw_all_gather(const void* send, void* recv, size_t send_count, sw_dtype dtype,
+                        sw_comm* comm, sw_stream stream) {
+  return run(Kind::kAllGather, send, recv, send_count, dtype, SW_OP_SUM, 0, comm, stream);
+}
+
+sw_status sw_broadcast(const void* send, void* recv, size_t count, sw_dtype dtype, int root,
+                       sw_comm* comm, sw_stream stream) {
+  return run(Kind::kBroadcast, send, recv, count, dtype, SW_OP_SUM, root, comm, stream);
+}
+
+sw_status sw_reduce(const void* send, void* recv, size_t count, sw_dtype dtype, sw_op op, int root,
+                    sw_comm* comm, sw_stream stream) {
+  return run(Kind::kReduce, send, recv, count, dtype, op, root, comm, stream);
+}
+
+sw_status sw_gather(const void* send, void* recv, size_t send_count, sw_dtype dtype, int root,
+                    sw_comm* comm, sw_stream stream) {
+  return run(Kind::kGather, send, recv, send_count, dtype, SW_OP_SUM, root, comm, stream);
+}
+
+sw_status sw_scatter(const void* send, void* recv, size_t recv_count, sw_dtype dtype, int root,
+                     sw_comm* comm, sw_stream stream) {
+  return run(Kind::kScatter, send, recv, recv_count, dtype, SW_OP_SUM, root, comm, stream);
+}
+
+sw_status sw_all_to_all(const void* send, void* recv, size_t count, sw_dtype dtype, sw_comm* comm,
+                        sw_stream stream) {
+  return run(Kind::kAllToAll, send, recv, count, dtype, SW_OP_SUM, 0, comm, stream);
+}
+
+sw_status sw_barrier(sw_comm* comm, sw_stream stream) {
+  return guarded([&] { deref(comm, "comm").run(barrier(), {stream}); });
+}
+
+sw_status sw_send(const void* send, size_t count, sw_dtype dtype, int to, sw_comm* comm,
+                  sw_stream stream) {
+  return guarded([&] {
+    deref(comm, "comm").exchange({{send, count, to_dtype(dtype)}, to_peer(to), {}}, {stream});
+  });
+}
+
+sw_status sw_recv(void* recv, size_t count, sw_dtype dtype, int from, sw_comm* comm,
+                  sw_stream stream) {
+  return guarded([&] {
+    const Exchange exchange{{}, Exchange::kNobody, {recv, count, to_dtype(dtype)}, to_peer(from)};
+    deref(comm, "comm").exchange(exchange, {stream});
+  });
+}
+
+sw_status sw_send_recv(const void* send, size_t send_count, int to, void* recv, size_t recv_count,
+                       int from, sw_dtype dtype, sw_comm* comm, sw_stream stream) {
+  return guarded([&] {
+    const Dtype type = to_dtype(dtype);
+    const Exchange exchange{
+        {send, send_count, type}, to_peer(to), {recv, recv_count, type}, to_peer(from)};
+    deref(comm, "comm").exchange(exchange, {stream});
+  });
+}

@@ -1,0 +1,60 @@
+#include "api/boundary.hpp"
+#include "core/host/host_stream.hpp"
+
+namespace shardwise {
+namespace {
+
+// Fixed in size, so that reporting an error needs no memory of its own.
+thread_local std::array<char, 2048> last_error;
+
+void remember(std::string_view message) {
+  last_error[message.copy(last_error.data(), last_error.size() - 1)] = '\0';
+}
+
+}  // namespace
+
+sw_status report_current_exception() noexcept {
+  try {
+    const Error error = as_error(std::current_exception());
+    remember(error.what());
+    return static_cast<sw_status>(error.status());
+  } catch (...) {
+    remember("out of memory");
+    return SW_ERROR_MEMORY;
+  }
+}
+
+}  // namespace shardwise
+
+using namespace shardwise;
+
+const char* sw_last_error(void) { return last_error.data(); }
+
+const char* sw_version(void) { return SHARDWISE_VERSION; }
+
+sw_status sw_stream_create(sw_stream* stream) {
+  return guarded([&] {
+    sw_stream& result = cleared(stream, "stream");
+    result = new HostStream;
+  });
+}
+
+void sw_stream_destroy(sw_stream stream) {
+  if (stream != nullptr) guarded([&] { delete &HostStream::from({stream}); });
+}
+
+sw_status sw_stream_enqueue(void (*function)(void*), void* argument, sw_stream stream) {
+  return guarded([&] {
+    require(function != nullptr, "function is NULL");
+    submit({stream}, [=] { function(argument); });
+  });
+}
+
+sw_status sw_stream_wait(sw_stream stream, double seconds) {
+  bool done = true;
+  const sw_status status = guarded([&] {
+    require(seconds >= 0, "seconds must be at least 0, but is ", seconds);
+    if (stream != nullptr) done = HostStream::from({stream}).wait(seconds);
+  });
+  return done ? status : SW_PENDING;
+}

@@ -1,0 +1,62 @@
+#include "api/boundary.hpp"
+#include "comm/communicator.hpp"
+#include "comm/shm/rendezvous.hpp"
+#include "core/host/cores.hpp"
+#include "kernels/host/loops.hpp"
+
+namespace shardwise {
+namespace {
+
+std::string row(std::string name, const std::function<std::string()>& probe) {
+  name.resize(8, ' ');
+  try {
+    return cat("  ", name, probe(), "\n");
+  } catch (const Error& error) {
+    return cat("  ", name, "unavailable: ", error.what(), "\n");
+  }
+}
+
+std::string describe_host() {
+  return cat(usable_cores(), " cores, ", default_threads(launcher_local_size().value_or(1)),
+             " kernel threads, ", host::instruction_set(), " vector instructions, ",
+             machine_memory() >> 20, " MiB");
+}
+
+std::string describe_cuda() {
+  std::string text;
+  int index = 0;
+  for (const std::string& gpu : describe_gpus()) {
+    text += cat(text.empty() ? "" : "\n          ", "GPU ", index++, ": ", gpu);
+  }
+  return text;
+}
+
+std::string describe_shm() {
+  choose_transport(DeviceKind::kHost);
+  shm::check_support();
+  return "host buffers, between the processes of this machine";
+}
+
+std::string describe_nccl() {
+  choose_transport(DeviceKind::kCuda);
+  describe_gpus();
+  std::string version;
+  SW_MODULE_FUNCTION("cuda", shardwise_nccl_version)(version);
+  return cat("CUDA buffers, between the GPUs of this machine, with NCCL ", version);
+}
+
+}  // namespace
+}  // namespace shardwise
+
+using namespace shardwise;
+
+sw_status sw_info(const char** text) {
+  return guarded([&] {
+    const char*& result = cleared(text, "text");
+    thread_local std::string info;
+    info = cat("Shardwise " SHARDWISE_VERSION "\n",                                  //
+               "devices\n", row("host", describe_host), row("cuda", describe_cuda),  //
+               "transports\n", row("shm", describe_shm), row("nccl", describe_nccl));
+    result = info.c_str();
+  });
+}

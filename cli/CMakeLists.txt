@@ -1,0 +1,5 @@
+include(${PROJECT_SOURCE_DIR}/third_party/cli11.cmake)
+
+add_executable(shardwise_cli launcher.cpp main.cpp)
+set_target_properties(shardwise_cli PROPERTIES OUTPUT_NAME shardwise)
+target_link_libraries(shardwise_cli PRIVATE shardwise CLI11::CLI11)

@@ -1,0 +1,46 @@
+# Compiler settings, and helpers for the layers' own CMake files.
+include(GNUInstallDirs)
+find_package(Threads REQUIRED)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_C_STANDARD 99)
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+# A module is looked for beside the binary that holds the library's code, which may be a test.
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra>" "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra>")
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${SHARDWISE_WERROR})
+
+# For code that includes the layers' headers. No fused multiply-adds: see kernels/element_math.inl.
+add_library(shardwise_internal INTERFACE)
+target_include_directories(shardwise_internal INTERFACE
+  ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+target_compile_definitions(shardwise_internal INTERFACE SHARDWISE_VERSION="${PROJECT_VERSION}")
+target_compile_options(shardwise_internal INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wshadow>"
+  $<$<COMPILE_LANGUAGE:CUDA>:--fmad=false>)
+
+function(shardwise_export_only target map)
+  target_link_options(${target} PRIVATE
+    LINKER:--version-script=${PROJECT_SOURCE_DIR}/${map} LINKER:-z,defs)
+  set_target_properties(${target} PROPERTIES LINK_DEPENDS ${PROJECT_SOURCE_DIR}/${map})
+endfunction()
+
+# shardwise_sources(FILE... [CUDA FILE...]) adds files to the library and to its CUDA module.
+function(shardwise_sources)
+  cmake_parse_arguments(PARSE_ARGV 0 arg "" "" CUDA)
+  target_sources(shardwise_objects PRIVATE ${arg_UNPARSED_ARGUMENTS})
+  if(SHARDWISE_HAS_CUDA AND arg_CUDA)
+    target_sources(shardwise_cuda PRIVATE ${arg_CUDA})
+  endif()
+endfunction()

@@ -1,0 +1,206 @@
+#include "comm/communicator.hpp"
+
+#include <random>
+
+#include "comm/shm/shm_transport.hpp"
+#include "comm/solo.hpp"
+#include "core/environment.hpp"
+#include "core/log.hpp"
+
+namespace shardwise {
+
+std::string choose_transport(DeviceKind device) {
+  // A process may have communicators on both devices. Each heeds only the names of its own.
+  const std::string asked = env_text("SHARDWISE_TRANSPORT").value_or("shm");
+  if (asked == "mpi" || asked == "p2p") {
+    fail(Status::kUnavailable, "SHARDWISE_TRANSPORT is \"", asked,
+         "\", but this version has only shm and nccl");
+  }
+  require(asked == "shm" || asked == "nccl", "SHARDWISE_TRANSPORT is \"", asked,
+          "\", but must be shm or nccl");
+  return device == DeviceKind::kHost ? "shm" : "nccl";
+}
+
+Communicator::Communicator(Membership membership, std::shared_ptr<Kernels> kernels)
+    : membership_(std::move(membership)),
+      kernels_(std::move(kernels)),
+      last_call_(device().make_event()) {
+  const std::string transport = choose_transport(device().kind());
+  if (size() == 1) {
+    transport_ = std::make_shared<SoloTransport>(device());
+    return;
+  }
+  const bool on_host = transport == "shm";
+  const HostLink host =
+      shm::connect(membership_, on_host ? static_cast<HostDevice&>(device()).pool()
+                                        : std::make_shared<ThreadPool>(1));
+  transport_ = host_transport_ = host.transport;
+  if (!on_host) {
+    SW_MODULE_FUNCTION("cuda", shardwise_connect_nccl)(membership_, host, *kernels_, transport_);
+  }
+  log(LogLevel::kInfo,
+      cat("rank ", rank(), " of ", size(), " is on ", device().name(), ", over ", transport));
+}
+
+Communicator::~Communicator() {
+  try {
+    wait();
+  } catch (const std::exception&) {
+    // A failed call is over too.
+  }
+}
+
+template <class Call>
+void Communicator::in_order(Stream stream, const Call& call) {
+  device().check(stream);
+  check();
+  last_call_->hold(stream);
+  call();
+  last_call_->record(stream);
+}
+
+void Communicator::run(const Collective& call, Stream stream) {
+  validate(call);
+  in_order(stream, [&] { transport_->run(call, stream); });
+}
+
+void Communicator::exchange(const Exchange& exchange, Stream stream) {
+  validate(exchange);
+  in_order(stream, [&] { transport_->exchange(exchange, stream); });
+}
+
+void Communicator::agree(const std::string& label, Stream stream) {
+  in_order(stream, [&] { transport_->agree(label, stream); });
+}
+
+void Communicator::run_on_host(const Collective& call) {
+  wait();
+  if (size() > 1) return host_transport_->run(call, {});
+  if (call.recv != call.send) {
+    std::copy_n(static_cast<const char*>(call.send), call.bytes(), static_cast<char*>(call.recv));
+  }
+}
+
+std::string Communicator::text_from(int root, std::string text, const std::string& label) {
+  text.resize(share(text.size(), label)[root]);
+  run_on_host(broadcast_in_place({text.data(), text.size(), Dtype::kU8}, root, label));
+  return text;
+}
+
+void Communicator::all_or_none(const std::string& label, const std::function<void()>& attempt) {
+  Error own(Status{}, "");
+  try {
+    attempt();
+  } catch (const std::exception&) {
+    own = as_error(std::current_exception());
+  }
+  const std::vector<Status> outcomes = share(own.status(), label);
+  const auto succeeded = std::count(outcomes.begin(), outcomes.end(), Status{});
+  for (int other = 0; other < size(); ++other) {
+    if (outcomes[other] == Status{}) continue;
+    fail(outcomes[other], succeeded > 0 ? cat("on rank ", other, ", ") : "",
+         text_from(other, own.what(), label));
+  }
+}
+
+Membership Communicator::vote(int color, int key) {
+  struct Ballot {
+    int color;
+    int key;
+    uint64_t token;
+  };
+  std::random_device entropy;
+  const auto ballots =
+      share(Ballot{color, key, uint64_t{entropy()} << 32 | entropy()}, "sw_comm_split");
+  Membership part{0, 0, cat("split ", ballots[0].token, " ", color), membership_.timeout};
+  for (int other = 0; other < size(); ++other) {
+    if (ballots[other].color != color) continue;
+    ++part.size;
+    if (std::pair(ballots[other].key, other) < std::pair(key, rank())) ++part.rank;
+  }
+  return part;
+}
+
+std::byte* Communicator::allocate(size_t bytes) {
+  require(bytes <= kMaxCount, bytes, " bytes are past the limit of 2^56");
+  const std::string label = cat("sw_comm_alloc(", bytes, " bytes)");
+  run_on_host(barrier(label));
+
+  Memory memory;
+  try {
+    all_or_none(label, [&] { memory = transport_->allocate(std::max<size_t>(bytes, 1)); });
+  } catch (const Error&) {
+    if (memory.data() != nullptr) transport_->discard(memory);
+    throw;
+  }
+  std::byte* data = memory.data();
+  allocations_[data] = {std::move(memory), ++allocation_count_};
+  return data;
+}
+
+void Communicator::free(void* memory) {
+  const auto entry = allocations_.find(memory);
+  require(entry != allocations_.end(),
+          "this pointer is not from sw_comm_alloc on this communicator, or was freed already");
+  run_on_host(barrier(cat("sw_comm_free(allocation ", entry->second.number, ")")));
+  transport_->discard(entry->second.memory);
+  allocations_.erase(entry);
+}
+
+void Communicator::with_sources(Buffer flat, const std::string& label, Stream stream,
+                                const WindowUser& use) {
+  in_order(stream, [&] {
+    use(transport_->open_sources(flat, label, stream));
+    transport_->close_sources(stream);
+  });
+}
+
+void Communicator::with_destinations(Buffer flat, const std::string& label, Stream stream,
+                                     const WindowUser& use) {
+  in_order(stream, [&] {
+    use(transport_->open_destinations(flat, label, stream));
+    transport_->close_destinations(flat, stream);
+  });
+}
+
+void Communicator::wait(Event& event, std::initializer_list<Communicator*> comms) {
+  constexpr double kPatrolSeconds = 0.02;
+  for (double waited = kPatrolSeconds; !event.wait(kPatrolSeconds); waited += kPatrolSeconds) {
+    for (Communicator* comm : comms) comm->transport_->patrol(waited);
+  }
+  for (Communicator* comm : comms) comm->check();
+}
+
+void Communicator::validate(const Collective& call) const {
+  const Pattern& pattern = call.pattern();
+  require(call.root >= 0 && call.root < size(), "root ", call.root, " is not one of the ", size(),
+          " ranks");
+  const size_t whole = times(call.count, pattern.sliced_send || pattern.sliced_recv ? size() : 1);
+  const ConstBuffer send{call.send, pattern.sliced_send ? whole : call.count, call.dtype};
+  const ConstBuffer recv{call.recv, pattern.sliced_recv ? whole : call.count, call.dtype};
+  if (call.sends(rank())) device().check(send, "send");
+  if (call.receives(rank())) device().check(recv, "recv");
+  if (!call.sends(rank()) || !call.receives(rank()) || !overlap(send, recv)) return;
+
+  const auto own_part = [&](ConstBuffer buffer, ConstBuffer other) {
+    return buffer.slice(buffer.count > other.count ? rank() * call.count : 0, 0).data;
+  };
+  require(own_part(send, recv) == own_part(recv, send), "send and recv of ", pattern.name,
+          " overlap, but are not in place, where ",
+          send.count == recv.count ? "they are equal"
+                                   : "the smaller is this rank's slice of the larger");
+}
+
+void Communicator::validate(const Exchange& exchange) const {
+  for (const int peer : {exchange.to, exchange.from}) {
+    require(peer < size(), "peer ", peer, " is not one of the ", size(), " ranks");
+  }
+  device().check(exchange.send, "send");
+  device().check(exchange.recv, "recv");
+  require(!overlap(exchange.send, exchange.recv), "send and recv overlap");
+  if (exchange.to != rank() && exchange.from != rank()) return;
+  require(exchange.to == exchange.from && exchange.send.count == exchange.recv.count, "rank ",
+          rank(), " can send to itself only with sw_send_recv, receiving as much from itself");
+}
+
+}  // namespace shardwise

@@ -1,0 +1,88 @@
+// A group of ranks on one kind of device. It checks calls, keeps them in order across streams, and
+// hands them to its transport.
+#pragma once
+
+#include <map>
+
+#include "comm/transport.hpp"
+
+namespace shardwise {
+
+class Communicator {
+ public:
+  // Collective.
+  Communicator(Membership membership, std::shared_ptr<Kernels> kernels);
+  ~Communicator();
+
+  int rank() const { return membership_.rank; }
+  int size() const { return membership_.size; }
+  Kernels& kernels() const { return *kernels_; }
+  Device& device() const { return kernels_->device(); }
+
+  void run(const Collective& call, Stream stream);
+  void exchange(const Exchange& exchange, Stream stream);
+  void agree(const std::string& label, Stream stream);
+
+  // These are collective and blocking. The first three are on host memory, whatever the device.
+  void run_on_host(const Collective& call);
+  template <class T>
+  std::vector<T> share(const T& own, std::string label) {
+    static_assert(std::is_trivially_copyable_v<T>);
+    std::vector<T> all(size(), own);
+    run_on_host(all_gather_in_place({all.data(), sizeof(T) * size(), Dtype::kU8}, rank(), size(),
+                                    std::move(label)));
+    return all;
+  }
+  // The root's `text`.
+  std::string text_from(int root, std::string text, const std::string& label);
+  // Runs `attempt`. If it throws on any rank, this throws on all, with the lowest such rank's
+  // error.
+  void all_or_none(const std::string& label, const std::function<void()>& attempt);
+  // Null for a negative color.
+  template <class Part = Communicator>
+  std::unique_ptr<Part> split(int color, int key) {
+    Membership part = vote(color, key);
+    return color < 0 ? nullptr : std::make_unique<Part>(std::move(part), kernels_);
+  }
+  std::byte* allocate(size_t bytes);
+  void free(void* memory);
+
+  // Windows, as Transport describes them. `use` queues a kernel on `stream`.
+  using WindowUser = std::function<void(const Flats&)>;
+  void reserve_sources(ConstBuffer flat) { transport_->reserve_sources(flat); }
+  void with_sources(Buffer flat, const std::string& label, Stream stream, const WindowUser& use);
+  void with_destinations(Buffer flat, const std::string& label, Stream stream,
+                         const WindowUser& use);
+
+  void check() { transport_->check(); }
+  // For this rank's calls so far.
+  void wait() { wait(*last_call_, {this}); }
+  // For an event that depends on the calls of `comms`. If any fails, this throws once the work
+  // before the event has ended.
+  static void wait(Event& event, std::initializer_list<Communicator*> comms);
+
+ private:
+  struct Allocation {
+    Memory memory;
+    size_t number;
+  };
+
+  Membership vote(int color, int key);
+  void validate(const Collective& call) const;
+  void validate(const Exchange& exchange) const;
+  template <class Call>
+  void in_order(Stream stream, const Call& call);
+
+  Membership membership_;
+  std::shared_ptr<Kernels> kernels_;
+  std::shared_ptr<Transport> host_transport_;
+  std::shared_ptr<Transport> transport_;
+  std::unique_ptr<Event> last_call_;
+  std::map<void*, Allocation> allocations_;
+  size_t allocation_count_ = 0;
+};
+
+// The transport that a device gets. Throws if SHARDWISE_TRANSPORT asks for one that there is not.
+std::string choose_transport(DeviceKind device);
+
+}  // namespace shardwise

@@ -1,0 +1,61 @@
+// The start of the segment: everything but sw_comm_alloc memory. Its size does not depend on any
+// message's, and all zeros is its first state.
+#pragma once
+
+#include <atomic>
+
+#include "comm/collective.hpp"
+#include "comm/shm/failure_note.hpp"
+
+namespace shardwise::shm {
+
+// Staged data should still be in the cache when a peer reads it.
+constexpr size_t kMailboxBytes = size_t{256} << 10;
+constexpr size_t kOutboxBytes = size_t{64} << 10;
+// Two cache lines, since processors fetch them in pairs.
+constexpr size_t kApart = 128;
+
+// What a rank posts for all others in one round.
+struct alignas(kApart) Mailbox {
+  // A tiny message arrives in the same cache line as its flag.
+  std::atomic<uint32_t> round;
+  uint32_t label_hash;
+  Signature signature;
+  alignas(8) std::array<std::byte, 40> tiny;
+
+  std::array<char, 320> label;
+  alignas(kApart) std::array<std::byte, kMailboxBytes> large;
+
+  std::byte* payload(size_t bytes) { return bytes <= tiny.size() ? tiny.data() : large.data(); }
+};
+
+// A chunk of a send.
+struct alignas(kApart) Outbox {
+  // The receiver's rank plus 1, set by the sender. The receiver clears it.
+  std::atomic<uint32_t> addressee;
+  Dtype dtype;
+  size_t count;
+  std::array<std::byte, kOutboxBytes> data;
+};
+
+struct Seat {
+  std::atomic<bool> left;
+  std::atomic<uint64_t> process;
+  std::atomic<uint64_t> announced;
+  // Two are enough: a peer can be at most one round ahead of us.
+  std::array<Mailbox, 2> mailboxes;
+  std::array<Outbox, 2> outboxes;
+};
+
+// Followed by a Seat for each rank.
+struct alignas(kApart) Board {
+  // A futex. Its lowest bit says that somebody sleeps on it.
+  std::atomic<uint32_t> bell;
+  alignas(kApart) std::atomic<bool> failed;
+  std::atomic<bool> failure_claimed;
+  FailureNote failure;
+};
+
+constexpr size_t board_bytes(int ranks) { return sizeof(Board) + ranks * sizeof(Seat); }
+
+}  // namespace shardwise::shm

@@ -1,0 +1,185 @@
+// Costs are for W ranks, n bytes in `count` elements, and a mailbox of M bytes.
+#include "comm/shm/collectives.hpp"
+
+#include <cstring>
+
+namespace shardwise::shm {
+namespace {
+
+// Below this, staging is quicker than the second round that reading in place needs.
+constexpr size_t kDirectBytes = size_t{4} << 10;
+// Below this, reading everything from everyone is quicker than a second round.
+constexpr size_t kTwoRoundBytes = size_t{8} << 10;
+constexpr size_t kLine = 64;
+
+std::byte* at(const void* data, size_t offset) { return element(data, offset, Dtype::kU8); }
+
+// One rank's share of `bytes`, in whole cache lines.
+struct Share {
+  Share(size_t total, int rank, int size) {
+    const size_t each = round_up(divide_up(total, size), kLine);
+    offset = std::min(rank * each, total);
+    bytes = std::min(each, total - offset);
+  }
+
+  size_t offset;
+  size_t bytes;
+};
+
+bool reduces_whole(const Collective& call) {
+  return call.kind == Kind::kAllReduce || call.kind == Kind::kReduce;
+}
+
+}  // namespace
+
+void Collectives::run(const Collective& call) {
+  group_.begin(call);
+  const size_t result_bytes = call.bytes() * (call.pattern().sliced_recv ? size_ : 1);
+  const bool in_place = call.pattern().reduces && call.send == call.recv;
+  // The ranks share the last-level cache.
+  output_ = in_place ? host::Output::kToCache : host::output_for(result_bytes * size_);
+
+  if (call.bytes() >= kDirectBytes && !group_.heap().empty() && find_shared_buffers(call)) {
+    reduces_whole(call) ? direct_reduce(call) : direct(call);
+    group_.meet();  // Until now, peers were using our buffers.
+  } else if (call.kind == Kind::kAllReduce && size_ > 2 && call.bytes() >= kTwoRoundBytes) {
+    staged_all_reduce(call);
+  } else {
+    staged(call);
+  }
+}
+
+// Each rank copies what the others need into its mailbox, and takes what it needs from theirs.
+// One round for each M bytes sent; each byte is copied in once and read once by each receiver.
+void Collectives::staged(const Collective& call) {
+  const bool sliced = call.pattern().sliced_send;
+  const size_t lanes = sliced ? size_ - 1 : 1;
+  const size_t chunk = kMailboxBytes / lanes / kLine * kLine;
+  // A mailbox has no lane for its owner.
+  const auto lane = [&](int owner, int reader) { return sliced ? reader - (reader > owner) : 0; };
+  size_t offset = 0;
+  do {
+    const size_t bytes = std::min(chunk, call.bytes() - offset);
+    const auto input_for = [&](int reader) {
+      return at(call.send, (sliced ? reader * call.bytes() : 0) + offset);
+    };
+    if (bytes > 0 && call.sends(rank_) && !(call.pattern().root_receives && rank_ == call.root)) {
+      std::byte* box = group_.outgoing(lanes * bytes);
+      for (size_t i = 0; i < lanes; ++i) {
+        const int reader = static_cast<int>(i) + (static_cast<int>(i) >= rank_);
+        std::memcpy(box + i * bytes, input_for(reader), bytes);
+      }
+    }
+    group_.meet();
+    for (int peer = 0; peer < size_; ++peer) {
+      sources_[peer] = peer == rank_
+                           ? input_for(rank_)
+                           : group_.incoming(peer, lanes * bytes) + lane(peer, rank_) * bytes;
+    }
+    deliver(call, offset, bytes);
+    offset += bytes;
+  } while (offset < call.bytes());
+}
+
+// A reduce-scatter, then an all-gather, of each chunk: two rounds for each M bytes, and each rank
+// reads 2n bytes from the mailboxes instead of Wn.
+void Collectives::staged_all_reduce(const Collective& call) {
+  for (size_t offset = 0; offset < call.bytes(); offset += kMailboxBytes) {
+    const size_t bytes = std::min(kMailboxBytes, call.bytes() - offset);
+    const std::byte* input = at(call.send, offset);
+    std::byte* result = at(call.recv, offset);
+    const Share own(bytes, rank_, size_);
+    const size_t own_end = own.offset + own.bytes;
+
+    std::byte* box = group_.outgoing(kMailboxBytes);
+    std::memcpy(box, input, own.offset);
+    std::memcpy(box + own_end, input + own_end, bytes - own_end);
+    group_.meet();
+    for (int peer = 0; peer < size_; ++peer) {
+      sources_[peer] = (peer == rank_ ? input : group_.incoming(peer, kMailboxBytes)) + own.offset;
+    }
+    const std::array<void*, 1> sum = {group_.outgoing(kMailboxBytes)};
+    host::combine({sources_, sum, 0, call.dtype, call.op, size_}, 0,
+                  own.bytes / size_of(call.dtype), host::Output::kToCache);
+    group_.meet();
+    for (int peer = 0; peer < size_; ++peer) {
+      const Share share(bytes, peer, size_);
+      copy(result + share.offset, group_.incoming(peer, kMailboxBytes), share.bytes);
+    }
+  }
+}
+
+// One round in which the ranks learn whether all the buffers that peers would touch are
+// sw_comm_alloc memory, and where.
+bool Collectives::find_shared_buffers(const Collective& call) {
+  struct Places {
+    int64_t send;
+    int64_t recv;
+  };
+  const Heap& heap = group_.heap();
+  // In place, an all-to-all would overwrite slices that peers have yet to read.
+  const bool readable = call.kind != Kind::kAllToAll || call.send != call.recv;
+  const size_t send_bytes = call.bytes() * (call.pattern().sliced_send ? size_ : 1);
+  Places places{readable ? heap.offset_of(call.send, send_bytes) : Heap::kNotShared,
+                heap.offset_of(call.recv, call.bytes())};
+  std::memcpy(group_.outgoing(sizeof places), &places, sizeof places);
+  group_.meet();
+
+  for (int peer = 0; peer < size_; ++peer) {
+    std::memcpy(&places, group_.incoming(peer, sizeof places), sizeof places);
+    const bool written = reduces_whole(call) && call.receives(peer);
+    if (call.sends(peer) && places.send == Heap::kNotShared) return false;
+    if (written && places.recv == Heap::kNotShared) return false;
+    sources_[peer] = heap.address_of(places.send);
+    peer_results_[peer] = heap.address_of(places.recv);
+  }
+  return true;
+}
+
+// Each rank reads what it needs from the others' own buffers. Two rounds and no staging.
+void Collectives::direct(const Collective& call) {
+  if (call.pattern().sliced_send) {
+    for (const void*& source : sources_) source = at(source, rank_ * call.bytes());
+  }
+  deliver(call, 0, call.bytes());
+}
+
+// Each rank reduces its share and writes it into every result. Two rounds; n bytes read and, for an
+// all-reduce, n written.
+void Collectives::direct_reduce(const Collective& call) {
+  const Share own(call.bytes(), rank_, size_);
+  for (const void*& source : sources_) source = at(source, own.offset);
+  for (void*& result : peer_results_) result = at(result, own.offset);
+  const std::span<void* const> results = peer_results_;
+  combine(call, call.kind == Kind::kReduce ? results.subspan(call.root, 1) : results, own.bytes);
+}
+
+// Makes `bytes` of this rank's result, from `offset` on, out of sources_.
+void Collectives::deliver(const Collective& call, size_t offset, size_t bytes) {
+  if (bytes == 0 || !call.receives(rank_)) return;
+  if (call.pattern().reduces) {
+    const std::array<void*, 1> result = {at(call.recv, offset)};
+    return combine(call, result, bytes);
+  }
+  // Our own part first, while it is in the cache; then each rank starts at a different peer.
+  for (int step = 0, peer = rank_; step < size_; ++step, peer = peer + 1 < size_ ? peer + 1 : 0) {
+    const size_t slice = call.pattern().sliced_recv ? peer * call.bytes() : 0;
+    if (call.sends(peer)) copy(at(call.recv, slice + offset), sources_[peer], bytes);
+  }
+}
+
+void Collectives::combine(const Collective& call, std::span<void* const> results, size_t bytes) {
+  const size_t width = size_of(call.dtype);
+  const Combination all{sources_, results, bytes / width, call.dtype, call.op, size_};
+  host::for_each_range(*pool_, all.count, width, [&](size_t first, size_t count) {
+    host::combine(all, first, count, output_);
+  });
+}
+
+void Collectives::copy(void* to, const void* from, size_t bytes) {
+  host::for_each_range(*pool_, bytes, 1, [&](size_t first, size_t count) {
+    host::copy(at(to, first), at(from, first), count, output_);
+  });
+}
+
+}  // namespace shardwise::shm

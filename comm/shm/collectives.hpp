@@ -1,0 +1,45 @@
+// The collectives over shared memory. Every reduction combines the ranks in order, so all paths
+// give the same bits.
+#pragma once
+
+#include "comm/shm/group.hpp"
+#include "kernels/host/host_kernels.hpp"
+
+namespace shardwise::shm {
+
+class Collectives {
+ public:
+  Collectives(Group& group, std::shared_ptr<ThreadPool> pool)
+      : group_(group),
+        pool_(std::move(pool)),
+        rank_(group.rank()),
+        size_(group.size()),
+        sources_(size_),
+        peer_results_(size_) {}
+
+  void run(const Collective& call);
+
+ private:
+  void staged(const Collective& call);
+  void staged_all_reduce(const Collective& call);
+  bool find_shared_buffers(const Collective& call);
+  void direct(const Collective& call);
+  void direct_reduce(const Collective& call);
+  void deliver(const Collective& call, size_t offset, size_t bytes);
+  void combine(const Collective& call, std::span<void* const> results, size_t bytes);
+  void copy(void* to, const void* from, size_t bytes);
+
+  Group& group_;
+  std::shared_ptr<ThreadPool> pool_;
+  int rank_;
+  int size_;
+  // For each rank, where to read what it has for us, and its result buffer if we write that.
+  std::vector<const void*> sources_;
+  std::vector<void*> peer_results_;
+  host::Output output_ = host::Output::kToCache;
+};
+
+// A send and a receive, chunk by chunk through the sender's outboxes.
+void send_and_receive(Group& group, const Exchange& exchange);
+
+}  // namespace shardwise::shm

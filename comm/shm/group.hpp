@@ -1,0 +1,85 @@
+// The ranks round a segment, and the two primitives that hold all waiting and memory ordering
+// between them: meet, and signal with await.
+#pragma once
+
+#include "comm/shm/board.hpp"
+#include "comm/shm/segment.hpp"
+#include "comm/transport.hpp"
+
+namespace shardwise::shm {
+
+// Runs whenever a rank comes out of a meeting. Tests set it to hold a rank back there.
+inline void (*after_meeting)() = nullptr;
+
+class Group final : public Roster {
+ public:
+  // Collective.
+  explicit Group(const Membership& membership);
+  ~Group();
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  Heap& heap() { return heap_; }
+  Seat& seat(int rank) const { return seats_[rank]; }
+
+  // Starts a collective, which is one or more rounds.
+  void begin(const Collective& call);
+  // For the next round's `bytes` of data.
+  std::byte* outgoing(size_t bytes) const { return mailbox(rank_, round_ + 1).payload(bytes); }
+  // Ends a round: waits until all ranks have, and checks that they are in the same collective.
+  // What each wrote before, anywhere, is visible to all after.
+  void meet();
+  // What a rank sent in the last round. It stays until we next meet.
+  const std::byte* incoming(int rank, size_t bytes) const {
+    return mailbox(rank, round_).payload(bytes);
+  }
+
+  struct Awaited {
+    // Whether the wait is over. It reads flags with `observe`.
+    std::function<bool()> ready;
+    // Whether a rank holds it up.
+    std::function<bool(int)> missing;
+    std::function<std::string()> describe;
+  };
+  // Spins briefly, then sleeps. Throws if a missing rank is gone, any rank fails, or time runs out.
+  void await(const Awaited& awaited);
+  void signal(std::atomic<uint32_t>& flag, uint32_t value);
+  static uint32_t observe(const std::atomic<uint32_t>& flag) {
+    return flag.load(std::memory_order_acquire);
+  }
+
+  // Throws the first failure of any rank. Any thread may call it.
+  void check() const {
+    if (board_->failed.load(std::memory_order_acquire)) throw board_->failure.error();
+  }
+
+  Presence presence(int rank) override;
+  void announce(uint64_t calls) override { seat(rank_).announced = calls; }
+  uint64_t announced(int rank) override { return seat(rank).announced; }
+  Error fail_all(Status status, const std::string& message) override;
+
+ private:
+  Mailbox& mailbox(int rank, uint32_t round) const { return seats_[rank].mailboxes[round % 2]; }
+  bool has_arrived(int rank) const { return observe(mailbox(rank, round_).round) == round_; }
+  void wake_sleepers();
+  void sleep_until(const Awaited& awaited);
+  void check_missing(const Awaited& awaited, bool timed_out);
+  std::string describe_call(int rank) const;
+  [[noreturn]] void raise_mismatch();
+
+  int rank_;
+  int size_;
+  double timeout_;
+  uint64_t process_;
+  Segment segment_;
+  Memory mapping_;
+  Board* board_;
+  Seat* seats_;
+  Heap heap_;
+  uint32_t round_ = 0;
+  uint64_t collectives_ = 0;
+  const Collective* call_ = nullptr;
+  uint32_t label_hash_ = 0;
+};
+
+}  // namespace shardwise::shm

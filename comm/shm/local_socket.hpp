@@ -1,0 +1,28 @@
+// Messages over abstract Unix sockets, which have no port and no file. Both ends must belong to the
+// same user.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/deadline.hpp"
+#include "core/host/descriptor.hpp"
+
+namespace shardwise::shm {
+
+// Each returns an empty Descriptor if the name is taken, nobody listens, or the peer is a stranger.
+Descriptor listen_on(const std::string& name);
+Descriptor connect_to(const std::string& name);
+Descriptor accept_from(const Descriptor& listener);
+
+// A peer that has gone is no error here: receiving from it tells.
+void send_message(const Descriptor& socket, std::span<const std::byte> message, int file = -1);
+// Returns whether a message of exactly this size came. Does not wait.
+bool receive_message(const Descriptor& socket, std::span<std::byte> message,
+                     Descriptor* file = nullptr);
+
+// The index of a socket that has a message or has been closed, or -1 at the deadline.
+int wait_for_any(const std::vector<int>& sockets, const Deadline& deadline);
+
+}  // namespace shardwise::shm

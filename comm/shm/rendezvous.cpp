@@ -1,0 +1,179 @@
+// Rank 0 listens on a socket named after the job. To each rank that connects it sends the segment;
+// the rank claims its place and says who it is; and when all have, rank 0 tells them so.
+#include "comm/shm/rendezvous.hpp"
+
+#include <thread>
+
+#include "comm/shm/failure_note.hpp"
+#include "comm/shm/local_socket.hpp"
+#include "core/hash.hpp"
+
+namespace shardwise::shm {
+namespace {
+
+constexpr uint64_t kVersion = fingerprint(SHARDWISE_VERSION);
+
+struct Hello {
+  uint64_t version;
+  int32_t rank;
+  int32_t size;
+  double seconds_left;
+  double timeout;
+};
+
+template <class T>
+std::span<std::byte> bytes_of(T& message) {
+  return std::as_writable_bytes(std::span(&message, 1));
+}
+
+std::string socket_name(const Membership& membership) {
+  return cat("shardwise/", geteuid(), "/", fingerprint(membership.job));
+}
+
+[[noreturn]] void fail_absent(const std::vector<int>& ranks, const Membership& membership,
+                              double timeout) {
+  fail(Status::kTimeout, name_ranks(ranks), " of ", membership.size, " did not join job \"",
+       membership.job, "\" within ", timeout, " s. Check that every rank was started on this ",
+       "machine by the same user, or raise SHARDWISE_TIMEOUT.");
+}
+
+class Host {
+ public:
+  explicit Host(const Membership& membership)
+      : membership_(membership), timeout_(membership.timeout), deadline_(timeout_) {}
+
+  Segment gather(size_t bytes) {
+    Descriptor listener = listen_on(socket_name(membership_));
+    require(static_cast<bool>(listener), "another process is already rank 0 of job \"",
+            membership_.job, "\". Give each job its own MASTER_PORT.");
+    const auto answer = [&](FailureNote note) {
+      listener = {};  // First, or a quick rank's next communicator would find it.
+      for (const Guest& guest : guests_) send_message(guest.socket, bytes_of(note));
+    };
+    try {
+      Segment segment = Segment::create();
+      segment.commit(0, bytes);
+      segment.claim(0);
+      while (joined_ + 1 < membership_.size) serve(listener, segment);
+      answer({});
+      return segment;
+    } catch (const Error& error) {
+      answer(FailureNote::of(error.status(), error.what()));
+      throw;
+    }
+  }
+
+ private:
+  struct Guest {
+    Descriptor socket;
+    int rank = -1;
+  };
+
+  void serve(const Descriptor& listener, const Segment& segment) {
+    std::vector<int> sockets;
+    for (const Guest& guest : guests_) sockets.push_back(guest.socket.get());
+    sockets.push_back(listener.get());
+    const int ready = wait_for_any(sockets, deadline_);
+    if (ready < 0) fail_absent(absent(), membership_, timeout_);
+    if (ready < std::ssize(guests_)) return hear(guests_.begin() + ready);
+    if (Descriptor socket = accept_from(listener)) {
+      uint64_t version = kVersion;
+      send_message(socket, bytes_of(version), segment.fd());
+      guests_.push_back({std::move(socket)});
+    }
+  }
+
+  void hear(std::vector<Guest>::iterator guest) {
+    if (guest->rank >= 0) fail(Status::kPeer, "rank ", guest->rank, " died while the job formed");
+    Hello hello{};
+    if (!receive_message(guest->socket, bytes_of(hello))) {
+      guests_.erase(guest);
+      return;
+    }
+    if (hello.version != kVersion) {
+      fail(Status::kMismatch, "ranks 0 and ", hello.rank, " run different versions of Shardwise");
+    }
+    if (hello.size != membership_.size || hello.rank <= 0 || hello.rank >= hello.size) {
+      fail(Status::kMismatch, "rank 0 expects ", membership_.size, " ranks, but rank ", hello.rank,
+           " expects ", hello.size);
+    }
+    if (has_joined(hello.rank)) {
+      fail(Status::kMismatch, "two processes say that they are rank ", hello.rank, " of job \"",
+           membership_.job, "\"");
+    }
+    guest->rank = hello.rank;
+    ++joined_;
+    // Only rank 0 knows who is missing, so it keeps the earliest deadline for all.
+    if (hello.seconds_left < deadline_.seconds_left()) {
+      deadline_ = Deadline(hello.seconds_left);
+      timeout_ = hello.timeout;
+    }
+  }
+
+  bool has_joined(int rank) const {
+    return std::any_of(guests_.begin(), guests_.end(),
+                       [&](const Guest& guest) { return guest.rank == rank; });
+  }
+
+  std::vector<int> absent() const {
+    std::vector<int> ranks;
+    for (int rank = 1; rank < membership_.size; ++rank) {
+      if (!has_joined(rank)) ranks.push_back(rank);
+    }
+    return ranks;
+  }
+
+  const Membership& membership_;
+  double timeout_;
+  Deadline deadline_;
+  std::vector<Guest> guests_;
+  int joined_ = 0;
+};
+
+Segment join(const Membership& membership) {
+  const Deadline deadline(membership.timeout);
+  Descriptor socket = connect_to(socket_name(membership));
+  for (int pause = 100; !socket; pause = std::min(2 * pause, 20'000)) {
+    if (deadline.passed()) fail_absent({0}, membership, membership.timeout);
+    std::this_thread::sleep_for(std::chrono::microseconds(pause));
+    socket = connect_to(socket_name(membership));
+  }
+
+  const Deadline patience(deadline.seconds_left() + 1);  // Rank 0 reports at the deadline itself.
+  const auto receive = [&](std::span<std::byte> message, Descriptor* file) {
+    if (wait_for_any({socket.get()}, patience) < 0)
+      fail_absent({0}, membership, membership.timeout);
+    if (!receive_message(socket, message, file) || (file != nullptr && !*file)) {
+      fail(Status::kPeer, "rank 0 died or gave up while the job formed");
+    }
+  };
+  uint64_t version = 0;
+  Descriptor file;
+  receive(bytes_of(version), &file);
+  Segment segment(std::move(file));
+  const bool claimed = segment.claim(membership.rank);
+
+  Hello hello{kVersion, membership.rank, membership.size, deadline.seconds_left(),
+              membership.timeout};
+  send_message(socket, bytes_of(hello));
+  FailureNote answer;
+  receive(bytes_of(answer), nullptr);
+  if (answer.status != Status{}) throw answer.error();
+  if (!claimed) fail(Status::kMismatch, "another process is already rank ", membership.rank);
+  return segment;
+}
+
+}  // namespace
+
+Segment rendezvous(const Membership& membership, size_t bytes) {
+  return membership.rank == 0 ? Host(membership).gather(bytes) : join(membership);
+}
+
+void check_support() {
+  const Segment segment = Segment::create();
+  segment.commit(0, 1);
+  segment.claim(0);
+  listen_on(cat("shardwise/probe/", getpid()));
+}
+
+}  // namespace shardwise::shm

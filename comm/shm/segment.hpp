@@ -1,0 +1,70 @@
+// The one anonymous file that the ranks of a communicator share. It has no name, so it needs no
+// room in /dev/shm and vanishes with the last process.
+#pragma once
+
+#include <vector>
+
+#include "core/device.hpp"
+#include "core/host/descriptor.hpp"
+
+namespace shardwise::shm {
+
+class Segment {
+ public:
+  static Segment create();
+  explicit Segment(Descriptor file) : file_(std::move(file)) {}
+
+  int fd() const { return file_.get(); }
+
+  // Gives pages to a range, so that a shortage is an error here and not SIGBUS later.
+  void commit(size_t offset, size_t bytes) const;
+  void decommit(size_t offset, size_t bytes) const;
+  Memory map(size_t offset, size_t bytes) const;
+
+  // A rank holds a lock on its byte of the file for as long as its process lives. Unlike a process
+  // id this works across PID namespaces, and unlike a socket it is not inherited by fork.
+  // Returns false if another process has the rank.
+  bool claim(int rank) const;
+  bool is_claimed_by_another(int rank) const;
+
+ private:
+  Descriptor file_;
+};
+
+// sw_comm_alloc memory. Each allocation is a range of the segment with a part for every rank, and
+// every rank maps all of it. All ranks make the same calls, so offsets mean the same to all.
+class Heap {
+ public:
+  static constexpr int64_t kNotShared = -1;
+
+  Heap(const Segment& segment, size_t start, int rank, int size)
+      : segment_(segment), end_(start), rank_(rank), size_(size) {}
+
+  // This rank's part. It stays mapped until it is discarded or the heap is destroyed.
+  std::byte* allocate(size_t bytes);
+  void discard(const void* part);
+
+  bool empty() const { return blocks_.empty(); }
+  // Where a range of this rank's memory lies in the segment.
+  int64_t offset_of(const void* data, size_t bytes) const;
+  std::byte* address_of(int64_t offset) const;
+  // The place in another rank's part that corresponds to `data` in ours.
+  std::byte* counterpart(const void* data, int rank) const;
+
+ private:
+  struct Block {
+    size_t offset;
+    size_t part_bytes;
+    Memory mapping;
+  };
+
+  const Block* find(const void* data) const;
+
+  const Segment& segment_;
+  size_t end_;
+  int rank_;
+  int size_;
+  std::vector<Block> blocks_;
+};
+
+}  // namespace shardwise::shm

@@ -1,0 +1,101 @@
+// A send ends only when all of it has been received. So a rank has one send under way at most, and
+// one pair of outboxes serves all its peers.
+#include "comm/shm/collectives.hpp"
+
+namespace shardwise::shm {
+namespace {
+
+class Transfer {
+ public:
+  Transfer(Group& group, const Exchange& exchange)
+      : group_(group),
+        exchange_(exchange),
+        chunks_to_put_(chunks(exchange.send, exchange.to)),
+        chunks_to_take_(chunks(exchange.recv, exchange.from)) {}
+
+  void run() {
+    const Group::Awaited progress{
+        [this] { return can_put() || can_take() || is_done(); },
+        [this](int peer) {
+          return (peer == exchange_.to && !can_put() && !is_sent()) ||
+                 (peer == exchange_.from && !can_take() && taken_ < chunks_to_take_);
+        },
+        [this] { return describe(); }};
+    while (!is_done()) {
+      group_.await(progress);
+      if (can_put()) put();
+      if (can_take()) take();
+    }
+  }
+
+ private:
+  // An empty message is one chunk, so that it is matched like any other.
+  static size_t chunks(ConstBuffer buffer, int peer) {
+    if (peer == Exchange::kNobody) return 0;
+    return std::max<size_t>(1, divide_up(buffer.bytes(), kOutboxBytes));
+  }
+
+  template <class Void>
+  static BasicBuffer<Void> chunk_of(BasicBuffer<Void> buffer, size_t chunk) {
+    const size_t each = kOutboxBytes / size_of(buffer.dtype);
+    return buffer.slice(chunk * each, std::min(each, buffer.count - chunk * each));
+  }
+
+  Outbox& outbox(int rank, size_t chunk) const { return group_.seat(rank).outboxes[chunk % 2]; }
+  bool is_free(size_t chunk) const {
+    return Group::observe(outbox(group_.rank(), chunk).addressee) == 0;
+  }
+  bool can_put() const { return put_ < chunks_to_put_ && is_free(put_); }
+  bool can_take() const {
+    return taken_ < chunks_to_take_ &&
+           Group::observe(outbox(exchange_.from, taken_).addressee) == group_.rank() + 1U;
+  }
+  bool is_sent() const { return put_ == chunks_to_put_ && is_free(0) && is_free(1); }
+  bool is_done() const { return taken_ == chunks_to_take_ && is_sent(); }
+
+  void put() {
+    Outbox& box = outbox(group_.rank(), put_);
+    const ConstBuffer chunk = chunk_of(exchange_.send, put_++);
+    box.dtype = exchange_.send.dtype;
+    box.count = exchange_.send.count;
+    host::copy(box.data.data(), chunk.data, chunk.bytes(), host::Output::kToCache);
+    group_.signal(box.addressee, exchange_.to + 1);
+  }
+
+  void take() {
+    Outbox& box = outbox(exchange_.from, taken_);
+    const Buffer& recv = exchange_.recv;
+    if (box.dtype != recv.dtype || box.count != recv.count) {
+      group_.raise(Status::kMismatch,
+                   cat("rank ", exchange_.from, " sent ", box.count, " x ", name_of(box.dtype),
+                       ", but rank ", group_.rank(), " expected ", recv.count, " x ",
+                       name_of(recv.dtype), ". A send and its receive must agree."));
+    }
+    const Buffer chunk = chunk_of(recv, taken_++);
+    host::copy(chunk.data, box.data.data(), chunk.bytes(), host::output_for(recv.bytes()));
+    group_.signal(box.addressee, 0);
+  }
+
+  std::string describe() const {
+    const std::string send = is_sent() ? "" : cat("a send to rank ", exchange_.to);
+    const std::string recv =
+        taken_ == chunks_to_take_ ? "" : cat("a receive from rank ", exchange_.from);
+    return cat(send, send.empty() || recv.empty() ? "" : " and ", recv);
+  }
+
+  Group& group_;
+  const Exchange& exchange_;
+  size_t chunks_to_put_;
+  size_t chunks_to_take_;
+  size_t put_ = 0;
+  size_t taken_ = 0;
+};
+
+}  // namespace
+
+void send_and_receive(Group& group, const Exchange& exchange) {
+  group.check();
+  Transfer(group, exchange).run();
+}
+
+}  // namespace shardwise::shm

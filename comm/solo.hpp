@@ -1,0 +1,29 @@
+#pragma once
+
+#include "comm/transport.hpp"
+
+namespace shardwise {
+
+// The transport of a single rank, on any device: every collective is a copy.
+class SoloTransport final : public Transport {
+ public:
+  explicit SoloTransport(Device& device) : device_(device) {}
+
+  void run(const Collective& call, Stream stream) override {
+    device_.copy(call.recv, call.send, call.bytes(), stream);
+  }
+  void exchange(const Exchange& exchange, Stream stream) override {
+    device_.copy(exchange.recv.data, exchange.send.data, exchange.send.bytes(), stream);
+  }
+  Memory allocate(size_t bytes) override { return device_.allocate(bytes); }
+  Flats open_sources(Buffer flat, const std::string& /*label*/, Stream /*stream*/) override {
+    return {{flat.data}, flat.dtype};
+  }
+  void close_destinations(Buffer /*flat*/, Stream /*stream*/) override {}
+  void check() override {}
+
+ private:
+  Device& device_;
+};
+
+}  // namespace shardwise

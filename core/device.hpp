@@ -1,0 +1,124 @@
+// Memory, streams and events: all that the layers above know of a host or a GPU.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/buffer.hpp"
+#include "core/module.hpp"
+
+namespace shardwise {
+
+enum class DeviceKind : uint8_t { kHost, kCuda };
+
+// A cudaStream_t, or a HostStream* where null means "now".
+struct Stream {
+  void* handle = nullptr;
+};
+
+using Owner = std::unique_ptr<void, std::function<void(void*)>>;
+
+class Memory {
+ public:
+  Memory() = default;
+  Memory(Owner owner, size_t bytes) : owner_(std::move(owner)), bytes_(bytes) {}
+
+  template <class T = std::byte>
+  T* data() const {
+    return static_cast<T*>(owner_.get());
+  }
+  size_t bytes() const { return bytes_; }
+
+ private:
+  Owner owner_;
+  size_t bytes_ = 0;
+};
+
+// A point in a stream. Until it is first recorded, it counts as reached.
+class Event {
+ public:
+  virtual ~Event() = default;
+  virtual void record(Stream stream) = 0;
+  // Holds back later work on `stream` until the point recorded last is reached.
+  virtual void hold(Stream stream) = 0;
+  // Returns whether the point was reached within `seconds`.
+  virtual bool wait(double seconds) = 0;
+};
+
+// Later work on `after` waits for the work now on `before`.
+inline void order(Event& event, Stream before, Stream after) {
+  event.record(before);
+  event.hold(after);
+}
+
+class Device {
+ public:
+  static constexpr size_t kAlignment = 256;
+
+  virtual ~Device() = default;
+
+  virtual DeviceKind kind() const = 0;
+  // -1 for the host.
+  virtual int index() const = 0;
+  std::string name() const { return index() < 0 ? "the host" : cat("GPU ", index()); }
+
+  // Zeroed and aligned to kAlignment. May wait for the device, so it is for set-up.
+  virtual Memory allocate(size_t bytes) = 0;
+  // Copies between host and device memory at once, in order with no stream. For set-up and reports.
+  virtual void copy_now(void* to, const void* from, size_t bytes) = 0;
+
+  virtual void copy(void* to, const void* from, size_t bytes, Stream stream) = 0;
+  virtual void zero(void* data, size_t bytes, Stream stream) = 0;
+  // For a few host values, which are read before it returns. Never waits for the device.
+  virtual void upload(void* to, std::span<const std::byte> values, Stream stream) = 0;
+
+  // Keeps `owner` of device memory alive for the work now on `stream`.
+  virtual void keep(const std::shared_ptr<const void>& owner, Stream stream) = 0;
+
+  // Its work runs beside that of all other streams.
+  virtual Owner make_stream() = 0;
+  virtual std::unique_ptr<Event> make_event() = 0;
+
+  // Throw for what a caller passed, if the device could not use it.
+  virtual void check(Stream stream) const = 0;
+  void check(ConstBuffer buffer, std::string_view what) const {
+    if (times(buffer.count, size_of(buffer.dtype)) == 0) return;
+    require(buffer.data != nullptr, what, " is NULL");
+    require((reinterpret_cast<uintptr_t>(buffer.data) & (size_of(buffer.dtype) - 1)) == 0, what,
+            " is not aligned to its ", size_of(buffer.dtype), "-byte elements");
+    if (!can_access(buffer.data)) fail(Status::kArgument, what, " is not memory of ", name());
+  }
+
+  template <class T>
+  Memory allocate_copy(const std::vector<T>& values) {
+    Memory memory = allocate(values.size() * sizeof(T));
+    copy_now(memory.data(), values.data(), memory.bytes());
+    return memory;
+  }
+
+ private:
+  virtual bool can_access(const void* data) const = 0;
+};
+
+struct DeviceChoice {
+  DeviceKind kind = DeviceKind::kHost;
+  // The GPU; -1 for that of `local_rank`, or for the current one if that is -1 too.
+  int index = -1;
+  int local_rank = -1;
+  // Host threads; 0 for this process's share of the cores among `local_size` ranks.
+  int threads = 0;
+  int local_size = 1;
+};
+
+std::shared_ptr<Device> open_device(const DeviceChoice& choice);
+
+// A line for each GPU. Throws kUnavailable with the reason if there is none.
+std::vector<std::string> describe_gpus();
+
+SW_MODULE_API void shardwise_open_gpu(const DeviceChoice& choice, std::shared_ptr<Device>& device);
+SW_MODULE_API void shardwise_describe_gpus(std::vector<std::string>& lines);
+
+}  // namespace shardwise

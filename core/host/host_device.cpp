@@ -1,0 +1,93 @@
+#include "core/host/host_device.hpp"
+
+#include <sys/mman.h>
+
+#include <cstring>
+#include <future>
+
+#include "core/deadline.hpp"
+#include "core/host/host_stream.hpp"
+
+namespace shardwise {
+namespace {
+
+// Carries a failure of its stream to whatever waits for it.
+class HostEvent final : public Event {
+ public:
+  void record(Stream stream) override {
+    reached_ = {};
+    if (stream.handle == nullptr) return;
+    const auto promise = std::make_shared<std::promise<void>>();
+    HostStream::from(stream).push(
+        [promise] { promise->set_value(); },
+        [promise](const std::exception_ptr& failure) { promise->set_exception(failure); });
+    reached_ = promise->get_future();
+  }
+
+  void hold(Stream stream) override {
+    if (reached_.valid()) submit(stream, [reached = reached_] { reached.get(); });
+  }
+
+  bool wait(double seconds) override {
+    if (!reached_.valid()) return true;
+    if (reached_.wait_until(Deadline(seconds).end()) != std::future_status::ready) return false;
+    reached_.get();
+    return true;
+  }
+
+ private:
+  std::shared_future<void> reached_;
+};
+
+constexpr size_t kHugePage = size_t{2} << 20;
+
+}  // namespace
+
+Memory HostDevice::allocate(size_t bytes) {
+  if (bytes < kHugePage) {
+    constexpr std::align_val_t kAligned{kAlignment};
+    void* data = std::memset(operator new(bytes, kAligned), 0, bytes);
+    return {Owner(data, [](void* memory) { operator delete(memory, kAligned); }), bytes};
+  }
+  // Arrays that a kernel walks together must not all start in the same cache set.
+  static std::atomic<size_t> allocations = 0;
+  const size_t stagger = allocations++ % 16 * 5 * kAlignment;
+  const size_t mapped = plus(bytes, stagger);
+  void* base = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (base == MAP_FAILED) fail_system(cat("allocate ", bytes, " bytes"));
+  madvise(base, mapped, MADV_HUGEPAGE);
+  return {Owner(static_cast<std::byte*>(base) + stagger, [=](void*) { munmap(base, mapped); }),
+          bytes};
+}
+
+void HostDevice::copy_now(void* to, const void* from, size_t bytes) { copy(to, from, bytes, {}); }
+
+void HostDevice::copy(void* to, const void* from, size_t bytes, Stream stream) {
+  if (bytes > 0 && to != from) submit(stream, [=] { std::memcpy(to, from, bytes); });
+}
+
+void HostDevice::zero(void* data, size_t bytes, Stream stream) {
+  if (bytes > 0) submit(stream, [=] { std::memset(data, 0, bytes); });
+}
+
+void HostDevice::upload(void* to, std::span<const std::byte> values, Stream stream) {
+  submit(stream, [to, kept = std::vector(values.begin(), values.end())] {
+    std::copy(kept.begin(), kept.end(), static_cast<std::byte*>(to));
+  });
+}
+
+void HostDevice::keep(const std::shared_ptr<const void>& owner, Stream stream) {
+  submit(stream, [owner] {});
+}
+
+Owner HostDevice::make_stream() {
+  return {new HostStream, [](void* stream) { delete static_cast<HostStream*>(stream); }};
+}
+
+std::unique_ptr<Event> HostDevice::make_event() { return std::make_unique<HostEvent>(); }
+
+void HostDevice::check(Stream stream) const {
+  if (stream.handle != nullptr) HostStream::from(stream);
+}
+
+}  // namespace shardwise

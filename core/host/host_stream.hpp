@@ -1,0 +1,59 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+#include "core/device.hpp"
+
+namespace shardwise {
+
+// A queue of work with a thread of its own. After a failure it skips work, whose inputs would be
+// wrong, until wait has reported that failure.
+class HostStream {
+ public:
+  using Work = std::function<void()>;
+  // Is told of the failure for which its work is skipped. Must not throw.
+  using OnSkip = std::function<void(const std::exception_ptr&)>;
+
+  HostStream();
+  // Finishes the queue.
+  ~HostStream();
+
+  // Throws unless `stream` is a live HostStream.
+  static HostStream& from(Stream stream);
+
+  void push(Work work, OnSkip on_skip = nullptr);
+  // Returns whether the work pushed so far was done within `seconds`.
+  bool wait(double seconds);
+
+ private:
+  struct Task {
+    Work work;
+    OnSkip on_skip;
+  };
+
+  void drain();
+
+  std::mutex mutex_;
+  std::condition_variable pushed_;
+  std::condition_variable progressed_;
+  std::deque<Task> tasks_;
+  uint64_t pushed_count_ = 0;
+  uint64_t done_count_ = 0;
+  std::exception_ptr failure_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+// Runs `work` in its turn on a host stream, or at once on the null stream.
+template <class Work>
+void submit(Stream stream, Work&& work) {
+  if (stream.handle == nullptr) return work();
+  HostStream::from(stream).push(std::forward<Work>(work));
+}
+
+}  // namespace shardwise

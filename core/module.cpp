@@ -1,0 +1,39 @@
+#include "core/module.hpp"
+
+#include <dlfcn.h>
+
+#include <filesystem>
+
+#include "core/error.hpp"
+
+namespace shardwise {
+namespace {
+
+std::filesystem::path find_own_directory() noexcept {
+  Dl_info self{};
+  dladdr(reinterpret_cast<void*>(&find_own_directory), &self);
+  std::error_code ignored;
+  return std::filesystem::canonical(self.dli_fname, ignored).parent_path();
+}
+
+// Found at load time: the path may be relative, and the program may change directory.
+const std::filesystem::path own_directory = find_own_directory();
+
+}  // namespace
+
+void* module_symbol(const std::string& name, const char* symbol) {
+  // The interface is C++ and private, so the name ties a module to its own version.
+  const auto path = own_directory / cat("libshardwise-", name, "-" SHARDWISE_VERSION ".so");
+  if (!std::filesystem::exists(path)) {
+    fail(Status::kUnavailable, "this build of Shardwise has no ", name, " module (", path.native(),
+         " does not exist)");
+  }
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* address = library != nullptr ? dlsym(library, symbol) : nullptr;
+  if (address == nullptr) {
+    fail(Status::kUnavailable, "cannot load the ", name, " module: ", dlerror());
+  }
+  return address;
+}
+
+}  // namespace shardwise

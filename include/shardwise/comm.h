@@ -1,0 +1,141 @@
+/* Communicators and collectives.
+ *
+ * A call marked collective is made by every rank, in the same order and with the same count, type,
+ * operation and root. A communicator runs its calls in the order they were made, whatever their
+ * streams. `send` and `recv` either do not overlap or are in place as each call defines it. */
+#ifndef SHARDWISE_COMM_H_
+#define SHARDWISE_COMM_H_
+
+#include "shardwise/core.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct sw_comm sw_comm;
+
+/** 16-bit floats are combined in fp32 and rounded once. Minimum and maximum keep a NaN. Integer
+ *  sums and products wrap; an integer average is exact, then rounded toward zero. */
+typedef enum sw_op {
+  SW_OP_SUM = 0,
+  SW_OP_AVG = 1,
+  SW_OP_PROD = 2,
+  SW_OP_MIN = 3,
+  SW_OP_MAX = 4,
+  SW_OP_32_BITS = 0x7FFFFFFF
+} sw_op;
+
+typedef struct sw_comm_options {
+  size_t struct_size;
+  sw_device device;
+  /** The GPU. -1: the local rank's, or the only visible one. */
+  int32_t device_index;
+  /** Both -1: `RANK` and `WORLD_SIZE`, or a single rank if no launcher started the program. */
+  int32_t rank;
+  int32_t size;
+  /** A name that the ranks share and no other running job has. `NULL`: made from `MASTER_ADDR` and
+   *  `MASTER_PORT`. */
+  const char* job;
+  /** Seconds that any wait for other ranks may last. 0: `SHARDWISE_TIMEOUT`, or 600. */
+  double timeout;
+} sw_comm_options;
+
+#define SW_COMM_OPTIONS_INIT \
+  { sizeof(sw_comm_options), SW_DEVICE_HOST, -1, -1, -1, NULL, 0.0 }
+
+/** Joins the other ranks of the job. Collective and blocking. */
+SW_API sw_status sw_comm_create(const sw_comm_options* options, sw_comm** comm);
+
+/** Waits for this rank's queued calls, unless the communicator has failed, and frees it with its
+ *  `sw_comm_alloc` memory. Not collective: a rank that still waits for this one gets an error. */
+SW_API void sw_comm_destroy(sw_comm* comm);
+
+/** Both give -1 for `NULL`. */
+SW_API int sw_comm_rank(const sw_comm* comm);
+SW_API int sw_comm_size(const sw_comm* comm);
+
+/** The index of the communicator's GPU, for `cudaSetDevice`; -1 on the host. */
+SW_API int sw_comm_device_index(const sw_comm* comm);
+
+/** Makes a communicator of the ranks that pass the same `color`, ordered by `key` and then by rank.
+ *  A negative color gives `NULL`. Collective and blocking. The result may outlive `comm`. */
+SW_API sw_status sw_comm_split(sw_comm* comm, int color, int key, sw_comm** out);
+
+/** Allocates zeroed memory on the communicator's device, aligned to 256 bytes. Over shared memory
+ *  peers address it directly, so that this communicator's collectives on it stage no copy.
+ *
+ *  Collective and blocking, with the same `bytes` on every rank. */
+SW_API sw_status sw_comm_alloc(sw_comm* comm, size_t bytes, void** out);
+
+/** Frees what `sw_comm_alloc` returned. Collective and blocking; `NULL` is ignored. */
+SW_API sw_status sw_comm_free(sw_comm* comm, void* memory);
+
+/** Returns the communicator's failure, if it has had one, without waiting. */
+SW_API sw_status sw_comm_check(sw_comm* comm);
+
+/** Waits until this rank's calls so far are done. On CUDA use it before `cudaStreamSynchronize`,
+ *  which would wait forever for a lost rank; this call has the communicator's deadline. */
+SW_API sw_status sw_comm_wait(sw_comm* comm);
+
+/** Combines `send` over the ranks into every rank's `recv`. Collective. In place, they are equal.
+ */
+SW_API sw_status sw_all_reduce(const void* send, void* recv, size_t count, sw_dtype dtype, sw_op op,
+                               sw_comm* comm, sw_stream stream);
+
+/** Combines `send` over the ranks and leaves slice `rank` of the result in `recv`.
+ *
+ *  Collective. `send` holds `size * recv_count` elements; in place, `recv` is this rank's slice of
+ *  it. */
+SW_API sw_status sw_reduce_scatter(const void* send, void* recv, size_t recv_count, sw_dtype dtype,
+                                   sw_op op, sw_comm* comm, sw_stream stream);
+
+/** Copies each rank's `send` to its slice of every rank's `recv`.
+ *
+ *  Collective. `recv` holds `size * send_count` elements; in place, `send` is this rank's slice of
+ *  it. */
+SW_API sw_status sw_all_gather(const void* send, void* recv, size_t send_count, sw_dtype dtype,
+                               sw_comm* comm, sw_stream stream);
+
+/** Copies the root's `send` to every rank's `recv`. Collective. Only the root's `send` is used. In
+ *  place, they are equal. */
+SW_API sw_status sw_broadcast(const void* send, void* recv, size_t count, sw_dtype dtype, int root,
+                              sw_comm* comm, sw_stream stream);
+
+/** As `sw_all_reduce`, but only the root's `recv` is used. */
+SW_API sw_status sw_reduce(const void* send, void* recv, size_t count, sw_dtype dtype, sw_op op,
+                           int root, sw_comm* comm, sw_stream stream);
+
+/** As `sw_all_gather`, but only the root's `recv` is used. */
+SW_API sw_status sw_gather(const void* send, void* recv, size_t send_count, sw_dtype dtype,
+                           int root, sw_comm* comm, sw_stream stream);
+
+/** Copies slice `r` of the root's `send` to rank `r`'s `recv`. Collective. Only the root's `send`
+ *  is used; in place, the root's `recv` is its slice of it. */
+SW_API sw_status sw_scatter(const void* send, void* recv, size_t recv_count, sw_dtype dtype,
+                            int root, sw_comm* comm, sw_stream stream);
+
+/** Copies slice `j` of rank `i`'s `send` to slice `i` of rank `j`'s `recv`. Collective. Both hold
+ *  `size * count` elements. In place, they are equal. */
+SW_API sw_status sw_all_to_all(const void* send, void* recv, size_t count, sw_dtype dtype,
+                               sw_comm* comm, sw_stream stream);
+
+/** Holds back what follows on `stream` until every rank has reached it. Collective. */
+SW_API sw_status sw_barrier(sw_comm* comm, sw_stream stream);
+
+/** Sends to a rank that receives the same count and type. A send is done only once it has been
+ *  received, so ranks that send to each other use `sw_send_recv`. */
+SW_API sw_status sw_send(const void* send, size_t count, sw_dtype dtype, int to, sw_comm* comm,
+                         sw_stream stream);
+SW_API sw_status sw_recv(void* recv, size_t count, sw_dtype dtype, int from, sw_comm* comm,
+                         sw_stream stream);
+
+/** A send and a receive that make progress together, as a ring or a swap needs. The buffers must
+ *  not overlap. */
+SW_API sw_status sw_send_recv(const void* send, size_t send_count, int to, void* recv,
+                              size_t recv_count, int from, sw_dtype dtype, sw_comm* comm,
+                              sw_stream stream);
+
+#ifdef __cplusplus
+}
+#endif
+#endif /* SHARDWISE_COMM_H_ */

@@ -1,0 +1,101 @@
+/* What every area of the API shares: statuses, element types, devices and streams.
+ *
+ * Conventions:
+ * - Counts are in elements unless the name says bytes. Buffers are aligned to their element size.
+ * - An option struct starts from its `SW_..._INIT` macro, which records its size. `NULL` options
+ *   mean the defaults. An array of structs comes with its stride, which is `sizeof` one of them.
+ * - Unless a call says otherwise, what it takes by pointer is read before it returns; buffers are
+ *   the exception, and must stay valid until the work on the call's stream is done.
+ * - A handle is used by one thread at a time. Different handles are independent.
+ * - Every `destroy` accepts `NULL`. */
+#ifndef SHARDWISE_CORE_H_
+#define SHARDWISE_CORE_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define SW_VERSION_MAJOR 0
+#define SW_VERSION_MINOR 1
+#define SW_VERSION_PATCH 0
+
+#define SW_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum sw_status {
+  SW_OK = 0,
+  /** Not an error: the work was still running when the time limit of a wait passed. */
+  SW_PENDING = 1,
+
+  /* The call did nothing, and its handle is still usable. */
+  SW_ERROR_ARGUMENT = 2,    /**< An argument or an environment variable is invalid. */
+  SW_ERROR_ORDER = 3,       /**< Another call had to come first. */
+  SW_ERROR_UNAVAILABLE = 4, /**< This build or this machine lacks what was asked for. */
+  SW_ERROR_MEMORY = 5,      /**< There is not enough memory. */
+
+  /* The communicator or engine has failed. Later calls repeat the error; destroy it. */
+  SW_ERROR_MISMATCH = 6, /**< The ranks made different calls. */
+  SW_ERROR_TIMEOUT = 7,  /**< A rank did not arrive before the deadline. */
+  SW_ERROR_PEER = 8,     /**< A rank died or left. */
+  SW_ERROR_SYSTEM = 9,   /**< The operating system, CUDA or NCCL reported a failure. */
+
+  SW_STATUS_32_BITS = 0x7FFFFFFF
+} sw_status;
+
+typedef enum sw_dtype {
+  SW_F64 = 0,
+  SW_F32 = 1,
+  SW_F16 = 2,
+  SW_BF16 = 3,
+  SW_I64 = 4,
+  SW_I32 = 5,
+  SW_U8 = 6,
+  SW_DTYPE_32_BITS = 0x7FFFFFFF
+} sw_dtype;
+
+typedef enum sw_device {
+  SW_DEVICE_HOST = 0,
+  SW_DEVICE_CUDA = 1,
+  SW_DEVICE_32_BITS = 0x7FFFFFFF
+} sw_device;
+
+/** Orders work.
+ *
+ *  On CUDA it is the caller's `cudaStream_t`, and `NULL` is the legacy default stream. On the host
+ *  it is a queue from `sw_stream_create`, and `NULL` means that the call does its work before it
+ *  returns. */
+typedef void* sw_stream;
+
+/** The message of this thread's latest failed call, or "". Valid until its next failed call. */
+SW_API const char* sw_last_error(void);
+
+/** The loaded library's version, as "major.minor.patch". */
+SW_API const char* sw_version(void);
+
+/** Describes, for people, the devices, vector instructions and transports of this machine, and why
+ *  any is unavailable. Initializes CUDA. `*text` is valid until this thread calls it again. */
+SW_API sw_status sw_info(const char** text);
+
+/** Creates a host stream: a queue with a thread of its own. Any thread may add work to it. */
+SW_API sw_status sw_stream_create(sw_stream* stream);
+
+/** Finishes the work of a host stream and frees it. */
+SW_API void sw_stream_destroy(sw_stream stream);
+
+/** Has a host stream call `function(argument)` in its turn. The function must not wait for that
+ *  stream. */
+SW_API sw_status sw_stream_enqueue(void (*function)(void*), void* argument, sw_stream stream);
+
+/** Waits up to `seconds` (0 polls, `INFINITY` has no limit) for the work queued on a host stream so
+ *  far, and returns `SW_PENDING` if it is not done.
+ *
+ *  Once a piece of work fails, the stream skips what follows, until this call has returned that
+ *  failure. */
+SW_API sw_status sw_stream_wait(sw_stream stream, double seconds);
+
+#ifdef __cplusplus
+}
+#endif
+#endif /* SHARDWISE_CORE_H_ */

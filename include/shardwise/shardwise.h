@@ -1,0 +1,11 @@
+/* The whole C API of Shardwise. Its conventions are at the top of core.h. */
+#ifndef SHARDWISE_SHARDWISE_H_
+#define SHARDWISE_SHARDWISE_H_
+
+#include "shardwise/comm.h"
+#include "shardwise/core.h"
+#include "shardwise/engine.h"
+#include "shardwise/kernels.h"
+#include "shardwise/sampler.h"
+
+#endif /* SHARDWISE_SHARDWISE_H_ */

@@ -1,0 +1,75 @@
+// The optimizers: the second pass of a step.
+#include "kernels/cuda/packs.cuh"
+
+namespace shardwise::cuda {
+namespace {
+
+SW_KERNEL(prepare_kernel, Preparation) {
+  const size_t param = size_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (param < args.params) args.apply(param);
+}
+
+struct UpdateArgs {
+  TableView params;
+  TableView grads;
+  TableView moment1;
+  TableView moment2;
+  TableView copies;
+  FlatArray flat_copies;
+  const Coefficients* coefficients;
+};
+
+SW_KERNEL(update_kernel, UpdateArgs) {
+  if (warp_index() >= args.params.pieces) return;
+  const Piece piece = args.params.piece(warp_index());
+  const Coefficients c = args.coefficients[args.params.entries[piece.entry].param];
+  if (c.rule == Rule::kSkip) return;
+  const bool has1 = c.rule != Rule::kSgd;
+  const bool has2 = c.rule == Rule::kAdam;
+
+  const Buffer params = args.params.slice(piece);
+  const Buffer grads = args.grads.slice(piece);
+  const Buffer first{has1 ? args.moment1.slice(piece).data : nullptr, piece.count, Dtype::kF32};
+  const Buffer second{has2 ? args.moment2.slice(piece).data : nullptr, piece.count, Dtype::kF32};
+  const Buffer copy = args.copies.slice(piece);
+  const size_t offset = args.params.flat_offset(piece);
+  const bool all_aligned = aligned(params.data, grads.data, first.data, second.data, copy.data) &&
+                           args.flat_copies.aligned_at(offset);
+
+  walk(piece.count, all_aligned, [&]<int kWidth>(unsigned i, Width<kWidth> width) {
+    constexpr Raw<kWidth> kZeros{{}, Dtype::kF32};
+    const Raw<kWidth> raw_weight = fetch(params, i, width);
+    const Raw<kWidth> raw_gradient = fetch(grads, i, width);
+    Pack<kWidth> moment1 = decode(has1 ? fetch(first, i, width) : kZeros);
+    Pack<kWidth> moment2 = decode(has2 ? fetch(second, i, width) : kZeros);
+    Pack<kWidth> weight = decode(raw_weight);
+    const Pack<kWidth> gradient = decode(raw_gradient);
+
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e) {
+      update_element(c.rule, c, gradient[e], weight[e], moment1[e], moment2[e]);
+    }
+
+    store(weight, params, i);
+    if (has1) store(moment1, first, i);
+    if (has2) store(moment2, second, i);
+    if (copy.data != nullptr) store(weight, copy, i);
+    store(weight, args.flat_copies, offset, i);
+  });
+}
+
+}  // namespace
+
+void CudaKernels::prepare(const Preparation& preparation, Stream stream) {
+  const OnDevice scope = on_device();
+  launch(prepare_kernel, divide_up(preparation.params, kThreads), stream, preparation);
+}
+
+void CudaKernels::update(const Update& u, Stream stream) {
+  const OnDevice scope = on_device();
+  launch(update_kernel, block_count(u.params), stream,
+         {u.params.view(), u.grads.view(), u.moment1.view(), u.moment2.view(), u.copies.view(),
+          FlatArray(u.flat_copies.data, u.flat_copies.dtype), u.coefficients});
+}
+
+}  // namespace shardwise::cuda

@@ -1,0 +1,141 @@
+// Spreads the vector loops over the thread pool, in the order of a host stream.
+#include "kernels/host/host_kernels.hpp"
+
+#include <cstring>
+
+#include "core/host/host_stream.hpp"
+
+namespace shardwise::host {
+namespace {
+
+Ranges ranges_of(const Flats& flats, size_t offset) { return {flats.data, offset, flats.dtype}; }
+
+class HostKernels final : public Kernels {
+ public:
+  explicit HostKernels(const std::shared_ptr<HostDevice>& device)
+      : Kernels(device), pool_(device->pool()) {}
+
+  size_t block_count(const TensorTable& table) const override { return table.view().pieces; }
+
+  void convert(ConstBuffer from, Buffer to, Blend blend, Stream stream) override {
+    submit(stream, [=, pool = pool_] {
+      for_each_range(*pool, to.count, size_of(to.dtype), [&](size_t first, size_t count) {
+        sum({{{&from.data, 1}, first, from.dtype},
+             to.slice(first, count),
+             blend,
+             output_for(to.bytes())});
+      });
+    });
+  }
+
+  void flatten(const TensorTable& from, Buffer flat, size_t alignment, Blend blend,
+               Stream stream) override {
+    for_each_piece(from, stream, [=](Piece piece, size_t /*index*/) {
+      const ConstBuffer source = from.view().slice(piece);
+      const Buffer into = flat.slice(from.view().flat_offset(piece), piece.count);
+      sum({{{&source.data, 1}, 0, source.dtype}, into, blend, output_for(flat.bytes())});
+      const size_t end = piece.first + piece.count;
+      if (blend.accumulate || end < from.entries()[piece.entry].tensor.count) return;
+      const Buffer padding = into.slice(piece.count, round_up(end, alignment) - end);
+      std::memset(padding.data, 0, padding.bytes());
+    });
+  }
+
+  void reduce(const Reduction& r, Stream stream) override {
+    const NormKind kind = r.measure.norms != nullptr ? norm_kind(r.measure.p) : NormKind::kNone;
+    const bool fused = kind != NormKind::kOther;
+    const Output output = fused ? output_for(r.into.bytes()) : Output::kToCache;
+    for_each_piece(r.into, stream, [=](Piece piece, size_t index) {
+      const Buffer into = r.into.view().slice(piece);
+      const size_t offset = r.into.view().flat_offset(piece);
+      const double block = sum({ranges_of(r.sources, offset), into, r.blend, output,
+                                ranges_of(r.copies, offset), fused ? kind : NormKind::kNone});
+      if (kind != NormKind::kNone) r.measure.norms[index] = fused ? block : norm(into, r.measure.p);
+    });
+  }
+
+  void combine(const Combination& c, Stream stream) override {
+    submit(stream, [c, pool = pool_, sources = std::vector(c.sources.begin(), c.sources.end()),
+                    results = std::vector(c.results.begin(), c.results.end())] {
+      const Combination kept{sources, results, c.count, c.dtype, c.op, c.ranks};
+      const Output output = output_for(c.count * size_of(c.dtype));
+      for_each_range(*pool, c.count, size_of(c.dtype), [&](size_t first, size_t count) {
+        host::combine(kept, first, count, output);
+      });
+    });
+  }
+
+  void measure(const TensorTable& table, BlockNorms blocks, Stream stream) override {
+    for_each_piece(table, stream, [=](Piece piece, size_t index) {
+      blocks.norms[index] = norm(table.view().slice(piece), blocks.p);
+    });
+  }
+
+  void fold(BlockNorms parts, size_t count, double* norm, Stream stream) override {
+    submit(stream, [=] {
+      double largest = 0;
+      for (size_t i = 0; i < count; ++i) largest = max_or_nan(largest, parts.norms[i]);
+      if (norm_is_largest(largest, parts.p)) {
+        *norm = largest;
+        return;
+      }
+      const double unit = norm_unit(largest, parts.p);
+      double total = 0;
+      for (size_t i = 0; i < count; ++i) total += power(parts.norms[i] / unit, parts.p);
+      *norm = unit * root(total, parts.p);
+    });
+  }
+
+  void judge(const Evidence& evidence, Verdict* verdict, Stream stream) override {
+    submit(stream, [=] { *verdict = evidence.verdict(); });
+  }
+
+  void clip(const TensorTable& table, const Verdict* verdict, Stream stream) override {
+    for_each_piece(table, stream, [=](Piece piece, size_t /*index*/) {
+      if (!verdict->changes_gradients()) return;
+      host::clip(table.view().slice(piece), verdict->multiplier, verdict->limit);
+    });
+  }
+
+  void prepare(const Preparation& preparation, Stream stream) override {
+    submit(stream, [=] {
+      for (size_t param = 0; param < preparation.params; ++param) preparation.apply(param);
+    });
+  }
+
+  void update(const Update& u, Stream stream) override {
+    // The update walks several arrays of this size, which push its output out of the cache.
+    const Output output = output_for(4 * u.params.bytes());
+    for_each_piece(u.params, stream, [=](Piece piece, size_t /*index*/) {
+      const TableView& params = u.params.view();
+      const ConstBuffer copy = u.copies.view().slice(piece);
+      host::update({params.slice(piece), u.grads.view().slice(piece), u.moment1.view().slice(piece),
+                    u.moment2.view().slice(piece),
+                    u.coefficients[params.entries[piece.entry].param],
+                    copy.count > 0 ? Ranges{{&copy.data, 1}, 0, copy.dtype}
+                                   : ranges_of(u.flat_copies, params.flat_offset(piece)),
+                    output});
+    });
+  }
+
+ private:
+  size_t piece_size() const override { return kPieceSize; }
+
+  template <class Body>
+  void for_each_piece(const TensorTable& table, Stream stream, Body body) {
+    submit(stream, [table, pool = pool_, body = std::move(body)] {
+      pool->for_each(table.view().pieces, table.bytes(),
+                     [&](size_t index) { body(table.view().piece(index), index); });
+    });
+  }
+
+  std::shared_ptr<ThreadPool> pool_;
+};
+
+}  // namespace
+
+std::shared_ptr<Kernels> make_kernels(const std::shared_ptr<HostDevice>& device) {
+  return std::make_shared<HostKernels>(device);
+}
+
+}  // namespace shardwise::host

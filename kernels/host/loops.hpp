@@ -1,0 +1,60 @@
+// The vector loops behind the host's kernels. Each works on one range, on the calling thread, with
+// the best instruction set of this CPU.
+#pragma once
+
+#include "kernels/kernels.hpp"
+
+namespace shardwise::host {
+
+// Where a loop's output goes. Past the cache, a line is written without being read first.
+enum class Output : uint8_t { kToCache, kPastCache };
+
+// For an output of `bytes` in all: one that will not stay in the cache should not pass through it.
+inline Output output_for(size_t bytes) {
+  return bytes >= (size_t{8} << 20) ? Output::kPastCache : Output::kToCache;
+}
+
+// The same range of several flat buffers.
+struct Ranges {
+  std::span<const void* const> bases = {};
+  size_t offset = 0;
+  Dtype dtype = Dtype::kF32;
+
+  std::byte* at(size_t buffer, size_t index) const {
+    return element(bases[buffer], offset + index, dtype);
+  }
+};
+
+struct SumRange {
+  Ranges sources;
+  Buffer into;
+  Blend blend;
+  Output output;
+  Ranges copies = {};
+  // Not kOther.
+  NormKind measure = NormKind::kNone;
+};
+
+struct UpdateRange {
+  Buffer params;
+  ConstBuffer grads;
+  Buffer moment1;
+  Buffer moment2;
+  Coefficients coefficients;
+  Ranges copies;
+  Output output;
+};
+
+void copy(void* to, const void* from, size_t bytes, Output output);
+// Returns the norm that `range` asks for.
+double sum(const SumRange& range);
+// Elements `first` to `first + count` of the combination.
+void combine(const Combination& combination, size_t first, size_t count, Output output);
+double norm(ConstBuffer values, double p);
+void clip(Buffer values, float multiplier, float limit);
+void update(const UpdateRange& range);
+
+// The name of the instruction set in use.
+const char* instruction_set();
+
+}  // namespace shardwise::host

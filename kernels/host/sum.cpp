@@ -1,0 +1,96 @@
+// Copies, casts and sums: flatten, unflatten and the first pass of a step.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/host/sum.cpp"
+#include <hwy/foreach_target.h>
+
+#include "kernels/host/meter-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace shardwise::host::HWY_NAMESPACE {
+
+void copy_past_cache(std::byte* to, const std::byte* from, size_t bytes) {
+  constexpr size_t kLine = 64;
+  const hn::ScalableTag<uint8_t> tag;
+  size_t done = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % kLine);
+  std::memcpy(to, from, done);
+  for (; done + kLine <= bytes; done += kLine) {
+    for (size_t i = done; i < done + kLine; i += hn::Lanes(tag)) {
+      hn::Stream(hn::LoadU(tag, reinterpret_cast<const uint8_t*>(from + i)), tag,
+                 reinterpret_cast<uint8_t*>(to + i));
+    }
+  }
+  std::memcpy(to + done, from + done, bytes - done);
+  finish(Output::kPastCache);
+}
+
+template <Dtype kFrom, Dtype kTo>
+double sum_as(SumRange r) {
+  r.sources.dtype = kFrom;
+  r.copies.dtype = kTo;
+  // What is accumulated into has been read into the cache already.
+  const Output output = r.blend.accumulate ? Output::kToCache : r.output;
+  // A norm's order of summation must not depend on an address.
+  const size_t lead = r.measure == NormKind::kNone ? lead_in(r.into.data, kTo, output) : 0;
+  const std::byte* first = r.sources.at(0, 0);
+  Meter meter;
+  for_each_vector(r.into.count, lead, [&](size_t i, auto width) SW_LAMBDA {
+    Floats total = load(element(first, i, kFrom), kFrom, width);
+    for (size_t k = 1; k < r.sources.bases.size(); ++k) {
+      total += load(r.sources.at(k, i), kFrom, width);
+    }
+    total *= splat(r.blend.scale);
+    void* to = element(r.into.data, i, kTo);
+    if (r.blend.accumulate) total += load(to, kTo, width);
+    store(total, to, kTo, width, output);
+    for (size_t k = 0; k < r.copies.bases.size(); ++k) {
+      store(total, r.copies.at(k, i), kTo, width, r.output);
+    }
+    if constexpr (kTo == Dtype::kF32) meter.add(r.measure, total);
+  });
+  finish(r.output);
+  return meter.norm(r.measure);
+}
+
+double sum_range(const SumRange& range) {
+  return with_constant(range.sources.dtype, [&](auto from) SW_LAMBDA {
+    return with_constant(range.into.dtype, [&](auto to) SW_LAMBDA {
+      return sum_as<decltype(from)::value, decltype(to)::value>(range);
+    });
+  });
+}
+
+const char* target_name() { return hwy::TargetName(HWY_TARGET); }
+
+}  // namespace shardwise::host::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace shardwise::host {
+
+HWY_EXPORT(copy_past_cache);
+HWY_EXPORT(sum_range);
+HWY_EXPORT(target_name);
+
+void copy(void* to, const void* from, size_t bytes, Output output) {
+  if (bytes == 0 || to == from) return;
+  if (output == Output::kToCache) {
+    std::memcpy(to, from, bytes);
+    return;
+  }
+  HWY_DYNAMIC_DISPATCH(copy_past_cache)
+  (static_cast<std::byte*>(to), static_cast<const std::byte*>(from), bytes);
+}
+
+double sum(const SumRange& range) {
+  const bool is_copy = range.sources.bases.size() == 1 && range.copies.bases.empty() &&
+                       range.measure == NormKind::kNone &&
+                       range.blend.is_copy(range.sources.dtype, range.into.dtype);
+  if (!is_copy) return HWY_DYNAMIC_DISPATCH(sum_range)(range);
+  copy(range.into.data, range.sources.at(0, 0), range.into.bytes(), range.output);
+  return 0;
+}
+
+const char* instruction_set() { return HWY_DYNAMIC_DISPATCH(target_name)(); }
+
+}  // namespace shardwise::host
+#endif

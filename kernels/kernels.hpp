@@ -1,0 +1,109 @@
+// The kernels that each device implements. They trust their arguments: TensorList, the
+// communicator and the engine check them.
+#pragma once
+
+#include "kernels/optimizer.hpp"
+#include "kernels/tensor_table.hpp"
+
+namespace shardwise {
+
+// to = scale * from, or to += scale * from.
+struct Blend {
+  float scale = 1;
+  bool accumulate = false;
+
+  SW_HOST_DEVICE bool is_copy(Dtype from, Dtype to) const {
+    return from == to && scale == 1 && !accumulate;
+  }
+};
+
+// Buffers of one type and layout, perhaps in other ranks' memory.
+struct Flats {
+  std::vector<void*> data = {};
+  Dtype dtype = Dtype::kF32;
+};
+
+// Where a kernel leaves the norms of fixed blocks of a table; Kernels::block_count says how many.
+struct BlockNorms {
+  double p = 2;
+  // Null: nowhere.
+  double* norms = nullptr;
+};
+
+// The first pass of a step: sums `sources` in order and blends the sum into the table's tensors.
+// With one source, it unflattens.
+struct Reduction {
+  TensorTable into;
+  Flats sources;
+  Blend blend = {};
+  // Also receive the result.
+  Flats copies = {};
+  // Of the result, which must be fp32.
+  BlockNorms measure = {};
+};
+
+// The second pass. All tables have tensors of the same counts.
+struct Update {
+  TensorTable params;
+  TensorTable grads;
+  TensorTable moment1;
+  TensorTable moment2;
+  // Indexed by the entries of `params`.
+  const Coefficients* coefficients = nullptr;
+  // Either receives the new weights.
+  TensorTable copies = {};
+  Flats flat_copies = {};
+};
+
+// A collective's reduction: `sources` combined in order, for any type, into each of `results`. A
+// result may be one of the sources.
+struct Combination {
+  std::span<const void* const> sources;
+  std::span<void* const> results;
+  size_t count = 0;
+  Dtype dtype = Dtype::kF32;
+  Op op = Op::kSum;
+  // What an average divides by.
+  int ranks = 1;
+};
+
+class Kernels {
+ public:
+  explicit Kernels(std::shared_ptr<Device> device) : device_(std::move(device)) {}
+  virtual ~Kernels() = default;
+
+  Device& device() const { return *device_; }
+  TensorTable make_table(std::vector<TableEntry> entries) const {
+    return {*device_, std::move(entries), piece_size()};
+  }
+  virtual size_t block_count(const TensorTable& table) const = 0;
+
+  virtual void convert(ConstBuffer from, Buffer to, Blend blend, Stream stream) = 0;
+  // Unless it accumulates, it zeroes from the end of each tensor to the next multiple of
+  // `alignment`.
+  virtual void flatten(const TensorTable& from, Buffer flat, size_t alignment, Blend blend,
+                       Stream stream) = 0;
+  virtual void reduce(const Reduction& reduction, Stream stream) = 0;
+  virtual void combine(const Combination& combination, Stream stream) = 0;
+
+  virtual void measure(const TensorTable& table, BlockNorms blocks, Stream stream) = 0;
+  // The norm of `count` norms, added in a fixed order.
+  virtual void fold(BlockNorms parts, size_t count, double* norm, Stream stream) = 0;
+
+  virtual void judge(const Evidence& evidence, Verdict* verdict, Stream stream) = 0;
+  virtual void clip(const TensorTable& table, const Verdict* verdict, Stream stream) = 0;
+  virtual void prepare(const Preparation& preparation, Stream stream) = 0;
+  virtual void update(const Update& update, Stream stream) = 0;
+
+ private:
+  virtual size_t piece_size() const = 0;
+
+  std::shared_ptr<Device> device_;
+};
+
+std::shared_ptr<Kernels> open_kernels(const DeviceChoice& choice);
+
+SW_MODULE_API void shardwise_make_gpu_kernels(const std::shared_ptr<Device>& device,
+                                              std::shared_ptr<Kernels>& kernels);
+
+}  // namespace shardwise

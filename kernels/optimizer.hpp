@@ -1,0 +1,139 @@
+// The scalar side of an optimizer step. It runs on the device, so that the host need not know the
+// norm, whether the step is skipped, or how many steps a parameter has taken.
+#pragma once
+
+#include "kernels/norm_math.hpp"
+
+namespace shardwise {
+
+// As sw_algorithm.
+enum class Algorithm : uint8_t { kAdamW, kAdam, kSgd };
+
+struct Optimizer {
+  Algorithm algorithm = Algorithm::kAdamW;
+  bool nesterov = false;
+  double lr = 0;
+  double weight_decay = 0;
+  double beta1 = 0;
+  double beta2 = 0;
+  double eps = 0;
+  double momentum = 0;
+  double dampening = 0;
+
+  // The fp32 values that it keeps for each element.
+  int moments() const { return algorithm != Algorithm::kSgd ? 2 : momentum != 0 ? 1 : 0; }
+  void validate() const;
+  std::string describe() const;
+};
+
+// 0 turns either off.
+struct Clipping {
+  double max_norm = 0;
+  double max_value = 0;
+
+  void validate() const;
+};
+
+// What to do with the gradients of a step.
+struct Verdict {
+  double norm;
+  float multiplier;
+  float limit;
+  bool skip;
+
+  SW_HOST_DEVICE bool changes_gradients() const {
+    return !skip && (multiplier != 1 || limit != HUGE_VALF);
+  }
+};
+
+// Each pointer is to device memory, and optional.
+struct Evidence {
+  // Of the gradients as they are stored.
+  const double* norm = nullptr;
+  // The stored gradients are the true ones times both of these.
+  const double* weight = nullptr;
+  const float* loss_scale = nullptr;
+  Clipping clipping;
+
+  SW_HOST_DEVICE Verdict verdict() const {
+    double scale = weight != nullptr ? *weight : 1.0;
+    if (loss_scale != nullptr) scale *= *loss_scale;
+    const double true_norm = norm != nullptr ? *norm / scale : 0;
+    const double factor = clipping.max_norm > 0 ? clipping.max_norm / (true_norm + 1e-6) : 1;
+    return {true_norm, static_cast<float>((factor < 1 ? factor : 1) / scale),
+            clipping.max_value > 0 ? static_cast<float>(clipping.max_value) : HUGE_VALF,
+            !is_finite(true_norm) || !is_finite(scale) || scale <= 0};
+  }
+};
+
+enum class Rule : uint8_t { kSkip, kSgd, kMomentum, kAdam };
+
+// One step of one parameter, reduced to what the arithmetic on each element needs.
+struct Coefficients {
+  Rule rule;
+  float multiplier;
+  float limit;
+  float shrink;  // Decay of the weight itself.
+  float l2;      // Decay by way of the gradient.
+  float step_size;
+  float keep1, take1;
+  float keep2, take2, unbias2, eps;
+  float use_gradient, use_momentum;
+};
+
+SW_HOST_DEVICE inline double whole_power(double base, int64_t exponent) {
+  double result = 1;
+  for (; exponent > 0; exponent /= 2, base *= base) result *= exponent % 2 == 1 ? base : 1;
+  return result;
+}
+
+SW_HOST_DEVICE inline Coefficients coefficients_for(const Optimizer& o, int64_t step,
+                                                    const Verdict& verdict) {
+  const auto narrow = [](double x) { return static_cast<float>(x); };
+  const bool decoupled = o.algorithm == Algorithm::kAdamW;
+  Coefficients c{};
+  c.multiplier = verdict.multiplier;
+  c.limit = verdict.limit;
+  c.shrink = narrow(decoupled ? 1 - o.lr * o.weight_decay : 1);
+  c.l2 = narrow(decoupled ? 0 : o.weight_decay);
+  if (o.algorithm == Algorithm::kSgd) {
+    c.rule = o.momentum != 0 ? Rule::kMomentum : Rule::kSgd;
+    c.step_size = narrow(o.lr);
+    c.keep1 = narrow(o.momentum);
+    c.take1 = narrow(step == 1 ? 1 : 1 - o.dampening);  // The first gradient is taken whole.
+    c.use_gradient = o.nesterov ? 1 : 0;
+    c.use_momentum = narrow(o.nesterov ? o.momentum : 1);
+    return c;
+  }
+  c.rule = Rule::kAdam;
+  c.step_size = narrow(o.lr / (1 - whole_power(o.beta1, step)));
+  c.take1 = narrow(1 - o.beta1);
+  c.keep2 = narrow(o.beta2);
+  c.take2 = narrow(1 - o.beta2);
+  c.unbias2 = narrow(1 / sqrt(1 - whole_power(o.beta2, step)));
+  c.eps = narrow(o.eps);
+  return c;
+}
+
+// Counts a step for each parameter that takes one, and works out its coefficients. Each pointer is
+// to device memory.
+struct Preparation {
+  size_t params = 0;
+  const Verdict* verdict = nullptr;
+  const Optimizer* groups = nullptr;
+  // Null: all are in group 0.
+  const uint32_t* group_of = nullptr;
+  // 0 for a parameter without a gradient. Null: all have one.
+  const double* uses = nullptr;
+  int64_t* steps = nullptr;
+  Coefficients* coefficients = nullptr;
+
+  SW_HOST_DEVICE void apply(size_t param) const {
+    const bool rests = verdict->skip || (uses != nullptr && uses[param] == 0);
+    const Optimizer& group = groups[group_of != nullptr ? group_of[param] : 0];
+    coefficients[param] =
+        rests ? Coefficients{} : coefficients_for(group, ++steps[param], *verdict);
+  }
+};
+
+}  // namespace shardwise

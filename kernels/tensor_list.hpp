@@ -1,0 +1,69 @@
+// The kernels on a caller's tensors, with the checks and the scratch memory that they need.
+#pragma once
+
+#include "kernels/kernels.hpp"
+
+namespace shardwise {
+
+class TensorList;
+
+// As sw_update_args.
+struct UpdateLists {
+  TensorList* grads = nullptr;
+  TensorList* moment1 = nullptr;
+  TensorList* moment2 = nullptr;
+  TensorList* copies = nullptr;
+  int64_t* steps = nullptr;
+};
+
+class TensorList {
+ public:
+  // `alignment` is in elements; 0 means 16 bytes in any type that the tensors can be flattened to.
+  TensorList(std::shared_ptr<Kernels> kernels, std::span<const Buffer> tensors, size_t alignment);
+
+  Kernels& kernels() const { return *kernels_; }
+  size_t offset(size_t index) const;
+
+  void flatten(void* flat, Dtype dtype, Blend blend, Stream stream);
+  void unflatten(const void* flat, Dtype dtype, Blend blend, Stream stream);
+  void norm(double p, double* norm, Stream stream);
+  void clip(const Evidence& evidence, Stream stream);
+  // This list is the parameters.
+  void update(const UpdateLists& lists, const Optimizer& optimizer, const Evidence& evidence,
+              Stream stream);
+
+  // Fills an array in device memory with every rank's norm, given this rank's in its place.
+  using GatherNorms = std::function<void(double* norms)>;
+  // The norm of this list together with those of the other ranks.
+  void sharded_norm(double p, double* norm, int rank, int ranks, const GatherNorms& gather,
+                    Stream stream);
+
+ private:
+  struct Scalars {
+    Verdict verdict;
+    Optimizer optimizer;
+  };
+  struct Scratch {
+    Memory scalars;
+    Memory block_norms;
+    Memory coefficients;
+    std::vector<Memory> rank_norms;
+  };
+
+  void check_flat(ConstBuffer flat, Blend blend, Stream stream) const;
+  void check_trainable(const char* role) const;
+  void check_companion(const TensorList* other, const char* role, bool is_moment) const;
+  const Verdict* judge(const Evidence& evidence, Stream stream);
+
+  std::shared_ptr<Kernels> kernels_;
+  size_t alignment_;
+  size_t flat_count_ = 0;
+  // A bit for each type in the list.
+  unsigned dtypes_ = 0;
+  // Of the tensors' counts, so that comparing two lists takes no walk over them.
+  uint64_t shape_;
+  std::shared_ptr<Scratch> scratch_;
+  TensorTable table_;
+};
+
+}  // namespace shardwise

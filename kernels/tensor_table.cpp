@@ -1,0 +1,32 @@
+#include "kernels/tensor_table.hpp"
+
+namespace shardwise {
+
+TensorTable::TensorTable(Device& device, std::vector<TableEntry> entries, size_t piece_size) {
+  constexpr size_t kMaxElements = size_t{1} << 40;  // Refused before a table of gigabytes is built.
+  size_t elements = 0;
+  size_t pieces = 0;
+  for (TableEntry& entry : entries) {
+    entry.first_piece = pieces;
+    elements = plus(elements, entry.tensor.count);
+    pieces += divide_up(entry.tensor.count, piece_size);
+    bytes_ += entry.tensor.bytes();
+  }
+  require(elements <= kMaxElements, "a list of ", elements, " elements is past the limit of 2^40");
+
+  std::vector<uint32_t> piece_entries;
+  piece_entries.reserve(pieces);
+  for (size_t i = 0; i < entries.size(); ++i) {
+    piece_entries.insert(piece_entries.end(), divide_up(entries[i].tensor.count, piece_size), i);
+  }
+
+  auto storage = std::make_shared<Storage>();
+  storage->device_entries = device.allocate_copy(entries);
+  storage->piece_entries = device.allocate_copy(piece_entries);
+  storage->entries = std::move(entries);
+  view_ = {storage->device_entries.data<TableEntry>(), storage->piece_entries.data<uint32_t>(),
+           pieces, piece_size};
+  storage_ = std::move(storage);
+}
+
+}  // namespace shardwise

@@ -1,0 +1,1 @@
+shardwise_sources(distributed_sampler.cpp permutation.cpp)

@@ -1,0 +1,3 @@
+shardwise_sources(
+  agreement.cpp config.cpp engine.cpp gradient_buffers.cpp layout.cpp reducer.cpp tally.cpp
+  updater.cpp weights.cpp)
