@@ -1,0 +1,62 @@
+# The front door. Each target installs what it lacks, then drives CMake.
+BUILD ?= build
+PREFIX ?= /usr/local
+JOBS ?= $(shell nproc)
+# ON fails without a toolkit, AUTO builds without CUDA and says so, OFF does not look.
+CUDA ?= AUTO
+RANKS ?= 2
+STAGE ?= 2
+
+BIN := $(BUILD)/bin
+# Taken as they were typed and passed by the environment, so that any path is safe.
+override TEXT := $(value TEXT)
+override PREFIX := $(value PREFIX)
+export TEXT PREFIX
+
+# $(call configure,OPTIONS). What an earlier target switched on stays on.
+configure = ccache=$$(command -v ccache); \
+	cmake -S . -B $(BUILD) -G Ninja -DSHARDWISE_CUDA=$(CUDA) -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	-DCMAKE_CXX_COMPILER_LAUNCHER=$$ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=$$ccache $(1) $(CMAKE_FLAGS)
+build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
+
+.PHONY: all demo test lint format bench install clean
+.NOTPARALLEL:
+
+all:
+	@tools/setup build
+	@$(call configure,)
+	@$(call build,shardwise_cli)
+
+demo:
+	@tools/setup build examples
+	@$(call configure,-DSHARDWISE_EXAMPLES=ON)
+	@$(call build,shardwise_cli train_lm)
+	@$(BIN)/shardwise run -n $(RANKS) -- $(BIN)/train_lm --stage $(STAGE) $${TEXT:+"$$TEXT"}
+
+test:
+	@tools/setup build examples tests
+	@$(call configure,-DSHARDWISE_TESTS=ON)
+	@$(call build,)
+	@tools/run-tests $(BUILD) $(JOBS)
+
+lint:
+	@tools/setup build examples tests bench lint
+	@$(call configure,-DSHARDWISE_TESTS=ON -DSHARDWISE_BENCHMARKS=ON -DSHARDWISE_WERROR=ON)
+	@$(call build,)
+	@tools/lint $(BUILD) $(JOBS)
+
+format:
+	@tools/setup lint
+	@tools/lint --fix
+
+bench:
+	@tools/setup build bench
+	@$(call configure,-DSHARDWISE_BENCHMARKS=ON)
+	@$(call build,kernel_bench collective_bench)
+	@bench/run $(BIN) $(RANKS)
+
+install: all
+	@cmake --install $(BUILD) --prefix "$$PREFIX"
+
+clean:
+	rm -rf $(BUILD)

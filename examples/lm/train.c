@@ -1,0 +1,187 @@
+/* Trains the language model of model.h on a text file:
+ *
+ *     shardwise run -n 2 -- train_lm [--steps N] [--stage S] [FILE] */
+#include <errno.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "model.h"
+
+/* A run sees far less than this, so the rest of a longer file is not read. */
+enum { kMaxTextBytes = 16 << 20, kReports = 20, kSampleBytes = 400 };
+
+typedef struct Settings {
+  const char* path;
+  int steps;
+  int stage;
+} Settings;
+
+/* Every position of the text is a sample. */
+typedef struct Data {
+  unsigned char* text;
+  size_t length;
+  sw_sampler* sampler;
+  uint64_t epoch;
+  size_t position;
+} Data;
+
+static void quit(const char* subject, const char* problem) {
+  fprintf(stderr, "train_lm: %s: %s\n", subject, problem);
+  exit(1);
+}
+
+static void usage(void) { quit("usage", "train_lm [--steps N] [--stage S] [FILE]"); }
+
+static int number(const char* text, long least) {
+  char* end = NULL;
+  const long value = text != NULL ? strtol(text, &end, 10) : 0;
+  if (end == text || *end != '\0' || value < least || value > 100000000) usage();
+  return (int)value;
+}
+
+static Settings read_settings(char** words) {
+  Settings settings = {"/usr/share/common-licenses/GPL-3", 1500, 2};
+  while (*++words != NULL) {
+    if (strcmp(*words, "--steps") == 0) {
+      settings.steps = number(*++words, 1);
+    } else if (strcmp(*words, "--stage") == 0) {
+      settings.stage = number(*++words, 0);
+    } else if (strncmp(*words, "--", 2) == 0) {
+      usage();
+    } else {
+      settings.path = *words;
+    }
+  }
+  return settings;
+}
+
+static Data read_data(const char* path, const sw_comm* comm) {
+  Data data = {.text = malloc(kMaxTextBytes)};
+  FILE* file = fopen(path, "rb");
+  if (file == NULL || data.text == NULL) quit(path, strerror(errno));
+  data.length = fread(data.text, 1, kMaxTextBytes, file);
+  if (data.length == 0) quit(path, ferror(file) ? strerror(errno) : "the file is empty");
+  fclose(file);
+  check(
+      sw_sampler_create(data.length, sw_comm_rank(comm), sw_comm_size(comm), NULL, &data.sampler));
+  return data;
+}
+
+static Example next_example(Data* data) {
+  if (data->position == sw_sampler_length(data->sampler)) {
+    check(sw_sampler_set_epoch(data->sampler, ++data->epoch));
+    data->position = 0;
+  }
+  int64_t start = 0;
+  check(sw_sampler_indices(data->sampler, data->position++, 1, &start));
+  Example example = {.next = data->text[(start + kContext) % data->length]};
+  for (int i = 0; i < kContext; ++i) example.context[i] = data->text[(start + i) % data->length];
+  return example;
+}
+
+static double now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+/* A short warm-up, then a straight line to zero. */
+static void schedule(Model* model, sw_optimizer* groups, int step, int steps) {
+  for (size_t group = 0; group < 2; ++group) {
+    groups[group].lr = 4e-3 * fmin(step / 20.0, 1 - (step - 1.0) / steps);
+    check(sw_engine_set_optimizer(model->engine, group, &groups[group]));
+  }
+}
+
+static void train(Model* model, sw_comm* comm, Data* data, sw_optimizer* groups, int steps) {
+  sw_clipping clipping = SW_CLIPPING_INIT;
+  clipping.max_norm = 1;
+  const double start = now();
+  float loss = 0;
+  for (int step = 1, reported = 0; step <= steps; ++step) {
+    Example batch[kBatch];
+    for (int i = 0; i < kBatch; ++i) batch[i] = next_example(data);
+    model_forward(model, batch, kBatch);
+    loss += model_backward(model, batch);
+    schedule(model, groups, step, steps);
+    check(sw_engine_step(model->engine, &clipping, NULL));
+
+    if (step > 1 && step < steps && step % ((steps + kReports - 1) / kReports) != 0) continue;
+    sw_step_report report = SW_STEP_REPORT_INIT;
+    check(sw_engine_wait(model->engine, &report));
+    check(sw_all_reduce(&loss, &loss, 1, SW_F32, SW_OP_AVG, comm, NULL));
+    if (sw_comm_rank(comm) == 0) {
+      printf("step %4d/%d   loss %.3f   gradient norm %.2f   %6.0f tokens/s\n", step, steps,
+             loss / (float)(step - reported), report.norm,
+             (double)step * kBatch * sw_comm_size(comm) / (now() - start));
+      fflush(stdout);
+    }
+    loss = 0;
+    reported = step;
+  }
+}
+
+static void print_memory(const Model* model) {
+  sw_memory_report bytes = SW_MEMORY_REPORT_INIT;
+  check(sw_engine_memory(model->engine, &bytes));
+  const double mib = 1 << 20;
+  printf("Memory per rank: %.1f MiB of weights, %.1f of gradients, %.1f of optimizer state\n",
+         (double)bytes.weights / mib, (double)bytes.gradients / mib, (double)bytes.optimizer / mib);
+}
+
+/* Squaring the odds halves the temperature. */
+static unsigned char draw(const float* odds) {
+  float total = 0;
+  for (int byte = 0; byte < kVocabulary; ++byte) total += odds[byte] * odds[byte];
+  float left = total * random_fraction();
+  int byte = 0;
+  while (byte + 1 < kVocabulary && (left -= odds[byte] * odds[byte]) >= 0) ++byte;
+  return (unsigned char)byte;
+}
+
+static void print_sample(Model* model, Example example) {
+  printf("\nA sample:\n\n");
+  for (int i = 0; i < kSampleBytes; ++i) {
+    const unsigned char byte = draw(model_forward(model, &example, 1));
+    putchar(byte >= ' ' || byte == '\n' ? byte : ' ');
+    memmove(example.context, example.context + 1, kContext - 1);
+    example.context[kContext - 1] = byte;
+  }
+  putchar('\n');
+}
+
+int main(int argc, char** argv) {
+  if (argc == 0) usage();
+  const Settings settings = read_settings(argv);
+  sw_comm* comm = NULL;
+  check(sw_comm_create(NULL, &comm));
+  const int speaks = sw_comm_rank(comm) == 0;
+  Data data = read_data(settings.path, comm);
+
+  sw_optimizer groups[2] = {SW_ADAMW_INIT, SW_ADAMW_INIT};
+  groups[1].weight_decay = 0;
+  sw_engine_options options = SW_ENGINE_OPTIONS_INIT;
+  options.stage = settings.stage;
+  options.bucket_bytes = 1100 << 10; /* About a layer. */
+  options.groups = groups;
+  options.group_count = 2;
+  static Model model;
+  model_create(&model, comm, &options);
+
+  if (speaks) {
+    printf("Training %zu parameters on %zu bytes of %s: %d ranks, stage %d\n", model.param_count,
+           data.length, settings.path, sw_comm_size(comm), settings.stage);
+  }
+  train(&model, comm, &data, groups, settings.steps);
+  if (speaks) print_memory(&model);
+  if (speaks) print_sample(&model, next_example(&data));
+
+  sw_engine_destroy(model.engine);
+  sw_sampler_destroy(data.sampler);
+  sw_comm_destroy(comm);
+  free(data.text);
+  return 0;
+}

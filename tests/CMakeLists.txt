@@ -1,0 +1,55 @@
+include(${PROJECT_SOURCE_DIR}/third_party/googletest.cmake)
+
+set(simulator none)
+if(SHARDWISE_HAS_CUDA AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 13)
+  set(GPUSIM_BUILD_TESTS ON)
+  add_subdirectory(gpusim)
+  set(simulator $<TARGET_FILE:gpusim::run>)
+endif()
+
+# add_cuda_test(NAME GPUS COMMAND...) runs on that many real GPUs, or else on the simulator.
+function(add_cuda_test name gpus)
+  if(SHARDWISE_HAS_CUDA)
+    add_test(NAME ${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/on-gpus ${gpus} ${simulator} ${ARGN})
+  else()
+    add_test(NAME ${name} COMMAND sh -c "echo CUDA is skipped: this build has no CUDA module. && exit 77")
+  endif()
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
+endfunction()
+
+add_library(test_support OBJECT support/device.cpp support/numbers.cpp support/ranks.cpp)
+target_link_libraries(test_support PUBLIC shardwise_objects GTest::gtest)
+if(SHARDWISE_HAS_CUDA)
+  target_compile_definitions(test_support PRIVATE SHARDWISE_TEST_CUDA)
+  target_link_libraries(test_support PUBLIC CUDA::cudart)
+  add_dependencies(test_support shardwise_cuda)
+endif()
+
+# add_suite(NAME GPUS FILE...) is a test program, run as NAME.host and, if GPUS > 0, NAME.cuda.
+function(add_suite name gpus)
+  add_executable(${name}_tests ${ARGN})
+  target_link_libraries(${name}_tests PRIVATE test_support shardwise_objects GTest::gtest_main)
+  # The tests' own code is not worth the optimizer's time.
+  target_compile_options(${name}_tests PRIVATE -O0)
+  add_test(NAME ${name}.host COMMAND ${name}_tests --gtest_filter=-*/cuda)
+  if(gpus GREATER 0)
+    add_cuda_test(${name}.cuda ${gpus} $<TARGET_FILE:${name}_tests> --gtest_filter=*/cuda)
+  endif()
+endfunction()
+
+add_suite(kernel 1
+  kernels/flatten_test.cpp kernels/main.cpp kernels/norm_test.cpp kernels/update_test.cpp)
+add_suite(comm 4
+  comm/collectives_test.cpp comm/communicator_test.cpp comm/failure_test.cpp comm/joining_test.cpp
+  comm/numerics_test.cpp comm/resources_test.cpp)
+add_suite(engine 4
+  engine/cases_test.cpp engine/layout_test.cpp engine/misuse_test.cpp engine/training.cpp
+  engine/training_test.cpp)
+add_suite(sampler 0 samplers/distributed_test.cpp)
+
+set(bin ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+set(scripts ${CMAKE_CURRENT_SOURCE_DIR}/cli)
+add_test(NAME launcher COMMAND ${scripts}/launcher_test.sh ${bin})
+add_test(NAME examples.host COMMAND ${scripts}/examples_test.sh ${bin} ${PROJECT_SOURCE_DIR})
+add_cuda_test(examples.cuda 2 ${bin}/shardwise run -n 2 -- ${bin}/train_cuda)
+add_test(NAME install COMMAND ${scripts}/install_test.sh ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR})

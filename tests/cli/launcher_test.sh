@@ -1,0 +1,49 @@
+#!/usr/bin/env bash
+# launcher_test.sh BIN_DIR
+source "$(dirname "$0")/checks.sh"
+shardwise=$1/shardwise
+run() { expect "$1" "$2" "$3" "$shardwise" run "${@:4}"; }
+
+run "sets torchrun's variables" 0 . -n 3 -- \
+  sh -c 'echo $RANK $LOCAL_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $MASTER_ADDR $((MASTER_PORT > 0))'
+[ "$(sort <<<"$output")" = "$(printf '%s 3 3 127.0.0.1 1\n' '0 0' '1 1' '2 2')" ] ||
+  fail "gives each rank its number"
+run "passes arguments as they are" 0 '^<-n><a b><><\$x;><--><--help><\[é,2\]>$' -n 1 -- \
+  printf '<%s>' -n 'a b' '' '$x;' -- --help '[é,2]'
+run "works without --" 0 '^hello$' -n 1 echo hello
+
+run "needs a number of ranks" 2 'required' -- true
+run "needs a sensible number" 2 'range' -n 0 -- true
+run "needs a program" 2 'program' -n 2
+run "refuses an unknown option" 2 'typo' -n 2 --typo -- true
+run "names a missing program once" 127 'cannot run no-such-program' -n 3 -- no-such-program
+[ "$(wc -l <<<"$output")" = 1 ] || fail "repeats itself"
+
+run "reports the first failure and stops the rest, even a deaf rank" 7 'rank 1 exited with status 7' \
+  -n 3 -- sh -c 'case $RANK in
+    0) exec sleep 1000 ;;
+    1) until [ -e "$0" ]; do sleep 0.05; done; exit 7 ;;
+    2) trap "" TERM; touch "$0"; exec sleep 1000 ;;
+  esac' "$work/deaf"
+run "reports a signal" 137 'rank 0 was killed by signal 9' -n 1 -- sh -c 'kill -9 $$'
+
+has_ended() { ! grep -qs '^State:.[^Z]' "/proc/$1/status"; }
+for signal in TERM KILL; do
+  "$shardwise" run -n 2 -- sh -c 'echo $$ > "$0$RANK"; exec sleep 1000' "$work/$signal" &
+  for rank in 0 1; do eventually "starts" test -s "$work/$signal$rank"; done
+  kill -$signal $!
+  wait $! && fail "hides SIG$signal"
+  for rank in 0 1; do eventually "leaves no rank after SIG$signal" has_ended "$(<"$work/$signal$rank")"; done
+done
+
+jobs=()
+for job in 1 2 3 4 5 6 7 8; do
+  "$shardwise" run -n 2 -- "$1/minimal" >"$work/job$job" &
+  jobs+=($!)
+done
+for job in "${jobs[@]}"; do wait "$job" || fail "keeps simultaneous jobs apart"; done
+
+expect "describes the host" 0 'host .* vector instructions' "$shardwise" info
+expect "finds shared memory" 0 'shm +host buffers' "$shardwise" info
+expect "says why CUDA is unavailable" 0 'cuda +unavailable: .+' env CUDA_VISIBLE_DEVICES= "$shardwise" info
+finish

@@ -1,0 +1,223 @@
+#include <cmath>
+
+#include "tests/support/ranks.hpp"
+
+namespace shardwise::test {
+namespace {
+
+enum Call {
+  kAllReduce,
+  kReduceScatter,
+  kReduce,
+  kAllGather,
+  kBroadcast,
+  kGather,
+  kScatter,
+  kAllToAll
+};
+constexpr std::array kCalls = {kAllReduce, kReduceScatter, kReduce,  kAllGather,
+                               kBroadcast, kGather,        kScatter, kAllToAll};
+constexpr std::array kOps = {SW_OP_SUM, SW_OP_AVG, SW_OP_PROD, SW_OP_MIN, SW_OP_MAX};
+
+// Which of the ranks' buffers are from sw_comm_alloc.
+enum Sharing { kOrdinary, kShared, kSharedOnRank0 };
+
+struct Case {
+  Call call;
+  size_t count;
+  sw_dtype dtype = SW_F32;
+  sw_op op = SW_OP_SUM;
+  bool in_place = false;
+  Sharing sharing = kOrdinary;
+  int root = 0;
+  size_t shift = 0;
+};
+
+class Trial {
+ public:
+  Trial(const Rank& rank, sw_comm* comm, const Case& c) : rank_(rank), comm_(comm), c_(c) {
+    const bool sliced = c.call == kReduceScatter || c.call == kScatter || c.call == kAllToAll;
+    for (int r = 0; r < rank.size; ++r) {
+      // Exact in every type, as are their sums and products in fp32.
+      Values values =
+          random_values(r * 7919 + c.count, c.count * (sliced ? rank.size : 1), SW_I32, 9);
+      for (double& x : values) x = round_to(c.dtype, is_float(c.dtype) ? x / 4 : x);
+      inputs_.push_back(values);
+    }
+  }
+
+  void run(const TestStream& stream) const {
+    SCOPED_TRACE(testing::Message()
+                 << "call " << c_.call << ", " << c_.count << " of type " << c_.dtype << ", op "
+                 << c_.op << ", in place " << c_.in_place << ", sharing " << c_.sharing);
+    const Values& input = inputs_[rank_.rank];
+    const Values expected = result();
+    const size_t own = rank_.rank * c_.count;
+    const size_t send_at = c_.in_place && input.size() < expected.size() ? own : 0;
+    const size_t recv_at = c_.in_place && expected.size() < input.size() ? own : 0;
+    Values initial(c_.in_place ? std::max(input.size(), expected.size()) : input.size(), 77);
+    std::copy(input.begin(), input.end(), initial.data() + send_at);
+
+    const size_t room =
+        (c_.count * rank_.size * width_of(c_.dtype) / 256 + 1) * 256 + Array::kSlack;
+    void* shared = nullptr;
+    if (c_.sharing != kOrdinary) sw::check(sw_comm_alloc(comm_, 2 * room, &shared));
+    const bool shares = c_.sharing == kShared || (c_.sharing == kSharedOnRank0 && rank_.rank == 0);
+    const auto array = [&](const Values& values, size_t at) {
+      return Array(rank_.device, c_.dtype, values, c_.shift,
+                   shares ? static_cast<char*>(shared) + at : nullptr);
+    };
+    const Array send = array(initial, 0);
+    const Array recv = c_.in_place ? send : array(Values(expected.size(), 77), room);
+
+    const bool is_root = rank_.rank == c_.root;
+    const bool sends = is_root || (c_.call != kBroadcast && c_.call != kScatter);
+    const bool receives = is_root || (c_.call != kReduce && c_.call != kGather);
+    rank_.pause();
+    sw::check(issue(sends ? send.data(send_at) : nullptr, receives ? recv.data(recv_at) : nullptr,
+                    stream));
+    stream.sync();
+
+    const Values after = recv.read();
+    if (!c_.in_place) {
+      EXPECT_TRUE(same(send.read(), input));
+    }
+    // The buffers are ours again, and a peer that still used them would get this.
+    send.write(Values(initial.size(), 55));
+    if (receives) {
+      const double* first = after.data() + recv_at;
+      EXPECT_TRUE(same({first, first + expected.size()}, expected));
+    }
+    sw::check(sw_comm_free(comm_, shared));
+  }
+
+ private:
+  sw_status issue(const void* send, void* recv, sw_stream stream) const {
+    const auto [call, count, dtype, op, in_place, sharing, root, shift] = c_;
+    if (call == kAllReduce) return sw_all_reduce(send, recv, count, dtype, op, comm_, stream);
+    if (call == kReduceScatter)
+      return sw_reduce_scatter(send, recv, count, dtype, op, comm_, stream);
+    if (call == kReduce) return sw_reduce(send, recv, count, dtype, op, root, comm_, stream);
+    if (call == kAllGather) return sw_all_gather(send, recv, count, dtype, comm_, stream);
+    if (call == kBroadcast) return sw_broadcast(send, recv, count, dtype, root, comm_, stream);
+    if (call == kGather) return sw_gather(send, recv, count, dtype, root, comm_, stream);
+    if (call == kScatter) return sw_scatter(send, recv, count, dtype, root, comm_, stream);
+    return sw_all_to_all(send, recv, count, dtype, comm_, stream);
+  }
+
+  Values own_slice(const Values& whole) const {
+    const double* first = whole.data() + rank_.rank * c_.count;
+    return {first, first + c_.count};
+  }
+
+  Values reduction() const {
+    Values total = inputs_[0];
+    for (size_t i = 0; i < total.size(); ++i) {
+      double& x = total[i];
+      for (int r = 1; r < rank_.size; ++r) {
+        const double y = inputs_[r][i];
+        x = std::array{x + y, x + y, x * y, std::min(x, y), std::max(x, y)}[c_.op];
+      }
+      if (c_.op == SW_OP_AVG) x /= rank_.size;
+    }
+    return round_to(c_.dtype, total);
+  }
+
+  Values result() const {
+    if (c_.call == kAllReduce || c_.call == kReduce) return reduction();
+    if (c_.call == kReduceScatter) return own_slice(reduction());
+    if (c_.call == kBroadcast) return inputs_[c_.root];
+    if (c_.call == kScatter) return own_slice(inputs_[c_.root]);
+    if (c_.call != kAllToAll) return join(inputs_);
+    std::vector<Values> slices;
+    for (const Values& input : inputs_) slices.push_back(own_slice(input));
+    return join(slices);
+  }
+
+  const Rank& rank_;
+  sw_comm* comm_;
+  Case c_;
+  std::vector<Values> inputs_;
+};
+
+using Collectives = OnEachDevice;
+RUN_ON_EACH_DEVICE(Collectives);
+
+TEST_P(Collectives, TakeEveryTypeAndOperation) {
+  run_connected({device(), 3}, [](const Rank& rank, sw_comm* comm) {
+    const TestStream stream(rank.device, false);
+    for (const Call call : kCalls) {
+      for (const sw_dtype dtype : kAllTypes) {
+        for (const sw_op op : kOps) {
+          if (call > kReduce && op != SW_OP_SUM) continue;
+          Trial(rank, comm, {call, 531, dtype, op, false, kOrdinary, 1}).run(stream);
+        }
+      }
+    }
+  });
+}
+
+// The counts reach each path: nothing, one cache line, one mailbox, and several.
+void try_every_path(const Rank& rank, sw_comm* comm, const std::vector<size_t>& counts) {
+  const std::array streams = {TestStream(rank.device, false), TestStream(rank.device)};
+  const bool on_host = rank.device == SW_DEVICE_HOST;
+  size_t turn = 0;
+  for (const Call call : kCalls) {
+    for (const size_t count : counts) {
+      for (const Sharing sharing : {kOrdinary, kShared, kSharedOnRank0}) {
+        if (sharing != kOrdinary && (!on_host || count < 1000)) continue;
+        for (const bool in_place : {false, true}) {
+          // NCCL itself sums fp32, and our kernel bf16.
+          const sw_dtype dtype = ++turn % 3 == 0 ? SW_BF16 : SW_F32;
+          Trial(rank, comm,
+                {call, count, dtype, SW_OP_SUM, in_place, sharing,
+                 static_cast<int>(turn % rank.size), turn % 5})
+              .run(streams[turn / 2 % 2]);
+          if (testing::Test::HasFailure()) return;
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Collectives, WorkInAndOutOfPlaceAtEverySizeOnAnyMemory) {
+  const size_t large = on_host() ? 140'001 : 4'099;
+  for (const int size : {1, 2, 3, 4}) {
+    run_connected({device(), size}, [&](const Rank& rank, sw_comm* comm) {
+      try_every_path(rank, comm, {0, 1, 3, 11, 2'501, large});
+    });
+  }
+}
+
+TEST_P(Collectives, WorkWithEachRankHeldBack) {
+  const size_t large = on_host() ? 70'001 : 301;
+  for (const int size : {2, 3}) {
+    run_staggered({device(), size}, [&](const Rank& rank, sw_comm* comm) {
+      try_every_path(rank, comm, {2, large});
+    });
+  }
+}
+
+TEST_P(Collectives, WorkOnMessagesLargerThanAnyStagingOrCache) {
+  run_connected({device(), 2}, [](const Rank& rank, sw_comm* comm) {
+    const TestStream stream(rank.device, false);
+    const size_t count = (1 << 20) + 3;
+    Trial(rank, comm, {kAllToAll, count, SW_F64, SW_OP_SUM, true}).run(stream);
+    Trial(rank, comm, {kReduceScatter, count, SW_F64, SW_OP_MAX}).run(stream);
+    if (rank.device != SW_DEVICE_HOST) return;
+    for (const Call call : {kAllReduce, kAllGather}) {
+      for (const Sharing sharing : {kOrdinary, kShared}) {
+        Trial(rank, comm, {call, count, SW_F32, SW_OP_SUM, false, sharing, 0, 1}).run(stream);
+      }
+    }
+  });
+}
+
+TEST(SharedMemory, ServesManyMoreRanksThanCores) {
+  run_connected({SW_DEVICE_HOST, 17}, [](const Rank& rank, sw_comm* comm) {
+    try_every_path(rank, comm, {1, 4'201});
+  });
+}
+
+}  // namespace
+}  // namespace shardwise::test

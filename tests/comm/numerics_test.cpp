@@ -1,0 +1,130 @@
+// Reductions and sharded norms at the edges of their types.
+#include <cmath>
+
+#include "tests/support/ranks.hpp"
+
+namespace shardwise::test {
+namespace {
+
+Values all_reduce(const Rank& rank, sw_comm* comm, sw_dtype dtype, sw_op op, const Values& values,
+                  void* memory = nullptr) {
+  const Array array(rank.device, dtype, values, 0, memory);
+  rank.pause();
+  sw::check(sw_all_reduce(array.data(), array.data(), values.size(), dtype, op, comm, nullptr));
+  sw::check(sw_comm_wait(comm));
+  return array.read();
+}
+
+using Reductions = OnEachDevice;
+RUN_ON_EACH_DEVICE(Reductions);
+
+TEST_P(Reductions, KeepNanInMinimumAndMaximum) {
+  run_staggered({device(), 2}, [](const Rank& rank, sw_comm* comm) {
+    for (const sw_dtype dtype : {SW_F64, SW_F32, SW_F16, SW_BF16}) {
+      for (const sw_op op : {SW_OP_MIN, SW_OP_MAX}) {
+        EXPECT_TRUE(same(all_reduce(rank, comm, dtype, op, rank.values({{NAN}, {5}})), {NAN}));
+        EXPECT_TRUE(same(all_reduce(rank, comm, dtype, op, rank.values({{5}, {NAN}})), {NAN}));
+      }
+    }
+  });
+}
+
+TEST_P(Reductions, RoundSixteenBitResultsOnce) {
+  run_staggered({device(), 3}, [](const Rank& rank, sw_comm* comm) {
+    const Values values = rank.values({{256, 1, 1}, {1, 256, 1}, {1, 1, 256}});
+    EXPECT_TRUE(same(all_reduce(rank, comm, SW_BF16, SW_OP_SUM, values), {258, 258, 258}));
+  });
+  run_staggered({device(), 2}, [](const Rank& rank, sw_comm* comm) {
+    const Values values = {40000, 0x1p-24};
+    EXPECT_TRUE(same(all_reduce(rank, comm, SW_F16, SW_OP_AVG, values), values));
+  });
+}
+
+TEST_P(Reductions, AverageIntegersWithoutOverflow) {
+  run_connected({device(), 2}, [](const Rank& rank, sw_comm* comm) {
+    const auto average = [&](sw_dtype dtype, const Values& values) {
+      return all_reduce(rank, comm, dtype, SW_OP_AVG, values);
+    };
+    EXPECT_TRUE(same(average(SW_U8, rank.values({{200}, {251}})), {225}));
+    EXPECT_TRUE(same(average(SW_I32, rank.values({{2e9, -1}, {2e9, -2}})), {2e9, -1}));
+    EXPECT_TRUE(same(average(SW_I64, {0x1.8p62, -0x1.8p62}), {0x1.8p62, -0x1.8p62}));
+  });
+}
+
+// NCCL promises no order, as docs/collectives.md says.
+TEST(SharedMemory, AddsInRankOrderOnEveryPath) {
+  run_staggered({SW_DEVICE_HOST, 3}, [](const Rank& rank, sw_comm* comm) {
+    void* shared = nullptr;
+    sw::check(sw_comm_alloc(comm, (4 << 20) + Array::kSlack, &shared));
+    for (const size_t count : {1, 1000, 1 << 20}) {
+      const Values values(count, rank.pick({1e8, 1.0, -1e8}));
+      for (void* memory : {static_cast<void*>(nullptr), shared}) {
+        EXPECT_TRUE(same(all_reduce(rank, comm, SW_F32, SW_OP_SUM, values, memory), Values(count)));
+      }
+    }
+  });
+}
+
+struct Clipped {
+  double norm;
+  Values shard;
+};
+
+Clipped clip_to_one(const Rank& rank, sw_comm* comm, sw_dtype dtype, const Values& shard,
+                    double p) {
+  const Tensors tensors(make_context(rank.device).get(), {Array(rank.device, dtype, shard)});
+  const Array norm(rank.device, SW_F64, {-1});
+  const TestStream stream(rank.device);
+  rank.pause();
+  sw::check(sw_norm(tensors, p, norm.data<double>(), comm, stream));
+  sw::check(sw_clip_by_norm(tensors, norm.data<double>(), 1, stream));
+  stream.sync();
+  return {norm.scalar(), tensors.read()[0]};
+}
+
+using ShardedClipping = OnEachDevice;
+RUN_ON_EACH_DEVICE(ShardedClipping);
+
+TEST_P(ShardedClipping, SurvivesNormsPastTheRangeOfTheType) {
+  run_staggered({device(), 2}, [](const Rank& rank, sw_comm* comm) {
+    for (const auto& [dtype, unit] :
+         {std::pair{SW_F16, 100.0}, {SW_F16, 16000.0}, {SW_F32, 1e19}}) {
+      const double share = rank.pick({3, 4});
+      const Clipped result = clip_to_one(rank, comm, dtype, {share * unit}, 2);
+      EXPECT_NEAR(result.norm / unit, 5, 1e-6);
+      EXPECT_NEAR(result.shard[0], round_to(dtype, share / 5), 1e-6);
+    }
+  });
+}
+
+TEST_P(ShardedClipping, TakesEveryPAndRanksWithNothing) {
+  run_staggered({device(), 3}, [](const Rank& rank, sw_comm* comm) {
+    for (const auto& [p, norm] :
+         {std::pair{1.0, 7.0}, {2.0, 5.0}, {HUGE_VAL, 4.0}, {3.0, std::cbrt(91.0)}}) {
+      const Clipped result = clip_to_one(rank, comm, SW_F32, rank.values({{3}, {-4}, {}}), p);
+      EXPECT_NEAR(result.norm, norm, 1e-6);
+      EXPECT_TRUE(close(result.shard, rank.values({{3 / norm}, {-4 / norm}, {}}), 1e-6));
+
+      const Values zeros = rank.values({{0}, {0}, {}});
+      const Clipped unchanged = clip_to_one(rank, comm, SW_F32, zeros, p);
+      EXPECT_EQ(unchanged.norm, 0);
+      EXPECT_TRUE(same(unchanged.shard, zeros));
+    }
+  });
+}
+
+TEST_P(ShardedClipping, TellsEveryRankOfOneRanksNanOrInfinity) {
+  run_connected({device(), 2}, [](const Rank& rank, sw_comm* comm) {
+    for (const double p : {2.0, HUGE_VAL}) {
+      for (const double bad : {NAN, INFINITY}) {
+        const Values shard = rank.values({{9}, {bad}});
+        const Clipped result = clip_to_one(rank, comm, SW_BF16, shard, p);
+        EXPECT_TRUE(same({result.norm}, {bad}));
+        EXPECT_TRUE(same(result.shard, shard));
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace shardwise::test

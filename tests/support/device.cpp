@@ -1,0 +1,164 @@
+#include "tests/support/device.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#ifdef SHARDWISE_TEST_CUDA
+#include <cuda_runtime_api.h>
+#define CUDA(call) check_cuda(call)
+#else
+#define CUDA(call) std::abort()
+#endif
+
+namespace shardwise::test {
+namespace {
+
+constexpr size_t kGuardBytes = 256;
+constexpr std::byte kGuard{0xA5};
+
+#ifdef SHARDWISE_TEST_CUDA
+void check_cuda(cudaError_t code) {
+  if (code != cudaSuccess) throw std::runtime_error(cudaGetErrorString(code));
+}
+#endif
+
+std::shared_ptr<std::byte> allocate(sw_device device, size_t bytes) {
+  if (device == SW_DEVICE_HOST) {
+    const size_t whole = (bytes / kGuardBytes + 1) * kGuardBytes;
+    return {static_cast<std::byte*>(std::aligned_alloc(kGuardBytes, whole)), std::free};
+  }
+  void* memory = nullptr;
+  CUDA(cudaMalloc(&memory, bytes));
+  return {static_cast<std::byte*>(memory), []([[maybe_unused]] void* old) { CUDA(cudaFree(old)); }};
+}
+
+}  // namespace
+
+std::vector<sw_device> built_devices() {
+#ifdef SHARDWISE_TEST_CUDA
+  return {SW_DEVICE_HOST, SW_DEVICE_CUDA};
+#else
+  return {SW_DEVICE_HOST};
+#endif
+}
+
+testing::AssertionResult fails(sw_status actual, sw_status expected,
+                               const std::vector<std::string>& words) {
+  const std::string message = actual == SW_OK ? "" : sw_last_error();
+  const auto is_in_message = [&](const std::string& word) {
+    return message.find(word) != std::string::npos;
+  };
+  if (actual == expected && std::all_of(words.begin(), words.end(), is_in_message)) {
+    return testing::AssertionSuccess();
+  }
+  return testing::AssertionFailure() << "status " << actual << ": " << message;
+}
+
+void use_gpu([[maybe_unused]] int index) { CUDA(cudaSetDevice(index)); }
+
+TestStream::TestStream(sw_device device, bool own) : device_(device) {
+  if (!own) return;
+  if (device == SW_DEVICE_HOST) {
+    stream_ = sw::make_host_stream();
+    return;
+  }
+#ifdef SHARDWISE_TEST_CUDA
+  cudaStream_t stream = nullptr;
+  CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  stream_.reset(stream, cudaStreamDestroy);
+#endif
+}
+
+void TestStream::sync() const {
+  if (device_ == SW_DEVICE_HOST) {
+    sw::check(sw_stream_wait(*this, INFINITY));
+  } else {
+    CUDA(cudaStreamSynchronize(static_cast<cudaStream_t>(stream_.get())));
+  }
+}
+
+void TestStream::write(void* to, Bytes bytes) const {
+  if (device_ == SW_DEVICE_CUDA) {
+    CUDA(cudaMemcpyAsync(to, bytes.data(), bytes.size(), cudaMemcpyHostToDevice,
+                         static_cast<cudaStream_t>(stream_.get())));
+    return;
+  }
+  using Copy = std::pair<void*, Bytes>;
+  const auto run = [](void* argument) {
+    const std::unique_ptr<Copy> copy(static_cast<Copy*>(argument));
+    std::copy(copy->second.begin(), copy->second.end(), static_cast<std::byte*>(copy->first));
+  };
+  sw::check(sw_stream_enqueue(run, new Copy(to, std::move(bytes)), *this));
+}
+
+Bytes TestStream::read(const void* from, size_t bytes) const {
+  Bytes result(bytes);
+  if (device_ == SW_DEVICE_CUDA) {
+    CUDA(cudaMemcpyAsync(result.data(), from, bytes, cudaMemcpyDeviceToHost,
+                         static_cast<cudaStream_t>(stream_.get())));
+  }
+  sync();
+  if (device_ == SW_DEVICE_HOST)
+    std::copy_n(static_cast<const std::byte*>(from), bytes, result.data());
+  return result;
+}
+
+Array::Array(sw_device device, sw_dtype dtype, const Values& values, size_t shift, void* memory)
+    : device_(device),
+      dtype_(dtype),
+      count_(values.size()),
+      start_(kGuardBytes + shift * width_of(dtype)) {
+  const size_t bytes = start_ + count_ * width_of(dtype) + kGuardBytes;
+  memory_ = memory != nullptr ? std::shared_ptr<std::byte>(memory_, static_cast<std::byte*>(memory))
+                              : allocate(device, bytes);
+  write(values);
+}
+
+void Array::write(const Values& values) const {
+  Bytes all(start_, kGuard);
+  const Bytes elements = encode(dtype_, values);
+  all.insert(all.end(), elements.begin(), elements.end());
+  all.resize(all.size() + kGuardBytes, kGuard);
+  const TestStream stream(device_, false);
+  stream.write(memory_.get(), std::move(all));
+  stream.sync();
+}
+
+Bytes Array::bytes() const {
+  const auto end = static_cast<ptrdiff_t>(start_ + count_ * width_of(dtype_));
+  const Bytes all = TestStream(device_, false).read(memory_.get(), end + kGuardBytes);
+  const auto first = all.begin() + static_cast<ptrdiff_t>(start_);
+  EXPECT_EQ(std::count(all.begin(), first, kGuard), start_) << "written before its start";
+  EXPECT_EQ(std::count(all.begin() + end, all.end(), kGuard), kGuardBytes)
+      << "written past its end";
+  return {first, all.begin() + end};
+}
+
+Tensors::Tensors(sw_context* context, std::vector<Array> members, size_t alignment)
+    : arrays(std::move(members)) {
+  std::vector<sw_tensor> tensors;
+  for (const Array& array : arrays) tensors.push_back(array.tensor());
+  list = sw::make_tensor_list(context, tensors, alignment);
+}
+
+std::vector<Values> Tensors::read() const {
+  std::vector<Values> all;
+  for (const Array& array : arrays) all.push_back(array.read());
+  return all;
+}
+
+size_t Tensors::offset(size_t index) const {
+  size_t offset = 0;
+  sw::check(sw_tensor_list_offset(*this, index, &offset));
+  return offset;
+}
+
+sw::Context make_context(sw_device device, int threads) {
+  sw_context_options options = SW_CONTEXT_OPTIONS_INIT;
+  options.device = device;
+  options.threads = threads;
+  return sw::make_context(&options);
+}
+
+}  // namespace shardwise::test
