@@ -1,16 +1,13 @@
 // The arithmetic on each element, written once: V is a float on CUDA and a vector on the host.
 //
 // Highway compiles each function once per instruction set, so this is not a header but is included
-// inside a namespace. That namespace provides splat(float), square_root(V) and choose(mask, V, V),
-// and SW_ELEMENT marks its functions. Nothing is fused into a multiply-add, so every device and
-// instruction set gives the same bits.
+// inside a namespace. That namespace provides splat(float), square_root(V), choose(mask, V, V) and
+// clamp(V, limit), which keeps a NaN, and SW_ELEMENT marks its functions. Nothing is fused into a
+// multiply-add, so every device and instruction set gives the same bits.
 
-// A NaN stays.
 template <class V>
 SW_ELEMENT V clip_element(V gradient, float multiplier, float limit) {
-  const V scaled = gradient * splat(multiplier);
-  const V capped = choose(splat(limit) < scaled, splat(limit), scaled);
-  return choose(capped < splat(-limit), splat(-limit), capped);
+  return clamp(gradient * splat(multiplier), limit);
 }
 
 template <class V>

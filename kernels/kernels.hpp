@@ -31,14 +31,14 @@ struct BlockNorms {
 };
 
 // The first pass of a step: sums `sources` in order and blends the sum into the table's tensors.
-// With one source, it unflattens.
+// With one source, no copies and no norm it unflattens, into any type; otherwise they are fp32.
 struct Reduction {
   TensorTable into;
   Flats sources;
   Blend blend = {};
   // Also receive the result.
   Flats copies = {};
-  // Of the result, which must be fp32.
+  // Of the result.
   BlockNorms measure = {};
 };
 

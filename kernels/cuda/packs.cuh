@@ -20,6 +20,7 @@ static_assert(kThreads == kPiecesPerBlock * kWarp);
 
 SW_ELEMENT float splat(float x) { return x; }
 SW_ELEMENT float square_root(float x) { return sqrtf(x); }
+SW_ELEMENT float clamp(float x, float limit) { return limit < fabsf(x) ? copysignf(limit, x) : x; }
 template <class T>
 SW_ELEMENT T choose(bool condition, T yes, T no) {
   return condition ? yes : no;

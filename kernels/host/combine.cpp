@@ -17,7 +17,7 @@ HWY_INLINE void combine_floats(const Combination c, Op op, size_t first, size_t 
   const std::byte* source0 = sources.at(0, 0);
   std::byte* result0 = results.at(0, 0);
   const Floats ranks = splat(static_cast<float>(c.ranks));
-  for_each_vector(count, lead_in(result0, kDtype, output), [&](size_t i, auto width) SW_LAMBDA {
+  for_each_vector(count, lead_in(result0, kDtype, output), 1, [&](size_t i, auto width) SW_LAMBDA {
     Floats total = load(element(source0, i, kDtype), kDtype, width);
     for (size_t k = 1; k < c.sources.size(); ++k) {
       total = combine_elements(op, total, load(sources.at(k, i), kDtype, width));

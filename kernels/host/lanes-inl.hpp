@@ -14,6 +14,8 @@
 
 #include "kernels/host/loops.hpp"
 
+#undef SW_IS_X86
+#define SW_IS_X86 (HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2)
 #undef SW_LAMBDA
 #define SW_LAMBDA HWY_ATTR __attribute__((always_inline))
 
@@ -40,6 +42,16 @@ HWY_INLINE T choose(bool condition, T yes, T no) {
   return condition ? yes : no;
 }
 
+#if SW_IS_X86  // Its minimum and maximum give their second operand if that is NaN.
+HWY_INLINE Floats clamp(Floats x, float limit) {
+  return hn::Max(splat(-limit), hn::Min(splat(limit), x));
+}
+#else
+HWY_INLINE Floats clamp(Floats x, float limit) {
+  return choose(splat(limit) < hn::Abs(x), hn::CopySign(splat(limit), x), x);
+}
+#endif
+
 #define SW_ELEMENT HWY_INLINE
 #include "kernels/element_math.inl"
 #undef SW_ELEMENT
@@ -52,18 +64,38 @@ HWY_INLINE Bits choose(hn::Mask<FloatTag> mask, Bits yes, Bits no) {
 }
 HWY_INLINE Halves low_halves(Bits x) { return hn::TruncateTo(HalfTag(), x); }
 
-HWY_INLINE Floats from_bf16(Halves x) {
-  return as_floats(hn::ShiftLeft<16>(hn::PromoteTo(BitsTag(), x)));
+#if HWY_TARGET == HWY_AVX2  // One shuffle does the work of a shift and of a change of width.
+
+HWY_INLINE Floats load_bf16(const uint16_t* from) {
+  const auto pairs = hn::LoadDup128(hn::Repartition<uint16_t, FloatTag>(), from);
+  const Bits places = hn::Iota(BitsTag(), 0) * bits(0x02020000) + bits(0x01008080);
+  return as_floats(hn::TableLookupBytesOr0(hn::BitCast(BitsTag(), pairs), places));
+}
+HWY_INLINE Halves high_halves(Bits x) {
+  const Bits odd = hn::OddEven(bits(0x0F0E0B0A), bits(0x07060302));
+  return {_mm256_castsi256_si128(_mm256_permute4x64_epi64(hn::TableLookupBytes(x, odd).raw, 8))};
+}
+
+#else
+
+HWY_INLINE Floats load_bf16(const uint16_t* from) {
+  return as_floats(hn::ShiftLeft<16>(hn::PromoteTo(BitsTag(), hn::LoadU(HalfTag(), from))));
+}
+HWY_INLINE Halves high_halves(Bits x) { return low_halves(hn::ShiftRight<16>(x)); }
+
+#endif
+
+// The high halves are the nearest bf16 values, unless `x` is a NaN that no bf16 holds.
+HWY_INLINE Bits round_for_bf16(Floats x) {
+  return as_bits(x) + bits(0x7FFF) + (hn::ShiftRight<16>(as_bits(x)) & bits(1));
 }
 
 // Highway's own conversion truncates in some versions.
 HWY_INLINE Halves to_bf16(Floats x) {
-  const Bits odd = hn::ShiftRight<16>(as_bits(x)) & bits(1);
-  const Bits rounded = as_bits(x) + bits(0x7FFF) + odd;
-  return low_halves(hn::ShiftRight<16>(choose(hn::IsNaN(x), bits(0x7FFFFFFF), rounded)));
+  return high_halves(choose(hn::IsNaN(x), bits(0x7FFFFFFF), round_for_bf16(x)));
 }
 
-#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+#if SW_IS_X86
 
 using F16Tag = hn::Rebind<hwy::float16_t, FloatTag>;
 HWY_INLINE Floats from_f16(Halves x) { return hn::PromoteTo(FloatTag(), hn::BitCast(F16Tag(), x)); }
@@ -95,14 +127,18 @@ HWY_INLINE Halves to_f16(Floats x) {
 // How much of a vector a step of a loop covers. A Part goes through the same arithmetic as a Whole,
 // so that an element's result does not depend on where it lies.
 struct Whole {};
+// A Whole at which the loop also looks ahead.
+struct Leading : Whole {};
 struct Part {
   size_t count;
+
+  size_t bytes(Dtype dtype) const { return count * (dtype == Dtype::kF32 ? 4 : 2); }
 };
 
 HWY_INLINE Floats load(const void* from, Dtype dtype, Whole /*width*/) {
   if (dtype == Dtype::kF32) return hn::LoadU(FloatTag(), static_cast<const float*>(from));
-  const Halves halves = hn::LoadU(HalfTag(), static_cast<const uint16_t*>(from));
-  return dtype == Dtype::kBF16 ? from_bf16(halves) : from_f16(halves);
+  const auto* halves = static_cast<const uint16_t*>(from);
+  return dtype == Dtype::kBF16 ? load_bf16(halves) : from_f16(hn::LoadU(HalfTag(), halves));
 }
 
 template <class Tag>
@@ -126,7 +162,7 @@ HWY_INLINE void store(Floats x, void* to, Dtype dtype, Whole /*width*/,
 // The other lanes are zero.
 inline HWY_NOINLINE Floats load(const void* from, Dtype dtype, Part width) {
   std::array<float, kLanes> staged{};
-  std::memcpy(staged.data(), from, width.count * size_of(dtype));
+  std::memcpy(staged.data(), from, width.bytes(dtype));
   return load(staged.data(), dtype, Whole());
 }
 
@@ -134,22 +170,58 @@ inline HWY_NOINLINE void store(Floats x, void* to, Dtype dtype, Part width,
                                Output /*output*/ = Output::kToCache) {
   std::array<float, kLanes> staged{};
   store(x, staged.data(), dtype, Whole());
-  std::memcpy(to, staged.data(), width.count * size_of(dtype));
+  std::memcpy(to, staged.data(), width.bytes(dtype));
 }
 
-// The elements to handle first so that stores past the cache, which must be aligned, can follow.
+// For an array that a loop walks through memory. The hardware's prefetcher stops at each page, and
+// the more arithmetic a loop has, the fewer of its loads are in flight.
+template <class Width>
+HWY_INLINE void look_ahead(const void* from, Width /*width*/) {
+  if constexpr (std::is_same_v<Width, Leading>) hwy::Prefetch(static_cast<const char*>(from) + 512);
+}
+
+template <class Width>
+HWY_INLINE Floats load_ahead(const void* from, Dtype dtype, Width width) {
+  look_ahead(from, width);
+  return load(from, dtype, width);
+}
+
+// The elements to handle first so that stores past the cache can follow, each run of them filling
+// whole lines.
 HWY_INLINE size_t lead_in(const void* to, Dtype dtype, Output output) {
   if (output == Output::kToCache) return 0;
-  return -(reinterpret_cast<uintptr_t>(to) / size_of(dtype)) % kLanes;
+  return -reinterpret_cast<uintptr_t>(to) % 64 / size_of(dtype);
 }
 
-// Calls step(index, width) over `count` elements.
+// Whole cache lines of any type.
+constexpr size_t kRun = 32;
+
 template <class Step>
-HWY_INLINE void for_each_vector(size_t count, size_t lead, const Step& step) {
-  size_t i = std::min(lead, count);
-  if (i > 0) step(0, Part{i});
-  for (; i + kLanes <= count; i += kLanes) step(i, Whole());
-  if (i < count) step(i, Part{count - i});
+HWY_INLINE void for_run(size_t first, const Step& step) {
+#pragma GCC unroll 2
+  for (size_t line = 0; line < kRun; line += 16) {
+    step(first + line, Leading());
+    for (size_t i = kLanes; i < 16; i += kLanes) step(first + line + i, Whole());
+  }
+}
+
+// Calls step(index, width) over `count` elements, in an order that only `count` and `lead` decide.
+//
+// One core gets half as much again out of memory if it walks several arrays at once, so a loop that
+// has few cuts them into `strands`. Their odd length keeps them in different cache sets.
+template <class Step>
+HWY_INLINE void for_each_vector(size_t count, size_t lead, size_t strands, const Step& step) {
+  lead = std::min(lead, count);
+  const size_t runs = (count - lead) / strands / kRun;
+  const size_t length = (runs - (strands > 1 && runs > 0 && runs % 2 == 0)) * kRun;
+  const size_t end = lead + strands * length;
+  for (size_t i = lead; i < lead + length; i += kRun) {
+    for (size_t first = i; first < end; first += length) for_run(first, step);
+  }
+  for (auto [i, stop] : {std::pair(size_t{0}, lead), std::pair(end, count)}) {
+    for (; i + kLanes <= stop; i += kLanes) step(i, Whole());
+    if (i < stop) step(i, Part{stop - i});
+  }
 }
 
 // Makes stores past the cache visible before whatever signals that they are done.

@@ -33,6 +33,11 @@ struct SumRange {
   Ranges copies = {};
   // Not kOther.
   NormKind measure = NormKind::kNone;
+
+  // Otherwise `into` is fp32.
+  bool is_plain() const {
+    return sources.bases.size() == 1 && copies.bases.empty() && measure == NormKind::kNone;
+  }
 };
 
 struct UpdateRange {

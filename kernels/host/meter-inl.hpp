@@ -13,20 +13,18 @@ namespace shardwise::host::HWY_NAMESPACE {
 
 class Meter {
  public:
-  HWY_INLINE Meter()
-      : low_(hn::Zero(DoubleTag())), high_(hn::Zero(DoubleTag())), largest_(hn::Zero(IntTag())) {}
+  HWY_INLINE Meter() : largest_(hn::Zero(IntTag())) { sums_.fill(hn::Zero(DoubleTag())); }
 
   HWY_INLINE void add(NormKind kind, Floats x) {
     if (kind == NormKind::kMax) {
       // As integers, magnitudes are in order, with NaN above infinity.
       largest_ = hn::Max(largest_, hn::BitCast(IntTag(), hn::Abs(x)));
     } else if (kind == NormKind::kOne) {
-      low_ += low(hn::Abs(x));
-      high_ += high(hn::Abs(x));
+      // A product with 1 keeps the adders free for the conversions.
+      add_products(low(hn::Abs(x)), hn::Set(DoubleTag(), 1), high(hn::Abs(x)),
+                   hn::Set(DoubleTag(), 1));
     } else if (kind == NormKind::kTwo) {
-      // The square of a float is exact in a double, so fusing it changes nothing.
-      low_ = hn::MulAdd(low(x), low(x), low_);
-      high_ = hn::MulAdd(high(x), high(x), high_);
+      add_products(low(x), low(x), high(x), high(x));
     }
   }
 
@@ -34,7 +32,8 @@ class Meter {
     if (kind == NormKind::kMax) {
       return hn::GetLane(hn::BitCast(FloatTag(), hn::MaxOfLanes(IntTag(), largest_)));
     }
-    const double total = hn::GetLane(hn::SumOfLanes(DoubleTag(), low_ + high_));
+    const double total =
+        hn::GetLane(hn::SumOfLanes(DoubleTag(), (sums_[0] + sums_[1]) + (sums_[2] + sums_[3])));
     return kind == NormKind::kTwo ? std::sqrt(total) : total;
   }
 
@@ -55,8 +54,13 @@ class Meter {
   }
 #endif
 
-  Doubles low_;
-  Doubles high_;
+  // A product of floats is exact in a double, so fusing it changes nothing. The sums take turns,
+  // so that an addition does not wait for the one before it.
+  HWY_INLINE void add_products(Doubles a, Doubles b, Doubles c, Doubles d) {
+    sums_ = {sums_[2], sums_[3], hn::MulAdd(a, b, sums_[0]), hn::MulAdd(c, d, sums_[1])};
+  }
+
+  std::array<Doubles, 4> sums_;
   hn::Vec<IntTag> largest_;
 };
 

@@ -14,36 +14,75 @@ template <NormKind kKind, class Term>
 HWY_INLINE double measure(ConstBuffer values, const Term& term) {
   return with_constant(values.dtype, [&](auto dtype) SW_LAMBDA {
     Meter meter;
-    for_each_vector(values.count, 0, [&](size_t i, auto width) SW_LAMBDA {
-      meter.add(kKind, term(load(element(values.data, i, dtype), dtype, width)));
+    for_each_vector(values.count, 0, 4, [&](size_t i, auto width) SW_LAMBDA {
+      meter.add(kKind, term(load_ahead(element(values.data, i, dtype), dtype, width)));
     });
     return meter.norm(kKind);
   });
 }
 
+HWY_INLINE Floats itself(Floats x) { return x; }
+
+HWY_INLINE Floats by_multiplying(Floats x, int exponent) {
+  Floats result = x;
+  for (int i = 1; i < exponent; ++i) result *= x;
+  return result;
+}
+
+HWY_INLINE Floats by_logarithm(Floats x, float exponent) {
+  const Floats result = hn::Exp(FloatTag(), splat(exponent) * hn::Log(FloatTag(), x));
+  return choose(x == splat(0), splat(0), result);
+}
+
 double norm_of(ConstBuffer values, double p) {
-  const auto itself = [](Floats x) SW_LAMBDA { return x; };
   if (norm_kind(p) == NormKind::kOne) return measure<NormKind::kOne>(values, itself);
   if (norm_kind(p) == NormKind::kTwo) return measure<NormKind::kTwo>(values, itself);
   const double largest = measure<NormKind::kMax>(values, itself);
   if (norm_is_largest(largest, p)) return largest;
 
   const Floats unit = splat(static_cast<float>(largest));
-  const Floats exponent = splat(static_cast<float>(std::min(p, 1e30)));
-  const double total = measure<NormKind::kOne>(values, [&](Floats x) SW_LAMBDA {
-    const Floats ratio = hn::Abs(x) / unit;
-    const Floats term = hn::Exp(FloatTag(), exponent * hn::Log(FloatTag(), ratio));
-    return choose(ratio == splat(0), splat(0), term);
-  });
+  const auto sum_of = [&](const auto& raise, auto exponent) SW_LAMBDA {
+    return measure<NormKind::kOne>(
+        values, [&](Floats x) SW_LAMBDA { return raise(hn::Abs(x) / unit, exponent); });
+  };
+  const double total = p <= 8 && p == std::floor(p)
+                           ? sum_of(by_multiplying, static_cast<int>(p))
+                           : sum_of(by_logarithm, static_cast<float>(std::min(p, 1e30)));
   return largest * root(total, p);
 }
 
+template <class Type, class Change>
+HWY_INLINE void change_each(void* data, size_t count, Type dtype, const Change& change) {
+  for_each_vector(count, 0, 4, [=](size_t i, auto width) SW_LAMBDA {
+    void* at = element(data, i, dtype);
+    store(change(load_ahead(at, dtype, width)), at, dtype, width);
+  });
+}
+
+// Rounding bounds the speed for bf16, so values stay where they are, two in each lane.
+template <class Change>
+HWY_INLINE void change_pairs(void* data, size_t pairs, const Change& change) {
+  change_each(data, pairs, std::integral_constant<Dtype, Dtype::kF32>(), [=](Floats x) SW_LAMBDA {
+    const Bits high = bits(0xFFFF0000);
+    const Bits even = round_for_bf16(change(as_floats(hn::ShiftLeft<16>(as_bits(x)))));
+    const Bits odd = round_for_bf16(change(as_floats(as_bits(x) & high)));
+    return as_floats(hn::ShiftRight<16>(even) | (odd & high));
+  });
+}
+
 void clip_values(Buffer values, float multiplier, float limit) {
+  if (values.dtype == Dtype::kBF16 && (multiplier == 1 || limit == HUGE_VALF)) {
+    const size_t pairs = values.count / 2;
+    if (multiplier == 1) {
+      change_pairs(values.data, pairs, [=](Floats x) SW_LAMBDA { return clamp(x, limit); });
+    } else {
+      change_pairs(values.data, pairs, [=](Floats x) SW_LAMBDA { return x * splat(multiplier); });
+    }
+    values = values.slice(2 * pairs, values.count % 2);
+  }
   with_constant(values.dtype, [&](auto dtype) SW_LAMBDA {
-    for_each_vector(values.count, 0, [=](size_t i, auto width) SW_LAMBDA {
-      void* at = element(values.data, i, dtype);
-      store(clip_element(load(at, dtype, width), multiplier, limit), at, dtype, width);
-    });
+    change_each(values.data, values.count, dtype,
+                [=](Floats x) SW_LAMBDA { return clip_element(x, multiplier, limit); });
   });
 }
 

@@ -23,7 +23,8 @@ void copy_past_cache(std::byte* to, const std::byte* from, size_t bytes) {
   finish(Output::kPastCache);
 }
 
-template <Dtype kFrom, Dtype kTo>
+// kPlain: one source, no copies and no norm.
+template <Dtype kFrom, Dtype kTo, bool kPlain>
 double sum_as(SumRange r) {
   r.sources.dtype = kFrom;
   r.copies.dtype = kTo;
@@ -33,19 +34,19 @@ double sum_as(SumRange r) {
   const size_t lead = r.measure == NormKind::kNone ? lead_in(r.into.data, kTo, output) : 0;
   const std::byte* first = r.sources.at(0, 0);
   Meter meter;
-  for_each_vector(r.into.count, lead, [&](size_t i, auto width) SW_LAMBDA {
-    Floats total = load(element(first, i, kFrom), kFrom, width);
-    for (size_t k = 1; k < r.sources.bases.size(); ++k) {
-      total += load(r.sources.at(k, i), kFrom, width);
+  for_each_vector(r.into.count, lead, kPlain ? 2 : 1, [&](size_t i, auto width) SW_LAMBDA {
+    Floats total = load_ahead(element(first, i, kFrom), kFrom, width);
+    for (size_t k = 1; !kPlain && k < r.sources.bases.size(); ++k) {
+      total += load_ahead(r.sources.at(k, i), kFrom, width);
     }
     total *= splat(r.blend.scale);
     void* to = element(r.into.data, i, kTo);
-    if (r.blend.accumulate) total += load(to, kTo, width);
+    if (r.blend.accumulate) total += load_ahead(to, kTo, width);
     store(total, to, kTo, width, output);
-    for (size_t k = 0; k < r.copies.bases.size(); ++k) {
+    for (size_t k = 0; !kPlain && k < r.copies.bases.size(); ++k) {
       store(total, r.copies.at(k, i), kTo, width, r.output);
     }
-    if constexpr (kTo == Dtype::kF32) meter.add(r.measure, total);
+    if constexpr (!kPlain) meter.add(r.measure, total);
   });
   finish(r.output);
   return meter.norm(r.measure);
@@ -53,8 +54,10 @@ double sum_as(SumRange r) {
 
 double sum_range(const SumRange& range) {
   return with_constant(range.sources.dtype, [&](auto from) SW_LAMBDA {
+    constexpr Dtype kFrom = decltype(from)::value;
+    if (!range.is_plain()) return sum_as<kFrom, Dtype::kF32, false>(range);
     return with_constant(range.into.dtype, [&](auto to) SW_LAMBDA {
-      return sum_as<decltype(from)::value, decltype(to)::value>(range);
+      return sum_as<kFrom, decltype(to)::value, true>(range);
     });
   });
 }
@@ -82,10 +85,9 @@ void copy(void* to, const void* from, size_t bytes, Output output) {
 }
 
 double sum(const SumRange& range) {
-  const bool is_copy = range.sources.bases.size() == 1 && range.copies.bases.empty() &&
-                       range.measure == NormKind::kNone &&
-                       range.blend.is_copy(range.sources.dtype, range.into.dtype);
-  if (!is_copy) return HWY_DYNAMIC_DISPATCH(sum_range)(range);
+  if (!range.is_plain() || !range.blend.is_copy(range.sources.dtype, range.into.dtype)) {
+    return HWY_DYNAMIC_DISPATCH(sum_range)(range);
+  }
   copy(range.into.data, range.sources.at(0, 0), range.into.bytes(), range.output);
   return 0;
 }

@@ -8,31 +8,70 @@
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::host::HWY_NAMESPACE {
 
-// There is so much memory traffic per step that branching on the types in the loop costs nothing.
-template <Rule kRule>
-void update_by(const UpdateRange r) {
-  const bool has_copies = !r.copies.bases.empty();
-  const size_t lead = has_copies ? lead_in(r.copies.at(0, 0), r.copies.dtype, r.output) : 0;
-  for_each_vector(r.params.count, lead, [&](size_t i, auto width) SW_LAMBDA {
-    constexpr Dtype kF32 = Dtype::kF32;
-    constexpr bool kHas1 = kRule != Rule::kSgd;
-    constexpr bool kHas2 = kRule == Rule::kAdam;
-    void* param = element(r.params.data, i, r.params.dtype);
-    Floats weight = load(param, r.params.dtype, width);
-    Floats moment1 = kHas1 ? load(element(r.moment1.data, i, kF32), kF32, width) : splat(0);
-    Floats moment2 = kHas2 ? load(element(r.moment2.data, i, kF32), kF32, width) : splat(0);
-    const Floats gradient = load(element(r.grads.data, i, r.grads.dtype), r.grads.dtype, width);
+// Copies of the new weights are written a stretch at a time, because stores past the cache pay only
+// if they fill whole lines with no other store between them.
+constexpr size_t kStretch = 64;
+
+// The types are Dtypes, or constants where speed matters.
+template <Rule kRule, class ParamType, class GradType>
+HWY_NOINLINE void update_by(const UpdateRange r, ParamType param_type, GradType grad_type) {
+  constexpr Dtype kF32 = Dtype::kF32;
+  constexpr bool kHas1 = kRule != Rule::kSgd;
+  constexpr bool kHas2 = kRule == Rule::kAdam;
+  const auto step = [&](size_t i, auto width) SW_LAMBDA {
+    void* param = element(r.params.data, i, param_type);
+    Floats weight = load_ahead(param, param_type, width);
+    Floats moment1 = kHas1 ? load_ahead(element(r.moment1.data, i, kF32), kF32, width) : splat(0);
+    Floats moment2 = kHas2 ? load_ahead(element(r.moment2.data, i, kF32), kF32, width) : splat(0);
+    const Floats gradient = load_ahead(element(r.grads.data, i, grad_type), grad_type, width);
 
     update_element(kRule, r.coefficients, gradient, weight, moment1, moment2);
 
-    store(weight, param, r.params.dtype, width);
+    store(weight, param, param_type, width);
     if (kHas1) store(moment1, element(r.moment1.data, i, kF32), kF32, width);
     if (kHas2) store(moment2, element(r.moment2.data, i, kF32), kF32, width);
-    for (size_t k = 0; k < r.copies.bases.size(); ++k) {
-      store(weight, r.copies.at(k, i), r.copies.dtype, width, r.output);
+    return weight;
+  };
+  const auto one_by_one = [&](size_t first, size_t end) SW_LAMBDA {
+    for (size_t i = first; i < end; i += kLanes) {
+      const Part part{std::min(kLanes, end - i)};
+      const Floats weight = step(i, part);
+      for (size_t k = 0; k < r.copies.bases.size(); ++k) {
+        store(weight, r.copies.at(k, i), r.copies.dtype, part);
+      }
     }
-  });
+  };
+
+  const size_t count = r.params.count;
+  const bool has_copies = !r.copies.bases.empty();
+  size_t first =
+      has_copies ? std::min(count, lead_in(r.copies.at(0, 0), r.copies.dtype, r.output)) : 0;
+  one_by_one(0, first);
+  for (; first + kStretch <= count; first += kStretch) {
+    alignas(64) std::array<float, kStretch> weights;
+    for (size_t run = first; run < first + kStretch; run += kRun) {
+      for_run(run, [&](size_t i, auto width)
+                       SW_LAMBDA { hn::Store(step(i, width), FloatTag(), &weights[i - first]); });
+    }
+    for (const void* copy : r.copies.bases) {
+      with_constant(r.copies.dtype, [&](auto type) SW_LAMBDA {
+        for (size_t i = 0; i < kStretch; i += kLanes) {
+          store(hn::Load(FloatTag(), &weights[i]), element(copy, r.copies.offset + first + i, type),
+                type, Whole(), r.output);
+        }
+      });
+    }
+  }
+  one_by_one(first, count);
   finish(r.output);
+}
+
+template <Rule kRule>
+void update_by(const UpdateRange& r) {
+  if (r.params.dtype != Dtype::kF32) return update_by<kRule>(r, r.params.dtype, r.grads.dtype);
+  with_constant(r.grads.dtype, [&](auto grad_type) SW_LAMBDA {
+    update_by<kRule>(r, std::integral_constant<Dtype, Dtype::kF32>(), grad_type);
+  });
 }
 
 void update_range(const UpdateRange& range) {
