@@ -90,6 +90,16 @@ HWY_INLINE Bits round_for_bf16(Floats x) {
   return as_bits(x) + bits(0x7FFF) + (hn::ShiftRight<16>(as_bits(x)) & bits(1));
 }
 
+// Rounding bounds the speed of a loop from bf16 to bf16, so there the values stay where they are,
+// two in each lane. Arithmetic on them gives no other NaN than a bf16 holds.
+template <class Compute, class... Pairs>
+HWY_INLINE Floats on_pairs(const Compute& compute, Pairs... pairs) {
+  const Bits high = bits(0xFFFF0000);
+  const Bits even = round_for_bf16(compute(as_floats(hn::ShiftLeft<16>(as_bits(pairs)))...));
+  const Bits odd = round_for_bf16(compute(as_floats(as_bits(pairs) & high)...));
+  return as_floats(hn::ShiftRight<16>(even) | (odd & high));
+}
+
 // Highway's own conversion truncates in some versions.
 HWY_INLINE Halves to_bf16(Floats x) {
   return high_halves(choose(hn::IsNaN(x), bits(0x7FFFFFFF), round_for_bf16(x)));

@@ -59,15 +59,10 @@ HWY_INLINE void change_each(void* data, size_t count, Type dtype, const Change& 
   });
 }
 
-// Rounding bounds the speed for bf16, so values stay where they are, two in each lane.
 template <class Change>
 HWY_INLINE void change_pairs(void* data, size_t pairs, const Change& change) {
-  change_each(data, pairs, std::integral_constant<Dtype, Dtype::kF32>(), [=](Floats x) SW_LAMBDA {
-    const Bits high = bits(0xFFFF0000);
-    const Bits even = round_for_bf16(change(as_floats(hn::ShiftLeft<16>(as_bits(x)))));
-    const Bits odd = round_for_bf16(change(as_floats(as_bits(x) & high)));
-    return as_floats(hn::ShiftRight<16>(even) | (odd & high));
-  });
+  change_each(data, pairs, std::integral_constant<Dtype, Dtype::kF32>(),
+              [=](Floats x) SW_LAMBDA { return on_pairs(change, x); });
 }
 
 void clip_values(Buffer values, float multiplier, float limit) {

@@ -52,7 +52,25 @@ double sum_as(SumRange r) {
   return meter.norm(r.measure);
 }
 
-double sum_range(const SumRange& range) {
+// Returns how many bf16 elements it has done.
+size_t accumulate_pairs(const void* from, Buffer into, float scale) {
+  constexpr Dtype kPair = Dtype::kF32;
+  const auto blend = [=](Floats x, Floats old) SW_LAMBDA { return x * splat(scale) + old; };
+  for_each_vector(into.count / 2, 0, 2, [=](size_t i, auto width) SW_LAMBDA {
+    void* to = element(into.data, i, kPair);
+    const Floats x = load_ahead(element(from, i, kPair), kPair, width);
+    store(on_pairs(blend, x, load_ahead(to, kPair, width)), to, kPair, width);
+  });
+  return into.count / 2 * 2;
+}
+
+double sum_range(SumRange range) {
+  if (range.is_plain() && range.blend.accumulate && range.sources.dtype == Dtype::kBF16 &&
+      range.into.dtype == Dtype::kBF16) {
+    const size_t done = accumulate_pairs(range.sources.at(0, 0), range.into, range.blend.scale);
+    range.sources.offset += done;
+    range.into = range.into.slice(done, range.into.count - done);
+  }
   return with_constant(range.sources.dtype, [&](auto from) SW_LAMBDA {
     constexpr Dtype kFrom = decltype(from)::value;
     if (!range.is_plain()) return sum_as<kFrom, Dtype::kF32, false>(range);
