@@ -33,7 +33,8 @@ if(SHARDWISE_HAS_CUDA)
   add_library(shardwise_cuda MODULE)
   set_target_properties(shardwise_cuda PROPERTIES
     OUTPUT_NAME shardwise-cuda-${PROJECT_VERSION} INSTALL_RPATH_USE_LINK_PATH ON)
-  target_link_libraries(shardwise_cuda PRIVATE shardwise_internal CUDA::cudart NCCL::nccl)
+  target_link_libraries(shardwise_cuda PRIVATE shardwise_internal CUDA::cudart NCCL::nccl
+    ${CMAKE_DL_LIBS})
   shardwise_export_only(shardwise_cuda core/module.map)
   add_dependencies(shardwise shardwise_cuda)
 endif()

@@ -6,6 +6,7 @@ JOBS ?= $(shell nproc)
 CUDA ?= AUTO
 RANKS ?= 2
 STAGE ?= 2
+PRECISION ?= fp32
 
 BIN := $(BUILD)/bin
 # Taken as they were typed and passed by the environment, so that any path is safe.
@@ -31,7 +32,8 @@ demo:
 	@tools/setup build examples
 	@$(call configure,-DSHARDWISE_EXAMPLES=ON)
 	@$(call build,shardwise_cli train_lm)
-	@$(BIN)/shardwise run -n $(RANKS) -- $(BIN)/train_lm --stage $(STAGE) $${TEXT:+"$$TEXT"}
+	@$(BIN)/shardwise run -n $(RANKS) -- $(BIN)/train_lm --stage $(STAGE) \
+		--precision $(PRECISION) $${TEXT:+"$$TEXT"}
 
 test:
 	@tools/setup build examples tests
@@ -52,7 +54,7 @@ format:
 bench:
 	@tools/setup build bench
 	@$(call configure,-DSHARDWISE_BENCHMARKS=ON)
-	@$(call build,kernel_bench collective_bench)
+	@$(call build,kernel_bench plan_bench collective_bench)
 	@bench/run $(BIN) $(RANKS)
 
 install: all

@@ -1,1 +1,2 @@
-shardwise_sources(comm.cpp core.cpp engine.cpp info.cpp kernels.cpp sampler.cpp)
+shardwise_sources(
+  comm.cpp config.cpp core.cpp engine.cpp info.cpp insight.cpp kernels.cpp sampler.cpp state.cpp)

@@ -87,7 +87,7 @@ auto read_array(const T* items, size_t count, size_t stride, const char* name,
 
 inline Optimizer to_optimizer(const sw_optimizer* given) {
   const sw_optimizer& o = checked(given, "optimizer");
-  return {to_enum<Algorithm>(o.algorithm, SW_SGD, "sw_algorithm"),
+  return {to_enum<Algorithm>(o.algorithm, SW_EXTERNAL, "sw_algorithm"),
           o.nesterov != 0,
           o.lr,
           o.weight_decay,
@@ -108,7 +108,7 @@ static_assert(static_cast<int>(Status::kArgument) == SW_ERROR_ARGUMENT);
 static_assert(static_cast<int>(Status::kSystem) == SW_ERROR_SYSTEM);
 static_assert(static_cast<int>(Dtype::kU8) == SW_U8);
 static_assert(static_cast<int>(Op::kMax) == SW_OP_MAX);
-static_assert(static_cast<int>(Algorithm::kSgd) == SW_SGD);
+static_assert(static_cast<int>(Algorithm::kExternal) == SW_EXTERNAL);
 static_assert(static_cast<int>(DeviceKind::kCuda) == SW_DEVICE_CUDA);
 
 }  // namespace shardwise

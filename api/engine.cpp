@@ -1,41 +1,12 @@
-#include "sharding/engine.hpp"
-
-#include "api/boundary.hpp"
+#include "api/config.hpp"
 #include "api/handles.hpp"
 #include "sharding/agreement.hpp"
 
 using namespace shardwise;
 
-struct sw_engine : Engine {
-  using Engine::Engine;
-};
-
 namespace {
 
-Param to_param(const sw_param& param) {
-  require(param.name != nullptr && *param.name != '\0', "it has no name");
-  require(strnlen(param.name, kMaxNameBytes + 1) <= kMaxNameBytes, "its name is past the limit of ",
-          kMaxNameBytes, " bytes");
-  require(param.ndim >= 0 && param.ndim <= kMaxDimensions, "ndim must be from 0 to ",
-          kMaxDimensions, ", but is ", param.ndim);
-  require(param.ndim == 0 || param.shape != nullptr, "shape is NULL");
-  return {param.name,
-          to_dtype(param.dtype),
-          {param.shape, param.shape + param.ndim},
-          param.group,
-          param.data};
-}
-
-std::vector<Optimizer> to_groups(const sw_engine_options& options) {
-  if (options.groups == nullptr && options.group_count == 0) {
-    const sw_optimizer defaults = SW_ADAMW_INIT;
-    return {to_optimizer(&defaults)};
-  }
-  require(options.group_count > 0, "groups is set, but group_count is 0");
-  return read_array(options.groups, options.group_count,
-                    checked(options.groups, "groups").struct_size, "groups",
-                    [](const sw_optimizer& group) { return to_optimizer(&group); });
-}
+Pass to_pass(const sw_pass& pass) { return to_enum<Pass>(pass, SW_BACKWARD, "sw_pass"); }
 
 }  // namespace
 
@@ -48,12 +19,7 @@ sw_status sw_engine_create(sw_comm* comm, const sw_param* params, size_t count, 
       const sw_engine_options o = with_defaults(options, SW_ENGINE_OPTIONS_INIT, "options");
       stream = {o.stream};
       comm->device().check(stream);
-      return Config{read_array(params, count, stride, "params", to_param),
-                    to_groups(o),
-                    o.stage,
-                    o.bucket_bytes,
-                    o.norm_type,
-                    o.write_back != 0};
+      return to_config(params, count, stride, o, comm->device().kind());
     });
     result = new sw_engine(*comm, std::move(config), stream);
   });
@@ -61,8 +27,35 @@ sw_status sw_engine_create(sw_comm* comm, const sw_param* params, size_t count, 
 
 void sw_engine_destroy(sw_engine* engine) { delete engine; }
 
-sw_status sw_engine_weights(sw_engine* engine, size_t param, const void** weights) {
-  return guarded([&] { deref(weights, "weights") = deref(engine, "engine").weights(param); });
+sw_status sw_engine_acquire(sw_engine* engine, size_t unit, sw_pass pass, void* into,
+                            void** address, sw_stream stream) {
+  return guarded([&] {
+    void* result = deref(engine, "engine").acquire(unit, to_pass(pass), into, {stream});
+    if (address != nullptr) *address = result;
+  });
+}
+
+sw_status sw_engine_release(sw_engine* engine, size_t unit, sw_pass pass, sw_stream stream) {
+  return guarded([&] { deref(engine, "engine").release(unit, to_pass(pass), {stream}); });
+}
+
+sw_status sw_engine_weights(sw_engine* engine, size_t param, void** weights) {
+  return guarded([&] {
+    void*& result = cleared(weights, "weights");
+    result = deref(engine, "engine").weights(param);
+  });
+}
+
+sw_status sw_engine_locate(const sw_engine* engine, size_t param, size_t* offset_bytes,
+                           size_t* unit_bytes) {
+  return guarded([&] {
+    std::tie(deref(offset_bytes, "offset_bytes"), deref(unit_bytes, "unit_bytes")) =
+        deref(engine, "engine").locate(param);
+  });
+}
+
+sw_status sw_engine_sync_buffers(sw_engine* engine, sw_stream stream) {
+  return guarded([&] { deref(engine, "engine").sync_buffers({stream}); });
 }
 
 sw_status sw_engine_grad_buffer(sw_engine* engine, size_t param, void** grad, int* add,
@@ -88,6 +81,32 @@ sw_status sw_engine_backward_end(sw_engine* engine, sw_stream stream) {
   return guarded([&] { deref(engine, "engine").backward_end({stream}); });
 }
 
+sw_status sw_engine_grad_order(const sw_engine* engine, size_t* order) {
+  return guarded([&] {
+    const std::vector<size_t>& learned = deref(engine, "engine").grad_order();
+    std::copy(learned.begin(), learned.end(), &deref(order, "order"));
+  });
+}
+
+sw_status sw_engine_set_sync(sw_engine* engine, int sync) {
+  return guarded([&] { deref(engine, "engine").set_sync(sync != 0); });
+}
+
+sw_status sw_engine_add_weight(sw_engine* engine, double weight) {
+  return guarded([&] { deref(engine, "engine").add_weight(weight); });
+}
+
+sw_status sw_engine_next_batch(sw_engine* engine, int has_batch, int* any) {
+  return guarded([&] {
+    int& result = deref(any, "any");
+    result = deref(engine, "engine").next_batch(has_batch != 0) ? 1 : 0;
+  });
+}
+
+sw_status sw_engine_loss_scale(const sw_engine* engine, const float** scale) {
+  return guarded([&] { deref(scale, "scale") = deref(engine, "engine").loss_scale(); });
+}
+
 sw_status sw_engine_set_optimizer(sw_engine* engine, size_t group, const sw_optimizer* optimizer) {
   return guarded([&] { deref(engine, "engine").set_optimizer(group, to_optimizer(optimizer)); });
 }
@@ -98,6 +117,10 @@ sw_status sw_engine_step(sw_engine* engine, const sw_clipping* clipping, sw_stre
 
 sw_status sw_engine_norm(sw_engine* engine, double* norm, sw_stream stream) {
   return guarded([&] { deref(engine, "engine").norm(norm, {stream}); });
+}
+
+sw_status sw_engine_clip(sw_engine* engine, const sw_clipping* clipping, sw_stream stream) {
+  return guarded([&] { deref(engine, "engine").clip(to_clipping(clipping), {stream}); });
 }
 
 sw_status sw_engine_update(sw_engine* engine, const sw_clipping* clipping, sw_stream stream) {
@@ -113,16 +136,13 @@ sw_status sw_engine_wait(sw_engine* engine, sw_step_report* report) {
     if (report != nullptr) checked(report, "report");
     deref(engine, "engine").wait();
     if (report == nullptr) return;
-    const Verdict verdict = engine->verdict();
-    report->norm = verdict.norm;
-    report->overflow = verdict.skip ? 1 : 0;
-  });
-}
-
-sw_status sw_engine_memory(const sw_engine* engine, sw_memory_report* report) {
-  return guarded([&] {
-    checked(report, "report");
-    const MemoryUse use = deref(engine, "engine").memory();
-    *report = {report->struct_size, use.weights, use.gradients, use.optimizer};
+    const StepReport step = engine->report(report->stepped);
+    *report = {report->struct_size,
+               step.verdict.norm,
+               step.verdict.overflow ? 1 : 0,
+               step.verdict.skip ? 1 : 0,
+               step.weight,
+               step.loss_scale,
+               report->stepped};
   });
 }

@@ -1,9 +1,13 @@
 // The C API's opaque types that more than one area uses.
 #pragma once
 
-#include "comm/communicator.hpp"
+#include "sharding/engine.hpp"
 #include "shardwise/shardwise.h"
 
 struct sw_comm : shardwise::Communicator {
   using Communicator::Communicator;
+};
+
+struct sw_engine : shardwise::Engine {
+  using Engine::Engine;
 };

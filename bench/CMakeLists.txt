@@ -4,5 +4,8 @@ include(${PROJECT_SOURCE_DIR}/third_party/mpi.cmake)
 add_executable(kernel_bench kernels.cpp)
 target_link_libraries(kernel_bench PRIVATE shardwise benchmark::benchmark Threads::Threads)
 
+add_executable(plan_bench plan.cpp)
+target_link_libraries(plan_bench PRIVATE shardwise benchmark::benchmark)
+
 add_executable(collective_bench collectives.cpp)
 target_link_libraries(collective_bench PRIVATE shardwise MPI::MPI_CXX)

@@ -2,6 +2,7 @@
 
 #include <random>
 
+#include "comm/shm/board.hpp"
 #include "comm/shm/shm_transport.hpp"
 #include "comm/solo.hpp"
 #include "core/environment.hpp"
@@ -21,6 +22,12 @@ std::string choose_transport(DeviceKind device) {
   return device == DeviceKind::kHost ? "shm" : "nccl";
 }
 
+size_t staging_bytes(DeviceKind device, int ranks, ConstBuffer flat) {
+  if (ranks == 1) return 0;
+  if (device == DeviceKind::kHost) return sizeof(shm::Seat);
+  return std::max(kNcclStagingBytes, size_of(flat.dtype) == 2 ? flat.bytes() : 0);
+}
+
 Communicator::Communicator(Membership membership, std::shared_ptr<Kernels> kernels)
     : membership_(std::move(membership)),
       kernels_(std::move(kernels)),
@@ -37,6 +44,7 @@ Communicator::Communicator(Membership membership, std::shared_ptr<Kernels> kerne
   transport_ = host_transport_ = host.transport;
   if (!on_host) {
     SW_MODULE_FUNCTION("cuda", shardwise_connect_nccl)(membership_, host, *kernels_, transport_);
+    comparisons_ = std::make_unique<HostStream>();
   }
   log(LogLevel::kInfo,
       cat("rank ", rank(), " of ", size(), " is on ", device().name(), ", over ", transport));
@@ -51,9 +59,10 @@ Communicator::~Communicator() {
 }
 
 template <class Call>
-void Communicator::in_order(Stream stream, const Call& call) {
+void Communicator::in_order(const std::string& label, Stream stream, const Call& call) {
   device().check(stream);
   check();
+  if (comparisons_ && !label.empty()) host_transport_->agree(label, {comparisons_.get()});
   last_call_->hold(stream);
   call();
   last_call_->record(stream);
@@ -61,20 +70,30 @@ void Communicator::in_order(Stream stream, const Call& call) {
 
 void Communicator::run(const Collective& call, Stream stream) {
   validate(call);
-  in_order(stream, [&] { transport_->run(call, stream); });
+  in_order(call.label, stream, [&] { transport_->run(call, stream); });
 }
 
 void Communicator::exchange(const Exchange& exchange, Stream stream) {
   validate(exchange);
-  in_order(stream, [&] { transport_->exchange(exchange, stream); });
+  in_order({}, stream, [&] { transport_->exchange(exchange, stream); });
 }
 
 void Communicator::agree(const std::string& label, Stream stream) {
-  in_order(stream, [&] { transport_->agree(label, stream); });
+  in_order(label, stream, [&] { transport_->agree(label, stream); });
+}
+
+// Each comparison minds the deadline itself. Its failure is the transport's too.
+void Communicator::finish_comparisons() {
+  try {
+    if (comparisons_) comparisons_->wait(HUGE_VAL);
+  } catch (const Error&) {
+    check();
+    throw;
+  }
 }
 
 void Communicator::run_on_host(const Collective& call) {
-  wait();
+  device().kind() == DeviceKind::kHost ? wait() : finish_comparisons();
   if (size() > 1) return host_transport_->run(call, {});
   if (call.recv != call.send) {
     std::copy_n(static_cast<const char*>(call.send), call.bytes(), static_cast<char*>(call.recv));
@@ -109,6 +128,7 @@ Membership Communicator::vote(int color, int key) {
     int key;
     uint64_t token;
   };
+  wait();
   std::random_device entropy;
   const auto ballots =
       share(Ballot{color, key, uint64_t{entropy()} << 32 | entropy()}, "sw_comm_split");
@@ -124,6 +144,7 @@ Membership Communicator::vote(int color, int key) {
 std::byte* Communicator::allocate(size_t bytes) {
   require(bytes <= kMaxCount, bytes, " bytes are past the limit of 2^56");
   const std::string label = cat("sw_comm_alloc(", bytes, " bytes)");
+  wait();
   run_on_host(barrier(label));
 
   Memory memory;
@@ -142,6 +163,7 @@ void Communicator::free(void* memory) {
   const auto entry = allocations_.find(memory);
   require(entry != allocations_.end(),
           "this pointer is not from sw_comm_alloc on this communicator, or was freed already");
+  wait();
   run_on_host(barrier(cat("sw_comm_free(allocation ", entry->second.number, ")")));
   transport_->discard(entry->second.memory);
   allocations_.erase(entry);
@@ -149,7 +171,7 @@ void Communicator::free(void* memory) {
 
 void Communicator::with_sources(Buffer flat, const std::string& label, Stream stream,
                                 const WindowUser& use) {
-  in_order(stream, [&] {
+  in_order(label, stream, [&] {
     use(transport_->open_sources(flat, label, stream));
     transport_->close_sources(stream);
   });
@@ -157,7 +179,7 @@ void Communicator::with_sources(Buffer flat, const std::string& label, Stream st
 
 void Communicator::with_destinations(Buffer flat, const std::string& label, Stream stream,
                                      const WindowUser& use) {
-  in_order(stream, [&] {
+  in_order(label, stream, [&] {
     use(transport_->open_destinations(flat, label, stream));
     transport_->close_destinations(flat, stream);
   });
@@ -168,7 +190,10 @@ void Communicator::wait(Event& event, std::initializer_list<Communicator*> comms
   for (double waited = kPatrolSeconds; !event.wait(kPatrolSeconds); waited += kPatrolSeconds) {
     for (Communicator* comm : comms) comm->transport_->patrol(waited);
   }
-  for (Communicator* comm : comms) comm->check();
+  for (Communicator* comm : comms) {
+    comm->finish_comparisons();
+    comm->check();
+  }
 }
 
 void Communicator::validate(const Collective& call) const {

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "comm/transport.hpp"
+#include "core/host/host_stream.hpp"
 
 namespace shardwise {
 
@@ -23,7 +24,8 @@ class Communicator {
   void exchange(const Exchange& exchange, Stream stream);
   void agree(const std::string& label, Stream stream);
 
-  // These are collective and blocking. The first three are on host memory, whatever the device.
+  // These are collective and blocking. The first four are on host memory, whatever the device, and
+  // do not wait for a GPU.
   void run_on_host(const Collective& call);
   template <class T>
   std::vector<T> share(const T& own, std::string label) {
@@ -71,12 +73,16 @@ class Communicator {
   void validate(const Collective& call) const;
   void validate(const Exchange& exchange) const;
   template <class Call>
-  void in_order(Stream stream, const Call& call);
+  void in_order(const std::string& label, Stream stream, const Call& call);
+  void finish_comparisons();
 
   Membership membership_;
   std::shared_ptr<Kernels> kernels_;
   std::shared_ptr<Transport> host_transport_;
   std::shared_ptr<Transport> transport_;
+  // NCCL does not notice ranks that make different calls. So the labels of the library's own calls
+  // are compared between the hosts, on this stream, which holds up neither the caller nor the GPU.
+  std::unique_ptr<HostStream> comparisons_;
   std::unique_ptr<Event> last_call_;
   std::map<void*, Allocation> allocations_;
   size_t allocation_count_ = 0;
@@ -84,5 +90,8 @@ class Communicator {
 
 // The transport that a device gets. Throws if SHARDWISE_TRANSPORT asks for one that there is not.
 std::string choose_transport(DeviceKind device);
+
+// The device memory that a rank's transport takes, with a window of sources on `flat`.
+size_t staging_bytes(DeviceKind device, int ranks, ConstBuffer flat = {});
 
 }  // namespace shardwise

@@ -8,6 +8,9 @@
 
 namespace shardwise {
 
+// What NCCL's transport keeps for the data that it combines itself, unless a window needs more.
+constexpr size_t kNcclStagingBytes = size_t{16} << 20;
+
 class Transport {
  public:
   virtual ~Transport() = default;

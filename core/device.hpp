@@ -46,7 +46,11 @@ class Event {
   virtual void hold(Stream stream) = 0;
   // Returns whether the point was reached within `seconds`.
   virtual bool wait(double seconds) = 0;
+  // Both events have timing on, and have been reached.
+  virtual double seconds_since(Event& earlier) = 0;
 };
+
+enum class Timing : uint8_t { kOff, kOn };
 
 // Later work on `after` waits for the work now on `before`.
 inline void order(Event& event, Stream before, Stream after) {
@@ -67,11 +71,14 @@ class Device {
 
   // Zeroed and aligned to kAlignment. May wait for the device, so it is for set-up.
   virtual Memory allocate(size_t bytes) = 0;
+  // The same in host memory, which the device can use too and copies in the background.
+  virtual Memory allocate_pinned(size_t bytes) = 0;
   // Copies between host and device memory at once, in order with no stream. For set-up and reports.
   virtual void copy_now(void* to, const void* from, size_t bytes) = 0;
 
   virtual void copy(void* to, const void* from, size_t bytes, Stream stream) = 0;
-  virtual void zero(void* data, size_t bytes, Stream stream) = 0;
+  virtual void fill(void* data, uint8_t byte, size_t bytes, Stream stream) = 0;
+  void zero(void* data, size_t bytes, Stream stream) { fill(data, 0, bytes, stream); }
   // For a few host values, which are read before it returns. Never waits for the device.
   virtual void upload(void* to, std::span<const std::byte> values, Stream stream) = 0;
 
@@ -80,7 +87,11 @@ class Device {
 
   // Its work runs beside that of all other streams.
   virtual Owner make_stream() = 0;
-  virtual std::unique_ptr<Event> make_event() = 0;
+  virtual std::unique_ptr<Event> make_event(Timing timing = Timing::kOff) = 0;
+
+  // Marks the calls in between for the device's profiler, if it has one.
+  virtual uint64_t begin_range(const std::string& /*name*/) { return 0; }
+  virtual void end_range(uint64_t /*range*/) {}
 
   // Throw for what a caller passed, if the device could not use it.
   virtual void check(Stream stream) const = 0;

@@ -5,11 +5,11 @@
 int main(void) {  // shardwise run -n 2 -- ./minimal
   sw_comm* comm;
   sw_engine* engine;
-  const float* w;
+  float* w;
   const sw_param param = {.name = "w", .dtype = SW_F32};  // One scalar, 0 at first.
   TRY(sw_comm_create(NULL, &comm));
   TRY(sw_engine_create(comm, &param, 1, sizeof param, NULL, &engine));  // ZeRO-2 with AdamW.
-  TRY(sw_engine_weights(engine, 0, (const void**)&w));
+  TRY(sw_engine_weights(engine, 0, (void**)&w));
   for (int step = 0; step < 2000; ++step) {
     const float grad = *w - (float)sw_comm_rank(comm);  // Each rank pulls w toward its number.
     TRY(sw_engine_add_grad(engine, 0, &grad, SW_F32, NULL));

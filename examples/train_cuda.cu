@@ -59,7 +59,7 @@ float train() {
   param.ndim = 1;
   param.shape = &shape;
   const sw::Engine engine = sw::make_engine(comm.get(), {param});
-  const void* weights = nullptr;
+  void* weights = nullptr;
   sw::check(sw_engine_weights(engine.get(), 0, &weights));
   sw_optimizer optimizer = SW_ADAMW_INIT;
   optimizer.beta1 = 0.5;

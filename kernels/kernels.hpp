@@ -78,6 +78,7 @@ class Kernels {
   }
   virtual size_t block_count(const TensorTable& table) const = 0;
 
+  // Of any type, if it only copies.
   virtual void convert(ConstBuffer from, Buffer to, Blend blend, Stream stream) = 0;
   // Unless it accumulates, it zeroes from the end of each tensor to the next multiple of
   // `alignment`.
@@ -94,6 +95,8 @@ class Kernels {
   virtual void clip(const TensorTable& table, const Verdict* verdict, Stream stream) = 0;
   virtual void prepare(const Preparation& preparation, Stream stream) = 0;
   virtual void update(const Update& update, Stream stream) = 0;
+  // Gives fp32 `master` the value of `weights` wherever it does not round to it.
+  virtual void reconcile(ConstBuffer weights, Buffer master, Stream stream) = 0;
 
  private:
   virtual size_t piece_size() const = 0;

@@ -14,6 +14,7 @@ void check_beta(const char* name, double value) {
 }  // namespace
 
 void Optimizer::validate() const {
+  if (algorithm == Algorithm::kExternal) return;
   check_amount("lr", lr);
   check_amount("weight_decay", weight_decay);
   if (algorithm == Algorithm::kSgd) {
@@ -31,6 +32,7 @@ void Optimizer::validate() const {
 }
 
 std::string Optimizer::describe() const {
+  if (algorithm == Algorithm::kExternal) return "SW_EXTERNAL";
   const std::string common = cat("(lr ", lr, ", weight_decay ", weight_decay);
   if (algorithm == Algorithm::kSgd) {
     return cat("SGD", common, ", momentum ", momentum, ", dampening ", dampening,

@@ -3,15 +3,17 @@
 #pragma once
 
 #include "kernels/norm_math.hpp"
+#include "kernels/scaler.hpp"
 
 namespace shardwise {
 
 // As sw_algorithm.
-enum class Algorithm : uint8_t { kAdamW, kAdam, kSgd };
+enum class Algorithm : int32_t { kAdamW, kAdam, kSgd, kExternal };
 
+// It has no padding, so equal settings are equal bytes.
 struct Optimizer {
   Algorithm algorithm = Algorithm::kAdamW;
-  bool nesterov = false;
+  int32_t nesterov = 0;
   double lr = 0;
   double weight_decay = 0;
   double beta1 = 0;
@@ -21,7 +23,10 @@ struct Optimizer {
   double dampening = 0;
 
   // The fp32 values that it keeps for each element.
-  int moments() const { return algorithm != Algorithm::kSgd ? 2 : momentum != 0 ? 1 : 0; }
+  int moments() const {
+    if (algorithm == Algorithm::kExternal) return 0;
+    return algorithm != Algorithm::kSgd ? 2 : momentum != 0 ? 1 : 0;
+  }
   void validate() const;
   std::string describe() const;
 };
@@ -37,8 +42,11 @@ struct Clipping {
 // What to do with the gradients of a step.
 struct Verdict {
   double norm;
+  // The stored gradients are the true ones times this.
+  double divisor;
   float multiplier;
   float limit;
+  bool overflow;
   bool skip;
 
   SW_HOST_DEVICE bool changes_gradients() const {
@@ -54,19 +62,30 @@ struct Evidence {
   const double* weight = nullptr;
   const float* loss_scale = nullptr;
   Clipping clipping;
+  // Is moved on, after `loss_scale` is read.
+  Scaler* scaler = nullptr;
 
-  SW_HOST_DEVICE Verdict verdict() const {
-    double scale = weight != nullptr ? *weight : 1.0;
-    if (loss_scale != nullptr) scale *= *loss_scale;
-    const double true_norm = norm != nullptr ? *norm / scale : 0;
+  SW_HOST_DEVICE Verdict judge() const {
+    const double divisor =
+        (weight != nullptr ? *weight : 1) * (loss_scale != nullptr ? *loss_scale : 1);
+    const double stored = norm != nullptr ? *norm : 0;
+    const bool overflow = !is_finite(stored);
+    const bool skip = overflow || !is_finite(divisor) || divisor <= 0;
+    if (scaler != nullptr && (overflow || !skip)) scaler->advance(overflow);
+
+    const double true_norm = overflow ? stored : skip ? 0 : stored / divisor;
     const double factor = clipping.max_norm > 0 ? clipping.max_norm / (true_norm + 1e-6) : 1;
-    return {true_norm, static_cast<float>((factor < 1 ? factor : 1) / scale),
+    return {true_norm,
+            divisor,
+            static_cast<float>((factor < 1 ? factor : 1) / divisor),
             clipping.max_value > 0 ? static_cast<float>(clipping.max_value) : HUGE_VALF,
-            !is_finite(true_norm) || !is_finite(scale) || scale <= 0};
+            overflow,
+            skip};
   }
 };
 
-enum class Rule : uint8_t { kSkip, kSgd, kMomentum, kAdam };
+// kPublish only writes the copies of the weights.
+enum class Rule : uint8_t { kSkip, kPublish, kSgd, kMomentum, kAdam };
 
 // One step of one parameter, reduced to what the arithmetic on each element needs.
 struct Coefficients {
@@ -92,6 +111,8 @@ SW_HOST_DEVICE inline Coefficients coefficients_for(const Optimizer& o, int64_t 
   const auto narrow = [](double x) { return static_cast<float>(x); };
   const bool decoupled = o.algorithm == Algorithm::kAdamW;
   Coefficients c{};
+  c.rule = Rule::kPublish;
+  if (o.algorithm == Algorithm::kExternal) return c;
   c.multiplier = verdict.multiplier;
   c.limit = verdict.limit;
   c.shrink = narrow(decoupled ? 1 - o.lr * o.weight_decay : 1);
@@ -127,12 +148,24 @@ struct Preparation {
   const double* uses = nullptr;
   int64_t* steps = nullptr;
   Coefficients* coefficients = nullptr;
+  // The gradients have been multiplied and clamped already.
+  bool clipped = false;
+  // A parameter that rests is published all the same.
+  bool publishes_all = false;
 
   SW_HOST_DEVICE void apply(size_t param) const {
-    const bool rests = verdict->skip || (uses != nullptr && uses[param] == 0);
     const Optimizer& group = groups[group_of != nullptr ? group_of[param] : 0];
-    coefficients[param] =
-        rests ? Coefficients{} : coefficients_for(group, ++steps[param], *verdict);
+    Coefficients c{};
+    if (!verdict->skip && (uses == nullptr || uses[param] != 0)) {
+      c = coefficients_for(group, ++steps[param], *verdict);
+    } else if (publishes_all || group.algorithm == Algorithm::kExternal) {
+      c.rule = Rule::kPublish;  // The replicas must get whatever the caller has made of it.
+    }
+    if (clipped) {
+      c.multiplier = 1;
+      c.limit = HUGE_VALF;
+    }
+    coefficients[param] = c;
   }
 };
 

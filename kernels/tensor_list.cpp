@@ -87,6 +87,8 @@ void TensorList::clip(const Evidence& evidence, Stream stream) {
 void TensorList::update(const UpdateLists& lists, const Optimizer& optimizer,
                         const Evidence& evidence, Stream stream) {
   optimizer.validate();
+  require(optimizer.algorithm != Algorithm::kExternal,
+          "SW_EXTERNAL is only for an engine's groups");
   check_trainable("params");
   Update update{table_, {}, {}, {}, scratch_->coefficients.data<Coefficients>()};
   std::vector<const TensorList*> taken = {this};

@@ -5,38 +5,56 @@ namespace {
 
 constexpr const char* kLabel = "sw_engine_create";
 
-void check_followers(const Config& config, const Device& device) {
+// The engine goes on using these tensors.
+void check_kept_data(const Config& config, const Device& device) {
   for (const Param& param : config.params) {
+    const bool is_buffer = param.role == Role::kBuffer;
+    if (param.tie || (!is_buffer && !config.write_back)) continue;
     device.check({param.data, param.count(), param.dtype},
-                 cat("write_back is set, but the data of ", param.title()));
+                 is_buffer ? cat(param.title(), " is a buffer, but its data")
+                           : cat("write_back is set, but the data of ", param.title()));
   }
 }
 
-// Lines end in NUL, which no name contains.
-std::string_view line_at(const std::string& text, size_t start) {
-  return start < text.size() ? text.c_str() + start : "nothing more";
+std::string_view take_line(std::string_view& text) {
+  const std::string_view line = text.substr(0, text.find('\0'));
+  text.remove_prefix(std::min(text.size(), line.size() + 1));
+  return line;
+}
+
+std::string shown(std::string_view line) {
+  return std::string(line.empty() ? "nothing more" : line.substr(0, 4 * kMaxNameBytes));
 }
 
 }  // namespace
+
+std::optional<std::pair<std::string, std::string>> first_difference(std::string_view a,
+                                                                    std::string_view b) {
+  while (true) {
+    const std::string_view of_a = take_line(a);
+    const std::string_view of_b = take_line(b);
+    if (of_a != of_b) return std::pair(shown(of_a), shown(of_b));
+    if (of_a.empty()) return std::nullopt;
+  }
+}
 
 Config agree_on_config(Communicator& comm, const std::function<Config()>& read) {
   Config config;
   std::string own;
   comm.all_or_none(kLabel, [&] {
     config = read();
-    config.validate();
-    if (config.write_back) check_followers(config, comm.device());
+    config.complete(comm.size());
+    check_kept_data(config, comm.device());
     for (const std::string& line : config.describe()) own += line + '\0';
   });
 
   const std::string first = comm.text_from(0, own, kLabel);
   comm.all_or_none(kLabel, [&] {
-    if (own == first) return;
-    size_t start = 0;
-    while (line_at(own, start) == line_at(first, start)) start += line_at(own, start).size() + 1;
-    fail(Status::kMismatch, "the engine differs from rank 0's: it has ", line_at(own, start),
-         " where rank 0 has ", line_at(first, start),
-         ". Every rank must pass the same parameters and options.");
+    if (const auto lines = first_difference(own, first)) {
+      fail(Status::kMismatch, "the engine differs from rank 0's: it has ", lines->first,
+           " where rank 0 has ", lines->second,
+           ". Every rank must pass the same parameters and options.");
+    }
   });
   return config;
 }

@@ -1,8 +1,54 @@
 #include "sharding/config.hpp"
 
-#include <unordered_set>
+#include <algorithm>
+#include <numeric>
+#include <unordered_map>
 
 namespace shardwise {
+namespace {
+
+void check_values(const Config& c, int ranks) {
+  require(c.stage >= 0 && c.stage <= 3, "stage must be from 0 to 3, but is ", c.stage);
+  require(c.shard_ranks == 0 || (c.shard_ranks > 0 && ranks % c.shard_ranks == 0),
+          "shard_ranks must be 0 or divide the ", ranks, " ranks, but is ", c.shard_ranks);
+  require(c.bucket_bytes > 0, "bucket_bytes must be at least 1");
+  check_norm_type(c.norm_type);
+  require(!c.wire_dtype || is_trainable(*c.wire_dtype), "wire_dtype must be f32, bf16 or f16");
+  if (c.scaler) about("scaler", [&] { c.scaler->validate(); });
+  require(!c.params.empty(), "an engine needs at least one parameter");
+  for (size_t i = 0; i < c.groups.size(); ++i) {
+    about(cat("group ", i), [&] { c.groups[i].validate(); });
+  }
+
+  std::vector<bool> listed(c.params.size());
+  for (const size_t param : c.grad_order) {
+    require(param < listed.size() && !listed[param],
+            "grad_order must list each parameter once, but has a stray ", param);
+    listed[param] = true;
+  }
+}
+
+void check_combinations(const Config& c) {
+  require(c.stage > 0 || c.shard_ranks <= 1, "shard_ranks is set, but stage 0 shards nothing");
+  require(c.move_params_to_cpu || !c.move_grads_to_cpu,
+          "move_grads_to_cpu needs move_params_to_cpu: an update on the GPU would fetch them back");
+  if (c.keeps_weights()) {
+    require(c.prefetch && std::count(c.reshards.begin(), c.reshards.end(), false) == 0,
+            "resharding and prefetch are settings of stage 3: stage ", c.stage, " gathers nothing");
+  } else {
+    require(!c.write_back, "write_back is not for stage 3: it would keep whole weights");
+    require(c.grad_order.empty(), "grad_order is not for stage 3, whose buckets are its units");
+  }
+  if (!c.inference) return;
+  require(c.stage == 0 || c.stage == 3, "inference needs stage 0 or 3: stage ", c.stage,
+          " shards only what training needs");
+  require(!c.scaler && !c.wire_dtype && !c.weighted && !c.strict && !c.move_params_to_cpu &&
+              c.grad_order.empty(),
+          "inference has no gradients or optimizer, so it takes no scaler, wire_dtype, weighted, ",
+          "strict, move_params_to_cpu or grad_order");
+}
+
+}  // namespace
 
 size_t Param::count() const {
   size_t count = 1;
@@ -13,35 +59,88 @@ size_t Param::count() const {
   return count;
 }
 
-void Config::validate() const {
-  require(stage >= 0 && stage <= 2, "stage must be 0, 1 or 2, but is ", stage);
-  require(bucket_bytes > 0, "bucket_bytes must be at least 1");
-  check_norm_type(norm_type);
-  require(!params.empty(), "an engine needs at least one parameter");
-  for (size_t i = 0; i < groups.size(); ++i) about(cat("group ", i), [&] { groups[i].validate(); });
+std::string Param::describe() const {
+  std::string extents;
+  for (const int64_t extent : shape) extents += cat(extents.empty() ? "" : ", ", extent);
+  return cat(name_of(dtype), "[", extents, "] ",
+             role == Role::kTrained  ? cat("in group ", group)
+             : role == Role::kFrozen ? "frozen"
+                                     : "as a buffer");
+}
 
-  std::unordered_set<std::string_view> names;
+size_t Config::unit_count() const {
+  size_t count = 0;
   for (const Param& param : params) {
-    require(names.insert(param.name).second, "two parameters are named \"", param.name, "\"");
+    require(param.unit < params.size(), "the unit of parameter \"", param.name, "\" is ",
+            param.unit, ", but there cannot be more units than the ", params.size(), " parameters");
+    count = std::max(count, param.unit + 1);
+  }
+  return count;
+}
+
+std::vector<size_t> Config::arrivals() const {
+  if (!grad_order.empty()) return grad_order;
+  std::vector<size_t> order(params.size());
+  std::iota(order.rbegin(), order.rend(), 0);
+  return order;
+}
+
+void Config::check_param(size_t param) const {
+  require(param < params.size(), "there is no parameter ", param, ": the engine has ",
+          params.size());
+}
+
+void Config::complete(int ranks) {
+  check_values(*this, ranks);
+  check_combinations(*this);
+  std::unordered_map<std::string_view, size_t> earlier;
+  for (Param& param : params) {
+    if (inference && param.role == Role::kTrained) param.role = Role::kFrozen;
     about(param.title(), [&] {
-      require(is_trainable(param.dtype), "its type is ", name_of(param.dtype),
-              ", but must be f32, bf16 or f16");
-      require(param.group < groups.size(), "its group is ", param.group, ", but there are only ",
-              groups.size());
-      param.count();
+      times(param.count(), sizeof(double));
+      if (param.role == Role::kTrained) {
+        require(is_trainable(param.dtype), "its type is ", name_of(param.dtype),
+                ", but must be f32, bf16 or f16 unless it is frozen or a buffer");
+        require(param.group < groups.size(), "its group is ", param.group, ", but there are only ",
+                groups.size());
+      } else {
+        param.group = 0;
+      }
+      if (!param.tied_to) return;
+      const auto other = earlier.find(*param.tied_to);
+      require(other != earlier.end(), "it is tied to \"", *param.tied_to,
+              "\", but no earlier parameter has that name");
+      param.tie = owner(other->second);
+      require(param.describe() == params[*param.tie].describe(), "it is ", param.describe(),
+              ", but is tied to \"", *param.tied_to, "\", which is ",
+              params[*param.tie].describe());
     });
+    require(earlier.emplace(param.name, earlier.size()).second, "two parameters are named \"",
+            param.name, "\"");
   }
 }
 
 std::vector<std::string> Config::describe() const {
-  std::vector<std::string> lines = {cat("stage ", stage), cat("bucket_bytes ", bucket_bytes),
-                                    cat("norm_type ", norm_type)};
+  std::vector<std::string> lines = {
+      cat("stage ", stage),
+      cat("shard_ranks ", shard_ranks),
+      cat("norm_type ", norm_type),
+      scaler ? scaler->describe() : "no scaler",
+      cat("wire_dtype ", wire_dtype ? name_of(*wire_dtype) : "SW_OWN_DTYPE"),
+      cat("weighted ", int{weighted}),
+      cat("inference ", int{inference}),
+      cat("move_params_to_cpu ", int{move_params_to_cpu}),
+      cat("move_grads_to_cpu ", int{move_grads_to_cpu}),
+      cat("bucket_bytes ", bucket_bytes),
+      cat("prefetch ", int{prefetch})};
   for (const Optimizer& group : groups) lines.push_back(cat("a group with ", group.describe()));
   for (const Param& param : params) {
-    std::string shape;
-    for (const int64_t extent : param.shape) shape += cat(shape.empty() ? "" : ", ", extent);
-    lines.push_back(
-        cat(param.title(), " of ", name_of(param.dtype), "[", shape, "] in group ", param.group));
+    lines.push_back(cat(param.title(), " of ", param.describe(), " in unit ", param.unit,
+                        reshards[param.unit] ? "" : " (not resharded)",
+                        param.tie ? cat(", tied to \"", params[*param.tie].name, "\"") : ""));
+  }
+  for (const size_t param : grad_order) {
+    lines.push_back(cat(params[param].title(), " next in grad_order"));
   }
   return lines;
 }

@@ -1,6 +1,7 @@
 // What an engine is made from: the model's parameters, and options.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,14 @@ namespace shardwise {
 constexpr int kMaxDimensions = 32;
 constexpr size_t kMaxNameBytes = 4096;
 
+// As sw_role and sw_pass.
+enum class Role : uint8_t { kTrained, kFrozen, kBuffer };
+enum class Pass : uint8_t { kForward, kBackward };
+
+inline const char* name_of(Pass pass) {
+  return pass == Pass::kForward ? "SW_FORWARD" : "SW_BACKWARD";
+}
+
 struct Param {
   std::string name;
   Dtype dtype = Dtype::kF32;
@@ -18,24 +27,61 @@ struct Param {
   size_t group = 0;
   // The caller's own tensor, or null.
   void* data = nullptr;
+  size_t unit = 0;
+  Role role = Role::kTrained;
+  std::optional<std::string> tied_to = {};
+  // The first parameter that is the same tensor, unless this is it. Set by Config::complete.
+  std::optional<size_t> tie = {};
 
   size_t count() const;
   std::string title() const { return cat("parameter \"", name, "\""); }
+  // Its type, shape, role and group.
+  std::string describe() const;
 };
 
+// As sw_engine_options.
 struct Config {
   std::vector<Param> params;
   std::vector<Optimizer> groups;
   int stage = 2;
-  size_t bucket_bytes = 0;
+  int shard_ranks = 0;
   double norm_type = 2;
+  std::optional<ScalerRule> scaler = {};
+  std::optional<Dtype> wire_dtype = {};
+  bool weighted = false;
+  bool strict = false;
+  bool inference = false;
+  bool move_params_to_cpu = false;
+  bool move_grads_to_cpu = false;
+  size_t bucket_bytes = 0;
+  std::vector<size_t> grad_order = {};
   bool write_back = false;
+  // For each unit.
+  std::vector<bool> reshards = {};
+  bool prefetch = true;
+  bool poison = false;
 
   // The stages are presets of these switches.
-  int shard_count(int ranks) const { return stage == 0 ? 1 : ranks; }
+  int shard_count(int ranks) const {
+    return stage == 0 ? 1 : shard_ranks > 0 ? shard_ranks : ranks;
+  }
   bool keeps_gradients() const { return stage <= 1; }
+  bool keeps_weights() const { return stage <= 2; }
 
-  void validate() const;
+  // Of the caller's units. It throws if there are more than parameters.
+  size_t unit_count() const;
+  // The parameter that holds the storage of this one.
+  size_t owner(size_t param) const { return params[param].tie.value_or(param); }
+  bool is_external(size_t param) const {
+    return params[param].role == Role::kTrained &&
+           groups[params[param].group].algorithm == Algorithm::kExternal;
+  }
+  // The parameters in the order in which their gradients are expected.
+  std::vector<size_t> arrivals() const;
+  void check_param(size_t param) const;
+
+  // Checks everything, and works out ties and roles.
+  void complete(int ranks);
   // Everything that the ranks must agree on, a fact a line.
   std::vector<std::string> describe() const;
 };

@@ -1,18 +1,13 @@
 // The engine keeps the caller's calls in a valid order, and its parts in step across streams.
 #pragma once
 
-#include <optional>
-
-#include "sharding/tally.hpp"
-#include "sharding/updater.hpp"
+#include "sharding/call_order.hpp"
+#include "sharding/gatherer.hpp"
+#include "sharding/local_state.hpp"
+#include "sharding/reducer.hpp"
+#include "sharding/scope.hpp"
 
 namespace shardwise {
-
-struct MemoryUse {
-  size_t weights;
-  size_t gradients;
-  size_t optimizer;
-};
 
 // As sw_engine, whose functions say what each method does.
 class Engine {
@@ -21,51 +16,104 @@ class Engine {
   Engine(Communicator& comm, Config config, Stream stream);
   ~Engine();
 
-  const void* weights(size_t param) const;
+  // engine.cpp: life and insight.
+  void wait();
+  // After wait.
+  StepReport report(uint8_t* stepped) const;
+  MemoryUse memory() const;
+  void set_profiling(bool on) { profiler_.set_timing(on); }
+  // Waits, so that it is up to date.
+  const Profiler& profile();
+  DeviceKind device() const { return mesh_.device().kind(); }
 
+  // engine_passes.cpp
+  void* acquire(size_t unit, Pass pass, void* into, Stream stream);
+  void release(size_t unit, Pass pass, Stream stream);
+  void* weights(size_t param) const;
+  // The parameter's offset, and its unit's size.
+  std::pair<size_t, size_t> locate(size_t param) const;
+  void sync_buffers(Stream stream);
   // Returns the buffer, and whether to add to it. With `zero`, that is always right.
   Reducer::Destination grad_buffer(size_t param, bool zero, Stream stream);
   void add_grad(size_t param, const void* grad, Dtype dtype, Stream stream);
   void grad_ready(size_t param, Stream stream);
   void backward_end(Stream stream);
+  const std::vector<size_t>& grad_order() const;
+  void set_sync(bool sync);
+  void add_weight(double weight);
+  bool next_batch(bool has_batch);
 
-  void set_optimizer(size_t group, const Optimizer& optimizer);
+  // engine_step.cpp
+  const float* loss_scale() const { return &tally_.scaler()->progress.scale; }
+  void set_optimizer(size_t group, const Optimizer& optimizer) {
+    state_.set_group(group, optimizer);
+  }
   void step(const Clipping& clipping, Stream stream);
   void norm(double* norm, Stream stream);
+  void clip(const Clipping& clipping, Stream stream);
   void update(const Clipping& clipping, Stream stream);
   void skip();
 
-  void wait();
-  // After wait.
-  Verdict verdict() const;
-  MemoryUse memory() const { return {weights_.bytes(), reducer_.bytes(), updater_.bytes()}; }
+  // engine_state.cpp
+  void add_state(const std::string& name);
+  Holding shard(size_t param, const std::string& name) const;
+  void get_tensor(size_t param, const std::string& name, Buffer values, int root, Stream stream);
+  void set_tensor(size_t param, const std::string& name, ConstBuffer values, int root,
+                  Stream stream);
+  void gather_begin(size_t unit, bool writable, Stream stream);
+  void gather_end(Stream stream);
+  size_t local_bytes() const { return local_state().bytes(); }
+  void export_state(Buffer state, Stream stream);
+  void import_state(ConstBuffer state, Stream stream);
 
  private:
-  enum class Phase : uint8_t { kEmpty, kBackward, kReduced, kMeasured };
+  using Work = std::function<void()>;
 
-  void expect(const char* call, std::initializer_list<Phase> allowed) const;
-  void expect_gradient(const char* call, size_t param) const;
-  void check_param(size_t param) const;
-  void apply(const Clipping& clipping, Stream stream);
-  void drain();
+  // The order of calls, unless the engine has failed.
+  const CallOrder& order() const;
+  // For work that changes nothing if it throws an error that is not fatal.
+  void attempt(Stream stream, const Work& work);
+  // For work that the other ranks count on, so that any error is fatal.
+  void commit(Stream stream, const Work& work);
+  // The same on the caller's stream, after the engine's work so far and before any later.
+  void between_passes(Stream stream, const Work& work);
   void settle() noexcept;
-  template <class Work>
-  void advance(Phase next, Stream stream, const Work& work);
-  template <class Work>
-  void between_passes(Phase next, Stream stream, const Work& work);
+
+  void expect_gradient(const char* call, size_t param) const;
+  bool is_missing(size_t param) const;
+  [[noreturn]] void raise_missing(const char* call, size_t param) const;
+  void expect_weight(const char* call) const;
+  void expect_fused(const char* call) const;
+  void measure(Stream stream);
+  void apply(const Clipping& clipping, Stream stream);
+  void end_step();
+  void check_transfer(const char* call, size_t param, const std::string& name, ConstBuffer values,
+                      int root, Stream stream);
+  LocalState local_state() const { return {setting_, tensors_, state_, tally_}; }
 
   Config config_;
   Layout layout_;
   Mesh mesh_;
+  Profiler profiler_;
+  Setting setting_;
   Weights weights_;
+  Gatherer gatherer_;
+  GradientSums sums_;
   Reducer reducer_;
   Tally tally_;
+  OptimizerState state_;
   Updater updater_;
+  Tensors tensors_;
+  std::optional<Scope> scope_;
 
-  Phase phase_ = Phase::kEmpty;
-  bool has_verdict_ = false;
+  CallOrder order_;
+  // Whether this rank has no batch.
+  bool discards_ = false;
+  // Of this step: whether it has had a pass that counts, and the weight that was stated.
+  bool has_real_pass_ = false;
+  std::optional<double> weight_;
+  bool has_report_ = false;
   std::optional<Error> failure_;
-  std::unique_ptr<Event> handoff_;
 };
 
 }  // namespace shardwise

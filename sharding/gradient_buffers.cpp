@@ -1,78 +1,63 @@
 #include "sharding/gradient_buffers.hpp"
 
-#include <utility>
-
 namespace shardwise {
-namespace {
 
-// One is filled while the other is reduced.
-constexpr size_t kRotatingSlots = 2;
-
-Buffer view(const Bucket& bucket, void* data) { return {data, bucket.count, bucket.dtype}; }
-
-}  // namespace
-
-GradientBuffers::GradientBuffers(const Layout& layout, Communicator& comm, bool keep)
-    : layout_(layout), device_(comm.device()), space_of_(layout.buckets().size()) {
-  const std::vector<Bucket>& buckets = layout.buckets();
-  const size_t slots = keep ? buckets.size() : std::min(kRotatingSlots, buckets.size());
-  std::vector<size_t> bytes(slots);
-  for (size_t i = 0; i < buckets.size(); ++i) {
-    const Buffer shape = view(buckets[i], nullptr);
-    bytes[i % slots] = std::max(bytes[i % slots], shape.bytes());
-    comm.reserve_sources(shape);
-  }
-  slot_memory_ = Arena(comm, slots, [&](size_t slot) { return Buffer{nullptr, bytes[slot]}; });
-  for (size_t slot = 0; slot < slots; ++slot) {
-    slots_.push_back({slot_memory_[slot].data, device_.make_event()});
+GradientBuffers::GradientBuffers(const Setting& setting)
+    : s_(setting),
+      casts_(casts_gradients(s_.layout)),
+      slots_(s_.device(), shared(s_.mesh.all()), slot_pool(s_.config, s_.layout)),
+      landings_(s_.device(), local(s_.device()), landing_pool(s_.config, s_.layout)) {
+  for (const Bucket& bucket : s_.layout.buckets()) {
+    if (bucket.role == Role::kTrained) s_.mesh.all().reserve_sources(bucket.on_wire(nullptr));
   }
 }
 
-Buffer GradientBuffers::open(size_t bucket, Stream stream) {
-  const Bucket& shape = layout_.buckets()[bucket];
-  Space*& space = space_of_[bucket];
-  if (space == nullptr) {
-    const bool has_turn = bucket < next_ + slots_.size();
-    space = has_turn ? &slot_of(bucket) : &take_private(view(shape, nullptr).bytes());
-  }
-  space->free->hold(stream);
-  return view(shape, space->data);
+// With no slot to spare, each unit would wait for the reduction of the one before it.
+void GradientBuffers::reserve(size_t unit) {
+  if (!casts_) slots_.take_in_rotation(unit, 1);
 }
 
-void GradientBuffers::drain(size_t bucket, Stream stream,
-                            const std::function<void(Buffer)>& reduce) {
-  Space& slot = slot_of(bucket);
-  const Buffer buffer = view(layout_.buckets()[bucket], slot.data);
-  Space* space = std::exchange(space_of_[bucket], nullptr);
-  if (space != nullptr && space != &slot) {
-    device_.copy(slot.data, space->data, buffer.bytes(), stream);
-    space->free->record(stream);
-    space->taken = false;
-  }
-  reduce(buffer);
-  slot.free->record(stream);
-  next_ = (bucket + 1) % space_of_.size();
+Buffer GradientBuffers::open(size_t param, Stream stream) {
+  const Placement& place = s_.layout.placement(param);
+  const bool in_slot = !casts_ && !landings_.of(place.unit) && slots_.of(place.unit);
+  const Pool::Space& space = in_slot ? *slots_.of(place.unit) : landings_.take(place.unit);
+  space.free->hold(stream);
+  return {space.data + place.unit_offset, place.count, s_.config.params[param].dtype};
 }
 
-size_t GradientBuffers::bytes() const {
-  size_t total = slot_memory_.bytes();
-  for (const Space& space : private_) total += space.memory.bytes();
-  return total;
+Buffer GradientBuffers::scrap(size_t param) {
+  if (scrap_.data() == nullptr) {
+    size_t bytes = 1;
+    for (size_t i = 0; i < s_.layout.param_count(); ++i) {
+      const Param& each = s_.config.params[i];
+      if (each.role == Role::kTrained) bytes = std::max(bytes, each.count() * size_of(each.dtype));
+    }
+    scrap_ = s_.device().allocate(bytes);
+  }
+  return {scrap_.data(), s_.layout.placement(param).count, s_.config.params[param].dtype};
 }
 
-GradientBuffers::Space& GradientBuffers::take_private(size_t bytes) {
-  Space* best = nullptr;
-  for (Space& space : private_) {
-    if (space.taken || space.memory.bytes() < bytes) continue;
-    if (best == nullptr || space.memory.bytes() < best->memory.bytes()) best = &space;
+void GradientBuffers::drain(size_t unit, const std::function<void(size_t, Buffer)>& reduce) {
+  const Unit& shape = s_.layout.units()[unit];
+  std::byte* slot = slots_.take(unit).data;
+  if (const Pool::Space* landing = landings_.of(unit)) {
+    for (const Member& member : shape.trained()) {
+      const Bucket& bucket = s_.layout.buckets()[member.bucket];
+      s_.kernels().convert(bucket.at(landing->data + member.offset),
+                           bucket.on_wire(slot + member.wire_offset), {}, s_.mesh.stream());
+    }
+    release(landings_, unit, shape.gradient_bytes);
   }
-  if (best == nullptr) {
-    Memory memory = device_.allocate(bytes);
-    void* data = memory.data();
-    best = &private_.emplace_back(Space{data, device_.make_event(), std::move(memory)});
+  for (const Member& member : shape.trained()) {
+    reduce(member.bucket, s_.layout.buckets()[member.bucket].on_wire(slot + member.wire_offset));
   }
-  best->taken = true;
-  return *best;
+  release(slots_, unit, shape.wire_bytes);
+}
+
+void GradientBuffers::release(Pool& pool, size_t unit, size_t bytes) {
+  s_.poison(pool.of(unit)->data, bytes);
+  pool.of(unit)->free->record(s_.mesh.stream());
+  pool.give_back(unit);
 }
 
 }  // namespace shardwise

@@ -1,47 +1,43 @@
 // Where whole gradients wait for their reduction.
 #pragma once
 
-#include <list>
-
-#include "sharding/arena.hpp"
+#include "sharding/pool.hpp"
+#include "sharding/setting.hpp"
 
 namespace shardwise {
 
-// Buckets take turns in slots of memory that peers can read. One that gets a gradient before its
-// turn has come waits in private memory, so that any order of arrival works.
+// Units take turns in slots of memory that peers can read, and all ranks give out the slots alike.
+// A unit that gets a gradient while it has no slot, or in another type than the wire's, lands in
+// private memory first. So any order of arrival works.
 class GradientBuffers {
  public:
-  // Collective. With `keep`, every bucket has its own slot.
-  GradientBuffers(const Layout& layout, Communicator& comm, bool keep);
+  // Collective.
+  explicit GradientBuffers(const Setting& setting);
 
-  // A bucket's buffer for this pass, ready for work on `stream`.
-  Buffer open(size_t bucket, Stream stream);
-  // Moves the next bucket into its slot, has `reduce` queue its work on `stream`, and frees both.
-  void drain(size_t bucket, Stream stream, const std::function<void(Buffer)>& reduce);
+  // Gives a unit its slot ahead of its gradients. Every rank must do the same. The first does so if
+  // one is free; the second adds one if need be, which blocks.
+  bool try_reserve(size_t unit) { return casts_ || slots_.try_take(unit); }
+  void reserve(size_t unit);
 
-  size_t bytes() const;
+  // A parameter's gradient, ready for work on `stream`.
+  Buffer open(size_t param, Stream stream);
+  // The same for a gradient that is to be thrown away.
+  Buffer scrap(size_t param);
+
+  // On the engine's stream, moves a unit into its slot, has `reduce` queue its work for each
+  // bucket, and frees what the unit had.
+  void drain(size_t unit, const std::function<void(size_t bucket, Buffer whole)>& reduce);
+
+  size_t bytes() const { return slots_.bytes() + landings_.bytes() + scrap_.bytes(); }
 
  private:
-  struct Space {
-    void* data;
-    // Recorded after the last work that used it.
-    std::unique_ptr<Event> free;
-    // Private spaces only.
-    Memory memory = {};
-    bool taken = false;
-  };
+  void release(Pool& pool, size_t unit, size_t bytes);
 
-  Space& slot_of(size_t bucket) { return slots_[bucket % slots_.size()]; }
-  Space& take_private(size_t bytes);
-
-  const Layout& layout_;
-  Device& device_;
-  Arena slot_memory_;
-  std::vector<Space> slots_;
-  // Kept for later passes, which are likely to need them again.
-  std::list<Space> private_;
-  std::vector<Space*> space_of_;
-  size_t next_ = 0;
+  Setting s_;
+  bool casts_;
+  Pool slots_;
+  Pool landings_;
+  Memory scrap_;
 };
 
 }  // namespace shardwise

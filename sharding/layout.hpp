@@ -2,23 +2,61 @@
 // configuration and the number of ranks.
 #pragma once
 
+#include <span>
+
 #include "sharding/config.hpp"
 
 namespace shardwise {
 
-// A flat buffer of parameters of one type. It splits evenly into a slice for each rank, and into a
-// shard for each rank of a shard group.
+// A flat buffer of parameters of one type and role. It splits evenly into a slice for each rank,
+// and into a shard for each rank of a shard group.
 struct Bucket {
   Dtype dtype = Dtype::kF32;
+  Role role = Role::kTrained;
+  // The type in which its gradients travel.
+  Dtype wire = Dtype::kF32;
   size_t count = 0;
+  // Of those that are tied, only the owner.
   std::vector<size_t> params;
+
+  Buffer at(void* data) const { return {data, count, dtype}; }
+  Buffer on_wire(void* data) const { return {data, count, wire}; }
 };
 
-// A parameter's place in its bucket.
+// A bucket's place in a unit, in bytes. Its gradients lie where its weights do, until they are cast
+// for the wire.
+struct Member {
+  size_t bucket;
+  size_t offset;
+  size_t wire_offset;
+};
+
+// Buckets that are gathered and reduced together. With whole weights each bucket is a unit.
+// Otherwise these are the caller's units, and weights that several of them use are a bucket in
+// each.
+struct Unit {
+  // The trained ones come first.
+  std::vector<Member> members;
+  size_t trained_members = 0;
+  // Its trained parameters, under all their names.
+  std::vector<size_t> params;
+  size_t bytes = 0;
+  size_t gradient_bytes = 0;
+  size_t wire_bytes = 0;
+
+  std::span<const Member> trained() const { return std::span(members).first(trained_members); }
+};
+
 struct Placement {
   size_t bucket = 0;
+  // In elements, within the bucket.
   size_t offset = 0;
   size_t count = 0;
+  // A buffer has none of these.
+  size_t unit = 0;
+  size_t unit_offset = 0;
+  // The first parameter with this place in this unit.
+  size_t site = 0;
 };
 
 // The elements of a parameter that lie in one part of its bucket.
@@ -27,6 +65,8 @@ struct Fragment {
   // Within the part.
   size_t offset;
   size_t count;
+  // Within the parameter.
+  size_t first;
 };
 
 class Layout {
@@ -34,18 +74,34 @@ class Layout {
   // Parameters and slices start at multiples of this many elements.
   static constexpr size_t kAlignment = 64;
 
+  // `config` is complete.
   Layout(const Config& config, int ranks);
 
-  // In the order in which a backward pass is expected to complete them.
+  int ranks() const { return ranks_; }
+  int shard_count() const { return shard_count_; }
+  // With whole weights, the trained ones come first, in the order in which a backward pass is
+  // expected to complete them.
   const std::vector<Bucket>& buckets() const { return buckets_; }
+  const std::vector<Unit>& units() const { return units_; }
   const Placement& placement(size_t param) const { return placements_[param]; }
   size_t param_count() const { return placements_.size(); }
+  size_t shard_length(size_t bucket) const { return buckets_[bucket].count / shard_count_; }
 
-  // What is not padding in one of `parts` equal parts of a bucket.
+  // What a parameter has in one of `parts` equal parts of its bucket. It may be nothing.
+  Fragment fragment(size_t param, int part, int parts) const;
+  // What is not padding in such a part.
   std::vector<Fragment> fragments(size_t bucket, int part, int parts) const;
 
  private:
+  void group_by_size(const Config& config, Role role);
+  void group_by_units(const Config& config);
+  void place_in_buckets(const Config& config);
+  void place_in_units(const Config& config);
+
+  int ranks_;
+  int shard_count_;
   std::vector<Bucket> buckets_;
+  std::vector<Unit> units_;
   std::vector<Placement> placements_;
 };
 

@@ -1,4 +1,4 @@
-// An engine's own communicators.
+// An engine's own communicators, and its own stream.
 //
 // All ranks share the work of a reduction, a slice each. The ranks that hold the same shard are its
 // replicas, and pass their slices of it to one another. A shard group has one replica of each
@@ -12,16 +12,23 @@ namespace shardwise {
 class Mesh {
  public:
   // Collective. Shard groups are runs of `shard_count` ranks.
-  Mesh(Communicator& world, int shard_count) {
-    const int replica_count = world.size() / shard_count;
-    const int shard = world.rank() % shard_count;
-    const int replica = world.rank() / shard_count;
-    all_ = world.split(0, shard * replica_count + replica);
-    shards_ = replica_count == 1 ? all_ : world.split(replica, shard);
-    replicas_ = shard_count == 1 ? all_ : world.split(shard, replica);
-  }
+  Mesh(Communicator& world, int shard_count)
+      : rank_(world.rank()),
+        shard_count_(shard_count),
+        replica_count_(world.size() / shard_count),
+        all_(world.split(0, slice_of(rank_))),
+        shards_(replica_count_ == 1 ? all_ : world.split(replica_of(rank_), shard_of(rank_))),
+        replicas_(shard_count == 1 ? all_ : world.split(shard_of(rank_), replica_of(rank_))),
+        handoff_(device().make_event()),
+        stream_(device().make_stream()) {}
 
-  // A rank's number here is its slice. The world's rank 0 is rank 0.
+  // These take and give the caller's ranks.
+  int rank() const { return rank_; }
+  int shard_of(int rank) const { return rank % shard_count_; }
+  int replica_of(int rank) const { return rank / shard_count_; }
+  int slice_of(int rank) const { return shard_of(rank) * replica_count_ + replica_of(rank); }
+
+  // A rank's number here is its slice. The caller's rank 0 is rank 0.
   Communicator& all() const { return *all_; }
   // A rank's number here is its shard.
   Communicator& shards() const { return *shards_; }
@@ -31,17 +38,33 @@ class Mesh {
   Kernels& kernels() const { return all_->kernels(); }
   Device& device() const { return all_->device(); }
 
+  // Gathers and reductions run here, in one order on all ranks. It follows all the engine's other
+  // work too, so it is the one to wait for.
+  Stream stream() const { return {stream_.get()}; }
+  // Our stream waits for the work now on the caller's, or the other way round.
+  void follow(Stream caller) const { order(*handoff_, caller, stream()); }
+  void lead(Stream caller) const { order(*handoff_, stream(), caller); }
+
   void check() const {
     for (Communicator* comm : {&all(), &shards(), &replicas()}) comm->check();
   }
 
-  // Waits for an event that follows the work of all three, or throws when any of them fails.
+  // These block, and throw when any of the communicators fails.
   void wait(Event& event) const { Communicator::wait(event, {&all(), &shards(), &replicas()}); }
+  void finish(Stream stream) const {
+    handoff_->record(stream);
+    wait(*handoff_);
+  }
 
  private:
+  int rank_;
+  int shard_count_;
+  int replica_count_;
   std::shared_ptr<Communicator> all_;
   std::shared_ptr<Communicator> shards_;
   std::shared_ptr<Communicator> replicas_;
+  std::unique_ptr<Event> handoff_;
+  Owner stream_;
 };
 
 }  // namespace shardwise

@@ -2,88 +2,109 @@
 
 namespace shardwise {
 
-Reducer::Reducer(const Config& config, const Layout& layout, const Mesh& mesh)
-    : layout_(layout),
-      mesh_(mesh),
-      norm_type_(config.norm_type),
-      buffers_(layout, mesh.all(), config.keeps_gradients()),
-      shards_(mesh.replicas(), layout.buckets().size(),
-              [&](size_t bucket) {
-                return Buffer{nullptr, layout.buckets()[bucket].count / mesh.shards().size(),
-                              Dtype::kF32};
-              }),
-      ready_(layout.param_count()),
-      written_(layout.param_count()),
-      ready_counts_(layout.buckets().size()),
-      uses_(layout.param_count()),
-      handoff_(mesh.device().make_event()),
-      stream_(mesh.device().make_stream()) {
-  for (size_t bucket = 0; bucket < shards_.size(); ++bucket) {
-    const Buffer slice = part_of(shards_[bucket], mesh.replicas().rank(), mesh.replicas().size());
-    const auto fragments = layout.fragments(bucket, mesh.all().rank(), mesh.all().size());
-    slices_.push_back({table_of(mesh.kernels(), fragments, slice), blocks_});
-    blocks_ += mesh.kernels().block_count(slices_.back().table);
-  }
-  block_norms_ = mesh.device().allocate(blocks_ * sizeof(double));
+Reducer::Reducer(const Setting& setting, GradientSums& sums)
+    : s_(setting),
+      sums_(sums),
+      buffers_(setting),
+      ledger_(s_.config, s_.layout),
+      owed_(s_.layout.units().size()) {
+  if (!s_.config.keeps_weights()) return;
+  follow_order(s_.config.arrivals());
+  reserve_ahead();
 }
 
 Reducer::Destination Reducer::destination(size_t param, Stream stream) {
-  const Placement& place = layout_.placement(param);
-  const Destination result{buffers_.open(place.bucket, stream).slice(place.offset, place.count),
-                           written_[param]};
-  written_[param] = true;
-  uses_[param] = 1;
-  return result;
+  const Buffer buffer = buffers_.open(param, stream);
+  return {buffer, ledger_.note_gradient(param)};
 }
 
-void Reducer::mark_ready(size_t param, Stream stream) {
-  follow(stream);
-  ready_[param] = true;
-  ++ready_counts_[layout_.placement(param).bucket];
-  const std::vector<Bucket>& buckets = layout_.buckets();
-  while (next_ < buckets.size() && ready_counts_[next_] == buckets[next_].params.size()) {
-    reduce(next_++);
+void Reducer::mark_ready(size_t param) {
+  ledger_.note_ready(param);
+  while (sync_ && reduced_ < order_.size() && ledger_.is_complete(order_[reduced_])) reduce_next();
+}
+
+void Reducer::open_unit(size_t unit) {
+  if (s_.layout.units()[unit].trained().empty()) return;
+  owed_[unit] = true;
+  if (sync_) buffers_.reserve(unit);
+}
+
+void Reducer::close_unit(size_t unit) {
+  ledger_.reopen(unit);
+  if (sync_ && owed_[unit]) reduce(unit);
+}
+
+void Reducer::end_pass() {
+  if (sync_) {
+    for (size_t unit = 0; unit < owed_.size(); ++unit) {
+      if (owed_[unit]) reduce(unit);
+    }
+    while (reduced_ < order_.size()) reduce_next();
+    if (s_.config.keeps_weights() && learned_.empty()) learn_order();
+    reduced_ = reserved_ = 0;
+    reserve_ahead();
   }
-}
-
-void Reducer::end_pass(Stream stream) {
-  follow(stream);
-  while (next_ < layout_.buckets().size()) reduce(next_++);
-  next_ = 0;
-  accumulate_ = true;
-  std::fill(ready_.begin(), ready_.end(), false);
-  std::fill(written_.begin(), written_.end(), false);
-  std::fill(ready_counts_.begin(), ready_counts_.end(), 0);
+  ledger_.end_pass();
 }
 
 void Reducer::forget() {
-  accumulate_ = false;
-  std::fill(uses_.begin(), uses_.end(), 0);
+  sums_.forget();
+  ledger_.end_step();
 }
 
-void Reducer::measure(double* norm, Stream stream) {
-  mesh_.kernels().fold({norm_type_, block_norms_.data<double>()}, blocks_, norm, stream);
+void Reducer::follow_order(const std::vector<size_t>& params) {
+  std::vector<size_t> arrived(s_.layout.units().size());
+  order_.clear();
+  for (const size_t param : params) {
+    if (s_.config.params[param].role != Role::kTrained) continue;
+    const size_t unit = s_.layout.placement(param).unit;
+    if (++arrived[unit] == s_.layout.units()[unit].params.size()) order_.push_back(unit);
+  }
 }
 
-void Reducer::reduce(size_t bucket) {
-  const Slice& slice = slices_[bucket];
-  const std::string label = cat("the reduction of gradient bucket ", bucket);
-  buffers_.drain(bucket, stream(), [&](Buffer whole) {
-    for (const size_t param : layout_.buckets()[bucket].params) {
-      if (written_[param]) continue;
-      const Buffer absent =
-          whole.slice(layout_.placement(param).offset, layout_.placement(param).count);
-      mesh_.device().zero(absent.data, absent.bytes(), stream());
-    }
-    mesh_.all().with_sources(whole, label, stream(), [&](const Flats& sources) {
-      mesh_.replicas().with_destinations(
-          shards_[bucket], label, stream(), [&](const Flats& copies) {
-            const BlockNorms blocks{norm_type_, block_norms_.data<double>() + slice.first_block};
-            mesh_.kernels().reduce({slice.table, sources, {1, accumulate_}, copies, blocks},
-                                   stream());
-          });
+// From the rank that saw the most, since another may have had no batch.
+void Reducer::learn_order() {
+  const std::string label = "the end of the first backward pass";
+  const std::vector<size_t> counts = s_.mesh.all().share(ledger_.ready_count(), label);
+  const auto root =
+      static_cast<int>(std::max_element(counts.begin(), counts.end()) - counts.begin());
+  std::vector<size_t> order = ledger_.order();
+  s_.mesh.all().run_on_host(
+      broadcast_in_place({order.data(), order.size() * sizeof(size_t)}, root, label));
+  learned_ = std::move(order);
+  follow_order(learned_);
+}
+
+void Reducer::reserve_ahead() {
+  while (reserved_ < order_.size() && buffers_.try_reserve(order_[reserved_])) ++reserved_;
+}
+
+void Reducer::reduce_next() {
+  reduce(order_[reduced_++]);
+  reserve_ahead();
+}
+
+void Reducer::reduce(size_t unit) {
+  const Stream stream = s_.mesh.stream();
+  const std::string label =
+      cat("the reduction of gradient ", s_.config.keeps_weights() ? "bucket " : "unit ", unit);
+  s_.profiler.measure(Activity::kReduce, unit, sent_to_reduce(s_.layout, unit), stream, [&] {
+    buffers_.drain(unit, [&](size_t bucket, Buffer whole) {
+      for (const size_t param : s_.layout.units()[unit].params) {
+        const Placement& place = s_.layout.placement(param);
+        if (place.bucket != bucket || ledger_.is_written(param)) continue;
+        const Buffer absent = whole.slice(place.offset, place.count);
+        s_.device().zero(absent.data, absent.bytes(), stream);
+      }
+      sums_.add(bucket, whole, label);
     });
   });
+  ledger_.note_reduced(unit);
+  owed_[unit] = false;
+}
+
+void Reducer::count_memory(MemoryUse& use) const {
+  (s_.config.keeps_gradients() ? use.gradients : use.buffers) += buffers_.bytes();
 }
 
 }  // namespace shardwise

@@ -1,16 +1,23 @@
-// The first pass: collects gradients into buckets and, on a stream of its own, sums each full
-// bucket over the ranks into this rank's fp32 shard, measuring the norm as it goes.
+// Collects gradients, and decides when each unit is reduced: in one order that all ranks share.
+//
+// With whole weights, units go in a fixed order, each as soon as it is complete. At stage 3 a unit
+// goes when the caller closes it.
 #pragma once
 
 #include "sharding/gradient_buffers.hpp"
-#include "sharding/mesh.hpp"
+#include "sharding/gradient_sums.hpp"
+#include "sharding/ledger.hpp"
 
 namespace shardwise {
 
 class Reducer {
  public:
   // Collective.
-  Reducer(const Config& config, const Layout& layout, const Mesh& mesh);
+  Reducer(const Setting& setting, GradientSums& sums);
+
+  // Without it, gradients stay in their buffers.
+  void set_sync(bool sync) { sync_ = sync; }
+  bool syncs() const { return sync_; }
 
   struct Destination {
     Buffer buffer;
@@ -18,50 +25,43 @@ class Reducer {
     bool add;
   };
   Destination destination(size_t param, Stream stream);
-  bool is_ready(size_t param) const { return ready_[param]; }
-  void mark_ready(size_t param, Stream stream);
-  void end_pass(Stream stream);
+  Destination scrap(size_t param) { return {buffers_.scrap(param), false}; }
+
+  // These may reduce, after the work that the engine's stream has followed.
+  void mark_ready(size_t param);
+  void open_unit(size_t unit);
+  void close_unit(size_t unit);
+  void end_pass();
+
   // The next pass starts a new sum.
   void forget();
 
-  // Reductions run here, in one order on all ranks.
-  Stream stream() const { return {stream_.get()}; }
-  // The sum over ranks and passes, for this rank's shard of a bucket.
-  Buffer shard(size_t bucket) const { return shards_[bucket]; }
-  // Stores the norm of this rank's slices of that sum.
-  void measure(double* norm, Stream stream);
-  // 1 for each parameter that has had a gradient on this rank, else 0.
-  const std::vector<double>& uses() const { return uses_; }
-  size_t bytes() const { return buffers_.bytes() + shards_.bytes(); }
+  const Ledger& ledger() const { return ledger_; }
+  // The order of the parameters in the first pass that reduced. Empty until then.
+  const std::vector<size_t>& learned_order() const { return learned_; }
+  void count_memory(MemoryUse& use) const;
 
  private:
-  struct Slice {
-    TensorTable table;
-    size_t first_block;
-  };
+  void follow_order(const std::vector<size_t>& params);
+  void learn_order();
+  void reserve_ahead();
+  void reduce_next();
+  void reduce(size_t unit);
 
-  // Our stream waits for the work now on the caller's.
-  void follow(Stream caller) { order(*handoff_, caller, stream()); }
-  void reduce(size_t bucket);
-
-  const Layout& layout_;
-  const Mesh& mesh_;
-  double norm_type_;
+  Setting s_;
+  GradientSums& sums_;
   GradientBuffers buffers_;
-  Arena shards_;
-  std::vector<Slice> slices_;
-  size_t blocks_ = 0;
-  Memory block_norms_;
+  Ledger ledger_;
+  bool sync_ = true;
 
-  std::vector<bool> ready_;
-  std::vector<bool> written_;
-  std::vector<size_t> ready_counts_;
-  size_t next_ = 0;
-  bool accumulate_ = false;
-  std::vector<double> uses_;
+  // With whole weights: the trained units, and how many of them are reduced and have had a slot.
+  std::vector<size_t> order_;
+  size_t reduced_ = 0;
+  size_t reserved_ = 0;
+  std::vector<size_t> learned_;
 
-  std::unique_ptr<Event> handoff_;
-  Owner stream_;
+  // At stage 3: the units that were opened and are not reduced yet.
+  std::vector<bool> owed_;
 };
 
 }  // namespace shardwise

@@ -2,36 +2,57 @@
 
 namespace shardwise {
 
-Tally::Tally(const Config& config, const Mesh& mesh)
-    : mesh_(mesh),
-      norm_type_(config.norm_type),
-      own_(mesh.device().allocate((mesh.all().size() + 1 + config.params.size()) * sizeof(double))),
-      totals_(mesh.device().allocate(own_.bytes())),
-      norm_(mesh.device().allocate(sizeof(double))),
-      verdict_(mesh.device().allocate(sizeof(Verdict))) {}
+Tally::Tally(const Setting& setting)
+    : s_(setting),
+      own_(
+          s_.device().allocate((s_.layout.ranks() + 1 + s_.layout.param_count()) * sizeof(double))),
+      totals_(s_.device().allocate(own_.bytes())),
+      scalars_(s_.device().allocate_copy(std::vector<Scalars>{
+          {0, {}, {}, Scaler::starting(s_.config.scaler.value_or(ScalerRule{}))}})) {}
 
-void Tally::take(Reducer& reducer, Stream stream) {
-  Communicator& all = mesh_.all();
-  std::vector<double> counts = {1};
-  counts.insert(counts.end(), reducer.uses().begin(), reducer.uses().end());
-  if (counts != uploaded_) {
-    mesh_.device().upload(weight(own_), std::as_bytes(std::span(counts)), stream);
-    uploaded_ = std::move(counts);
+void Tally::take(GradientSums& sums, double own_weight, const std::vector<double>& uses,
+                 Stream stream) {
+  Communicator& all = s_.mesh.all();
+  if (own_weight != uploaded_weight_) {
+    s_.device().upload(weight(own_), std::as_bytes(std::span(&own_weight, 1)), stream);
+    uploaded_weight_ = own_weight;
   }
-  reducer.measure(own_.data<double>() + all.rank(), stream);
-  all.run({{Kind::kAllReduce, Dtype::kF64, Op::kSum, 0, own_.bytes() / sizeof(double)},
-           own_.data(),
-           totals_.data(),
-           "sw_engine_step or sw_engine_norm"},
-          stream);
-  mesh_.kernels().fold({norm_type_, totals_.data<double>()}, all.size(), norm_.data<double>(),
-                       stream);
+  if (uses != uploaded_uses_) {
+    s_.device().upload(weight(own_) + 1, std::as_bytes(std::span(uses)), stream);
+    uploaded_uses_ = uses;
+  }
+  s_.profiler.measure(Activity::kNorm, 0, all.size() > 1 ? own_.bytes() : 0, stream, [&] {
+    sums.measure(own_.data<double>() + all.rank(), stream);
+    all.run({{Kind::kAllReduce, Dtype::kF64, Op::kSum, 0, own_.bytes() / sizeof(double)},
+             own_.data(),
+             totals_.data(),
+             "sw_engine_step or sw_engine_norm"},
+            stream);
+    s_.kernels().fold({s_.config.norm_type, totals_.data<double>()}, all.size(),
+                      &scalars()->raw_norm, stream);
+    s_.kernels().judge(
+        {&scalars()->raw_norm, weight(totals_), &scaler()->progress.scale, {}, scaler()},
+        &scalars()->unclipped, stream);
+  });
 }
 
+// The loss scale has moved on, so the divisor comes from the first verdict.
 const Verdict* Tally::judge(const Clipping& clipping, Stream stream) {
-  mesh_.kernels().judge({norm_.data<double>(), weight(totals_), nullptr, clipping},
-                        verdict_.data<Verdict>(), stream);
-  return verdict();
+  s_.kernels().judge({&scalars()->raw_norm, &scalars()->unclipped.divisor, nullptr, clipping},
+                     &scalars()->clipped, stream);
+  return &scalars()->clipped;
+}
+
+StepReport Tally::report(uint8_t* stepped) const {
+  Scalars values{};
+  s_.device().copy_now(&values, scalars(), sizeof values);
+  const size_t params = stepped != nullptr ? s_.layout.param_count() : 0;
+  std::vector<double> totals(1 + params);
+  s_.device().copy_now(totals.data(), weight(totals_), totals.size() * sizeof(double));
+  for (size_t param = 0; param < params; ++param) {
+    stepped[param] = !values.unclipped.skip && totals[1 + s_.config.owner(param)] > 0 ? 1 : 0;
+  }
+  return {values.unclipped, totals[0], values.scaler.progress.scale};
 }
 
 }  // namespace shardwise

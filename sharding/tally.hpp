@@ -1,36 +1,55 @@
-// The one small all-reduce between the two passes, and the verdict that follows from it. All of it
-// stays on the device.
+// The one small all-reduce between the two passes, the verdict that follows from it, and the loss
+// scaler. All of it stays on the device.
 #pragma once
 
-#include "sharding/reducer.hpp"
+#include "sharding/gradient_sums.hpp"
 
 namespace shardwise {
 
+// As sw_step_report.
+struct StepReport {
+  Verdict verdict;
+  double weight;
+  double loss_scale;
+};
+
 class Tally {
  public:
-  Tally(const Config& config, const Mesh& mesh);
+  explicit Tally(const Setting& setting);
 
-  // Collective.
-  void take(Reducer& reducer, Stream stream);
+  // Adds up the ranks' norms, weights and uses, and adjusts the loss scale. Collective.
+  void take(GradientSums& sums, double weight, const std::vector<double>& uses, Stream stream);
   const Verdict* judge(const Clipping& clipping, Stream stream);
 
-  const Verdict* verdict() const { return verdict_.data<Verdict>(); }
-  // For each parameter, how many ranks had a gradient for it.
+  // These point to device memory.
+  const double* norm() const { return &scalars()->unclipped.norm; }
+  // For each owner, how many ranks had a gradient for it.
   const double* uses() const { return weight(totals_) + 1; }
+  Scaler* scaler() const { return &scalars()->scaler; }
+
+  // Once the work is done. `stepped` may be null.
+  StepReport report(uint8_t* stepped) const;
 
  private:
+  struct Scalars {
+    double raw_norm;
+    Verdict unclipped;
+    Verdict clipped;
+    Scaler scaler;
+  };
+
+  Scalars* scalars() const { return scalars_.data<Scalars>(); }
   // The array is the norm of each rank, the weight, and the uses. A rank's norm is added only to
   // the zeros of the others, so the sum is exact in any order, for any kind of norm.
-  double* weight(const Memory& array) const { return array.data<double>() + mesh_.all().size(); }
+  double* weight(const Memory& array) const { return array.data<double>() + s_.layout.ranks(); }
 
-  const Mesh& mesh_;
-  double norm_type_;
+  Setting s_;
   Memory own_;
   Memory totals_;
-  Memory norm_;
-  Memory verdict_;
-  // What own_ has from the weight on. It rarely changes.
-  std::vector<double> uploaded_;
+  Memory scalars_;
+  // What own_ has. It rarely changes.
+  double uploaded_weight_ = 0;
+  std::vector<double> uploaded_uses_;
 };
 
 }  // namespace shardwise

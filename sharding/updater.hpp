@@ -1,42 +1,44 @@
-// The second pass: holds this rank's shard of the optimizer's state, and steps it.
+// The second pass: steps this rank's shards, and publishes the new weights.
 #pragma once
 
-#include "sharding/reducer.hpp"
-#include "sharding/weights.hpp"
+#include "sharding/offload.hpp"
+#include "sharding/optimizer_state.hpp"
 
 namespace shardwise {
 
 class Updater {
  public:
-  Updater(const Config& config, const Layout& layout, const Mesh& mesh, Weights& weights,
-          const Reducer& reducer);
-  // Sets the master weights to the weights.
-  void take_masters(Stream stream);
+  Updater(const Setting& setting, const GradientSums& sums, Weights& weights,
+          OptimizerState& state);
 
-  void set_optimizer(size_t group, const Optimizer& optimizer);
-  std::string describe_groups() const;
+  // A reduced gradient, where the optimizer reads it.
+  Buffer gradient(size_t bucket) const;
 
-  // Collective. Both pointers are to device memory, as in Preparation.
-  void update(const Verdict* verdict, const double* uses, Stream stream);
+  // Applies the verdict to the gradients themselves. Pointers are to device memory.
+  void clip(const Verdict* verdict, Stream stream);
+  // Collective. With `clipped`, the verdict has been applied already.
+  void update(const Verdict* verdict, const double* uses, bool clipped, Stream stream);
 
-  size_t bytes() const { return masters_.bytes() + moments_[0].bytes() + moments_[1].bytes(); }
+  void count_memory(MemoryUse& use) const;
 
  private:
-  const Mesh& mesh_;
-  Weights& weights_;
-  std::vector<Optimizer> groups_;
-  bool groups_changed_ = false;
-  size_t param_count_;
+  struct Task {
+    size_t bucket;
+    Update update;
+    // The sums, for the device's kernels.
+    TensorTable sums;
+  };
 
-  // fp32 weights are their own master, so their buckets are empty here.
-  Arena masters_;
-  std::array<Arena, 2> moments_;
-  Memory device_groups_;
+  void run(Task& task, Stream stream);
+
+  Setting s_;
+  const GradientSums& sums_;
+  Weights& weights_;
+  OptimizerState& state_;
+  std::optional<Offload> offload_;
   Memory group_of_;
-  // Every rank counts the steps of every parameter.
-  Memory steps_;
   Memory coefficients_;
-  std::vector<Update> updates_;
+  std::vector<Task> tasks_;
 };
 
 }  // namespace shardwise

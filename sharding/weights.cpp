@@ -2,55 +2,76 @@
 
 namespace shardwise {
 
-Weights::Weights(const Config& config, const Layout& layout, const Mesh& mesh)
-    : layout_(layout),
-      mesh_(mesh),
-      buckets_(mesh.shards(), layout.buckets().size(), [&](size_t bucket) {
-        return Buffer{nullptr, layout.buckets()[bucket].count, layout.buckets()[bucket].dtype};
-      }) {
-  if (!config.write_back) return;
-  for (const Bucket& bucket : layout.buckets()) {
-    std::vector<TableEntry> entries;
-    for (const size_t param : bucket.params) {
-      const Placement& place = layout.placement(param);
-      entries.push_back({{config.params[param].data, place.count, bucket.dtype}, place.offset});
-    }
-    followers_.push_back(mesh.kernels().make_table(std::move(entries)));
+Weights::Weights(const Setting& setting)
+    : s_(setting),
+      buckets_(s_.arena(shared(s_.mesh.shards()),
+                        [&](size_t bucket) { return held_weights(s_.config, s_.layout, bucket); })),
+      flat_buffers_(s_.arena(local(s_.device()),
+                             [&](size_t bucket) { return flat_buffers(s_.layout, bucket); })),
+      followers_(s_.bucket_count()) {
+  for (size_t bucket = 0; bucket < followers_.size(); ++bucket) {
+    if (!s_.config.write_back && flat_buffers_[bucket].count == 0) continue;
+    followers_[bucket] = callers_tensors(s_.kernels(), s_.config, s_.layout, bucket);
   }
-}
-
-void Weights::initialize(const Config& config, Stream stream) {
-  for (size_t param = 0; mesh_.all().rank() == 0 && param < config.params.size(); ++param) {
-    const Buffer own = of_param(param);
-    const void* given = config.params[param].data;
-    if (given != nullptr) mesh_.device().copy(own.data, given, own.bytes(), stream);
-  }
-  for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
-    mesh_.all().run(broadcast_in_place(buckets_[bucket], 0, "the broadcast of initial weights"),
-                    stream);
-    write_back(bucket, stream);
-  }
-}
-
-Buffer Weights::of_param(size_t param) const {
-  const Placement& place = layout_.placement(param);
-  return buckets_[place.bucket].slice(place.offset, place.count);
 }
 
 Buffer Weights::shard(size_t bucket) const {
-  return part_of(buckets_[bucket], mesh_.shards().rank(), mesh_.shards().size());
+  if (!s_.config.keeps_weights()) return held(bucket);
+  return part_of(held(bucket), s_.mesh.shards().rank(), s_.mesh.shards().size());
+}
+
+void Weights::gather(size_t bucket, void* whole, const std::string& label, Stream stream) {
+  const Buffer own = shard(bucket);
+  s_.mesh.shards().run(
+      {{Kind::kAllGather, own.dtype, Op::kSum, 0, own.count}, own.data, whole, label}, stream);
+}
+
+void Weights::adopt(size_t bucket, void* whole, Stream stream) {
+  const Buffer values = s_.layout.buckets()[bucket].at(whole);
+  s_.mesh.all().run(broadcast_in_place(values, 0, cat("the change of bucket ", bucket)), stream);
+  const Buffer own = part_of(values, s_.mesh.shards().rank(), s_.mesh.shards().size());
+  s_.device().copy(shard(bucket).data, own.data, own.bytes(), stream);
+  write_back(bucket, values, stream);
 }
 
 void Weights::publish(size_t bucket, Stream stream, const Communicator::WindowUser& write) {
-  mesh_.shards().with_destinations(buckets_[bucket], cat("the update of bucket ", bucket), stream,
-                                   write);
-  write_back(bucket, stream);
+  // No peer reads a shard except in a gather, and those are over.
+  if (!s_.config.keeps_weights()) return write({{}, held(bucket).dtype});
+  s_.mesh.shards().with_destinations(held(bucket), cat("the update of bucket ", bucket), stream,
+                                     write);
+  write_back(bucket, held(bucket), stream);
 }
 
-void Weights::write_back(size_t bucket, Stream stream) {
-  if (followers_.empty()) return;
-  const Buffer flat = buckets_[bucket];
-  mesh_.kernels().reduce({followers_[bucket], {{flat.data}, flat.dtype}}, stream);
+void Weights::publish(size_t bucket, ConstBuffer values, Stream stream) {
+  const Buffer own = shard(bucket);
+  if (values.dtype == own.dtype) {
+    s_.device().copy(own.data, values.data, own.bytes(), stream);
+  } else {
+    s_.kernels().convert(values, own, {}, stream);
+  }
+  publish(bucket, stream, [&](const Flats& peers) {
+    for (void* peer : peers.data) s_.device().copy(peer, own.data, own.bytes(), stream);
+  });
+}
+
+void Weights::sync_buffers(Stream stream) {
+  for (size_t bucket = 0; bucket < flat_buffers_.size(); ++bucket) {
+    const Buffer flat = flat_buffers_[bucket];
+    if (flat.count == 0) continue;
+    if (s_.mesh.rank() == 0) s_.kernels().flatten(followers_[bucket], flat, 1, {}, stream);
+    s_.mesh.all().run(broadcast_in_place(flat, 0, "sw_engine_sync_buffers"), stream);
+    if (s_.mesh.rank() != 0) write_back(bucket, flat, stream);
+  }
+}
+
+void Weights::write_back(size_t bucket, Buffer from, Stream stream) {
+  if (followers_[bucket].entries().empty()) return;
+  s_.kernels().reduce({followers_[bucket], {{from.data}, from.dtype}}, stream);
+}
+
+void Weights::count_memory(MemoryUse& use) const {
+  use.weights += buckets_.bytes();
+  use.buffers += flat_buffers_.bytes();
 }
 
 }  // namespace shardwise

@@ -1,35 +1,41 @@
-// The weights that forward and backward passes read.
+// The weights that a rank keeps from step to step: whole, or at stage 3 its shard.
 #pragma once
 
-#include "sharding/arena.hpp"
-#include "sharding/mesh.hpp"
+#include "sharding/setting.hpp"
 
 namespace shardwise {
 
 class Weights {
  public:
   // Collective.
-  Weights(const Config& config, const Layout& layout, const Mesh& mesh);
-  // Takes rank 0's values. Collective.
-  void initialize(const Config& config, Stream stream);
+  explicit Weights(const Setting& setting);
 
-  Buffer of_param(size_t param) const;
-  // This rank's shard of a bucket.
+  // All that this rank keeps of a bucket, and its shard of that.
+  Buffer held(size_t bucket) const { return buckets_[bucket]; }
   Buffer shard(size_t bucket) const;
 
-  // Has `write` queue new values for that shard, there and in the buffers that it is given, and
-  // then brings every rank's copy up to date. Collective.
+  // These are collective.
+  // Copies every rank's shard to `whole`.
+  void gather(size_t bucket, void* whole, const std::string& label, Stream stream);
+  // Takes rank 0's values in `whole`, which it overwrites on the others.
+  void adopt(size_t bucket, void* whole, Stream stream);
+  // Has `write` queue new values for the shard, there and in the buffers that it is given, and then
+  // brings every rank's whole weights up to date.
   void publish(size_t bucket, Stream stream, const Communicator::WindowUser& write);
+  // The same for new values in `values`, which may be the shard.
+  void publish(size_t bucket, ConstBuffer values, Stream stream);
+  // Gives the caller's buffers rank 0's values.
+  void sync_buffers(Stream stream);
 
-  size_t bytes() const { return buckets_.bytes(); }
+  void count_memory(MemoryUse& use) const;
 
  private:
-  void write_back(size_t bucket, Stream stream);
+  void write_back(size_t bucket, Buffer from, Stream stream);
 
-  const Layout& layout_;
-  const Mesh& mesh_;
+  Setting s_;
   Arena buckets_;
-  // The caller's tensors in each bucket, if they are to follow the weights.
+  Arena flat_buffers_;
+  // The caller's tensors in each bucket, if they are buffers or are to follow the weights.
   std::vector<TensorTable> followers_;
 };
 

@@ -1,4 +1,5 @@
 include(${PROJECT_SOURCE_DIR}/third_party/googletest.cmake)
+include(${PROJECT_SOURCE_DIR}/third_party/nlohmann_json.cmake)
 
 set(simulator none)
 if(SHARDWISE_HAS_CUDA AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 13)
@@ -43,13 +44,24 @@ add_suite(comm 4
   comm/collectives_test.cpp comm/communicator_test.cpp comm/failure_test.cpp comm/joining_test.cpp
   comm/numerics_test.cpp comm/resources_test.cpp)
 add_suite(engine 4
-  engine/cases_test.cpp engine/layout_test.cpp engine/misuse_test.cpp engine/training.cpp
-  engine/training_test.cpp)
+  engine/cases_test.cpp engine/gathering_test.cpp engine/gradients_test.cpp engine/layout_test.cpp
+  engine/misuse_test.cpp engine/state_test.cpp)
+add_suite(insight 4 engine/memory_test.cpp engine/profile_test.cpp)
+target_link_libraries(insight_tests PRIVATE nlohmann_json::nlohmann_json)
+if(SHARDWISE_HAS_CUDA)
+  add_library(nvtx_printer MODULE support/nvtx_printer.cpp)
+  target_link_libraries(nvtx_printer PRIVATE CUDA::toolkit)
+  target_compile_definitions(insight_tests PRIVATE NVTX_PRINTER="$<TARGET_FILE:nvtx_printer>")
+  add_dependencies(insight_tests nvtx_printer)
+endif()
+add_suite(training 5
+  engine/property_test.cpp engine/scenario.cpp engine/training.cpp engine/training_test.cpp)
 add_suite(sampler 0 samplers/distributed_test.cpp)
 
 set(bin ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 set(scripts ${CMAKE_CURRENT_SOURCE_DIR}/cli)
 add_test(NAME launcher COMMAND ${scripts}/launcher_test.sh ${bin})
+add_test(NAME plan COMMAND ${scripts}/plan_test.sh ${bin})
 add_test(NAME examples.host COMMAND ${scripts}/examples_test.sh ${bin} ${PROJECT_SOURCE_DIR})
 add_cuda_test(examples.cuda 2 ${bin}/shardwise run -n 2 -- ${bin}/train_cuda)
 add_test(NAME install COMMAND ${scripts}/install_test.sh ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR})

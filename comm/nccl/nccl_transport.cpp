@@ -9,8 +9,6 @@ namespace shardwise {
 namespace nccl {
 namespace {
 
-constexpr size_t kStagingBytes = size_t{16} << 20;
-
 ncclDataType_t nccl_type(Dtype dtype) {
   constexpr std::array kTypes = {ncclFloat64, ncclFloat32, ncclFloat16, ncclBfloat16,
                                  ncclInt64,   ncclInt32,   ncclUint8};
@@ -35,7 +33,7 @@ class NcclTransport final : public Transport {
         size_(membership.size),
         kernels_(kernels),
         device_(kernels.device()),
-        staging_(device_.allocate(kStagingBytes)),
+        staging_(device_.allocate(kNcclStagingBytes)),
         session_(membership, host, device_.index()) {}
 
   void run(const Collective& call, Stream stream) override {
@@ -147,7 +145,9 @@ class NcclTransport final : public Transport {
   }
 
   // The elements of each rank that staging_ holds at once.
-  size_t chunk_count(Dtype dtype) const { return kStagingBytes / size_ / 16 * 16 / size_of(dtype); }
+  size_t chunk_count(Dtype dtype) const {
+    return kNcclStagingBytes / size_ / 16 * 16 / size_of(dtype);
+  }
 
   // Gather, scatter and all-to-all, which NCCL has had only since 2.28.
   void move_slices(const Collective& call, Stream stream) {

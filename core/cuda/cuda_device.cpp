@@ -1,3 +1,6 @@
+#include <nvtx3/nvToolsExt.h>
+
+#include <cstring>
 #include <thread>
 
 #include "core/cuda/runtime.hpp"
@@ -10,9 +13,10 @@ namespace {
 
 class CudaEvent final : public Event {
  public:
-  explicit CudaEvent(int index) : index_(index) {
+  CudaEvent(int index, Timing timing) : index_(index) {
     const OnDevice scope(index_);
-    check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event");
+    const unsigned flags = timing == Timing::kOn ? cudaEventDefault : cudaEventDisableTiming;
+    check(cudaEventCreateWithFlags(&event_, flags), "create an event");
   }
   ~CudaEvent() override { cudaEventDestroy(event_); }
 
@@ -38,6 +42,13 @@ class CudaEvent final : public Event {
     }
     check(state, "finish the work on a stream");
     return true;
+  }
+
+  double seconds_since(Event& earlier) override {
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, static_cast<CudaEvent&>(earlier).event_, event_),
+          "read the time of an event");
+    return milliseconds / 1e3;
   }
 
  private:
@@ -77,6 +88,14 @@ class CudaDevice final : public Device {
     return {std::move(owner), bytes};
   }
 
+  Memory allocate_pinned(size_t bytes) override {
+    const OnDevice scope(index_);
+    void* data = nullptr;
+    cuda::check(cudaHostAlloc(&data, std::max<size_t>(bytes, 1), cudaHostAllocPortable),
+                cat("pin ", bytes, " bytes of host memory"));
+    return {Owner(std::memset(data, 0, bytes), cudaFreeHost), bytes};
+  }
+
   void copy_now(void* to, const void* from, size_t bytes) override {
     copy(to, from, bytes, {setup_stream_.get()});
     finish_setup();
@@ -88,10 +107,10 @@ class CudaDevice final : public Device {
     cuda::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, native(stream)), "copy memory");
   }
 
-  void zero(void* data, size_t bytes, Stream stream) override {
+  void fill(void* data, uint8_t byte, size_t bytes, Stream stream) override {
     if (bytes == 0) return;
     const OnDevice scope(index_);
-    cuda::check(cudaMemsetAsync(data, 0, bytes, native(stream)), "zero memory");
+    cuda::check(cudaMemsetAsync(data, byte, bytes, native(stream)), "fill memory");
   }
 
   void upload(void* to, std::span<const std::byte> values, Stream stream) override {
@@ -103,7 +122,12 @@ class CudaDevice final : public Device {
   void keep(const std::shared_ptr<const void>& /*owner*/, Stream /*stream*/) override {}
 
   Owner make_stream() override { return create_stream(index_); }
-  std::unique_ptr<Event> make_event() override { return std::make_unique<CudaEvent>(index_); }
+  std::unique_ptr<Event> make_event(Timing timing) override {
+    return std::make_unique<CudaEvent>(index_, timing);
+  }
+
+  uint64_t begin_range(const std::string& name) override { return nvtxRangeStartA(name.c_str()); }
+  void end_range(uint64_t range) override { nvtxRangeEnd(range); }
 
   // CUDA has no safe way to tell a stream from any other pointer.
   void check(Stream /*stream*/) const override {}

@@ -16,10 +16,11 @@ class HostEvent final : public Event {
  public:
   void record(Stream stream) override {
     reached_ = {};
+    recorded_ = Clock::now();
     if (stream.handle == nullptr) return;
-    const auto promise = std::make_shared<std::promise<void>>();
+    const auto promise = std::make_shared<std::promise<Clock::time_point>>();
     HostStream::from(stream).push(
-        [promise] { promise->set_value(); },
+        [promise] { promise->set_value(Clock::now()); },
         [promise](const std::exception_ptr& failure) { promise->set_exception(failure); });
     reached_ = promise->get_future();
   }
@@ -35,8 +36,16 @@ class HostEvent final : public Event {
     return true;
   }
 
+  double seconds_since(Event& earlier) override {
+    return std::chrono::duration<double>(time() - static_cast<HostEvent&>(earlier).time()).count();
+  }
+
  private:
-  std::shared_future<void> reached_;
+  Clock::time_point time() const { return reached_.valid() ? reached_.get() : recorded_; }
+
+  Clock::time_point recorded_;
+  // Not valid if it was reached when it was recorded.
+  std::shared_future<Clock::time_point> reached_;
 };
 
 constexpr size_t kHugePage = size_t{2} << 20;
@@ -66,8 +75,8 @@ void HostDevice::copy(void* to, const void* from, size_t bytes, Stream stream) {
   if (bytes > 0 && to != from) submit(stream, [=] { std::memcpy(to, from, bytes); });
 }
 
-void HostDevice::zero(void* data, size_t bytes, Stream stream) {
-  if (bytes > 0) submit(stream, [=] { std::memset(data, 0, bytes); });
+void HostDevice::fill(void* data, uint8_t byte, size_t bytes, Stream stream) {
+  if (bytes > 0) submit(stream, [=] { std::memset(data, byte, bytes); });
 }
 
 void HostDevice::upload(void* to, std::span<const std::byte> values, Stream stream) {
@@ -84,7 +93,9 @@ Owner HostDevice::make_stream() {
   return {new HostStream, [](void* stream) { delete static_cast<HostStream*>(stream); }};
 }
 
-std::unique_ptr<Event> HostDevice::make_event() { return std::make_unique<HostEvent>(); }
+std::unique_ptr<Event> HostDevice::make_event(Timing /*timing*/) {
+  return std::make_unique<HostEvent>();
+}
 
 void HostDevice::check(Stream stream) const {
   if (stream.handle != nullptr) HostStream::from(stream);

@@ -15,13 +15,14 @@ class HostDevice final : public Device {
   DeviceKind kind() const override { return DeviceKind::kHost; }
   int index() const override { return -1; }
   Memory allocate(size_t bytes) override;
+  Memory allocate_pinned(size_t bytes) override { return allocate(bytes); }
   void copy_now(void* to, const void* from, size_t bytes) override;
   void copy(void* to, const void* from, size_t bytes, Stream stream) override;
-  void zero(void* data, size_t bytes, Stream stream) override;
+  void fill(void* data, uint8_t byte, size_t bytes, Stream stream) override;
   void upload(void* to, std::span<const std::byte> values, Stream stream) override;
   void keep(const std::shared_ptr<const void>& owner, Stream stream) override;
   Owner make_stream() override;
-  std::unique_ptr<Event> make_event() override;
+  std::unique_ptr<Event> make_event(Timing timing) override;
   void check(Stream stream) const override;
 
  private:

@@ -1,6 +1,6 @@
 /* Trains the language model of model.h on a text file:
  *
- *     shardwise run -n 2 -- train_lm [--steps N] [--stage S] [FILE] */
+ *     shardwise run -n 2 -- train_lm [--steps N] [--stage S] [--precision P] [FILE] */
 #include <errno.h>
 #include <math.h>
 #include <stdio.h>
@@ -17,6 +17,7 @@ typedef struct Settings {
   const char* path;
   int steps;
   int stage;
+  const char* precision;
 } Settings;
 
 /* Every position of the text is a sample. */
@@ -33,7 +34,9 @@ static void quit(const char* subject, const char* problem) {
   exit(1);
 }
 
-static void usage(void) { quit("usage", "train_lm [--steps N] [--stage S] [FILE]"); }
+static void usage(void) {
+  quit("usage", "train_lm [--steps N] [--stage 0..3] [--precision fp32|bf16|fp16] [FILE]");
+}
 
 static int number(const char* text, long least) {
   char* end = NULL;
@@ -42,13 +45,22 @@ static int number(const char* text, long least) {
   return (int)value;
 }
 
+static sw_dtype dtype_of(const char* precision) {
+  if (strcmp(precision, "bf16") == 0) return SW_BF16;
+  if (strcmp(precision, "fp16") == 0) return SW_F16;
+  if (strcmp(precision, "fp32") != 0) usage();
+  return SW_F32;
+}
+
 static Settings read_settings(char** words) {
-  Settings settings = {"/usr/share/common-licenses/GPL-3", 1500, 2};
+  Settings settings = {"/usr/share/common-licenses/GPL-3", 1500, 2, "fp32"};
   while (*++words != NULL) {
     if (strcmp(*words, "--steps") == 0) {
       settings.steps = number(*++words, 1);
     } else if (strcmp(*words, "--stage") == 0) {
       settings.stage = number(*++words, 0);
+    } else if (strcmp(*words, "--precision") == 0 && words[1] != NULL) {
+      settings.precision = *++words;
     } else if (strncmp(*words, "--", 2) == 0) {
       usage();
     } else {
@@ -128,8 +140,11 @@ static void print_memory(const Model* model) {
   sw_memory_report bytes = SW_MEMORY_REPORT_INIT;
   check(sw_engine_memory(model->engine, &bytes));
   const double mib = 1 << 20;
-  printf("Memory per rank: %.1f MiB of weights, %.1f of gradients, %.1f of optimizer state\n",
-         (double)bytes.weights / mib, (double)bytes.gradients / mib, (double)bytes.optimizer / mib);
+  printf(
+      "Memory per rank: %.1f MiB of weights, %.1f of gradients, %.1f of optimizer state, "
+      "%.1f of buffers\n",
+      (double)bytes.weights / mib, (double)bytes.gradients / mib, (double)bytes.optimizer / mib,
+      (double)bytes.buffers / mib);
 }
 
 /* Squaring the odds halves the temperature. */
@@ -142,20 +157,22 @@ static unsigned char draw(const float* odds) {
   return (unsigned char)byte;
 }
 
-static void print_sample(Model* model, Example example) {
-  printf("\nA sample:\n\n");
+/* A forward pass needs every rank, though only one speaks. */
+static void print_sample(Model* model, Example example, int speaks) {
+  if (speaks) printf("\nA sample:\n\n");
   for (int i = 0; i < kSampleBytes; ++i) {
     const unsigned char byte = draw(model_forward(model, &example, 1));
-    putchar(byte >= ' ' || byte == '\n' ? byte : ' ');
+    if (speaks) putchar(byte >= ' ' || byte == '\n' ? byte : ' ');
     memmove(example.context, example.context + 1, kContext - 1);
     example.context[kContext - 1] = byte;
   }
-  putchar('\n');
+  if (speaks) putchar('\n');
 }
 
 int main(int argc, char** argv) {
   if (argc == 0) usage();
   const Settings settings = read_settings(argv);
+  const sw_dtype dtype = dtype_of(settings.precision);
   sw_comm* comm = NULL;
   check(sw_comm_create(NULL, &comm));
   const int speaks = sw_comm_rank(comm) == 0;
@@ -168,18 +185,21 @@ int main(int argc, char** argv) {
   options.bucket_bytes = 1100 << 10; /* About a layer. */
   options.groups = groups;
   options.group_count = 2;
+  const sw_scaler scaler = SW_SCALER_INIT;
+  if (dtype == SW_F16) options.scaler = &scaler; /* Small gradients would round to zero. */
   static Model model;
-  model_create(&model, comm, &options);
+  model_create(&model, comm, dtype, &options);
 
   if (speaks) {
-    printf("Training %zu parameters on %zu bytes of %s: %d ranks, stage %d\n", model.param_count,
-           data.length, settings.path, sw_comm_size(comm), settings.stage);
+    printf("Training %zu parameters on %zu bytes of %s: %d ranks, stage %d, %s\n",
+           model.param_count, data.length, settings.path, sw_comm_size(comm), settings.stage,
+           settings.precision);
   }
   train(&model, comm, &data, groups, settings.steps);
   if (speaks) print_memory(&model);
-  if (speaks) print_sample(&model, next_example(&data));
+  print_sample(&model, next_example(&data), speaks);
 
-  sw_engine_destroy(model.engine);
+  model_destroy(&model);
   sw_sampler_destroy(data.sampler);
   sw_comm_destroy(comm);
   free(data.text);

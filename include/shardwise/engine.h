@@ -1,14 +1,16 @@
-/* The engine: data-parallel training with sharded optimizer state and gradients.
+/* The engine: data-parallel training with sharded optimizer state, gradients and weights.
  *
- * A step is one or more backward passes, then an update:
+ * A step is one or more passes, then an update:
  *
- *     for each parameter, in any order:  grad_buffer or add_grad, any number of times; grad_ready
+ *     for each unit:            acquire; forward; release
+ *     for each unit, reversed:  acquire; backward; release
+ *         for each gradient:        grad_buffer or add_grad, any number of times; grad_ready
  *     backward_end
- *     step                               or: norm, then update or skip
+ *     step                      or: norm, then update or skip
  *
- * Gradients are averaged over the ranks and summed over the passes. A parameter is named by its
- * index in the array given at creation. A call out of order returns `SW_ERROR_ORDER` and changes
- * nothing. */
+ * Only stage 3 needs acquire and release, but the same loop runs at every stage. Gradients are
+ * averaged over the ranks and summed over the passes. A parameter is named by its index in the
+ * array given at creation. A call out of order returns `SW_ERROR_ORDER` and changes nothing. */
 #ifndef SHARDWISE_ENGINE_H_
 #define SHARDWISE_ENGINE_H_
 
@@ -22,11 +24,21 @@ extern "C" {
 
 typedef struct sw_engine sw_engine;
 
+typedef enum sw_role {
+  /** fp32, or bf16 or fp16 over an fp32 master copy. Its gradients have the same type. */
+  SW_TRAINED = 0,
+  /** Weights of any type that have no gradient and no optimizer state. */
+  SW_FROZEN = 1,
+  /** A tensor of any type that the model itself changes, such as a running mean. It is not
+   *  sharded, and stays in `data`, which is device memory that lives as long as the engine. */
+  SW_BUFFER = 2,
+  SW_ROLE_32_BITS = 0x7FFFFFFF
+} sw_role;
+
 /** A parameter. Zero the fields that you do not set. */
 typedef struct sw_param {
   /** Unique and not empty. */
   const char* name;
-  /** Of weights and gradients: fp32, or bf16 or fp16 over an fp32 master copy. */
   sw_dtype dtype;
   int32_t ndim;
   const int64_t* shape;
@@ -34,35 +46,103 @@ typedef struct sw_param {
   void* data;
   /** Its index in the options' `groups`. */
   size_t group;
+  /** The parameters that one piece of the model uses share a unit, whatever their types and roles.
+   *  Number the units from 0 in the order of the forward pass. */
+  size_t unit;
+  /** The name of an earlier parameter that is the same tensor, in this unit or another. The two
+   *  agree in type, shape, role and group, and the gradients given for them add up. */
+  const char* tied_to;
+  sw_role role;
+  int32_t reserved; /**< 0. */
 } sw_param;
+
+/** A dynamic loss scale. It is multiplied by `backoff` after a step with inf or NaN, and by
+ *  `growth` after `interval` steps in a row without. */
+typedef struct sw_scaler {
+  size_t struct_size;
+  double initial;
+  double growth;
+  double backoff;
+  int64_t interval;
+} sw_scaler;
+
+#define SW_SCALER_INIT \
+  { sizeof(sw_scaler), 65536.0, 2.0, 0.5, 2000 }
+
+/** Stands for the type that each gradient has. */
+#define SW_OWN_DTYPE (-1)
 
 typedef struct sw_engine_options {
   size_t struct_size;
-  /** 0 shards nothing, 1 the optimizer state, and 2 the gradients too. */
+  /** 0 shards nothing, 1 the optimizer state, 2 the gradients too, and 3 the weights too. */
   int32_t stage;
-  /** If set, each parameter's `data` is device memory that lives as long as the engine, and
-   *  receives the weights at creation and after every update. */
-  int32_t write_back;
-  /** Gradients are reduced in buckets of at most this size, formed from the last parameter to the
-   *  first. List the parameters in the order of the forward pass. */
-  size_t bucket_bytes;
-  /** The `p` of the gradient norm, above 0 or `INFINITY`. */
-  double norm_type;
+  /** Hybrid sharding: runs of this many ranks share the shards, and each run holds a replica.
+   *  0 means all ranks. */
+  int32_t shard_ranks;
+
   /** `NULL`: one group, with AdamW's defaults. */
   const sw_optimizer* groups;
   size_t group_count;
+  /** The `p` of the gradient norm, above 0 or `INFINITY`. */
+  double norm_type;
+  /** `NULL`: no loss scale. */
+  const sw_scaler* scaler;
+  /** The `sw_dtype` in which gradients travel. They are summed in fp32 whatever it is. */
+  int32_t wire_dtype;
+  /** If set, the summed gradient is divided by the total from `sw_engine_add_weight`, and not by
+   *  the number of ranks. */
+  int32_t weighted;
+  /** If set, a pass that lacks a gradient is an error that names the parameter. */
+  int32_t strict;
+  /** If set, every trained parameter is frozen, and there is no backward pass. Stages 0 and 3. */
+  int32_t inference;
+
+  /** Keeps master weights and optimizer state in pinned host memory, where the host's kernels
+   *  update them while the calling thread waits. No effect on an engine on the host. */
+  int32_t move_params_to_cpu;
+  /** Keeps the reduced gradients there too. */
+  int32_t move_grads_to_cpu;
+
+  /** Stages 0 to 2. Gradients are reduced in buckets of at most this size. */
+  size_t bucket_bytes;
+  /** Stages 0 to 2. Every parameter's index, in the order in which gradients are expected, as from
+   *  `sw_engine_grad_order`. Buckets are formed in this order. `NULL`: from last to first. */
+  const size_t* grad_order;
+  /** Stages 0 to 2. If set, each parameter's `data` is device memory that lives as long as the
+   *  engine, and receives the weights at creation and whenever they change. */
+  int32_t write_back;
+
+  /** Stage 3. If 0, a unit has memory of its own and is gathered only once in each step. */
+  int32_t reshard_after_forward;
+  /** Stage 3. Unless `NULL`, that setting for each unit. */
+  const int32_t* reshard_units;
+  /** Stage 3. Gathers the next unit while this one is in use. */
+  int32_t prefetch;
+
+  /** For debugging: fills released weights and reduced gradient buffers with NaN. */
+  int32_t poison;
   /** The initial values are read after the work now on this stream. */
   sw_stream stream;
 } sw_engine_options;
 
-#define SW_ENGINE_OPTIONS_INIT \
-  { sizeof(sw_engine_options), 2, 0, 25 << 20, 2.0, NULL, 0, NULL }
+#define SW_ENGINE_OPTIONS_INIT                                                                  \
+  {                                                                                             \
+    sizeof(sw_engine_options), 2, 0, NULL, 0, 2.0, NULL, SW_OWN_DTYPE, 0, 0, 0, 0, 0, 25 << 20, \
+        NULL, 0, 1, NULL, 1, 0, NULL                                                            \
+  }
+
+/** A preset is a name for a stage and its settings. Both give `NULL` past the last one. */
+SW_API const char* sw_preset_name(size_t index);
+SW_API const char* sw_preset_description(size_t index);
+
+/** Sets `stage`, `reshard_after_forward`, `prefetch` and the two `move_..._to_cpu`. */
+SW_API sw_status sw_preset_apply(const char* name, sw_engine_options* options);
 
 /** Creates an engine on the communicator's device, with rank 0's initial values on every rank.
  *
  *  Collective and blocking. If the ranks' parameters or options differ, all get an error that names
  *  the first difference. The engine communicates apart from `comm`, which stays free for the
- *  caller's collectives at any time and may be destroyed first. */
+ *  caller's collectives and for other engines, and may be destroyed first. */
 SW_API sw_status sw_engine_create(sw_comm* comm, const sw_param* params, size_t count,
                                   size_t stride, const sw_engine_options* options,
                                   sw_engine** engine);
@@ -70,13 +150,46 @@ SW_API sw_status sw_engine_create(sw_comm* comm, const sw_param* params, size_t 
 /** Waits for the engine's queued work, unless it has failed, and frees it. Not collective. */
 SW_API void sw_engine_destroy(sw_engine* engine);
 
-/** A parameter's whole weights, in the engine's memory and aligned to 128 bytes. The address never
- *  changes. Reads must be ordered with the stream of an update, before it or after it. */
-SW_API sw_status sw_engine_weights(sw_engine* engine, size_t param, const void** weights);
+/* Weights */
 
-/** Lends the buffer for a parameter's gradient, for work on `stream`, until its `grad_ready`.
+typedef enum sw_pass { SW_FORWARD = 0, SW_BACKWARD = 1, SW_PASS_32_BITS = 0x7FFFFFFF } sw_pass;
+
+/** Makes a unit's weights whole for work on `stream`, until the matching release. Acquires may
+ *  nest and repeat, for one unit or for several.
  *
- *  With `add` NULL the buffer is zeroed at its first use in a pass, and the caller adds to it.
+ *  At stage 3 it is collective, and it may block in the first step while the engine's pools grow.
+ *  The weights go to `into`, which is `unit_bytes` of device memory (see `sw_engine_locate`), or to
+ *  the engine's pool if that is `NULL`. `*address`, unless `address` is `NULL`, says where they
+ *  are. At the other stages `into` must be `NULL`, and `*address` becomes `NULL`. */
+SW_API sw_status sw_engine_acquire(sw_engine* engine, size_t unit, sw_pass pass, void* into,
+                                   void** address, sw_stream stream);
+
+/** Gives a unit back once the work now on `stream` is done. At stage 3 the last release frees its
+ *  weights, and the last one for `SW_BACKWARD` reduces its gradients, which is collective. */
+SW_API sw_status sw_engine_release(sw_engine* engine, size_t unit, sw_pass pass, sw_stream stream);
+
+/** A parameter's whole weights, at a multiple of 64 elements in the engine's memory. Write to them
+ *  only in a scope of `sw_engine_gather_begin`.
+ *
+ *  At stage 3 its unit must be acquired or in such a scope, and the address holds for that time.
+ *  At the other stages it never changes, and reads must be ordered with the stream of an update,
+ *  before it or after it. */
+SW_API sw_status sw_engine_weights(sw_engine* engine, size_t param, void** weights);
+
+/** Where a parameter lies in its unit at stage 3. */
+SW_API sw_status sw_engine_locate(const sw_engine* engine, size_t param, size_t* offset_bytes,
+                                  size_t* unit_bytes);
+
+/** Gives every `SW_BUFFER` rank 0's values. Collective. */
+SW_API sw_status sw_engine_sync_buffers(sw_engine* engine, sw_stream stream);
+
+/* Gradients */
+
+/** Lends the buffer for a parameter's gradient, for work on `stream`, until its `grad_ready` or
+ *  the end of the pass. At stage 3 its unit must be acquired for `SW_BACKWARD`, and the loan ends
+ *  with that too.
+ *
+ *  With `add` NULL the caller adds to the buffer, which is zeroed if it has no gradient yet.
  *  Otherwise nothing is zeroed, and `*add` tells whether the caller must add (1) or overwrite every
  *  element (0), like the beta of a matrix product. */
 SW_API sw_status sw_engine_grad_buffer(sw_engine* engine, size_t param, void** grad, int* add,
@@ -86,14 +199,42 @@ SW_API sw_status sw_engine_grad_buffer(sw_engine* engine, size_t param, void** g
 SW_API sw_status sw_engine_add_grad(sw_engine* engine, size_t param, const void* grad,
                                     sw_dtype dtype, sw_stream stream);
 
-/** Declares that a parameter's gradient for this pass is complete once the work now on `stream` is
- *  done. Full buckets are reduced in the background while the backward pass goes on. Ranks may
- *  report their parameters in different orders. */
+/** Declares that a parameter's gradient is complete once the work now on `stream` is done; a tied
+ *  one needs this under each name. At stages 0 to 2, full buckets are reduced in the background
+ *  while the backward pass goes on. Ranks may report their parameters in different orders. */
 SW_API sw_status sw_engine_grad_ready(sw_engine* engine, size_t param, sw_stream stream);
 
 /** Ends a backward pass: every gradient is ready, and one that was not given counts as zero. A
- *  parameter for which no rank gives any is left out of the step. Collective. */
+ *  parameter for which no rank gives any is left out of the step.
+ *
+ *  Collective. At stages 0 to 2 the first one that reduces blocks, while the ranks agree to reduce
+ *  in the order that this pass had. */
 SW_API sw_status sw_engine_backward_end(sw_engine* engine, sw_stream stream);
+
+/** That order: every parameter's index, the same on all ranks. */
+SW_API sw_status sw_engine_grad_order(const sw_engine* engine, size_t* order);
+
+/** With `sync` 0, passes add to whole gradients on this rank and reduce nothing, until a pass with
+ *  `sync` 1, which must come before the step. Call it between passes, on every rank. */
+SW_API sw_status sw_engine_set_sync(sw_engine* engine, int sync);
+
+/** For a `weighted` engine: says how many samples or tokens a loss of this step was summed over.
+ *  A step whose total over passes and ranks is zero is skipped. */
+SW_API sw_status sw_engine_add_weight(sw_engine* engine, double weight);
+
+/** For ranks with different numbers of batches. Before each batch every rank says whether it has
+ *  one, and `*any` becomes 0 when none has. Collective and blocking.
+ *
+ *  Until its next such call, a rank with no batch makes the same collective calls as the others,
+ *  and its gradients and weights are discarded. At stage 3 that means running the model on any
+ *  input; at the other stages `sw_engine_backward_end` and the step are enough. */
+SW_API sw_status sw_engine_next_batch(sw_engine* engine, int has_batch, int* any);
+
+/** The factor for the loss, in device memory that a step changes in the order of its stream. It is
+ *  1 without a scaler. The address never changes. */
+SW_API sw_status sw_engine_loss_scale(const sw_engine* engine, const float** scale);
+
+/* Steps */
 
 /** Changes a group's settings from the next update on, to the same on every rank. The algorithm is
  *  fixed at creation, and so is whether SGD has momentum. */
@@ -104,11 +245,17 @@ SW_API sw_status sw_engine_set_optimizer(sw_engine* engine, size_t group,
 SW_API sw_status sw_engine_step(sw_engine* engine, const sw_clipping* clipping, sw_stream stream);
 
 /** Completes the gradient's norm and, unless `norm` is NULL, stores it there in device memory.
- *  Collective. An update or a skip must follow. */
+ *  Adjusts the loss scale. Collective. An update or a skip must follow. */
 SW_API sw_status sw_engine_norm(sw_engine* engine, double* norm, sw_stream stream);
 
+/** After `sw_engine_norm`, makes the shards of "grad" (see state.h) the averaged, unscaled and
+ *  clipped gradient. The caller then steps the "master" shards of its `SW_EXTERNAL` groups, and
+ *  calls `sw_engine_update` with no clipping. Every rank must do the same. */
+SW_API sw_status sw_engine_clip(sw_engine* engine, const sw_clipping* clipping, sw_stream stream);
+
 /** Clips the gradients, updates every rank's weights and forgets the gradients. If a gradient is
- *  inf or NaN on any rank, all ranks leave weights and optimizer state as they are. Collective. */
+ *  inf or NaN on any rank, all ranks leave weights and optimizer state as they are. Collective. No
+ *  unit may be acquired. */
 SW_API sw_status sw_engine_update(sw_engine* engine, const sw_clipping* clipping, sw_stream stream);
 
 /** Forgets the gradients in place of an update. Every rank must do the same. */
@@ -116,33 +263,27 @@ SW_API sw_status sw_engine_skip(sw_engine* engine);
 
 typedef struct sw_step_report {
   size_t struct_size;
-  /** Of the averaged gradient, before clipping. */
+  /** Of the averaged and unscaled gradient, before clipping. */
   double norm;
-  /** 1 if the norm is not finite, so that the update changes nothing. */
-  int64_t overflow;
+  /** 1 if the norm is not finite. */
+  int32_t overflow;
+  /** 1 if the update changes nothing, because of that or of a total weight of zero. */
+  int32_t skipped;
+  /** What the summed gradient was divided by, besides the loss scale. */
+  double weight;
+  /** For the next step. */
+  double loss_scale;
+  /** The caller's. Unless `NULL`, it receives for each parameter 1 if it takes this step, and 0 if
+   *  the step is skipped or no rank had a gradient for it. */
+  uint8_t* stepped;
 } sw_step_report;
 
 #define SW_STEP_REPORT_INIT \
-  { sizeof(sw_step_report), 0.0, 0 }
+  { sizeof(sw_step_report), 0.0, 0, 0, 0.0, 0.0, NULL }
 
 /** Waits, with the communicator's deadline, for the engine's work so far. Then, unless `report` is
  *  NULL, fills it in for the latest `sw_engine_step` or `sw_engine_norm`. */
 SW_API sw_status sw_engine_wait(sw_engine* engine, sw_step_report* report);
-
-/** The bytes that an engine holds on one rank. */
-typedef struct sw_memory_report {
-  size_t struct_size;
-  size_t weights;
-  /** Buffers for whole gradients, and the reduced fp32 shard. */
-  size_t gradients;
-  /** Master weights and moments. */
-  size_t optimizer;
-} sw_memory_report;
-
-#define SW_MEMORY_REPORT_INIT \
-  { sizeof(sw_memory_report), 0, 0, 0 }
-
-SW_API sw_status sw_engine_memory(const sw_engine* engine, sw_memory_report* report);
 
 #ifdef __cplusplus
 }

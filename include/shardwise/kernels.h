@@ -94,6 +94,8 @@ typedef enum sw_algorithm {
   SW_ADAMW = 0,
   SW_ADAM = 1,
   SW_SGD = 2,
+  /** For an engine's group that the caller steps; see `sw_engine_clip`. It has no settings. */
+  SW_EXTERNAL = 3,
   SW_ALGORITHM_32_BITS = 0x7FFFFFFF
 } sw_algorithm;
 
@@ -114,6 +116,8 @@ typedef struct sw_optimizer {
   { sizeof(sw_optimizer), SW_ADAM, 0, 1e-3, 0.0, 0.9, 0.999, 1e-8, 0.0, 0.0 }
 #define SW_SGD_INIT \
   { sizeof(sw_optimizer), SW_SGD, 0, 1e-3, 0.0, 0.9, 0.999, 1e-8, 0.0, 0.0 }
+#define SW_EXTERNAL_INIT \
+  { sizeof(sw_optimizer), SW_EXTERNAL, 0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0 }
 
 /** How an update clips gradients: by norm first, then by value. 0 turns either off. */
 typedef struct sw_clipping {

@@ -5,7 +5,9 @@
 #include "shardwise/comm.h"
 #include "shardwise/core.h"
 #include "shardwise/engine.h"
+#include "shardwise/insight.h"
 #include "shardwise/kernels.h"
 #include "shardwise/sampler.h"
+#include "shardwise/state.h"
 
 #endif /* SHARDWISE_SHARDWISE_H_ */

@@ -29,6 +29,7 @@ class CudaKernels final : public Kernels {
   void clip(const TensorTable& table, const Verdict* verdict, Stream stream) override;
   void prepare(const Preparation& preparation, Stream stream) override;
   void update(const Update& update, Stream stream) override;
+  void reconcile(ConstBuffer weights, Buffer master, Stream stream) override;
 
  private:
   size_t piece_size() const override { return kPieceSize; }

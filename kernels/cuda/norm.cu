@@ -66,7 +66,7 @@ struct JudgeArgs {
 };
 
 SW_KERNEL(judge_kernel, JudgeArgs) {
-  if (threadIdx.x == 0) *args.verdict = args.evidence.verdict();
+  if (threadIdx.x == 0) *args.verdict = args.evidence.judge();
 }
 
 struct ClipArgs {

@@ -24,7 +24,7 @@ SW_KERNEL(update_kernel, UpdateArgs) {
   const Piece piece = args.params.piece(warp_index());
   const Coefficients c = args.coefficients[args.params.entries[piece.entry].param];
   if (c.rule == Rule::kSkip) return;
-  const bool has1 = c.rule != Rule::kSgd;
+  const bool has1 = c.rule == Rule::kMomentum || c.rule == Rule::kAdam;
   const bool has2 = c.rule == Rule::kAdam;
 
   const Buffer params = args.params.slice(piece);
@@ -36,6 +36,11 @@ SW_KERNEL(update_kernel, UpdateArgs) {
   const bool all_aligned = aligned(params.data, grads.data, first.data, second.data, copy.data) &&
                            args.flat_copies.aligned_at(offset);
 
+  if (c.rule == Rule::kPublish) {
+    return walk(piece.count, all_aligned, [&](unsigned i, auto width) {
+      store(decode(fetch(params, i, width)), args.flat_copies, offset, i);
+    });
+  }
   walk(piece.count, all_aligned, [&]<int kWidth>(unsigned i, Width<kWidth> width) {
     constexpr Raw<kWidth> kZeros{{}, Dtype::kF32};
     const Raw<kWidth> raw_weight = fetch(params, i, width);
@@ -58,6 +63,25 @@ SW_KERNEL(update_kernel, UpdateArgs) {
   });
 }
 
+struct ReconcileArgs {
+  ConstBuffer weights;
+  Buffer master;
+};
+
+SW_KERNEL(reconcile_kernel, ReconcileArgs) {
+  const Piece piece = plain_piece(args.master.count);
+  const ConstBuffer weights = args.weights.slice(piece.first, piece.count);
+  const Buffer master = args.master.slice(piece.first, piece.count);
+  walk(piece.count, aligned(weights.data, master.data), [&](unsigned i, auto width) {
+    const auto weight = decode(fetch(weights, i, width));
+    auto precise = decode(fetch(master, i, width));
+    const auto rounded = decode(encode(precise, weights.dtype));
+    for (int e = 0; e < width.kValue; ++e)
+      precise[e] = rounded[e] == weight[e] ? precise[e] : weight[e];
+    store(precise, master, i);
+  });
+}
+
 }  // namespace
 
 void CudaKernels::prepare(const Preparation& preparation, Stream stream) {
@@ -70,6 +94,11 @@ void CudaKernels::update(const Update& u, Stream stream) {
   launch(update_kernel, block_count(u.params), stream,
          {u.params.view(), u.grads.view(), u.moment1.view(), u.moment2.view(), u.copies.view(),
           FlatArray(u.flat_copies.data, u.flat_copies.dtype), u.coefficients});
+}
+
+void CudaKernels::reconcile(ConstBuffer weights, Buffer master, Stream stream) {
+  const OnDevice scope = on_device();
+  launch(reconcile_kernel, plain_blocks(master.count), stream, {weights, master});
 }
 
 }  // namespace shardwise::cuda

@@ -87,7 +87,7 @@ class HostKernels final : public Kernels {
   }
 
   void judge(const Evidence& evidence, Verdict* verdict, Stream stream) override {
-    submit(stream, [=] { *verdict = evidence.verdict(); });
+    submit(stream, [=] { *verdict = evidence.judge(); });
   }
 
   void clip(const TensorTable& table, const Verdict* verdict, Stream stream) override {
@@ -115,6 +115,14 @@ class HostKernels final : public Kernels {
                     copy.count > 0 ? Ranges{{&copy.data, 1}, 0, copy.dtype}
                                    : ranges_of(u.flat_copies, params.flat_offset(piece)),
                     output});
+    });
+  }
+
+  void reconcile(ConstBuffer weights, Buffer master, Stream stream) override {
+    submit(stream, [=, pool = pool_] {
+      for_each_range(*pool, master.count, sizeof(float), [&](size_t first, size_t count) {
+        host::reconcile(weights.slice(first, count), master.slice(first, count));
+      });
     });
   }
 

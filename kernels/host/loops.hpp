@@ -58,6 +58,7 @@ void combine(const Combination& combination, size_t first, size_t count, Output 
 double norm(ConstBuffer values, double p);
 void clip(Buffer values, float multiplier, float limit);
 void update(const UpdateRange& range);
+void reconcile(ConstBuffer weights, Buffer master);
 
 // The name of the instruction set in use.
 const char* instruction_set();

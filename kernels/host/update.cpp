@@ -81,6 +81,18 @@ void update_range(const UpdateRange& range) {
   if (rule == Rule::kSgd) update_by<Rule::kSgd>(range);
 }
 
+void reconcile_range(ConstBuffer weights, Buffer master) {
+  for_each_vector(master.count, 0, 1, [&](size_t i, auto width) SW_LAMBDA {
+    void* at = element(master.data, i, Dtype::kF32);
+    const Floats precise = load(at, Dtype::kF32, width);
+    const Floats weight = load(element(weights.data, i, weights.dtype), weights.dtype, width);
+    std::array<float, kLanes> rounded{};
+    store(precise, rounded.data(), weights.dtype, Whole());
+    const auto is_same = load(rounded.data(), weights.dtype, Whole()) == weight;
+    store(choose(is_same, precise, weight), at, Dtype::kF32, width);
+  });
+}
+
 }  // namespace shardwise::host::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -88,8 +100,20 @@ HWY_AFTER_NAMESPACE();
 namespace shardwise::host {
 
 HWY_EXPORT(update_range);
+HWY_EXPORT(reconcile_range);
 
-void update(const UpdateRange& range) { HWY_DYNAMIC_DISPATCH(update_range)(range); }
+void update(const UpdateRange& range) {
+  if (range.coefficients.rule != Rule::kPublish) return HWY_DYNAMIC_DISPATCH(update_range)(range);
+  const void* params = range.params.data;
+  for (size_t k = 0; k < range.copies.bases.size(); ++k) {
+    const Buffer into{range.copies.at(k, 0), range.params.count, range.copies.dtype};
+    sum({{{&params, 1}, 0, range.params.dtype}, into, {}, range.output});
+  }
+}
+
+void reconcile(ConstBuffer weights, Buffer master) {
+  HWY_DYNAMIC_DISPATCH(reconcile_range)(weights, master);
+}
 
 }  // namespace shardwise::host
 #endif

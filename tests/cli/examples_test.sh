@@ -14,6 +14,11 @@ text="$work/a text é.txt"
 for _ in $(seq 100); do echo "the quick brown fox jumps over the lazy dog"; done >"$text"
 run "the language model learns a sentence" 0 'quick brown fox jumps' "$bin/train_lm" --steps 100 "$text"
 grep -q 'tokens/s' <<<"$output" && grep -q 'per rank' <<<"$output" || fail "reports speed and memory"
+for precision in bf16 fp16; do
+  run "it learns it at stage 3 in $precision" 0 'quick brown fox jumps' \
+    "$bin/train_lm" --steps 100 --stage 3 --precision $precision "$text"
+done
+run "refuses another precision" 1 'usage' "$bin/train_lm" --precision fp8
 printf 'x' >"$work/tiny"
 run "takes a tiny file" 0 'loss' "$bin/train_lm" --steps 2 "$work/tiny"
 : >"$work/empty"

@@ -33,9 +33,9 @@ TEST_P(Engine, AlignsWeightsLargerAndSmallerThanABucket) {
       model.backward(ones);
       EXPECT_NEAR(model.step().norm, 4, 1e-12);
       for (size_t i = 0; i < ones.size(); ++i) {
-        const void* weights = nullptr;
-        sw::check(sw_engine_weights(model, i, &weights));
-        EXPECT_EQ(reinterpret_cast<uintptr_t>(weights) % 128, 0);
+        model.acquire(i, SW_FORWARD);
+        EXPECT_EQ(reinterpret_cast<uintptr_t>(model.address(i)) % 128, 0);
+        model.release(i, SW_FORWARD);
         EXPECT_TRUE(same(model.weights(i), Values(ones[i].size())));
       }
     }
@@ -66,21 +66,96 @@ TEST_P(Engine, AveragesOverAllRanksAndRestsAParameterThatNoneUsed) {
     model.step();
     EXPECT_TRUE(close(model.weights(0), {0.89}, 1e-6));
     EXPECT_TRUE(same(model.weights(1), {-1}));
-    // Had its step count moved, the bias correction would show it.
+    EXPECT_TRUE(same(model.tensor(0, "step"), {1}));
     model.backward({{1}});
     model.step();
     EXPECT_TRUE(close(model.weights(0), {0.89 * 0.99 - 0.1}, 1e-6));
   });
 }
 
-TEST_P(Engine, ClipsTheSumOfAllPasses) {
+TEST_P(Engine, ClipsTheSumOfAllPassesWhetherOrNotEachIsReduced) {
   at_each_stage(2, [](const Rank& rank, sw_comm* comm, int stage) {
-    SmallModel model(rank, stage, {{"w", {0, 0}}});
+    for (const int level : offloads()) {
+      for (const int sync : {1, 0}) {
+        SmallModel model(rank, stage, {{"w", {0, 0}}});
+        offload(model, level);
+        model.create(comm);
+        sw::check(sw_engine_set_sync(model, sync));
+        model.backward({rank.values({{2, 0}, {4, 0}})});
+        sw::check(sw_engine_set_sync(model, 1));
+        model.backward({rank.values({{0, 6}, {0, 2}})});
+        EXPECT_NEAR(model.step(1).norm, 5, 1e-12);
+        EXPECT_TRUE(close(model.weights(0), {-0.6, -0.8}, 1e-6));
+        EXPECT_EQ(model.phase(SW_PHASE_REDUCE).count, 1 + sync);
+      }
+    }
+  });
+}
+
+TEST_P(Engine, CountsATiedWeightOnce) {
+  at_each_stage(2, [](const Rank& rank, sw_comm* comm, int stage) {
+    SmallModel model(rank, stage, {{"embedding", {1, 2, 3}}, {"head", {0, 0, 0}}}, {sgd(0.125)});
+    model.params[1].tied_to = "embedding";
     model.create(comm);
-    model.backward({rank.values({{2, 0}, {4, 0}})});
-    model.backward({rank.values({{0, 6}, {0, 2}})});
-    EXPECT_NEAR(model.step(1).norm, 5, 1e-12);
-    EXPECT_TRUE(close(model.weights(0), {-0.6, -0.8}, 1e-6));
+    // The loss is the sum of E[0] x E.
+    const double first = model.weights(0)[0];
+    const Values head = model.weights(1);
+    for (const size_t param : {1, 0}) {
+      model.acquire(param, SW_BACKWARD);
+      model.give(param, param == 1 ? Values(3, first) : Values{head[0] + head[1] + head[2], 0, 0});
+      sw::check(sw_engine_grad_ready(model, param, model.stream));
+      model.release(param, SW_BACKWARD);
+    }
+    sw::check(sw_engine_backward_end(model, model.stream));
+    EXPECT_NEAR(model.step().norm, 7.141428, 1e-6);
+    for (const size_t param : {0, 1})
+      EXPECT_TRUE(same(model.weights(param), {0.125, 1.875, 2.875}));
+  });
+}
+
+TEST_P(Engine, MixesTypesGroupsAndFrozenWeightsInOneUnit) {
+  at_each_stage(2, [](const Rank& rank, sw_comm* comm, int stage) {
+    std::vector<sw_memory_report> reports;
+    for (const size_t frozen : {1, 5000}) {
+      SmallModel model(
+          rank, stage,
+          {{"a", {1}}, {"b", {1}, {}, SW_F32, 1}, {"f", Values(frozen, 1), {}, SW_BF16}},
+          {adamw(0.1, 0.1), adamw(0.1, 0)});
+      model.params[2].role = SW_FROZEN;
+      for (sw_param& param : model.params) param.unit = 0;
+      model.create(comm);
+      model.open();
+      EXPECT_TRUE(fails(sw_engine_grad_ready(model, 2, nullptr), SW_ERROR_ARGUMENT, {"frozen"}));
+      model.backward({{1}, {1}});
+      model.step();
+      EXPECT_TRUE(close(join({model.weights(0), model.weights(1)}), {0.89, 0.9}, 1e-6));
+      EXPECT_TRUE(same(model.weights(2), Values(frozen, 1)));
+      reports.push_back(model.memory());
+    }
+    EXPECT_GT(reports[1].weights, reports[0].weights);
+    EXPECT_EQ(reports[1].gradients, reports[0].gradients);
+    EXPECT_EQ(reports[1].optimizer, reports[0].optimizer);
+  });
+}
+
+TEST_P(Engine, GivesBuffersRankZerosValuesAtCreationAndWhenAsked) {
+  at_each_stage(2, [](const Rank& rank, sw_comm* comm, int stage) {
+    const double own = 1 + rank.rank;
+    const Array mean(device(), SW_F32, {own, own, own}, 1);
+    const Array count(device(), SW_I64, {own + (1 << 24)});
+    SmallModel model(rank, stage, {{"w", {0}}, {"mean", Values(3)}, {"count", {0}, {}, SW_I64}});
+    model.params[1].role = model.params[2].role = SW_BUFFER;
+    model.params[1].data = mean.data();
+    model.params[2].data = count.data();
+    model.create(comm);
+    EXPECT_TRUE(same(join({mean.read(), count.read()}), {1, 1, 1, 16777217}));
+    mean.write({own, 5 * own, 7 * own});
+    count.write({9 * own});
+    model.backward({{1}});
+    model.step();
+    EXPECT_EQ(count.scalar(), 9 * own);
+    sw::check(sw_engine_sync_buffers(model, model.stream));
+    EXPECT_TRUE(same(join({mean.read(model.stream), count.read(model.stream)}), {1, 5, 7, 9}));
   });
 }
 
@@ -124,6 +199,7 @@ TEST_P(Engine, ZeroesABufferOnceInEachPassIfAskedTo) {
     model.create(comm);
     for (int pass = 0; pass < 2; ++pass) {
       void* buffer = nullptr;
+      model.open();
       sw::check(sw_engine_grad_buffer(model, 0, &buffer, nullptr, model.stream));
       EXPECT_EQ(model.stream.read(buffer, 8), Bytes(8));
       model.add(0, {1, 2});
@@ -135,25 +211,6 @@ TEST_P(Engine, ZeroesABufferOnceInEachPassIfAskedTo) {
     }
     model.step();
     EXPECT_TRUE(same(model.weights(0), {-2, -4}));
-  });
-}
-
-TEST_P(Engine, HoldsLessAtEachStage) {
-  run_connected({device(), 4}, [](const Rank& rank, sw_comm* comm) {
-    constexpr size_t kBytes = size_t{4} * 1024 * 4;
-    const Values w(1024);
-    // In quarters of the model: weights; whole and reduced gradients; two moments.
-    const std::vector<std::array<size_t, 3>> expected = {
-        {4, 4 + 4, 8}, {4, 4 + 1, 2}, {4, 2 + 1, 2}};
-    for (const int stage : {0, 1, 2}) {
-      SmallModel model(rank, stage, {{"a", w}, {"b", w}, {"c", w}, {"d", w}}, {adamw(1, 0)});
-      model.create(comm);
-      sw_memory_report report = SW_MEMORY_REPORT_INIT;
-      sw::check(sw_engine_memory(model, &report));
-      EXPECT_EQ((std::array{report.weights * 4 / kBytes, report.gradients * 4 / kBytes,
-                            report.optimizer * 4 / kBytes}),
-                expected[stage]);
-    }
   });
 }
 
@@ -169,6 +226,24 @@ TEST_P(Engine, LeavesItsCommunicatorFreeAndOutlivesIt) {
     model.backward({});
     model.step();
     EXPECT_TRUE(same(model.weights(0), {-2}));
+  });
+}
+
+TEST_P(Engine, SharesItsCommunicatorWithAnother) {
+  at_each_stage(2, [](const Rank& rank, sw_comm* comm, int stage) {
+    SmallModel generator(rank, stage, {{"w", {0}}});
+    SmallModel critic(rank, 3 - stage, {{"w", {10, 20}}}, {sgd(2)});
+    generator.create(comm);
+    critic.create(comm);
+    for (int step = 0; step < 2; ++step) {
+      critic.add(0, {1, 2.0 * rank.rank});
+      generator.add(0, {4.0 * rank.rank});
+      generator.backward({});
+      critic.backward({});
+      critic.step();
+      generator.step();
+    }
+    EXPECT_TRUE(same(join({generator.weights(0), critic.weights(0)}), {-4, 6, 16}));
   });
 }
 

@@ -31,6 +31,8 @@ TEST(Layout, GivesEveryElementToExactlyOneRank) {
       const auto extent = static_cast<int64_t>(random() % 3 == 0 ? random() % 3 : random() % 900);
       config.params.push_back({"", random() % 2 == 0 ? Dtype::kF32 : Dtype::kF16, {extent}});
     }
+    config.stage = trial % 2 == 0 ? 2 : 3;
+    for (Param& param : config.params) param.unit = random() % config.params.size();
     const Layout layout(config, ranks);
     std::vector<size_t> covered(config.params.size());
     for (size_t bucket = 0; bucket < layout.buckets().size(); ++bucket) {
@@ -41,6 +43,7 @@ TEST(Layout, GivesEveryElementToExactlyOneRank) {
           const size_t start = rank * slice + fragment.offset;
           ASSERT_EQ(config.params[fragment.param].dtype, layout.buckets()[bucket].dtype);
           ASSERT_EQ(start, layout.placement(fragment.param).offset + covered[fragment.param]);
+          ASSERT_EQ(fragment.first, covered[fragment.param]);
           ASSERT_GE(start, end);
           ASSERT_EQ(start % Layout::kAlignment, 0);
           ASSERT_LE(fragment.offset + fragment.count, slice);

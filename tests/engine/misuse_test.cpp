@@ -36,6 +36,8 @@ TEST_P(EngineMisuse, NamesTheFirstDifferenceBetweenRanks) {
                    {{"nothing more", "\"w\""}, [](SmallModel& m) { m.params.pop_back(); }},
                    {{"stage 1", "stage 2"}, [](SmallModel& m) { m.options.stage = 1; }},
                    {{"bucket_bytes"}, [](SmallModel& m) { m.options.bucket_bytes = 2; }},
+                   {{"unit 0", "unit 1"}, [](SmallModel& m) { m.params[1].unit = 0; }},
+                   {{"frozen"}, [](SmallModel& m) { m.params[1].role = SW_FROZEN; }},
                    {{"lr 0.5"}, [](SmallModel& m) { m.options.groups = &slower; }}});
 }
 
@@ -62,6 +64,33 @@ TEST_P(EngineMisuse, TellsEveryRankOfOneRanksBadArgument) {
                     }}});
 }
 
+TEST_P(EngineMisuse, RefusesWhatMakesNoSenseWithTheReason) {
+  static constexpr std::array<size_t, 2> kOrder = {0, 1};
+  static constexpr std::array<size_t, 2> kRepeated = {1, 1};
+  static constexpr sw_scaler kShrinking = {sizeof(sw_scaler), 1, 0.5, 0.5, 1};
+  expect_refusals(
+      device(), SW_ERROR_ARGUMENT,
+      {{{"divide the 2 ranks"}, [](SmallModel& m) { m.options.shard_ranks = 3; }},
+       {{"stage 0 shards nothing"},
+        [](SmallModel& m) { m.options.stage = 0, m.options.shard_ranks = 2; }},
+       {{"needs move_params_to_cpu"}, [](SmallModel& m) { m.options.move_grads_to_cpu = 1; }},
+       {{"gathers nothing"}, [](SmallModel& m) { m.options.reshard_after_forward = 0; }},
+       {{"whole weights"}, [](SmallModel& m) { m.options.stage = 3, m.options.write_back = 1; }},
+       {{"its units"},
+        [](SmallModel& m) { m.options.stage = 3, m.options.grad_order = kOrder.data(); }},
+       {{"once", "stray 1"}, [](SmallModel& m) { m.options.grad_order = kRepeated.data(); }},
+       {{"stage 0 or 3"}, [](SmallModel& m) { m.options.inference = 1; }},
+       {{"no gradients"},
+        [](SmallModel& m) { m.options.stage = 3, m.options.inference = m.options.strict = 1; }},
+       {{"wire_dtype"}, [](SmallModel& m) { m.options.wire_dtype = SW_U8; }},
+       {{"scaler", "growth"}, [](SmallModel& m) { m.options.scaler = &kShrinking; }},
+       {{"\"w\"", "units"}, [](SmallModel& m) { m.params[1].unit = SIZE_MAX; }},
+       {{"\"a\"", "no earlier"}, [](SmallModel& m) { m.params[0].tied_to = "w"; }},
+       {{"f32[2, 3]", "f32[1]"}, [](SmallModel& m) { m.params[1].tied_to = "a"; }},
+       {{"\"a\" is a buffer"},
+        [](SmallModel& m) { m.params[0].role = SW_BUFFER, m.params[0].data = nullptr; }}});
+}
+
 TEST_P(EngineMisuse, NamesTheExpectedCallAndStaysUsable) {
   at_each_stage(2, [](const Rank& rank, sw_comm* comm, int stage) {
     SmallModel model(rank, stage, {{"w", {0}}});
@@ -78,7 +107,30 @@ TEST_P(EngineMisuse, NamesTheExpectedCallAndStaysUsable) {
     EXPECT_TRUE(expects(sw_engine_grad_buffer(model, 0, &buffer, nullptr, nullptr), "\"w\""));
     EXPECT_TRUE(expects(sw_engine_grad_ready(model, 0, nullptr), "declared ready"));
     EXPECT_TRUE(expects(sw_engine_norm(model, nullptr, nullptr), "sw_engine_backward_end"));
+    EXPECT_TRUE(expects(sw_engine_backward_end(model, nullptr), "sw_engine_release"));
+    EXPECT_TRUE(expects(sw_engine_set_sync(model, 0), "sw_engine_backward_end"));
     model.backward({});
+    EXPECT_TRUE(expects(sw_engine_release(model, 0, SW_FORWARD, nullptr), "sw_engine_acquire"));
+    EXPECT_TRUE(expects(sw_engine_gather_end(model, nullptr), "sw_engine_gather_begin"));
+    EXPECT_TRUE(expects(sw_engine_clip(model, nullptr, nullptr), "sw_engine_norm"));
+    model.acquire(0, SW_FORWARD);
+    EXPECT_TRUE(expects(sw_engine_step(model, nullptr, nullptr), "sw_engine_release"));
+    EXPECT_TRUE(expects(sw_engine_gather_begin(model, 0, 0, nullptr), "sw_engine_release"));
+    model.release(0, SW_FORWARD);
+    sw::check(sw_engine_gather_begin(model, 0, 0, nullptr));
+    EXPECT_TRUE(expects(sw_engine_step(model, nullptr, nullptr), "sw_engine_gather_end"));
+    EXPECT_TRUE(expects(sw_engine_acquire(model, 0, SW_FORWARD, nullptr, nullptr, nullptr),
+                        "sw_engine_gather_end"));
+    sw::check(sw_engine_gather_end(model, nullptr));
+    sw::check(sw_engine_set_sync(model, 0));
+    model.backward({});
+    EXPECT_TRUE(expects(sw_engine_step(model, nullptr, nullptr), "sw_engine_set_sync"));
+    sw::check(sw_engine_set_sync(model, 1));
+    sw::check(sw_engine_backward_end(model, nullptr));
+    if (stage == 3) {
+      EXPECT_TRUE(expects(sw_engine_weights(model, 0, &buffer), "sw_engine_acquire"));
+      EXPECT_TRUE(expects(sw_engine_grad_ready(model, 0, nullptr), "sw_engine_acquire"));
+    }
     EXPECT_TRUE(expects(sw_engine_update(model, nullptr, nullptr), "sw_engine_norm"));
     sw::check(sw_engine_norm(model, nullptr, nullptr));
     EXPECT_TRUE(expects(sw_engine_backward_end(model, nullptr), "sw_engine_update"));
@@ -99,7 +151,7 @@ sw_status finish_step(const SmallModel& model) {
 }
 
 TEST_P(EngineMisuse, NamesARankThatDiesDuringAStep) {
-  for (const int stage : {0, 2}) {
+  for (const int stage : {0, 2, 3}) {
     run_connected({device(), 3, kNobody, 1, 1e6}, [&](const Rank& rank, sw_comm* comm) {
       SmallModel model(rank, stage, {{"w", {0}}});
       model.create(comm);
@@ -112,20 +164,47 @@ TEST_P(EngineMisuse, NamesARankThatDiesDuringAStep) {
   }
 }
 
-TEST(HostEngineMisuse, NoticesRanksWithDifferentPassesOrSettings) {
-  run_connected({}, [](const Rank& rank, sw_comm* comm) {
-    for (const int stage : {0, 2}) {
-      SmallModel uneven(rank, stage, {{"w", {0}}});
-      uneven.create(comm);
-      if (rank.rank == 1) uneven.backward({{1}});
-      EXPECT_TRUE(fails(finish_step(uneven), SW_ERROR_MISMATCH, {"sw_engine_step", "bucket 0"}));
+// Stage 3 on NCCL needs units of one size here, since the simulator allows no other mismatch.
+TEST_P(EngineMisuse, NamesRanksThatAcquireDifferentUnits) {
+  run_connected({device()}, [](const Rank& rank, sw_comm* comm) {
+    SmallModel model(rank, 3, {{"a", {0}}, {"b", {0}}});
+    model.options.prefetch = 0;
+    model.create(comm);
+    sw_status status = sw_engine_acquire(model, rank.rank, SW_FORWARD, nullptr, nullptr, nullptr);
+    if (status == SW_OK) status = sw_engine_wait(model, nullptr);
+    EXPECT_TRUE(fails(
+        status, SW_ERROR_MISMATCH,
+        {"rank 0 called sw_engine_acquire(unit 0", "rank 1 called sw_engine_acquire(unit 1"}));
+  });
+}
 
-      SmallModel drifting(rank, stage, {{"w", {0}}});
-      drifting.create(comm);
+TEST_P(EngineMisuse, NoticesRanksWithDifferentSettings) {
+  run_connected({device()}, [](const Rank& rank, sw_comm* comm) {
+    for (const int stage : {0, 2}) {
+      SmallModel model(rank, stage, {{"w", {0}}});
+      model.create(comm);
       const sw_optimizer optimizer = sgd(rank.pick({0.5, 0.25}));
-      sw::check(sw_engine_set_optimizer(drifting, 0, &optimizer));
-      drifting.add(0, {1});
-      EXPECT_TRUE(fails(finish_step(drifting), SW_ERROR_MISMATCH, {"lr 0.5", "lr 0.25"}));
+      sw::check(sw_engine_set_optimizer(model, 0, &optimizer));
+      EXPECT_TRUE(fails(finish_step(model), SW_ERROR_MISMATCH, {"lr 0.5", "lr 0.25"}));
+    }
+  });
+}
+
+TEST(HostEngineMisuse, NoticesRanksWithDifferentNumbersOfPasses) {
+  run_connected({}, [](const Rank& rank, sw_comm* comm) {
+    for (const int stage : {0, 2, 3}) {
+      SmallModel model(rank, stage, {{"w", {0}}});
+      model.create(comm);
+      model.backward({{1}});
+      sw_status status = SW_OK;
+      if (rank.rank == 0) status = sw_engine_step(model, nullptr, nullptr);
+      if (rank.rank == 1)
+        status = sw_engine_acquire(model, 0, SW_FORWARD, nullptr, nullptr, nullptr);
+      if (rank.rank == 1 && status == SW_OK) status = sw_engine_backward_end(model, nullptr);
+      if (status == SW_OK) status = sw_engine_wait(model, nullptr);
+      EXPECT_TRUE(
+          fails(status, SW_ERROR_MISMATCH,
+                {"rank 0 called sw_engine_step", "rank 1", stage == 3 ? "unit 0" : "bucket 0"}));
     }
   });
 }

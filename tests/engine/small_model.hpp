@@ -1,7 +1,9 @@
 // An engine on a few values that a test writes out.
 #pragma once
 
-#include "tests/support/ranks.hpp"
+#include <utility>
+
+#include "tests/engine/tensors.hpp"
 #include "tests/support/reference.hpp"
 
 namespace shardwise::test {
@@ -17,18 +19,16 @@ struct SmallParam {
 
 class SmallModel {
  public:
-  // Each parameter has a bucket to itself.
+  // Each parameter has a bucket and a unit to itself.
   SmallModel(const Rank& rank, int stage, std::vector<SmallParam> specs,
              std::vector<sw_optimizer> groups = {sgd(1)})
-      : stream(rank.device),
-        device_(rank.device),
-        specs_(std::move(specs)),
-        groups_(std::move(groups)) {
+      : stream(rank.device), rank_(rank), specs_(std::move(specs)), groups_(std::move(groups)) {
     for (SmallParam& spec : specs_) {
       if (spec.shape.empty()) spec.shape = {static_cast<int64_t>(spec.values.size())};
       initial_.push_back(encode(spec.dtype, spec.values));
       params.push_back({spec.name, spec.dtype, static_cast<int>(spec.shape.size()),
-                        spec.shape.data(), initial_.back().data(), spec.group});
+                        spec.shape.data(), initial_.back().data(), spec.group, params.size(),
+                        nullptr, SW_TRAINED, 0});
     }
     options.stage = stage;
     options.bucket_bytes = 1;
@@ -46,22 +46,77 @@ class SmallModel {
   void create(sw_comm* comm) { sw::check(try_create(comm)); }
   operator sw_engine*() const { return engine_.get(); }  // NOLINT(google-explicit-constructor)
 
-  Values weights(size_t param) const {
-    const void* data = nullptr;
-    sw::check(sw_engine_weights(*this, param, &data));
-    return decode(specs_[param].dtype, stream.read(data, initial_[param].size()));
+  void acquire(size_t unit, sw_pass pass) const {
+    sw::check(sw_engine_acquire(*this, unit, pass, nullptr, nullptr, stream));
+  }
+  void release(size_t unit, sw_pass pass) const {
+    sw::check(sw_engine_release(*this, unit, pass, stream));
   }
 
-  void add(size_t param, const Values& gradient) const {
-    const Array array(device_, SW_F32, gradient);
+  void* address(size_t param) const {
+    void* data = nullptr;
+    sw::check(sw_engine_weights(*this, param, &data));
+    return data;
+  }
+  // Of weights that are whole now.
+  Values read(size_t param) const {
+    return decode(specs_[param].dtype, stream.read(address(param), initial_[param].size()));
+  }
+  void write(size_t param, const Values& values) const {
+    stream.write(address(param), encode(specs_[param].dtype, values));
+  }
+
+  // As a forward pass sees them.
+  Values weights(size_t param) const {
+    acquire(params[param].unit, SW_FORWARD);
+    Values values = read(param);
+    release(params[param].unit, SW_FORWARD);
+    return values;
+  }
+  Values tensor(size_t param, const char* name) const {
+    const bool is_step = std::string(name) == "step";
+    return whole_tensor(*this, rank_, param, name, is_step ? 1 : specs_[param].values.size(),
+                        is_step ? SW_I64 : SW_F32);
+  }
+
+  // To a unit that the caller has acquired.
+  void give(size_t param, const Values& gradient) const {
+    const Array array(rank_.device, SW_F32, gradient);
     sw::check(sw_engine_add_grad(*this, param, array.data(), SW_F32, stream));
     stream.sync();
+  }
+
+  // Acquires every unit for the rest of the backward pass.
+  void open() const {
+    if (std::exchange(is_open_, true)) return;
+    for (const sw_param& param : params) acquire(param.unit, SW_BACKWARD);
+  }
+  void add(size_t param, const Values& gradient) const {
+    open();
+    give(param, gradient);
+  }
+  sw_status try_end() const {
+    open();
+    is_open_ = false;
+    for (const sw_param& param : params) release(param.unit, SW_BACKWARD);
+    return sw_engine_backward_end(*this, stream);
   }
 
   // A whole pass, with gradients for the first parameters.
   void backward(const std::vector<Values>& gradients) const {
     for (size_t i = 0; i < gradients.size(); ++i) add(i, gradients[i]);
-    sw::check(sw_engine_backward_end(*this, stream));
+    sw::check(try_end());
+  }
+
+  sw_memory_report memory() const {
+    sw_memory_report report = SW_MEMORY_REPORT_INIT;
+    sw::check(sw_engine_memory(*this, &report));
+    return report;
+  }
+  sw_phase_report phase(sw_phase which) const {
+    sw_phase_report report = SW_PHASE_REPORT_INIT;
+    sw::check(sw_engine_phase(*this, which, &report));
+    return report;
   }
 
   sw_step_report step(double max_norm = 0) const {
@@ -77,7 +132,8 @@ class SmallModel {
   sw_engine_options options = SW_ENGINE_OPTIONS_INIT;
 
  private:
-  sw_device device_;
+  const Rank& rank_;
+  mutable bool is_open_ = false;
   std::vector<SmallParam> specs_;
   std::vector<sw_optimizer> groups_;
   std::vector<Bytes> initial_;
@@ -90,11 +146,20 @@ class EngineTest : public OnEachDevice {
 
   static void at_each_stage(int ranks, const Body& body) {
     run_staggered({device(), ranks}, [&](const Rank& rank, sw_comm* comm) {
-      for (const int stage : {0, 1, 2}) {
+      for (const int stage : {0, 1, 2, 3}) {
         SCOPED_TRACE("stage " + std::to_string(stage));
         body(rank, comm, stage);
       }
     });
+  }
+
+  // 0 for none, 1 for the optimizer, 2 for the gradients too. It changes nothing on the host.
+  static std::vector<int> offloads() {
+    return on_host() ? std::vector{0, 2} : std::vector{0, 1, 2};
+  }
+  static void offload(SmallModel& model, int level) {
+    model.options.move_params_to_cpu = level >= 1 ? 1 : 0;
+    model.options.move_grads_to_cpu = level >= 2 ? 1 : 0;
   }
 };
 

@@ -26,8 +26,8 @@ class Training : public OnEachDevice {
  protected:
   // At every stage, and with each rank held back in turn.
   static void expect_reference(Scenario scenario, int ranks) {
-    const History expected = train_reference(scenario, ranks);
-    for (scenario.stage = 0; scenario.stage <= 2; ++scenario.stage) {
+    for (scenario.stage = 0; scenario.stage <= (scenario.write_back ? 2 : 3); ++scenario.stage) {
+      const History expected = train_reference(scenario, ranks);
       SCOPED_TRACE("stage " + std::to_string(scenario.stage));
       const SameBits bits;
       run_staggered({device(), ranks}, [&](const Rank& rank, sw_comm* comm) {
@@ -43,7 +43,7 @@ RUN_ON_EACH_DEVICE(Training);
 TEST_P(Training, MatchesTheReferenceAndRepeatsBitForBit) {
   Scenario scenario;
   scenario.clip = clipping(85);  // It clips the early steps only.
-  const Values norms = train_reference(scenario, 2).norms;
+  const auto norms = train_reference(scenario, 2).norms;
   ASSERT_GT(norms.front(), 85 + 5);
   ASSERT_LT(norms.back(), 85);
   for (const int ranks : {1, 1, 2, 3, 4}) {
@@ -85,7 +85,7 @@ TEST(HostTraining, HasTheSameBitsAtEveryStageAndBucketSizeWithoutClipping) {
   for (const int ranks : {1, 2, 3, 4}) {
     const SameBits bits;
     run_connected({SW_DEVICE_HOST, ranks}, [&](const Rank& rank, sw_comm* comm) {
-      for (const int stage : {0, 1, 2}) {
+      for (const int stage : {0, 1, 2, 3}) {
         for (const size_t bucket_bytes : {1, 3000, 1 << 20}) {
           bits.expect(train({.stage = stage, .bucket_bytes = bucket_bytes}, rank, comm));
         }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <fstream>
+#include <thread>
 
 #ifdef SHARDWISE_TEST_CUDA
 #include <cuda_runtime_api.h>
@@ -57,6 +59,23 @@ testing::AssertionResult fails(sw_status actual, sw_status expected,
 
 void use_gpu([[maybe_unused]] int index) { CUDA(cudaSetDevice(index)); }
 
+size_t bytes_in_use(sw_device device) {
+  size_t free = 0;
+  size_t total = 0;
+  if (device == SW_DEVICE_CUDA) {
+    CUDA(cudaMemGetInfo(&free, &total));
+    return total - free;
+  }
+  std::ifstream status("/proc/self/smaps_rollup");
+  // Pages of files are left out: they are code, and are shared with whatever else runs.
+  for (std::string word; status >> word;) {
+    size_t kibibytes = 0;
+    if ((word == "Pss_Anon:" || word == "Pss_Shmem:") && status >> kibibytes)
+      total += kibibytes << 10;
+  }
+  return total;
+}
+
 TestStream::TestStream(sw_device device, bool own) : device_(device) {
   if (!own) return;
   if (device == SW_DEVICE_HOST) {
@@ -84,12 +103,28 @@ void TestStream::write(void* to, Bytes bytes) const {
                          static_cast<cudaStream_t>(stream_.get())));
     return;
   }
-  using Copy = std::pair<void*, Bytes>;
-  const auto run = [](void* argument) {
-    const std::unique_ptr<Copy> copy(static_cast<Copy*>(argument));
-    std::copy(copy->second.begin(), copy->second.end(), static_cast<std::byte*>(copy->first));
-  };
-  sw::check(sw_stream_enqueue(run, new Copy(to, std::move(bytes)), *this));
+  enqueue([to, kept = std::move(bytes)] {
+    std::copy(kept.begin(), kept.end(), static_cast<std::byte*>(to));
+  });
+}
+
+void TestStream::copy(void* to, const void* from, size_t bytes) const {
+  if (bytes == 0) return;
+  if (device_ == SW_DEVICE_HOST) return enqueue([=] { std::memcpy(to, from, bytes); });
+  CUDA(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault,
+                       static_cast<cudaStream_t>(stream_.get())));
+}
+
+// The simulator delays work by itself.
+void TestStream::lag() const {
+  if (device_ == SW_DEVICE_CUDA || stream_ == nullptr) return;
+  enqueue([] { std::this_thread::sleep_for(std::chrono::milliseconds(2)); });
+}
+
+void TestStream::enqueue(std::function<void()> work) const {
+  using Work = std::function<void()>;
+  const auto run = [](void* argument) { (*std::unique_ptr<Work>(static_cast<Work*>(argument)))(); };
+  sw::check(sw_stream_enqueue(run, new Work(std::move(work)), *this));
 }
 
 Bytes TestStream::read(const void* from, size_t bytes) const {

@@ -1,6 +1,7 @@
 // Memory and streams as a user of either device has them, so that a test is written once.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -27,6 +28,8 @@ testing::AssertionResult fails(sw_status actual, sw_status expected,
                                const std::vector<std::string>& words = {});
 
 void use_gpu(int index);
+// What this process holds: its proportional share of the pages that it maps, or of its GPU.
+size_t bytes_in_use(sw_device device);
 
 // The null stream, or one of its own that nothing else waits for.
 class TestStream {
@@ -34,12 +37,18 @@ class TestStream {
   explicit TestStream(sw_device device, bool own = true);
 
   operator sw_stream() const { return stream_.get(); }  // NOLINT(google-explicit-constructor)
+  sw_device device() const { return device_; }
   void sync() const;
   // In the stream's order. Only read waits.
   void write(void* to, Bytes bytes) const;
+  void copy(void* to, const void* from, size_t bytes) const;
   Bytes read(const void* from, size_t bytes) const;
+  // Holds up the work that follows, but not the caller.
+  void lag() const;
 
  private:
+  void enqueue(std::function<void()> work) const;
+
   sw_device device_;
   std::shared_ptr<void> stream_;
 };
@@ -58,12 +67,16 @@ class Array {
     return reinterpret_cast<T*>(memory_.get() + start_ + index * width_of(dtype_));
   }
   size_t count() const { return count_; }
+  size_t size() const { return count_ * width_of(dtype_); }
   sw_tensor tensor() const { return {data(), count_, dtype_, 0}; }
 
-  // Neither is in order with any stream.
+  // In order with no stream but one that is given.
   void write(const Values& values) const;
   Bytes bytes() const;
   Values read() const { return decode(dtype_, bytes()); }
+  Values read(const TestStream& stream) const {
+    return decode(dtype_, stream.read(data(), size()));
+  }
   double scalar() const { return read().at(0); }
 
  private:

@@ -1,0 +1,68 @@
+#include <fstream>
+
+#include "api/config.hpp"
+#include "api/handles.hpp"
+
+using namespace shardwise;
+
+namespace {
+
+constexpr int kMaxPlannedRanks = 1 << 20;
+
+void fill_in(sw_memory_report& report, const MemoryUse& use) {
+  report = {report.struct_size, use.weights, use.gradients,
+            use.optimizer,      use.buffers, use.offloaded};
+}
+
+}  // namespace
+
+sw_status sw_engine_memory(const sw_engine* engine, sw_memory_report* report) {
+  return guarded([&] {
+    checked(report, "report");
+    fill_in(*report, deref(engine, "engine").memory());
+  });
+}
+
+sw_status sw_engine_profile(sw_engine* engine, int on) {
+  return guarded([&] { deref(engine, "engine").set_profiling(on != 0); });
+}
+
+sw_status sw_engine_phase(sw_engine* engine, sw_phase phase, sw_phase_report* report) {
+  return guarded([&] {
+    checked(report, "report");
+    const auto activity = to_enum<Activity>(phase, SW_PHASE_OFFLOAD, "sw_phase");
+    const Profiler::Totals& totals = deref(engine, "engine").profile().totals(activity);
+    *report = {report->struct_size, totals.count, totals.bytes, totals.seconds};
+  });
+}
+
+sw_status sw_engine_write_trace(sw_engine* engine, const char* path) {
+  return guarded([&] {
+    require(path != nullptr, "path is NULL");
+    const std::string trace = deref(engine, "engine").profile().trace();
+    std::ofstream file(path);
+    file << trace;
+    file.close();
+    const int code = errno;
+    require(file.good(), "cannot write the trace to \"", path,
+            "\": ", std::generic_category().message(code));
+  });
+}
+
+sw_status sw_plan(const sw_param* params, size_t count, size_t stride,
+                  const sw_engine_options* options, sw_device device, int ranks,
+                  sw_memory_report* memory, uint64_t* sent_bytes) {
+  return guarded([&] {
+    checked(memory, "memory");
+    uint64_t& sent = deref(sent_bytes, "sent_bytes");
+    require(ranks >= 1 && ranks <= kMaxPlannedRanks, "ranks must be from 1 to ", kMaxPlannedRanks,
+            ", but is ", ranks);
+    const DeviceKind kind = to_choice(device, -1).kind;
+    Config config = to_config(params, count, stride,
+                              with_defaults(options, SW_ENGINE_OPTIONS_INIT, "options"), kind);
+    config.complete(ranks);
+    const Layout layout(config, ranks);
+    sent = plan_traffic(config, layout);
+    fill_in(*memory, plan_memory(config, layout, kind));
+  });
+}

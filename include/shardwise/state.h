@@ -1,0 +1,86 @@
+/* An engine's weights and optimizer state: a shard of a tensor, a whole tensor, or all that one
+ * rank holds. A parameter's tensors have these names:
+ *
+ *     "weights"   in the parameter's type
+ *     "master"    fp32; setting it or "weights" sets both
+ *     "moment1"   fp32; Adam's first moment, or SGD's momentum
+ *     "moment2"   fp32; Adam's second moment
+ *     "grad"      fp32; between `sw_engine_clip` and the update
+ *     "step"      one int64, how many steps it has taken; it has no shards
+ *
+ * and those from `sw_engine_add_state`. A frozen parameter or a buffer has only "weights". Calls
+ * that take a stream do their work after what is now on it, and come between backward passes. Those
+ * that change weights need every unit released. */
+#ifndef SHARDWISE_STATE_H_
+#define SHARDWISE_STATE_H_
+
+#include "shardwise/engine.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/** Gives each parameter of the `SW_EXTERNAL` groups one more fp32 tensor, zero at first, that is
+ *  sharded and placed like Adam's moments. Collective and blocking. */
+SW_API sw_status sw_engine_add_state(sw_engine* engine, const char* name);
+
+/** Elements `first` to `first + count` of a tensor. `count` may be 0. */
+typedef struct sw_shard {
+  size_t struct_size;
+  void* data;
+  size_t first;
+  size_t count;
+  sw_dtype dtype;
+  /** The engine's device, or the host if it is offloaded; there, use it after `sw_engine_wait`. */
+  sw_device device;
+} sw_shard;
+
+#define SW_SHARD_INIT \
+  { sizeof(sw_shard), NULL, 0, 0, SW_F32, SW_DEVICE_HOST }
+
+/** This rank's shard of a tensor, in the engine's memory. The address never changes. Write to it
+ *  only between `sw_engine_clip` and the update, and alike on every replica. */
+SW_API sw_status sw_engine_shard(sw_engine* engine, size_t param, const char* tensor,
+                                 sw_shard* shard);
+
+/** Copies a whole tensor to the root's `values`, which are exactly its `bytes` of host or device
+ *  memory. The other ranks' `values` and `bytes` are ignored. Collective and blocking. */
+SW_API sw_status sw_engine_get_tensor(sw_engine* engine, size_t param, const char* tensor,
+                                      void* values, size_t bytes, int root, sw_stream stream);
+
+/** The reverse: sets a tensor, on every rank, to the root's `values`. */
+SW_API sw_status sw_engine_set_tensor(sw_engine* engine, size_t param, const char* tensor,
+                                      const void* values, size_t bytes, int root, sw_stream stream);
+
+#define SW_ALL_UNITS SIZE_MAX
+
+/** Opens a scope in which `sw_engine_weights` gives the whole weights of a unit, or of
+ *  `SW_ALL_UNITS`, for work on `stream`. At stage 3 they take memory only for that time.
+ *
+ *  Collective and blocking. No unit may be acquired before or during the scope. */
+SW_API sw_status sw_engine_gather_begin(sw_engine* engine, size_t unit, int writable,
+                                        sw_stream stream);
+
+/** Closes the scope. If it was writable, rank 0's values become the weights of every rank, and the
+ *  master weights keep their precision wherever a value is unchanged. Collective and blocking. */
+SW_API sw_status sw_engine_gather_end(sw_engine* engine, sw_stream stream);
+
+/** The size of this rank's local state: its shards, buffers, step counts, group settings and loss
+ *  scaler, after lines of text that describe them, each ended by a NUL, and then an empty one. */
+SW_API sw_status sw_engine_local_bytes(const sw_engine* engine, size_t* bytes);
+
+/** Copies the local state to exactly that many bytes of host memory. Blocking, between steps.
+ *
+ *  It is for a rollback or a hand-over in memory. It is not a file format: only the same version of
+ *  the library imports it. */
+SW_API sw_status sw_engine_export(sw_engine* engine, void* state, size_t bytes, sw_stream stream);
+
+/** Restores what the ranks exported at one moment, from an engine with the same shards. If any
+ *  rank's state does not fit, all get an error and nothing changes. Collective and blocking. */
+SW_API sw_status sw_engine_import(sw_engine* engine, const void* state, size_t bytes,
+                                  sw_stream stream);
+
+#ifdef __cplusplus
+}
+#endif
+#endif /* SHARDWISE_STATE_H_ */

@@ -1,0 +1,203 @@
+// The engine's calls during forward and backward passes.
+#include "sharding/engine.hpp"
+
+namespace shardwise {
+namespace {
+
+Activity activity_of(Pass pass) {
+  return pass == Pass::kForward ? Activity::kForward : Activity::kBackward;
+}
+
+}  // namespace
+
+void* Engine::acquire(size_t unit, Pass pass, void* into, Stream stream) {
+  constexpr const char* kCall = "sw_engine_acquire";
+  order().check_unit(unit);
+  order().expect_no_scope(kCall);
+  if (pass == Pass::kBackward) order().expect_gradients(kCall);
+  const bool gathers = !config_.keeps_weights();
+  if (into != nullptr) {
+    require(gathers, "into must be NULL at stage ", config_.stage, ", which gathers nothing");
+    mesh_.device().check({into, layout_.units()[unit].bytes / sizeof(double), Dtype::kF64}, "into");
+    require(!order_.is_held(unit) || into == gatherer_.address(unit), "unit ", unit,
+            " is acquired already, and its weights are not at `into`");
+  }
+
+  const bool is_first = order_.holds(unit, pass) == 0;
+  commit(stream, [&] {
+    if (gathers && is_first) {
+      mesh_.all().agree(cat(kCall, "(unit ", unit, ", ", name_of(pass), ")"), mesh_.stream());
+      if (pass == Pass::kBackward) reducer_.open_unit(unit);
+    }
+    if (gathers) gatherer_.acquire(unit, pass, into, stream);
+    if (is_first) profiler_.begin(activity_of(pass), unit, stream);
+  });
+  order_.note_acquire(unit, pass);
+  if (pass == Pass::kBackward) order_.enter(Phase::kBackward);
+  return gathers ? gatherer_.address(unit) : nullptr;
+}
+
+void Engine::release(size_t unit, Pass pass, Stream stream) {
+  order().check_unit(unit);
+  if (order_.holds(unit, pass) == 0) {
+    out_of_order("sw_engine_release", "unit ", unit, " is not acquired for ", name_of(pass),
+                 ": call sw_engine_acquire first");
+  }
+  commit(stream, [&] {
+    order_.note_release(unit, pass);
+    const bool is_last = order_.holds(unit, pass) == 0;
+    if (is_last) profiler_.end(activity_of(pass), unit, 0, stream);
+    if (config_.keeps_weights()) return;
+    mesh_.follow(stream);
+    if (!order_.is_held(unit)) gatherer_.retire(unit);
+    if (is_last && pass == Pass::kBackward) reducer_.close_unit(unit);
+  });
+}
+
+void* Engine::weights(size_t param) const {
+  config_.check_param(param);
+  const Param& given = config_.params[param];
+  const Placement& place = layout_.placement(param);
+  if (given.role == Role::kBuffer) return config_.params[config_.owner(param)].data;
+  if (config_.keeps_weights())
+    return element(weights_.held(place.bucket).data, place.offset, given.dtype);
+  if (scope_ && scope_->whole(place.bucket) != nullptr) {
+    return element(scope_->whole(place.bucket), place.offset, given.dtype);
+  }
+  if (!order().is_held(place.unit)) {
+    out_of_order("sw_engine_weights", given.title(), " is sharded: call ",
+                 scope_ ? "sw_engine_gather_begin" : "sw_engine_acquire", " for unit ", place.unit,
+                 " first");
+  }
+  return gatherer_.address(place.unit) + place.unit_offset;
+}
+
+std::pair<size_t, size_t> Engine::locate(size_t param) const {
+  config_.check_param(param);
+  require(!config_.keeps_weights(), "stage ", config_.stage, " gathers no units");
+  require(config_.params[param].role != Role::kBuffer, config_.params[param].title(),
+          " is a buffer, which no unit holds");
+  const Placement& place = layout_.placement(param);
+  return {place.unit_offset, layout_.units()[place.unit].bytes};
+}
+
+void Engine::sync_buffers(Stream stream) {
+  order().expect_no_backward("sw_engine_sync_buffers");
+  between_passes(stream, [&] { weights_.sync_buffers(stream); });
+}
+
+Reducer::Destination Engine::grad_buffer(size_t param, bool zero, Stream stream) {
+  expect_gradient("sw_engine_grad_buffer", param);
+  Reducer::Destination to{};
+  attempt(stream, [&] {
+    to = discards_ ? reducer_.scrap(param) : reducer_.destination(param, stream);
+    if (zero && !to.add) mesh_.device().zero(to.buffer.data, to.buffer.bytes(), stream);
+  });
+  order_.enter(Phase::kBackward);
+  return to;
+}
+
+void Engine::add_grad(size_t param, const void* grad, Dtype dtype, Stream stream) {
+  expect_gradient("sw_engine_add_grad", param);
+  require(is_trainable(dtype), "a gradient must be f32, bf16 or f16, but is ", name_of(dtype));
+  const ConstBuffer from{grad, layout_.placement(param).count, dtype};
+  mesh_.device().check(from, "grad");
+  attempt(stream, [&] {
+    if (discards_) return;
+    const Reducer::Destination to = reducer_.destination(param, stream);
+    mesh_.kernels().convert(from, to.buffer, {1, to.add}, stream);
+  });
+  order_.enter(Phase::kBackward);
+}
+
+void Engine::grad_ready(size_t param, Stream stream) {
+  constexpr const char* kCall = "sw_engine_grad_ready";
+  expect_gradient(kCall, param);
+  // After this it could not be given any more.
+  if (config_.keeps_weights() && is_missing(param) && reducer_.ledger().is_last_name(param)) {
+    raise_missing(kCall, param);
+  }
+  commit(stream, [&] {
+    mesh_.follow(stream);
+    reducer_.mark_ready(param);
+  });
+  order_.enter(Phase::kBackward);
+}
+
+void Engine::backward_end(Stream stream) {
+  constexpr const char* kCall = "sw_engine_backward_end";
+  order().expect_gradients(kCall);
+  order().expect_released(kCall, {Pass::kBackward});
+  for (size_t param = 0; config_.strict && param < config_.params.size(); ++param) {
+    if (is_missing(param)) raise_missing(kCall, param);
+  }
+  commit(stream, [&] {
+    mesh_.follow(stream);
+    reducer_.end_pass();
+    gatherer_.end_pass();
+  });
+  has_real_pass_ |= !discards_;
+  order_.enter(reducer_.syncs() ? Phase::kReduced : Phase::kLocal);
+}
+
+const std::vector<size_t>& Engine::grad_order() const {
+  require(config_.keeps_weights(), "stage 3 learns no order: it reduces units as they close");
+  if (reducer_.learned_order().empty()) {
+    out_of_order("sw_engine_grad_order",
+                 "no pass has been reduced yet: call sw_engine_backward_end first");
+  }
+  return reducer_.learned_order();
+}
+
+void Engine::set_sync(bool sync) {
+  order().expect_no_backward("sw_engine_set_sync");
+  reducer_.set_sync(sync);
+}
+
+void Engine::add_weight(double weight) {
+  order().expect_gradients("sw_engine_add_weight");
+  require(config_.weighted, "the engine takes no weights: create it with `weighted` set");
+  const double total = weight_.value_or(0) + weight;
+  require(weight >= 0 && is_finite(total), "a weight must be finite and at least 0, but is ",
+          weight);
+  if (!discards_) weight_ = total;
+}
+
+bool Engine::next_batch(bool has_batch) {
+  constexpr const char* kCall = "sw_engine_next_batch";
+  order().expect_no_backward(kCall);
+  bool any = false;
+  commit({}, [&] {
+    for (const uint8_t has : mesh_.all().share(uint8_t{has_batch}, kCall)) any |= has != 0;
+  });
+  discards_ = any && !has_batch;
+  return any;
+}
+
+void Engine::expect_gradient(const char* call, size_t param) const {
+  config_.check_param(param);
+  order().expect_gradients(call);
+  const Param& given = config_.params[param];
+  require(given.role == Role::kTrained, "parameter \"", given.name, "\" takes no gradient: it is ",
+          given.role == Role::kFrozen ? "frozen" : "a buffer");
+  if (!config_.keeps_weights() && order_.holds(given.unit, Pass::kBackward) == 0) {
+    out_of_order(call, given.title(), " is in unit ", given.unit,
+                 ": call sw_engine_acquire for it, with SW_BACKWARD, first");
+  }
+  if (!reducer_.ledger().is_ready(param)) return;
+  out_of_order(call, given.title(), " was declared ready in this pass: call ",
+               config_.keeps_weights() ? "sw_engine_backward_end" : "sw_engine_release", " first");
+}
+
+bool Engine::is_missing(size_t param) const {
+  return config_.strict && !discards_ && config_.params[param].role == Role::kTrained &&
+         !reducer_.ledger().is_given(param);
+}
+
+void Engine::raise_missing(const char* call, size_t param) const {
+  out_of_order(
+      call, "the engine is strict, and ", config_.params[param].title(),
+      " has no gradient in this pass: call sw_engine_add_grad or sw_engine_grad_buffer first");
+}
+
+}  // namespace shardwise

@@ -1,0 +1,106 @@
+// The engine's calls from the norm to the update.
+#include "sharding/engine.hpp"
+
+namespace shardwise {
+namespace {
+
+std::string describe(const Clipping& clipping) {
+  return cat("max_norm ", clipping.max_norm, ", max_value ", clipping.max_value);
+}
+
+}  // namespace
+
+void Engine::step(const Clipping& clipping, Stream stream) {
+  constexpr const char* kCall = "sw_engine_step";
+  order().expect_training(kCall, {Phase::kReduced});
+  order().expect_released(kCall);
+  expect_weight(kCall);
+  expect_fused(kCall);
+  clipping.validate();
+  between_passes(stream, [&] {
+    measure(stream);
+    apply(clipping, stream);
+  });
+  end_step();
+}
+
+void Engine::norm(double* norm, Stream stream) {
+  order().expect_training("sw_engine_norm", {Phase::kReduced});
+  expect_weight("sw_engine_norm");
+  if (norm != nullptr) mesh_.device().check({norm, 1, Dtype::kF64}, "norm");
+  between_passes(stream, [&] {
+    measure(stream);
+    if (norm != nullptr) mesh_.device().copy(norm, tally_.norm(), sizeof *norm, stream);
+  });
+  order_.enter(Phase::kMeasured);
+}
+
+void Engine::clip(const Clipping& clipping, Stream stream) {
+  order().expect_training("sw_engine_clip", {Phase::kMeasured});
+  clipping.validate();
+  between_passes(stream, [&] {
+    mesh_.all().agree(cat("sw_engine_clip with ", describe(clipping)), stream);
+    updater_.clip(tally_.judge(clipping, stream), stream);
+  });
+  order_.enter(Phase::kClipped);
+}
+
+void Engine::update(const Clipping& clipping, Stream stream) {
+  constexpr const char* kCall = "sw_engine_update";
+  order().expect_training(kCall, {Phase::kMeasured, Phase::kClipped});
+  order().expect_released(kCall);
+  clipping.validate();
+  if (order_.phase() == Phase::kClipped) {
+    require(clipping.max_norm == 0 && clipping.max_value == 0,
+            "sw_engine_clip has clipped the gradients already, so clipping must be NULL");
+  } else {
+    expect_fused(kCall);
+  }
+  between_passes(stream, [&] { apply(clipping, stream); });
+  end_step();
+}
+
+void Engine::skip() {
+  constexpr const char* kCall = "sw_engine_skip";
+  order().expect_training(kCall, {Phase::kReduced, Phase::kMeasured, Phase::kClipped});
+  commit({}, [&] { mesh_.all().agree(kCall, mesh_.stream()); });
+  end_step();
+}
+
+// Without weights, a rank that has no batch still counts.
+void Engine::measure(Stream stream) {
+  tally_.take(sums_, config_.weighted ? weight_.value_or(0) : 1, reducer_.ledger().uses(), stream);
+  has_report_ = true;
+}
+
+void Engine::apply(const Clipping& clipping, Stream stream) {
+  std::string settings = cat("an update with ", describe(clipping));
+  for (const Optimizer& group : state_.groups()) settings += cat(", ", group.describe());
+  mesh_.all().agree(settings, stream);
+  updater_.update(tally_.judge(clipping, stream), tally_.uses(), order_.phase() == Phase::kClipped,
+                  stream);
+  gatherer_.invalidate();
+}
+
+void Engine::end_step() {
+  reducer_.forget();
+  weight_.reset();
+  has_real_pass_ = false;
+  order_.enter(Phase::kEmpty);
+}
+
+void Engine::expect_weight(const char* call) const {
+  if (!config_.weighted || weight_ || !has_real_pass_) return;
+  out_of_order(call, "the engine is weighted: call sw_engine_add_weight first");
+}
+
+// Otherwise the caller's optimizer would have seen raw sums, or would not have run at all.
+void Engine::expect_fused(const char* call) const {
+  for (size_t group = 0; group < config_.groups.size(); ++group) {
+    if (config_.groups[group].algorithm != Algorithm::kExternal) continue;
+    out_of_order(call, "group ", group, " is SW_EXTERNAL: call sw_engine_norm and sw_engine_clip, ",
+                 "step its shards, and then call sw_engine_update");
+  }
+}
+
+}  // namespace shardwise

@@ -1,0 +1,54 @@
+// Spaces of memory that units take turns in.
+#pragma once
+
+#include <deque>
+
+#include "sharding/arena.hpp"
+#include "sharding/plan.hpp"
+
+namespace shardwise {
+
+// Its choices depend only on the order of its calls, so ranks that make the same calls on pools of
+// shared memory get spaces that correspond.
+class Pool {
+ public:
+  struct Space {
+    std::byte* data;
+    size_t bytes;
+    // For the pool's user to record after the last work on the space.
+    std::unique_ptr<Event> free;
+    bool taken = false;
+  };
+
+  Pool(Device& device, Source source, const PoolShape& shape);
+
+  // Null if the unit has none.
+  Space* of(size_t unit) const { return space_of_[unit]; }
+
+  // These keep the space that a unit has already.
+  bool try_take(size_t unit);
+  // If no space fits, adds one of just that size.
+  Space& take(size_t unit);
+  // Also adds one if fewer than `spare` would be left, and makes it fit later units too.
+  Space& take_in_rotation(size_t unit, size_t spare);
+
+  void give_back(size_t unit);
+  size_t bytes() const;
+
+ private:
+  void add(const std::vector<size_t>& sizes);
+  Space& grow(size_t unit, size_t bytes);
+
+  Device& device_;
+  Source source_;
+  std::vector<size_t> needs_;
+  std::vector<size_t> ranked_;
+  bool is_permanent_;
+  bool rotates_;
+  std::vector<Arena> memory_;
+  std::deque<Space> spaces_;
+  std::vector<Space*> space_of_;
+  const Space* latest_ = nullptr;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,41 @@
+#include "sharding/scope.hpp"
+
+namespace shardwise {
+
+Scope::Scope(const Setting& setting, size_t unit, bool writable)
+    : s_(setting), writable_(writable), covers_(s_.bucket_count()), wholes_(s_.bucket_count()) {
+  for (size_t param = 0; param < s_.layout.param_count(); ++param) {
+    const Param& each = s_.config.params[param];
+    if (each.role == Role::kBuffer || (unit != kAllUnits && each.unit != unit)) continue;
+    covers_[s_.layout.placement(param).bucket] = true;
+  }
+  const std::string label =
+      cat("sw_engine_gather_begin(", unit == kAllUnits ? "all units" : cat("unit ", unit),
+          writable ? ", writable)" : ")");
+  s_.mesh.all().all_or_none(label, [&] {
+    memory_ = s_.arena(local(s_.device()), [&](size_t bucket) {
+      const bool needed = covers_[bucket] && !s_.config.keeps_weights();
+      return needed ? s_.layout.buckets()[bucket].at(nullptr) : Buffer{};
+    });
+  });
+}
+
+void Scope::gather(Weights& weights, Stream stream) {
+  for (size_t bucket = 0; bucket < covers_.size(); ++bucket) {
+    if (!covers_[bucket]) continue;
+    wholes_[bucket] = (s_.config.keeps_weights() ? weights.held(bucket) : memory_[bucket]).data;
+    if (s_.config.keeps_weights()) continue;
+    weights.gather(bucket, wholes_[bucket], cat("the gather of bucket ", bucket), stream);
+  }
+}
+
+void Scope::commit(Weights& weights, const OptimizerState& state, Stream stream) {
+  for (size_t bucket = 0; bucket < covers_.size(); ++bucket) {
+    if (!covers_[bucket]) continue;
+    weights.adopt(bucket, wholes_[bucket], stream);
+    if (!state.has_master(bucket)) continue;
+    s_.kernels().reconcile(weights.shard(bucket), state.master(bucket), stream);
+  }
+}
+
+}  // namespace shardwise

@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# plan_test.sh BIN_DIR
+source "$(dirname "$0")/checks.sh"
+shardwise=$1/shardwise
+plan() { expect "$1" "$2" "$3" "$shardwise" plan "${@:4}"; }
+
+# safetensors FILE HEADER writes no data, which a plan does not read.
+safetensors() {
+  local bytes=$(printf %s "$2" | wc -c)
+  printf "\\x$(printf %02x $((bytes % 256)))\\x$(printf %02x $((bytes / 256)))\\0\\0\\0\\0\\0\\0%s" "$2" >"$1"
+}
+
+# 2^33 parameters in bf16 with AdamW: 2 bytes each of weights, 2 of gradients, 4 of their sums and
+# 12 of optimizer state. Stages 0 to 2 send 7/8 of 4 bytes each, or at stage 0 of 2 and 4.
+count=8589934592
+plan "stage 0" 0 '^ddp +16.00 GiB +48.00 GiB +96.00 GiB .* 42.00 GiB$' -n 8 --params $count
+plan "stage 1" 0 '^zero1 +16.00 GiB +20.00 GiB +12.00 GiB .* 28.00 GiB$' -n 8 --params $count
+plan "stage 2" 0 '^zero2 +16.00 GiB +4.00 GiB +12.00 GiB .* 28.00 GiB$' -n 8 --params $count
+plan "stage 3" 0 '^zero3 +2.00 GiB +4.00 GiB +12.00 GiB +2.50 GiB +20.50 GiB' -n 8 --params $count
+plan "offload" 0 '^zero3_min_memory +2.00 GiB +0 B +0 B .* 18.00 GiB +42.00 GiB$' -n 8 --params $count
+plan "hybrid, fp32 and SGD" 0 '^zero3 +8.00 GiB +8.00 GiB +0 B' \
+  -n 4096 --shard-ranks 4 --params $count --dtype fp32 --optimizer sgd
+plan "a count with a suffix" 0 '^1500000000 parameters' -n 2 --params 1.5B
+plan "a bad count" 1 '"7x" is not a number' -n 2 --params 7x
+plan "no model" 2 'required' -n 2
+plan "groups that do not divide the ranks" 1 'divide the 8 ranks' -n 8 --shard-ranks 3 --params 1M
+
+first="$work/model é 1.safetensors"
+safetensors "$first" '{"__metadata__":{"format":"pt"},"wte.weight":{"dtype":"F32","shape":[1024,512]},
+  "h.0.a.weight":{"dtype":"F32","shape":[512,512]},"h.0.b.weight":{"dtype":"F32","shape":[262144]}}  '
+safetensors "$work/second" '{"h.1.mask":{"dtype":"U8","shape":[1024,1024]}}'
+plan "files" 0 '^2097152 parameters in 4 tensors and 3 units' -n 2 "$first" "$work/second"
+plan "what cannot be trained" 0 '^zero3 +2.50 MiB +2.00 MiB +4.00 MiB' -n 2 "$first" "$work/second"
+plan "a file twice" 1 'two parameters are named' -n 2 "$first" "$first"
+plan "a missing file" 1 'absent: No such file' -n 2 "$work/absent"
+plan "a folder" 1 'not a safetensors file' -n 2 "$work"
+plan "another kind of file" 1 'not a safetensors file' -n 2 "$0"
+head -c 30 "$first" >"$work/cut"
+plan "a cut file" 1 'cut: its header is cut short' -n 2 "$work/cut"
+safetensors "$work/odd" '{"w":{"dtype":"F32","shape":[-1]}}'
+plan "a bad shape" 1 'tensor "w" has a shape' -n 2 "$work/odd"
+safetensors "$work/odd" '{"w":[]}'
+plan "a bad entry" 1 'tensor "w" lacks' -n 2 "$work/odd"
+finish

@@ -1,0 +1,38 @@
+// An engine's tensors, as values.
+#pragma once
+
+#include "tests/support/ranks.hpp"
+
+namespace shardwise::test {
+
+// Fetches it to each rank in turn.
+inline Values whole_tensor(sw_engine* engine, const Rank& rank, size_t param, const char* name,
+                           size_t count, sw_dtype dtype = SW_F32) {
+  Bytes bytes(count * width_of(dtype));
+  for (int root = 0; root < rank.size; ++root) {
+    sw::check(sw_engine_get_tensor(engine, param, name, root == rank.rank ? bytes.data() : nullptr,
+                                   bytes.size(), root, nullptr));
+  }
+  return decode(dtype, bytes);
+}
+
+struct Shard : sw_shard {
+  Shard(sw_engine* engine, size_t param, const char* name) : sw_shard SW_SHARD_INIT {
+    sw::check(sw_engine_shard(engine, param, name, this));
+  }
+
+  // An offloaded shard is used at once, as the host's memory.
+  Values read(const TestStream& stream) const {
+    return decode(dtype, usable(stream).read(data, count * width_of(dtype)));
+  }
+  void write(const Values& values, const TestStream& stream) const {
+    usable(stream).write(data, encode(dtype, values));
+  }
+
+ private:
+  TestStream usable(const TestStream& stream) const {
+    return device == stream.device() ? stream : TestStream(device, false);
+  }
+};
+
+}  // namespace shardwise::test
