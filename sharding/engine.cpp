@@ -73,13 +73,14 @@ void Engine::commit(Stream stream, const Work& work) {
 void Engine::between_passes(Stream stream, const Work& work) {
   commit(stream, [&] {
     mesh_.lead(stream);
+    std::exception_ptr failure;
     try {
       work();
     } catch (const std::exception&) {
-      mesh_.follow(stream);  // Part of it may be queued.
-      throw;
+      failure = std::current_exception();  // Part of it may be queued.
     }
     mesh_.follow(stream);
+    if (failure) std::rethrow_exception(failure);
   });
 }
 

@@ -35,8 +35,6 @@ void Offload::fetch(Stream stream) {
   }
 }
 
-void Offload::await(Stream stream) { s_.mesh.lead(stream); }
-
 void Offload::update(size_t bucket, Update update, Buffer master, Stream stream) {
   const Buffer cast = casts_[bucket];
   if (cast.count > 0) update.flat_copies = {{cast.data}, cast.dtype};

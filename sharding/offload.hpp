@@ -17,10 +17,8 @@ class Offload {
   // The host's copy of a reduced gradient.
   Buffer gradient(size_t bucket) const;
 
-  // Starts those copies after the work now on `stream`.
+  // Starts those copies, on the engine's stream, after the work now on `stream`.
   void fetch(Stream stream);
-  // Has `stream` wait for them.
-  void await(Stream stream);
   // Runs `update` once its gradient is here, and queues the publication of the new weights.
   void update(size_t bucket, Update update, Buffer master, Stream stream);
 

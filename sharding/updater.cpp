@@ -36,9 +36,7 @@ Buffer Updater::gradient(size_t bucket) const {
 
 void Updater::clip(const Verdict* verdict, Stream stream) {
   for (const Task& task : tasks_) s_.kernels().clip(task.sums, verdict, stream);
-  if (!offload_) return;
-  offload_->fetch(stream);
-  offload_->await(stream);
+  if (offload_) offload_->fetch(stream);
 }
 
 void Updater::update(const Verdict* verdict, const double* uses, bool clipped, Stream stream) {

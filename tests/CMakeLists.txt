@@ -45,7 +45,7 @@ add_suite(comm 4
   comm/numerics_test.cpp comm/resources_test.cpp)
 add_suite(engine 4
   engine/cases_test.cpp engine/gathering_test.cpp engine/gradients_test.cpp engine/layout_test.cpp
-  engine/misuse_test.cpp engine/state_test.cpp)
+  engine/misuse_test.cpp engine/state_test.cpp engine/streams_test.cpp)
 add_suite(insight 4 engine/memory_test.cpp engine/profile_test.cpp)
 target_link_libraries(insight_tests PRIVATE nlohmann_json::nlohmann_json)
 if(SHARDWISE_HAS_CUDA)

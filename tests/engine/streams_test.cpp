@@ -1,0 +1,77 @@
+// Callers whose streams are behind, or who use several.
+#include "tests/engine/small_model.hpp"
+
+namespace shardwise::test {
+namespace {
+
+using Streams = EngineTest;
+RUN_ON_EACH_DEVICE(Streams);
+
+TEST_P(Streams, ANestedAcquireWaitsForTheWeightsToo) {
+  run_staggered({device()}, [](const Rank& rank, sw_comm* comm) {
+    for (const bool names_memory : {false, true}) {
+      SmallModel model(rank, 3, {{"w", Values(200, 3)}});
+      model.create(comm);
+      const Array own(device(), SW_F32, Values(256));
+      const TestStream other(device());
+      model.stream.lag();
+      rank.pause();
+      sw::check(sw_engine_acquire(model, 0, SW_FORWARD, names_memory ? own.data() : nullptr,
+                                  nullptr, model.stream));
+      sw::check(sw_engine_acquire(model, 0, SW_FORWARD, nullptr, nullptr, other));
+      EXPECT_TRUE(same(decode(SW_F32, other.read(model.address(0), 800)), Values(200, 3)));
+      model.stream.sync();
+    }
+  });
+}
+
+TEST_P(Streams, AGatherWaitsForEarlierWorkOnTheCallersMemory) {
+  run_connected({device()}, [](const Rank& rank, sw_comm* comm) {
+    SmallModel model(rank, 3, {{"w", Values(200, 3)}});
+    model.options.prefetch = 0;
+    model.create(comm);
+    const Array own(device(), SW_F32, Values(256));
+    model.stream.lag();
+    model.stream.write(own.data(), Bytes(own.size()));
+    sw::check(sw_engine_acquire(model, 0, SW_FORWARD, own.data(), nullptr, model.stream));
+    EXPECT_TRUE(same(model.read(0), Values(200, 3)));
+  });
+}
+
+TEST_P(Streams, StateIsReadAndReplacedAfterTheStepsBeforeIt) {
+  at_each_stage(2, [](const Rank& rank, sw_comm* comm, int stage) {
+    SmallModel model(rank, stage, {{"w", Values(200)}});
+    model.create(comm);
+    size_t bytes = 0;
+    sw::check(sw_engine_local_bytes(model, &bytes));
+    Bytes state(bytes);
+    const auto queue_step = [&] {
+      model.backward({Values(200, 1)});
+      model.stream.lag();
+      sw::check(sw_engine_step(model, nullptr, model.stream));
+      model.stream.lag();
+    };
+    queue_step();
+    sw::check(sw_engine_export(model, state.data(), bytes, model.stream));
+
+    queue_step();
+    Bytes master(800);
+    sw::check(sw_engine_get_tensor(model, 0, "master", master.data(), 800, 0, model.stream));
+    if (rank.rank == 0) {
+      EXPECT_TRUE(same(decode(SW_F32, master), Values(200, -2)));
+    }
+
+    // This read is still queued when this rank, or a peer that is ahead, replaces the weights.
+    const Array before(device(), SW_F32, Values(200));
+    model.acquire(0, SW_FORWARD);
+    for (int i = 0; i < (rank.is_held_back ? 20 : 1); ++i) model.stream.lag();
+    model.stream.copy(before.data(), model.address(0), before.size());
+    model.release(0, SW_FORWARD);
+    sw::check(sw_engine_import(model, state.data(), bytes, model.stream));
+    EXPECT_TRUE(same(before.read(model.stream), Values(200, -2)));
+    EXPECT_TRUE(same(model.weights(0), Values(200, -1)));
+  });
+}
+
+}  // namespace
+}  // namespace shardwise::test
