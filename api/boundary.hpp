@@ -87,13 +87,17 @@ auto read_array(const T* items, size_t count, size_t stride, const char* name,
 
 inline Optimizer to_optimizer(const sw_optimizer* given) {
   const sw_optimizer& o = checked(given, "optimizer");
-  return {to_enum<Algorithm>(o.algorithm, SW_EXTERNAL, "sw_algorithm"),
+  const auto algorithm = to_enum<Algorithm>(o.algorithm, SW_EXTERNAL, "sw_algorithm");
+  // What an algorithm does not use is not checked, and so is not kept.
+  if (algorithm == Algorithm::kExternal) return {algorithm};
+  const bool has_betas = algorithm != Algorithm::kSgd;
+  return {algorithm,
           o.nesterov != 0,
           o.lr,
           o.weight_decay,
-          o.beta1,
-          o.beta2,
-          o.eps,
+          has_betas ? o.beta1 : 0,
+          has_betas ? o.beta2 : 0,
+          has_betas ? o.eps : 0,
           o.momentum,
           o.dampening};
 }

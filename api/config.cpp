@@ -56,6 +56,7 @@ std::string to_name(const char* name, const char* what) {
   require(name != nullptr, what, " is NULL");
   require(strnlen(name, kMaxNameBytes + 1) <= kMaxNameBytes, what, " is past the limit of ",
           kMaxNameBytes, " bytes");
+  require(is_utf8(name), what, " is not UTF-8");
   return name;
 }
 

@@ -44,8 +44,9 @@ sw_status sw_engine_write_trace(sw_engine* engine, const char* path) {
     file << trace;
     file.close();
     const int code = errno;
-    require(file.good(), "cannot write the trace to \"", path,
-            "\": ", std::generic_category().message(code));
+    if (!file)
+      fail(Status::kFile, "cannot write the trace to \"", path,
+           "\": ", std::generic_category().message(code));
   });
 }
 

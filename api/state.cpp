@@ -16,7 +16,7 @@ sw_status sw_engine_shard(sw_engine* engine, size_t param, const char* tensor, s
               own.first,
               own.values.count,
               static_cast<sw_dtype>(own.values.dtype),
-              own.is_offloaded ? SW_DEVICE_HOST : static_cast<sw_device>(engine->device())};
+              own.is_on_host ? SW_DEVICE_HOST : static_cast<sw_device>(engine->device())};
   });
 }
 
@@ -45,7 +45,7 @@ sw_status sw_engine_gather_end(sw_engine* engine, sw_stream stream) {
   return guarded([&] { deref(engine, "engine").gather_end({stream}); });
 }
 
-sw_status sw_engine_local_bytes(const sw_engine* engine, size_t* bytes) {
+sw_status sw_engine_local_bytes(sw_engine* engine, size_t* bytes) {
   return guarded([&] { deref(bytes, "bytes") = deref(engine, "engine").local_bytes(); });
 }
 

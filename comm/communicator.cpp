@@ -9,6 +9,13 @@
 #include "core/log.hpp"
 
 namespace shardwise {
+namespace {
+
+std::atomic<uint64_t> calls_in_process = 0;
+
+}  // namespace
+
+uint64_t Communicator::all_calls() { return calls_in_process; }
 
 std::string choose_transport(DeviceKind device) {
   // A process may have communicators on both devices. Each heeds only the names of its own.
@@ -63,6 +70,8 @@ void Communicator::in_order(const std::string& label, Stream stream, const Call&
   device().check(stream);
   check();
   if (comparisons_ && !label.empty()) host_transport_->agree(label, {comparisons_.get()});
+  ++calls_;
+  calls_in_process.fetch_add(1, std::memory_order_relaxed);
   last_call_->hold(stream);
   call();
   last_call_->record(stream);

@@ -56,6 +56,11 @@ class Communicator {
   void with_destinations(Buffer flat, const std::string& label, Stream stream,
                          const WindowUser& use);
 
+  double timeout() const { return membership_.timeout; }
+  // How many calls have been queued on it, and on all communicators of the process.
+  uint64_t calls() const { return calls_; }
+  static uint64_t all_calls();
+
   void check() { transport_->check(); }
   // For this rank's calls so far.
   void wait() { wait(*last_call_, {this}); }
@@ -86,6 +91,7 @@ class Communicator {
   std::unique_ptr<Event> last_call_;
   std::map<void*, Allocation> allocations_;
   size_t allocation_count_ = 0;
+  uint64_t calls_ = 0;
 };
 
 // The transport that a device gets. Throws if SHARDWISE_TRANSPORT asks for one that there is not.

@@ -68,6 +68,8 @@ class Device {
   // -1 for the host.
   virtual int index() const = 0;
   std::string name() const { return index() < 0 ? "the host" : cat("GPU ", index()); }
+  // Whether the host can read and write its memory directly.
+  bool has_host_memory() const { return kind() == DeviceKind::kHost; }
 
   // Zeroed and aligned to kAlignment. May wait for the device, so it is for set-up.
   virtual Memory allocate(size_t bytes) = 0;

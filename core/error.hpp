@@ -16,6 +16,7 @@ enum class Status : int32_t {
   kOrder,
   kUnavailable,
   kMemory,
+  kFile,
   kMismatch,
   kTimeout,
   kPeer,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <charconv>
 #include <string>
 #include <string_view>
@@ -24,6 +25,22 @@ std::string cat(const Parts&... parts) {
   std::string text;
   (append(text, parts), ...);
   return text;
+}
+
+inline bool is_utf8(std::string_view text) {
+  for (size_t i = 0; i < text.size();) {
+    const auto lead = static_cast<unsigned char>(text[i++]);
+    const int length = std::countl_one(lead);
+    if (length == 0) continue;
+    char32_t code = lead & 0x7F >> length;
+    for (int more = 1; more < length; ++more, ++i) {
+      if (i == text.size() || (text[i] & 0xC0) != 0x80) return false;
+      code = code << 6 | (text[i] & 0x3F);
+    }
+    const char32_t least = length == 2 ? 0x80 : length == 3 ? 0x800 : 0x10000;
+    if (length > 4 || code < least || code > 0x10FFFF || code >> 11 == 0xD800 >> 11) return false;
+  }
+  return true;
 }
 
 }  // namespace shardwise

@@ -158,8 +158,8 @@ struct Preparation {
     Coefficients c{};
     if (!verdict->skip && (uses == nullptr || uses[param] != 0)) {
       c = coefficients_for(group, ++steps[param], *verdict);
-    } else if (publishes_all || group.algorithm == Algorithm::kExternal) {
-      c.rule = Rule::kPublish;  // The replicas must get whatever the caller has made of it.
+    } else if (publishes_all) {
+      c.rule = Rule::kPublish;
     }
     if (clipped) {
       c.multiplier = 1;

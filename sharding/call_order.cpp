@@ -31,7 +31,7 @@ void CallOrder::expect(const char* call, Phases allowed) const {
       "the gradients are not reduced: call sw_engine_set_sync with 1, and end one more pass",
       "the norm is not known yet: call sw_engine_norm first, or sw_engine_step for both",
       "the norm has been taken: call sw_engine_update or sw_engine_skip first",
-      "the gradients are clipped: call sw_engine_update or sw_engine_skip first"};
+      "the gradients are clipped: call sw_engine_update first"};
   out_of_order(call, kExpected.at(static_cast<size_t>(phase_)));
 }
 

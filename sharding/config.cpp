@@ -111,6 +111,8 @@ void Config::complete(int ranks) {
       require(other != earlier.end(), "it is tied to \"", *param.tied_to,
               "\", but no earlier parameter has that name");
       param.tie = owner(other->second);
+      require(param.data == nullptr || param.data == params[*param.tie].data,
+              "it is tied, so its data must be NULL or that of \"", params[*param.tie].name, "\"");
       require(param.describe() == params[*param.tie].describe(), "it is ", param.describe(),
               ", but is tied to \"", *param.tied_to, "\", which is ",
               params[*param.tie].describe());

@@ -16,6 +16,8 @@ Engine::Engine(Communicator& comm, Config config, Stream stream)
       state_(setting_, weights_),
       updater_(setting_, sums_, weights_, state_),
       tensors_(setting_, weights_, state_, updater_),
+      changed_(mesh_.device().make_event()),
+      spoiled_(config_.params.size()),
       order_(config_) {
   // Nothing is queued until all is allocated, so a failure above frees no memory that is in use.
   try {
@@ -82,6 +84,12 @@ void Engine::between_passes(Stream stream, const Work& work) {
     mesh_.follow(stream);
     if (failure) std::rethrow_exception(failure);
   });
+}
+
+void Engine::note_change(Stream stream) {
+  ++changes_;
+  changed_->record(stream);
+  gatherer_.invalidate();
 }
 
 StepReport Engine::report(uint8_t* stepped) const {

@@ -6,6 +6,7 @@
 #include "sharding/local_state.hpp"
 #include "sharding/reducer.hpp"
 #include "sharding/scope.hpp"
+#include "sharding/tally.hpp"
 
 namespace shardwise {
 
@@ -62,9 +63,20 @@ class Engine {
                   Stream stream);
   void gather_begin(size_t unit, bool writable, Stream stream);
   void gather_end(Stream stream);
-  size_t local_bytes() const { return local_state().bytes(); }
+  size_t local_bytes() { return LocalState(state()).bytes(); }
   void export_state(Buffer state, Stream stream);
   void import_state(ConstBuffer state, Stream stream);
+
+  // For whatever saves or loads all of the state. Both wait until the engine is idle.
+  EngineState pause_to_read(const char* call, Stream stream);
+  EngineState pause_to_replace(const char* call, Stream stream);
+  // The engine does not step while any parameter is spoiled: partly replaced.
+  const std::vector<bool>& spoiled() const { return spoiled_; }
+  void spoil(const std::vector<size_t>& params);
+  // Runs `finish`, after which these parameters' lasting tensors are whole, forgets the gradients,
+  // and brings the weights up to date. Collective and blocking.
+  void restore(const std::vector<size_t>& params, Stream stream,
+               const std::function<void()>& finish);
 
  private:
   using Work = std::function<void()>;
@@ -78,18 +90,20 @@ class Engine {
   // The same on the caller's stream, after the engine's work so far and before any later.
   void between_passes(Stream stream, const Work& work);
   void settle() noexcept;
+  // The work now on `stream` changes the state.
+  void note_change(Stream stream);
 
   void expect_gradient(const char* call, size_t param) const;
-  bool is_missing(size_t param) const;
-  [[noreturn]] void raise_missing(const char* call, size_t param) const;
+  void expect_all_gradients(const char* call);
+  void expect_intact(const char* call) const;
   void expect_weight(const char* call) const;
   void expect_fused(const char* call) const;
   void measure(Stream stream);
   void apply(const Clipping& clipping, Stream stream);
   void end_step();
   void check_transfer(const char* call, size_t param, const std::string& name, ConstBuffer values,
-                      int root, Stream stream);
-  LocalState local_state() const { return {setting_, tensors_, state_, tally_}; }
+                      bool is_input, int root, Stream stream);
+  EngineState state() { return {setting_, tensors_, state_, &tally_.scaler()->progress}; }
 
   Config config_;
   Layout layout_;
@@ -106,7 +120,12 @@ class Engine {
   Tensors tensors_;
   std::optional<Scope> scope_;
 
+  std::unique_ptr<Event> changed_;
+  uint64_t changes_ = 0;
+  std::vector<bool> spoiled_;
+
   CallOrder order_;
+  bool has_named_missing_ = false;
   // Whether this rank has no batch.
   bool discards_ = false;
   // Of this step: whether it has had a pass that counts, and the weight that was stated.

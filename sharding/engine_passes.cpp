@@ -29,7 +29,7 @@ void* Engine::acquire(size_t unit, Pass pass, void* into, Stream stream) {
       mesh_.all().agree(cat(kCall, "(unit ", unit, ", ", name_of(pass), ")"), mesh_.stream());
       if (pass == Pass::kBackward) reducer_.open_unit(unit);
     }
-    if (gathers) gatherer_.acquire(unit, pass, into, stream);
+    gathers ? gatherer_.acquire(unit, pass, into, stream) : changed_->hold(stream);
     if (is_first) profiler_.begin(activity_of(pass), unit, stream);
   });
   order_.note_acquire(unit, pass);
@@ -47,8 +47,8 @@ void Engine::release(size_t unit, Pass pass, Stream stream) {
     order_.note_release(unit, pass);
     const bool is_last = order_.holds(unit, pass) == 0;
     if (is_last) profiler_.end(activity_of(pass), unit, 0, stream);
-    if (config_.keeps_weights()) return;
     mesh_.follow(stream);
+    if (config_.keeps_weights()) return;
     if (!order_.is_held(unit)) gatherer_.retire(unit);
     if (is_last && pass == Pass::kBackward) reducer_.close_unit(unit);
   });
@@ -91,7 +91,9 @@ Reducer::Destination Engine::grad_buffer(size_t param, bool zero, Stream stream)
   Reducer::Destination to{};
   attempt(stream, [&] {
     to = discards_ ? reducer_.scrap(param) : reducer_.destination(param, stream);
-    if (zero && !to.add) mesh_.device().zero(to.buffer.data, to.buffer.bytes(), stream);
+    if (!zero || to.add) return;
+    mesh_.device().zero(to.buffer.data, to.buffer.bytes(), stream);
+    mesh_.follow(stream);
   });
   order_.enter(Phase::kBackward);
   return to;
@@ -106,6 +108,7 @@ void Engine::add_grad(size_t param, const void* grad, Dtype dtype, Stream stream
     if (discards_) return;
     const Reducer::Destination to = reducer_.destination(param, stream);
     mesh_.kernels().convert(from, to.buffer, {1, to.add}, stream);
+    mesh_.follow(stream);
   });
   order_.enter(Phase::kBackward);
 }
@@ -113,10 +116,6 @@ void Engine::add_grad(size_t param, const void* grad, Dtype dtype, Stream stream
 void Engine::grad_ready(size_t param, Stream stream) {
   constexpr const char* kCall = "sw_engine_grad_ready";
   expect_gradient(kCall, param);
-  // After this it could not be given any more.
-  if (config_.keeps_weights() && is_missing(param) && reducer_.ledger().is_last_name(param)) {
-    raise_missing(kCall, param);
-  }
   commit(stream, [&] {
     mesh_.follow(stream);
     reducer_.mark_ready(param);
@@ -128,15 +127,16 @@ void Engine::backward_end(Stream stream) {
   constexpr const char* kCall = "sw_engine_backward_end";
   order().expect_gradients(kCall);
   order().expect_released(kCall, {Pass::kBackward});
-  for (size_t param = 0; config_.strict && param < config_.params.size(); ++param) {
-    if (is_missing(param)) raise_missing(kCall, param);
-  }
+  // An empty pass may serve to reduce the gradients of those before it.
+  const bool is_real = !discards_ && order_.phase() != Phase::kLocal;
+  if (is_real && config_.strict && !has_named_missing_) expect_all_gradients(kCall);
   commit(stream, [&] {
     mesh_.follow(stream);
     reducer_.end_pass();
     gatherer_.end_pass();
   });
-  has_real_pass_ |= !discards_;
+  has_real_pass_ |= is_real;
+  has_named_missing_ = false;
   order_.enter(reducer_.syncs() ? Phase::kReduced : Phase::kLocal);
 }
 
@@ -189,15 +189,14 @@ void Engine::expect_gradient(const char* call, size_t param) const {
                config_.keeps_weights() ? "sw_engine_backward_end" : "sw_engine_release", " first");
 }
 
-bool Engine::is_missing(size_t param) const {
-  return config_.strict && !discards_ && config_.params[param].role == Role::kTrained &&
-         !reducer_.ledger().is_given(param);
-}
-
-void Engine::raise_missing(const char* call, size_t param) const {
-  out_of_order(
-      call, "the engine is strict, and ", config_.params[param].title(),
-      " has no gradient in this pass: call sw_engine_add_grad or sw_engine_grad_buffer first");
+// Only once in a pass: by now it may be too late to give the gradient, and the other ranks wait.
+void Engine::expect_all_gradients(const char* call) {
+  for (size_t param = 0; param < config_.params.size(); ++param) {
+    if (config_.params[param].role != Role::kTrained || reducer_.ledger().is_given(param)) continue;
+    has_named_missing_ = true;
+    out_of_order(call, "the engine is strict, and ", config_.params[param].title(),
+                 " has no gradient in this pass. To go on without it, call ", call, " again.");
+  }
 }
 
 }  // namespace shardwise

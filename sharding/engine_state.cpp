@@ -16,7 +16,7 @@ Holding Engine::shard(size_t param, const std::string& name) const {
 }
 
 void Engine::check_transfer(const char* call, size_t param, const std::string& name,
-                            ConstBuffer values, int root, Stream stream) {
+                            ConstBuffer values, bool is_input, int root, Stream stream) {
   order().expect_no_backward(call);
   if (name == "grad" && order_.phase() != Phase::kClipped) {
     out_of_order(call, "\"grad\" is not final: call sw_engine_norm and sw_engine_clip first");
@@ -29,6 +29,12 @@ void Engine::check_transfer(const char* call, size_t param, const std::string& n
     require(values.count == bytes, "\"", name, "\" of ", config_.params[param].title(), " has ",
             bytes, " bytes, but values has ", values.count);
     require(values.data != nullptr || bytes == 0, "values is NULL");
+    if (name != "step" || !is_input) return;
+    int64_t step = 0;
+    mesh_.finish(stream);
+    mesh_.device().copy_now(&step, values.data, sizeof step);
+    require(step >= 0 && step <= static_cast<int64_t>(kMaxCount),
+            "a step count must be from 0 to 2^56, but is ", step);
   };
   attempt(stream, [&] {
     mesh_.all().all_or_none(cat(call, "(parameter ", param, ", \"", name, "\", root ", root, ")"),
@@ -38,7 +44,7 @@ void Engine::check_transfer(const char* call, size_t param, const std::string& n
 
 void Engine::get_tensor(size_t param, const std::string& name, Buffer values, int root,
                         Stream stream) {
-  check_transfer("sw_engine_get_tensor", param, name, values, root, stream);
+  check_transfer("sw_engine_get_tensor", param, name, values, false, root, stream);
   between_passes(stream, [&] { tensors_.get(param, name, values.data, root, stream); });
   wait();
 }
@@ -47,10 +53,10 @@ void Engine::set_tensor(size_t param, const std::string& name, ConstBuffer value
                         Stream stream) {
   constexpr const char* kCall = "sw_engine_set_tensor";
   order().expect_released(kCall);
-  check_transfer(kCall, param, name, values, root, stream);
+  check_transfer(kCall, param, name, values, true, root, stream);
   between_passes(stream, [&] {
     tensors_.set(param, name, values.data, root, stream);
-    gatherer_.invalidate();
+    note_change(stream);
   });
   wait();
 }
@@ -74,38 +80,67 @@ void Engine::gather_end(Stream stream) {
   between_passes(stream, [&] {
     if (!scope_->is_writable()) return;
     scope_->commit(weights_, state_, stream);
-    gatherer_.invalidate();
+    note_change(stream);
   });
   wait();
   scope_.reset();
   order_.set_in_scope(false);
 }
 
-void Engine::export_state(Buffer state, Stream stream) {
-  order().expect("sw_engine_export", {Phase::kEmpty});
-  const LocalState local = local_state();
-  require(state.data != nullptr, "state is NULL");
-  require(state.count == local.bytes(), "the local state has ", local.bytes(),
-          " bytes, but state has ", state.count);
-  between_passes(stream, [&] {
-    mesh_.finish(stream);
-    local.write(static_cast<std::byte*>(state.data));
-  });
+void Engine::export_state(Buffer to, Stream stream) {
+  const LocalState local(pause_to_read("sw_engine_export", stream));
+  require(to.data != nullptr, "state is NULL");
+  require(to.count == local.bytes(), "the local state has ", local.bytes(),
+          " bytes, but state has ", to.count);
+  local.write(static_cast<std::byte*>(to.data), changes_);
 }
 
-void Engine::import_state(ConstBuffer state, Stream stream) {
-  constexpr const char* kCall = "sw_engine_import";
-  order().expect(kCall, {Phase::kEmpty});
-  order().expect_released(kCall);
-  const LocalState local = local_state();
-  const std::span bytes(static_cast<const std::byte*>(state.data), state.count);
+void Engine::import_state(ConstBuffer from, Stream stream) {
+  const LocalState local(pause_to_replace("sw_engine_import", stream));
+  const std::span bytes(static_cast<const std::byte*>(from.data), from.count);
   attempt(stream, [&] { local.check(bytes); });
+  restore(config_.arrivals(), stream, [&] { local.read(bytes.data()); });
+}
+
+EngineState Engine::pause_to_read(const char* call, Stream stream) {
+  order().expect(call, {Phase::kEmpty});
+  expect_intact(call);
+  between_passes(stream, [&] { mesh_.finish(stream); });
+  return state();
+}
+
+EngineState Engine::pause_to_replace(const char* call, Stream stream) {
+  order().expect_no_backward(call);
+  order().expect_released(call);
+  between_passes(stream, [&] { mesh_.finish(stream); });
+  return state();
+}
+
+void Engine::spoil(const std::vector<size_t>& params) {
+  for (const size_t param : params) spoiled_[param] = true;
+}
+
+void Engine::restore(const std::vector<size_t>& params, Stream stream,
+                     const std::function<void()>& finish) {
   between_passes(stream, [&] {
-    mesh_.finish(stream);
-    local.read(bytes.data(), weights_, state_, stream);
-    gatherer_.invalidate();
+    finish();
+    for (size_t bucket = 0; bucket < layout_.buckets().size(); ++bucket) {
+      if (layout_.buckets()[bucket].role == Role::kBuffer) continue;
+      weights_.publish(bucket, state_.master(bucket), stream);
+    }
+    note_change(stream);
   });
+  for (const size_t param : params) spoiled_[param] = false;
+  end_step();
   wait();
+}
+
+void Engine::expect_intact(const char* call) const {
+  const auto first = std::find(spoiled_.begin(), spoiled_.end(), true);
+  if (first == spoiled_.end()) return;
+  out_of_order(call, "a load stopped midway and may have damaged ",
+               config_.params[first - spoiled_.begin()].title(),
+               ": call sw_checkpoint_load for a whole checkpoint first");
 }
 
 }  // namespace shardwise

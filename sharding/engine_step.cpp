@@ -14,6 +14,7 @@ void Engine::step(const Clipping& clipping, Stream stream) {
   constexpr const char* kCall = "sw_engine_step";
   order().expect_training(kCall, {Phase::kReduced});
   order().expect_released(kCall);
+  expect_intact(kCall);
   expect_weight(kCall);
   expect_fused(kCall);
   clipping.validate();
@@ -26,6 +27,7 @@ void Engine::step(const Clipping& clipping, Stream stream) {
 
 void Engine::norm(double* norm, Stream stream) {
   order().expect_training("sw_engine_norm", {Phase::kReduced});
+  expect_intact("sw_engine_norm");
   expect_weight("sw_engine_norm");
   if (norm != nullptr) mesh_.device().check({norm, 1, Dtype::kF64}, "norm");
   between_passes(stream, [&] {
@@ -62,7 +64,7 @@ void Engine::update(const Clipping& clipping, Stream stream) {
 
 void Engine::skip() {
   constexpr const char* kCall = "sw_engine_skip";
-  order().expect_training(kCall, {Phase::kReduced, Phase::kMeasured, Phase::kClipped});
+  order().expect_training(kCall, {Phase::kEmpty, Phase::kLocal, Phase::kReduced, Phase::kMeasured});
   commit({}, [&] { mesh_.all().agree(kCall, mesh_.stream()); });
   end_step();
 }
@@ -79,7 +81,7 @@ void Engine::apply(const Clipping& clipping, Stream stream) {
   mesh_.all().agree(settings, stream);
   updater_.update(tally_.judge(clipping, stream), tally_.uses(), order_.phase() == Phase::kClipped,
                   stream);
-  gatherer_.invalidate();
+  note_change(stream);
 }
 
 void Engine::end_step() {

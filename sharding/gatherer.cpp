@@ -37,6 +37,7 @@ void Gatherer::acquire(size_t unit, Pass pass, void* into, Stream stream) {
   if (into != nullptr && state.pooled != nullptr) {
     s_.device().copy(into, state.pooled, s_.layout.units()[unit].bytes, stream);
     state.whole->record(stream);
+    s_.mesh.follow(stream);
   }
 }
 

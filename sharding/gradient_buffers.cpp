@@ -1,12 +1,25 @@
 #include "sharding/gradient_buffers.hpp"
 
 namespace shardwise {
+namespace {
+
+// Longer than one rank usually lags behind another.
+constexpr double kPatienceSeconds = 5;
+
+std::shared_ptr<void> engine_token() {
+  static const auto token = std::make_shared<char>();
+  return token;
+}
+
+}  // namespace
 
 GradientBuffers::GradientBuffers(const Setting& setting)
     : s_(setting),
       casts_(casts_gradients(s_.layout)),
       slots_(s_.device(), shared(s_.mesh.all()), slot_pool(s_.config, s_.layout)),
-      landings_(s_.device(), local(s_.device()), landing_pool(s_.config, s_.layout)) {
+      landings_(s_.device(), local(s_.device()), landing_pool(s_.config, s_.layout)),
+      in_use_(s_.layout.units().size()),
+      engines_(engine_token()) {
   for (const Bucket& bucket : s_.layout.buckets()) {
     if (bucket.role == Role::kTrained) s_.mesh.all().reserve_sources(bucket.on_wire(nullptr));
   }
@@ -19,10 +32,38 @@ void GradientBuffers::reserve(size_t unit) {
 
 Buffer GradientBuffers::open(size_t param, Stream stream) {
   const Placement& place = s_.layout.placement(param);
-  const bool in_slot = !casts_ && !landings_.of(place.unit) && slots_.of(place.unit);
-  const Pool::Space& space = in_slot ? *slots_.of(place.unit) : landings_.take(place.unit);
-  space.free->hold(stream);
-  return {space.data + place.unit_offset, place.count, s_.config.params[param].dtype};
+  const Pool::Space*& space = in_use_[place.unit];
+  if (space == nullptr) space = &choose(place.unit);
+  space->free->hold(stream);
+  return {space->data + place.unit_offset, place.count, s_.config.params[param].dtype};
+}
+
+// At stage 2 a space may be waiting for a reduction that a peer, whose gradients came in another
+// order, has not started. If that peer first needs us in some other collective, waiting for the
+// space would never end. So then the wait is bounded, and more memory is the way out.
+const Pool::Space& GradientBuffers::choose(size_t unit) {
+  const Pool::Space* slot = casts_ ? nullptr : slots_.of(unit);
+  if (!may_deadlock()) return slot != nullptr ? *slot : landings_.take(unit);
+
+  const auto free_within = [this](double seconds) {
+    return [this, seconds](const Pool::Space& space) {
+      if (space.pass != pass_ || space.free->wait(has_lost_patience_ ? 0 : seconds)) return true;
+      has_lost_patience_ |= seconds > 0;
+      return false;
+    };
+  };
+  if (slot != nullptr && free_within(0)(*slot)) return *slot;
+  if (landings_.try_take(unit, free_within(0))) return *landings_.of(unit);
+  const double patience = std::min(kPatienceSeconds, s_.mesh.all().timeout() / 4);
+  if (slot != nullptr && free_within(patience)(*slot)) return *slot;
+  return landings_.take(unit, free_within(patience));
+}
+
+bool GradientBuffers::may_deadlock() {
+  if (s_.config.keeps_gradients() || !s_.config.keeps_weights()) return false;
+  if (!outside_calls_) outside_calls_ = s_.mesh.outside_calls();
+  has_seen_outside_calls_ |= outside_calls_ != s_.mesh.outside_calls();
+  return has_seen_outside_calls_ || engines_.use_count() > 2;
 }
 
 Buffer GradientBuffers::scrap(size_t param) {
@@ -52,11 +93,28 @@ void GradientBuffers::drain(size_t unit, const std::function<void(size_t, Buffer
     reduce(member.bucket, s_.layout.buckets()[member.bucket].on_wire(slot + member.wire_offset));
   }
   release(slots_, unit, shape.wire_bytes);
+  in_use_[unit] = nullptr;
+}
+
+// It keeps its slot, since the other ranks cannot know of this.
+void GradientBuffers::discard(size_t unit) {
+  if (in_use_[unit] == nullptr) return;
+  in_use_[unit]->free->record(s_.mesh.stream());
+  landings_.give_back(unit);
+  in_use_[unit] = nullptr;
+}
+
+void GradientBuffers::end_pass() {
+  if (outside_calls_) may_deadlock();
+  outside_calls_.reset();
+  has_lost_patience_ = false;
+  ++pass_;
 }
 
 void GradientBuffers::release(Pool& pool, size_t unit, size_t bytes) {
   s_.poison(pool.of(unit)->data, bytes);
   pool.of(unit)->free->record(s_.mesh.stream());
+  pool.of(unit)->pass = pass_;
   pool.give_back(unit);
 }
 

@@ -27,17 +27,32 @@ class GradientBuffers {
   // On the engine's stream, moves a unit into its slot, has `reduce` queue its work for each
   // bucket, and frees what the unit had.
   void drain(size_t unit, const std::function<void(size_t bucket, Buffer whole)>& reduce);
+  // Frees what a unit had, without a reduction.
+  void discard(size_t unit);
+  void end_pass();
 
   size_t bytes() const { return slots_.bytes() + landings_.bytes() + scrap_.bytes(); }
 
  private:
+  const Pool::Space& choose(size_t unit);
+  bool may_deadlock();
   void release(Pool& pool, size_t unit, size_t bytes);
 
   Setting s_;
   bool casts_;
   Pool slots_;
   Pool landings_;
+  // Where each unit's gradients are, once it has any.
+  std::vector<const Pool::Space*> in_use_;
   Memory scrap_;
+
+  uint64_t pass_ = 1;
+  // Mesh::outside_calls at the first gradient of this pass.
+  std::optional<uint64_t> outside_calls_;
+  bool has_seen_outside_calls_ = false;
+  bool has_lost_patience_ = false;
+  // Its count tells how many engines the process has.
+  std::shared_ptr<void> engines_;
 };
 
 }  // namespace shardwise

@@ -42,13 +42,6 @@ void Ledger::end_pass() {
   declared_.clear();
 }
 
-bool Ledger::is_last_name(size_t param) const {
-  const std::vector<size_t>& others = layout_.units()[layout_.placement(param).unit].params;
-  return std::all_of(others.begin(), others.end(), [&](size_t other) {
-    return other == param || ready_[other] || config_.owner(other) != config_.owner(param);
-  });
-}
-
 std::vector<size_t> Ledger::order() const {
   std::vector<size_t> order = declared_;
   for (const size_t param : config_.arrivals()) {

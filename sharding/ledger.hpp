@@ -20,8 +20,6 @@ class Ledger {
   void end_step() { std::fill(uses_.begin(), uses_.end(), 0); }
 
   bool is_ready(size_t param) const { return ready_[param]; }
-  // Whether all its other names are ready.
-  bool is_last_name(size_t param) const;
   bool is_complete(size_t unit) const {
     return ready_counts_[unit] == layout_.units()[unit].params.size();
   }

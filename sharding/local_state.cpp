@@ -16,23 +16,18 @@ std::string_view as_text(const std::byte* data, size_t bytes) {
 
 }  // namespace
 
-LocalState::LocalState(const Setting& setting, const Tensors& tensors, const OptimizerState& state,
-                       const Tally& tally)
-    : s_(setting), state_(state), scaler_{&tally.scaler()->progress, sizeof(Scaler::Progress)} {
+LocalState::LocalState(const EngineState& engine)
+    : s_(engine.setting), state_(engine.optimizer), scaler_{engine.scaler, sizeof *engine.scaler} {
   const auto line = [&](const auto&... parts) { text_ += cat(parts...) + '\0'; };
   line("local state of Shardwise " SHARDWISE_VERSION);
   line("shard ", s_.mesh.shards().rank(), " of ", s_.mesh.shards().size());
-  line(state.groups().size(), " groups, ", s_.layout.param_count(), " parameters, ",
+  line(state_.groups().size(), " groups, ", s_.layout.param_count(), " parameters, ",
        s_.config.scaler ? "a scaler" : "no scaler");
   for (size_t param = 0; param < s_.layout.param_count(); ++param) {
     const Param& each = s_.config.params[param];
     if (each.tie) continue;
-    for (const std::string& name : tensors.names(param)) {
-      // Trained weights follow from their master.
-      if (name == "grad" || name == "step" || (name == "weights" && each.role == Role::kTrained)) {
-        continue;
-      }
-      const Holding shard = tensors.shard(param, name);
+    for (const std::string& name : engine.tensors.lasting_names(param)) {
+      const Holding shard = engine.tensors.shard(param, name);
       line(shard.values.count, " elements from ", shard.first, " of \"", name, "\" of ",
            each.title(), " of ", each.describe());
       shards_.push_back(shard.values);
@@ -42,7 +37,8 @@ LocalState::LocalState(const Setting& setting, const Tensors& tensors, const Opt
 }
 
 size_t LocalState::common_bytes() const {
-  return state_.groups().size() * sizeof(Optimizer) + scaler_.bytes() + state_.steps().bytes();
+  return sizeof(uint64_t) + state_.groups().size() * sizeof(Optimizer) + scaler_.bytes() +
+         state_.steps().bytes();
 }
 
 size_t LocalState::bytes() const {
@@ -52,7 +48,7 @@ size_t LocalState::bytes() const {
 }
 
 void LocalState::for_each_part(const std::function<void(Buffer, size_t)>& visit) const {
-  size_t offset = text_.size() + state_.groups().size() * sizeof(Optimizer);
+  size_t offset = groups_start() + state_.groups().size() * sizeof(Optimizer);
   const auto next = [&](Buffer part) {
     visit(part, offset);
     offset += part.bytes();
@@ -69,13 +65,14 @@ uint64_t LocalState::fingerprint_of(const std::byte* state) const {
 
 std::vector<Optimizer> LocalState::groups_in(const std::byte* state) const {
   std::vector<Optimizer> groups(state_.groups().size());
-  std::memcpy(groups.data(), state + text_.size(), groups.size() * sizeof(Optimizer));
+  std::memcpy(groups.data(), state + groups_start(), groups.size() * sizeof(Optimizer));
   return groups;
 }
 
-void LocalState::write(std::byte* to) const {
+void LocalState::write(std::byte* to, uint64_t moment) const {
   std::copy(text_.begin(), text_.end(), reinterpret_cast<char*>(to));
-  std::memcpy(to + text_.size(), state_.groups().data(),
+  std::memcpy(to + text_.size(), &moment, sizeof moment);
+  std::memcpy(to + groups_start(), state_.groups().data(),
               state_.groups().size() * sizeof(Optimizer));
   for_each_part([&](Buffer part, size_t offset) {
     s_.device().copy_now(to + offset, part.data, part.bytes());
@@ -102,20 +99,15 @@ void LocalState::check(std::span<const std::byte> from) const {
   });
   const std::vector<uint64_t> prints = s_.mesh.all().share(print, kImport);
   require(std::count(prints.begin(), prints.end(), print) == s_.layout.ranks(),
-          "the ranks' states are from different moments: their step counts or settings differ");
+          "the ranks' states are from different moments");
 }
 
-void LocalState::read(const std::byte* from, Weights& weights, OptimizerState& state,
-                      Stream stream) const {
+void LocalState::read(const std::byte* from) const {
   const std::vector<Optimizer> groups = groups_in(from);
-  for (size_t group = 0; group < groups.size(); ++group) state.set_group(group, groups[group]);
+  for (size_t group = 0; group < groups.size(); ++group) state_.set_group(group, groups[group]);
   for_each_part([&](Buffer part, size_t offset) {
     s_.device().copy_now(part.data, from + offset, part.bytes());
   });
-  for (size_t bucket = 0; bucket < s_.bucket_count(); ++bucket) {
-    if (s_.layout.buckets()[bucket].role == Role::kBuffer) continue;
-    weights.publish(bucket, state_.master(bucket), stream);
-  }
 }
 
 }  // namespace shardwise

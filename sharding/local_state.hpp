@@ -1,11 +1,11 @@
 // All that one rank keeps from step to step, as one block of host memory:
 //
 //     lines of text, each ended by a NUL, then an empty one
-//     what all ranks have alike: the groups, the scaler and the step counts; then its fingerprint
+//     what all ranks have alike: the moment, the groups, the scaler and the step counts; then the
+//     fingerprint of that
 //     the shards that the lines name, in their order
 #pragma once
 
-#include "sharding/tally.hpp"
 #include "sharding/tensors.hpp"
 
 namespace shardwise {
@@ -13,18 +13,18 @@ namespace shardwise {
 // Made for one export or import, while the engine is idle.
 class LocalState {
  public:
-  LocalState(const Setting& setting, const Tensors& tensors, const OptimizerState& state,
-             const Tally& tally);
+  explicit LocalState(const EngineState& engine);
 
   size_t bytes() const;
-  void write(std::byte* to) const;
+  // `moment` differs between any two states of one engine.
+  void write(std::byte* to, uint64_t moment) const;
 
   // Throws on every rank unless all can read theirs. Collective and blocking.
   void check(std::span<const std::byte> from) const;
-  // Collective.
-  void read(const std::byte* from, Weights& weights, OptimizerState& state, Stream stream) const;
+  void read(const std::byte* from) const;
 
  private:
+  size_t groups_start() const { return text_.size() + sizeof(uint64_t); }
   size_t common_bytes() const;
   uint64_t fingerprint_of(const std::byte* state) const;
   std::vector<Optimizer> groups_in(const std::byte* state) const;
@@ -32,7 +32,7 @@ class LocalState {
   void for_each_part(const std::function<void(Buffer, size_t)>& visit) const;
 
   Setting s_;
-  const OptimizerState& state_;
+  OptimizerState& state_;
   Buffer scaler_;
   std::string text_;
   std::vector<Buffer> shards_;

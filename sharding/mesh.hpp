@@ -27,6 +27,9 @@ class Mesh {
   int shard_of(int rank) const { return rank % shard_count_; }
   int replica_of(int rank) const { return rank / shard_count_; }
   int slice_of(int rank) const { return shard_of(rank) * replica_count_ + replica_of(rank); }
+  int rank_of(int slice) const {
+    return slice % replica_count_ * shard_count_ + slice / replica_count_;
+  }
 
   // A rank's number here is its slice. The caller's rank 0 is rank 0.
   Communicator& all() const { return *all_; }
@@ -44,6 +47,12 @@ class Mesh {
   // Our stream waits for the work now on the caller's, or the other way round.
   void follow(Stream caller) const { order(*handoff_, caller, stream()); }
   void lead(Stream caller) const { order(*handoff_, stream(), caller); }
+
+  // How many calls the process has made on other communicators.
+  uint64_t outside_calls() const {
+    return Communicator::all_calls() - all_->calls() - (shards_ != all_ ? shards_->calls() : 0) -
+           (replicas_ != all_ ? replicas_->calls() : 0);
+  }
 
   void check() const {
     for (Communicator* comm : {&all(), &shards(), &replicas()}) comm->check();

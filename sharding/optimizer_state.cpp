@@ -27,6 +27,7 @@ Buffer OptimizerState::master(size_t bucket) const {
 }
 
 std::vector<std::string> OptimizerState::names(size_t param) const {
+  if (s_.config.params[param].role != Role::kTrained) return {};
   const size_t moments = groups_[s_.config.params[param].group].moments();
   std::vector<std::string> names;
   for (size_t i = 0; i < named_.size(); ++i) {
@@ -43,7 +44,7 @@ Buffer OptimizerState::named(const std::string& name, size_t bucket) const {
 void OptimizerState::add(const std::string& name) {
   Arena shards;
   s_.mesh.all().all_or_none(cat("sw_engine_add_state(\"", name, "\")"), [&] {
-    require(!name.empty(), "the state has no name");
+    require(!name.empty() && name.find('/') == name.npos, "a state needs a name, without a slash");
     bool is_taken = name == "weights" || name == "master" || name == "grad" || name == "step";
     for (const Named& other : named_) is_taken |= other.name == name;
     require(!is_taken, "the engine has a tensor named \"", name, "\" already");

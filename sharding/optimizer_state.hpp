@@ -14,7 +14,7 @@ class OptimizerState {
   bool has_master(size_t bucket) const { return masters_[bucket].count > 0; }
   Buffer moment(int index, size_t bucket) const { return named_[index].shards[bucket]; }
 
-  // The names of a trained parameter's tensors besides the master, and the shard that has one.
+  // The names of a parameter's tensors besides the master, and the shard that has one.
   std::vector<std::string> names(size_t param) const;
   Buffer named(const std::string& name, size_t bucket) const;
   // Collective and blocking.

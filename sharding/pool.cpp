@@ -10,7 +10,7 @@ Pool::Pool(Device& device, Source source, const PoolShape& shape)
       needs_(shape.needs),
       ranked_(shape.ranked()),
       is_permanent_(shape.is_permanent()),
-      rotates_(shape.spaces > 1),
+      first_spaces_(shape.spaces),
       space_of_(needs_.size()) {
   add(shape.sizes());
   for (size_t unit = 0; is_permanent_ && unit < needs_.size(); ++unit) {
@@ -28,14 +28,17 @@ void Pool::add(const std::vector<size_t>& sizes) {
   }
 }
 
-bool Pool::try_take(size_t unit) {
+bool Pool::try_take(size_t unit, const Filter& accepts) {
   if (of(unit) != nullptr) return true;
   // The space that was given back last is probably still being worked on.
-  const auto cost = [&](const Space& s) { return std::pair(rotates_ && &s == latest_, s.bytes); };
+  const auto cost = [&](const Space& s) {
+    return std::pair(first_spaces_ > 1 && &s == latest_, s.bytes);
+  };
   Space* best = nullptr;
   for (Space& space : spaces_) {
-    if (space.taken || space.bytes < needs_[unit]) continue;
-    if (best == nullptr || cost(space) < cost(*best)) best = &space;
+    if (space.taken || space.bytes < needs_[unit] || space.least > needs_[unit]) continue;
+    if (best != nullptr && cost(*best) <= cost(space)) continue;
+    if (!accepts || accepts(space)) best = &space;
   }
   if (best == nullptr) return false;
   best->taken = true;
@@ -43,8 +46,12 @@ bool Pool::try_take(size_t unit) {
   return true;
 }
 
-Pool::Space& Pool::take(size_t unit) {
-  return try_take(unit) ? *of(unit) : grow(unit, needs_[unit]);
+Pool::Space& Pool::take(size_t unit, const Filter& accepts) {
+  if (try_take(unit, accepts)) return *of(unit);
+  Space& added = grow(unit, needs_[unit]);
+  // If a small unit could take it, this one would add another, and so on without end.
+  added.least = added.bytes / 2;
+  return added;
 }
 
 Pool::Space& Pool::take_in_rotation(size_t unit, size_t spare) {

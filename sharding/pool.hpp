@@ -17,8 +17,13 @@ class Pool {
     size_t bytes;
     // For the pool's user to record after the last work on the space.
     std::unique_ptr<Event> free;
+    // Also the user's: the pass in which it did that.
+    uint64_t pass = 0;
     bool taken = false;
+    // The smallest need that it serves.
+    size_t least = 0;
   };
+  using Filter = std::function<bool(const Space&)>;
 
   Pool(Device& device, Source source, const PoolShape& shape);
 
@@ -26,9 +31,9 @@ class Pool {
   Space* of(size_t unit) const { return space_of_[unit]; }
 
   // These keep the space that a unit has already.
-  bool try_take(size_t unit);
+  bool try_take(size_t unit, const Filter& accepts = nullptr);
   // If no space fits, adds one of just that size.
-  Space& take(size_t unit);
+  Space& take(size_t unit, const Filter& accepts = nullptr);
   // Also adds one if fewer than `spare` would be left, and makes it fit later units too.
   Space& take_in_rotation(size_t unit, size_t spare);
 
@@ -44,7 +49,7 @@ class Pool {
   std::vector<size_t> needs_;
   std::vector<size_t> ranked_;
   bool is_permanent_;
-  bool rotates_;
+  size_t first_spaces_;
   std::vector<Arena> memory_;
   std::deque<Space> spaces_;
   std::vector<Space*> space_of_;

@@ -45,9 +45,15 @@ void Reducer::end_pass() {
     reserve_ahead();
   }
   ledger_.end_pass();
+  buffers_.end_pass();
 }
 
 void Reducer::forget() {
+  for (size_t unit = 0; unit < owed_.size(); ++unit) {
+    buffers_.discard(unit);
+    ledger_.note_reduced(unit);
+    owed_[unit] = false;
+  }
   sums_.forget();
   ledger_.end_step();
 }

@@ -33,7 +33,7 @@ class Reducer {
   void close_unit(size_t unit);
   void end_pass();
 
-  // The next pass starts a new sum.
+  // The next pass starts a new sum, without any gradients that were not reduced.
   void forget();
 
   const Ledger& ledger() const { return ledger_; }

@@ -17,6 +17,13 @@ std::vector<std::string> Tensors::names(size_t param) const {
   return names;
 }
 
+std::vector<std::string> Tensors::lasting_names(size_t param) const {
+  std::vector<std::string> names = state_.names(param);
+  names.insert(names.begin(),
+               s_.config.params[param].role == Role::kTrained ? "master" : "weights");
+  return names;
+}
+
 Buffer Tensors::shape(size_t param, const std::string& name) const {
   s_.config.check_param(param);
   const std::vector<std::string> known = names(param);
@@ -40,7 +47,7 @@ Holding Tensors::shard(size_t param, const std::string& name) const {
   if (name == "step") return {state_.steps().slice(owner, 1)};
   if (!is_sharded(param, name)) {
     const Param& buffer = s_.config.params[owner];
-    return {{buffer.data, buffer.count(), buffer.dtype}};
+    return {{buffer.data, buffer.count(), buffer.dtype}, 0, s_.device().has_host_memory()};
   }
   const size_t bucket = s_.layout.placement(param).bucket;
   const Buffer whole = name == "weights"  ? weights_.shard(bucket)
@@ -49,7 +56,7 @@ Holding Tensors::shard(size_t param, const std::string& name) const {
                                           : state_.named(name, bucket);
   const Fragment part = s_.fragment(param);
   return {whole.slice(part.offset, part.count), part.first,
-          s_.config.move_params_to_cpu && name != "weights"};
+          s_.device().has_host_memory() || (s_.config.move_params_to_cpu && name != "weights")};
 }
 
 std::vector<Holding> Tensors::holdings(size_t param, const std::string& name) const {

@@ -9,7 +9,7 @@ namespace shardwise {
 struct Holding {
   Buffer values;
   size_t first = 0;
-  bool is_offloaded = false;
+  bool is_on_host = false;
 };
 
 class Tensors {
@@ -19,6 +19,9 @@ class Tensors {
 
   // All that a parameter has, as in state.h.
   std::vector<std::string> names(size_t param) const;
+  // Those that last from step to step and follow from no other: the master or the weights, then
+  // the optimizer's.
+  std::vector<std::string> lasting_names(size_t param) const;
   // The count and type of a whole tensor. It throws if there is no such tensor.
   Buffer shape(size_t param, const std::string& name) const;
   // For a tensor that is not sharded, all of it.
@@ -42,6 +45,15 @@ class Tensors {
   const OptimizerState& state_;
   const Updater& updater_;
   Memory transfer_;
+};
+
+// All that lasts from step to step, in an engine that is idle.
+struct EngineState {
+  const Setting& setting;
+  const Tensors& tensors;
+  OptimizerState& optimizer;
+  // In device memory.
+  Scaler::Progress* scaler;
 };
 
 }  // namespace shardwise

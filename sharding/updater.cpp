@@ -41,11 +41,12 @@ void Updater::clip(const Verdict* verdict, Stream stream) {
 
 void Updater::update(const Verdict* verdict, const double* uses, bool clipped, Stream stream) {
   if (offload_ && !clipped) offload_->fetch(stream);
-  // An offloaded update copies whole shards up, so it needs the resting weights too.
+  // An offloaded update copies whole shards up, so it needs the resting weights too. So do the
+  // replicas, if the caller may have changed them.
   s_.kernels().prepare(
       {s_.layout.param_count(), verdict, state_.device_groups(stream), group_of_.data<uint32_t>(),
        uses, static_cast<int64_t*>(state_.steps().data), coefficients_.data<Coefficients>(),
-       clipped, offload_.has_value()},
+       clipped, clipped || offload_.has_value()},
       stream);
   if (offload_) s_.mesh.finish(stream);
   for (Task& task : tasks_) {

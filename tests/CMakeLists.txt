@@ -30,6 +30,7 @@ endif()
 function(add_suite name gpus)
   add_executable(${name}_tests ${ARGN})
   target_link_libraries(${name}_tests PRIVATE test_support shardwise_objects GTest::gtest_main)
+  add_dependencies(${name}_tests shardwise)  # For the modules beside it.
   # The tests' own code is not worth the optimizer's time.
   target_compile_options(${name}_tests PRIVATE -O0)
   add_test(NAME ${name}.host COMMAND ${name}_tests --gtest_filter=-*/cuda)

@@ -34,12 +34,13 @@ typedef enum sw_status {
   SW_ERROR_ORDER = 3,       /**< Another call had to come first. */
   SW_ERROR_UNAVAILABLE = 4, /**< This build or this machine lacks what was asked for. */
   SW_ERROR_MEMORY = 5,      /**< There is not enough memory. */
+  SW_ERROR_FILE = 6,        /**< A file is missing or damaged, or cannot be written. */
 
   /* The communicator or engine has failed. Later calls repeat the error; destroy it. */
-  SW_ERROR_MISMATCH = 6, /**< The ranks made different calls. */
-  SW_ERROR_TIMEOUT = 7,  /**< A rank did not arrive before the deadline. */
-  SW_ERROR_PEER = 8,     /**< A rank died or left. */
-  SW_ERROR_SYSTEM = 9,   /**< The operating system, CUDA or NCCL reported a failure. */
+  SW_ERROR_MISMATCH = 7, /**< The ranks made different calls. */
+  SW_ERROR_TIMEOUT = 8,  /**< A rank did not arrive before the deadline. */
+  SW_ERROR_PEER = 9,     /**< A rank died or left. */
+  SW_ERROR_SYSTEM = 10,  /**< The operating system, CUDA or NCCL reported a failure. */
 
   SW_STATUS_32_BITS = 0x7FFFFFFF
 } sw_status;

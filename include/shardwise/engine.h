@@ -37,7 +37,7 @@ typedef enum sw_role {
 
 /** A parameter. Zero the fields that you do not set. */
 typedef struct sw_param {
-  /** Unique and not empty. */
+  /** In UTF-8, unique and not empty. */
   const char* name;
   sw_dtype dtype;
   int32_t ndim;
@@ -50,7 +50,8 @@ typedef struct sw_param {
    *  Number the units from 0 in the order of the forward pass. */
   size_t unit;
   /** The name of an earlier parameter that is the same tensor, in this unit or another. The two
-   *  agree in type, shape, role and group, and the gradients given for them add up. */
+   *  agree in type, shape, role and group, and the gradients given for them add up. Its `data` is
+   * `NULL` or the same. */
   const char* tied_to;
   sw_role role;
   int32_t reserved; /**< 0. */
@@ -92,7 +93,8 @@ typedef struct sw_engine_options {
   /** If set, the summed gradient is divided by the total from `sw_engine_add_weight`, and not by
    *  the number of ranks. */
   int32_t weighted;
-  /** If set, a pass that lacks a gradient is an error that names the parameter. */
+  /** If set, `sw_engine_backward_end` refuses once to end a pass that lacks a gradient, and names
+   * the parameter. */
   int32_t strict;
   /** If set, every trained parameter is frozen, and there is no backward pass. Stages 0 and 3. */
   int32_t inference;
@@ -164,16 +166,16 @@ typedef enum sw_pass { SW_FORWARD = 0, SW_BACKWARD = 1, SW_PASS_32_BITS = 0x7FFF
 SW_API sw_status sw_engine_acquire(sw_engine* engine, size_t unit, sw_pass pass, void* into,
                                    void** address, sw_stream stream);
 
-/** Gives a unit back once the work now on `stream` is done. At stage 3 the last release frees its
- *  weights, and the last one for `SW_BACKWARD` reduces its gradients, which is collective. */
+/** Gives a unit back once the work now on `stream` is done. At stage 3 it is collective: the last
+ * release frees its weights, and the last one for `SW_BACKWARD` reduces its gradients. */
 SW_API sw_status sw_engine_release(sw_engine* engine, size_t unit, sw_pass pass, sw_stream stream);
 
 /** A parameter's whole weights, at a multiple of 64 elements in the engine's memory. Write to them
  *  only in a scope of `sw_engine_gather_begin`.
  *
  *  At stage 3 its unit must be acquired or in such a scope, and the address holds for that time.
- *  At the other stages it never changes, and reads must be ordered with the stream of an update,
- *  before it or after it. */
+ *  At the other stages it never changes, and reads outside an acquire must be ordered with the
+ * stream of an update, before it or after it. */
 SW_API sw_status sw_engine_weights(sw_engine* engine, size_t param, void** weights);
 
 /** Where a parameter lies in its unit at stage 3. */
@@ -215,11 +217,13 @@ SW_API sw_status sw_engine_backward_end(sw_engine* engine, sw_stream stream);
 SW_API sw_status sw_engine_grad_order(const sw_engine* engine, size_t* order);
 
 /** With `sync` 0, passes add to whole gradients on this rank and reduce nothing, until a pass with
- *  `sync` 1, which must come before the step. Call it between passes, on every rank. */
+ *  `sync` 1, which may be empty and must come before the step. Call it between passes, on every
+ * rank. */
 SW_API sw_status sw_engine_set_sync(sw_engine* engine, int sync);
 
-/** For a `weighted` engine: says how many samples or tokens a loss of this step was summed over.
- *  A step whose total over passes and ranks is zero is skipped. */
+/** For a `weighted` engine: adds to the number of samples or tokens that this step's losses were
+ * summed over, for each pass or once for all. A step whose total over passes and ranks is zero is
+ * skipped. */
 SW_API sw_status sw_engine_add_weight(sw_engine* engine, double weight);
 
 /** For ranks with different numbers of batches. Before each batch every rank says whether it has
@@ -258,7 +262,8 @@ SW_API sw_status sw_engine_clip(sw_engine* engine, const sw_clipping* clipping, 
  *  unit may be acquired. */
 SW_API sw_status sw_engine_update(sw_engine* engine, const sw_clipping* clipping, sw_stream stream);
 
-/** Forgets the gradients in place of an update. Every rank must do the same. */
+/** Forgets the gradients and weights of this step, if there are any, between passes or in place of
+ *  an update, but not after `sw_engine_clip`. Every rank must do the same. */
 SW_API sw_status sw_engine_skip(sw_engine* engine);
 
 typedef struct sw_step_report {

@@ -21,7 +21,7 @@ extern "C" {
 #endif
 
 /** Gives each parameter of the `SW_EXTERNAL` groups one more fp32 tensor, zero at first, that is
- *  sharded and placed like Adam's moments. Collective and blocking. */
+ *  sharded and placed like Adam's moments. Its name has no slash. Collective and blocking. */
 SW_API sw_status sw_engine_add_state(sw_engine* engine, const char* name);
 
 /** Elements `first` to `first + count` of a tensor. `count` may be 0. */
@@ -39,7 +39,7 @@ typedef struct sw_shard {
   { sizeof(sw_shard), NULL, 0, 0, SW_F32, SW_DEVICE_HOST }
 
 /** This rank's shard of a tensor, in the engine's memory. The address never changes. Write to it
- *  only between `sw_engine_clip` and the update, and alike on every replica. */
+ * only between `sw_engine_clip` and the update, alike on every replica, and never to "weights". */
 SW_API sw_status sw_engine_shard(sw_engine* engine, size_t param, const char* tensor,
                                  sw_shard* shard);
 
@@ -67,7 +67,7 @@ SW_API sw_status sw_engine_gather_end(sw_engine* engine, sw_stream stream);
 
 /** The size of this rank's local state: its shards, buffers, step counts, group settings and loss
  *  scaler, after lines of text that describe them, each ended by a NUL, and then an empty one. */
-SW_API sw_status sw_engine_local_bytes(const sw_engine* engine, size_t* bytes);
+SW_API sw_status sw_engine_local_bytes(sw_engine* engine, size_t* bytes);
 
 /** Copies the local state to exactly that many bytes of host memory. Blocking, between steps.
  *
@@ -75,8 +75,9 @@ SW_API sw_status sw_engine_local_bytes(const sw_engine* engine, size_t* bytes);
  *  the library imports it. */
 SW_API sw_status sw_engine_export(sw_engine* engine, void* state, size_t bytes, sw_stream stream);
 
-/** Restores what the ranks exported at one moment, from an engine with the same shards. If any
- *  rank's state does not fit, all get an error and nothing changes. Collective and blocking. */
+/** Forgets any gradients, and restores what the ranks exported at one moment, from an engine with
+ * the same shards. If any rank's state does not fit, all get an error and nothing changes.
+ * Collective and blocking. */
 SW_API sw_status sw_engine_import(sw_engine* engine, const void* state, size_t bytes,
                                   sw_stream stream);
 

@@ -96,6 +96,7 @@ TEST_P(Engine, CountsATiedWeightOnce) {
   at_each_stage(2, [](const Rank& rank, sw_comm* comm, int stage) {
     SmallModel model(rank, stage, {{"embedding", {1, 2, 3}}, {"head", {0, 0, 0}}}, {sgd(0.125)});
     model.params[1].tied_to = "embedding";
+    model.params[1].data = nullptr;
     model.create(comm);
     // The loss is the sum of E[0] x E.
     const double first = model.weights(0)[0];
@@ -184,9 +185,14 @@ TEST_P(Engine, ForgetsGradientsThatTheCallerSkips) {
   at_each_stage(2, [](const Rank& rank, sw_comm* comm, int stage) {
     SmallModel model(rank, stage, {{"w", {0}}});
     model.create(comm);
+    sw::check(sw_engine_skip(model));
     model.backward({{100}});
     sw::check(sw_engine_norm(model, nullptr, model.stream));
     sw::check(sw_engine_skip(model));
+    sw::check(sw_engine_set_sync(model, 0));
+    model.backward(rank.pick<std::vector<Values>>({{{100}}, {}}));
+    sw::check(sw_engine_skip(model));
+    sw::check(sw_engine_set_sync(model, 1));
     model.backward({{1}});
     model.step();
     EXPECT_TRUE(same(model.weights(0), {-1}));

@@ -173,6 +173,7 @@ TEST_P(Gathering, KeepsTheMastersPrecisionWhereAScopeChangesNothing) {
       SmallModel model(rank, stage,
                        {{"w", Values(100, 1), {}, SW_BF16}, {"tied", Values(100), {}, SW_BF16}});
       model.params[1].tied_to = "w";
+      model.params[1].data = nullptr;
       offload(model, level);
       model.create(comm);
       model.backward({Values(100, 0x1p-12)});

@@ -71,15 +71,72 @@ TEST_P(Gradients, StrictModeNamesOneThatIsMissing) {
     model.options.strict = 1;
     model.create(comm);
     model.add(0, {1});
-    if (stage < 3) {
-      EXPECT_TRUE(
-          fails(sw_engine_grad_ready(model, 1, nullptr), SW_ERROR_ORDER, {"\"forgotten\""}));
+    if (rank.rank == 0) model.add(1, {4});
+    const sw_status status = model.try_end();
+    if (rank.rank == 1) {
+      EXPECT_TRUE(fails(status, SW_ERROR_ORDER, {"strict", "\"forgotten\"", "again"}));
+      sw::check(sw_engine_backward_end(model, model.stream));
     }
-    EXPECT_TRUE(fails(model.try_end(), SW_ERROR_ORDER, {"strict", "\"forgotten\""}));
-    model.add(1, {2});
-    model.backward({});
     model.step();
     EXPECT_TRUE(same(join({model.weights(0), model.weights(1)}), {-1, -2}));
+  });
+}
+
+TEST_P(Gradients, ThatDifferByRankDoNotDeadlockWithTheCallersCollectives) {
+  run_connected({device(), 2, kNobody, kNobody, 8}, [](const Rank& rank, sw_comm* comm) {
+    SmallModel model(rank, 2, {{"a", {0}}, {"b", {0}}, {"c", {0}}, {"d", {0}}});
+    model.create(comm);
+    const Array two(device(), SW_F32, {2});  // Freeing it would wait for the whole GPU.
+    for (int step = 0; step < 3; ++step) {
+      for (const size_t param : {3, 2, 1, 0}) {
+        if (rank.rank == 0 || step == 0 || param != 3) {
+          sw::check(sw_engine_add_grad(model, param, two.data(), SW_F32, model.stream));
+          sw::check(sw_engine_grad_ready(model, param, model.stream));
+        }
+        sw::check(sw_barrier(comm, model.stream));
+      }
+      sw::check(sw_engine_backward_end(model, model.stream));
+      model.step();
+    }
+    EXPECT_TRUE(same(join({model.weights(0), model.weights(3)}), {-6, -4}));
+  });
+}
+
+TEST_P(Gradients, ThatWaitForTheirTurnTakeBoundedMemory) {
+  run_connected({device(), 1}, [](const Rank& rank, sw_comm* comm) {
+    const std::vector<const char*> names = {"a", "b", "c", "d", "e", "f", "g", "h"};
+    std::vector<SmallParam> params = {{"embedding", Values(10'000)}};
+    for (const char* name : names) params.push_back({name, {0}});
+    SmallModel model(rank, 2, params);
+    model.create(comm);
+    const size_t planned = model.memory().buffers;
+    for (size_t unused = 0; unused <= names.size(); ++unused) {
+      for (size_t param = params.size(); param-- > 0;) {
+        if (param == unused && unused > 0) continue;
+        model.give(param, params[param].values);
+        sw::check(sw_engine_grad_ready(model, param, model.stream));
+      }
+      sw::check(sw_engine_backward_end(model, model.stream));
+    }
+    EXPECT_LT(model.memory().buffers, planned + 45'000);
+  });
+}
+
+TEST_P(Gradients, ThatAreNotReducedWhenTheDataEndsNeedOnlyAnEmptyPass) {
+  at_each_stage(2, [](const Rank& rank, sw_comm* comm, int stage) {
+    SmallModel model(rank, stage, {{"w", {0}}});
+    model.options.strict = model.options.weighted = 1;
+    model.create(comm);
+    sw::check(sw_engine_set_sync(model, 0));
+    int left = rank.pick({1, 0});
+    for (int any = 0; sw::check(sw_engine_next_batch(model, left > 0, &any)), any != 0; --left) {
+      sw::check(sw_engine_add_weight(model, 3));
+      model.backward({{6}});
+    }
+    sw::check(sw_engine_set_sync(model, 1));
+    sw::check(sw_engine_backward_end(model, model.stream));
+    model.step();
+    EXPECT_TRUE(same(model.weights(0), {-2}));
   });
 }
 

@@ -86,7 +86,10 @@ TEST_P(EngineMisuse, RefusesWhatMakesNoSenseWithTheReason) {
        {{"scaler", "growth"}, [](SmallModel& m) { m.options.scaler = &kShrinking; }},
        {{"\"w\"", "units"}, [](SmallModel& m) { m.params[1].unit = SIZE_MAX; }},
        {{"\"a\"", "no earlier"}, [](SmallModel& m) { m.params[0].tied_to = "w"; }},
-       {{"f32[2, 3]", "f32[1]"}, [](SmallModel& m) { m.params[1].tied_to = "a"; }},
+       {{"f32[2, 3]", "f32[1]"},
+        [](SmallModel& m) { m.params[1].tied_to = "a", m.params[1].data = nullptr; }},
+       {{"\"w\"", "its data"}, [](SmallModel& m) { m.params[1].tied_to = "a"; }},
+       {{"UTF-8"}, [](SmallModel& m) { m.params[1].name = "caf\xE9"; }},
        {{"\"a\" is a buffer"},
         [](SmallModel& m) { m.params[0].role = SW_BUFFER, m.params[0].data = nullptr; }}});
 }

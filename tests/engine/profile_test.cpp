@@ -99,7 +99,7 @@ TEST_P(Profile, TimesEachPhaseOnlyWhileItIsOn) {
       EXPECT_NEAR(report.seconds * 1e6, traced, 1e-3) << name;
     }
     EXPECT_EQ(layers.phase(SW_PHASE_OFFLOAD).bytes, on_host() ? 0 : 2 * 1024 * (4 + 2));
-    EXPECT_TRUE(fails(sw_engine_write_trace(layers, "/no/such/folder"), SW_ERROR_ARGUMENT,
+    EXPECT_TRUE(fails(sw_engine_write_trace(layers, "/no/such/folder"), SW_ERROR_FILE,
                       {"/no/such/folder", "No such file"}));
   });
 }

@@ -93,6 +93,8 @@ TEST_P(State, TellsEveryRankOfABadRequestAndStaysUsable) {
     };
     EXPECT_TRUE(refused("master", 4, 1, {"rank 1", "8 bytes", "\"w\""}));
     EXPECT_TRUE(refused("moment2", 8, 0, {"no tensor named \"moment2\"", "moment1"}));
+    EXPECT_TRUE(
+        fails(set_tensor(model, 0, "step", encode(SW_I64, {-1}), 0), SW_ERROR_ARGUMENT, {"-1"}));
     EXPECT_TRUE(refused("master", 8, 2, {"root 2"}));
     EXPECT_TRUE(
         fails(set_tensor(model, 0, "grad", Bytes(8), 0), SW_ERROR_ORDER, {"sw_engine_clip"}));
@@ -130,6 +132,21 @@ TEST_P(State, GivesWholeTensorsToAnOptimizerThatNeedsThem) {
     sw::check(sw_engine_update(model, nullptr, model.stream));
     EXPECT_TRUE(close(join({model.weights(0), model.weights(1)}),
                       {0.9225, 0.8905, 0.8961, 1.0980, -5}, 2e-5));
+  });
+}
+
+TEST_P(State, ChangedAfterClippingReachesEveryRankEvenIfTheParameterRests) {
+  at_each_stage(2, [](const Rank& rank, sw_comm* comm, int stage) {
+    SmallModel model(rank, stage, {{"w", Values(128)}});
+    model.create(comm);
+    model.backward({});
+    sw::check(sw_engine_norm(model, nullptr, model.stream));
+    sw::check(sw_engine_clip(model, nullptr, model.stream));
+    const Shard master(model, 0, "master");
+    master.write(Values(master.count, 7), model.stream);
+    EXPECT_TRUE(fails(sw_engine_skip(model), SW_ERROR_ORDER, {"sw_engine_update"}));
+    sw::check(sw_engine_update(model, nullptr, model.stream));
+    EXPECT_TRUE(same(model.weights(0), Values(128, 7)));
   });
 }
 
@@ -206,8 +223,7 @@ TEST_P(State, ThatDoesNotFitIsRefusedAndChangesNothing) {
     model.create(comm);
     other.create(comm);
     const Bytes old = export_state(model);
-    model.backward({{1, 1}});
-    model.step();
+    sw::check(set_tensor(model, 0, "master", encode(SW_F32, {0, 1}), 0));
     const Bytes own = export_state(model);
     Bytes damaged = own;
     damaged.end()[-20] ^= std::byte{1};

@@ -38,6 +38,46 @@ TEST_P(Streams, AGatherWaitsForEarlierWorkOnTheCallersMemory) {
   });
 }
 
+TEST_P(Streams, AnAcquireFollowsAStepOnAnotherStream) {
+  at_each_stage(2, [](const Rank& rank, sw_comm* comm, int stage) {
+    SmallModel model(rank, stage, {{"w", Values(200)}});
+    model.create(comm);
+    const TestStream other(device());
+    model.backward({Values(200, 1)});
+    other.lag();
+    sw::check(sw_engine_step(model, nullptr, other));
+    EXPECT_TRUE(same(model.weights(0), Values(200, -1)));
+  });
+}
+
+TEST_P(Streams, WaitingCoversWhatTheEngineHasQueuedOnTheCallers) {
+  run_connected({device(), 1}, [](const Rank& rank, sw_comm* comm) {
+    SmallModel model(rank, 3, {{"given", Values(64, 3)}, {"zeroed", Values(64)}});
+    model.params[1].unit = 0;
+    model.options.reshard_after_forward = 0;
+    model.options.poison = 1;
+    model.create(comm);
+    model.backward({});
+    model.step();
+    const auto after_waiting = [&](const void* data) {
+      sw::check(sw_engine_wait(model, nullptr));
+      return decode(SW_F32, TestStream(device()).read(data, 4))[0];
+    };
+    const Array own(device(), SW_F32, Values(128));
+    model.stream.lag();
+    sw::check(sw_engine_acquire(model, 0, SW_BACKWARD, own.data(), nullptr, model.stream));
+    EXPECT_EQ(after_waiting(own.data()), 3);
+
+    void* buffer = nullptr;
+    model.stream.lag();
+    sw::check(sw_engine_grad_buffer(model, 1, &buffer, nullptr, model.stream));
+    EXPECT_EQ(after_waiting(buffer), 0);
+    model.stream.lag();
+    sw::check(sw_engine_add_grad(model, 1, own.data(), SW_F32, model.stream));
+    EXPECT_EQ(after_waiting(buffer), 3);
+  });
+}
+
 TEST_P(Streams, StateIsReadAndReplacedAfterTheStepsBeforeIt) {
   at_each_stage(2, [](const Rank& rank, sw_comm* comm, int stage) {
     SmallModel model(rank, stage, {{"w", Values(200)}});

@@ -57,9 +57,9 @@ class Trainer {
     for (size_t i = 0; i < s_.params.size(); ++i) {
       const ParamShape& shape = s_.params[i];
       names[i] = "param " + std::to_string(i);
-      params.push_back({names[i].c_str(), shape.dtype, 1, &shape.count, own_weights_[i].data(),
-                        shape.group, shape.unit, shape.tie ? names[*shape.tie].c_str() : nullptr,
-                        shape.role, 0});
+      params.push_back({names[i].c_str(), shape.dtype, 1, &shape.count,
+                        own_weights_[s_.owner(i)].data(), shape.group, shape.unit,
+                        shape.tie ? names[*shape.tie].c_str() : nullptr, shape.role, 0});
     }
     std::vector<sw_optimizer> groups = s_.groups;
     if (s_.external) groups[kExternalGroup] = SW_EXTERNAL_INIT;
