@@ -14,12 +14,14 @@ option(SHARDWISE_WERROR "Make warnings errors" OFF)
 
 include(cmake/settings.cmake)
 include(third_party/highway.cmake)
+include(third_party/nlohmann_json.cmake)
+include(third_party/xxhash.cmake)
 include(third_party/cuda.cmake)
 
 # The layers, as objects, so that the tests can reach inside them.
 add_library(shardwise_objects OBJECT)
-target_link_libraries(shardwise_objects PUBLIC shardwise_internal hwy::hwy Threads::Threads
-  ${CMAKE_DL_LIBS})
+target_link_libraries(shardwise_objects PUBLIC shardwise_internal hwy::hwy
+  nlohmann_json::nlohmann_json xxhash::xxhash Threads::Threads ${CMAKE_DL_LIBS})
 
 add_library(shardwise SHARED)
 add_library(shardwise::shardwise ALIAS shardwise)
@@ -39,7 +41,7 @@ if(SHARDWISE_HAS_CUDA)
   add_dependencies(shardwise shardwise_cuda)
 endif()
 
-foreach(layer core kernels samplers comm sharding api)
+foreach(layer core kernels samplers comm sharding checkpoint api)
   add_subdirectory(${layer})
 endforeach()
 add_subdirectory(cli)

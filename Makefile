@@ -7,12 +7,14 @@ CUDA ?= AUTO
 RANKS ?= 2
 STAGE ?= 2
 PRECISION ?= fp32
+FUZZ_SECONDS ?= 60
 
 BIN := $(BUILD)/bin
 # Taken as they were typed and passed by the environment, so that any path is safe.
 override TEXT := $(value TEXT)
 override PREFIX := $(value PREFIX)
-export TEXT PREFIX
+override CHECKPOINTS := $(value CHECKPOINTS)
+export TEXT PREFIX CHECKPOINTS
 
 # $(call configure,OPTIONS). What an earlier target switched on stays on.
 configure = ccache=$$(command -v ccache); \
@@ -20,7 +22,7 @@ configure = ccache=$$(command -v ccache); \
 	-DCMAKE_CXX_COMPILER_LAUNCHER=$$ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=$$ccache $(1) $(CMAKE_FLAGS)
 build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
 
-.PHONY: all demo test lint format bench install clean
+.PHONY: all demo test lint format bench fuzz install clean
 .NOTPARALLEL:
 
 all:
@@ -33,29 +35,38 @@ demo:
 	@$(call configure,-DSHARDWISE_EXAMPLES=ON)
 	@$(call build,shardwise_cli train_lm)
 	@$(BIN)/shardwise run -n $(RANKS) -- $(BIN)/train_lm --stage $(STAGE) \
-		--precision $(PRECISION) $${TEXT:+"$$TEXT"}
+		--precision $(PRECISION) $${CHECKPOINTS:+--checkpoints "$$CHECKPOINTS"} $${TEXT:+"$$TEXT"}
 
 test:
-	@tools/setup build examples tests
+	@tools/setup build examples tests python
+	@tools/python-env $(BUILD)/venv
 	@$(call configure,-DSHARDWISE_TESTS=ON)
 	@$(call build,)
 	@tools/run-tests $(BUILD) $(JOBS)
 
 lint:
-	@tools/setup build examples tests bench lint
+	@tools/setup build examples tests bench lint python
+	@tools/python-env $(BUILD)/venv
 	@$(call configure,-DSHARDWISE_TESTS=ON -DSHARDWISE_BENCHMARKS=ON -DSHARDWISE_WERROR=ON)
 	@$(call build,)
 	@tools/lint $(BUILD) $(JOBS)
 
 format:
-	@tools/setup lint
-	@tools/lint --fix
+	@tools/setup lint python
+	@tools/python-env $(BUILD)/venv
+	@tools/lint $(BUILD) --fix
 
 bench:
-	@tools/setup build bench
+	@tools/setup build bench python
 	@$(call configure,-DSHARDWISE_BENCHMARKS=ON)
-	@$(call build,kernel_bench plan_bench collective_bench)
+	@$(call build,shardwise_cli kernel_bench plan_bench checkpoint_bench collective_bench)
 	@bench/run $(BIN) $(RANKS)
+
+fuzz:
+	@tools/setup build examples fuzz
+	@$(call configure,-DSHARDWISE_EXAMPLES=ON)
+	@$(call build,shardwise_cli train_lm)
+	@tools/fuzz $(BUILD) $(FUZZ_SECONDS)
 
 install: all
 	@cmake --install $(BUILD) --prefix "$$PREFIX"

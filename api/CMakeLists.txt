@@ -1,2 +1,3 @@
 shardwise_sources(
-  comm.cpp config.cpp core.cpp engine.cpp info.cpp insight.cpp kernels.cpp sampler.cpp state.cpp)
+  checkpoint.cpp comm.cpp config.cpp core.cpp engine.cpp info.cpp insight.cpp kernels.cpp
+  sampler.cpp state.cpp)

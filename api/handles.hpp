@@ -1,7 +1,7 @@
 // The C API's opaque types that more than one area uses.
 #pragma once
 
-#include "sharding/engine.hpp"
+#include "checkpoint/saver.hpp"
 #include "shardwise/shardwise.h"
 
 struct sw_comm : shardwise::Communicator {
@@ -10,4 +10,6 @@ struct sw_comm : shardwise::Communicator {
 
 struct sw_engine : shardwise::Engine {
   using Engine::Engine;
+
+  shardwise::checkpoint::Saver saver;
 };

@@ -7,5 +7,8 @@ target_link_libraries(kernel_bench PRIVATE shardwise benchmark::benchmark Thread
 add_executable(plan_bench plan.cpp)
 target_link_libraries(plan_bench PRIVATE shardwise benchmark::benchmark)
 
+add_executable(checkpoint_bench checkpoints.cpp)
+target_link_libraries(checkpoint_bench PRIVATE shardwise)
+
 add_executable(collective_bench collectives.cpp)
 target_link_libraries(collective_bench PRIVATE shardwise MPI::MPI_CXX)

@@ -1,6 +1,5 @@
 include(${PROJECT_SOURCE_DIR}/third_party/cli11.cmake)
-include(${PROJECT_SOURCE_DIR}/third_party/nlohmann_json.cmake)
 
-add_executable(shardwise_cli launcher.cpp main.cpp model.cpp plan.cpp)
+add_executable(shardwise_cli checkpoint.cpp launcher.cpp main.cpp model.cpp plan.cpp)
 set_target_properties(shardwise_cli PROPERTIES OUTPUT_NAME shardwise)
-target_link_libraries(shardwise_cli PRIVATE shardwise CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_link_libraries(shardwise_cli PRIVATE shardwise CLI11::CLI11)

@@ -14,6 +14,7 @@ struct Tensor {
   sw_role role;
   std::vector<int64_t> shape;
   size_t unit;
+  std::string tied_to = {};
 };
 
 // "124M", "7B" or "1.5e9" parameters, in equal units of eight equal tensors.
@@ -21,6 +22,6 @@ std::vector<Tensor> even_model(const std::string& count, size_t units);
 
 // From the headers of the files. Tensors whose names agree up to their first number, as the layers
 // of a transformer do, share a unit; so do the others of one module.
-std::vector<Tensor> read_safetensors(const std::vector<std::string>& paths);
+std::vector<Tensor> read_model(const std::vector<std::string>& paths);
 
 }  // namespace shardwise::cli

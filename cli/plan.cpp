@@ -4,6 +4,7 @@
 #include <iomanip>
 #include <sstream>
 
+#include "choice.hpp"
 #include "shardwise/shardwise.hpp"
 
 namespace shardwise::cli {
@@ -48,8 +49,6 @@ std::string plan_row(const char* preset, const std::vector<sw_param>& params,
   return row(preset, cells);
 }
 
-}  // namespace
-
 std::string describe_plans(const std::vector<Tensor>& model, const PlanSettings& settings) {
   std::vector<sw_param> params;
   uint64_t elements = 0;
@@ -57,10 +56,11 @@ std::string describe_plans(const std::vector<Tensor>& model, const PlanSettings&
   for (const Tensor& t : model) {
     const sw_dtype dtype = t.role == SW_TRAINED ? settings.dtype.value_or(t.dtype) : t.dtype;
     params.push_back({t.name.c_str(), dtype, static_cast<int32_t>(t.shape.size()), t.shape.data(),
-                      nullptr, 0, t.unit, nullptr, t.role, 0});
+                      nullptr, 0, t.unit, t.tied_to.empty() ? nullptr : t.tied_to.c_str(), t.role,
+                      0});
     uint64_t count = 1;
     for (const int64_t extent : t.shape) count *= extent;
-    elements += count;
+    elements += t.tied_to.empty() ? count : 0;
     units = std::max(units, t.unit + 1);
   }
 
@@ -77,6 +77,41 @@ std::string describe_plans(const std::vector<Tensor>& model, const PlanSettings&
          << '\n';
   }
   return text.str();
+}
+
+}  // namespace
+
+PlanCommand::PlanCommand(CLI::App& app)
+    : command_(app.add_subcommand("plan", "Show a rank's memory and traffic at each stage.")) {
+  command_->add_option("-n,--ranks", settings_.ranks, "How many ranks")->required();
+  CLI::Option* files =
+      command_->add_option("files", files_, "The model's safetensors files, or a checkpoint");
+  command_->add_option("--params", count_, "Or its size, such as 124M or 7e9")->excludes(files);
+  command_->add_option("--units", units_, "How many equal units that size is in")
+      ->check(CLI::Range(1, 1 << 20))
+      ->excludes(files)
+      ->capture_default_str();
+  command_->add_option("--shard-ranks", settings_.shard_ranks, "Shard in groups of this size");
+  add_choice(*command_, "--dtype", "Of the weights; by default the files' own, or bf16",
+             settings_.dtype, {{"fp32", SW_F32}, {"bf16", SW_BF16}, {"fp16", SW_F16}});
+  sw_optimizer momentum = SW_SGD_INIT;
+  momentum.momentum = 0.9;
+  add_choice(*command_, "--optimizer", "By default adamw", settings_.optimizer,
+             {{"adamw", SW_ADAMW_INIT},
+              {"adam", SW_ADAM_INIT},
+              {"momentum", momentum},
+              {"sgd", SW_SGD_INIT}});
+  add_choice(*command_, "--device", "By default cuda", settings_.device,
+             {{"cuda", SW_DEVICE_CUDA}, {"host", SW_DEVICE_HOST}});
+  command_->callback([this] {
+    if (files_.empty() && count_.empty()) throw CLI::RequiredError("--params or a file");
+  });
+}
+
+int PlanCommand::run() const {
+  std::cout << describe_plans(files_.empty() ? even_model(count_, units_) : read_model(files_),
+                              settings_);
+  return 0;
 }
 
 }  // namespace shardwise::cli

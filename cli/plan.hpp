@@ -1,5 +1,6 @@
 #pragma once
 
+#include <CLI/CLI.hpp>
 #include <optional>
 
 #include "model.hpp"
@@ -15,7 +16,20 @@ struct PlanSettings {
   sw_device device = SW_DEVICE_CUDA;
 };
 
-// A table of a rank's memory and traffic under each preset.
-std::string describe_plans(const std::vector<Tensor>& model, const PlanSettings& settings);
+// `shardwise plan`: a table of a rank's memory and traffic under each preset.
+class PlanCommand {
+ public:
+  explicit PlanCommand(CLI::App& app);
+
+  bool is_chosen() const { return command_->parsed(); }
+  int run() const;
+
+ private:
+  CLI::App* command_;
+  PlanSettings settings_;
+  std::vector<std::string> files_;
+  std::string count_;
+  size_t units_ = 32;
+};
 
 }  // namespace shardwise::cli

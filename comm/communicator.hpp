@@ -46,6 +46,10 @@ class Communicator {
     Membership part = vote(color, key);
     return color < 0 ? nullptr : std::make_unique<Part>(std::move(part), kernels_);
   }
+  // All the ranks, on the host whatever the device.
+  std::unique_ptr<Communicator> split_on_host(int key) {
+    return std::make_unique<Communicator>(vote(0, key), open_kernels({.threads = 1}));
+  }
   std::byte* allocate(size_t bytes);
   void free(void* memory);
 

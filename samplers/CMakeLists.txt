@@ -1,1 +1,1 @@
-shardwise_sources(distributed_sampler.cpp permutation.cpp)
+shardwise_sources(sampler.cpp shuffle.cpp)

@@ -1,5 +1,4 @@
 include(${PROJECT_SOURCE_DIR}/third_party/googletest.cmake)
-include(${PROJECT_SOURCE_DIR}/third_party/nlohmann_json.cmake)
 
 set(simulator none)
 if(SHARDWISE_HAS_CUDA AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 13)
@@ -48,7 +47,6 @@ add_suite(engine 4
   engine/cases_test.cpp engine/gathering_test.cpp engine/gradients_test.cpp engine/layout_test.cpp
   engine/misuse_test.cpp engine/state_test.cpp engine/streams_test.cpp)
 add_suite(insight 4 engine/memory_test.cpp engine/profile_test.cpp)
-target_link_libraries(insight_tests PRIVATE nlohmann_json::nlohmann_json)
 if(SHARDWISE_HAS_CUDA)
   add_library(nvtx_printer MODULE support/nvtx_printer.cpp)
   target_link_libraries(nvtx_printer PRIVATE CUDA::toolkit)
@@ -57,12 +55,21 @@ if(SHARDWISE_HAS_CUDA)
 endif()
 add_suite(training 5
   engine/property_test.cpp engine/scenario.cpp engine/training.cpp engine/training_test.cpp)
-add_suite(sampler 0 samplers/distributed_test.cpp)
+add_suite(sampler 0 samplers/dealing_test.cpp samplers/resuming_test.cpp samplers/shuffle_test.cpp)
+add_suite(checkpoint 5
+  checkpoint/consolidation_test.cpp checkpoint/crash_test.cpp checkpoint/damage_test.cpp
+  checkpoint/fuzz_test.cpp checkpoint/fuzz_targets.cpp checkpoint/loading_test.cpp
+  checkpoint/resharding_test.cpp)
+# So that crash_test.cpp can watch these calls, and make them fail.
+target_link_options(checkpoint_tests PRIVATE LINKER:--wrap=pwrite,--wrap=fsync,--wrap=rename,--wrap=pread)
 
 set(bin ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 set(scripts ${CMAKE_CURRENT_SOURCE_DIR}/cli)
 add_test(NAME launcher COMMAND ${scripts}/launcher_test.sh ${bin})
 add_test(NAME plan COMMAND ${scripts}/plan_test.sh ${bin})
+# `make test` makes this environment.
+add_test(NAME interchange COMMAND ${PROJECT_BINARY_DIR}/venv/bin/python
+  ${CMAKE_CURRENT_SOURCE_DIR}/checkpoint/interchange_test.py ${bin})
 add_test(NAME examples.host COMMAND ${scripts}/examples_test.sh ${bin} ${PROJECT_SOURCE_DIR})
 add_cuda_test(examples.cuda 2 ${bin}/shardwise run -n 2 -- ${bin}/train_cuda)
 add_test(NAME install COMMAND ${scripts}/install_test.sh ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR})

@@ -1,7 +1,11 @@
 /* Trains the language model of model.h on a text file:
  *
- *     shardwise run -n 2 -- train_lm [--steps N] [--stage S] [--precision P] [FILE] */
+ *     shardwise run -n 2 -- train_lm [--steps N] [--stage S] [--precision P] [--checkpoints DIR]
+ * [FILE]
+ *
+ * With a folder for checkpoints, it goes on from the latest, on any number of ranks. */
 #include <errno.h>
+#include <limits.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,6 +22,7 @@ typedef struct Settings {
   int steps;
   int stage;
   const char* precision;
+  const char* checkpoints;
 } Settings;
 
 /* Every position of the text is a sample. */
@@ -26,7 +31,8 @@ typedef struct Data {
   size_t length;
   sw_sampler* sampler;
   uint64_t epoch;
-  size_t position;
+  /* Since the epoch was started or resumed. */
+  size_t consumed;
 } Data;
 
 static void quit(const char* subject, const char* problem) {
@@ -35,7 +41,9 @@ static void quit(const char* subject, const char* problem) {
 }
 
 static void usage(void) {
-  quit("usage", "train_lm [--steps N] [--stage 0..3] [--precision fp32|bf16|fp16] [FILE]");
+  quit("usage",
+       "train_lm [--steps N] [--stage 0..3] [--precision fp32|bf16|fp16] [--checkpoints DIR] "
+       "[FILE]");
 }
 
 static int number(const char* text, long least) {
@@ -53,7 +61,7 @@ static sw_dtype dtype_of(const char* precision) {
 }
 
 static Settings read_settings(char** words) {
-  Settings settings = {"/usr/share/common-licenses/GPL-3", 1500, 2, "fp32"};
+  Settings settings = {"/usr/share/common-licenses/GPL-3", 1500, 2, "fp32", NULL};
   while (*++words != NULL) {
     if (strcmp(*words, "--steps") == 0) {
       settings.steps = number(*++words, 1);
@@ -61,6 +69,8 @@ static Settings read_settings(char** words) {
       settings.stage = number(*++words, 0);
     } else if (strcmp(*words, "--precision") == 0 && words[1] != NULL) {
       settings.precision = *++words;
+    } else if (strcmp(*words, "--checkpoints") == 0 && words[1] != NULL && *words[1] != '\0') {
+      settings.checkpoints = *++words;
     } else if (strncmp(*words, "--", 2) == 0) {
       usage();
     } else {
@@ -83,15 +93,58 @@ static Data read_data(const char* path, const sw_comm* comm) {
 }
 
 static Example next_example(Data* data) {
-  if (data->position == sw_sampler_length(data->sampler)) {
-    check(sw_sampler_set_epoch(data->sampler, ++data->epoch));
-    data->position = 0;
-  }
   int64_t start = 0;
-  check(sw_sampler_indices(data->sampler, data->position++, 1, &start));
+  size_t count = 0;
+  while (check(sw_sampler_next_batch(data->sampler, &start, &count)), count == 0) {
+    check(sw_sampler_set_epoch(data->sampler, ++data->epoch));
+    data->consumed = 0;
+  }
+  ++data->consumed;
   Example example = {.next = data->text[(start + kContext) % data->length]};
   for (int i = 0; i < kContext; ++i) example.context[i] = data->text[(start + i) % data->length];
   return example;
+}
+
+/* What a checkpoint holds besides the engine. */
+typedef struct Progress {
+  int64_t step;
+  sw_sampler_state sampler;
+} Progress;
+
+/* Training goes on while it is written. */
+static void save(Model* model, const Data* data, const char* folder, int step) {
+  Progress progress = {step, SW_SAMPLER_STATE_INIT};
+  check(sw_sampler_save(data->sampler, data->consumed, &progress.sampler));
+  const sw_blob blob = {.name = "progress", .data = &progress, .bytes = sizeof progress};
+  sw_save_options options = SW_SAVE_OPTIONS_INIT;
+  options.blobs = &blob;
+  options.blob_count = 1;
+  options.keep_last = 2;
+  options.background = 1;
+  char path[PATH_MAX];
+  if (snprintf(path, sizeof path, "%s/step-%d", folder, step) >= PATH_MAX) quit(folder, "too long");
+  check(sw_checkpoint_save(model->engine, path, &options, NULL));
+}
+
+/* Returns how many steps are done. */
+static int resume(Model* model, Data* data, const char* folder) {
+  const char* path = NULL;
+  if (folder != NULL) check(sw_checkpoint_latest(folder, &path));
+  if (path == NULL) return 0;
+  check(sw_checkpoint_load(model->engine, path, NULL, NULL, NULL));
+
+  sw_checkpoint* checkpoint = NULL;
+  const void* blob = NULL;
+  size_t bytes = 0;
+  check(sw_checkpoint_open(path, &checkpoint));
+  check(sw_checkpoint_blob(checkpoint, "progress", SW_SHARED, &blob, &bytes));
+  Progress progress;
+  if (bytes != sizeof progress) quit(path, "another program saved it");
+  memcpy(&progress, blob, bytes);
+  sw_checkpoint_close(checkpoint);
+  check(sw_sampler_resume(data->sampler, &progress.sampler));
+  data->epoch = progress.sampler.epoch;
+  return (int)progress.step;
 }
 
 static double now(void) {
@@ -108,12 +161,16 @@ static void schedule(Model* model, sw_optimizer* groups, int step, int steps) {
   }
 }
 
-static void train(Model* model, sw_comm* comm, Data* data, sw_optimizer* groups, int steps) {
+static void train(Model* model, sw_comm* comm, Data* data, sw_optimizer* groups,
+                  const Settings* settings) {
+  const int steps = settings->steps;
+  const int done = resume(model, data, settings->checkpoints);
+  if (done > 0 && sw_comm_rank(comm) == 0) printf("Resumed after step %d\n", done);
   sw_clipping clipping = SW_CLIPPING_INIT;
   clipping.max_norm = 1;
   const double start = now();
   float loss = 0;
-  for (int step = 1, reported = 0; step <= steps; ++step) {
+  for (int step = done + 1, reported = done; step <= steps; ++step) {
     Example batch[kBatch];
     for (int i = 0; i < kBatch; ++i) batch[i] = next_example(data);
     model_forward(model, batch, kBatch);
@@ -121,19 +178,22 @@ static void train(Model* model, sw_comm* comm, Data* data, sw_optimizer* groups,
     schedule(model, groups, step, steps);
     check(sw_engine_step(model->engine, &clipping, NULL));
 
-    if (step > 1 && step < steps && step % ((steps + kReports - 1) / kReports) != 0) continue;
+    if (step > done + 1 && step < steps && step % ((steps + kReports - 1) / kReports) != 0)
+      continue;
     sw_step_report report = SW_STEP_REPORT_INIT;
     check(sw_engine_wait(model->engine, &report));
     check(sw_all_reduce(&loss, &loss, 1, SW_F32, SW_OP_AVG, comm, NULL));
     if (sw_comm_rank(comm) == 0) {
       printf("step %4d/%d   loss %.3f   gradient norm %.2f   %6.0f tokens/s\n", step, steps,
              loss / (float)(step - reported), report.norm,
-             (double)step * kBatch * sw_comm_size(comm) / (now() - start));
+             (double)(step - done) * kBatch * sw_comm_size(comm) / (now() - start));
       fflush(stdout);
     }
     loss = 0;
     reported = step;
+    if (settings->checkpoints != NULL) save(model, data, settings->checkpoints, step);
   }
+  check(sw_checkpoint_wait(model->engine, INFINITY));
 }
 
 static void print_memory(const Model* model) {
@@ -195,7 +255,7 @@ int main(int argc, char** argv) {
            model.param_count, data.length, settings.path, sw_comm_size(comm), settings.stage,
            settings.precision);
   }
-  train(&model, comm, &data, groups, settings.steps);
+  train(&model, comm, &data, groups, &settings);
   if (speaks) print_memory(&model);
   print_sample(&model, next_example(&data), speaks);
 

@@ -2,6 +2,7 @@
 #ifndef SHARDWISE_SHARDWISE_H_
 #define SHARDWISE_SHARDWISE_H_
 
+#include "shardwise/checkpoint.h"
 #include "shardwise/comm.h"
 #include "shardwise/core.h"
 #include "shardwise/engine.h"

@@ -29,6 +29,7 @@ struct Deleter {
   void operator()(T* handle) const { Destroy(handle); }
 };
 
+using Checkpoint = std::unique_ptr<sw_checkpoint, Deleter<sw_checkpoint, sw_checkpoint_close>>;
 using Comm = std::unique_ptr<sw_comm, Deleter<sw_comm, sw_comm_destroy>>;
 using Context = std::unique_ptr<sw_context, Deleter<sw_context, sw_context_destroy>>;
 using Engine = std::unique_ptr<sw_engine, Deleter<sw_engine, sw_engine_destroy>>;
@@ -42,6 +43,10 @@ Owner make(Create create, Arguments... arguments) {
   typename Owner::pointer handle = nullptr;
   check(create(arguments..., &handle));
   return Owner(handle);
+}
+
+inline Checkpoint open_checkpoint(const char* path) {
+  return make<Checkpoint>(sw_checkpoint_open, path);
 }
 
 inline Comm make_comm(const sw_comm_options* options = nullptr) {

@@ -19,6 +19,20 @@ for precision in bf16 fp16; do
     "$bin/train_lm" --steps 100 --stage 3 --precision $precision "$text"
 done
 run "refuses another precision" 1 'usage' "$bin/train_lm" --precision fp8
+
+# Killed on 2 ranks at stage 2, it goes on with 3 at stage 3 from where it was.
+saves="$work/saves é"
+has_learned() { compgen -G "$saves/step-*0/shardwise-manifest.json" >/dev/null; }
+"$bin/shardwise" run -n 2 -- "$bin/train_lm" --steps 1000 --checkpoints "$saves/" "$text" >/dev/null &
+eventually "saves checkpoints" has_learned
+kill -KILL $!
+wait $! 2>/dev/null
+steps=$(($(ls "$saves" | cut -d- -f2 | sort -n | tail -1) + 20))
+expect "resumes on other ranks" 0 'Resumed after step [0-9]*0$' \
+  "$bin/shardwise" run -n 3 -- "$bin/train_lm" --steps $steps --stage 3 --checkpoints "$saves" "$text"
+grep -m 1 '^step' <<<"$output" | grep -q 'loss 0\.' || fail "keeps what it had learned"
+[ "$(ls "$saves"/*/shardwise-manifest.json | wc -l)" = 2 ] || fail "keeps the last two checkpoints"
+
 printf 'x' >"$work/tiny"
 run "takes a tiny file" 0 'loss' "$bin/train_lm" --steps 2 "$work/tiny"
 : >"$work/empty"

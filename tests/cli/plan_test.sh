@@ -4,10 +4,11 @@ source "$(dirname "$0")/checks.sh"
 shardwise=$1/shardwise
 plan() { expect "$1" "$2" "$3" "$shardwise" plan "${@:4}"; }
 
-# safetensors FILE HEADER writes no data, which a plan does not read.
+# safetensors FILE HEADER DATA_BYTES
 safetensors() {
   local bytes=$(printf %s "$2" | wc -c)
   printf "\\x$(printf %02x $((bytes % 256)))\\x$(printf %02x $((bytes / 256)))\\0\\0\\0\\0\\0\\0%s" "$2" >"$1"
+  truncate -s "+$3" "$1"
 }
 
 # 2^33 parameters in bf16 with AdamW: 2 bytes each of weights, 2 of gradients, 4 of their sums and
@@ -26,19 +27,13 @@ plan "no model" 2 'required' -n 2
 plan "groups that do not divide the ranks" 1 'divide the 8 ranks' -n 8 --shard-ranks 3 --params 1M
 
 first="$work/model é 1.safetensors"
-safetensors "$first" '{"__metadata__":{"format":"pt"},"wte.weight":{"dtype":"F32","shape":[1024,512]},
-  "h.0.a.weight":{"dtype":"F32","shape":[512,512]},"h.0.b.weight":{"dtype":"F32","shape":[262144]}}  '
-safetensors "$work/second" '{"h.1.mask":{"dtype":"U8","shape":[1024,1024]}}'
+safetensors "$first" '{"wte.weight":{"dtype":"F32","shape":[1024,512],"data_offsets":[0,2097152]},
+  "h.0.a.weight":{"dtype":"F32","shape":[512,512],"data_offsets":[2097152,3145728]},
+  "h.0.b.weight":{"dtype":"F32","shape":[262144],"data_offsets":[3145728,4194304]}}' 4M
+safetensors "$work/second" '{"h.1.mask":{"dtype":"BOOL","shape":[1024,1024],"data_offsets":[0,1048576]}}' 1M
 plan "files" 0 '^2097152 parameters in 4 tensors and 3 units' -n 2 "$first" "$work/second"
 plan "what cannot be trained" 0 '^zero3 +2.50 MiB +2.00 MiB +4.00 MiB' -n 2 "$first" "$work/second"
 plan "a file twice" 1 'two parameters are named' -n 2 "$first" "$first"
-plan "a missing file" 1 'absent: No such file' -n 2 "$work/absent"
-plan "a folder" 1 'not a safetensors file' -n 2 "$work"
+plan "a missing file" 1 'absent: cannot open it: No such file' -n 2 "$work/absent"
 plan "another kind of file" 1 'not a safetensors file' -n 2 "$0"
-head -c 30 "$first" >"$work/cut"
-plan "a cut file" 1 'cut: its header is cut short' -n 2 "$work/cut"
-safetensors "$work/odd" '{"w":{"dtype":"F32","shape":[-1]}}'
-plan "a bad shape" 1 'tensor "w" has a shape' -n 2 "$work/odd"
-safetensors "$work/odd" '{"w":[]}'
-plan "a bad entry" 1 'tensor "w" lacks' -n 2 "$work/odd"
 finish

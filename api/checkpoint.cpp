@@ -1,0 +1,174 @@
+#include "api/config.hpp"
+#include "api/handles.hpp"
+#include "checkpoint/consolidation.hpp"
+#include "checkpoint/loader.hpp"
+
+using namespace shardwise;
+using namespace shardwise::checkpoint;
+
+// With what it has handed out.
+struct sw_checkpoint : Archive {
+  using Archive::Archive;
+
+  std::vector<sw_param> params;
+  std::map<std::pair<std::string, int>, std::vector<std::byte>> blobs;
+  std::array<std::string, 2> descriptions;
+};
+
+namespace {
+
+Path to_path(const char* path, const char* name) {
+  require(path != nullptr && *path != '\0', name, " is NULL or empty");
+  return path;
+}
+
+Blob to_blob(const sw_blob& blob) {
+  require(blob.bytes <= kMaxBlobBytes, "its ", blob.bytes, " bytes are past the limit of 1 GiB");
+  require(blob.data != nullptr || blob.bytes == 0, "its data is NULL");
+  require(blob.reserved == 0, "reserved must be 0");
+  return {to_name(blob.name, "its name"),
+          {static_cast<const std::byte*>(blob.data), blob.bytes},
+          blob.per_rank != 0};
+}
+
+Progress to_progress(sw_progress progress, void* argument) {
+  return [=](uint64_t done, uint64_t total) {
+    if (progress != nullptr) progress(argument, done, total);
+  };
+}
+
+sw_param to_c(const Archive& archive, const StoredParam& param) {
+  return {param.name.c_str(),
+          static_cast<sw_dtype>(param.type->dtype),
+          static_cast<int32_t>(param.shape.size()),
+          param.shape.data(),
+          nullptr,
+          archive.owner(param).group,
+          0,
+          param.tie ? archive.owner(param).name.c_str() : nullptr,
+          static_cast<sw_role>(param.role),
+          0};
+}
+
+}  // namespace
+
+sw_status sw_checkpoint_save(sw_engine* engine, const char* path, const sw_save_options* options,
+                             sw_stream stream) {
+  return guarded([&] {
+    const auto read = [&] {
+      const sw_save_options o = with_defaults(options, SW_SAVE_OPTIONS_INIT, "options");
+      return SaveRequest{to_path(path, "path"),
+                         read_array(o.blobs, o.blob_count, o.blob_stride, "blobs", to_blob),
+                         o.background != 0, o.keep_last};
+    };
+    deref(engine, "engine").saver.save(*engine, read, {stream});
+  });
+}
+
+sw_status sw_checkpoint_wait(sw_engine* engine, double seconds) {
+  bool is_done = true;
+  const sw_status status = guarded([&] {
+    require(seconds >= 0, "seconds must be at least 0, but is ", seconds);
+    is_done = deref(engine, "engine").saver.is_done_within(seconds);
+    if (is_done) engine->saver.take_outcome();
+  });
+  return is_done ? status : SW_PENDING;
+}
+
+sw_status sw_checkpoint_load(sw_engine* engine, const char* path, const sw_load_options* options,
+                             const char** left_out, sw_stream stream) {
+  return guarded([&] {
+    const auto read = [&] {
+      const sw_load_options o = with_defaults(options, SW_LOAD_OPTIONS_INIT, "options");
+      return LoadRequest{to_path(path, "path"), o.strict != 0, o.weights_only != 0,
+                         o.verify_first != 0};
+    };
+    deref(engine, "engine").saver.is_done_within(HUGE_VAL);
+    thread_local std::string differences;
+    differences = load(*engine, read, {stream});
+    if (left_out != nullptr) *left_out = differences.c_str();
+  });
+}
+
+sw_status sw_checkpoint_latest(const char* parent, const char** path) {
+  return guarded([&] {
+    const char*& result = cleared(path, "path");
+    thread_local std::optional<Path> latest;
+    latest = find_latest(to_path(parent, "parent"));
+    if (latest) result = latest->c_str();
+  });
+}
+
+sw_status sw_checkpoint_open(const char* path, sw_checkpoint** checkpoint) {
+  return guarded([&] {
+    sw_checkpoint*& result = cleared(checkpoint, "checkpoint");
+    result = new sw_checkpoint(to_path(path, "path"));
+  });
+}
+
+void sw_checkpoint_close(sw_checkpoint* checkpoint) { delete checkpoint; }
+
+int sw_checkpoint_ranks(const sw_checkpoint* checkpoint) {
+  return checkpoint != nullptr ? static_cast<int>(checkpoint->manifest().seals.size()) : 0;
+}
+
+sw_status sw_checkpoint_params(sw_checkpoint* checkpoint, const sw_param** params, size_t* count,
+                               size_t* stride) {
+  return guarded([&] {
+    std::vector<sw_param>& all = deref(checkpoint, "checkpoint").params;
+    const std::vector<StoredParam>& stored = checkpoint->manifest().params;
+    while (all.size() < stored.size()) all.push_back(to_c(*checkpoint, stored[all.size()]));
+    deref(params, "params") = all.data();
+    deref(count, "count") = all.size();
+    deref(stride, "stride") = sizeof(sw_param);
+  });
+}
+
+sw_status sw_checkpoint_blob(sw_checkpoint* checkpoint, const char* name, int rank,
+                             const void** data, size_t* bytes) {
+  return guarded([&] {
+    const void*& result = cleared(data, "data");
+    deref(bytes, "bytes") = 0;
+    require(rank >= SW_SHARED, "rank must be SW_SHARED or at least 0, but is ", rank);
+    const std::pair key(to_name(name, "name"), rank);
+    auto& blobs = deref(checkpoint, "checkpoint").blobs;
+    if (!blobs.contains(key)) {
+      auto found =
+          checkpoint->blob(key.first, rank >= 0 ? std::optional<size_t>(rank) : std::nullopt);
+      if (!found) return;
+      blobs[key] = std::move(*found);
+    }
+    *bytes = blobs[key].size();
+    result = *bytes > 0 ? static_cast<const void*>(blobs[key].data()) : "";
+  });
+}
+
+sw_status sw_checkpoint_describe(sw_checkpoint* checkpoint, int as_json, const char** text) {
+  return guarded([&] {
+    const char*& result = cleared(text, "text");
+    std::string& description = deref(checkpoint, "checkpoint").descriptions[as_json != 0 ? 1 : 0];
+    if (description.empty()) description = describe(*checkpoint, as_json != 0);
+    result = description.c_str();
+  });
+}
+
+sw_status sw_checkpoint_verify(sw_checkpoint* checkpoint, sw_progress progress, void* argument) {
+  return guarded([&] { deref(checkpoint, "checkpoint").verify(to_progress(progress, argument)); });
+}
+
+sw_status sw_checkpoint_consolidate(sw_checkpoint* checkpoint, const char* out,
+                                    const sw_consolidate_options* options) {
+  return guarded([&] {
+    const sw_consolidate_options o = with_defaults(options, SW_CONSOLIDATE_OPTIONS_INIT, "options");
+    Consolidation how{{},
+                      o.dtype == SW_OWN_DTYPE,
+                      o.with_optimizer != 0,
+                      o.max_file_bytes,
+                      to_progress(o.progress, o.progress_argument)};
+    if (o.dtype != SW_OWN_DTYPE && o.dtype != SW_STORED_DTYPE) {
+      how.dtype = to_enum<Dtype, int32_t>(o.dtype, SW_U8, "dtype");
+      require(is_trainable(*how.dtype), "weights can be cast only to f32, bf16 or f16");
+    }
+    consolidate(deref(checkpoint, "checkpoint"), to_path(out, "out"), how);
+  });
+}

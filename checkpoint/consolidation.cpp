@@ -1,0 +1,139 @@
+#include "checkpoint/consolidation.hpp"
+
+#include <cstring>
+
+namespace shardwise::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kStep = "step";
+
+struct Output {
+  std::vector<Entry> entries;
+  // For each entry: an owner, and which of its tensors.
+  std::vector<std::pair<const StoredParam*, const char*>> sources;
+  uint64_t bytes = 0;
+};
+
+const ElementType& weights_type(const Archive& archive, const StoredParam& param,
+                                const Consolidation& how) {
+  if (!param.type->is_castable() || param.role == Role::kBuffer) return *param.type;
+  return how.casts_to_own ? *param.type
+         : how.dtype      ? element_type(*how.dtype)
+                          : archive.stored_type(param);
+}
+
+// No tensor is split between files. A tied one is written under each name, so that any reader finds
+// it.
+std::vector<Output> plan_files(const Archive& archive, const Consolidation& how) {
+  std::vector<Output> files(1);
+  const auto add = [&](Entry entry, const StoredParam& owner, const char* tensor) {
+    const uint64_t bytes = element_count(entry.shape) * size_of(entry.type->dtype);
+    if (how.max_file_bytes > 0 && files.back().bytes > 0 &&
+        files.back().bytes + bytes > how.max_file_bytes) {
+      files.emplace_back();
+    }
+    files.back().entries.push_back(std::move(entry));
+    files.back().sources.emplace_back(&owner, tensor);
+    files.back().bytes = plus(files.back().bytes, bytes);
+  };
+  for (const StoredParam& p : archive.manifest().params) {
+    add({p.name, &weights_type(archive, p, how), p.shape}, archive.owner(p), kWeights);
+  }
+  for (const StoredParam& p : archive.manifest().params) {
+    if (!how.with_optimizer || p.tie || p.role != Role::kTrained) continue;
+    for (const std::string& state : p.states) {
+      add({tensor_key(state, p.name), &element_type(Dtype::kF32), p.shape}, p, state.c_str());
+    }
+    add({tensor_key(kStep, p.name), &element_type(Dtype::kI64), {}}, p, nullptr);
+  }
+  return files;
+}
+
+std::string part_name(size_t index, size_t count) {
+  return cat("model-", five_digits(index + 1), "-of-", five_digits(count), ".safetensors");
+}
+
+std::string format_index(const std::vector<Output>& files, uint64_t total) {
+  std::string map;
+  for (size_t i = 0; i < files.size(); ++i) {
+    for (const Entry& entry : files[i].entries) {
+      map += cat(map.empty() ? "" : ",", "\n    ", in_quotes(entry.name), ": \"",
+                 part_name(i, files.size()), "\"");
+    }
+  }
+  return cat("{\n  \"metadata\": {\"total_size\": ", total, "},\n  \"weight_map\": {", map,
+             "\n  }\n}\n");
+}
+
+void check_destination(const Path& out, bool is_folder, size_t files) {
+  std::error_code ignored;
+  require(!is_own_name(out.filename()), out.native(), " is the name of a checkpoint's own file");
+  require(files < 100'000, "max_file_bytes is so small that there would be ", files, " files");
+  if (is_folder) {
+    require(!fs::exists(out / kModelName, ignored), (out / kModelName).native(),
+            " exists, and readers would take it in place of the new files: remove it first");
+  } else {
+    require(out.has_filename() && !fs::is_directory(out, ignored), out.native(),
+            " is a folder: name a file, or set a limit on the size of a file to get several");
+    // Renaming over a device or a pipe would replace it.
+    require(!fs::exists(out, ignored) || fs::is_regular_file(out, ignored), out.native(),
+            " is not a regular file");
+  }
+}
+
+}  // namespace
+
+void consolidate(Archive& archive, const Path& out, const Consolidation& how) {
+  require(!how.with_optimizer || archive.is_checkpoint(), archive.path().native(),
+          " has weights only, and no optimizer state");
+  const std::vector<Output> files = plan_files(archive, how);
+  const bool is_folder = how.max_file_bytes > 0;
+  check_destination(out, is_folder, files.size());
+  // A shard that is missing or cut is found before anything is written.
+  for (size_t index = 0; index < archive.file_count(); ++index) archive.file(index);
+  const Path folder = is_folder ? out : parent_of(out);
+  make_folder(folder);
+
+  Metadata metadata = {{"format", "pt"}};
+  if (how.with_optimizer) metadata["groups"] = format_groups(archive.manifest().groups);
+  uint64_t total = 0;
+  for (const Output& file : files) total += file.bytes;
+  uint64_t done = 0;
+  std::vector<std::byte> buffer;
+  std::vector<Provisional> drafts;
+  const auto new_draft = [&] {
+    return File::create(drafts.emplace_back(folder / cat(".", random_tag(), ".part")).path());
+  };
+  for (const Output& file : files) {
+    write_tensors(new_draft(), file.entries, metadata, false,
+                  [&](size_t index, uint64_t offset, size_t bytes) {
+                    const auto [param, tensor] = file.sources[index];
+                    const Dtype dtype = file.entries[index].type->dtype;
+                    buffer.resize(std::max(buffer.size(), bytes));
+                    if (tensor == nullptr) {
+                      std::memcpy(buffer.data(), &param->step, sizeof param->step);
+                    } else {
+                      archive.read_as(*param, tensor, offset / size_of(dtype),
+                                      {buffer.data(), bytes / size_of(dtype), dtype});
+                    }
+                    how.progress(done += bytes, total);
+                    return buffer.data();
+                  });
+  }
+
+  if (is_folder) {
+    const std::string text = format_index(files, total);
+    const File index = new_draft();
+    index.write(0, std::as_bytes(std::span(text)));
+    index.sync();
+    // An old index must not lead to a mixture of old and new files.
+    unlink((out / kIndexName).c_str());
+    for (size_t i = 0; i < files.size(); ++i) drafts[i].rename_to(out / part_name(i, files.size()));
+  }
+  drafts.back().rename_to(is_folder ? out / kIndexName : out);
+  sync_folder(folder);
+}
+
+}  // namespace shardwise::checkpoint

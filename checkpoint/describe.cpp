@@ -1,0 +1,127 @@
+// What `inspect` shows.
+#include <ctime>
+
+#include "checkpoint/archive.hpp"
+
+namespace shardwise::checkpoint {
+namespace {
+
+struct BlobInfo {
+  std::string name;
+  std::optional<size_t> rank;
+  uint64_t bytes;
+};
+
+struct Summary {
+  uint64_t elements = 0;
+  uint64_t bytes = 0;
+  std::vector<BlobInfo> blobs;
+};
+
+Summary summarize(Archive& archive) {
+  Summary summary;
+  for (const StoredParam& param : archive.manifest().params)
+    summary.elements += param.tie ? 0 : param.count();
+  for (size_t rank = 0; rank < archive.file_count(); ++rank) {
+    for (const Entry& entry : archive.file(rank).entries()) {
+      summary.bytes += entry.bytes();
+      for (const bool per_rank : {false, true}) {
+        const std::string prefix = blob_key("", per_rank);
+        if (!archive.is_checkpoint() || !entry.name.starts_with(prefix)) continue;
+        summary.blobs.push_back({entry.name.substr(prefix.size()),
+                                 per_rank ? std::optional(rank) : std::nullopt, entry.bytes()});
+      }
+    }
+  }
+  return summary;
+}
+
+std::string date_of(int64_t microseconds) {
+  const time_t seconds = microseconds / 1'000'000;
+  tm parts{};
+  std::array<char, 32> text{};
+  strftime(text.data(), text.size(), "%FT%TZ", gmtime_r(&seconds, &parts));
+  return text.data();
+}
+
+template <class Items, class Show>
+std::string joined(const Items& items, const char* between, const Show& show) {
+  std::string text;
+  for (const auto& item : items) text += cat(text.empty() ? "" : between, show(item));
+  return text;
+}
+
+std::string as_text(const Archive& archive, const Summary& summary) {
+  const Manifest& m = archive.manifest();
+  std::string text = archive.is_checkpoint()
+                         ? cat("A checkpoint of format ", kFormatVersion, ", saved by ",
+                               m.seals.size(), " ranks at ", date_of(m.time))
+                         : cat("Safetensors weights in ", archive.file_count(), " files");
+  text += cat("\n", summary.elements, " parameters in ", m.params.size(), " tensors; ",
+              summary.bytes, " bytes of data\n");
+  for (size_t i = 0; i < m.groups.size(); ++i)
+    text += cat("group ", i, ": ", m.groups[i].describe(), "\n");
+  if (m.scaler)
+    text += cat("loss scale ", m.scaler->scale, ", after ", m.scaler->good_steps, " good steps\n");
+  for (const BlobInfo& blob : summary.blobs) {
+    text += cat("blob ", in_quotes(blob.name), blob.rank ? cat(" of rank ", *blob.rank) : "", ": ",
+                blob.bytes, " bytes\n");
+  }
+  for (const StoredParam& p : m.params) {
+    text += cat(in_quotes(p.name), " ", p.describe());
+    if (p.tie) {
+      text += cat(", tied to ", in_quotes(archive.owner(p).name));
+    } else if (archive.is_checkpoint() && p.role == Role::kTrained) {
+      text += cat(", group ", p.group, ", step ", p.step, p.states.empty() ? "" : ", with ",
+                  joined(p.states, " ", in_quotes));
+    } else if (archive.is_checkpoint()) {
+      text += cat(", ", name_of(p.role));
+    }
+    text += '\n';
+  }
+  return text;
+}
+
+std::string param_json(const Archive& archive, const StoredParam& p) {
+  std::string json =
+      cat(R"({"name":)", in_quotes(p.name), R"(,"dtype":")", p.type->name, R"(","shape":[)",
+          joined(p.shape, ",", [](int64_t extent) { return extent; }), "]");
+  if (!archive.is_checkpoint()) return json + "}";
+  const StoredParam& owner = archive.owner(p);
+  json += cat(R"(,"role":")", name_of(p.role), "\"");
+  if (p.tie) json += cat(R"(,"tied_to":)", in_quotes(owner.name));
+  if (p.role != Role::kTrained) return json + "}";
+  return cat(json, R"(,"group":)", owner.group, R"(,"step":)", owner.step, R"(,"states":[)",
+             joined(owner.states, ",", in_quotes), "]}");
+}
+
+std::string as_json(const Archive& archive, const Summary& summary) {
+  const Manifest& m = archive.manifest();
+  std::string json = archive.is_checkpoint()
+                         ? cat(R"({"format":"shardwise","version":)", kFormatVersion,
+                               R"(,"time":")", date_of(m.time), R"(","ranks":)", m.seals.size())
+                         : R"({"format":"safetensors")";
+  json += cat(R"(,"elements":)", summary.elements, R"(,"bytes":)", summary.bytes,
+              ",\n\"groups\":", format_groups(m.groups));
+  if (m.scaler) {
+    json += cat(",\n", R"("scaler":{"scale":)", double{m.scaler->scale}, R"(,"good_steps":)",
+                m.scaler->good_steps, "}");
+  }
+  const auto blob_json = [](const BlobInfo& blob) {
+    return cat(R"({"name":)", in_quotes(blob.name), R"(,"rank":)",
+               blob.rank ? cat(*blob.rank) : "null", R"(,"bytes":)", blob.bytes, "}");
+  };
+  return cat(json, ",\n\"blobs\":[", joined(summary.blobs, ",\n", blob_json),
+             "],\n\"parameters\":[\n",
+             joined(m.params, ",\n", [&](const StoredParam& p) { return param_json(archive, p); }),
+             "]}\n");
+}
+
+}  // namespace
+
+std::string describe(Archive& archive, bool json) {
+  const Summary summary = summarize(archive);
+  return json ? as_json(archive, summary) : as_text(archive, summary);
+}
+
+}  // namespace shardwise::checkpoint

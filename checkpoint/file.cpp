@@ -1,0 +1,124 @@
+#include "checkpoint/file.hpp"
+
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+
+#include <random>
+
+namespace shardwise::checkpoint {
+
+void fail_on(const Path& path, std::string_view action) {
+  const int code = errno;
+  fail(Status::kFile, path.native(), ": cannot ", action, ": ",
+       std::generic_category().message(code));
+}
+
+File File::open(const Path& path, Links links) {
+  const int flags = O_RDONLY | O_CLOEXEC | O_NONBLOCK | (links == Links::kRefuse ? O_NOFOLLOW : 0);
+  Descriptor descriptor(::open(path.c_str(), flags));
+  demand(descriptor || errno != ELOOP || links == Links::kFollow, path.native(),
+         ": it is a symbolic link, which could lead out of the checkpoint; copy the file instead");
+  struct stat status {};
+  if (!descriptor || fstat(descriptor.get(), &status) != 0) fail_on(path, "open it");
+  demand(S_ISREG(status.st_mode), path.native(), ": it is not a regular file");
+  return {path, std::move(descriptor)};
+}
+
+File File::create(const Path& path) {
+  Descriptor descriptor(::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (!descriptor) fail_on(path, "create it");
+  return {path, std::move(descriptor)};
+}
+
+uint64_t File::size() const {
+  struct stat status {};
+  if (fstat(descriptor_.get(), &status) != 0) fail_on(path_, "find its size");
+  return status.st_size;
+}
+
+void File::read(uint64_t offset, std::span<std::byte> into) const {
+  for (size_t done = 0; done < into.size();) {
+    const ssize_t got =
+        pread(descriptor_.get(), into.data() + done, into.size() - done, offset + done);
+    if (got < 0 && errno != EINTR) fail_on(path_, "read it");
+    demand(got != 0, path_.native(), ": it is cut short");
+    done += std::max<ssize_t>(got, 0);
+  }
+}
+
+std::string File::read_all(uint64_t limit) const {
+  const uint64_t bytes = size();
+  demand(bytes <= limit, path_.native(), ": its ", bytes, " bytes are past the limit of ", limit);
+  std::string text(bytes, '\0');
+  read(0, std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+void File::write(uint64_t offset, std::span<const std::byte> bytes) const {
+  // Writing past this limit would get the process killed.
+  rlimit limit{};
+  demand(getrlimit(RLIMIT_FSIZE, &limit) != 0 || offset + bytes.size() <= limit.rlim_cur,
+         path_.native(), ": cannot write it: `ulimit -f` allows too little");
+  for (size_t done = 0; done < bytes.size();) {
+    const ssize_t put =
+        pwrite(descriptor_.get(), bytes.data() + done, bytes.size() - done, offset + done);
+    if (put < 0 && errno != EINTR) fail_on(path_, "write it");
+    done += std::max<ssize_t>(put, 0);
+  }
+}
+
+void File::start_writeback(uint64_t offset, uint64_t bytes) const {
+  sync_file_range(descriptor_.get(), offset, bytes, SYNC_FILE_RANGE_WRITE);
+}
+
+void File::sync() const {
+  if (fsync(descriptor_.get()) != 0) fail_on(path_, "write it to disk");
+}
+
+Provisional::~Provisional() {
+  if (!path_.empty()) unlink(path_.c_str());
+}
+
+void Provisional::rename_to(const Path& to) {
+  if (rename(path_.c_str(), to.c_str()) != 0) fail_on(to, "put it in place");
+  keep();
+}
+
+void sync_folder(const Path& folder) {
+  const Descriptor descriptor(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  // Some file systems have no such operation.
+  if (!descriptor || (fsync(descriptor.get()) != 0 && errno != EINVAL)) {
+    fail_on(folder, "write it to disk");
+  }
+}
+
+void make_folder(const Path& folder) {
+  std::error_code ignored;
+  if (std::filesystem::is_directory(folder, ignored)) return;
+  const Path parent = parent_of(folder);
+  if (parent != folder && !std::filesystem::exists(parent, ignored)) make_folder(parent);
+  if (mkdir(folder.c_str(), 0777) != 0 &&
+      (errno != EEXIST || !std::filesystem::is_directory(folder, ignored))) {
+    fail_on(folder, "make a folder of that name");
+  }
+  sync_folder(parent);
+}
+
+Path parent_of(const Path& path) {
+  const Path parent = (path.has_filename() ? path : path.parent_path()).parent_path();
+  return parent.empty() ? "." : parent;
+}
+
+std::string hex(uint64_t value) {
+  std::string digits;
+  for (int shift = 60; shift >= 0; shift -= 4) digits += "0123456789abcdef"[value >> shift & 15];
+  return digits;
+}
+
+std::string random_tag() {
+  std::random_device entropy;
+  return hex(uint64_t{entropy()} << 32 | entropy());
+}
+
+}  // namespace shardwise::checkpoint

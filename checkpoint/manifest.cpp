@@ -1,0 +1,307 @@
+#include "checkpoint/manifest.hpp"
+
+#include <bit>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "comm/membership.hpp"
+
+namespace shardwise::checkpoint {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr int kMaxDepth = 16;
+constexpr std::array kRoles = {"trained", "frozen", "buffer"};
+constexpr std::array kAlgorithms = {"adamw", "adam", "sgd", "external"};
+
+// The settings that an algorithm has.
+std::map<std::string, double Optimizer::*> settings_of(Algorithm algorithm) {
+  using O = Optimizer;
+  if (algorithm == Algorithm::kExternal) return {};
+  if (algorithm == Algorithm::kSgd) {
+    return {{"lr", &O::lr},
+            {"weight_decay", &O::weight_decay},
+            {"momentum", &O::momentum},
+            {"dampening", &O::dampening}};
+  }
+  return {{"lr", &O::lr},
+          {"weight_decay", &O::weight_decay},
+          {"beta1", &O::beta1},
+          {"beta2", &O::beta2},
+          {"eps", &O::eps}};
+}
+
+// Before parsing, so that nothing that walks the tree can run out of stack.
+void check_depth(std::string_view json) {
+  int depth = 0;
+  bool in_text = false;
+  for (size_t i = 0; i < json.size(); ++i) {
+    const char c = json[i];
+    if (in_text && c == '\\') ++i;
+    in_text ^= c == '"';
+    if (!in_text) depth += c == '[' || c == '{' ? 1 : c == ']' || c == '}' ? -1 : 0;
+    demand(depth <= kMaxDepth, "its nesting is past the limit of ", kMaxDepth);
+  }
+}
+
+// Turns every complaint of the JSON library and of our checks into one about a file.
+template <class Read>
+auto read_json(std::string_view text, const Read& read) {
+  check_depth(text);
+  try {
+    return read(Json::parse(text));
+  } catch (const Json::exception& error) {
+    const std::string_view message = error.what();
+    fail(Status::kFile, message.substr(message.find(' ') + 1, 300));
+  } catch (const Error& error) {
+    fail(Status::kFile, error.what());
+  }
+}
+
+std::optional<int64_t> as_whole(const Json& value) {
+  if (value.is_number_unsigned() && value.get<uint64_t>() > INT64_MAX) return std::nullopt;
+  if (value.is_number_integer()) return value.get<int64_t>();
+  const double x = value.is_number() ? value.get<double>() : NAN;
+  return std::abs(x) <= 0x1p53 && x == std::floor(x) ? std::optional(static_cast<int64_t>(x))
+                                                     : std::nullopt;
+}
+
+int64_t whole(const Json& value, const char* what, int64_t least, int64_t most) {
+  const std::optional<int64_t> number = as_whole(value);
+  demand(number && *number >= least && *number <= most, what, " must be a whole number from ",
+         least, " to ", most);
+  return *number;
+}
+
+const Json::array_t& list(const Json& value) { return value.get_ref<const Json::array_t&>(); }
+
+std::string name_in(const Json& value) {
+  auto name = value.get<std::string>();
+  demand(!name.empty() && name.size() <= kMaxNameBytes && name.find('\0') == name.npos,
+         "a name must have from 1 to ", kMaxNameBytes, " bytes, and no NUL");
+  return name;
+}
+
+uint64_t from_hex(const Json& value) {
+  const auto digits = value.get<std::string>();
+  uint64_t number = 0;
+  std::from_chars(digits.data(), digits.data() + digits.size(), number, 16);
+  demand(hex(number) == digits, "a generation or a checksum must be 16 hexadecimal digits");
+  return number;
+}
+
+template <class Enum, size_t kCount>
+Enum choice(const Json& value, const std::array<const char*, kCount>& names, const char* what) {
+  const auto found = std::find(names.begin(), names.end(), value.get<std::string>());
+  demand(found != names.end(), "its ", what, " is not known");
+  return static_cast<Enum>(found - names.begin());
+}
+
+// The values alone, whatever the spacing, the order of keys and the spelling of numbers.
+void append_values(const Json& value, std::string& out) {
+  if (value.is_object()) {
+    out += '{';
+    for (const auto& item : value.items()) {
+      out += cat(item.key().size(), ":", item.key());
+      append_values(item.value(), out);
+    }
+    out += '}';
+  } else if (value.is_array()) {
+    out += '[';
+    for (const Json& item : value) append_values(item, out);
+    out += ']';
+  } else if (value.is_string()) {
+    out +=
+        cat(value.get_ref<const std::string&>().size(), ":", value.get_ref<const std::string&>());
+  } else if (value.is_number()) {
+    const std::optional<int64_t> number = as_whole(value);
+    out += number ? cat(*number, ";") : cat("x", hex(std::bit_cast<uint64_t>(value.get<double>())));
+  } else {
+    out += value.dump();
+  }
+}
+
+uint64_t checksum_of(const Json& root) {
+  std::string values;
+  append_values(root, values);
+  return checksum(std::as_bytes(std::span(values)));
+}
+
+Json to_json(const std::vector<Optimizer>& groups) {
+  Json all = Json::array();
+  for (const Optimizer& group : groups) {
+    Json& one =
+        all.emplace_back(Json{{"algorithm", kAlgorithms[static_cast<size_t>(group.algorithm)]}});
+    for (const auto& [name, setting] : settings_of(group.algorithm)) one[name] = group.*setting;
+    if (group.algorithm == Algorithm::kSgd) one["nesterov"] = group.nesterov != 0;
+  }
+  return all;
+}
+
+Optimizer to_group(const Json& json) {
+  Optimizer group{choice<Algorithm>(json.at("algorithm"), kAlgorithms, "algorithm")};
+  for (const auto& [name, setting] : settings_of(group.algorithm))
+    group.*setting = json.at(name).get<double>();
+  if (group.algorithm == Algorithm::kSgd) group.nesterov = json.at("nesterov").get<bool>() ? 1 : 0;
+  group.validate();
+  return group;
+}
+
+Json to_json(const StoredParam& param, const Manifest& manifest) {
+  Json json = {{"name", param.name}};
+  if (param.tie) {
+    json["tied_to"] = manifest.params[*param.tie].name;
+    return json;
+  }
+  json["dtype"] = param.type->name;
+  json["shape"] = param.shape;
+  json["role"] = name_of(param.role);
+  Json& pieces = json["pieces"] = Json::array();
+  for (const Piece& piece : param.pieces) pieces.push_back({piece.file, piece.count});
+  if (param.role != Role::kTrained) return json;
+  json["group"] = param.group;
+  json["step"] = param.step;
+  json["states"] = param.states;
+  return json;
+}
+
+void read_pieces(const Json& json, const Manifest& manifest, StoredParam& param) {
+  size_t left = param.count();
+  std::set<size_t> files;
+  for (const Json& pair : list(json)) {
+    const size_t file = whole(pair.at(0), "a piece's rank", 0, std::ssize(manifest.seals) - 1);
+    const size_t count = whole(pair.at(1), "a piece's count", 1, static_cast<int64_t>(left));
+    demand(files.insert(file).second, "it has two pieces in one file");
+    param.pieces.push_back({file, count});
+    left -= count;
+  }
+  demand(left == 0, "its pieces lack ", left, " elements");
+}
+
+StoredParam to_param(const Json& json, std::string name, const Manifest& manifest) {
+  StoredParam param{std::move(name),
+                    &element_type(json.at("dtype").get<std::string>()),
+                    {},
+                    choice<Role>(json.at("role"), kRoles, "role")};
+  for (const Json& extent : list(json.at("shape")))
+    param.shape.push_back(whole(extent, "an extent", 0, INT64_MAX));
+  read_pieces(json.at("pieces"), manifest, param);
+  if (param.role != Role::kTrained) return param;
+  demand(param.type->is_castable(), "its type cannot be trained");
+  param.group = whole(json.at("group"), "its group", 0, std::ssize(manifest.groups) - 1);
+  param.step = whole(json.at("step"), "its step", 0, INT64_MAX - 1);
+  for (const Json& state : list(json.at("states"))) param.states.push_back(name_in(state));
+  return param;
+}
+
+void read_params(const Json& json, Manifest& manifest) {
+  std::unordered_map<std::string, size_t> earlier;
+  for (const Json& one : list(json)) {
+    const std::string name = name_in(one.at("name"));
+    about(cat("parameter ", in_quotes(name)), [&] {
+      if (!one.contains("tied_to")) return manifest.params.push_back(to_param(one, name, manifest));
+      const auto tie = earlier.find(name_in(one["tied_to"]));
+      demand(tie != earlier.end() && !manifest.params[tie->second].tie,
+             "it is not tied to an earlier parameter that has values");
+      const StoredParam& owner = manifest.params[tie->second];
+      manifest.params.push_back({name, owner.type, owner.shape, owner.role, tie->second});
+    });
+    demand(earlier.emplace(name, earlier.size()).second, "two parameters are named ",
+           in_quotes(name));
+  }
+}
+
+Manifest to_manifest(Json root) {
+  demand(root.is_object() && root.value("format", Json()) == "shardwise",
+         "it is not a Shardwise manifest");
+  const int64_t version = whole(root.at("version"), "its version", 1, INT32_MAX);
+  demand(version <= kFormatVersion, "it has format ", version, ", and this Shardwise reads up to ",
+         kFormatVersion, ": use a newer one");
+  Manifest manifest;
+  manifest.generation = hex(from_hex(root.at("generation")));
+  manifest.time = whole(root.at("time"), "its time", 0, int64_t{1} << 56);
+  for (const Json& file : list(root.at("files"))) {
+    const uint64_t bytes = whole(file.at("bytes"), "a file's size", 0, INT64_MAX);
+    manifest.seals.push_back({bytes, from_hex(file.at("checksum"))});
+  }
+  demand(!manifest.seals.empty() && manifest.seals.size() <= kMaxRanks, "it must have from 1 to ",
+         kMaxRanks, " files");
+  for (const Json& group : list(root.at("groups"))) {
+    about(cat("group ", manifest.groups.size()),
+          [&] { manifest.groups.push_back(to_group(group)); });
+  }
+  if (root.contains("scaler")) {
+    const auto scale = root["scaler"].at("scale").get<double>();
+    demand(scale >= FLT_MIN && scale <= FLT_MAX, "its loss scale is out of range");
+    const int64_t good_steps =
+        whole(root["scaler"].at("good_steps"), "good_steps", 0, INT32_MAX - 1);
+    manifest.scaler = {static_cast<float>(scale), static_cast<int32_t>(good_steps)};
+  }
+  read_params(root.at("parameters"), manifest);
+
+  const uint64_t stored = from_hex(root.at("checksum"));
+  root.erase("checksum");
+  demand(stored == checksum_of(root), "it is damaged: its values do not match its checksum");
+  return manifest;
+}
+
+}  // namespace
+
+std::string StoredParam::describe() const {
+  std::string extents;
+  for (const int64_t extent : shape) extents += cat(extents.empty() ? "" : ", ", extent);
+  return cat(type->name, "[", extents, "]");
+}
+
+const char* name_of(Role role) { return kRoles[static_cast<size_t>(role)]; }
+
+std::string format_groups(const std::vector<Optimizer>& groups) { return to_json(groups).dump(); }
+
+std::string format_manifest(const Manifest& manifest) {
+  Json root = {{"format", "shardwise"},
+               {"version", kFormatVersion},
+               {"generation", manifest.generation},
+               {"time", manifest.time},
+               {"groups", to_json(manifest.groups)}};
+  for (const Seal& seal : manifest.seals) {
+    root["files"].push_back({{"bytes", seal.file_bytes}, {"checksum", hex(seal.checksum)}});
+  }
+  if (manifest.scaler) {
+    root["scaler"] = {{"scale", manifest.scaler->scale},
+                      {"good_steps", manifest.scaler->good_steps}};
+  }
+  for (const StoredParam& param : manifest.params)
+    root["parameters"].push_back(to_json(param, manifest));
+  root["checksum"] = hex(checksum_of(root));
+
+  // A line for each file, group and parameter.
+  std::string text;
+  for (const auto& item : root.items()) {
+    text += cat(text.empty() ? "{" : ",", "\n \"", item.key(), "\": ");
+    const Json& value = item.value();
+    for (size_t i = 0; value.is_array() && i < value.size(); ++i) {
+      text += cat(i == 0 ? "[" : ",", "\n  ", value[i].dump());
+    }
+    text += value.is_array() ? "\n ]" : value.dump();
+  }
+  demand(text.size() < kMaxJsonBytes, "the manifest is past the limit of ", kMaxJsonBytes,
+         " bytes");
+  return text + "\n}\n";
+}
+
+Manifest parse_manifest(std::string_view json) { return read_json(json, to_manifest); }
+
+std::map<std::string, std::string> parse_index(std::string_view json) {
+  return read_json(json, [](const Json& root) {
+    auto files = root.at("weight_map").get<std::map<std::string, std::string>>();
+    for (const auto& [tensor, file] : files) {
+      demand(file.find_first_of(std::string_view("/\0", 2)) == file.npos &&
+                 file.ends_with(".safetensors"),
+             in_quotes(file), " is not the name of a safetensors file beside the index");
+    }
+    return files;
+  });
+}
+
+}  // namespace shardwise::checkpoint

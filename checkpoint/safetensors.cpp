@@ -1,0 +1,198 @@
+#include "checkpoint/safetensors.hpp"
+
+#include <bit>
+#include <nlohmann/json.hpp>
+#include <unordered_set>
+
+#include "checkpoint/file.hpp"
+#include "sharding/config.hpp"
+
+namespace shardwise::checkpoint {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "files hold memory as it is");
+
+constexpr std::string_view kMetadata = "__metadata__";
+
+// Ours first, in the order of Dtype.
+constexpr std::array<ElementType, 16> kTypes = {{
+    {"F64", Dtype::kF64, true},
+    {"F32", Dtype::kF32, true},
+    {"F16", Dtype::kF16, true},
+    {"BF16", Dtype::kBF16, true},
+    {"I64", Dtype::kI64, true},
+    {"I32", Dtype::kI32, true},
+    {"U8", Dtype::kU8, true},
+    {"U64", Dtype::kI64, false},
+    {"U32", Dtype::kI32, false},
+    {"I16", Dtype::kF16, false},
+    {"U16", Dtype::kF16, false},
+    {"I8", Dtype::kU8, false},
+    {"BOOL", Dtype::kU8, false},
+    {"F8_E4M3", Dtype::kU8, false},
+    {"F8_E5M2", Dtype::kU8, false},
+    {"F8_E8M0", Dtype::kU8, false},
+}};
+
+// Takes the parser's events one by one, since a tree of a large header would take hundreds of MiB.
+class HeaderReader final : public nlohmann::json_sax<nlohmann::json> {
+ public:
+  std::vector<Entry> entries;
+
+  bool start_object(size_t /*size*/) override {
+    if (++depth_ == 2 && !in_metadata()) entries.push_back({name_, nullptr, {}});
+    if (depth_ == 2) lists_ = {};
+    return depth_ <= 2 || unexpected("an object");
+  }
+  bool end_object() override {
+    if (depth_-- == 2 && !in_metadata())
+      about(cat("tensor ", in_quotes(name_)), [&] { finish_entry(); });
+    return true;
+  }
+  bool key(std::string& text) override {
+    demand(text.size() <= 2 * kMaxNameBytes + 1, "a name is past the limit of ", kMaxNameBytes,
+           " bytes");
+    (depth_ == 1 ? name_ : field_) = std::move(text);
+    return true;
+  }
+  bool string(std::string& text) override {
+    if (depth_ != 2) return unexpected("text");
+    if (!in_metadata() && field_ == "dtype") entries.back().type = &element_type(text);
+    return true;
+  }
+  bool start_array(size_t /*size*/) override {
+    if (depth_++ != 2 || in_metadata()) return unexpected("a list");
+    list().emplace();
+    return true;
+  }
+  bool end_array() override { return --depth_ == 2; }
+  bool number_unsigned(uint64_t value) override {
+    if (depth_ != 3 || value > INT64_MAX) return unexpected(cat("the number ", value));
+    demand(list()->size() < kMaxDimensions, "a shape is past the limit of ", kMaxDimensions,
+           " dimensions");
+    list()->push_back(static_cast<int64_t>(value));
+    return true;
+  }
+
+  bool null() override { return (depth_ == 1 && in_metadata()) || unexpected("null"); }
+  bool boolean(bool /*value*/) override { return unexpected("a truth value"); }
+  bool number_integer(int64_t value) override { return unexpected(cat("the number ", value)); }
+  bool number_float(double value, const std::string& /*text*/) override {
+    return unexpected(cat("the number ", value));
+  }
+  bool binary(binary_t& /*value*/) override { return false; }
+  bool parse_error(size_t position, const std::string& /*token*/,
+                   const nlohmann::json::exception& /*error*/) override {
+    fail(Status::kFile, "its header is not valid JSON, at byte ", position);
+  }
+
+ private:
+  using List = std::optional<std::vector<int64_t>>;
+
+  bool in_metadata() const { return name_ == kMetadata; }
+  List& list() { return lists_[field_ == "shape" ? 0 : field_ == "data_offsets" ? 1 : 2]; }
+
+  bool unexpected(const std::string& what) const {
+    fail(Status::kFile, "its header has ", what, " where none belongs",
+         name_.empty() ? "" : cat(", in ", in_quotes(name_)));
+  }
+
+  void finish_entry() {
+    Entry& entry = entries.back();
+    const auto& [shape, offsets, other] = lists_;
+    demand(entry.type != nullptr && shape && offsets && offsets->size() == 2,
+           "it lacks a dtype, a shape or two data_offsets");
+    entry.shape = *shape;
+    entry.begin = offsets->front();
+    entry.end = offsets->back();
+    demand(entry.end >= entry.begin &&
+               entry.bytes() == element_count(entry.shape) * size_of(entry.type->dtype),
+           "its data_offsets do not fit its type and shape");
+  }
+
+  int depth_ = 0;
+  std::string name_;
+  std::string field_;
+  std::array<List, 3> lists_;
+};
+
+void check_names(const std::vector<Entry>& entries) {
+  std::unordered_set<std::string_view> names = {kMetadata};
+  for (const Entry& entry : entries) {
+    if (names.insert(entry.name).second) continue;
+    fail(Status::kFile, "the name ", in_quotes(entry.name), " is used twice");
+  }
+}
+
+}  // namespace
+
+const ElementType& element_type(Dtype dtype) { return kTypes[static_cast<size_t>(dtype)]; }
+
+const ElementType& element_type(std::string_view name) {
+  for (const ElementType& type : kTypes) {
+    if (name == type.name) return type;
+  }
+  fail(Status::kFile, "the type ", in_quotes(std::string(name.substr(0, 32))), " is not known");
+}
+
+size_t element_count(const std::vector<int64_t>& shape) {
+  demand(shape.size() <= kMaxDimensions, "a shape is past the limit of ", kMaxDimensions,
+         " dimensions");
+  size_t count = 1;
+  for (const int64_t extent : shape) {
+    demand(extent >= 0 && !__builtin_mul_overflow(count, extent, &count) &&
+               count <= kMaxCount / sizeof(double),
+           "a shape is negative, or past the limit of 2^53 elements");
+  }
+  return count;
+}
+
+std::vector<Entry> parse_header(std::string_view json, uint64_t data_bytes) {
+  demand(json.starts_with('{'), "it is not a safetensors file");
+  HeaderReader reader;
+  nlohmann::json::sax_parse(json, &reader);
+  std::vector<Entry> entries = std::move(reader.entries);
+  check_names(entries);
+  std::stable_sort(entries.begin(), entries.end(), [](const Entry& a, const Entry& b) {
+    return std::pair(a.begin, a.end) < std::pair(b.begin, b.end);
+  });
+  uint64_t covered = 0;
+  for (const Entry& entry : entries) {
+    if (entry.begin != covered || entry.end > data_bytes) {
+      fail(Status::kFile,
+           entry.begin != covered ? "there is a gap or an overlap before" : "it is cut short in",
+           " tensor ", in_quotes(entry.name));
+    }
+    covered = entry.end;
+  }
+  demand(covered == data_bytes, "it has ", data_bytes - covered, " bytes after its last tensor");
+  return entries;
+}
+
+std::string format_header(std::vector<Entry>& entries, const Metadata& metadata) {
+  check_names(entries);
+  std::string header(sizeof(uint64_t), '\0');
+  header += cat("{\"", kMetadata, "\":", nlohmann::json(metadata).dump());
+  uint64_t next = 0;
+  for (Entry& entry : entries) {
+    entry.begin = next;
+    entry.end = next = plus(next, element_count(entry.shape) * size_of(entry.type->dtype));
+    std::string shape;
+    for (const int64_t extent : entry.shape) shape += cat(shape.empty() ? "" : ",", extent);
+    header += cat(",", in_quotes(entry.name), R"(:{"dtype":")", entry.type->name, R"(","shape":[)",
+                  shape, R"(],"data_offsets":[)", entry.begin, ",", entry.end, "]}");
+  }
+  header += '}';
+  header.resize(round_up(header.size(), 8), ' ');
+  const uint64_t length = header.size() - sizeof length;
+  demand(length <= kMaxJsonBytes, "the names of ", entries.size(), " tensors take ", length,
+         " bytes, and a safetensors header is limited to ", kMaxJsonBytes);
+  std::memcpy(header.data(), &length, sizeof length);
+  return header;
+}
+
+std::string in_quotes(const std::string& text) {
+  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+}  // namespace shardwise::checkpoint

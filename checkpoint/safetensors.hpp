@@ -1,0 +1,52 @@
+// The header of a safetensors file: its length in 8 bytes, then JSON that says where each tensor
+// lies in the data that follows.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "core/buffer.hpp"
+
+namespace shardwise::checkpoint {
+
+// The format's own limit, which we keep for all JSON.
+constexpr uint64_t kMaxJsonBytes = 100'000'000;
+
+struct ElementType {
+  const char* name;
+  // Ours, or for a type that we lack, one of the same size.
+  Dtype dtype;
+  bool is_exact;
+
+  bool is_castable() const { return is_exact && is_trainable(dtype); }
+};
+
+const ElementType& element_type(Dtype dtype);
+const ElementType& element_type(std::string_view name);
+
+// It throws for a shape past the limits.
+size_t element_count(const std::vector<int64_t>& shape);
+
+struct Entry {
+  std::string name;
+  const ElementType* type = nullptr;
+  std::vector<int64_t> shape;
+  // In bytes, from the start of the data.
+  uint64_t begin = 0;
+  uint64_t end = 0;
+
+  uint64_t bytes() const { return end - begin; }
+};
+
+using Metadata = std::map<std::string, std::string>;
+
+// The entries in the order of their data, which they must cover exactly.
+std::vector<Entry> parse_header(std::string_view json, uint64_t data_bytes);
+
+// Lays the entries out in their order, and returns all that comes before the data.
+std::string format_header(std::vector<Entry>& entries, const Metadata& metadata);
+
+// As a JSON string.
+std::string in_quotes(const std::string& text);
+
+}  // namespace shardwise::checkpoint

@@ -1,0 +1,34 @@
+// Saves an engine so that, whenever it stops, the folder holds the old checkpoint or the new one.
+#pragma once
+
+#include <future>
+
+#include "checkpoint/snapshot.hpp"
+
+namespace shardwise::checkpoint {
+
+// As sw_save_options.
+struct SaveRequest {
+  Path folder;
+  std::vector<Blob> blobs;
+  bool in_background = false;
+  size_t keep_last = 0;
+};
+
+class Saver {
+ public:
+  // Collective. An error of `read` on any rank is one on all.
+  void save(Engine& engine, const std::function<SaveRequest()>& read, Stream stream);
+
+  // Returns whether no save is running after `seconds`.
+  bool is_done_within(double seconds) const;
+  // Waits for a save in the background, and throws its error, once.
+  void take_outcome();
+
+ private:
+  // On the host, and apart from the engine's, so that a save can go on while training does.
+  std::unique_ptr<Communicator> comm_;
+  std::future<void> running_;
+};
+
+}  // namespace shardwise::checkpoint

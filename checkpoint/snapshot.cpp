@@ -1,0 +1,102 @@
+#include "checkpoint/snapshot.hpp"
+
+#include <cstring>
+#include <set>
+
+namespace shardwise::checkpoint {
+namespace {
+
+// In the order of the elements. Rank 0 has all of a buffer.
+std::vector<Piece> pieces_of(const Setting& s, size_t param) {
+  const Placement& place = s.layout.placement(param);
+  if (place.count == 0) return {};
+  if (s.config.params[param].role == Role::kBuffer) return {{0, place.count}};
+  const size_t length = s.layout.buckets()[place.bucket].count / s.layout.ranks();
+  std::vector<Piece> pieces;
+  for (auto slice = static_cast<int>(place.offset / length);
+       slice * length < place.offset + place.count; ++slice) {
+    pieces.push_back({static_cast<size_t>(s.mesh.rank_of(slice)),
+                      s.layout.fragment(param, slice, s.layout.ranks()).count});
+  }
+  return pieces;
+}
+
+}  // namespace
+
+Snapshot::Snapshot(const EngineState& engine, const std::vector<Blob>& blobs)
+    : device_(engine.setting.device()) {
+  const Setting& s = engine.setting;
+  for (size_t param = 0; param < s.layout.param_count(); ++param) {
+    if (!s.config.params[param].tie) add_tensors(engine, param);
+  }
+  std::set<std::string> keys;
+  for (const Blob& blob : blobs) {
+    const std::string key = blob_key(blob.name, blob.per_rank);
+    require(keys.insert(key).second, "two blobs are named \"", blob.name, "\"");
+    if (blob.per_rank || s.mesh.rank() == 0)
+      add(key, {{blob.bytes.data(), blob.bytes.size()}, true});
+  }
+  if (s.mesh.rank() == 0) describe(engine);
+}
+
+void Snapshot::add(std::string key, Part part) {
+  entries_.push_back({std::move(key),
+                      &element_type(part.values.dtype),
+                      {static_cast<int64_t>(part.values.count)}});
+  parts_.push_back(part);
+}
+
+void Snapshot::add_tensors(const EngineState& engine, size_t param) {
+  const Setting& s = engine.setting;
+  const Param& given = s.config.params[param];
+  Fragment own = s.layout.fragment(param, s.mesh.all().rank(), s.layout.ranks());
+  if (given.role == Role::kBuffer) own = {param, 0, s.mesh.rank() == 0 ? given.count() : 0, 0};
+  if (own.count == 0) return;
+  for (const std::string& name : engine.tensors.lasting_names(param)) {
+    const Holding shard = engine.tensors.shard(param, name);
+    add(tensor_key(name == "master" ? kWeights : name, given.name),
+        {shard.values.slice(own.first - shard.first, own.count), shard.is_on_host});
+  }
+}
+
+void Snapshot::describe(const EngineState& engine) {
+  const Setting& s = engine.setting;
+  std::vector<int64_t> steps(s.layout.param_count());
+  device_.copy_now(steps.data(), engine.optimizer.steps().data, engine.optimizer.steps().bytes());
+  for (size_t i = 0; i < steps.size(); ++i) {
+    const Param& p = s.config.params[i];
+    manifest_.params.push_back({p.name, &element_type(p.dtype), p.shape, p.role, p.tie, p.group,
+                                steps[i], engine.optimizer.names(i), pieces_of(s, i)});
+  }
+  manifest_.groups = engine.optimizer.groups();
+  if (!s.config.scaler) return;
+  device_.copy_now(&manifest_.scaler.emplace(), engine.scaler, sizeof(Scaler::Progress));
+}
+
+void Snapshot::detach() {
+  const std::shared_ptr<Device> host = open_device({.threads = 1});
+  copies_ = Arena(local(*host), parts_.size(), [&](size_t i) {
+    return Buffer{nullptr, parts_[i].values.bytes()};
+  });
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    Part& part = parts_[i];
+    (part.is_on_host ? *host : device_)
+        .copy_now(copies_[i].data, part.values.data, part.values.bytes());
+    part = {copies_[i], true};
+  }
+}
+
+Seal Snapshot::write(const File& file) const {
+  std::vector<std::byte> staged;
+  return write_tensors(file, entries_, {{"format", "pt"}}, true,
+                       [&](size_t index, uint64_t offset, size_t bytes) -> const std::byte* {
+                         const std::byte* from =
+                             element(parts_[index].values.data, offset, Dtype::kU8);
+                         if (parts_[index].is_on_host) return from;
+                         staged.resize(std::max(staged.size(), bytes));
+                         device_.copy_now(staged.data(), from, bytes);
+                         return staged.data();
+                       });
+}
+
+}  // namespace shardwise::checkpoint

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+namespace shardwise::cli {
+
+// An option that sets `value` by name.
+template <class T>
+void add_choice(CLI::App& command, const char* name, const char* help, T& value,
+                const std::map<std::string, T>& choices) {
+  std::vector<std::string> names;
+  names.reserve(choices.size());
+  for (const auto& choice : choices) names.push_back(choice.first);
+  const auto choose = [&value, choices](const std::string& chosen) { value = choices.at(chosen); };
+  command.add_option_function<std::string>(name, choose, help)->check(CLI::IsMember(names));
+}
+
+}  // namespace shardwise::cli

@@ -1,0 +1,144 @@
+/* Checkpoints: a folder with a safetensors file from each rank, and a manifest. Any engine with the
+ * same parameter names loads one, whatever its ranks, stage, buckets and device.
+ *
+ * An error of a collective call here is an error on every rank. */
+#ifndef SHARDWISE_CHECKPOINT_H_
+#define SHARDWISE_CHECKPOINT_H_
+
+#include "shardwise/engine.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/** Bytes of the caller's to keep in a checkpoint, such as the state of a sampler. */
+typedef struct sw_blob {
+  const char* name;
+  /** At most 1 GiB of host memory. */
+  const void* data;
+  size_t bytes;
+  /** If 0, only rank 0's is saved. */
+  int32_t per_rank;
+  int32_t reserved; /**< 0. */
+} sw_blob;
+
+typedef struct sw_save_options {
+  size_t struct_size;
+  const sw_blob* blobs;
+  size_t blob_count;
+  size_t blob_stride;
+  /** Unless 0, only this many checkpoints stay in the parent of `path`, this one and the latest. */
+  size_t keep_last;
+  /** If set, the call returns once it has copied all to host memory. See `sw_checkpoint_wait`. */
+  int32_t background;
+} sw_save_options;
+
+#define SW_SAVE_OPTIONS_INIT \
+  { sizeof(sw_save_options), NULL, 0, sizeof(sw_blob), 0, 0 }
+
+/** Saves weights, optimizer state, step counts, group settings, the loss scaler, rank 0's buffers
+ *  and the blobs to the folder `path`, which all ranks share, and makes it if need be.
+ *
+ *  Whenever a save stops, the folder holds the whole of the checkpoint that was there or of the new
+ *  one. Collective and blocking, between steps, after the work now on `stream`. */
+SW_API sw_status sw_checkpoint_save(sw_engine* engine, const char* path,
+                                    const sw_save_options* options, sw_stream stream);
+
+/** Waits up to `seconds` for the engine's save in the background, and returns its outcome, or
+ *  `SW_PENDING`. The next save returns a failure that this call has not. A load and
+ *  `sw_engine_destroy` wait too, but do not report it. */
+SW_API sw_status sw_checkpoint_wait(sw_engine* engine, double seconds);
+
+typedef struct sw_load_options {
+  size_t struct_size;
+  /** If 0, what is missing, extra or of another shape is left out. Parameters that get weights but
+   *  no optimizer state start that anew. */
+  int32_t strict;
+  /** Leaves optimizer state, step counts, group settings and the scaler as they are. */
+  int32_t weights_only;
+  /** Reads the data twice, so that damage is found before anything changes. */
+  int32_t verify_first;
+} sw_load_options;
+
+#define SW_LOAD_OPTIONS_INIT \
+  { sizeof(sw_load_options), 1, 0, 0 }
+
+/** Loads what `sw_checkpoint_open` takes, by name, and forgets any gradients. Floats are cast.
+ *  Collective and blocking, with no unit acquired.
+ *
+ *  What does not fit is listed by name: in the error, or if the load is not strict in `*left_out`,
+ *  which may be `NULL` and is valid until this thread's next load. A load that is refused changes
+ *  nothing. If one meets damaged data midway, the engine does not step until a load has succeeded.
+ */
+SW_API sw_status sw_checkpoint_load(sw_engine* engine, const char* path,
+                                    const sw_load_options* options, const char** left_out,
+                                    sw_stream stream);
+
+/* The rest needs no ranks and no GPU. */
+
+/** The path of the checkpoint in the folder `parent` that was saved last, or `NULL` if there is
+ * none or no such folder. It is valid until this thread calls this again. */
+SW_API sw_status sw_checkpoint_latest(const char* parent, const char** path);
+
+typedef struct sw_checkpoint sw_checkpoint;
+
+/** Opens a checkpoint's folder, or ordinary weights: a safetensors file, Hugging Face's index of
+ *  several, or a folder with either under its usual name. */
+SW_API sw_status sw_checkpoint_open(const char* path, sw_checkpoint** checkpoint);
+
+/** Also frees all that the calls below have returned. */
+SW_API void sw_checkpoint_close(sw_checkpoint* checkpoint);
+
+/** How many ranks saved it; 0 for ordinary weights and for `NULL`. */
+SW_API int sw_checkpoint_ranks(const sw_checkpoint* checkpoint);
+
+/** Its parameters, without `data` or `unit`; `stride` is `sizeof(sw_param)` in this library. In
+ *  ordinary weights, a type that cannot be trained counts as frozen, in a type of its size. */
+SW_API sw_status sw_checkpoint_params(sw_checkpoint* checkpoint, const sw_param** params,
+                                      size_t* count, size_t* stride);
+
+#define SW_SHARED (-1)
+
+/** The blob that `rank` saved, or an `SW_SHARED` one. `*data` is `NULL` if there is none. */
+SW_API sw_status sw_checkpoint_blob(sw_checkpoint* checkpoint, const char* name, int rank,
+                                    const void** data, size_t* bytes);
+
+/** All that it holds, for people or as JSON. */
+SW_API sw_status sw_checkpoint_describe(sw_checkpoint* checkpoint, int as_json, const char** text);
+
+/** Is called now and then with the bytes done so far and in all. */
+typedef void (*sw_progress)(void* argument, uint64_t done, uint64_t total);
+
+/** Reads everything, and names the file and tensor of the first damage. Ordinary weights have no
+ *  checksums, so only their structure is checked. `progress` may be `NULL`. */
+SW_API sw_status sw_checkpoint_verify(sw_checkpoint* checkpoint, sw_progress progress,
+                                      void* argument);
+
+/** Stands for the type in which weights are stored: fp32 for those that a checkpoint has trained.
+ */
+#define SW_STORED_DTYPE (-2)
+
+typedef struct sw_consolidate_options {
+  size_t struct_size;
+  /** For weights that are floats: fp32, bf16, fp16, `SW_OWN_DTYPE` or `SW_STORED_DTYPE`. */
+  int32_t dtype;
+  /** Adds "moment1/NAME", "step/NAME" and so on for each parameter. */
+  int32_t with_optimizer;
+  /** Unless 0, `out` is a folder, and gets files of about this size at most and their index. */
+  uint64_t max_file_bytes;
+  sw_progress progress;
+  void* progress_argument;
+} sw_consolidate_options;
+
+#define SW_CONSOLIDATE_OPTIONS_INIT \
+  { sizeof(sw_consolidate_options), SW_STORED_DTYPE, 0, 0, NULL, NULL }
+
+/** Streams whole tensors to the ordinary safetensors file `out`, which appears only once it is
+ *  complete. A tied weight is written under each of its names. */
+SW_API sw_status sw_checkpoint_consolidate(sw_checkpoint* checkpoint, const char* out,
+                                           const sw_consolidate_options* options);
+
+#ifdef __cplusplus
+}
+#endif
+#endif /* SHARDWISE_CHECKPOINT_H_ */
