@@ -33,7 +33,7 @@ Blob to_blob(const sw_blob& blob) {
 
 Progress to_progress(sw_progress progress, void* argument) {
   return [=](uint64_t done, uint64_t total) {
-    if (progress != nullptr) progress(argument, done, total);
+    demand(progress == nullptr || progress(argument, done, total) == 0, "stopped before the end");
   };
 }
 
@@ -85,7 +85,9 @@ sw_status sw_checkpoint_load(sw_engine* engine, const char* path, const sw_load_
     };
     deref(engine, "engine").saver.is_done_within(HUGE_VAL);
     thread_local std::string differences;
-    differences = load(*engine, read, {stream});
+    const Loaded loaded = load(*engine, read, {stream});
+    engine->saver.follow(loaded.time);
+    differences = loaded.differences;
     if (left_out != nullptr) *left_out = differences.c_str();
   });
 }

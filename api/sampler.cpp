@@ -67,22 +67,23 @@ sw_status sw_sampler_indices(sw_sampler* sampler, size_t first, size_t count, in
 
 sw_status sw_sampler_batch(sw_sampler* sampler, size_t batch, int64_t* indices, size_t* count) {
   return guarded([&] {
-    size_t& result = deref(count, "count");
+    size_t& result = deref(count, "count") = 0;
     result = deref(sampler, "sampler").batch(batch, indices);
   });
 }
 
 sw_status sw_sampler_next_batch(sw_sampler* sampler, int64_t* indices, size_t* count) {
   return guarded([&] {
-    size_t& result = deref(count, "count");
+    size_t& result = deref(count, "count") = 0;
     result = deref(sampler, "sampler").next_batch(indices);
   });
 }
 
-sw_status sw_sampler_save(const sw_sampler* sampler, size_t batches, sw_sampler_state* state) {
+sw_status sw_sampler_save(const sw_sampler* sampler, uint64_t epoch, size_t batches,
+                          sw_sampler_state* state) {
   return guarded([&] {
     checked(state, "state");
-    const Sampler::State s = deref(sampler, "sampler").save(batches);
+    const Sampler::State s = deref(sampler, "sampler").save(epoch, batches);
     *state = {state->struct_size, s.epoch, s.position, s.samples, s.seed, s.shuffle, s.sequence};
   });
 }

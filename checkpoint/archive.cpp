@@ -105,6 +105,13 @@ void Archive::read_as(const StoredParam& param, const std::string& tensor, size_
   uncast_.resize(std::max(uncast_.size(), into.count * size_of(stored)));
   read(param, tensor, first, into.count, uncast_.data());
   const void* from = uncast_.data();
+  constexpr double kPastF16 = 65520;
+  const double largest =
+      into.dtype == Dtype::kF16 ? host::norm({from, into.count, stored}, HUGE_VAL) : 0;
+  if (largest >= kPastF16 && is_finite(largest)) {
+    fail(Status::kArgument, in_quotes(param.name), " has a value of size ", largest,
+         ", which fp16 cannot hold");
+  }
   host::sum({{{&from, 1}, 0, stored}, into, {}, host::Output::kToCache});
 }
 
@@ -119,6 +126,15 @@ std::optional<std::vector<std::byte>> Archive::blob(const std::string& name,
   std::vector<std::byte> bytes(entry->bytes());
   reader.read(*entry, 0, bytes);
   return bytes;
+}
+
+uint64_t Archive::sample(const StoredParam& param, size_t count) {
+  count = std::min(count, param.count());
+  std::string bytes = param.describe();
+  const size_t start = bytes.size();
+  bytes.resize(start + count * size_of(stored_type(param).dtype));
+  read(param, kWeights, 0, count, reinterpret_cast<std::byte*>(&bytes[start]));
+  return checksum(std::as_bytes(std::span(bytes)));
 }
 
 void Archive::verify(const Progress& progress) {

@@ -40,6 +40,9 @@ class Archive {
   // The same, into elements of another float type if need be.
   void read_as(const StoredParam& param, const std::string& tensor, size_t first, Buffer into);
 
+  // A checksum of an owner's shape and of at most `count` of its first weights.
+  uint64_t sample(const StoredParam& param, size_t count);
+
   // Of a rank, or shared.
   std::optional<std::vector<std::byte>> blob(const std::string& name, std::optional<size_t> rank);
   // Reads everything.

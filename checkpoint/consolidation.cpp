@@ -1,5 +1,7 @@
 #include "checkpoint/consolidation.hpp"
 
+#include <fnmatch.h>
+
 #include <cstring>
 
 namespace shardwise::checkpoint {
@@ -8,6 +10,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kStep = "step";
+// A reader keeps them all open.
+constexpr size_t kMaxFiles = 512;
 
 struct Output {
   std::vector<Entry> entries;
@@ -67,10 +71,22 @@ std::string format_index(const std::vector<Output>& files, uint64_t total) {
              "\n  }\n}\n");
 }
 
+// Those of an earlier model would confuse a reader that takes every file.
+void remove_other_parts(const Path& folder, size_t count) {
+  const std::string own_ending = part_name(0, count).substr(sizeof "model-00001" - 1);
+  std::error_code ignored;
+  for (const Path& path : contents(folder, ignored)) {
+    const std::string name = path.filename();
+    const bool is_part = fnmatch("model-[0-9]*-of-[0-9]*[0-9].safetensors", name.c_str(), 0) == 0;
+    if (is_part && !name.ends_with(own_ending)) unlink(path.c_str());
+  }
+}
+
 void check_destination(const Path& out, bool is_folder, size_t files) {
   std::error_code ignored;
   require(!is_own_name(out.filename()), out.native(), " is the name of a checkpoint's own file");
-  require(files < 100'000, "max_file_bytes is so small that there would be ", files, " files");
+  require(files <= kMaxFiles, "files of that size would be ", files, ", and the limit is ",
+          kMaxFiles);
   if (is_folder) {
     require(!fs::exists(out / kModelName, ignored), (out / kModelName).native(),
             " exists, and readers would take it in place of the new files: remove it first");
@@ -104,7 +120,8 @@ void consolidate(Archive& archive, const Path& out, const Consolidation& how) {
   std::vector<std::byte> buffer;
   std::vector<Provisional> drafts;
   const auto new_draft = [&] {
-    return File::create(drafts.emplace_back(folder / cat(".", random_tag(), ".part")).path());
+    return File::create(
+        drafts.emplace_back(folder / cat("consolidating-", random_tag(), ".partial")).path());
   };
   for (const Output& file : files) {
     write_tensors(new_draft(), file.entries, metadata, false,
@@ -133,6 +150,7 @@ void consolidate(Archive& archive, const Path& out, const Consolidation& how) {
     for (size_t i = 0; i < files.size(); ++i) drafts[i].rename_to(out / part_name(i, files.size()));
   }
   drafts.back().rename_to(is_folder ? out / kIndexName : out);
+  if (is_folder) remove_other_parts(out, files.size());
   sync_folder(folder);
 }
 

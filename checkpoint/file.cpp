@@ -96,18 +96,29 @@ void sync_folder(const Path& folder) {
 void make_folder(const Path& folder) {
   std::error_code ignored;
   if (std::filesystem::is_directory(folder, ignored)) return;
-  const Path parent = parent_of(folder);
+  const Path parent = folder.parent_path().empty() ? "." : folder.parent_path();
   if (parent != folder && !std::filesystem::exists(parent, ignored)) make_folder(parent);
   if (mkdir(folder.c_str(), 0777) != 0 &&
       (errno != EEXIST || !std::filesystem::is_directory(folder, ignored))) {
     fail_on(folder, "make a folder of that name");
   }
-  sync_folder(parent);
+  sync_folder(parent_of(folder));
 }
 
+// Only the kernel can resolve dots, since they may follow a link.
 Path parent_of(const Path& path) {
-  const Path parent = (path.has_filename() ? path : path.parent_path()).parent_path();
-  return parent.empty() ? "." : parent;
+  const Path named = path.has_filename() ? path : path.parent_path();
+  if (named.filename() == "." || named.filename() == "..") return named / "..";
+  return named.has_parent_path() ? named.parent_path() : ".";
+}
+
+std::vector<Path> contents(const Path& folder, std::error_code& error) {
+  std::vector<Path> paths;
+  for (std::filesystem::directory_iterator next(folder, error), end; next != end;
+       next.increment(error)) {
+    paths.push_back(next->path());
+  }
+  return paths;
 }
 
 std::string hex(uint64_t value) {

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <span>
+#include <vector>
 
 #include "core/error.hpp"
 #include "core/host/descriptor.hpp"
@@ -68,6 +69,7 @@ void sync_folder(const Path& folder);
 // With its parents, durably.
 void make_folder(const Path& folder);
 Path parent_of(const Path& path);
+std::vector<Path> contents(const Path& folder, std::error_code& error);
 // 16 hexadecimal digits.
 std::string hex(uint64_t value);
 std::string random_tag();

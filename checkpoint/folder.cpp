@@ -25,33 +25,51 @@ bool has_generation(const std::string& name) {
          fnmatch(draft_name(tag).c_str(), name.c_str(), 0) == 0;
 }
 
-std::vector<Path> contents(const Path& folder, std::error_code& error) {
-  std::vector<Path> paths;
-  for (fs::directory_iterator next(folder, error), end; next != end; next.increment(error)) {
-    paths.push_back(next->path());
-  }
-  return paths;
-}
+struct Survey {
+  // Oldest first.
+  std::vector<std::pair<int64_t, Path>> whole;
+  std::vector<std::pair<Path, Error>> damaged;
+  std::vector<Path> without_manifest;
+};
 
-// Oldest first. A link to a checkpoint is not one.
-std::vector<Path> checkpoints_in(const Path& parent, bool skips_damaged) {
+// A link to a checkpoint is not one.
+Survey survey(const Path& parent) {
   std::error_code error;
   const std::vector<Path> folders = contents(parent, error);
   demand(!error || error == std::errc::no_such_file_or_directory, parent.native(),
          ": cannot list it: ", error.message());
-  std::vector<std::pair<int64_t, Path>> found;
+  Survey found;
   for (const Path& folder : folders) {
-    if (fs::is_symlink(folder, error) || !has_manifest(folder)) continue;
+    if (!fs::is_directory(fs::symlink_status(folder, error))) continue;
     try {
-      found.emplace_back(read_manifest(folder).time, folder);
-    } catch (const Error&) {
-      if (!skips_damaged) throw;
+      found.whole.emplace_back(read_manifest(folder).time, folder);
+    } catch (const Error& why) {
+      if (has_manifest(folder)) {
+        found.damaged.emplace_back(folder, why);
+      } else {
+        found.without_manifest.push_back(folder);
+      }
     }
   }
-  std::sort(found.begin(), found.end());
-  std::vector<Path> paths(found.size());
-  std::transform(found.begin(), found.end(), paths.begin(), [](const auto& f) { return f.second; });
-  return paths;
+  std::sort(found.whole.begin(), found.whole.end());
+  return found;
+}
+
+// Only a lock tells a save that was killed from one that is running.
+void remove_if_abandoned(const Path& folder) {
+  std::error_code ignored;
+  const std::vector<Path> files = contents(folder, ignored);
+  if (std::none_of(files.begin(), files.end(),
+                   [](const Path& p) { return has_generation(p.filename()); }))
+    return;
+  try {
+    const FolderLock lock(folder);
+    if (!lock.is_real() || has_manifest(folder)) return;
+    remove_strays(folder, "none");
+    rmdir(folder.c_str());
+  } catch (const Error&) {
+    // It is running.
+  }
 }
 
 // The manifest goes first, so that a crash leaves no checkpoint that lacks a shard.
@@ -104,9 +122,8 @@ Manifest read_manifest(const Path& folder) {
 FolderLock::FolderLock(const Path& folder)
     : folder_(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)) {
   if (!folder_) fail_on(folder, "open it");
-  // Any other failure means that the file system has no locks.
-  demand(flock(folder_.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK, folder.native(),
-         ": another save is writing to it");
+  is_real_ = flock(folder_.get(), LOCK_EX | LOCK_NB) == 0;
+  demand(is_real_ || errno != EWOULDBLOCK, folder.native(), ": another save is writing to it");
 }
 
 // Closing would not be enough, if the process has forked since.
@@ -121,16 +138,25 @@ void remove_strays(const Path& folder, const std::string& generation) {
 }
 
 std::optional<Path> find_latest(const Path& parent) {
-  const std::vector<Path> all = checkpoints_in(parent, false);
-  return all.empty() ? std::nullopt : std::optional(all.back());
+  const Survey found = survey(parent);
+  const auto written = [](const Path& folder) {
+    std::error_code ignored;
+    return fs::last_write_time(folder / kManifestName, ignored);
+  };
+  for (const auto& [folder, why] : found.damaged) {
+    demand(!found.whole.empty() && written(folder) < written(found.whole.back().second), why.what(),
+           ". It may be the latest checkpoint; to go on without it, move its folder away.");
+  }
+  return found.whole.empty() ? std::nullopt : std::optional(found.whole.back().second);
 }
 
 void keep_last(const Path& folder, size_t count) {
+  Survey found = survey(parent_of(folder));
   std::error_code ignored;
-  std::vector<Path> others =
-      checkpoints_in(parent_of(fs::absolute(folder, ignored).lexically_normal()), true);
-  std::erase_if(others, [&](const Path& other) { return fs::equivalent(other, folder, ignored); });
-  for (size_t i = 0; count <= others.size() - i; ++i) remove_checkpoint(others[i]);
+  std::erase_if(found.whole,
+                [&](const auto& other) { return fs::equivalent(other.second, folder, ignored); });
+  for (size_t i = 0; count <= found.whole.size() - i; ++i) remove_checkpoint(found.whole[i].second);
+  for (const Path& other : found.without_manifest) remove_if_abandoned(other);
 }
 
 }  // namespace shardwise::checkpoint

@@ -27,19 +27,22 @@ class FolderLock {
  public:
   explicit FolderLock(const Path& folder);
   ~FolderLock();
+  // Some file systems have no locks.
+  bool is_real() const { return is_real_; }
 
  private:
   Descriptor folder_;
+  bool is_real_ = false;
 };
 
 // Removes, as far as it can, the shards and drafts of every other generation.
 void remove_strays(const Path& folder, const std::string& generation);
 
-// The checkpoint that was saved last in `parent`. It throws if any is damaged, since that might be
-// the one.
+// The checkpoint that was saved last in `parent`. It throws if a damaged one might be later.
 std::optional<Path> find_latest(const Path& parent);
-// Removes all but `count` of the checkpoints beside `folder`, counting it and keeping it. Other
-// files, and checkpoints that it cannot read, stay.
+// Removes all but `count` of the checkpoints beside `folder`, counting it and keeping it. It also
+// removes the files of saves that were killed. Other files, and checkpoints that it cannot read,
+// stay.
 void keep_last(const Path& folder, size_t count);
 
 }  // namespace shardwise::checkpoint

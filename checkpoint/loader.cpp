@@ -30,11 +30,14 @@ class Loader {
     });
   }
 
-  // What the ranks must have alike.
-  uint64_t identity() const {
+  // What the ranks must have alike. Ordinary weights have no generation, so a sample stands in.
+  uint64_t identity() {
     std::string text =
         cat(archive_.manifest().generation, int{weights_only_}, int{request_.verify_first});
-    for (const size_t param : params()) text += cat(" ", param);
+    for (const Match::Pair& pair : match_.pairs) {
+      text += cat(" ", pair.param, " ",
+                  archive_.is_checkpoint() ? 0 : archive_.sample(*pair.stored, 256));
+    }
     return fingerprint(text);
   }
 
@@ -46,7 +49,7 @@ class Loader {
   }
 
   bool verifies_first() const { return request_.verify_first; }
-  std::string differences() const { return match_.differences(SIZE_MAX); }
+  Loaded outcome() const { return {match_.differences(SIZE_MAX), archive_.manifest().time}; }
 
   // Without `keep`, it only checks the data.
   void read_shards(bool keep) {
@@ -64,12 +67,12 @@ class Loader {
   }
 
   // Optimizer state that does not fit its new weights starts anew, as does any that is `spoiled`.
-  void set_the_rest(const std::vector<bool>& spoiled, Stream stream) const {
+  void set_the_rest(const std::set<size_t>& spoiled, Stream stream) const {
     const Buffer on_device = engine_.optimizer.steps();
     std::vector<int64_t> steps(on_device.count);
     device_.copy_now(steps.data(), on_device.data, on_device.bytes());
     for (const Match::Pair& pair : match_.pairs) {
-      if (weights_only_ && !spoiled[pair.param]) continue;
+      if (weights_only_ && !spoiled.contains(pair.param)) continue;
       steps[pair.param] = pair.has_state ? pair.stored->step : 0;
       if (pair.has_state) continue;
       for (const std::string& name : engine_.optimizer.names(pair.param)) {
@@ -80,9 +83,8 @@ class Loader {
     device_.copy_now(on_device.data, steps.data(), on_device.bytes());
 
     const Manifest& manifest = archive_.manifest();
-    for (size_t group = 0; match_.has_groups && group < manifest.groups.size(); ++group) {
-      engine_.optimizer.set_group(group, manifest.groups[group]);
-    }
+    for (const auto& [group, settings] : match_.groups)
+      engine_.optimizer.set_group(group, settings);
     if (!weights_only_ && manifest.scaler && engine_.setting.config.scaler) {
       device_.copy_now(engine_.scaler, &*manifest.scaler, sizeof(Scaler::Progress));
     }
@@ -118,23 +120,24 @@ class Loader {
 
 }  // namespace
 
-std::string load(Engine& engine, const std::function<LoadRequest()>& read, Stream stream) {
+Loaded load(Engine& engine, const std::function<LoadRequest()>& read, Stream stream) {
   const EngineState state = engine.pause_to_replace(kCall, stream);
   Communicator& all = state.setting.mesh.all();
   std::optional<Loader> loader;
-  all.all_or_none(kCall, [&] { loader.emplace(state, read()); });
-  const std::vector<uint64_t> identities = all.share(loader->identity(), kCall);
+  uint64_t identity = 0;
+  all.all_or_none(kCall, [&] { identity = loader.emplace(state, read()).identity(); });
+  const std::vector<uint64_t> identities = all.share(identity, kCall);
   require(std::count(identities.begin(), identities.end(), identities[0]) == all.size(),
           "the ranks have different checkpoints or options, so nothing is loaded: all must share "
           "the path");
   if (loader->verifies_first()) all.all_or_none(kCall, [&] { loader->read_shards(false); });
 
-  const std::vector<bool> spoiled = engine.spoiled();
+  const std::set<size_t> spoiled = engine.spoiled();
   engine.spoil(loader->params());
   about("the load stopped midway, and the engine will not step until one succeeds",
         [&] { all.all_or_none(kCall, [&] { loader->read_shards(true); }); });
   engine.restore(loader->params(), stream, [&] { loader->set_the_rest(spoiled, stream); });
-  return loader->differences();
+  return loader->outcome();
 }
 
 }  // namespace shardwise::checkpoint

@@ -13,8 +13,14 @@ struct LoadRequest {
   bool verify_first = false;
 };
 
-// Each rank reads its own shards, and nothing changes until all have found theirs. Returns what did
-// not fit. Collective; an error of `read` on any rank is one on all.
-std::string load(Engine& engine, const std::function<LoadRequest()>& read, Stream stream);
+struct Loaded {
+  // What did not fit.
+  std::string differences;
+  int64_t time;
+};
+
+// Each rank reads its own shards, and nothing changes until all have found theirs. Collective; an
+// error of `read` on any rank is one on all.
+Loaded load(Engine& engine, const std::function<LoadRequest()>& read, Stream stream);
 
 }  // namespace shardwise::checkpoint

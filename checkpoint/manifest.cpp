@@ -12,6 +12,8 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr int kMaxDepth = 16;
+constexpr size_t kMaxGroups = size_t{1} << 14;
+constexpr size_t kMaxValues = size_t{1} << 21;
 constexpr std::array kRoles = {"trained", "frozen", "buffer"};
 constexpr std::array kAlgorithms = {"adamw", "adam", "sgd", "external"};
 
@@ -32,25 +34,35 @@ std::map<std::string, double Optimizer::*> settings_of(Algorithm algorithm) {
           {"eps", &O::eps}};
 }
 
-// Before parsing, so that nothing that walks the tree can run out of stack.
-void check_depth(std::string_view json) {
-  int depth = 0;
-  bool in_text = false;
-  for (size_t i = 0; i < json.size(); ++i) {
-    const char c = json[i];
-    if (in_text && c == '\\') ++i;
-    in_text ^= c == '"';
-    if (!in_text) depth += c == '[' || c == '{' ? 1 : c == ']' || c == '}' ? -1 : 0;
+// Bounds the tree, so that it takes little memory and nothing that walks it runs out of stack.
+// `take` gets each object in the list "parameters" as soon as it is parsed, and the tree does not.
+Json parse_tree(std::string_view text, const std::function<void(const Json&)>& take = nullptr) {
+  using Event = Json::parse_event_t;
+  struct Size {
+    size_t containers = 0;
+    size_t values = 0;
+  } size, before_item;
+  bool in_list = false;
+  return Json::parse(text, [&](int depth, Event event, Json& json) {
+    if (event == Event::key && depth == 1) in_list = take && json == "parameters";
+    const bool is_item = in_list && depth == 2;
+    if (is_item && event == Event::object_start) before_item = size;
+    size.containers += event == Event::object_start || event == Event::array_start ? 1 : 0;
     demand(depth <= kMaxDepth, "its nesting is past the limit of ", kMaxDepth);
-  }
+    demand(size.containers <= 2 * kMaxGroups && ++size.values <= kMaxValues,
+           "it has too many values");
+    if (!is_item || event != Event::object_end) return true;
+    take(json);
+    size = before_item;
+    return false;
+  });
 }
 
 // Turns every complaint of the JSON library and of our checks into one about a file.
 template <class Read>
-auto read_json(std::string_view text, const Read& read) {
-  check_depth(text);
+auto as_file_errors(const Read& read) {
   try {
-    return read(Json::parse(text));
+    return read();
   } catch (const Json::exception& error) {
     const std::string_view message = error.what();
     fail(Status::kFile, message.substr(message.find(' ') + 1, 300));
@@ -122,9 +134,16 @@ void append_values(const Json& value, std::string& out) {
   }
 }
 
-uint64_t checksum_of(const Json& root) {
-  std::string values;
-  append_values(root, values);
+// `params` has the values of the items of that list, which the tree lacks.
+uint64_t checksum_of(const Json& root, const std::string& params) {
+  std::string values = "{";
+  for (const auto& item : root.items()) {
+    if (item.key() == "checksum") continue;
+    append_values(item.key(), values);
+    item.key() == "parameters" ? append(values, cat("[", params, "]"))
+                               : append_values(item.value(), values);
+  }
+  values += '}';
   return checksum(std::as_bytes(std::span(values)));
 }
 
@@ -166,11 +185,11 @@ Json to_json(const StoredParam& param, const Manifest& manifest) {
   return json;
 }
 
-void read_pieces(const Json& json, const Manifest& manifest, StoredParam& param) {
+void read_pieces(const Json& json, StoredParam& param) {
   size_t left = param.count();
   std::set<size_t> files;
   for (const Json& pair : list(json)) {
-    const size_t file = whole(pair.at(0), "a piece's rank", 0, std::ssize(manifest.seals) - 1);
+    const size_t file = whole(pair.at(0), "a piece's rank", 0, kMaxRanks - 1);
     const size_t count = whole(pair.at(1), "a piece's count", 1, static_cast<int64_t>(left));
     demand(files.insert(file).second, "it has two pieces in one file");
     param.pieces.push_back({file, count});
@@ -179,40 +198,74 @@ void read_pieces(const Json& json, const Manifest& manifest, StoredParam& param)
   demand(left == 0, "its pieces lack ", left, " elements");
 }
 
-StoredParam to_param(const Json& json, std::string name, const Manifest& manifest) {
+StoredParam to_param(const Json& json, std::string name) {
   StoredParam param{std::move(name),
                     &element_type(json.at("dtype").get<std::string>()),
                     {},
                     choice<Role>(json.at("role"), kRoles, "role")};
   for (const Json& extent : list(json.at("shape")))
     param.shape.push_back(whole(extent, "an extent", 0, INT64_MAX));
-  read_pieces(json.at("pieces"), manifest, param);
+  read_pieces(json.at("pieces"), param);
   if (param.role != Role::kTrained) return param;
   demand(param.type->is_castable(), "its type cannot be trained");
-  param.group = whole(json.at("group"), "its group", 0, std::ssize(manifest.groups) - 1);
+  param.group = whole(json.at("group"), "its group", 0, kMaxGroups);
   param.step = whole(json.at("step"), "its step", 0, INT64_MAX - 1);
   for (const Json& state : list(json.at("states"))) param.states.push_back(name_in(state));
   return param;
 }
 
-void read_params(const Json& json, Manifest& manifest) {
-  std::unordered_map<std::string, size_t> earlier;
-  for (const Json& one : list(json)) {
-    const std::string name = name_in(one.at("name"));
-    about(cat("parameter ", in_quotes(name)), [&] {
-      if (!one.contains("tied_to")) return manifest.params.push_back(to_param(one, name, manifest));
-      const auto tie = earlier.find(name_in(one["tied_to"]));
-      demand(tie != earlier.end() && !manifest.params[tie->second].tie,
-             "it is not tied to an earlier parameter that has values");
-      const StoredParam& owner = manifest.params[tie->second];
-      manifest.params.push_back({name, owner.type, owner.shape, owner.role, tie->second});
-    });
-    demand(earlier.emplace(name, earlier.size()).second, "two parameters are named ",
-           in_quotes(name));
+class ParamReader {
+ public:
+  // An error waits for `finish`: a later format may have other parameters, and should say so.
+  void take(const Json& json) {
+    if (failure_) return;
+    append_values(json, values);
+    try {
+      const std::string name = name_in(json.at("name"));
+      about(cat("parameter ", in_quotes(name)), [&] {
+        params_.push_back(json.contains("tied_to") ? tied(name, name_in(json["tied_to"]))
+                                                   : to_param(json, name));
+      });
+      demand(earlier_.emplace(name, earlier_.size()).second, "two parameters are named ",
+             in_quotes(name));
+    } catch (const std::exception&) {
+      failure_ = std::current_exception();
+    }
   }
-}
 
-Manifest to_manifest(Json root) {
+  std::vector<StoredParam> finish(const Manifest& manifest) {
+    if (failure_) std::rethrow_exception(failure_);
+    demand(!params_.empty(), "it has no parameters");
+    for (const StoredParam& param : params_) {
+      bool fits = param.tie || param.role != Role::kTrained || param.group < manifest.groups.size();
+      for (const Piece& piece : param.pieces) fits &= piece.file < manifest.seals.size();
+      if (!fits)
+        fail(Status::kFile, "parameter ", in_quotes(param.name),
+             " has a group or a rank that there is not");
+    }
+    return std::move(params_);
+  }
+
+  // For the checksum.
+  std::string values;
+
+ private:
+  StoredParam tied(const std::string& name, const std::string& other) const {
+    const auto tie = earlier_.find(other);
+    demand(tie != earlier_.end() && !params_[tie->second].tie,
+           "it is not tied to an earlier parameter that has values");
+    const StoredParam& owner = params_[tie->second];
+    return {name, owner.type, owner.shape, owner.role, tie->second};
+  }
+
+  std::vector<StoredParam> params_;
+  std::unordered_map<std::string, size_t> earlier_;
+  std::exception_ptr failure_;
+};
+
+Manifest to_manifest(std::string_view text) {
+  ParamReader params;
+  const Json root = parse_tree(text, [&](const Json& one) { params.take(one); });
   demand(root.is_object() && root.value("format", Json()) == "shardwise",
          "it is not a Shardwise manifest");
   const int64_t version = whole(root.at("version"), "its version", 1, INT32_MAX);
@@ -238,11 +291,11 @@ Manifest to_manifest(Json root) {
         whole(root["scaler"].at("good_steps"), "good_steps", 0, INT32_MAX - 1);
     manifest.scaler = {static_cast<float>(scale), static_cast<int32_t>(good_steps)};
   }
-  read_params(root.at("parameters"), manifest);
+  demand(list(root.at("parameters")).empty(), "each of its parameters must be an object");
+  manifest.params = params.finish(manifest);
 
-  const uint64_t stored = from_hex(root.at("checksum"));
-  root.erase("checksum");
-  demand(stored == checksum_of(root), "it is damaged: its values do not match its checksum");
+  demand(from_hex(root.at("checksum")) == checksum_of(root, params.values),
+         "it is damaged: its values do not match its checksum");
   return manifest;
 }
 
@@ -271,30 +324,36 @@ std::string format_manifest(const Manifest& manifest) {
     root["scaler"] = {{"scale", manifest.scaler->scale},
                       {"good_steps", manifest.scaler->good_steps}};
   }
-  for (const StoredParam& param : manifest.params)
-    root["parameters"].push_back(to_json(param, manifest));
-  root["checksum"] = hex(checksum_of(root));
+  demand(manifest.groups.size() <= kMaxGroups, "a checkpoint is limited to ", kMaxGroups,
+         " groups");
 
-  // A line for each file, group and parameter.
+  // A line for each parameter.
+  std::string values;
+  std::string lines;
+  for (const StoredParam& param : manifest.params) {
+    const Json json = to_json(param, manifest);
+    append_values(json, values);
+    lines += cat(lines.empty() ? "[\n  " : ",\n  ", json.dump());
+  }
+  root["parameters"] = Json::array();
+  root["checksum"] = hex(checksum_of(root, values));
   std::string text;
   for (const auto& item : root.items()) {
     text += cat(text.empty() ? "{" : ",", "\n \"", item.key(), "\": ");
-    const Json& value = item.value();
-    for (size_t i = 0; value.is_array() && i < value.size(); ++i) {
-      text += cat(i == 0 ? "[" : ",", "\n  ", value[i].dump());
-    }
-    text += value.is_array() ? "\n ]" : value.dump();
+    text += item.key() == "parameters" ? lines + "\n ]" : item.value().dump();
   }
   demand(text.size() < kMaxJsonBytes, "the manifest is past the limit of ", kMaxJsonBytes,
          " bytes");
   return text + "\n}\n";
 }
 
-Manifest parse_manifest(std::string_view json) { return read_json(json, to_manifest); }
+Manifest parse_manifest(std::string_view json) {
+  return as_file_errors([&] { return to_manifest(json); });
+}
 
 std::map<std::string, std::string> parse_index(std::string_view json) {
-  return read_json(json, [](const Json& root) {
-    auto files = root.at("weight_map").get<std::map<std::string, std::string>>();
+  return as_file_errors([&] {
+    auto files = parse_tree(json).at("weight_map").get<std::map<std::string, std::string>>();
     for (const auto& [tensor, file] : files) {
       demand(file.find_first_of(std::string_view("/\0", 2)) == file.npos &&
                  file.ends_with(".safetensors"),

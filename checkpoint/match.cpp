@@ -1,6 +1,7 @@
 #include "checkpoint/match.hpp"
 
 #include <algorithm>
+#include <set>
 
 namespace shardwise::checkpoint {
 namespace {
@@ -20,35 +21,56 @@ std::string listed(const std::vector<std::string>& items, size_t limit = SIZE_MA
                                 : text;
 }
 
-std::string kinds_of(const std::vector<Optimizer>& groups) {
-  std::vector<std::string> kinds(groups.size());
-  std::transform(groups.begin(), groups.end(), kinds.begin(), [](const Optimizer& group) {
-    const std::string settings = group.describe();
-    return cat(settings.substr(0, settings.find('(')),
-               group.moments() == 1 ? " with momentum" : "");
-  });
-  return listed(kinds);
-}
-
 }  // namespace
 
-Match::Match(const Archive& archive, const Config& config, const OptimizerState& optimizer,
-             bool weights_only) {
+// For each owner. A tied tensor may be stored under any of its names, or under several.
+std::vector<const StoredParam*> Match::find_sources(Archive& archive, const Config& config) {
+  constexpr size_t kCompared = size_t{1} << 16;
   std::unordered_map<std::string_view, const StoredParam*> unclaimed;
   for (const StoredParam& stored : archive.manifest().params)
     unclaimed.emplace(stored.name, &stored);
-  // A tied tensor may be stored under any of its names.
   std::vector<const StoredParam*> sources(config.params.size());
   for (size_t i = 0; i < sources.size(); ++i) {
     const auto claimed = unclaimed.extract(config.params[i].name);
-    if (claimed && sources[config.owner(i)] == nullptr)
-      sources[config.owner(i)] = &archive.owner(*claimed.mapped());
+    if (!claimed) continue;
+    const StoredParam& stored = archive.owner(*claimed.mapped());
+    const StoredParam*& source = sources[config.owner(i)];
+    if (source == nullptr) source = &stored;
+    if (source == &stored ||
+        archive.sample(*source, kCompared) == archive.sample(stored, kCompared))
+      continue;
+    misfits["tied here, but different there"].push_back(
+        cat(in_quotes(stored.name), " and ", in_quotes(source->name)));
   }
   for (const StoredParam& stored : archive.manifest().params) {
     if (unclaimed.contains(stored.name)) misfits["extra"].push_back(in_quotes(stored.name));
   }
+  return sources;
+}
 
-  bool trains = false;
+// A group gets the settings that its parameters had, whatever its number was.
+void Match::match_groups(const Archive& archive, const Config& config,
+                         const std::vector<Optimizer>& own) {
+  std::set<size_t> refused;
+  for (const Pair& pair : pairs) {
+    const Param& param = config.params[pair.param];
+    if (param.role != Role::kTrained || pair.stored->role != Role::kTrained) continue;
+    const Optimizer& saved = archive.manifest().groups[pair.stored->group];
+    const Optimizer& taken = groups.emplace(param.group, saved).first->second;
+    const bool fits = saved.algorithm == own[param.group].algorithm &&
+                      saved.moments() == own[param.group].moments();
+    if (fits && saved == taken) continue;
+    refused.insert(param.group);
+    misfits["another group"].push_back(
+        cat(in_quotes(param.name), " (", saved.describe(), " there, but its group here ",
+            fits ? "gets " + taken.describe() : "has " + own[param.group].describe(), ")"));
+  }
+  for (const size_t group : refused) groups.erase(group);
+}
+
+Match::Match(Archive& archive, const Config& config, const OptimizerState& optimizer,
+             bool weights_only) {
+  const std::vector<const StoredParam*> sources = find_sources(archive, config);
   for (size_t i = 0; i < sources.size(); ++i) {
     const Param& param = config.params[i];
     const StoredParam* stored = sources[i];
@@ -71,15 +93,9 @@ Match::Match(const Archive& archive, const Config& config, const OptimizerState&
                                                        listed(names), " here)"));
       }
       pairs.push_back({i, stored, wants_state && fits});
-      trains |= wants_state;
     }
   }
-
-  const std::string there = kinds_of(archive.manifest().groups);
-  const std::string here = kinds_of(optimizer.groups());
-  has_groups = trains && there == here;
-  if (trains && !has_groups)
-    misfits["other groups"].push_back(cat(there, " there; ", here, " here"));
+  if (!weights_only) match_groups(archive, config, optimizer.groups());
 }
 
 std::string Match::differences(size_t limit) const {

@@ -15,16 +15,21 @@ struct Match {
     bool has_state;
   };
 
-  Match(const Archive& archive, const Config& config, const OptimizerState& optimizer,
-        bool weights_only);
+  Match(Archive& archive, const Config& config, const OptimizerState& optimizer, bool weights_only);
 
   // A line for each kind of difference, with at most `limit` names. Empty if everything fits.
   std::string differences(size_t limit) const;
 
   std::vector<Pair> pairs;
-  bool has_groups = false;
+  // The settings for those of the engine's groups that get any.
+  std::map<size_t, Optimizer> groups;
   // For each kind, what differs.
   std::map<std::string, std::vector<std::string>> misfits;
+
+ private:
+  std::vector<const StoredParam*> find_sources(Archive& archive, const Config& config);
+  void match_groups(const Archive& archive, const Config& config,
+                    const std::vector<Optimizer>& own);
 };
 
 }  // namespace shardwise::checkpoint

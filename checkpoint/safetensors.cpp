@@ -2,7 +2,6 @@
 
 #include <bit>
 #include <nlohmann/json.hpp>
-#include <unordered_set>
 
 #include "checkpoint/file.hpp"
 #include "sharding/config.hpp"
@@ -15,7 +14,7 @@ static_assert(std::endian::native == std::endian::little, "files hold memory as 
 constexpr std::string_view kMetadata = "__metadata__";
 
 // Ours first, in the order of Dtype.
-constexpr std::array<ElementType, 16> kTypes = {{
+constexpr std::array<ElementType, 17> kTypes = {{
     {"F64", Dtype::kF64, true},
     {"F32", Dtype::kF32, true},
     {"F16", Dtype::kF16, true},
@@ -32,6 +31,7 @@ constexpr std::array<ElementType, 16> kTypes = {{
     {"F8_E4M3", Dtype::kU8, false},
     {"F8_E5M2", Dtype::kU8, false},
     {"F8_E8M0", Dtype::kU8, false},
+    {"C64", Dtype::kF64, false},
 }};
 
 // Takes the parser's events one by one, since a tree of a large header would take hundreds of MiB.
@@ -116,12 +116,13 @@ class HeaderReader final : public nlohmann::json_sax<nlohmann::json> {
   std::array<List, 3> lists_;
 };
 
-void check_names(const std::vector<Entry>& entries) {
-  std::unordered_set<std::string_view> names = {kMetadata};
-  for (const Entry& entry : entries) {
-    if (names.insert(entry.name).second) continue;
-    fail(Status::kFile, "the name ", in_quotes(entry.name), " is used twice");
-  }
+void check_names(size_t count, const std::function<const Entry&(size_t)>& entry) {
+  std::vector<std::string_view> names(count + 1, kMetadata);
+  for (size_t i = 0; i < count; ++i) names[i] = entry(i).name;
+  std::sort(names.begin(), names.end());
+  const auto twice = std::adjacent_find(names.begin(), names.end());
+  if (twice != names.end())
+    fail(Status::kFile, "the name ", in_quotes(std::string(*twice)), " is used twice");
 }
 
 }  // namespace
@@ -152,7 +153,7 @@ std::vector<Entry> parse_header(std::string_view json, uint64_t data_bytes) {
   HeaderReader reader;
   nlohmann::json::sax_parse(json, &reader);
   std::vector<Entry> entries = std::move(reader.entries);
-  check_names(entries);
+  check_names(entries.size(), [&](size_t i) -> const Entry& { return entries[i]; });
   std::stable_sort(entries.begin(), entries.end(), [](const Entry& a, const Entry& b) {
     return std::pair(a.begin, a.end) < std::pair(b.begin, b.end);
   });
@@ -169,18 +170,19 @@ std::vector<Entry> parse_header(std::string_view json, uint64_t data_bytes) {
   return entries;
 }
 
-std::string format_header(std::vector<Entry>& entries, const Metadata& metadata) {
-  check_names(entries);
+std::string format_header(const std::vector<const Entry*>& entries, const Metadata& metadata) {
+  check_names(entries.size(), [&](size_t i) -> const Entry& { return *entries[i]; });
   std::string header(sizeof(uint64_t), '\0');
   header += cat("{\"", kMetadata, "\":", nlohmann::json(metadata).dump());
   uint64_t next = 0;
-  for (Entry& entry : entries) {
-    entry.begin = next;
-    entry.end = next = plus(next, element_count(entry.shape) * size_of(entry.type->dtype));
+  for (const Entry* each : entries) {
+    const Entry& entry = *each;
+    const uint64_t begin = next;
+    next = plus(next, element_count(entry.shape) * size_of(entry.type->dtype));
     std::string shape;
     for (const int64_t extent : entry.shape) shape += cat(shape.empty() ? "" : ",", extent);
     header += cat(",", in_quotes(entry.name), R"(:{"dtype":")", entry.type->name, R"(","shape":[)",
-                  shape, R"(],"data_offsets":[)", entry.begin, ",", entry.end, "]}");
+                  shape, R"(],"data_offsets":[)", begin, ",", next, "]}");
   }
   header += '}';
   header.resize(round_up(header.size(), 8), ' ');

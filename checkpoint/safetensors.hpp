@@ -44,7 +44,7 @@ using Metadata = std::map<std::string, std::string>;
 std::vector<Entry> parse_header(std::string_view json, uint64_t data_bytes);
 
 // Lays the entries out in their order, and returns all that comes before the data.
-std::string format_header(std::vector<Entry>& entries, const Metadata& metadata);
+std::string format_header(const std::vector<const Entry*>& entries, const Metadata& metadata);
 
 // As a JSON string.
 std::string in_quotes(const std::string& text);

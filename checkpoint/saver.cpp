@@ -68,8 +68,7 @@ void write_checkpoint(Communicator& comm, Snapshot& snapshot, const SaveRequest&
   manifest.seals = comm.share(seal, kCall);
   comm.all_or_none(kCall, [&] {
     if (comm.rank() != 0) return;
-    using std::chrono::system_clock;
-    manifest.time = system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
+
     commit->finish(manifest);
     commit.reset();
     if (request.keep_last == 0) return;
@@ -93,13 +92,27 @@ void Saver::save(Engine& engine, const std::function<SaveRequest()>& read, Strea
     snapshot = std::make_shared<Snapshot>(state, request.blobs);
     if (request.in_background) snapshot->detach();
   });
-  if (!comm_) comm_ = all.split_on_host(state.setting.mesh.rank());
+  connect(state.setting.mesh);
+  const int64_t now =
+      std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
+  snapshot->manifest().time = latest_time_ = std::max(now, latest_time_ + 1);
 
   if (!request.in_background) return write_checkpoint(*comm_, *snapshot, request);
   running_ = std::async(std::launch::async, [this, request, kept = std::move(snapshot)]() mutable {
     // The future would keep the copy until the next save.
     write_checkpoint(*comm_, *std::exchange(kept, nullptr), request);
   });
+}
+
+// A slow disk may have made the last save time out, and that need not be the end of saving.
+void Saver::connect(const Mesh& mesh) {
+  try {
+    if (comm_) comm_->check();
+  } catch (const Error&) {
+    comm_.reset();
+  }
+  const std::vector<uint8_t> has = mesh.all().share(uint8_t{comm_ != nullptr}, kCall);
+  if (std::count(has.begin(), has.end(), 0) > 0) comm_ = mesh.all().split_on_host(mesh.rank());
 }
 
 bool Saver::is_done_within(double seconds) const {

@@ -25,9 +25,15 @@ class Saver {
   // Waits for a save in the background, and throws its error, once.
   void take_outcome();
 
+  // Later saves count as later than this, even if the clock disagrees.
+  void follow(int64_t time) { latest_time_ = std::max(latest_time_, time); }
+
  private:
+  void connect(const Mesh& mesh);
+
   // On the host, and apart from the engine's, so that a save can go on while training does.
   std::unique_ptr<Communicator> comm_;
+  int64_t latest_time_ = 0;
   std::future<void> running_;
 };
 

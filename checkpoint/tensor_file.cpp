@@ -135,13 +135,12 @@ Seal write_tensors(const File& file, const std::vector<Entry>& entries, const Me
   std::stable_sort(order.begin(), order.end(),
                    [&](size_t a, size_t b) { return width(a) > width(b); });
 
-  std::vector<Entry> laid_out;
   int64_t chunks = 0;
   for (const size_t index : order) chunks += sealed ? divide_up(bytes_of(index), kChunkBytes) : 0;
-  if (sealed) laid_out.push_back({kChecksums, &element_type(Dtype::kI64), {chunks}});
-  for (const size_t index : order) laid_out.push_back(entries[index]);
+  const Entry table{kChecksums, &element_type(Dtype::kI64), {chunks}};
+  std::vector<const Entry*> laid_out(sealed ? 1 : 0, &table);
+  for (const size_t index : order) laid_out.push_back(&entries[index]);
   std::string prefix = format_header(laid_out, metadata);
-  laid_out = {};
 
   Appender data(file, prefix.size() + chunks * sizeof(uint64_t));
   for (const size_t index : order) {

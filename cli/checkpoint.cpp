@@ -2,11 +2,15 @@
 
 #include <unistd.h>
 
+#include <csignal>
+
 #include "choice.hpp"
 #include "shardwise/shardwise.hpp"
 
 namespace shardwise::cli {
 namespace {
+
+volatile std::sig_atomic_t is_interrupted = 0;
 
 // On a terminal it redraws one line. In a log it adds a line for each tenth.
 class ProgressBar {
@@ -15,8 +19,9 @@ class ProgressBar {
     if (is_terminal_ && shown_ >= 0) std::cerr << '\n';
   }
 
-  static void update(void* bar, uint64_t done, uint64_t total) {
+  static int update(void* bar, uint64_t done, uint64_t total) {
     static_cast<ProgressBar*>(bar)->show(done, total);
+    return is_interrupted;
   }
 
  private:
@@ -84,6 +89,8 @@ int CheckpointCommand::run() {
                            : " is well formed. Ordinary weights have no checksums to verify.\n");
   } else {
     options_.max_file_bytes = static_cast<uint64_t>(max_file_bytes_);
+    // So that it can remove its unfinished files.
+    for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { is_interrupted = 1; });
     options_.progress = ProgressBar::update;
     options_.progress_argument = &bar;
     sw::check(sw_checkpoint_consolidate(checkpoint.get(), out_.c_str(), &options_));

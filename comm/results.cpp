@@ -57,9 +57,11 @@ size_t gather_results(Communicator& comm, const Results& own) {
   }
 
   const size_t missing = std::count(has_result.begin(), has_result.end(), false);
-  require(missing == 0 || own.may_lack_some, missing,
-          " samples have no result on any rank, the first of them ",
-          std::find(has_result.begin(), has_result.end(), false) - has_result.begin());
+  comm.all_or_none(kCall, [&] {
+    require(missing == 0 || own.may_lack_some || own.ordered == nullptr, missing,
+            " samples have no result on any rank, the first of them ",
+            std::find(has_result.begin(), has_result.end(), false) - has_result.begin());
+  });
   return missing;
 }
 

@@ -22,6 +22,8 @@ struct Optimizer {
   double momentum = 0;
   double dampening = 0;
 
+  bool operator==(const Optimizer&) const = default;
+
   // The fp32 values that it keeps for each element.
   int moments() const {
     if (algorithm == Algorithm::kExternal) return 0;

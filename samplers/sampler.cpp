@@ -22,6 +22,7 @@ Sampler::Sampler(size_t samples, int rank, int size, Options options)
 void Sampler::set_epoch(uint64_t epoch) {
   handed_out_ = 0;
   if (epoch == epoch_) return;
+  previous_ = origin();
   epoch_ = epoch;
   start_ = 0;
   shuffle_.reset();
@@ -49,7 +50,16 @@ void Sampler::expect_sequence() const {
 
 size_t Sampler::length(size_t rank) const {
   expect_sequence();
-  const size_t left = samples_ - start_;
+  return length(origin(), rank);
+}
+
+Sampler::State Sampler::origin() const {
+  return {epoch_,   start_, samples_, options_.seed, static_cast<uint64_t>(options_.shuffle),
+          checksum_};
+}
+
+size_t Sampler::length(const State& from, size_t rank) const {
+  const size_t left = from.samples - from.position;
   const size_t longer_ranks = options_.remainder == Remainder::kDrop     ? 0
                               : options_.remainder == Remainder::kUneven ? left % size_
                               : left % size_ > 0                         ? size_
@@ -57,9 +67,11 @@ size_t Sampler::length(size_t rank) const {
   return left / size_ + (rank < longer_ranks ? 1 : 0);
 }
 
-size_t Sampler::batch_count(size_t rank) const {
-  return options_.drop_last_batch ? length(rank) / options_.batch_size
-                                  : divide_up(length(rank), options_.batch_size);
+size_t Sampler::batch_count(size_t rank) const { return batches_of(length(rank)); }
+
+size_t Sampler::batches_of(size_t length) const {
+  return options_.drop_last_batch ? length / options_.batch_size
+                                  : divide_up(length, options_.batch_size);
 }
 
 void Sampler::indices(size_t first, size_t count, int64_t* out) {
@@ -92,12 +104,17 @@ size_t Sampler::next_batch(int64_t* out) {
   return count;
 }
 
-Sampler::State Sampler::save(size_t batches) const {
-  require(batches <= batch_count(0), batches,
-          " batches cannot have been consumed: the longest rank has ", batch_count(0));
-  const size_t rounds = std::min(batches * options_.batch_size, length(0));
-  return {epoch_,        std::min(samples_, start_ + rounds * size_), samples_,
-          options_.seed, static_cast<uint64_t>(options_.shuffle),     checksum_};
+Sampler::State Sampler::save(uint64_t epoch, size_t batches) const {
+  require(epoch == epoch_ || (previous_ && epoch == previous_->epoch), "epoch ", epoch,
+          " is neither the current one, which is ", epoch_, ", nor the one before it");
+  if (epoch == epoch_) expect_sequence();
+  State state = epoch == epoch_ ? origin() : *previous_;
+  const size_t longest = length(state, 0);
+  require(batches <= batches_of(longest), batches,
+          " batches cannot have been consumed: the longest rank has ", batches_of(longest));
+  const size_t rounds = std::min(batches * options_.batch_size, longest);
+  state.position = std::min(state.samples, state.position + rounds * size_);
+  return state;
 }
 
 void Sampler::resume(const State& state) {

@@ -45,12 +45,16 @@ class Sampler {
   size_t batch(size_t index, int64_t* out);
   size_t next_batch(int64_t* out);
 
-  State save(size_t batches) const;
+  State save(uint64_t epoch, size_t batches) const;
   void resume(const State& state);
 
  private:
   bool awaits_sequence() const { return checksum_ != 0 && !sequence_; }
   void expect_sequence() const;
+  // Where the current epoch started or was resumed.
+  State origin() const;
+  size_t length(const State& from, size_t rank) const;
+  size_t batches_of(size_t length) const;
 
   size_t samples_;
   size_t rank_;
@@ -65,6 +69,7 @@ class Sampler {
   std::optional<std::vector<int64_t>> sequence_;
   // Of the latest sequence, or of the one that a resumed state had. 0 if there never was one.
   uint64_t checksum_ = 0;
+  std::optional<State> previous_;
 };
 
 }  // namespace shardwise

@@ -17,7 +17,7 @@ Engine::Engine(Communicator& comm, Config config, Stream stream)
       updater_(setting_, sums_, weights_, state_),
       tensors_(setting_, weights_, state_, updater_),
       changed_(mesh_.device().make_event()),
-      spoiled_(config_.params.size()),
+
       order_(config_) {
   // Nothing is queued until all is allocated, so a failure above frees no memory that is in use.
   try {

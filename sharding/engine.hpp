@@ -1,6 +1,8 @@
 // The engine keeps the caller's calls in a valid order, and its parts in step across streams.
 #pragma once
 
+#include <set>
+
 #include "sharding/call_order.hpp"
 #include "sharding/gatherer.hpp"
 #include "sharding/local_state.hpp"
@@ -70,8 +72,8 @@ class Engine {
   // For whatever saves or loads all of the state. Both wait until the engine is idle.
   EngineState pause_to_read(const char* call, Stream stream);
   EngineState pause_to_replace(const char* call, Stream stream);
-  // The engine does not step while any parameter is spoiled: partly replaced.
-  const std::vector<bool>& spoiled() const { return spoiled_; }
+  // The engine does not step or give out weights while any parameter is spoiled: partly replaced.
+  const std::set<size_t>& spoiled() const { return spoiled_; }
   void spoil(const std::vector<size_t>& params);
   // Runs `finish`, after which these parameters' lasting tensors are whole, forgets the gradients,
   // and brings the weights up to date. Collective and blocking.
@@ -122,7 +124,7 @@ class Engine {
 
   std::unique_ptr<Event> changed_;
   uint64_t changes_ = 0;
-  std::vector<bool> spoiled_;
+  std::set<size_t> spoiled_;
 
   CallOrder order_;
   bool has_named_missing_ = false;

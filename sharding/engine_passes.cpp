@@ -14,6 +14,7 @@ void* Engine::acquire(size_t unit, Pass pass, void* into, Stream stream) {
   constexpr const char* kCall = "sw_engine_acquire";
   order().check_unit(unit);
   order().expect_no_scope(kCall);
+  expect_intact(kCall);
   if (pass == Pass::kBackward) order().expect_gradients(kCall);
   const bool gathers = !config_.keeps_weights();
   if (into != nullptr) {

@@ -44,6 +44,7 @@ void Engine::check_transfer(const char* call, size_t param, const std::string& n
 
 void Engine::get_tensor(size_t param, const std::string& name, Buffer values, int root,
                         Stream stream) {
+  expect_intact("sw_engine_get_tensor");
   check_transfer("sw_engine_get_tensor", param, name, values, false, root, stream);
   between_passes(stream, [&] { tensors_.get(param, name, values.data, root, stream); });
   wait();
@@ -66,6 +67,7 @@ void Engine::gather_begin(size_t unit, bool writable, Stream stream) {
   if (unit != Scope::kAllUnits) order().check_unit(unit);
   order().expect_no_backward(kCall);
   order().expect_released(kCall);
+  expect_intact(kCall);
   wait();
   attempt(stream, [&] { scope_.emplace(setting_, unit, writable); });
   between_passes(stream, [&] { scope_->gather(weights_, stream); });
@@ -117,7 +119,7 @@ EngineState Engine::pause_to_replace(const char* call, Stream stream) {
 }
 
 void Engine::spoil(const std::vector<size_t>& params) {
-  for (const size_t param : params) spoiled_[param] = true;
+  spoiled_.insert(params.begin(), params.end());
 }
 
 void Engine::restore(const std::vector<size_t>& params, Stream stream,
@@ -130,16 +132,15 @@ void Engine::restore(const std::vector<size_t>& params, Stream stream,
     }
     note_change(stream);
   });
-  for (const size_t param : params) spoiled_[param] = false;
+  for (const size_t param : params) spoiled_.erase(param);
   end_step();
   wait();
 }
 
 void Engine::expect_intact(const char* call) const {
-  const auto first = std::find(spoiled_.begin(), spoiled_.end(), true);
-  if (first == spoiled_.end()) return;
+  if (spoiled_.empty()) return;
   out_of_order(call, "a load stopped midway and may have damaged ",
-               config_.params[first - spoiled_.begin()].title(),
+               config_.params[*spoiled_.begin()].title(),
                ": call sw_checkpoint_load for a whole checkpoint first");
 }
 

@@ -39,6 +39,7 @@ void Engine::norm(double* norm, Stream stream) {
 
 void Engine::clip(const Clipping& clipping, Stream stream) {
   order().expect_training("sw_engine_clip", {Phase::kMeasured});
+  expect_intact("sw_engine_clip");
   clipping.validate();
   between_passes(stream, [&] {
     mesh_.all().agree(cat("sw_engine_clip with ", describe(clipping)), stream);
@@ -50,6 +51,7 @@ void Engine::clip(const Clipping& clipping, Stream stream) {
 void Engine::update(const Clipping& clipping, Stream stream) {
   constexpr const char* kCall = "sw_engine_update";
   order().expect_training(kCall, {Phase::kMeasured, Phase::kClipped});
+  expect_intact(kCall);
   order().expect_released(kCall);
   clipping.validate();
   if (order_.phase() == Phase::kClipped) {

@@ -114,7 +114,7 @@ typedef struct Progress {
 /* Training goes on while it is written. */
 static void save(Model* model, const Data* data, const char* folder, int step) {
   Progress progress = {step, SW_SAMPLER_STATE_INIT};
-  check(sw_sampler_save(data->sampler, data->consumed, &progress.sampler));
+  check(sw_sampler_save(data->sampler, data->epoch, data->consumed, &progress.sampler));
   const sw_blob blob = {.name = "progress", .data = &progress, .bytes = sizeof progress};
   sw_save_options options = SW_SAVE_OPTIONS_INIT;
   options.blobs = &blob;

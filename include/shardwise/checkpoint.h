@@ -68,7 +68,8 @@ typedef struct sw_load_options {
  *
  *  What does not fit is listed by name: in the error, or if the load is not strict in `*left_out`,
  *  which may be `NULL` and is valid until this thread's next load. A load that is refused changes
- *  nothing. If one meets damaged data midway, the engine does not step until a load has succeeded.
+ *  nothing. If one meets damaged data midway, the engine does not step or give out weights until a
+ * load has succeeded.
  */
 SW_API sw_status sw_checkpoint_load(sw_engine* engine, const char* path,
                                     const sw_load_options* options, const char** left_out,
@@ -77,7 +78,8 @@ SW_API sw_status sw_checkpoint_load(sw_engine* engine, const char* path,
 /* The rest needs no ranks and no GPU. */
 
 /** The path of the checkpoint in the folder `parent` that was saved last, or `NULL` if there is
- * none or no such folder. It is valid until this thread calls this again. */
+ * none or no such folder. It is valid until this thread calls this again. A damaged manifest that
+ * may be the latest is an error. */
 SW_API sw_status sw_checkpoint_latest(const char* parent, const char** path);
 
 typedef struct sw_checkpoint sw_checkpoint;
@@ -106,8 +108,9 @@ SW_API sw_status sw_checkpoint_blob(sw_checkpoint* checkpoint, const char* name,
 /** All that it holds, for people or as JSON. */
 SW_API sw_status sw_checkpoint_describe(sw_checkpoint* checkpoint, int as_json, const char** text);
 
-/** Is called now and then with the bytes done so far and in all. */
-typedef void (*sw_progress)(void* argument, uint64_t done, uint64_t total);
+/** Is called now and then with the bytes done so far and in all. Any result but 0 stops the work,
+ *  with `SW_ERROR_FILE`. */
+typedef int (*sw_progress)(void* argument, uint64_t done, uint64_t total);
 
 /** Reads everything, and names the file and tensor of the first damage. Ordinary weights have no
  *  checksums, so only their structure is checked. `progress` may be `NULL`. */

@@ -40,6 +40,15 @@ TEST(Consolidation, PutsTwelveRanksInOrderAndNamesAFileThatIsWrong) {
   EXPECT_TRUE(fails(consolidate(scratch / "saved", scratch), SW_ERROR_ARGUMENT, {"is a folder"}));
 }
 
+TEST(Consolidation, RefusesToCastAValueToInfinity) {
+  const Scratch scratch;
+  save_one_step(scratch, 1, {1, -70'000});
+  sw_consolidate_options options = SW_CONSOLIDATE_OPTIONS_INIT;
+  options.dtype = SW_F16;
+  EXPECT_TRUE(
+      fails(consolidate(scratch, scratch / "out", options), SW_ERROR_ARGUMENT, {"\"w\"", "70000"}));
+}
+
 class MixedModel : public testing::Test {
  protected:
   static constexpr double kMaster = 1 - 0x1p-12;
@@ -102,6 +111,7 @@ TEST_F(MixedModel, ConsolidatesToSeveralFilesWithAnIndexAndReportsProgress) {
   options.progress_argument = &left;
   options.progress = [](void* all, uint64_t done, uint64_t total) {
     static_cast<std::vector<uint64_t>*>(all)->push_back(total - done);
+    return 0;
   };
   sw::check(consolidate(saved, out / "", options));
   EXPECT_EQ(left, (std::vector<uint64_t>{1206, 606, 600, 0}));
@@ -114,6 +124,14 @@ TEST_F(MixedModel, ConsolidatesToSeveralFilesWithAnIndexAndReportsProgress) {
                  {{"embedding", first}, {"frozen", first}, {"count", first}, {"head", second}}}}));
   EXPECT_TRUE(same(TensorFile(out / second).values("head"), Values(150, kMaster)));
   EXPECT_EQ(files_in(out).size(), 3);
+  options.max_file_bytes = 10'000;
+  sw::check(consolidate(saved, out, options));
+  const std::vector<fs::path> fewer = {out / "model-00001-of-00001.safetensors",
+                                       out / "model.safetensors.index.json"};
+  EXPECT_EQ(files_in(out), fewer);
+  options.progress = [](void*, uint64_t, uint64_t) { return 1; };
+  EXPECT_TRUE(fails(consolidate(saved, out, options), SW_ERROR_FILE, {"stopped"}));
+  EXPECT_EQ(files_in(out), fewer);
   put(out / "model.safetensors", "");
   EXPECT_TRUE(fails(consolidate(saved, out, options), SW_ERROR_ARGUMENT, {"remove it first"}));
 }

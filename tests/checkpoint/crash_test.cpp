@@ -223,6 +223,24 @@ TEST(Saving, InTheBackgroundLetsTrainingGoOnAndKeepsOthersOut) {
   });
 }
 
+TEST(Saving, GoesOnAfterOneSaveHasTimedOut) {
+  const Scratch scratch;
+  const auto has_timed_out = make_visible_to_ranks<std::atomic<bool>>();
+  run_connected({.timeout = 5}, [&](const Rank& rank, sw_comm* comm) {
+    Counter counter(rank, comm, scratch);
+    watcher = [&](const std::string&, const std::string&) {
+      while (rank.rank == 1 && !*has_timed_out)
+        std::this_thread::sleep_for(std::chrono::milliseconds(10));
+      return false;
+    };
+    EXPECT_TRUE(fails(counter.step_and_save(), SW_ERROR_TIMEOUT, {"rank 1"}));
+    *has_timed_out = true;
+    sw::check(counter.step_and_save());
+    counter.load_whole();
+    EXPECT_EQ(counter.steps, 2);
+  });
+}
+
 TEST(Reading, TakesOnlyARanksOwnShards) {
   const Scratch scratch;
   constexpr size_t kCount = 3'000'000;

@@ -71,12 +71,21 @@ TEST_P(Damage, MetMidwayStopsTheEngineUntilALoadSucceeds) {
     model.step();
     EXPECT_TRUE(same(model.tensor(0, "master"), Values(200, 1)));
 
+    const auto asks_for_a_load = [](sw_status status) {
+      return fails(status, SW_ERROR_ORDER, {"\"w\"", "sw_checkpoint_load"});
+    };
     for (const int weights_only : {1, 0}) {
-      EXPECT_TRUE(fails(load(model, scratch / "flipped"), SW_ERROR_FILE, words));
-      EXPECT_TRUE(fails(save(model, scratch / "good"), SW_ERROR_ORDER, {"sw_checkpoint_load"}));
       model.backward({Values(200, 1e6)});
-      EXPECT_TRUE(fails(sw_engine_step(model, nullptr, nullptr), SW_ERROR_ORDER,
-                        {"\"w\"", "sw_checkpoint_load"}));
+      if (weights_only == 0) sw::check(sw_engine_norm(model, nullptr, model.stream));
+      EXPECT_TRUE(fails(load(model, scratch / "flipped"), SW_ERROR_FILE, words));
+      EXPECT_TRUE(asks_for_a_load(
+          (weights_only == 0 ? sw_engine_update : sw_engine_step)(model, nullptr, nullptr)));
+      EXPECT_TRUE(
+          asks_for_a_load(sw_engine_acquire(model, 0, SW_FORWARD, nullptr, nullptr, nullptr)));
+      if (weights_only == 0) {
+        sw::check(sw_engine_skip(model));
+        EXPECT_TRUE(asks_for_a_load(save(model, scratch / "good")));
+      }
       sw::check(load(model, scratch / "good", {sizeof(sw_load_options), 1, weights_only, 0}));
       model.backward({});
       EXPECT_EQ(model.step().norm, 0);
@@ -120,6 +129,7 @@ TEST(Manifest, ThatIsHostileIsRefusedWithTheCause) {
   EXPECT_TRUE(refuses("/parameters/0/pieces/0/0", 2, "rank"));
   EXPECT_TRUE(refuses("/parameters/0/pieces/0/1", 1, "lack 1"));
   EXPECT_TRUE(refuses("/parameters/0/name", std::string(5000, 'w'), "4096"));
+  EXPECT_TRUE(refuses("/files", std::vector(40'000, nlohmann::json::array()), "too many"));
   EXPECT_TRUE(refuses("/groups/0/lr", 0.2, "checksum"));
   put(scratch / kManifest, std::string(1'000'000, '['));
   EXPECT_TRUE(fails(verify(scratch), SW_ERROR_FILE, {"nesting"}));

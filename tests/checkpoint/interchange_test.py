@@ -111,7 +111,7 @@ class Interchange(unittest.TestCase):
 
     def test_we_read_what_it_writes(self):
         random = np.random.default_rng(1)
-        types = ["f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "?"]
+        types = ["f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "c8", "?"]
         tensors = {f'é "{t}"\n': (100 * random.random((3, 70))).astype(t) for t in types}
         tensors |= {"scalar": np.array(2, "f4"), "empty": np.zeros((0, 8), "f4")}
         theirs, ours = self.work / "theirs.safetensors", self.work / "ours.safetensors"

@@ -1,4 +1,5 @@
 // What does not fit, blobs, ordinary weights, and folders of checkpoints.
+#include "checkpoint/folder.hpp"
 #include "tests/checkpoint/support.hpp"
 
 namespace shardwise::test {
@@ -49,9 +50,9 @@ TEST_P(Loading, TakesOnlyWeightsIntoAnotherOptimizerOrForInference) {
     const auto state = [&] {
       return join({model.weights(0), model.tensor(0, "moment1"), model.tensor(0, "step")});
     };
-    EXPECT_TRUE(fails(
-        load(model, scratch), SW_ERROR_ARGUMENT,
-        {"\"w\" (moment1, moment2 there; moment1 here)", "AdamW there; SGD with momentum here"}));
+    EXPECT_TRUE(fails(load(model, scratch), SW_ERROR_ARGUMENT,
+                      {"\"w\" (moment1, moment2 there; moment1 here)",
+                       "another group: \"w\" (AdamW", "has SGD"}));
     sw::check(load(model, scratch, kWeightsOnly));
     EXPECT_TRUE(same(state(), {0.75, 1.75, 4, 8, 1}));
     sw::check(load(model, scratch, kLenient));
@@ -62,6 +63,36 @@ TEST_P(Loading, TakesOnlyWeightsIntoAnotherOptimizerOrForInference) {
     serving.create(comm);
     sw::check(load(serving, scratch / ""));
     EXPECT_TRUE(same(serving.weights(0), {0.75, 1.75}));
+  });
+}
+
+TEST_P(Loading, MatchesGroupsByTheirParametersAndNoticesNewTies) {
+  const Scratch scratch;
+  run_connected({device()}, [&](const Rank& rank, sw_comm* comm) {
+    const auto model_of = [&](size_t group_of_a, size_t group_of_b,
+                              std::vector<sw_optimizer> groups) {
+      return std::make_unique<SmallModel>(
+          rank, 2,
+          std::vector<SmallParam>{{"a", {1}, {}, SW_F32, group_of_a},
+                                  {"b", {9}, {}, SW_F32, group_of_b}},
+          groups);
+    };
+    const auto saved = model_of(0, 1, {sgd(1), sgd(0.5)});
+    const auto swapped = model_of(1, 0, {sgd(7), sgd(7)});
+    const auto merged = model_of(0, 0, {sgd(7)});
+    const auto tied = model_of(0, 0, {sgd(7)});
+    tied->params[1].tied_to = "a";
+    tied->params[1].data = nullptr;
+    for (const auto* model : {&saved, &swapped, &merged, &tied}) (*model)->create(comm);
+    sw::check(save(*saved, scratch));
+    sw::check(load(*swapped, scratch));
+    swapped->backward({{1}, {1}});
+    swapped->step();
+    EXPECT_TRUE(same(join({swapped->weights(0), swapped->weights(1)}), {0, 8.5}));
+    EXPECT_TRUE(
+        fails(load(*merged, scratch), SW_ERROR_ARGUMENT, {"another group: \"b\"", "lr 0.5"}));
+    EXPECT_TRUE(
+        fails(load(*tied, scratch), SW_ERROR_ARGUMENT, {"different there: \"b\" and \"a\""}));
   });
 }
 
@@ -148,6 +179,8 @@ TEST(Folders, KeepTheLastCheckpointsAndAllThatIsNotOurs) {
         put(parent / name / "notes.txt", "mine");
         fs::create_directory_symlink(elsewhere, parent / "link");
         fs::create_directory(parent / "unfinished");
+        fs::create_directory(parent / "killed");
+        put(parent / "killed" / "shardwise-0123456789abcdef.draft", "");
       }
     }
   });
@@ -158,7 +191,36 @@ TEST(Folders, KeepTheLastCheckpointsAndAllThatIsNotOurs) {
 
   put(parent / "step-10" / kManifest, "{");
   const char* path = nullptr;
-  EXPECT_TRUE(fails(sw_checkpoint_latest(parent.c_str(), &path), SW_ERROR_FILE, {"step-10"}));
+  EXPECT_TRUE(
+      fails(sw_checkpoint_latest(parent.c_str(), &path), SW_ERROR_FILE, {"step-10", "move"}));
+  fs::last_write_time(parent / "step-10" / kManifest,
+                      fs::file_time_type::clock::now() - std::chrono::hours(1));
+  EXPECT_EQ(latest_in(parent), "best");
+}
+
+TEST(Folders, StayInOrderWhenTheClockGoesBackAndBehindALink) {
+  const Scratch scratch;
+  const fs::path parent = scratch / "disk";
+  save_one_step(scratch / "precious", 1, {1});
+  save_one_step(parent / "future", 1, {1});
+  checkpoint::Manifest manifest = checkpoint::read_manifest(parent / "future");
+  manifest.time += int64_t{3600} * 1'000'000;
+  put(parent / "future" / kManifest, checkpoint::format_manifest(manifest));
+  fs::create_directory(parent / "inner");
+  fs::create_directory_symlink(parent / "inner", scratch / "link");
+  run_connected({}, [&](const Rank& rank, sw_comm* comm) {
+    SmallModel model(rank, 2, {{"w", {0}}}, {adamw(1, 0)});
+    model.create(comm);
+    sw::check(load(model, parent / "future"));
+    sw_save_options options = SW_SAVE_OPTIONS_INIT;
+    options.keep_last = 2;
+    for (const char* name : {"b", "a"}) {
+      sw::check(save(model, scratch / "link" / ".." / name, options));
+      EXPECT_EQ(latest_in(parent), name);
+    }
+  });
+  EXPECT_EQ(files_in(parent), (std::vector{parent / "a", parent / "b", parent / "inner"}));
+  EXPECT_EQ(verify(scratch / "precious"), SW_OK);
 }
 
 TEST(Folders, ThatTheRanksDoNotShareAreNoticed) {
@@ -167,12 +229,15 @@ TEST(Folders, ThatTheRanksDoNotShareAreNoticed) {
   save_one_step(scratch / "1" / "old", 1, {2});
   fs::create_directories(scratch / "1" / "new");
   put(scratch / "file", "mine");
+  for (const char* rank : {"0", "1"})
+    sw::check(consolidate(scratch / rank / "old", scratch / rank / "weights"));
   run_connected({}, [&](const Rank& rank, sw_comm* comm) {
     fs::current_path(scratch / std::to_string(rank.rank));
     SmallModel model(rank, 2, {{"w", {0}}}, {adamw(1, 0)});
     model.create(comm);
     EXPECT_TRUE(fails(save(model, "new"), SW_ERROR_FILE, {"rank 1", "must share"}));
     EXPECT_TRUE(fails(load(model, "old"), SW_ERROR_ARGUMENT, {"must share"}));
+    EXPECT_TRUE(fails(load(model, "weights"), SW_ERROR_ARGUMENT, {"must share"}));
     EXPECT_TRUE(fails(load(model, "new"), SW_ERROR_FILE, {"not a checkpoint"}));
     EXPECT_TRUE(fails(save(model, "../file"), SW_ERROR_FILE, {"File exists"}));
     EXPECT_TRUE(fails(save(model, rank.pick({"new", ""})), SW_ERROR_ARGUMENT, {"rank 1", "empty"}));

@@ -153,7 +153,8 @@ TEST(Results, ThatAreMissingOrOutOfRangeAreReported) {
     };
     size_t missing = 0;
     EXPECT_TRUE(fails(gather(3, &missing), SW_ERROR_ARGUMENT, {"rank 0", "index 3"}));
-    EXPECT_TRUE(fails(gather(4, nullptr), SW_ERROR_ARGUMENT, {"first of them 1"}));
+    EXPECT_TRUE(fails(gather(4, rank.rank == 0 ? &missing : nullptr), SW_ERROR_ARGUMENT,
+                      {"first of them 1"}));
     sw::check(gather(4, &missing));
     EXPECT_EQ(ordered, "a-cd");
     EXPECT_EQ(missing, 1);

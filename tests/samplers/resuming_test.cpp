@@ -6,9 +6,9 @@
 namespace shardwise::test {
 namespace {
 
-sw_sampler_state state_after(const sw_sampler* sampler, size_t batches) {
+sw_sampler_state state_after(const sw_sampler* sampler, size_t batches, uint64_t epoch = 0) {
   sw_sampler_state state = SW_SAMPLER_STATE_INIT;
-  sw::check(sw_sampler_save(sampler, batches, &state));
+  sw::check(sw_sampler_save(sampler, epoch, batches, &state));
   return state;
 }
 
@@ -20,6 +20,7 @@ TEST(SamplerState, CountsWhatWasConsumedAndResumesOnOtherRanks) {
   for (int64_t& index : read_ahead) sw::check(sw_sampler_next_batch(sampler.get(), &index, &count));
   EXPECT_EQ(Hand(read_ahead.begin(), read_ahead.begin() + 3), (Hand{0, 9, 4}));
 
+  sw::check(sw_sampler_set_epoch(sampler.get(), 1));  // It has read ahead even that far.
   const sw_sampler_state state = state_after(sampler.get(), 3);
   const auto resume_at = [&](uint64_t epoch) {
     return [&state, epoch](sw_sampler* other) {
@@ -59,7 +60,7 @@ TEST(SamplerState, LosesAndRepeatsNothingOverManyResumes) {
         const Hand hand = hand_of(sampler.get());
         seen.insert(seen.end(), hand.begin(),
                     hand.begin() + std::min(hand.size(), batches * options.batch_size));
-        const sw_sampler_state own = state_after(sampler.get(), batches);
+        const sw_sampler_state own = state_after(sampler.get(), batches, 5);
         ASSERT_TRUE(rank == 0 || own.position == state->position);
         state = own;
       }
@@ -82,7 +83,8 @@ TEST(SamplerState, OfAnotherOrderIsRefused) {
   EXPECT_TRUE(refused(5, options, "4 samples"));
   EXPECT_TRUE(refused(4, sampling(SW_SHUFFLE_TORCH), "seed 1"));
   EXPECT_TRUE(refused(4, sampling(SW_SHUFFLE_STATELESS, SW_REMAINDER_PAD, 1), "shuffle 1"));
-  EXPECT_TRUE(fails(sw_sampler_save(sampler.get(), 5, &state), SW_ERROR_ARGUMENT, {"has 4"}));
+  EXPECT_TRUE(fails(sw_sampler_save(sampler.get(), 0, 5, &state), SW_ERROR_ARGUMENT, {"has 4"}));
+  EXPECT_TRUE(fails(sw_sampler_save(sampler.get(), 1, 0, &state), SW_ERROR_ARGUMENT, {"epoch 1"}));
 
   const Hand first = {1, 2, 3, 4};
   const Hand second = {1, 2, 4, 3};
