@@ -32,6 +32,11 @@ const ElementType& weights_type(const Archive& archive, const StoredParam& param
 // it.
 std::vector<Output> plan_files(const Archive& archive, const Consolidation& how) {
   std::vector<Output> files(1);
+  size_t most = 0;
+  for (const StoredParam& p : archive.manifest().params)
+    most += how.with_optimizer ? 2 + p.states.size() : 1;
+  files[0].entries.reserve(most);
+  files[0].sources.reserve(most);
   const auto add = [&](Entry entry, const StoredParam& owner, const char* tensor) {
     const uint64_t bytes = element_count(entry.shape) * size_of(entry.type->dtype);
     if (how.max_file_bytes > 0 && files.back().bytes > 0 &&
@@ -104,11 +109,11 @@ void check_destination(const Path& out, bool is_folder, size_t files) {
 void consolidate(Archive& archive, const Path& out, const Consolidation& how) {
   require(!how.with_optimizer || archive.is_checkpoint(), archive.path().native(),
           " has weights only, and no optimizer state");
+  // A shard that is missing or cut is found before anything is written.
+  for (size_t index = 0; index < archive.file_count(); ++index) archive.file(index);
   const std::vector<Output> files = plan_files(archive, how);
   const bool is_folder = how.max_file_bytes > 0;
   check_destination(out, is_folder, files.size());
-  // A shard that is missing or cut is found before anything is written.
-  for (size_t index = 0; index < archive.file_count(); ++index) archive.file(index);
   const Path folder = is_folder ? out : parent_of(out);
   make_folder(folder);
 

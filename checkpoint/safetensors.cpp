@@ -173,6 +173,8 @@ std::vector<Entry> parse_header(std::string_view json, uint64_t data_bytes) {
 std::string format_header(const std::vector<const Entry*>& entries, const Metadata& metadata) {
   check_names(entries.size(), [&](size_t i) -> const Entry& { return *entries[i]; });
   std::string header(sizeof(uint64_t), '\0');
+  // Growing by copies would take three times the memory, and pages that stay unused take none.
+  header.reserve(std::min(kMaxJsonBytes, 256 * (entries.size() + 1)));
   header += cat("{\"", kMetadata, "\":", nlohmann::json(metadata).dump());
   uint64_t next = 0;
   for (const Entry* each : entries) {
@@ -194,6 +196,8 @@ std::string format_header(const std::vector<const Entry*>& entries, const Metada
 }
 
 std::string in_quotes(const std::string& text) {
+  const auto is_plain = [](char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; };
+  if (std::all_of(text.begin(), text.end(), is_plain)) return cat("\"", text, "\"");
   return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 

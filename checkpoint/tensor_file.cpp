@@ -64,7 +64,9 @@ TensorReader::TensorReader(File file, std::optional<Seal> seal) : file_(std::mov
          "not a safetensors file");
   data_start_ = sizeof length + length;
   demand(data_start_ <= size, name, ": it is cut short in its header");
-  std::string prefix(data_start_, '\0');
+  std::string prefix;
+  prefix.reserve(data_start_ + (seal ? length / 4 : 0));  // The checksums will follow.
+  prefix.resize(data_start_);
   file_.read(0, std::as_writable_bytes(std::span(prefix)));
   about(name, [&] {
     entries_ = parse_header(std::string_view(prefix).substr(sizeof length), size - data_start_);
