@@ -64,7 +64,7 @@ void remove_if_abandoned(const Path& folder) {
     return;
   try {
     const FolderLock lock(folder);
-    if (!lock.is_real() || has_manifest(folder)) return;
+    if (!lock.is_real() || !lacks_manifest(folder)) return;
     remove_strays(folder, "none");
     rmdir(folder.c_str());
   } catch (const Error&) {
@@ -109,6 +109,11 @@ std::string blob_key(const std::string& name, bool per_rank) {
 bool has_manifest(const Path& folder) {
   std::error_code ignored;
   return fs::exists(fs::symlink_status(folder / kManifestName, ignored));
+}
+
+bool lacks_manifest(const Path& folder) {
+  std::error_code ignored;
+  return fs::symlink_status(folder / kManifestName, ignored).type() == fs::file_type::not_found;
 }
 
 Manifest read_manifest(const Path& folder) {

@@ -20,6 +20,8 @@ std::string blob_key(const std::string& name, bool per_rank);
 
 // Whether anything has the manifest's name, which is what makes a folder a checkpoint.
 bool has_manifest(const Path& folder);
+// After an error of the file system, neither is true.
+bool lacks_manifest(const Path& folder);
 Manifest read_manifest(const Path& folder);
 
 // While one exists, no other save or removal can start in the folder.

@@ -10,7 +10,7 @@ constexpr const char* kCall = "sw_checkpoint_save";
 // Failed saves may have left files, and the disk may need their room.
 void remove_leftovers(const Path& folder) {
   try {
-    remove_strays(folder, has_manifest(folder) ? read_manifest(folder).generation : "none");
+    remove_strays(folder, lacks_manifest(folder) ? "none" : read_manifest(folder).generation);
   } catch (const Error&) {
     // With a damaged manifest, nothing says which shards are worth keeping.
   }

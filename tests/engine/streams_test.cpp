@@ -78,6 +78,26 @@ TEST_P(Streams, WaitingCoversWhatTheEngineHasQueuedOnTheCallers) {
   });
 }
 
+TEST_P(Streams, WhatTheCallerHasQueuedIsReadOnlyOnceItIsDone) {
+  run_connected({device(), 1}, [](const Rank& rank, sw_comm* comm) {
+    SmallModel model(rank, 2, {{"w", {0}}});
+    model.create(comm);
+    void* buffer = nullptr;
+    int add = 0;
+    sw::check(sw_engine_grad_buffer(model, 0, &buffer, &add, model.stream));
+    model.stream.lag();
+    model.stream.write(buffer, encode(SW_F32, {3}));
+    sw::check(sw_engine_backward_end(model, model.stream));
+    EXPECT_EQ(model.step().norm, 3);
+
+    const Array count(device(), SW_I64, {-1});
+    model.stream.lag();
+    model.stream.write(count.data(), encode(SW_I64, {7}));
+    sw::check(sw_engine_set_tensor(model, 0, "step", count.data(), 8, 0, model.stream));
+    EXPECT_TRUE(same(model.tensor(0, "step"), {7}));
+  });
+}
+
 TEST_P(Streams, StateIsReadAndReplacedAfterTheStepsBeforeIt) {
   at_each_stage(2, [](const Rank& rank, sw_comm* comm, int stage) {
     SmallModel model(rank, stage, {{"w", Values(200)}});
