@@ -66,8 +66,8 @@ class Engine {
   void gather_begin(size_t unit, bool writable, Stream stream);
   void gather_end(Stream stream);
   size_t local_bytes() { return LocalState(state()).bytes(); }
-  void export_state(Buffer state, Stream stream);
-  void import_state(ConstBuffer state, Stream stream);
+  void export_state(Buffer to, Stream stream);
+  void import_state(ConstBuffer from, Stream stream);
 
   // For whatever saves or loads all of the state. Both wait until the engine is idle.
   EngineState pause_to_read(const char* call, Stream stream);

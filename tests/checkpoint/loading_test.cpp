@@ -70,7 +70,7 @@ TEST_P(Loading, MatchesGroupsByTheirParametersAndNoticesNewTies) {
   const Scratch scratch;
   run_connected({device()}, [&](const Rank& rank, sw_comm* comm) {
     const auto model_of = [&](size_t group_of_a, size_t group_of_b,
-                              std::vector<sw_optimizer> groups) {
+                              const std::vector<sw_optimizer>& groups) {
       return std::make_unique<SmallModel>(
           rank, 2,
           std::vector<SmallParam>{{"a", {1}, {}, SW_F32, group_of_a},
