@@ -7,20 +7,23 @@ project(shardwise VERSION ${version} LANGUAGES C CXX
   DESCRIPTION "Sharded data-parallel training behind a C API")
 
 set(SHARDWISE_CUDA AUTO CACHE STRING "Build the CUDA module: ON, OFF, or AUTO (if there is a toolkit)")
+set(SHARDWISE_MPI AUTO CACHE STRING "Build the MPI modules: ON, OFF, or AUTO (for each MPI there is)")
 option(SHARDWISE_EXAMPLES "Build the examples" OFF)
 option(SHARDWISE_TESTS "Build the tests and the examples" OFF)
 option(SHARDWISE_BENCHMARKS "Build the benchmarks" OFF)
 option(SHARDWISE_WERROR "Make warnings errors" OFF)
 
 include(cmake/settings.cmake)
+include(third_party/asio.cmake)
 include(third_party/highway.cmake)
 include(third_party/nlohmann_json.cmake)
 include(third_party/xxhash.cmake)
 include(third_party/cuda.cmake)
+include(third_party/mpi.cmake)
 
 # The layers, as objects, so that the tests can reach inside them.
 add_library(shardwise_objects OBJECT)
-target_link_libraries(shardwise_objects PUBLIC shardwise_internal hwy::hwy
+target_link_libraries(shardwise_objects PUBLIC shardwise_internal asio::asio hwy::hwy
   nlohmann_json::nlohmann_json xxhash::xxhash Threads::Threads ${CMAKE_DL_LIBS})
 
 add_library(shardwise SHARED)
@@ -32,13 +35,8 @@ set_target_properties(shardwise PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 
 shardwise_export_only(shardwise api/exports.map)
 
 if(SHARDWISE_HAS_CUDA)
-  add_library(shardwise_cuda MODULE)
-  set_target_properties(shardwise_cuda PROPERTIES
-    OUTPUT_NAME shardwise-cuda-${PROJECT_VERSION} INSTALL_RPATH_USE_LINK_PATH ON)
-  target_link_libraries(shardwise_cuda PRIVATE shardwise_internal CUDA::cudart NCCL::nccl
-    ${CMAKE_DL_LIBS})
-  shardwise_export_only(shardwise_cuda core/module.map)
-  add_dependencies(shardwise shardwise_cuda)
+  shardwise_module(cuda)
+  target_link_libraries(shardwise_cuda PRIVATE CUDA::cudart NCCL::nccl ${CMAKE_DL_LIBS})
 endif()
 
 foreach(layer core kernels samplers comm sharding checkpoint api)

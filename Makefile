@@ -2,12 +2,15 @@
 BUILD ?= build
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
-# ON fails without a toolkit, AUTO builds without CUDA and says so, OFF does not look.
+# ON fails if it is not found, AUTO then builds without it and says so, OFF does not look.
 CUDA ?= AUTO
+MPI ?= AUTO
 RANKS ?= 2
 STAGE ?= 2
 PRECISION ?= fp32
 FUZZ_SECONDS ?= 60
+ROUNDS ?= 200
+SEED ?= 1
 
 BIN := $(BUILD)/bin
 # Taken as they were typed and passed by the environment, so that any path is safe.
@@ -18,11 +21,12 @@ export TEXT PREFIX CHECKPOINTS
 
 # $(call configure,OPTIONS). What an earlier target switched on stays on.
 configure = ccache=$$(command -v ccache); \
-	cmake -S . -B $(BUILD) -G Ninja -DSHARDWISE_CUDA=$(CUDA) -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	cmake -S . -B $(BUILD) -G Ninja -DSHARDWISE_CUDA=$(CUDA) -DSHARDWISE_MPI=$(MPI) \
+	-DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	-DCMAKE_CXX_COMPILER_LAUNCHER=$$ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=$$ccache $(1) $(CMAKE_FLAGS)
 build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
 
-.PHONY: all demo test lint format bench fuzz install clean
+.PHONY: all demo test soak lint format bench fuzz install clean
 .NOTPARALLEL:
 
 all:
@@ -38,14 +42,20 @@ demo:
 		--precision $(PRECISION) $${CHECKPOINTS:+--checkpoints "$$CHECKPOINTS"} $${TEXT:+"$$TEXT"}
 
 test:
-	@tools/setup build examples tests python
+	@tools/setup build examples tests python $(if $(filter OFF,$(MPI)),,mpi)
 	@tools/python-env $(BUILD)/venv
 	@$(call configure,-DSHARDWISE_TESTS=ON)
 	@$(call build,)
 	@tools/run-tests $(BUILD) $(JOBS)
 
+soak:
+	@tools/setup build examples tests
+	@$(call configure,-DSHARDWISE_TESTS=ON)
+	@$(call build,spawn_tests)
+	@ROUNDS=$(ROUNDS) SEED=$(SEED) $(BIN)/spawn_tests --gtest_filter='Soak.*'
+
 lint:
-	@tools/setup build examples tests bench lint python
+	@tools/setup build examples tests mpi bench lint python
 	@tools/python-env $(BUILD)/venv
 	@$(call configure,-DSHARDWISE_TESTS=ON -DSHARDWISE_BENCHMARKS=ON -DSHARDWISE_WERROR=ON)
 	@$(call build,)
@@ -57,7 +67,7 @@ format:
 	@tools/lint $(BUILD) --fix
 
 bench:
-	@tools/setup build bench python
+	@tools/setup build mpi bench python
 	@$(call configure,-DSHARDWISE_BENCHMARKS=ON)
 	@$(call build,shardwise_cli kernel_bench plan_bench checkpoint_bench collective_bench)
 	@bench/run $(BIN) $(RANKS)

@@ -1,5 +1,7 @@
-#include "api/boundary.hpp"
+#include "api/callbacks.hpp"
 #include "api/handles.hpp"
+#include "comm/launch/join.hpp"
+#include "comm/launch/launcher.hpp"
 
 using namespace shardwise;
 
@@ -18,22 +20,42 @@ int to_peer(int rank) {
   return rank;
 }
 
+launch::JoinRequest to_request(const sw_comm_options& o, DeviceKind device) {
+  launch::JoinRequest request;
+  request.device = device;
+  request.rank = o.rank;
+  request.size = o.size;
+  request.timeout = o.timeout;
+  if (o.job != nullptr) request.job = o.job;
+  if (o.master != nullptr) request.master = net::Endpoint::parse(o.master);
+  if (o.mpi_comm != nullptr) request.mpi_comm = *o.mpi_comm;
+  request.store = to_store(o.store);
+  request.wire = to_wire(o.transport);
+  request.wire_is_for_all = o.transport != nullptr && o.transport->within_machines != 0;
+  return request;
+}
+
 }  // namespace
 
 sw_status sw_comm_create(const sw_comm_options* options, sw_comm** comm) {
   return guarded([&] {
     sw_comm*& result = cleared(comm, "comm");
     const sw_comm_options o = with_defaults(options, SW_COMM_OPTIONS_INIT, "options");
-    const auto job = o.job != nullptr ? std::optional<std::string>(o.job) : std::nullopt;
-    Membership membership = resolve_membership(o.rank, o.size, job, o.timeout);
     DeviceChoice choice = to_choice(o.device, o.device_index);
-    choice.local_rank = launcher_local_rank().value_or(membership.rank);
-    choice.local_size = launcher_local_size().value_or(membership.size);
+    // A launcher knows of ranks on this machine that are outside the communicator.
+    const launch::Launcher launcher;
+    const std::optional<int> local_rank = launcher.local_rank();
+    const std::optional<int> local_size = launcher.local_size();
+    auto [membership, own] = launch::join(to_request(o, choice.kind));
+    choice.local_rank = local_rank.value_or(own.local_rank);
+    choice.local_size = local_size.value_or(own.local_size);
     result = new sw_comm(std::move(membership), open_kernels(choice));
   });
 }
 
-void sw_comm_destroy(sw_comm* comm) { delete comm; }
+void sw_comm_destroy(sw_comm* comm) {
+  if (comm != nullptr && !comm->is_inherited()) delete comm;
+}
 
 int sw_comm_rank(const sw_comm* comm) { return comm != nullptr ? comm->rank() : -1; }
 
@@ -114,6 +136,12 @@ sw_status sw_all_to_all(const void* send, void* recv, size_t count, sw_dtype dty
 
 sw_status sw_barrier(sw_comm* comm, sw_stream stream) {
   return guarded([&] { deref(comm, "comm").run(barrier(), {stream}); });
+}
+
+sw_status sw_barrier_named(const char* name, sw_comm* comm, sw_stream stream) {
+  return guarded([&] {
+    deref(comm, "comm").run(barrier(cat("barrier \"", &deref(name, "name"), "\"")), {stream});
+  });
 }
 
 sw_status sw_send(const void* send, size_t count, sw_dtype dtype, int to, sw_comm* comm,

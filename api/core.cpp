@@ -1,4 +1,5 @@
-#include "api/boundary.hpp"
+#include "api/bytes.hpp"
+#include "comm/launch/spawn.hpp"
 #include "core/host/host_stream.hpp"
 
 namespace shardwise {
@@ -17,6 +18,7 @@ sw_status report_current_exception() noexcept {
   try {
     const Error error = as_error(std::current_exception());
     remember(error.what());
+    if (error.status() == Status::kPeer) launch::report_lost_peer();
     return static_cast<sw_status>(error.status());
   } catch (...) {
     remember("out of memory");
@@ -31,6 +33,18 @@ using namespace shardwise;
 const char* sw_last_error(void) { return last_error.data(); }
 
 const char* sw_version(void) { return SHARDWISE_VERSION; }
+
+sw_status sw_bytes_append(sw_bytes* bytes, const void* data, size_t size) {
+  return guarded([&] { deref(bytes, "bytes").value += to_view(data, size); });
+}
+
+const void* sw_bytes_data(const sw_bytes* bytes) {
+  return bytes != nullptr ? bytes->value.c_str() : "";
+}
+
+size_t sw_bytes_size(const sw_bytes* bytes) { return bytes != nullptr ? bytes->value.size() : 0; }
+
+void sw_bytes_destroy(sw_bytes* bytes) { delete bytes; }
 
 sw_status sw_stream_create(sw_stream* stream) {
   return guarded([&] {

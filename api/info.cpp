@@ -1,6 +1,8 @@
 #include "api/boundary.hpp"
-#include "comm/communicator.hpp"
+#include "comm/launch/join.hpp"
+#include "comm/launch/launcher.hpp"
 #include "comm/shm/rendezvous.hpp"
+#include "comm/transport.hpp"
 #include "core/host/cores.hpp"
 #include "kernels/host/loops.hpp"
 
@@ -17,9 +19,9 @@ std::string row(std::string name, const std::function<std::string()>& probe) {
 }
 
 std::string describe_host() {
-  return cat(usable_cores(), " cores, ", default_threads(launcher_local_size().value_or(1)),
-             " kernel threads, ", host::instruction_set(), " vector instructions, ",
-             machine_memory() >> 20, " MiB");
+  return cat(usable_cores(), " cores, ",
+             default_threads(launch::Launcher().local_size().value_or(1)), " kernel threads, ",
+             host::instruction_set(), " vector instructions, ", machine_memory() >> 20, " MiB");
 }
 
 std::string describe_cuda() {
@@ -32,17 +34,27 @@ std::string describe_cuda() {
 }
 
 std::string describe_shm() {
-  choose_transport(DeviceKind::kHost);
+  launch::asked_transport();
   shm::check_support();
   return "host buffers, between the processes of this machine";
 }
 
+// Only one MPI can be loaded into a process, so this looks no further than the modules' files.
+std::string describe_mpi() {
+  launch::asked_transport();
+  const bool open_mpi = has_module("openmpi");
+  const bool mpich = has_module("mpich");
+  if (!open_mpi && !mpich) fail(Status::kUnavailable, "this build of Shardwise has no MPI module");
+  return cat("host buffers, between machines, with ", open_mpi ? "Open MPI" : "",
+             open_mpi && mpich ? " or " : "", mpich ? "MPICH" : "");
+}
+
 std::string describe_nccl() {
-  choose_transport(DeviceKind::kCuda);
+  launch::asked_transport();
   describe_gpus();
   std::string version;
   SW_MODULE_FUNCTION("cuda", shardwise_nccl_version)(version);
-  return cat("CUDA buffers, between the GPUs of this machine, with NCCL ", version);
+  return cat("CUDA buffers, between the GPUs of any machines, with NCCL ", version);
 }
 
 }  // namespace
@@ -56,7 +68,8 @@ sw_status sw_info(const char** text) {
     thread_local std::string info;
     info = cat("Shardwise " SHARDWISE_VERSION "\n",                                  //
                "devices\n", row("host", describe_host), row("cuda", describe_cuda),  //
-               "transports\n", row("shm", describe_shm), row("nccl", describe_nccl));
+               "transports\n", row("shm", describe_shm), row("mpi", describe_mpi),
+               row("nccl", describe_nccl));
     result = info.c_str();
   });
 }

@@ -2,6 +2,7 @@
 
 #include "api/boundary.hpp"
 #include "api/handles.hpp"
+#include "comm/launch/launcher.hpp"
 #include "core/host/cores.hpp"
 #include "kernels/buckets.hpp"
 #include "kernels/tensor_list.hpp"
@@ -40,7 +41,7 @@ sw_status sw_context_create(const sw_context_options* options, sw_context** cont
             ", but is ", o.threads);
     DeviceChoice choice = to_choice(o.device, o.device_index);
     choice.threads = static_cast<int>(o.threads);
-    choice.local_size = launcher_local_size().value_or(1);
+    choice.local_size = launch::Launcher().local_size().value_or(1);
     result = new sw_context{open_kernels(choice)};
   });
 }

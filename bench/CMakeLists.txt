@@ -1,5 +1,4 @@
 include(${PROJECT_SOURCE_DIR}/third_party/benchmark.cmake)
-include(${PROJECT_SOURCE_DIR}/third_party/mpi.cmake)
 
 add_executable(kernel_bench kernels.cpp)
 target_link_libraries(kernel_bench PRIVATE shardwise benchmark::benchmark Threads::Threads)
@@ -11,4 +10,4 @@ add_executable(checkpoint_bench checkpoints.cpp)
 target_link_libraries(checkpoint_bench PRIVATE shardwise)
 
 add_executable(collective_bench collectives.cpp)
-target_link_libraries(collective_bench PRIVATE shardwise MPI::MPI_CXX)
+target_link_libraries(collective_bench PRIVATE shardwise mpi::openmpi)

@@ -24,12 +24,7 @@ int dispatch(int argc, char** argv) {
   app.set_version_flag("--version", sw_version());
   app.require_subcommand(1);
 
-  int ranks = 0;
-  std::vector<std::string> command;
-  CLI::App* run = app.add_subcommand("run", "Start the ranks of a job on this machine.");
-  run->add_option("-n,--ranks", ranks, "How many processes")->required()->check(CLI::Range(1, 512));
-  run->prefix_command()->footer(
-      "The program and its arguments follow: run -n N -- PROGRAM ARGS...");
+  RunCommand run(app);
   app.add_subcommand("info", "Show the devices and transports, and why any is unavailable.");
   PlanCommand plan(app);
   CheckpointCommand checkpoint(app);
@@ -40,16 +35,13 @@ int dispatch(int argc, char** argv) {
   char** const dashes = runs ? std::find(argv, end, std::string_view("--")) : end;
   try {
     app.parse(static_cast<int>(dashes - argv), argv);
-    command = run->remaining();
-    command.insert(command.end(), command.empty() && dashes != end ? dashes + 1 : dashes, end);
-    if (*run && command.empty()) throw CLI::RequiredError("A program to run");
-    if (*run && command[0].starts_with('-')) throw CLI::ExtrasError({command[0]});
+    if (run.is_chosen()) run.take_program({dashes, end});
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageError;
   }
   if (plan.is_chosen()) return plan.run();
   if (checkpoint.is_chosen()) return checkpoint.run();
-  return *run ? launch(ranks, command) : print_info();
+  return run.is_chosen() ? run.run() : print_info();
 }
 
 }  // namespace

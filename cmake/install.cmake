@@ -8,9 +8,6 @@ set_target_properties(shardwise_cli PROPERTIES INSTALL_RPATH $ORIGIN/${bin_to_li
 
 install(TARGETS shardwise EXPORT shardwise)
 install(TARGETS shardwise_cli)
-if(SHARDWISE_HAS_CUDA)
-  install(TARGETS shardwise_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
-endif()
 install(DIRECTORY include/shardwise TYPE INCLUDE)
 
 install(EXPORT shardwise NAMESPACE shardwise:: FILE shardwise-config.cmake DESTINATION ${package_dir})

@@ -36,6 +36,17 @@ function(shardwise_export_only target map)
   set_target_properties(${target} PROPERTIES LINK_DEPENDS ${PROJECT_SOURCE_DIR}/${map})
 endfunction()
 
+# shardwise_module(NAME FILE...) is a target shardwise_NAME, which the library loads on first use.
+function(shardwise_module name)
+  add_library(shardwise_${name} MODULE ${ARGN})
+  set_target_properties(shardwise_${name} PROPERTIES
+    OUTPUT_NAME shardwise-${name}-${PROJECT_VERSION} INSTALL_RPATH_USE_LINK_PATH ON)
+  target_link_libraries(shardwise_${name} PRIVATE shardwise_internal)
+  shardwise_export_only(shardwise_${name} core/module.map)
+  add_dependencies(shardwise shardwise_${name})
+  install(TARGETS shardwise_${name} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endfunction()
+
 # shardwise_sources(FILE... [CUDA FILE...]) adds files to the library and to its CUDA module.
 function(shardwise_sources)
   cmake_parse_arguments(PARSE_ARGV 0 arg "" "" CUDA)

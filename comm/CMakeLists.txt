@@ -1,5 +1,17 @@
 shardwise_sources(
-  communicator.cpp membership.cpp results.cpp
+  communicator.cpp results.cpp split.cpp watchdog.cpp
+  cluster/cluster_transport.cpp cluster/collectives.cpp cluster/control.cpp cluster/courier.cpp
+  cluster/send_recv.cpp cluster/site.cpp cluster/socket_wire.cpp
+  launch/fleet.cpp launch/join.cpp launch/keeper.cpp launch/launcher.cpp
+  launch/master_rendezvous.cpp launch/rendezvous.cpp launch/report.cpp launch/spawn.cpp
+  launch/store_rendezvous.cpp launch/torchrun_store.cpp launch/wire_rendezvous.cpp
+  net/address.cpp net/frame.cpp net/network.cpp
+  rpc/crew.cpp rpc/meetings.cpp rpc/worker.cpp
   shm/collectives.cpp shm/group.cpp shm/local_socket.cpp shm/rendezvous.cpp shm/segment.cpp
   shm/send_recv.cpp shm/shm_transport.cpp
   CUDA nccl/nccl_transport.cpp nccl/session.cpp)
+
+foreach(family IN LISTS SHARDWISE_MPI_FAMILIES)
+  shardwise_module(${family} mpi/mpi_wire.cpp)
+  target_link_libraries(shardwise_${family} PRIVATE mpi::${family})
+endforeach()

@@ -1,6 +1,7 @@
 // One description for every collective, from which checks and algorithms are derived.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "core/buffer.hpp"
@@ -102,6 +103,22 @@ struct Exchange {
   int to = kNobody;
   Buffer recv;
   int from = kNobody;
+
+  std::string describe() const {
+    const auto leg = [](const char* what, int peer) {
+      return peer == kNobody ? "" : cat(what, " rank ", peer);
+    };
+    return cat(leg("a send to", to), to != kNobody && from != kNobody ? " and " : "",
+               leg("a receive from", from));
+  }
+
+  // What is wrong, if anything, with `sent` arriving for this receive of `rank`.
+  std::optional<std::string> compare(ConstBuffer sent, int rank) const {
+    if (sent.count == recv.count && sent.dtype == recv.dtype) return std::nullopt;
+    return cat("rank ", from, " sent ", sent.count, " x ", name_of(sent.dtype), ", but rank ", rank,
+               " expected ", recv.count, " x ", name_of(recv.dtype),
+               ". A send and its receive must agree.");
+  }
 };
 
 }  // namespace shardwise

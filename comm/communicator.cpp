@@ -1,11 +1,10 @@
 #include "comm/communicator.hpp"
 
-#include <random>
-
+#include "comm/cluster/cluster_transport.hpp"
+#include "comm/cluster/site.hpp"
 #include "comm/shm/board.hpp"
 #include "comm/shm/shm_transport.hpp"
 #include "comm/solo.hpp"
-#include "core/environment.hpp"
 #include "core/log.hpp"
 
 namespace shardwise {
@@ -13,21 +12,29 @@ namespace {
 
 std::atomic<uint64_t> calls_in_process = 0;
 
+// What the watchdog compares.
+const std::string& subject(const std::string& label) { return label; }
+std::string subject(const Collective& c) { return c.label.empty() ? c.describe() : c.label; }
+
+template <class Described>
+void compare(Watchdog& watchdog, const Described& described) {
+  watchdog.compare(subject(described));
+}
+void compare(Watchdog& watchdog, const Exchange& exchange) { watchdog.compare(exchange); }
+
+template <class Described>
+void watch(Watchdog& watchdog, const Described& described, Stream stream) {
+  watchdog.watch(subject(described), {}, stream);
+}
+void watch(Watchdog& watchdog, const Exchange& exchange, Stream stream) {
+  std::vector<int> peers = {exchange.to, exchange.from};
+  std::erase(peers, Exchange::kNobody);
+  watchdog.watch(exchange.describe(), std::move(peers), stream);
+}
+
 }  // namespace
 
 uint64_t Communicator::all_calls() { return calls_in_process; }
-
-std::string choose_transport(DeviceKind device) {
-  // A process may have communicators on both devices. Each heeds only the names of its own.
-  const std::string asked = env_text("SHARDWISE_TRANSPORT").value_or("shm");
-  if (asked == "mpi" || asked == "p2p") {
-    fail(Status::kUnavailable, "SHARDWISE_TRANSPORT is \"", asked,
-         "\", but this version has only shm and nccl");
-  }
-  require(asked == "shm" || asked == "nccl", "SHARDWISE_TRANSPORT is \"", asked,
-          "\", but must be shm or nccl");
-  return device == DeviceKind::kHost ? "shm" : "nccl";
-}
 
 size_t staging_bytes(DeviceKind device, int ranks, ConstBuffer flat) {
   if (ranks == 1) return 0;
@@ -39,22 +46,32 @@ Communicator::Communicator(Membership membership, std::shared_ptr<Kernels> kerne
     : membership_(std::move(membership)),
       kernels_(std::move(kernels)),
       last_call_(device().make_event()) {
-  const std::string transport = choose_transport(device().kind());
   if (size() == 1) {
     transport_ = std::make_shared<SoloTransport>(device());
     return;
   }
-  const bool on_host = transport == "shm";
-  const HostLink host =
-      shm::connect(membership_, on_host ? static_cast<HostDevice&>(device()).pool()
-                                        : std::make_shared<ThreadPool>(1));
-  transport_ = host_transport_ = host.transport;
+  const bool on_host = device().kind() == DeviceKind::kHost;
+  const std::shared_ptr<Kernels> host = on_host ? kernels_ : open_kernels({.threads = 1});
+  const cluster::Site* site = membership_.site.get();
+  transport_ = host_transport_ =
+      site == nullptr
+          ? shm::connect(membership_, static_cast<HostDevice&>(host->device()).pool())
+          : cluster::connect(membership_, host,
+                             on_host ? cluster::kRoundBytes : cluster::kControlRoundBytes);
+  membership_.patrol = nullptr;
   if (!on_host) {
-    SW_MODULE_FUNCTION("cuda", shardwise_connect_nccl)(membership_, host, *kernels_, transport_);
-    comparisons_ = std::make_unique<HostStream>();
+    const HostLink link{*host_transport_, host_transport_->roster()};
+    SW_MODULE_FUNCTION("cuda", shardwise_connect_nccl)(membership_, link, *kernels_, transport_);
+    watchdog_ = std::make_unique<Watchdog>(membership_, *host_transport_, *transport_, device());
   }
-  log(LogLevel::kInfo,
-      cat("rank ", rank(), " of ", size(), " is on ", device().name(), ", over ", transport));
+  const char* wire = site == nullptr ? "shm" : site->door.wire ? site->door.wire->name() : "tcp";
+  log(LogLevel::kInfo, cat("rank ", rank(), " of ", size(), " is on ", device().name(), ", over ",
+                           on_host ? wire : "nccl", ", with ", local_size(), " on its machine"));
+}
+
+int Communicator::local_size() const {
+  if (membership_.site == nullptr) return size();
+  return static_cast<int>(membership_.site->machines.beside(rank()).size());
 }
 
 Communicator::~Communicator() {
@@ -65,44 +82,43 @@ Communicator::~Communicator() {
   }
 }
 
-template <class Call>
-void Communicator::in_order(const std::string& label, Stream stream, const Call& call) {
+void Communicator::check_origin() const {
+  if (!is_inherited() || size() == 1) return;
+  fail(Status::kOrder, "this communicator belongs to the process that this one was forked from");
+}
+
+template <class Described, class Call>
+void Communicator::in_order(const Described& described, Stream stream, const Call& call) {
+  check_origin();
   device().check(stream);
   check();
-  if (comparisons_ && !label.empty()) host_transport_->agree(label, {comparisons_.get()});
+  if (watchdog_) compare(*watchdog_, described);
   ++calls_;
   calls_in_process.fetch_add(1, std::memory_order_relaxed);
   last_call_->hold(stream);
   call();
   last_call_->record(stream);
+  if (watchdog_) watch(*watchdog_, described, stream);
 }
 
 void Communicator::run(const Collective& call, Stream stream) {
   validate(call);
-  in_order(call.label, stream, [&] { transport_->run(call, stream); });
+  in_order(call, stream, [&] { transport_->run(call, stream); });
 }
 
 void Communicator::exchange(const Exchange& exchange, Stream stream) {
   validate(exchange);
-  in_order({}, stream, [&] { transport_->exchange(exchange, stream); });
+  in_order(exchange, stream, [&] { transport_->exchange(exchange, stream); });
 }
 
 void Communicator::agree(const std::string& label, Stream stream) {
   in_order(label, stream, [&] { transport_->agree(label, stream); });
 }
 
-// Each comparison minds the deadline itself. Its failure is the transport's too.
-void Communicator::finish_comparisons() {
-  try {
-    if (comparisons_) comparisons_->wait(HUGE_VAL);
-  } catch (const Error&) {
-    check();
-    throw;
-  }
-}
-
 void Communicator::run_on_host(const Collective& call) {
-  device().kind() == DeviceKind::kHost ? wait() : finish_comparisons();
+  check_origin();
+  if (watchdog_) watchdog_->finish_comparisons();
+  if (device().kind() == DeviceKind::kHost) wait();
   if (size() > 1) return host_transport_->run(call, {});
   if (call.recv != call.send) {
     std::copy_n(static_cast<const char*>(call.send), call.bytes(), static_cast<char*>(call.recv));
@@ -129,25 +145,6 @@ void Communicator::all_or_none(const std::string& label, const std::function<voi
     fail(outcomes[other], succeeded > 0 ? cat("on rank ", other, ", ") : "",
          text_from(other, own.what(), label));
   }
-}
-
-Membership Communicator::vote(int color, int key) {
-  struct Ballot {
-    int color;
-    int key;
-    uint64_t token;
-  };
-  wait();
-  std::random_device entropy;
-  const auto ballots =
-      share(Ballot{color, key, uint64_t{entropy()} << 32 | entropy()}, "sw_comm_split");
-  Membership part{0, 0, cat("split ", ballots[0].token, " ", color), membership_.timeout};
-  for (int other = 0; other < size(); ++other) {
-    if (ballots[other].color != color) continue;
-    ++part.size;
-    if (std::pair(ballots[other].key, other) < std::pair(key, rank())) ++part.rank;
-  }
-  return part;
 }
 
 std::byte* Communicator::allocate(size_t bytes) {
@@ -190,17 +187,15 @@ void Communicator::with_destinations(Buffer flat, const std::string& label, Stre
                                      const WindowUser& use) {
   in_order(label, stream, [&] {
     use(transport_->open_destinations(flat, label, stream));
-    transport_->close_destinations(flat, stream);
+    transport_->close_destinations(flat, label, stream);
   });
 }
 
 void Communicator::wait(Event& event, std::initializer_list<Communicator*> comms) {
-  constexpr double kPatrolSeconds = 0.02;
-  for (double waited = kPatrolSeconds; !event.wait(kPatrolSeconds); waited += kPatrolSeconds) {
-    for (Communicator* comm : comms) comm->transport_->patrol(waited);
-  }
+  for (Communicator* comm : comms) comm->check_origin();
+  event.wait(HUGE_VAL);  // Each call minds its deadline, or the watchdog does.
   for (Communicator* comm : comms) {
-    comm->finish_comparisons();
+    if (comm->watchdog_) comm->watchdog_->finish_comparisons();
     comm->check();
   }
 }

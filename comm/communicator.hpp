@@ -4,8 +4,8 @@
 
 #include <map>
 
-#include "comm/transport.hpp"
-#include "core/host/host_stream.hpp"
+#include "comm/watchdog.hpp"
+#include "core/host/fork.hpp"
 
 namespace shardwise {
 
@@ -17,6 +17,11 @@ class Communicator {
 
   int rank() const { return membership_.rank; }
   int size() const { return membership_.size; }
+  // How many of the ranks are on this machine.
+  int local_size() const;
+  const Membership& membership() const { return membership_; }
+  // Whether this is a forked child of the process that made it, which must neither use nor free it.
+  bool is_inherited() const { return origin_.is_inherited(); }
   Kernels& kernels() const { return *kernels_; }
   Device& device() const { return kernels_->device(); }
 
@@ -81,25 +86,22 @@ class Communicator {
   Membership vote(int color, int key);
   void validate(const Collective& call) const;
   void validate(const Exchange& exchange) const;
-  template <class Call>
-  void in_order(const std::string& label, Stream stream, const Call& call);
-  void finish_comparisons();
+  void check_origin() const;
+  template <class Described, class Call>
+  void in_order(const Described& described, Stream stream, const Call& call);
 
+  Origin origin_;
   Membership membership_;
   std::shared_ptr<Kernels> kernels_;
-  std::shared_ptr<Transport> host_transport_;
+  std::shared_ptr<HostTransport> host_transport_;
   std::shared_ptr<Transport> transport_;
-  // NCCL does not notice ranks that make different calls. So the labels of the library's own calls
-  // are compared between the hosts, on this stream, which holds up neither the caller nor the GPU.
-  std::unique_ptr<HostStream> comparisons_;
+  // Null if the transport sees its peers by itself.
+  std::unique_ptr<Watchdog> watchdog_;
   std::unique_ptr<Event> last_call_;
   std::map<void*, Allocation> allocations_;
   size_t allocation_count_ = 0;
   uint64_t calls_ = 0;
 };
-
-// The transport that a device gets. Throws if SHARDWISE_TRANSPORT asks for one that there is not.
-std::string choose_transport(DeviceKind device);
 
 // The device memory that a rank's transport takes, with a window of sources on `flat`.
 size_t staging_bytes(DeviceKind device, int ranks, ConstBuffer flat = {});

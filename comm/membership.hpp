@@ -1,7 +1,9 @@
 // Who a process is within its job.
 #pragma once
 
-#include <optional>
+#include <functional>
+#include <memory>
+#include <numeric>
 #include <string>
 #include <vector>
 
@@ -9,7 +11,12 @@
 
 namespace shardwise {
 
-constexpr int kMaxRanks = 512;
+constexpr int kMaxRanks = 4096;
+constexpr int kMaxLocalRanks = 512;
+
+namespace cluster {
+struct Site;
+}
 
 struct Membership {
   int rank = 0;
@@ -17,20 +24,28 @@ struct Membership {
   // The same on all ranks, and on no others.
   std::string job;
   double timeout = 0;
+  // Null if shared memory reaches all the ranks.
+  std::shared_ptr<cluster::Site> site = nullptr;
+  // Called now and then while the ranks come together. Throws if it knows that one never will.
+  std::function<void()> patrol = [] {};
 };
 
-// Fills in from the environment what is -1, absent or 0, and checks the whole.
-Membership resolve_membership(int rank, int size, const std::optional<std::string>& job,
-                              double timeout);
+inline std::vector<int> all_ranks(int size) {
+  std::vector<int> ranks(size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
 
-// This process's place among the job's ranks on this machine, if a launcher has said.
-std::optional<int> launcher_local_rank();
-std::optional<int> launcher_local_size();
-
-// "rank 2", or "ranks 2, 5".
+// "rank 2", "ranks 2, 5" or "ranks 2 to 9". They are in order.
 inline std::string name_ranks(const std::vector<int>& ranks) {
   std::string names;
-  for (const int rank : ranks) names += cat(names.empty() ? "" : ", ", rank);
+  for (size_t first = 0, end = 0; first < ranks.size(); first = end) {
+    while (++end < ranks.size() && ranks[end] == ranks[end - 1] + 1) {
+    }
+    if (end - first < 3) end = first + 1;
+    names += cat(first == 0 ? "" : ", ", ranks[first]);
+    if (end > first + 1) names += cat(" to ", ranks[end - 1]);
+  }
   return cat(ranks.size() == 1 ? "rank " : "ranks ", names);
 }
 

@@ -19,7 +19,8 @@ class SoloTransport final : public Transport {
   Flats open_sources(Buffer flat, const std::string& /*label*/, Stream /*stream*/) override {
     return {{flat.data}, flat.dtype};
   }
-  void close_destinations(Buffer /*flat*/, Stream /*stream*/) override {}
+  void close_destinations(Buffer /*flat*/, const std::string& /*label*/,
+                          Stream /*stream*/) override {}
   void check() override {}
 
  private:

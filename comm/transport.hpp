@@ -3,7 +3,7 @@
 #pragma once
 
 #include "comm/collective.hpp"
-#include "comm/membership.hpp"
+#include "comm/roster.hpp"
 #include "kernels/kernels.hpp"
 
 namespace shardwise {
@@ -41,42 +41,18 @@ class Transport {
     return {{}, flat.dtype};
   }
   // After this `flat` has every rank's slice.
-  virtual void close_destinations(Buffer flat, Stream stream) = 0;
+  virtual void close_destinations(Buffer flat, const std::string& label, Stream stream) = 0;
 
   // Throws the transport's failure, if it has one.
   virtual void check() = 0;
-  // Called now and then while the host has been waiting `seconds` for the transport's queued work.
-  // Unless that work minds its own deadline, this fails the transport once the work cannot finish,
-  // which ends it.
-  virtual void patrol(double /*seconds*/) {}
+  // Ends queued work that cannot notice a failure by itself. Any thread may call this and `check`.
+  virtual void abort() {}
 };
 
-// What a transport that cannot see its peers learns about them from the host.
-class Roster {
- public:
-  enum class Presence : uint8_t { kHere, kLeft, kDead };
-  static const char* describe(Presence gone) {
-    return gone == Presence::kLeft ? "destroyed its communicator" : "died or exited";
-  }
-
-  virtual Presence presence(int rank) = 0;
-  // A count that each rank keeps for the others to read.
-  virtual void announce(uint64_t calls) = 0;
-  virtual uint64_t announced(int rank) = 0;
-  // Fails every rank, unless one has failed already, and returns the first failure.
-  virtual Error fail_all(Status status, const std::string& message) = 0;
-  [[noreturn]] void raise(Status status, const std::string& message) {
-    throw fail_all(status, message);
-  }
-
- protected:
-  ~Roster() = default;
-};
-
-// A transport between hosts, and its roster, which lives as long.
+// A transport between the hosts of the same ranks, and its roster. Both outlive their user.
 struct HostLink {
-  std::shared_ptr<Transport> transport;
-  Roster* roster = nullptr;
+  Transport& transport;
+  Roster& roster;
 };
 
 SW_MODULE_API void shardwise_connect_nccl(const Membership& membership, const HostLink& host,

@@ -24,4 +24,12 @@ class Deadline {
   Clock::time_point end_;
 };
 
+class Stopwatch {
+ public:
+  double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
+
+ private:
+  Clock::time_point start_ = Clock::now();
+};
+
 }  // namespace shardwise

@@ -5,6 +5,13 @@
 #include "core/log.hpp"
 
 namespace shardwise {
+namespace {
+
+std::atomic<bool> used_cuda = false;
+
+}  // namespace
+
+bool has_used_cuda() { return used_cuda; }
 
 std::shared_ptr<Device> open_device(const DeviceChoice& choice) {
   log_level();  // Everything starts here, so this is where a malformed setting is reported.
@@ -14,12 +21,14 @@ std::shared_ptr<Device> open_device(const DeviceChoice& choice) {
   }
   std::shared_ptr<Device> device;
   SW_MODULE_FUNCTION("cuda", shardwise_open_gpu)(choice, device);
+  used_cuda = true;
   return device;
 }
 
 std::vector<std::string> describe_gpus() {
   std::vector<std::string> lines;
   SW_MODULE_FUNCTION("cuda", shardwise_describe_gpus)(lines);
+  used_cuda = true;
   return lines;
 }
 

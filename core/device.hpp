@@ -131,6 +131,9 @@ std::shared_ptr<Device> open_device(const DeviceChoice& choice);
 // A line for each GPU. Throws kUnavailable with the reason if there is none.
 std::vector<std::string> describe_gpus();
 
+// Whether this library has initialized CUDA.
+bool has_used_cuda();
+
 SW_MODULE_API void shardwise_open_gpu(const DeviceChoice& choice, std::shared_ptr<Device>& device);
 SW_MODULE_API void shardwise_describe_gpus(std::vector<std::string>& lines);
 

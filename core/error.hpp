@@ -17,6 +17,7 @@ enum class Status : int32_t {
   kUnavailable,
   kMemory,
   kFile,
+  kWorker,
   kMismatch,
   kTimeout,
   kPeer,

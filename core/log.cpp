@@ -10,7 +10,7 @@
 namespace shardwise {
 
 LogLevel log_level() {
-  const std::string level = env_text("SHARDWISE_LOG").value_or("off");
+  const std::string level = env_text("SHARDWISE_LOG").value_or("error");
   if (level == "info") return LogLevel::kInfo;
   if (level == "error") return LogLevel::kError;
   require(level == "off", "SHARDWISE_LOG is \"", level, "\", but must be off, error or info");

@@ -19,12 +19,18 @@ std::filesystem::path find_own_directory() noexcept {
 // Found at load time: the path may be relative, and the program may change directory.
 const std::filesystem::path own_directory = find_own_directory();
 
+// The interface is C++ and private, so the name ties a module to its own version.
+std::filesystem::path path_of(const std::string& name) {
+  return own_directory / cat("libshardwise-", name, "-" SHARDWISE_VERSION ".so");
+}
+
 }  // namespace
 
+bool has_module(const std::string& name) { return std::filesystem::exists(path_of(name)); }
+
 void* module_symbol(const std::string& name, const char* symbol) {
-  // The interface is C++ and private, so the name ties a module to its own version.
-  const auto path = own_directory / cat("libshardwise-", name, "-" SHARDWISE_VERSION ".so");
-  if (!std::filesystem::exists(path)) {
+  const std::filesystem::path path = path_of(name);
+  if (!has_module(name)) {
     fail(Status::kUnavailable, "this build of Shardwise has no ", name, " module (", path.native(),
          " does not exist)");
   }

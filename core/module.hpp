@@ -1,4 +1,4 @@
-// Modules are libraries beside this one that hold what needs CUDA, so that it loads without.
+// Modules are libraries beside this one that hold what needs CUDA or MPI, so that it loads without.
 #pragma once
 
 #include <string>
@@ -7,6 +7,8 @@
 #define SW_MODULE_API extern "C" __attribute__((visibility("default")))
 
 namespace shardwise {
+
+bool has_module(const std::string& name);
 
 // Loads module `name` for good, or throws kUnavailable with the reason.
 void* module_symbol(const std::string& name, const char* symbol);

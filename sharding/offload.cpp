@@ -6,7 +6,7 @@ Offload::Offload(const Setting& setting, const GradientSums& sums, Weights& weig
     : s_(setting),
       sums_(sums),
       weights_(weights),
-      kernels_(open_kernels({.local_size = s_.layout.ranks()})),
+      kernels_(open_kernels({.local_size = s_.mesh.all().local_size()})),
       gradients_(s_.arena(local(s_.device(), true),
                           [&](size_t bucket) {
                             return s_.config.move_grads_to_cpu ? Buffer{} : sums.shard(bucket);

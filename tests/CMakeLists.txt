@@ -27,22 +27,34 @@ endif()
 
 # add_suite(NAME GPUS FILE...) is a test program, run as NAME.host and, if GPUS > 0, NAME.cuda.
 function(add_suite name gpus)
-  add_executable(${name}_tests ${ARGN})
-  target_link_libraries(${name}_tests PRIVATE test_support shardwise_objects GTest::gtest_main)
-  add_dependencies(${name}_tests shardwise)  # For the modules beside it.
+  add_library(${name}_objects OBJECT ${ARGN})
+  target_link_libraries(${name}_objects PUBLIC test_support)
   # The tests' own code is not worth the optimizer's time.
-  target_compile_options(${name}_tests PRIVATE -O0)
-  add_test(NAME ${name}.host COMMAND ${name}_tests --gtest_filter=-*/cuda)
+  target_compile_options(${name}_objects PRIVATE -O0)
+  add_executable(${name}_tests)
+  target_link_libraries(${name}_tests PRIVATE ${name}_objects test_support shardwise_objects GTest::gtest_main)
+  add_dependencies(${name}_tests shardwise)  # For the modules beside it.
+  add_test(NAME ${name}.host COMMAND ${name}_tests --gtest_filter=-*/cuda:CutLink.*)
   if(gpus GREATER 0)
-    add_cuda_test(${name}.cuda ${gpus} $<TARGET_FILE:${name}_tests> --gtest_filter=*/cuda)
+    add_cuda_test(${name}.cuda ${gpus} $<TARGET_FILE:${name}_tests> --gtest_filter=*/cuda-CutLink.*)
   endif()
 endfunction()
 
 add_suite(kernel 1
   kernels/flatten_test.cpp kernels/main.cpp kernels/norm_test.cpp kernels/update_test.cpp)
 add_suite(comm 4
-  comm/collectives_test.cpp comm/communicator_test.cpp comm/failure_test.cpp comm/joining_test.cpp
-  comm/numerics_test.cpp comm/resources_test.cpp)
+  comm/collectives_test.cpp comm/communicator_test.cpp comm/cut_link_test.cpp comm/failure_test.cpp
+  comm/guarantees_test.cpp comm/joining_test.cpp comm/numerics_test.cpp comm/resources_test.cpp)
+add_suite(cluster 3
+  cluster/callbacks_test.cpp cluster/fuzz_frames.cpp cluster/machines_test.cpp
+  cluster/sockets_test.cpp)
+add_suite(rpc 3 rpc/rpc_test.cpp)
+add_suite(spawn 1 launch/soak_test.cpp launch/spawn_test.cpp)
+add_library(fake_driver SHARED launch/fake_driver.cpp)
+set_target_properties(fake_driver PROPERTIES
+  OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/fake_driver)
+target_compile_definitions(spawn_objects PRIVATE FAKE_DRIVER="$<TARGET_FILE:fake_driver>")
+add_dependencies(spawn_tests fake_driver)
 add_suite(engine 4
   engine/cases_test.cpp engine/gathering_test.cpp engine/gradients_test.cpp engine/layout_test.cpp
   engine/misuse_test.cpp engine/state_test.cpp engine/streams_test.cpp)
@@ -50,7 +62,7 @@ add_suite(insight 4 engine/memory_test.cpp engine/profile_test.cpp)
 if(SHARDWISE_HAS_CUDA)
   add_library(nvtx_printer MODULE support/nvtx_printer.cpp)
   target_link_libraries(nvtx_printer PRIVATE CUDA::toolkit)
-  target_compile_definitions(insight_tests PRIVATE NVTX_PRINTER="$<TARGET_FILE:nvtx_printer>")
+  target_compile_definitions(insight_objects PRIVATE NVTX_PRINTER="$<TARGET_FILE:nvtx_printer>")
   add_dependencies(insight_tests nvtx_printer)
 endif()
 add_suite(training 5
@@ -73,3 +85,5 @@ add_test(NAME interchange COMMAND ${PROJECT_BINARY_DIR}/venv/bin/python
 add_test(NAME examples.host COMMAND ${scripts}/examples_test.sh ${bin} ${PROJECT_SOURCE_DIR})
 add_cuda_test(examples.cuda 2 ${bin}/shardwise run -n 2 -- ${bin}/train_cuda)
 add_test(NAME install COMMAND ${scripts}/install_test.sh ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR})
+
+include(${CMAKE_CURRENT_SOURCE_DIR}/machines.cmake)

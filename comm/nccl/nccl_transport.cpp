@@ -37,7 +37,6 @@ class NcclTransport final : public Transport {
         session_(membership, host, device_.index()) {}
 
   void run(const Collective& call, Stream stream) override {
-    session_.count_collective();
     if (call.kind == Kind::kBarrier) {
       void* token = staging_.data();
       return native({{Kind::kAllReduce, Dtype::kU8, Op::kMax, 0, 1}, token, token}, stream);
@@ -66,7 +65,6 @@ class NcclTransport final : public Transport {
   }
 
   Flats open_sources(Buffer flat, const std::string& /*label*/, Stream stream) override {
-    session_.count_collective();
     const size_t count = flat.count / size_;
     const auto slice = [&](int rank) { return flat.slice(rank * count, count); };
     if (!nccl_reduces_well(flat.dtype, Op::kSum)) return collect(slice, stream);
@@ -75,12 +73,12 @@ class NcclTransport final : public Transport {
     return {{slice(rank_).data}, flat.dtype};
   }
 
-  void close_destinations(Buffer flat, Stream stream) override {
+  void close_destinations(Buffer flat, const std::string& /*label*/, Stream stream) override {
     run(all_gather_in_place(flat, rank_, size_), stream);
   }
 
   void check() override { session_.check(); }
-  void patrol(double seconds) override { session_.patrol(seconds); }
+  void abort() override { session_.abort(); }
 
  private:
   using Outgoing = std::function<ConstBuffer(int peer)>;

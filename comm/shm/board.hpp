@@ -5,7 +5,8 @@
 #include <atomic>
 
 #include "comm/collective.hpp"
-#include "comm/shm/failure_note.hpp"
+#include "comm/failure_note.hpp"
+#include "comm/shm/history.hpp"
 
 namespace shardwise::shm {
 
@@ -15,6 +16,23 @@ constexpr size_t kOutboxBytes = size_t{64} << 10;
 // Two cache lines, since processors fetch them in pairs.
 constexpr size_t kApart = 128;
 
+using Label = std::array<char, 320>;
+
+// The collective that a rank says it is in.
+struct Claim {
+  uint64_t label_hash;
+  Signature signature;
+  Label label;
+
+  bool agrees_with(const Claim& other) const {
+    return signature == other.signature && label_hash == other.label_hash;
+  }
+  std::string describe() const {
+    if (label_hash == 0) return signature.describe();
+    return {label.begin(), std::find(label.begin(), label.end(), '\0')};
+  }
+};
+
 // What a rank posts for all others in one round.
 struct alignas(kApart) Mailbox {
   // A tiny message arrives in the same cache line as its flag.
@@ -23,7 +41,7 @@ struct alignas(kApart) Mailbox {
   Signature signature;
   alignas(8) std::array<std::byte, 40> tiny;
 
-  std::array<char, 320> label;
+  Label label;
   alignas(kApart) std::array<std::byte, kMailboxBytes> large;
 
   std::byte* payload(size_t bytes) { return bytes <= tiny.size() ? tiny.data() : large.data(); }
@@ -41,7 +59,7 @@ struct alignas(kApart) Outbox {
 struct Seat {
   std::atomic<bool> left;
   std::atomic<uint64_t> process;
-  std::atomic<uint64_t> announced;
+  alignas(kApart) History history;
   // Two are enough: a peer can be at most one round ahead of us.
   std::array<Mailbox, 2> mailboxes;
   std::array<Outbox, 2> outboxes;

@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 
 #include <climits>
+#include <map>
 #include <thread>
 
 #include "comm/shm/rendezvous.hpp"
@@ -37,12 +38,14 @@ uint64_t this_process() {
 
 }  // namespace
 
-Group::Group(const Membership& membership)
-    : rank_(membership.rank),
+Group::Group(const Membership& membership, std::vector<int> names, Roster* job)
+    : Roster(membership.rank, membership.timeout),
+      rank_(membership.rank),
       size_(membership.size),
-      timeout_(membership.timeout),
+      names_(names.empty() ? all_ranks(size_) : std::move(names)),
+      job_(job != nullptr ? *job : *this),
       process_(this_process()),
-      segment_(rendezvous(membership, board_bytes(size_))),
+      segment_(rendezvous(membership, names_, board_bytes(size_))),
       mapping_(segment_.map(0, board_bytes(size_))),
       board_(mapping_.data<Board>()),
       seats_(reinterpret_cast<Seat*>(board_ + 1)),
@@ -50,7 +53,7 @@ Group::Group(const Membership& membership)
   seat(rank_).process = process_;
 }
 
-Group::~Group() {
+void Group::leave() {
   if (this_process() != process_) return;  // A forked child does not speak for its parent.
   seat(rank_).left = true;
   wake_sleepers();
@@ -61,6 +64,12 @@ void Group::begin(const Collective& call) {
   ++collectives_;
   call_ = &call;
   label_hash_ = call.label.empty() ? 0 : static_cast<uint32_t>(fingerprint(call.label)) | 1;
+  seat(rank_).history.add(collectives_, call, call.label);
+}
+
+void Group::begin(const Exchange& exchange) {
+  check();
+  seat(rank_).history.add(0, {}, exchange.describe());
 }
 
 void Group::meet() {
@@ -79,7 +88,7 @@ void Group::meet() {
     hwy::Pause();
     if (spins < kSpins) continue;
     await({std::cref(all_arrived), [this](int rank) { return !has_arrived(rank); },
-           [this] { return cat("collective ", collectives_, ", ", describe_call(rank_)); }});
+           [this] { return describe_collective(); }});
   }
   // Whoever came last gets here without sleeping.
   wake_sleepers();
@@ -87,7 +96,10 @@ void Group::meet() {
   for (int peer = 0; peer < size_; ++peer) {
     const Mailbox& theirs = mailbox(peer, round_);
     if (peer != rank_ && (theirs.signature != *call_ || theirs.label_hash != label_hash_)) {
-      raise_mismatch();
+      // Every rank sees the same difference, so none goes on and the mailboxes stay as they are.
+      int other = 1;
+      while (claim_of(other).agrees_with(claim_of(0))) ++other;
+      raise_mismatch(names_[0], claim_of(0), names_[other], claim_of(other));
     }
   }
   if (after_meeting != nullptr) after_meeting();
@@ -118,7 +130,7 @@ void Group::await(const Awaited& awaited) {
 }
 
 void Group::sleep_until(const Awaited& awaited) {
-  const Deadline deadline(timeout_);
+  const Deadline deadline(timeout());
   for (Deadline patrol(kPatrolSeconds);;) {
     const uint32_t bell = board_->bell.fetch_or(1) | 1;
     std::atomic_thread_fence(std::memory_order_seq_cst);
@@ -136,26 +148,20 @@ void Group::check_missing(const Awaited& awaited, bool timed_out) {
   std::vector<int> late;
   for (int peer = 0; peer < size_; ++peer) {
     if (peer == rank_ || !awaited.missing(peer)) continue;
-    const Presence state = presence(peer);
+    const std::optional<Absence> gone = absence(peer);
     // Ask again: it may have done its part just before it went.
     if (!awaited.missing(peer)) continue;
-    if (state != Presence::kHere) {
-      raise(Status::kPeer, cat("rank ", peer, " ", describe(state), " while rank ", rank_,
-                               " waited for it in ", awaited.describe()));
-    }
-    late.push_back(peer);
+    if (gone) job_.raise_absent(names_[peer], *gone, awaited.describe());
+    late.push_back(names_[peer]);
   }
-  if (!timed_out || late.empty()) return;
-  raise(Status::kTimeout,
-        cat(name_ranks(late), " did not arrive within ", timeout_, " s while rank ", rank_,
-            " waited in ", awaited.describe(), ". If it is only slow, raise SHARDWISE_TIMEOUT."));
+  if (timed_out && !late.empty()) job_.raise_timeout(late, awaited.describe());
 }
 
-Roster::Presence Group::presence(int rank) {
+std::optional<Absence> Group::absence(int rank) {
   // A process cannot see its own locks, and its ranks live as long as it does.
   const bool alive = segment_.is_claimed_by_another(rank) || seat(rank).process == process_;
-  if (seat(rank).left) return Presence::kLeft;
-  return alive ? Presence::kHere : Presence::kDead;
+  if (seat(rank).left) return Absence::left();
+  return alive ? std::nullopt : std::optional(Absence{});
 }
 
 Error Group::fail_all(Status status, const std::string& message) {
@@ -168,27 +174,38 @@ Error Group::fail_all(Status status, const std::string& message) {
   board_->failure = FailureNote::of(status, message);
   board_->failed = true;
   wake_sleepers();
-  log(LogLevel::kError, message);
+  log(LogLevel::kError, message + describe_histories());
   return board_->failure.error();
 }
 
-std::string Group::describe_call(int rank) const {
+Claim Group::claim_of(int rank) const {
   const Mailbox& box = mailbox(rank, round_);
-  return box.label_hash != 0 ? box.label.data() : box.signature.describe();
+  return {box.label_hash, box.signature, box.label};
 }
 
-// Every rank sees the same difference, so none goes on and the mailboxes stay as they are.
-void Group::raise_mismatch() {
-  const Mailbox& first = mailbox(0, round_);
-  int other = 1;
-  while (mailbox(other, round_).signature == first.signature &&
-         mailbox(other, round_).label_hash == first.label_hash) {
-    ++other;
+std::string Group::describe_collective() const {
+  return cat("collective ", collectives_, ", ", claim().describe());
+}
+
+std::string Group::describe_histories() const {
+  std::map<std::string, std::vector<int>> ranks_by_history;
+  for (int rank = 0; rank < size_; ++rank) {
+    ranks_by_history[seat(rank).history.describe()].push_back(names_[rank]);
   }
-  raise(Status::kMismatch,
-        cat("collective ", collectives_, " differs between ranks: rank 0 called ", describe_call(0),
-            ", rank ", other, " called ", describe_call(other),
-            ". Every rank must make the same calls in the same order."));
+  std::map<int, std::string> in_order;
+  for (const auto& [history, ranks] : ranks_by_history) {
+    in_order[ranks[0]] = cat("\n  the last calls of ", name_ranks(ranks), ":", history);
+  }
+  std::string text;
+  for (const auto& [rank, part] : in_order) text += part;
+  return text;
+}
+
+void Group::raise_mismatch(int a, const Claim& of_a, int b, const Claim& of_b) {
+  job_.raise(Status::kMismatch,
+             cat("collective ", collectives_, " differs between ranks: rank ", a, " called ",
+                 of_a.describe(), ", rank ", b, " called ", of_b.describe(),
+                 ". Every rank must make the same calls in the same order."));
 }
 
 }  // namespace shardwise::shm

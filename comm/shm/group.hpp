@@ -13,9 +13,11 @@ inline void (*after_meeting)() = nullptr;
 
 class Group final : public Roster {
  public:
-  // Collective.
-  explicit Group(const Membership& membership);
-  ~Group();
+  // Collective. If the group is one machine of a job, `names` are its ranks' numbers there, and
+  // `job` is told of its failures.
+  explicit Group(const Membership& membership, std::vector<int> names = {}, Roster* job = nullptr);
+  ~Group() { leave(); }
+  void leave();
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -24,6 +26,12 @@ class Group final : public Roster {
 
   // Starts a collective, which is one or more rounds.
   void begin(const Collective& call);
+  void begin(const Exchange& exchange);
+  // Of the collective that has begun, after a round of it.
+  Claim claim() const { return claim_of(rank_); }
+  std::string describe_collective() const;
+  // These ranks are the job's.
+  [[noreturn]] void raise_mismatch(int a, const Claim& of_a, int b, const Claim& of_b);
   // For the next round's `bytes` of data.
   std::byte* outgoing(size_t bytes) const { return mailbox(rank_, round_ + 1).payload(bytes); }
   // Ends a round: waits until all ranks have, and checks that they are in the same collective.
@@ -48,14 +56,10 @@ class Group final : public Roster {
     return flag.load(std::memory_order_acquire);
   }
 
-  // Throws the first failure of any rank. Any thread may call it.
-  void check() const {
+  void check() const override {
     if (board_->failed.load(std::memory_order_acquire)) throw board_->failure.error();
   }
-
-  Presence presence(int rank) override;
-  void announce(uint64_t calls) override { seat(rank_).announced = calls; }
-  uint64_t announced(int rank) override { return seat(rank).announced; }
+  std::optional<Absence> absence(int rank) override;
   Error fail_all(Status status, const std::string& message) override;
 
  private:
@@ -64,12 +68,13 @@ class Group final : public Roster {
   void wake_sleepers();
   void sleep_until(const Awaited& awaited);
   void check_missing(const Awaited& awaited, bool timed_out);
-  std::string describe_call(int rank) const;
-  [[noreturn]] void raise_mismatch();
+  Claim claim_of(int rank) const;
+  std::string describe_histories() const;
 
   int rank_;
   int size_;
-  double timeout_;
+  std::vector<int> names_;
+  Roster& job_;
   uint64_t process_;
   Segment segment_;
   Memory mapping_;

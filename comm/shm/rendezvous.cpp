@@ -4,7 +4,7 @@
 
 #include <thread>
 
-#include "comm/shm/failure_note.hpp"
+#include "comm/failure_note.hpp"
 #include "comm/shm/local_socket.hpp"
 #include "core/hash.hpp"
 
@@ -30,16 +30,30 @@ std::string socket_name(const Membership& membership) {
   return cat("shardwise/", geteuid(), "/", fingerprint(membership.job));
 }
 
-[[noreturn]] void fail_absent(const std::vector<int>& ranks, const Membership& membership,
-                              double timeout) {
-  fail(Status::kTimeout, name_ranks(ranks), " of ", membership.size, " did not join job \"",
-       membership.job, "\" within ", timeout, " s. Check that every rank was started on this ",
-       "machine by the same user, or raise SHARDWISE_TIMEOUT.");
-}
+struct Party : Membership {
+  const std::vector<int>& names;
+
+  [[noreturn]] void fail_absent(std::vector<int> ranks, double seconds) const {
+    for (int& absent : ranks) absent = names[absent];
+    fail(Status::kTimeout, name_ranks(ranks), " of ", size, " did not join job \"", job,
+         "\" within ", seconds, " s. Check that every rank was started on this machine by the ",
+         "same user, or raise SHARDWISE_TIMEOUT.");
+  }
+
+  int wait(const std::vector<int>& sockets, const Deadline& deadline) const {
+    constexpr double kPatrolSeconds = 0.05;
+    while (true) {
+      const int ready =
+          wait_for_any(sockets, Deadline(std::min(kPatrolSeconds, deadline.seconds_left())));
+      if (ready >= 0 || deadline.passed()) return ready;
+      patrol();
+    }
+  }
+};
 
 class Host {
  public:
-  explicit Host(const Membership& membership)
+  explicit Host(const Party& membership)
       : membership_(membership), timeout_(membership.timeout), deadline_(timeout_) {}
 
   Segment gather(size_t bytes) {
@@ -73,8 +87,8 @@ class Host {
     std::vector<int> sockets;
     for (const Guest& guest : guests_) sockets.push_back(guest.socket.get());
     sockets.push_back(listener.get());
-    const int ready = wait_for_any(sockets, deadline_);
-    if (ready < 0) fail_absent(absent(), membership_, timeout_);
+    const int ready = membership_.wait(sockets, deadline_);
+    if (ready < 0) membership_.fail_absent(absent(), timeout_);
     if (ready < std::ssize(guests_)) return hear(guests_.begin() + ready);
     if (Descriptor socket = accept_from(listener)) {
       uint64_t version = kVersion;
@@ -84,7 +98,9 @@ class Host {
   }
 
   void hear(std::vector<Guest>::iterator guest) {
-    if (guest->rank >= 0) fail(Status::kPeer, "rank ", guest->rank, " died while the job formed");
+    if (guest->rank >= 0) {
+      fail(Status::kPeer, "rank ", membership_.names[guest->rank], " died while the job formed");
+    }
     Hello hello{};
     if (!receive_message(guest->socket, bytes_of(hello))) {
       guests_.erase(guest);
@@ -123,28 +139,30 @@ class Host {
     return ranks;
   }
 
-  const Membership& membership_;
+  const Party& membership_;
   double timeout_;
   Deadline deadline_;
   std::vector<Guest> guests_;
   int joined_ = 0;
 };
 
-Segment join(const Membership& membership) {
+Segment join(const Party& membership) {
   const Deadline deadline(membership.timeout);
   Descriptor socket = connect_to(socket_name(membership));
   for (int pause = 100; !socket; pause = std::min(2 * pause, 20'000)) {
-    if (deadline.passed()) fail_absent({0}, membership, membership.timeout);
+    if (deadline.passed()) membership.fail_absent({0}, membership.timeout);
+    membership.patrol();
     std::this_thread::sleep_for(std::chrono::microseconds(pause));
     socket = connect_to(socket_name(membership));
   }
 
   const Deadline patience(deadline.seconds_left() + 1);  // Rank 0 reports at the deadline itself.
   const auto receive = [&](std::span<std::byte> message, Descriptor* file) {
-    if (wait_for_any({socket.get()}, patience) < 0)
-      fail_absent({0}, membership, membership.timeout);
+    if (membership.wait({socket.get()}, patience) < 0) {
+      membership.fail_absent({0}, membership.timeout);
+    }
     if (!receive_message(socket, message, file) || (file != nullptr && !*file)) {
-      fail(Status::kPeer, "rank 0 died or gave up while the job formed");
+      fail(Status::kPeer, "rank ", membership.names[0], " died or gave up while the job formed");
     }
   };
   uint64_t version = 0;
@@ -165,8 +183,11 @@ Segment join(const Membership& membership) {
 
 }  // namespace
 
-Segment rendezvous(const Membership& membership, size_t bytes) {
-  return membership.rank == 0 ? Host(membership).gather(bytes) : join(membership);
+Segment rendezvous(const Membership& membership, const std::vector<int>& names, size_t bytes) {
+  require(membership.size <= kMaxLocalRanks, membership.size,
+          " ranks on one machine are past the limit of ", kMaxLocalRanks);
+  const Party party{membership, names};
+  return membership.rank == 0 ? Host(party).gather(bytes) : join(party);
 }
 
 void check_support() {

@@ -6,8 +6,8 @@
 namespace shardwise::shm {
 
 // Brings the ranks of a job together round a segment of `bytes` zeros. When it returns, every rank
-// has claimed its place in it.
-Segment rendezvous(const Membership& membership, size_t bytes);
+// has claimed its place in it. Errors call the ranks by their `names`.
+Segment rendezvous(const Membership& membership, const std::vector<int>& names, size_t bytes);
 
 // Throws if this machine forbids something that a rendezvous needs.
 void check_support();

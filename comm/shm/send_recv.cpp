@@ -65,11 +65,8 @@ class Transfer {
   void take() {
     Outbox& box = outbox(exchange_.from, taken_);
     const Buffer& recv = exchange_.recv;
-    if (box.dtype != recv.dtype || box.count != recv.count) {
-      group_.raise(Status::kMismatch,
-                   cat("rank ", exchange_.from, " sent ", box.count, " x ", name_of(box.dtype),
-                       ", but rank ", group_.rank(), " expected ", recv.count, " x ",
-                       name_of(recv.dtype), ". A send and its receive must agree."));
+    if (const auto complaint = exchange_.compare({nullptr, box.count, box.dtype}, group_.rank())) {
+      group_.raise(Status::kMismatch, *complaint);
     }
     const Buffer chunk = chunk_of(recv, taken_++);
     host::copy(chunk.data, box.data.data(), chunk.bytes(), host::output_for(recv.bytes()));
@@ -77,10 +74,10 @@ class Transfer {
   }
 
   std::string describe() const {
-    const std::string send = is_sent() ? "" : cat("a send to rank ", exchange_.to);
-    const std::string recv =
-        taken_ == chunks_to_take_ ? "" : cat("a receive from rank ", exchange_.from);
-    return cat(send, send.empty() || recv.empty() ? "" : " and ", recv);
+    Exchange rest = exchange_;
+    if (is_sent()) rest.to = Exchange::kNobody;
+    if (taken_ == chunks_to_take_) rest.from = Exchange::kNobody;
+    return rest.describe();
   }
 
   Group& group_;
@@ -94,7 +91,7 @@ class Transfer {
 }  // namespace
 
 void send_and_receive(Group& group, const Exchange& exchange) {
-  group.check();
+  group.begin(exchange);
   Transfer(group, exchange).run();
 }
 

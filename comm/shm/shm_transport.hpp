@@ -1,11 +1,12 @@
 #pragma once
 
-#include "comm/transport.hpp"
+#include "comm/host_transport.hpp"
 #include "core/host/host_device.hpp"
 
 namespace shardwise::shm {
 
 // Shared memory between the processes of one machine. Collective.
-HostLink connect(const Membership& membership, std::shared_ptr<ThreadPool> pool);
+std::shared_ptr<HostTransport> connect(const Membership& membership,
+                                       std::shared_ptr<ThreadPool> pool);
 
 }  // namespace shardwise::shm

@@ -1,5 +1,7 @@
 #include "core/host/host_stream.hpp"
 
+#include <pthread.h>
+
 #include <unordered_set>
 #include <utility>
 
@@ -15,7 +17,9 @@ struct LiveStreams {
 };
 
 LiveStreams& live_streams() {
-  static auto* streams = new LiveStreams;  // Never freed: streams may be destroyed during exit.
+  // Never freed: streams may be destroyed during exit. A forked child has none of their threads.
+  static LiveStreams* streams =
+      (pthread_atfork(nullptr, nullptr, [] { streams = new LiveStreams; }), new LiveStreams);
   return *streams;
 }
 
@@ -43,7 +47,8 @@ HostStream::~HostStream() {
 HostStream& HostStream::from(Stream stream) {
   const std::lock_guard lock(live_streams().mutex);
   require(live_streams().all.contains(stream.handle),
-          "work on the host takes NULL or a stream from sw_stream_create, and this is neither");
+          "work on the host takes NULL or a stream from this process's sw_stream_create, and this "
+          "is neither");
   return *static_cast<HostStream*>(stream.handle);
 }
 

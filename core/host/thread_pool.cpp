@@ -1,10 +1,59 @@
 #include "core/host/thread_pool.hpp"
 
 #include <algorithm>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "core/host/fork.hpp"
 
 namespace shardwise {
 
+class ThreadPool::Team : public Origin {
+ public:
+  explicit Team(int threads) : threads_(threads) {}
+  ~Team();
+
+  bool try_share(size_t count, const std::function<void(size_t)>& body);
+
+ private:
+  struct Job {
+    const std::function<void(size_t)>& body;
+    size_t count;
+    std::atomic<size_t> next = 0;
+  };
+
+  void work_on(Job& job) const;
+  void serve();
+
+  const int threads_;
+  std::mutex caller_mutex_;
+  std::mutex mutex_;
+  std::condition_variable posted_;
+  std::condition_variable finished_;
+  Job* job_ = nullptr;
+  int helping_ = 0;
+  bool stopping_ = false;
+  std::vector<std::thread> helpers_;
+};
+
+ThreadPool::ThreadPool(int threads) : threads_(threads), team_(new Team(threads)) {}
+
 ThreadPool::~ThreadPool() {
+  if (!team_.load()->is_inherited()) delete team_.load();
+}
+
+bool ThreadPool::try_share(size_t count, const std::function<void(size_t)>& body) {
+  if (Team* old = team_; old->is_inherited()) {
+    auto fresh = std::make_unique<Team>(threads_);
+    if (team_.compare_exchange_strong(old, fresh.get())) static_cast<void>(fresh.release());
+  }
+  return team_.load()->try_share(count, body);
+}
+
+ThreadPool::Team::~Team() {
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -13,7 +62,7 @@ ThreadPool::~ThreadPool() {
   for (std::thread& helper : helpers_) helper.join();
 }
 
-bool ThreadPool::try_share(size_t count, const std::function<void(size_t)>& body) {
+bool ThreadPool::Team::try_share(size_t count, const std::function<void(size_t)>& body) {
   const std::unique_lock turn(caller_mutex_, std::try_to_lock);
   if (!turn) return false;
   try {
@@ -37,7 +86,7 @@ bool ThreadPool::try_share(size_t count, const std::function<void(size_t)>& body
 }
 
 // Runs shrink as the job does: long ones suit the prefetcher, and short ones end together.
-void ThreadPool::work_on(Job& job) const {
+void ThreadPool::Team::work_on(Job& job) const {
   for (size_t first = job.next; first < job.count;) {
     const size_t run = std::max<size_t>(1, (job.count - first) / 4 / threads_);
     if (!job.next.compare_exchange_weak(first, first + run)) continue;
@@ -46,7 +95,7 @@ void ThreadPool::work_on(Job& job) const {
   }
 }
 
-void ThreadPool::serve() {
+void ThreadPool::Team::serve() {
   std::unique_lock lock(mutex_);
   while (true) {
     posted_.wait(lock, [this] { return stopping_ || (job_ && job_->next < job_->count); });

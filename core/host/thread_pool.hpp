@@ -1,11 +1,7 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <functional>
-#include <mutex>
-#include <thread>
-#include <vector>
 
 namespace shardwise {
 
@@ -13,7 +9,7 @@ namespace shardwise {
 class ThreadPool {
  public:
   // The caller counts as one of `threads`. The others start when there is first work for them.
-  explicit ThreadPool(int threads) : threads_(threads) {}
+  explicit ThreadPool(int threads);
   ~ThreadPool();
 
   // Calls body(i), which must not throw, for each i below `count`. `bytes` is the traffic of all
@@ -27,25 +23,13 @@ class ThreadPool {
  private:
   static constexpr size_t kWorthWaking = size_t{1} << 20;
 
-  struct Job {
-    const std::function<void(size_t)>& body;
-    size_t count;
-    std::atomic<size_t> next = 0;
-  };
+  class Team;
 
   bool try_share(size_t count, const std::function<void(size_t)>& body);
-  void work_on(Job& job) const;
-  void serve();
 
   const int threads_;
-  std::mutex caller_mutex_;
-  std::mutex mutex_;
-  std::condition_variable posted_;
-  std::condition_variable finished_;
-  Job* job_ = nullptr;
-  int helping_ = 0;
-  bool stopping_ = false;
-  std::vector<std::thread> helpers_;
+  // A forked child lacks the threads of the team that it inherits, so it leaves that for a new one.
+  std::atomic<Team*> team_;
 };
 
 }  // namespace shardwise

@@ -25,23 +25,71 @@ typedef enum sw_op {
   SW_OP_32_BITS = 0x7FFFFFFF
 } sw_op;
 
+/** A framework's key-value store, through which the ranks find each other. It is called only within
+ *  `sw_comm_create`, on that thread. Communicators that form at the same time need different `job`
+ *  names; otherwise a store can be used again. */
+typedef struct sw_store {
+  size_t struct_size;
+  void* context;
+  /** Replaces the key's value, if it has one. */
+  sw_status (*set)(void* context, const char* key, const void* value, size_t bytes);
+  /** Copies the value, which has just `bytes`. Returns `SW_PENDING`, without waiting, if the key
+   *  is not set. */
+  sw_status (*get)(void* context, const char* key, void* value, size_t bytes);
+} sw_store;
+
+#define SW_STORE_INIT \
+  { sizeof(sw_store), NULL, NULL, NULL }
+
+/** A framework's own communication, as that of `MPI_Isend`, `MPI_Irecv` and `MPI_Test`. The ranks
+ *  find each other through it, and every collective on the host crosses between machines on it.
+ *
+ *  A message has at most 4 MiB of host memory and is never empty. Those with the same two ranks
+ *  and tag match in order, and have the same size. No callback may wait for another rank. They are
+ *  called one at a time, from any thread, until the communicator and all that were made from it,
+ *  engines too, are destroyed. After a failure a message may never be tested again; its memory then
+ *  stays valid for good. */
+typedef struct sw_transport {
+  size_t struct_size;
+  void* context;
+  sw_status (*send)(void* context, const void* data, size_t bytes, int to, int tag, void** request);
+  sw_status (*receive)(void* context, void* data, size_t bytes, int from, int tag, void** request);
+  /** `SW_PENDING`, or `SW_OK`, which ends the request. */
+  sw_status (*test)(void* context, void* request);
+  /** Non-zero: it is also used in place of shared memory, between the ranks of one machine. */
+  int32_t within_machines;
+} sw_transport;
+
+#define SW_TRANSPORT_INIT \
+  { sizeof(sw_transport), NULL, NULL, NULL, NULL, 0 }
+
 typedef struct sw_comm_options {
   size_t struct_size;
   sw_device device;
   /** The GPU. -1: the local rank's, or the only visible one. */
   int32_t device_index;
-  /** Both -1: `RANK` and `WORLD_SIZE`, or a single rank if no launcher started the program. */
+  /** Both -1: those of `mpi_comm`, or the launcher's, or a single rank if there is no launcher. */
   int32_t rank;
   int32_t size;
-  /** A name that the ranks share and no other running job has. `NULL`: made from `MASTER_ADDR` and
-   *  `MASTER_PORT`. */
+  /** A name that the ranks share and no other running job has. `NULL`: the launcher's. With
+   *  `rank` and `size` it is all that ranks on one machine need. */
   const char* job;
   /** Seconds that any wait for other ranks may last. 0: `SHARDWISE_TIMEOUT`, or 600. */
   double timeout;
+
+  /* How ranks on any machines find each other, if not as their launcher says. One at most. */
+  /** "host:port", where rank 0 listens until all have come. */
+  const char* master;
+  /** Points to `MPI_Comm_c2f` of the ranks' communicator, which is duplicated. Initializing and
+   *  finalizing MPI stay with the caller. Across machines MPI must allow threads; at the level
+   *  `MPI_THREAD_SERIALIZED` the caller must not call it while Shardwise has work under way. */
+  const int* mpi_comm;
+  const sw_store* store;
+  const sw_transport* transport;
 } sw_comm_options;
 
 #define SW_COMM_OPTIONS_INIT \
-  { sizeof(sw_comm_options), SW_DEVICE_HOST, -1, -1, -1, NULL, 0.0 }
+  { sizeof(sw_comm_options), SW_DEVICE_HOST, -1, -1, -1, NULL, 0.0, NULL, NULL, NULL, NULL }
 
 /** Joins the other ranks of the job. Collective and blocking. */
 SW_API sw_status sw_comm_create(const sw_comm_options* options, sw_comm** comm);
@@ -61,8 +109,8 @@ SW_API int sw_comm_device_index(const sw_comm* comm);
  *  A negative color gives `NULL`. Collective and blocking. The result may outlive `comm`. */
 SW_API sw_status sw_comm_split(sw_comm* comm, int color, int key, sw_comm** out);
 
-/** Allocates zeroed memory on the communicator's device, aligned to 256 bytes. Over shared memory
- *  peers address it directly, so that this communicator's collectives on it stage no copy.
+/** Allocates zeroed memory on the communicator's device, aligned to 256 bytes. On one machine
+ *  host peers address it directly, so that this communicator's collectives on it stage no copy.
  *
  *  Collective and blocking, with the same `bytes` on every rank. */
 SW_API sw_status sw_comm_alloc(sw_comm* comm, size_t bytes, void** out);
@@ -73,8 +121,8 @@ SW_API sw_status sw_comm_free(sw_comm* comm, void* memory);
 /** Returns the communicator's failure, if it has had one, without waiting. */
 SW_API sw_status sw_comm_check(sw_comm* comm);
 
-/** Waits until this rank's calls so far are done. On CUDA use it before `cudaStreamSynchronize`,
- *  which would wait forever for a lost rank; this call has the communicator's deadline. */
+/** Waits until this rank's calls so far are done. On CUDA a failure ends those calls
+ *  with their results undefined, so after any other wait ask `sw_comm_check`. */
 SW_API sw_status sw_comm_wait(sw_comm* comm);
 
 /** Combines `send` over the ranks into every rank's `recv`. Collective. In place, they are equal.
@@ -121,6 +169,9 @@ SW_API sw_status sw_all_to_all(const void* send, void* recv, size_t count, sw_dt
 
 /** Holds back what follows on `stream` until every rank has reached it. Collective. */
 SW_API sw_status sw_barrier(sw_comm* comm, sw_stream stream);
+
+/** The same, but ranks that give different names get an error that shows both. */
+SW_API sw_status sw_barrier_named(const char* name, sw_comm* comm, sw_stream stream);
 
 /** Sends to a rank that receives the same count and type. A send is done only once it has been
  *  received, so ranks that send to each other use `sw_send_recv`. */

@@ -35,12 +35,13 @@ typedef enum sw_status {
   SW_ERROR_UNAVAILABLE = 4, /**< This build or this machine lacks what was asked for. */
   SW_ERROR_MEMORY = 5,      /**< There is not enough memory. */
   SW_ERROR_FILE = 6,        /**< A file is missing or damaged, or cannot be written. */
+  SW_ERROR_WORKER = 7,      /**< A spawned worker or a remote function failed. */
 
   /* The communicator or engine has failed. Later calls repeat the error; destroy it. */
-  SW_ERROR_MISMATCH = 7, /**< The ranks made different calls. */
-  SW_ERROR_TIMEOUT = 8,  /**< A rank did not arrive before the deadline. */
-  SW_ERROR_PEER = 9,     /**< A rank died or left. */
-  SW_ERROR_SYSTEM = 10,  /**< The operating system, CUDA or NCCL reported a failure. */
+  SW_ERROR_MISMATCH = 8, /**< The ranks made different calls. */
+  SW_ERROR_TIMEOUT = 9,  /**< A rank did not arrive before the deadline. */
+  SW_ERROR_PEER = 10,    /**< A rank died or left. */
+  SW_ERROR_SYSTEM = 11,  /**< The operating system, CUDA, NCCL or MPI reported a failure. */
 
   SW_STATUS_32_BITS = 0x7FFFFFFF
 } sw_status;
@@ -68,6 +69,20 @@ typedef enum sw_device {
  *  it is a queue from `sw_stream_create`, and `NULL` means that the call does its work before it
  *  returns. */
 typedef void* sw_stream;
+
+/** Bytes of any number, which one process hands to another. */
+typedef struct sw_bytes sw_bytes;
+
+/** Adds a copy of `data` to the end. */
+SW_API sw_status sw_bytes_append(sw_bytes* bytes, const void* data, size_t size);
+
+/** Followed by a zero byte, so that text can be printed. Valid until the next append. `NULL` counts
+ *  as empty. */
+SW_API const void* sw_bytes_data(const sw_bytes* bytes);
+SW_API size_t sw_bytes_size(const sw_bytes* bytes);
+
+/** For bytes that a call returned, and not for those that a callback is given. */
+SW_API void sw_bytes_destroy(sw_bytes* bytes);
 
 /** The message of this thread's latest failed call, or "". Valid until its next failed call. */
 SW_API const char* sw_last_error(void);

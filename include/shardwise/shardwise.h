@@ -8,7 +8,9 @@
 #include "shardwise/engine.h"
 #include "shardwise/insight.h"
 #include "shardwise/kernels.h"
+#include "shardwise/rpc.h"
 #include "shardwise/sampler.h"
+#include "shardwise/spawn.h"
 #include "shardwise/state.h"
 
 #endif /* SHARDWISE_SHARDWISE_H_ */

@@ -10,13 +10,13 @@ fail() {
   failures=$((failures + 1))
 }
 
-# expect WHAT STATUS PATTERN COMMAND... leaves the command's output in $output.
+# expect WHAT STATUS PATTERN COMMAND... leaves the command's output in $output. STATUS is a glob.
 expect() {
-  local what=$1 status=$2 pattern=$3
+  local what=$1 status=$2 pattern=$3 start=$SECONDS
   shift 3
   output=$(timeout -s KILL 200 "$@" 2>&1)
   local actual=$?
-  [ "$actual" = "$status" ] && grep -qE -- "$pattern" <<<"$output" || fail "$what (status $actual)"
+  [[ $actual = $status && $SECONDS -lt $((start + 200)) ]] && grep -qE -- "$pattern" <<<"$output" || fail "$what (status $actual)"
 }
 
 # eventually WHAT COMMAND... waits for a command to succeed.

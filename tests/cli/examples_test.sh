@@ -33,6 +33,15 @@ expect "resumes on other ranks" 0 'Resumed after step [0-9]*0$' \
 grep -m 1 '^step' <<<"$output" | grep -q 'loss 0\.' || fail "keeps what it had learned"
 [ "$(ls "$saves"/*/shardwise-manifest.json | wc -l)" = 2 ] || fail "keeps the last two checkpoints"
 
+# The workers pull weight i toward i and i + 1.
+expect "a main process drives its workers by RPC" 0 'w = 0\.50, 1\.50, \.\.\., 127\.50' \
+  "$bin/rpc_train" "$work/by rpc"
+grep -q 'step 100: loss 0.25' <<<"$output" && grep -q 'momentum is 0.00' <<<"$output" ||
+  fail "collects their losses and state"
+expect "and has them save it" 0 '"w" F32\[128\]' "$bin/shardwise" checkpoint inspect "$work/by rpc"
+expect "and hears why they cannot" 1 'rank 0 exited .* "save" on worker1 failed: .*dev/null' \
+  "$bin/rpc_train" /dev/null/saves
+
 printf 'x' >"$work/tiny"
 run "takes a tiny file" 0 'loss' "$bin/train_lm" --steps 2 "$work/tiny"
 : >"$work/empty"

@@ -29,12 +29,38 @@ run "reports a signal" 137 'rank 0 was killed by signal 9' -n 1 -- sh -c 'kill -
 
 has_ended() { ! grep -qs '^State:.[^Z]' "/proc/$1/status"; }
 for signal in TERM KILL; do
-  "$shardwise" run -n 2 -- sh -c 'echo $$ > "$0$RANK"; exec sleep 1000' "$work/$signal" &
+  "$shardwise" run -n 2 -- sh -c 'sleep 1000 & echo $! > "$0$RANK"; wait' "$work/$signal" &
   for rank in 0 1; do eventually "starts" test -s "$work/$signal$rank"; done
   kill -$signal $!
   wait $! && fail "hides SIG$signal"
-  for rank in 0 1; do eventually "leaves no rank after SIG$signal" has_ended "$(<"$work/$signal$rank")"; done
+  for rank in 0 1; do eventually "leaves nothing that a rank started after SIG$signal" has_ended "$(<"$work/$signal$rank")"; done
 done
+
+run "waits for the grace that it is given" 3 'saved' -n 2 --grace 100 -- sh -c 'case $RANK in
+    0) trap "sleep 4; echo saved; exit" TERM; touch "$0"; sleep 1000 & wait ;;
+    1) until [ -e "$0" ]; do sleep 0.05; done; exit 3 ;;
+  esac' "$work/grace"
+expect "passes on a terminal's Ctrl-C once" 0 'told 1 1, status 130' \
+  python3 "$(dirname "$0")/press_ctrl_c.py" "$shardwise"
+
+cores='grep Cpus_allowed_list /proc/self/status'
+own=$($cores)
+if [ "$(nproc)" -ge 2 ]; then
+  run "binds ranks" 0 . -n 2 -- $cores
+  [ "$(sort -u <<<"$output" | grep -cvxF "$own")" = 2 ] || fail "gives each rank its own cores"
+fi
+for options in "-n 2 --no-bind" "-n $(($(nproc --all) + 1))"; do
+  run "leaves ranks unbound with $options" 0 . $options -- $cores
+  [ "$(sort -u <<<"$output")" = "$own" ] || fail "binds with $options"
+done
+
+"$shardwise" run -n 3 --tag -- sh -c 'printf a; sleep 0.1; seq 20000; printf "é$RANK" >&2' \
+  >"$work/out" 2>"$work/err"
+[ "$(sed -n 's/^\[2\] //p' "$work/out")" = "a$(seq 20000)" ] && [ "$(wc -l <"$work/out")" = 60000 ] ||
+  fail "tags whole lines"
+[ "$(sort "$work/err")" = "$(printf '[%s] é%s\n' 0 0 1 1 2 2)" ] || fail "tags errors, and a last half line"
+run "needs a master for several machines" 2 'master' -n 1 --machines 2 --machine 0 -- true
+run "needs a sensible one" 2 'HOST:PORT' -n 1 --master nowhere -- true
 
 jobs=()
 for job in 1 2 3 4 5 6 7 8; do

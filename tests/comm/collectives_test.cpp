@@ -213,6 +213,32 @@ TEST_P(Collectives, WorkOnMessagesLargerThanAnyStagingOrCache) {
   });
 }
 
+TEST(Hierarchy, TakesRanksThatAreSpreadInAnyWay) {
+  for (const std::vector<int>& machines :
+       {std::vector{0, 0, 1, 1}, {0, 1, 2}, {0, 1, 1, 1, 0}, {2, 2, 2, 1, 0, 1, 2}}) {
+    run_connected({.size = static_cast<int>(machines.size()), .held_back = 1, .machines = machines},
+                  [](const Rank& rank, sw_comm* comm) {
+                    try_every_path(rank, comm, {0, 3, 901});
+                  });
+  }
+}
+
+TEST(Hierarchy, TakesEveryTypeAndOperationInSeveralRounds) {
+  run_connected({.size = 3, .machines = {0, 1, 1}}, [](const Rank& rank, sw_comm* comm) {
+    const TestStream stream(rank.device, false);
+    for (const sw_dtype dtype : kAllTypes) {
+      for (const sw_op op : kOps) Trial(rank, comm, {kAllReduce, 11'001, dtype, op}).run(stream);
+    }
+    for (const Call call : kCalls) {
+      const bool is_whole = call == kAllReduce || call == kReduce || call == kBroadcast;
+      Trial(rank, comm,
+            {call, is_whole ? 600'001U : 200'001U, call % 2 == 0 ? SW_BF16 : SW_F32, SW_OP_SUM,
+             true, kOrdinary, 2})
+          .run(stream);
+    }
+  });
+}
+
 TEST(SharedMemory, ServesManyMoreRanksThanCores) {
   run_connected({SW_DEVICE_HOST, 17}, [](const Rank& rank, sw_comm* comm) {
     try_every_path(rank, comm, {1, 4'201});

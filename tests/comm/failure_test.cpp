@@ -69,6 +69,24 @@ TEST(Mismatch, OfRootsNamesBoth) {
   });
 }
 
+TEST(Mismatch, OfBarrierNamesNamesBoth) {
+  expect_mismatch({"rank 0 called barrier \"save\"", "rank 1 called barrier \"load\""},
+                  [](const Rank& rank, sw_comm* comm, void* /*data*/) {
+                    sw::check(sw_barrier_named("start", comm, nullptr));
+                    return sw_barrier_named(rank.pick({"save", "load"}), comm, nullptr);
+                  });
+}
+
+TEST(Mismatch, OfOneRankAmongManyReachesAll) {
+  for (const int odd : {1, 2, 3}) {
+    run_connected({.size = 4, .timeout = kForever}, [&](const Rank& rank, sw_comm* comm) {
+      EXPECT_TRUE(fails(sum(comm, Array(rank.device, SW_F32, Values(rank.rank == odd ? 2 : 1))),
+                        SW_ERROR_MISMATCH,
+                        {"rank " + std::to_string(odd) + " called all_reduce(2 x"}));
+    });
+  }
+}
+
 TEST(Mismatch, OfAllocationsNamesBoth) {
   expect_mismatch({"(100 bytes)", "(200 bytes)"}, [](const Rank& rank, sw_comm* comm, void* data) {
     return sw_comm_alloc(comm, rank.pick({100, 200}), &data);

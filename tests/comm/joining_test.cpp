@@ -1,6 +1,7 @@
 // How a job forms, from options or from the environment.
 #include <map>
 
+#include "comm/launch/launcher.hpp"
 #include "tests/support/ranks.hpp"
 
 namespace shardwise::test {
@@ -24,13 +25,13 @@ TEST(Joining, NeedsNothingForOneRank) {
 }
 
 TEST(Joining, TakesTorchrunsVariablesAndKeepsJobsApart) {
-  const std::string address = "host" + std::to_string(getpid());
+  const std::array<ReservedPort, 2> ports;
   run_ranks({.size = 4}, [&](const Rank& rank) {
     const int job = rank.rank / 2;
     set({{"RANK", std::to_string(rank.rank % 2)},
          {"WORLD_SIZE", " 2\r\n"},
-         {"MASTER_ADDR", address},
-         {"MASTER_PORT", std::to_string(29500 + job)}});
+         {"MASTER_ADDR", "localhost"},
+         {"MASTER_PORT", std::to_string(ports[job].number())}});
     for (int again = 0; again < 20; ++again) {
       EXPECT_EQ(sum_of(sw::make_comm().get(), job + 1), 2 * (job + 1));
     }
@@ -45,8 +46,11 @@ TEST(Joining, RefusesAnEnvironmentThatMakesNoSense) {
       {{{"RANK", "0"}, {"WORLD_SIZE", "two"}}, "WORLD_SIZE is \"two\""},
       {{{"RANK", "0"}, {"WORLD_SIZE", "100000"}}, "limit"},
       {{{"RANK", "0"}, {"WORLD_SIZE", "2"}}, "MASTER_PORT is not set"},
-      {{{"RANK", "0"}, {"WORLD_SIZE", "4"}, {"LOCAL_WORLD_SIZE", "2"}}, "one machine"},
-      {{{"OMPI_COMM_WORLD_SIZE", "2"}}, "shardwise run"},
+      {{{"RANK", "0"}, {"WORLD_SIZE", "4"}, {"LOCAL_WORLD_SIZE", "2"}}, "spans machines"},
+      {{{"OMPI_COMM_WORLD_SIZE", "2"}}, "OMPI_COMM_WORLD_RANK is not"},
+      {{{"PMIX_RANK", "1"}}, "does not know"},
+      {{{"RANK", "0"}, {"WORLD_SIZE", "2"}, {"SHARDWISE_TRANSPORT", "mpi"}},
+       "not started by mpirun"},
       {{{"SHARDWISE_TIMEOUT", "5s"}}, "SHARDWISE_TIMEOUT"},
       {{{"SHARDWISE_THREADS", "0"}}, "SHARDWISE_THREADS"},
       {{{"SHARDWISE_LOG", "loud"}}, "SHARDWISE_LOG"},
@@ -55,11 +59,65 @@ TEST(Joining, RefusesAnEnvironmentThatMakesNoSense) {
     run_ranks({.size = 1}, [&](const Rank& /*rank*/) {
       set(c.first);
       sw_comm* comm = nullptr;
-      const sw_status expected =
-          c.second == "one machine" ? SW_ERROR_UNAVAILABLE : SW_ERROR_ARGUMENT;
-      EXPECT_TRUE(fails(sw_comm_create(nullptr, &comm), expected, {c.second}));
+      EXPECT_TRUE(fails(sw_comm_create(nullptr, &comm), SW_ERROR_ARGUMENT, {c.second}));
     });
   }
+}
+
+TEST(Joining, TakesTheVariablesOfSrun) {
+  run_ranks({.size = 4}, [](const Rank& rank) {
+    const int step = rank.rank / 2;
+    set({{"SLURM_JOB_ID", std::to_string(getppid())},
+         {"SLURM_NTASKS", "4"},
+         {"SLURM_PROCID", "0"}});
+    EXPECT_EQ(sw_comm_size(sw::make_comm().get()), 1) << "a batch script is one process";
+    set({{"SLURM_STEP_ID", std::to_string(step)},
+         {"SLURM_STEP_NUM_TASKS", "2"},
+         {"SLURM_STEP_NUM_NODES", "1"},
+         {"SLURM_PROCID", std::to_string(rank.rank % 2)}});
+    EXPECT_EQ(sum_of(sw::make_comm().get(), step + 1), 2 * (step + 1));
+  });
+}
+
+TEST(Joining, FindsTheFirstMachineOfASlurmList) {
+  EXPECT_EQ(launch::first_slurm_host("n1"), "n1");
+  EXPECT_EQ(launch::first_slurm_host("a-b,c[1-2]"), "a-b");
+  EXPECT_EQ(launch::first_slurm_host("gpu-[007-012,20],cpu1"), "gpu-007");
+  EXPECT_EQ(launch::first_slurm_host("r[3,5]n[10-11].ib"), "r3n10.ib");
+  EXPECT_ANY_THROW(launch::first_slurm_host("n[1-"));
+}
+
+using Launchers = OnEachDevice;
+RUN_ON_EACH_DEVICE(Launchers);
+
+TEST_P(Launchers, GiveEachRankTheGpuOfItsLocalRank) {
+  using Names = std::array<std::string, 3>;
+  for (const Names& names :
+       {Names{"RANK", "WORLD_SIZE", "LOCAL_RANK"},
+        {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"},
+        {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"},
+        {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"}}) {
+    run_ranks({device(), 2}, [&](Rank rank) {
+      set({{names[0], std::to_string(rank.rank)},
+           {names[1], "2"},
+           {names[2], std::to_string(3 - rank.rank)},
+           {"OMPI_COMM_WORLD_LOCAL_SIZE", "2"},
+           {"MPI_LOCALNRANKS", "2"}});
+      rank.options.rank = rank.options.size = -1;
+      const sw::Comm comm = rank.connect();
+      EXPECT_EQ(sw_comm_rank(comm.get()), rank.rank);
+      EXPECT_EQ(sw_comm_device_index(comm.get()), on_host() ? -1 : 3 - rank.rank);
+    });
+  }
+}
+
+TEST_P(Launchers, AreNotNeededForTheLocalRankOnSeveralMachines) {
+  run_ranks({.device = device(), .size = 4, .machines = {7, 7, 8, 8}}, [](Rank rank) {
+    unsetenv("LOCAL_RANK");
+    // Or both machines would use the same two GPUs of this one.
+    set({{"CUDA_VISIBLE_DEVICES", rank.rank < 2 ? "0,1" : "2,3"}});
+    EXPECT_EQ(sw_comm_device_index(rank.connect().get()), on_host() ? -1 : rank.rank % 2);
+  });
 }
 
 TEST(Joining, TakesTheTimeoutFromTheEnvironment) {

@@ -1,7 +1,5 @@
 // What shared memory takes from the machine, and messages as large as the machine allows.
 #include <fcntl.h>
-#include <sched.h>
-#include <sys/mount.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
@@ -16,21 +14,6 @@ namespace shardwise::test {
 namespace {
 
 namespace fs = std::filesystem;
-
-// Runs `body` in a process that has a /dev/shm and a /tmp of its own. Returns false if this user
-// may not make them.
-bool with_private_folders(const char* size, const std::function<void()>& body) {
-  const auto allowed = make_visible_to_ranks<bool>();
-  run_ranks({.size = 1}, [&](const Rank& /*rank*/) {
-    *allowed = unshare(CLONE_NEWNS) == 0 &&
-               mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0 &&
-               mount("test", "/dev/shm", "tmpfs", 0, size) == 0 &&
-               mount("test", "/tmp", "tmpfs", 0, size) == 0;
-    unsetenv("TMPDIR");
-    if (*allowed) body();
-  });
-  return *allowed;
-}
 
 size_t segment_bytes() {
   for (const fs::directory_entry& entry : fs::directory_iterator("/proc/self/fd")) {

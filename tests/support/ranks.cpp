@@ -1,12 +1,18 @@
 #include "tests/support/ranks.hpp"
 
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <sched.h>
+#include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
 #include <csignal>
 #include <thread>
 
+#include "comm/launch/join.hpp"
 #include "comm/shm/group.hpp"
+#include "core/environment.hpp"
 
 namespace shardwise::test {
 namespace {
@@ -14,27 +20,107 @@ namespace {
 // A rank that is still running then has hung.
 constexpr unsigned kHangSeconds = 300;
 
-[[noreturn]] void be_rank(const Rank& rank, const std::function<void(const Rank&)>& body) {
+[[noreturn]] void be_rank(const Job& job, const Rank& rank,
+                          const std::function<void(const Rank&)>& body) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  alarm(kHangSeconds);
   const testing::TestResult& result =
       *testing::UnitTest::GetInstance()->current_test_info()->result();
   const int inherited = result.total_part_count();
-  if (rank.is_held_back) {
-    // Long enough for the others to fall asleep, so that waking them is tested too.
-    shm::after_meeting = [] { std::this_thread::sleep_for(std::chrono::microseconds(400)); };
+  if (!job.machines.empty()) {
+    launch::pretended_machine = job.machines.at(rank.rank);
+  } else if (test_machines() > 0) {
+    const Descriptor network(
+        open(cat("/run/netns/m", rank.rank % test_machines()).c_str(), O_RDONLY));
+    EXPECT_EQ(setns(network.get(), CLONE_NEWNET), 0);
   }
+  act(rank, body);
+  std::fflush(nullptr);
+  _exit(result.total_part_count() > inherited ? 1 : 0);
+}
+
+void fork_ranks(const Job& job, const std::function<void(const Rank&)>& body) {
+  const std::string name = cat("test ", getpid());
+  const ReservedPort port;
+  const std::string master = cat(job.machines.empty() ? "m0" : "127.0.0.1", ":", port.number());
+  sw_comm_options options = SW_COMM_OPTIONS_INIT;
+  options.device = job.device;
+  options.size = job.size;
+  options.job = name.c_str();
+  options.timeout = job.timeout;
+  if (!job.machines.empty() || test_machines() > 0) options.master = master.c_str();
+
+  std::fflush(nullptr);
+  std::vector<pid_t> children;
+  for (int rank = 0; rank < job.size; ++rank) {
+    children.push_back(fork());
+    ASSERT_GE(children.back(), 0);
+    if (children.back() != 0) continue;
+    options.rank = rank;
+    // The machines' GPUs are all those of this one.
+    if (options.master != nullptr) setenv("LOCAL_RANK", cat(rank).c_str(), 1);
+    be_rank(job, {rank, job.size, job.device, rank == job.held_back, options}, body);
+  }
+  for (int rank = 0; rank < job.size; ++rank) {
+    if (rank == job.victim) continue;
+    int status = 0;
+    waitpid(children[rank], &status, 0);
+    EXPECT_EQ(status, 0) << "rank " << rank << " of " << job.size << " failed";
+  }
+  if (job.victim == kNobody) return;
+  kill(children[job.victim], SIGKILL);
+  waitpid(children[job.victim], nullptr, 0);
+}
+
+void* map_for_children(size_t bytes) {
+  return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+}
+
+}  // namespace
+
+Harness& harness() {
+  static Harness forking{fork_ranks, map_for_children};
+  return forking;
+}
+
+void act(const Rank& rank, const std::function<void(const Rank&)>& body) {
+  alarm(kHangSeconds);
+  // Long enough for the others to fall asleep, so that waking them is tested too.
+  const auto lag = [] { std::this_thread::sleep_for(std::chrono::microseconds(400)); };
+  shm::after_meeting = rank.is_held_back ? +lag : nullptr;
   SCOPED_TRACE(cat("rank ", rank.rank, " of ", rank.size, rank.is_held_back ? ", held back" : ""));
   try {
     body(rank);
   } catch (const std::exception& error) {
     ADD_FAILURE() << error.what();
   }
-  std::fflush(nullptr);
-  _exit(result.total_part_count() > inherited ? 1 : 0);
+  alarm(0);
 }
 
-}  // namespace
+int test_machines() { return env_integer("TEST_MACHINES", 0, 9).value_or(0); }
+
+ReservedPort::ReservedPort() : holder_(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
+  sockaddr_in address{AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {}};
+  auto* generic = reinterpret_cast<sockaddr*>(&address);
+  socklen_t size = sizeof address;
+  const int yes = 1;
+  EXPECT_EQ(bind(holder_.get(), generic, size), 0);
+  getsockname(holder_.get(), generic, &size);
+  setsockopt(holder_.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
+  number_ = ntohs(address.sin_port);
+}
+
+bool with_private_folders(const char* size, const std::function<void()>& body) {
+  const auto allowed = make_visible_to_ranks<bool>();
+  run_ranks({.size = 1}, [&](const Rank& /*rank*/) {
+    *allowed = unshare(CLONE_NEWNS) == 0 &&
+               mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0 &&
+               mount("test", "/dev/shm", "tmpfs", 0, size) == 0 &&
+               mount("test", "/tmp", "tmpfs", 0, size) == 0;
+    unsetenv("TMPDIR");
+    if (*allowed) body();
+  });
+  return *allowed;
+}
 
 sw::Comm Rank::connect() const {
   sw::Comm comm = sw::make_comm(&options);
@@ -47,29 +133,7 @@ void Rank::pause() const {
 }
 
 void run_ranks(const Job& job, const std::function<void(const Rank&)>& body) {
-  const std::string name = cat("test ", getpid());
-  std::fflush(nullptr);
-  std::vector<pid_t> children;
-  for (int rank = 0; rank < job.size; ++rank) {
-    children.push_back(fork());
-    ASSERT_GE(children.back(), 0);
-    if (children.back() != 0) continue;
-    be_rank({rank,
-             job.size,
-             job.device,
-             rank == job.held_back,
-             {sizeof(sw_comm_options), job.device, -1, rank, job.size, name.c_str(), job.timeout}},
-            body);
-  }
-  for (int rank = 0; rank < job.size; ++rank) {
-    if (rank == job.victim) continue;
-    int status = 0;
-    waitpid(children[rank], &status, 0);
-    EXPECT_EQ(status, 0) << "rank " << rank << " of " << job.size << " failed";
-  }
-  if (job.victim == kNobody) return;
-  kill(children[job.victim], SIGKILL);
-  waitpid(children[job.victim], nullptr, 0);
+  harness().run(job, body);
 }
 
 void run_connected(const Job& job, const std::function<void(const Rank&, sw_comm*)>& body) {

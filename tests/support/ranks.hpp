@@ -7,6 +7,7 @@
 
 #include <functional>
 
+#include "core/host/descriptor.hpp"
 #include "tests/support/device.hpp"
 
 namespace shardwise::test {
@@ -22,6 +23,9 @@ struct Job {
   // This rank is expected to be killed. If it stops, it is killed when the others are done.
   int victim = kNobody;
   double timeout = 120;
+  // Each rank's machine, which it only pretends to be on. Empty: they share one, or under
+  // tests/on-machines they take turns at its namespaces.
+  std::vector<int> machines = {};
 };
 
 struct Rank {
@@ -48,11 +52,39 @@ void run_connected(const Job& job, const std::function<void(const Rank&, sw_comm
 // Runs the job as it is, and then with each rank in turn held back.
 void run_staggered(Job job, const std::function<void(const Rank&, sw_comm*)>& body);
 
-// A value that the test and its ranks all see.
+// What mpi_main.cpp replaces, to use the processes that mpirun has started in place of forks.
+struct Harness {
+  std::function<void(const Job&, const std::function<void(const Rank&)>&)> run;
+  // Zeroed.
+  std::function<void*(size_t bytes)> map_for_all;
+};
+Harness& harness();
+// In the rank's own process.
+void act(const Rank& rank, const std::function<void(const Rank&)>& body);
+
+// A value that the test and its ranks all see. It starts as zeros.
 template <class T>
 std::shared_ptr<T> make_visible_to_ranks() {
-  void* page = mmap(nullptr, sizeof(T), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  return {new (page) T(), [](T* value) { munmap(value, sizeof(T)); }};
+  return {static_cast<T*>(harness().map_for_all(sizeof(T))),
+          [](T* value) { munmap(value, sizeof(T)); }};
 }
+
+// How many namespaces tests/on-machines has made, or 0.
+int test_machines();
+
+// A port of loopback that no other process is given for as long as this lives.
+class ReservedPort {
+ public:
+  ReservedPort();
+  int number() const { return number_; }
+
+ private:
+  Descriptor holder_;
+  int number_;
+};
+
+// Runs `body` in a process that has a /dev/shm and a /tmp of its own. Returns false if this user
+// may not make them.
+bool with_private_folders(const char* size, const std::function<void()>& body);
 
 }  // namespace shardwise::test

@@ -1,0 +1,12 @@
+// A framework's callbacks, as the interfaces that the library uses.
+#pragma once
+
+#include "api/boundary.hpp"
+#include "comm/launch/rendezvous.hpp"
+
+namespace shardwise {
+
+std::unique_ptr<launch::Store> to_store(const sw_store* store);
+std::shared_ptr<Wire> to_wire(const sw_transport* transport);
+
+}  // namespace shardwise

@@ -1,0 +1,43 @@
+#include "comm/launch/spawn.hpp"
+
+#include "api/bytes.hpp"
+#include "comm/launch/join.hpp"
+
+using namespace shardwise;
+
+namespace {
+
+launch::SpawnRequest to_request(int workers, const sw_spawn_options* options) {
+  const sw_spawn_options o = with_defaults(options, SW_SPAWN_OPTIONS_INIT, "options");
+  require(workers >= 1 && workers <= kMaxLocalRanks, "workers must be from 1 to ", kMaxLocalRanks,
+          ", but is ", workers);
+  require(o.machines >= 1 && o.machines <= kMaxRanks, "machines must be from 1 to ", kMaxRanks,
+          ", but is ", o.machines);
+  require(o.machine >= 0 && o.machine < o.machines, "machine ", o.machine, " is not one of the ",
+          o.machines, " machines, which count from 0");
+  require(o.machines == 1 || o.master != nullptr, "several machines need a master");
+  require(o.grace >= 0, "grace must be at least 0, but is ", o.grace);
+  const auto master =
+      o.master != nullptr ? std::optional(net::Endpoint::parse(o.master)) : std::nullopt;
+  return {{}, workers, o.machines, o.machine, master, launch::choose_timeout(o.timeout), o.grace};
+}
+
+}  // namespace
+
+sw_status sw_spawn(sw_spawn_function function, void* context, int workers,
+                   const sw_spawn_options* options, sw_bytes** result, int* exit_status) {
+  return guarded([&] {
+    if (result != nullptr) *result = nullptr;
+    if (exit_status != nullptr) *exit_status = 1;
+    require(function != nullptr, "function is NULL");
+    launch::SpawnRequest request = to_request(workers, options);
+    request.body = [&](int local_rank, std::string& value) {
+      return filling(value, [&](sw_bytes* bytes) { return function(context, local_rank, bytes); });
+    };
+    launch::Outcome outcome = launch::spawn(request);
+    if (exit_status != nullptr) *exit_status = outcome.exit_status;
+    const bool succeeded = outcome.status == Status{};
+    if (succeeded || outcome.status == Status::kWorker) hand_over(std::move(outcome.bytes), result);
+    if (!succeeded) fail(outcome.status, outcome.message);
+  });
+}

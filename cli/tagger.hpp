@@ -1,0 +1,37 @@
+#pragma once
+
+#include <array>
+#include <string>
+#include <thread>
+#include <vector>
+
+namespace shardwise::cli {
+
+// Passes on the ranks' standard output and error in whole lines, each after its rank.
+class Tagger {
+ public:
+  explicit Tagger(int ranks);
+  // Passes on what is left.
+  ~Tagger();
+
+  // In the process of a local rank, whose number in the job is `rank`.
+  void capture(int local_rank, const std::string& rank) const;
+
+ private:
+  struct Pipe {
+    Pipe();
+    std::array<int, 2> ends{};
+    // The first line through a pipe.
+    std::string tag;
+    std::string unfinished;
+  };
+
+  void relay();
+  static void pass_on(Pipe& pipe, std::string_view bytes, int to);
+
+  // Each rank's output and error, and then one that tells the thread to end.
+  std::vector<Pipe> pipes_;
+  std::thread thread_;
+};
+
+}  // namespace shardwise::cli

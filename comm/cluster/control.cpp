@@ -1,0 +1,248 @@
+#include "comm/cluster/control.hpp"
+
+#include "core/host/fork.hpp"
+
+namespace shardwise::cluster {
+namespace {
+
+// How long a failing rank waits for its notice to go out, and for each round of answers.
+constexpr double kNoticeSeconds = 0.25;
+constexpr double kAnswerSeconds = 1;
+
+std::mutex live_mutex;
+
+std::map<Control*, Origin>& live() {
+  static auto* all = new std::map<Control*, Origin>;  // Never freed: it is used during exit.
+  return *all;
+}
+
+Membership on_this_machine(const Membership& whole) {
+  const Machines& machines = whole.site->machines;
+  return {machines.local_rank(whole.rank),
+          static_cast<int>(machines.beside(whole.rank).size()),
+          cat(whole.job, ", machine ", machines.of(whole.rank)),
+          whole.timeout,
+          nullptr,
+          whole.patrol};
+}
+
+std::vector<Contact> contacts_on_wire(const Site& site) {
+  std::vector<Contact> contacts = site.contacts;
+  for (int rank = 0; !site.door.wire && rank < std::ssize(contacts); ++rank) {
+    contacts[rank].peer = rank;
+  }
+  return contacts;
+}
+
+}  // namespace
+
+Control::Control(const Membership& membership, size_t message_bytes)
+    : Roster(membership.rank, membership.timeout),
+      rank_(membership.rank),
+      site_(membership.site),
+      network_(*site_->door.network),
+      group_(on_this_machine(membership), machines().beside(rank_), this),
+      sockets_(std::make_shared<SocketWire>(network_)),
+      courier_(site_->door.wire ? site_->door.wire : sockets_, contacts_on_wire(*site_), rank_,
+               message_bytes),
+      peers_(membership.size) {
+  courier_.on_first_use = [this](int peer) { watch(peer); };
+  try {
+    start(membership, message_bytes);
+    if (machines().local_rank(rank_) == 0) meet_leaders(membership);
+    const std::lock_guard lock(live_mutex);
+    live()[this] = {};
+  } catch (...) {
+    network_.close();
+    throw;
+  }
+}
+
+Control::~Control() {
+  {
+    const std::lock_guard lock(live_mutex);
+    live().erase(this);
+  }
+  leave();
+  network_.close();
+}
+
+void Control::start(const Membership& membership, size_t message_bytes) {
+  net::Network::Plan plan{rank_, {}, site_->token, message_bytes + 64, membership.timeout, {}, {}};
+  for (const Contact& contact : site_->contacts) plan.addresses.push_back(contact.address);
+  plan.received = [this](int rank, net::Frame frame) { receive(rank, std::move(frame)); };
+  plan.connected = [this](int rank) {
+    require(rank < std::ssize(peers_), "its rank is wrong");
+    update(rank, [](Peer& peer) { peer.is_watched = peer.has_answered_the_door = true; });
+  };
+  plan.lost = [this](int rank, const std::string& how) {
+    if (rank >= std::ssize(peers_)) return;
+    update(rank, [&](Peer& peer) { peer.absence = peer.absence.value_or(Absence{false, how}); });
+  };
+  network_.start(std::move(plan));
+}
+
+// A wrong address would otherwise show only when something else goes wrong.
+void Control::meet_leaders(const Membership& membership) {
+  const Deadline deadline(timeout());
+  for (int machine = 0; machine < machines().of(rank_); ++machine)
+    watch(machines().leader(machine));
+  for (int machine = 0; machine < machines().of(rank_); ++machine) {
+    const int leader = machines().leader(machine);
+    std::unique_lock lock(mutex_);
+    const Peer& peer = peers_[leader];
+    while (!peer.has_answered_the_door && !peer.absence && !deadline.passed()) {
+      changed_.wait_for(lock, std::chrono::milliseconds(20));
+      lock.unlock();
+      membership.patrol();
+      lock.lock();
+    }
+    if (peer.has_answered_the_door) continue;
+    const std::optional<Absence> gone = peer.absence;
+    lock.unlock();
+    raise(gone ? Status::kPeer : Status::kTimeout,
+          cat("rank ", rank_, " cannot connect to rank ", leader, " at ",
+              site_->contacts[leader].address.describe(), ", which ",
+              gone ? gone->how : cat("did not answer within ", timeout(), " s"),
+              ". If that is not an address that other machines reach, set SHARDWISE_INTERFACE."));
+  }
+}
+
+void Control::update(int rank, const std::function<void(Peer&)>& change) {
+  const std::lock_guard lock(mutex_);
+  change(peers_[rank]);
+  changed_.notify_all();
+}
+
+void Control::watch(int rank) {
+  update(rank, [&](Peer& peer) {
+    if (!std::exchange(peer.is_watched, true)) network_.connect(rank);
+  });
+}
+
+void Control::finish(const Vigil::Describe& what) {
+  Vigil vigil(*this, Vigil::Leavers::kFail);
+  courier_.finish([&](const std::vector<int>& awaited, double idle) {
+    vigil.patrol(awaited, what);
+    if (idle >= timeout()) raise_timeout(awaited, what());
+  });
+}
+
+void Control::receive(int rank, net::Frame frame) {
+  if (frame.type == kData || frame.type == kReceipt) {
+    return sockets_->deliver(rank, std::move(frame));
+  }
+  net::Unpacker fields(frame.body);
+  if (frame.type == kFailure) {
+    const Status status = fields.status();
+    group_.fail_all(status, std::string(fields.text()));
+  } else if (frame.type == kGoodbye) {
+    update(rank, [&](Peer& peer) {
+      peer.messages = fields.take<uint64_t>();
+      peer.absence = Absence::left();
+    });
+  } else if (frame.type == kQuestion) {
+    answer(rank);
+  } else {
+    require(frame.type == kAnswer, "its type is unknown");
+    for (const int member : machines().beside(rank)) {
+      update(member, [&](Peer& peer) { peer.collectives = fields.take<uint64_t>(); });
+    }
+  }
+}
+
+void Control::answer(int rank) {
+  net::Frame frame{kAnswer, {}};
+  for (int local = 0; local < group_.size(); ++local) {
+    frame.body += net::pack(group_.seat(local).history.collectives());
+  }
+  network_.send(rank, std::move(frame));
+}
+
+// A machine's board fails all its ranks, so one of them is enough to tell.
+Error Control::fail_all(Status status, const std::string& message) {
+  Error first = group_.fail_all(status, message);
+  if (!message.starts_with(first.what())) return first;
+  std::unique_lock lock(mutex_);
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    const bool is_ear = peers_[rank].is_watched || machines().local_rank(rank) == 0;
+    if (!is_ear || peers_[rank].absence || machines().of(rank) == machines().of(rank_)) continue;
+    network_.send(rank, {kFailure, net::pack(first.status(), std::string_view(first.what()))});
+  }
+  lock.unlock();
+  network_.flush(kNoticeSeconds);
+  return first;
+}
+
+std::optional<Absence> Control::absence(int rank) {
+  const std::lock_guard lock(mutex_);
+  const Peer& peer = peers_[rank];
+  if (peer.is_watched)
+    return courier_.done_with(rank) < peer.messages ? std::nullopt : peer.absence;
+  const bool is_local = machines().of(rank) == machines().of(rank_);
+  return is_local ? group_.absence(machines().local_rank(rank)) : std::nullopt;
+}
+
+// Any rank can answer for its whole machine. The leaders are asked first, and then the others.
+Roster::Stragglers Control::find_stragglers(const std::vector<int>& suspects) {
+  std::unique_lock lock(mutex_);
+  for (Peer& peer : peers_) peer.collectives.reset();
+  const auto is_silent = [&](int rank) {
+    return !peers_[rank].collectives && !peers_[rank].absence;
+  };
+  for (const bool leaders : {true, false}) {
+    std::vector<int> asked;
+    for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+      const bool is_leader = machines().of(rank) == machines().of(rank_)
+                                 ? rank == rank_
+                                 : !machines().local_rank(rank);
+      if (is_leader != leaders || !is_silent(rank)) continue;
+      asked.push_back(rank);
+      network_.send(rank, {kQuestion, {}});
+    }
+    changed_.wait_until(lock, Deadline(kAnswerSeconds).end(),
+                        [&] { return std::none_of(asked.begin(), asked.end(), is_silent); });
+  }
+
+  const uint64_t own = group_.seat(group_.rank()).history.collectives();
+  Stragglers found;
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    const Peer& peer = peers_[rank];
+    const bool is_cut_off =
+        !peer.collectives &&
+        (!peer.absence || (!peer.absence->is_orderly && peer.absence->how != net::kClosed));
+    if (is_cut_off) found.silent.push_back(rank);
+    if (is_cut_off || peer.collectives.value_or(own) < own) found.late.push_back(rank);
+  }
+  if (found.late.empty()) found.late = suspects;
+  return found;
+}
+
+// Whoever sees us leave after a failure should blame that failure, so it goes first.
+void Control::leave() {
+  group_.leave();
+  std::optional<Error> failure;
+  try {
+    check();
+  } catch (const Error& error) {
+    failure = error;
+  }
+  const std::lock_guard lock(mutex_);
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    if (!peers_[rank].is_watched || peers_[rank].absence) continue;
+    if (failure) {
+      network_.send(rank,
+                    {kFailure, net::pack(failure->status(), std::string_view(failure->what()))});
+    }
+    network_.send(rank, {kGoodbye, net::pack(courier_.done_with(rank))});
+  }
+}
+
+void Control::leave_all() {
+  const std::lock_guard lock(live_mutex);
+  for (const auto& [control, origin] : live()) {
+    if (!origin.is_inherited()) control->leave();
+  }
+}
+
+}  // namespace shardwise::cluster

@@ -1,0 +1,64 @@
+// The roster of ranks on several machines. Within a machine it is the shared-memory group. Between
+// machines it is sockets, whatever carries the data: they close when a rank dies, they spread the
+// first failure, and at a deadline they are asked who is late.
+#pragma once
+
+#include <set>
+
+#include "comm/cluster/courier.hpp"
+#include "comm/cluster/socket_wire.hpp"
+#include "comm/shm/group.hpp"
+
+namespace shardwise::cluster {
+
+class Control final : public Roster {
+ public:
+  // Collective. No message of the courier is longer than `message_bytes`.
+  Control(const Membership& membership, size_t message_bytes);
+  ~Control();
+
+  // Has every roster of the process say that its rank has left.
+  static void leave_all();
+
+  const Machines& machines() const { return site_->machines; }
+  shm::Group& group() { return group_; }
+  Courier& courier() { return courier_; }
+  // Waits for the courier's messages.
+  void finish(const Vigil::Describe& what);
+
+  void check() const override { group_.check(); }
+  Error fail_all(Status status, const std::string& message) override;
+  std::optional<Absence> absence(int rank) override;
+
+ private:
+  struct Peer {
+    bool is_watched = false;
+    bool has_answered_the_door = false;
+    std::optional<Absence> absence;
+    // If it left: how many messages it had done with us, some of which may still be on their way.
+    uint64_t messages = 0;
+    // How many collectives it had begun when its machine was last asked.
+    std::optional<uint64_t> collectives;
+  };
+
+  void start(const Membership& membership, size_t message_bytes);
+  void meet_leaders(const Membership& membership);
+  void watch(int rank);
+  void update(int rank, const std::function<void(Peer&)>& change);
+  void receive(int rank, net::Frame frame);
+  void answer(int rank);
+  void leave();
+  Stragglers find_stragglers(const std::vector<int>& suspects) override;
+
+  int rank_;
+  std::shared_ptr<Site> site_;
+  net::Network& network_;
+  shm::Group group_;
+  std::shared_ptr<SocketWire> sockets_;
+  Courier courier_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<Peer> peers_;
+};
+
+}  // namespace shardwise::cluster

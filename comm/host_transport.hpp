@@ -1,0 +1,46 @@
+// What the transports between hosts share: they block, and a host stream makes them asynchronous.
+#pragma once
+
+#include "comm/transport.hpp"
+#include "core/host/host_stream.hpp"
+
+namespace shardwise {
+
+class HostTransport : public Transport {
+ public:
+  virtual Roster& roster() = 0;
+
+  void run(const Collective& call, Stream stream) final {
+    if (stream.handle == nullptr) return run_now(call);
+    queue(stream, [this, call] { run_now(call); });
+  }
+
+  void exchange(const Exchange& exchange, Stream stream) final {
+    queue(stream, [this, exchange] { exchange_now(exchange); });
+  }
+
+  void agree(const std::string& label, Stream stream) final { run(barrier(label), stream); }
+
+  // A rank that skipped a call would pair its next one with the wrong call of the others.
+  template <class Work>
+  void queue(Stream stream, Work work) {
+    if (stream.handle == nullptr) return work();
+    HostStream::from(stream).push(std::move(work), [this](const std::exception_ptr& cause) {
+      const Error error = as_error(cause);
+      roster().fail_all(error.is_fatal() ? error.status() : Status::kSystem,
+                        cat("rank ", rank_, " skipped a call, because earlier work on its stream ",
+                            "failed: ", error.what()));
+    });
+  }
+
+ protected:
+  explicit HostTransport(int rank) : rank_(rank) {}
+
+  virtual void run_now(const Collective& call) = 0;
+  virtual void exchange_now(const Exchange& exchange) = 0;
+
+ private:
+  int rank_;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,121 @@
+#include "comm/launch/fleet.hpp"
+
+#include <utility>
+
+#include "comm/launch/rendezvous.hpp"
+
+namespace shardwise::launch {
+namespace {
+
+enum FrameType : uint8_t { kArrival = 1, kRelease, kFailure };
+constexpr size_t kMaxMessageBytes = 4096;
+
+}  // namespace
+
+Fleet::Fleet(const SpawnRequest& request, std::function<void()> patrol)
+    : machine_(request.machine), machines_(request.machines), ranks_(request.workers) {
+  if (machines_ == 1) return;
+  const net::Endpoint& master = request.master.value();
+  const auto rendezvous = meet_at_master(
+      {machine_, machines_, "the launchers", request.timeout, nullptr, std::move(patrol)}, master);
+  struct Card {
+    int workers;
+    net::Token token;
+    uint64_t place;
+  };
+  std::vector<Card> cards;
+  about("among the launchers, which count as one rank for each machine", [&] {
+    cards = rendezvous->share(Card{request.workers, net::Token::random(), net::this_machine()});
+    const bool is_spread = std::any_of(
+        cards.begin(), cards.end(), [&](const Card& card) { return card.place != cards[0].place; });
+    network_ = std::make_unique<net::Network>(is_spread ? net::outward_address(master.host)
+                                                        : net::Address());
+    plan_.addresses = rendezvous->share(network_->address());
+  });
+  ranks_ = 0;
+  for (int machine = 0; machine < machines_; ++machine) {
+    if (machine == machine_) first_rank_ = ranks_;
+    ranks_ += std::clamp(cards[machine].workers, 1, kMaxLocalRanks);
+  }
+  require(ranks_ <= kMaxRanks, ranks_, " ranks are past the limit of ", kMaxRanks);
+  token_ = cat(cards[0].token.caller[0], cards[0].token.callee[0]);
+  plan_.rank = machine_;
+  plan_.token = net::Token::from(net::pack(cards[0].token));
+  plan_.max_body = kMaxMessageBytes + 64;
+  plan_.patience = request.timeout;
+}
+
+void Fleet::start(std::function<void()> wake) {
+  if (!network_) return;
+  plan_.received = [this, wake](int machine, const net::Frame& frame) {
+    receive(machine, frame);
+    wake();
+  };
+  plan_.lost = [this, wake = std::move(wake)](int machine, const std::string& how) {
+    lose(machine, how);
+    wake();
+  };
+  network_->start(plan_);
+  for (int other = 0; other < (machine_ == 0 ? machines_ : 1); ++other) network_->connect(other);
+}
+
+std::optional<Outcome> Fleet::failure() {
+  const std::lock_guard lock(mutex_);
+  return failure_;
+}
+
+bool Fleet::is_past_barrier() {
+  const std::lock_guard lock(mutex_);
+  if (!std::exchange(has_arrived_, true)) {
+    machine_ == 0 ? arrive(0) : network_->send(0, {kArrival, {}});
+  }
+  return is_released_;
+}
+
+bool Fleet::may_leave() {
+  const std::lock_guard lock(mutex_);
+  return machine_ != 0 || std::ssize(gone_) == machines_ - 1;
+}
+
+void Fleet::report(const Outcome& failure) {
+  const std::lock_guard lock(mutex_);
+  spread({failure.status, failure.exit_status, failure.message, {}});
+}
+
+void Fleet::receive(int machine, const net::Frame& frame) {
+  const std::lock_guard lock(mutex_);
+  require(machine < machines_, "its machine is unknown");
+  if (frame.type == kArrival) return arrive(machine);
+  if (frame.type == kRelease) return static_cast<void>(is_released_ = true);
+  require(frame.type == kFailure, "its type is unknown");
+  net::Unpacker in(frame.body);
+  spread({in.status(), in.take<int>(), std::string(in.text()), {}});
+}
+
+void Fleet::lose(int machine, const std::string& how) {
+  const std::lock_guard lock(mutex_);
+  if (machine >= machines_) return;
+  gone_.insert(machine);
+  if (!is_released_)
+    spread({Status::kPeer, 1, cat("the launcher of machine ", machine, " ", how), {}});
+}
+
+void Fleet::spread(const Outcome& failure) {
+  if (failure_) return;
+  failure_ = failure;
+  const std::string body =
+      net::pack(failure.status, failure.exit_status, failure.message.substr(0, kMaxMessageBytes));
+  for (int other = 0; other < (machine_ == 0 ? machines_ : 1); ++other) {
+    if (other != machine_) network_->send(other, {kFailure, body});
+  }
+}
+
+void Fleet::arrive(int machine) {
+  arrived_.insert(machine);
+  is_released_ = std::ssize(arrived_) == machines_;
+  for (int other = 1; is_released_ && other < machines_; ++other) {
+    network_->send(other, {kRelease, {}});
+  }
+}
+
+}  // namespace shardwise::launch

@@ -1,0 +1,188 @@
+#include "comm/launch/join.hpp"
+
+#include <link.h>
+
+#include "comm/cluster/control.hpp"
+#include "comm/launch/launcher.hpp"
+#include "core/environment.hpp"
+
+namespace shardwise::launch {
+namespace {
+
+constexpr double kDefaultTimeout = 600;
+
+// The two families of MPI differ in ABI. The module must be of the program's family, if that has
+// one loaded, and else of the launcher's.
+const char* choose_mpi_module(const Launcher& launcher) {
+  const char* loaded = nullptr;
+  dl_iterate_phdr(
+      [](dl_phdr_info* library, size_t /*size*/, void* result) {
+        const std::string_view path = library->dlpi_name;
+        const std::string_view name = path.substr(path.rfind('/') + 1);
+        if (!name.starts_with("libmpi.so") && !name.starts_with("libmpich.so")) return 0;
+        *static_cast<const char**>(result) = name.starts_with("libmpi.so.4") ? "openmpi" : "mpich";
+        return 1;
+      },
+      &loaded);
+  if (loaded != nullptr) return loaded;
+  const bool speaks_pmi = launcher.kind() != Launcher::Kind::kOpenMpi && env_text("PMI_SIZE");
+  return speaks_pmi ? "mpich" : "openmpi";
+}
+
+class Joining {
+ public:
+  explicit Joining(JoinRequest request)
+      : r_(std::move(request)),
+        on_host_(r_.device == DeviceKind::kHost),
+        asked_(asked_transport()),
+        wants_mpi_(on_host_ && asked_ == "mpi") {
+    m_.timeout = choose_timeout(r_.timeout);
+    m_.job = r_.job.value_or("");
+  }
+
+  Membership run() {
+    const int ways = r_.master.has_value() + r_.mpi_comm.has_value() + !!r_.store + !!r_.wire;
+    require(ways <= 1, "only one of master, mpi_comm, store and transport may be given");
+    r_.mpi_comm ? connect_mpi() : find_place();
+    require(m_.size <= kMaxRanks, m_.size, " ranks are past the limit of ", kMaxRanks);
+    if (m_.size == 1) return m_;
+    if (ways == 0 && !follow_launcher()) {
+      if (!r_.job) m_.job = launcher_.job();
+      return m_;
+    }
+    require(!wants_mpi_ || mpi_.wire, "SHARDWISE_TRANSPORT is \"mpi\", but the options say how ",
+            "the ranks meet, and that is not by mpi_comm");
+    form(r_.wire    ? *meet_on_wire(m_, r_.wire)
+         : r_.store ? *meet_in_store(m_, std::move(r_.store))
+                    : *meet_at_master(m_, *r_.master));
+    return m_;
+  }
+
+  LocalPlace local_place() const { return local_.value_or(LocalPlace{m_.rank, m_.size}); }
+
+ private:
+  bool has_own_ranks() const { return r_.rank != -1 || r_.size != -1; }
+
+  void find_place() {
+    if (!has_own_ranks()) return static_cast<void>(std::tie(m_.rank, m_.size) = launcher_.place());
+    require(r_.rank >= 0 && r_.rank < r_.size, "rank ", r_.rank, " of ", r_.size,
+            " is not valid: give a rank from 0 to size - 1, or -1 for both");
+    m_.rank = r_.rank;
+    m_.size = r_.size;
+  }
+
+  void connect_mpi() {
+    const MpiRequest request{r_.mpi_comm, m_.timeout, cluster::Control::leave_all};
+    SW_MODULE_FUNCTION(choose_mpi_module(launcher_), shardwise_connect_mpi)(request, mpi_);
+    if (!r_.mpi_comm || has_own_ranks()) {
+      find_place();
+      require(m_.rank == mpi_.rank && m_.size == mpi_.size, "this is rank ", m_.rank, " of ",
+              m_.size, ", but to MPI it is rank ", mpi_.rank, " of ", mpi_.size);
+    }
+    m_.rank = mpi_.rank;
+    m_.size = mpi_.size;
+    r_.wire = mpi_.wire;
+    r_.wire_is_for_all = wants_mpi_;
+  }
+
+  // Fills in how the ranks meet. Returns false if they need only shared memory.
+  bool follow_launcher() {
+    if (wants_mpi_) {
+      require(launcher_.is_mpirun() || env_text("PMIX_RANK") || env_text("PMI_RANK"),
+              "SHARDWISE_TRANSPORT is \"mpi\", but the job was not started by mpirun or by ",
+              "`srun --mpi`");
+      return connect_mpi(), true;
+    }
+    if ((has_own_ranks() && r_.job) || !launcher_.may_span_machines(m_.size)) return false;
+    r_.master = launcher_.master();
+    if (launcher_.is_mpirun() && (on_host_ || !r_.master)) return connect_mpi(), true;
+    require(r_.master.has_value(), "the job spans machines, but MASTER_PORT is not set");
+    m_.job += launcher_.run_name();
+    if (launcher_.has_store()) r_.store = connect_to_torchrun(*r_.master, m_.timeout);
+    return true;
+  }
+
+  // No socket is opened to the network until the ranks are known to be on several machines.
+  void form(Rendezvous& rendezvous) {
+    struct Arrival {
+      uint64_t machine;
+      int pretended;
+      net::Token token;
+    };
+    const std::vector<Arrival> arrivals =
+        rendezvous.share(Arrival{net::this_machine(), pretended_machine, net::Token::random()});
+    const std::string secret =
+        net::pack(arrivals[0].token, env_text("SHARDWISE_TOKEN").value_or(""));
+    m_.job = cat("at large ", net::Token::from(net::pack(arrivals[0].token)).caller[0]);
+
+    std::vector<std::pair<uint64_t, int>> places;
+    bool is_spread = false;
+    for (const Arrival& arrival : arrivals) {
+      places.emplace_back(arrival.machine, arrival.pretended);
+      is_spread |= arrival.machine != arrivals[0].machine;
+    }
+    cluster::Machines machines(places);
+    local_ = {machines.local_rank(m_.rank), static_cast<int>(machines.beside(m_.rank).size())};
+    // Between machines MPI has shared memory beside it. Asking for it on one machine means it
+    // alone.
+    const bool is_flat = r_.wire_is_for_all && on_host_ && (!mpi_.wire || machines.count() == 1);
+    if (is_flat) machines = cluster::Machines::apart(m_.size);
+    if (machines.count() == 1) return;
+    check_crossing();
+
+    const auto hint = r_.master ? r_.master->host : env_text("MASTER_ADDR");
+    // A GPU's host side carries little, so its threads stay out of MPI and out of the callbacks.
+    cluster::Door door =
+        cluster::Door::open(is_spread ? net::outward_address(hint) : net::Address(),
+                            on_host_ ? r_.wire : nullptr, m_.rank);
+    std::vector<cluster::Contact> contacts = rendezvous.share(door.contact);
+    m_.site = std::make_shared<cluster::Site>(cluster::Site{
+        std::move(machines), std::move(door), std::move(contacts), net::Token::from(secret)});
+  }
+
+  void check_crossing() const {
+    if (!on_host_) return;
+    if (asked_ == "shm") {
+      fail(Status::kUnavailable, "SHARDWISE_TRANSPORT is \"shm\", but the job spans machines");
+    }
+    if (mpi_.wire && !mpi_.allows_threads) {
+      fail(Status::kUnavailable, "Shardwise communicates from threads of its own, so MPI must be ",
+           "initialized by MPI_Init_thread with MPI_THREAD_MULTIPLE or MPI_THREAD_SERIALIZED");
+    }
+  }
+
+  JoinRequest r_;
+  Launcher launcher_;
+  bool on_host_;
+  std::string asked_;
+  bool wants_mpi_;
+  Membership m_;
+  std::optional<LocalPlace> local_;
+  MpiWorld mpi_;
+};
+
+}  // namespace
+
+std::pair<Membership, LocalPlace> join(JoinRequest request) {
+  Joining joining(std::move(request));
+  Membership membership = joining.run();
+  return {std::move(membership), joining.local_place()};
+}
+
+double choose_timeout(double given) {
+  require(given >= 0, "timeout must be at least 0, but is ", given);
+  return given > 0 ? given : env_seconds("SHARDWISE_TIMEOUT").value_or(kDefaultTimeout);
+}
+
+// A process may have communicators on both devices. Each heeds only the names of its own.
+std::string asked_transport() {
+  std::string asked = env_text("SHARDWISE_TRANSPORT").value_or("");
+  if (asked == "p2p") {
+    fail(Status::kUnavailable, "SHARDWISE_TRANSPORT is \"p2p\", which this version lacks");
+  }
+  require(asked.empty() || asked == "shm" || asked == "mpi" || asked == "nccl",
+          "SHARDWISE_TRANSPORT is \"", asked, "\", but must be shm, mpi or nccl");
+  return asked;
+}
+
+}  // namespace shardwise::launch

@@ -1,0 +1,42 @@
+// From a caller's options and the environment to a place in a job.
+#pragma once
+
+#include "comm/launch/rendezvous.hpp"
+#include "core/device.hpp"
+
+namespace shardwise::launch {
+
+// As sw_comm_options.
+struct JoinRequest {
+  DeviceKind device = DeviceKind::kHost;
+  int rank = -1;
+  int size = -1;
+  std::optional<std::string> job;
+  double timeout = 0;
+  std::optional<net::Endpoint> master;
+  std::optional<int> mpi_comm;
+  std::unique_ptr<Store> store;
+  std::shared_ptr<Wire> wire;
+  // Whether the wire is also for ranks that could share memory.
+  bool wire_is_for_all = false;
+};
+
+// Among the ranks on this machine.
+struct LocalPlace {
+  int local_rank;
+  int local_size;
+};
+
+// Collective, if the ranks may be on several machines.
+std::pair<Membership, LocalPlace> join(JoinRequest request);
+
+// SHARDWISE_TIMEOUT, or the default, unless `given` is above 0.
+double choose_timeout(double given);
+
+// SHARDWISE_TRANSPORT, or "". Throws if it names one that there is not.
+std::string asked_transport();
+
+// Tests set this to have processes count as being on different machines.
+inline int pretended_machine = 0;
+
+}  // namespace shardwise::launch

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <csignal>
+
+#include "comm/launch/spawn.hpp"
+
+namespace shardwise::launch {
+
+// What a keeper gets when the caller of spawn has died.
+constexpr int kOrphanSignal = SIGUSR1;
+
+// The whole life of a keeper. `watched` is blocked, and workers get `mask` back.
+Outcome keep(const SpawnRequest& request, const sigset_t& watched, const sigset_t& mask);
+
+}  // namespace shardwise::launch

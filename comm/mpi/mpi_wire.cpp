@@ -1,0 +1,156 @@
+// Messages over MPI. Every call but MPI_Init_thread returns at once, so every wait can be given up.
+// MPI only moves bytes, a few MiB at a time: its lack of 16-bit floats, its 32-bit counts and its
+// order of summation never matter.
+#include <mpi.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <mutex>
+
+#include "comm/wire.hpp"
+#include "core/error.hpp"
+
+namespace shardwise {
+namespace {
+
+// With this round all our calls, MPI_THREAD_SERIALIZED is enough.
+std::mutex mpi_mutex;
+bool is_finalizing = false;
+bool has_abandoned = false;
+void (*before_finalize)() = nullptr;
+
+void check(int code) {
+  if (code == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(code, text.data(), &length);
+  fail(Status::kSystem, "MPI reports: ", text.data());
+}
+
+std::unique_lock<std::mutex> enter() {
+  std::unique_lock lock(mpi_mutex);
+  if (is_finalizing) fail(Status::kOrder, "MPI has been finalized");
+  return lock;
+}
+
+// Finalizing waits for all ranks. One that has failed leaves without, and mpirun ends the others.
+void finalize_at_exit(int status, void* process) {
+  if (status != 0 || reinterpret_cast<intptr_t>(process) != getpid()) return;
+  std::unique_lock lock(mpi_mutex);
+  if (is_finalizing || has_abandoned) return;
+  lock.unlock();
+  MPI_Finalize();
+}
+
+int on_finalize(MPI_Comm /*comm*/, int /*key*/, void* /*value*/, void* /*state*/) {
+  before_finalize();
+  const std::lock_guard lock(mpi_mutex);
+  is_finalizing = true;
+  return MPI_SUCCESS;
+}
+
+void initialize(const MpiRequest& request) {
+  int flag = 0;
+  MPI_Finalized(&flag);
+  if (flag != 0) fail(Status::kOrder, "MPI has been finalized");
+  MPI_Initialized(&flag);
+  if (flag == 0) {
+    if (request.comm) fail(Status::kOrder, "mpi_comm is given, but MPI has not been initialized");
+    check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &flag));
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): it is only a number in transit.
+    on_exit(finalize_at_exit, reinterpret_cast<void*>(intptr_t{getpid()}));
+  }
+  if (before_finalize != nullptr) return;
+  before_finalize = request.before_finalize;
+  int key = 0;
+  check(MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_finalize, &key, nullptr));
+  check(MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr));
+}
+
+class MpiWire final : public Wire {
+ public:
+  // Works on a duplicate, so that the program's messages and error handler are left alone.
+  MpiWire(MPI_Comm original, double timeout) {
+    auto comm = std::make_unique<MPI_Comm>();
+    MPI_Request request = MPI_REQUEST_NULL;
+    enter(), check(MPI_Comm_idup(original, comm.get(), &request));
+    for (const Stopwatch waited; !is_done(request); pause(waited.seconds())) {
+      if (waited.seconds() < timeout) continue;
+      enter(), has_abandoned = true;
+      static_cast<void>(comm.release());  // MPI may still write it.
+      fail(Status::kTimeout,
+           "some rank of the MPI communicator did not call sw_comm_create within ", timeout,
+           " s. If it is only slow, raise SHARDWISE_TIMEOUT.");
+    }
+    comm_ = *comm;
+    enter(), check(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN));
+  }
+
+  // After a failure, late messages might reach a new communicator that got this one's context.
+  ~MpiWire() override {
+    const std::lock_guard lock(mpi_mutex);
+    if (!is_finalizing && !has_abandoned) MPI_Comm_free(&comm_);
+  }
+
+  const char* name() const override { return "mpi"; }
+
+  void* start(const Message& m) override {
+    auto request = std::make_unique<Request>(Request{MPI_REQUEST_NULL, m.is_send});
+    const auto lock = enter();
+    const int bytes = static_cast<int>(m.bytes);
+    check(m.is_send ? MPI_Isend(m.data, bytes, MPI_BYTE, m.peer, m.tag, comm_, &request->handle)
+                    : MPI_Irecv(m.data, bytes, MPI_BYTE, m.peer, m.tag, comm_, &request->handle));
+    return request.release();
+  }
+
+  bool test(void* request) override {
+    if (!is_done(static_cast<Request*>(request)->handle)) return false;
+    delete static_cast<Request*>(request);
+    return true;
+  }
+
+  bool abandon(void* request) noexcept override {
+    const std::unique_ptr<Request> owner(static_cast<Request*>(request));
+    const std::lock_guard lock(mpi_mutex);
+    has_abandoned = true;
+    if (is_finalizing || owner->handle == MPI_REQUEST_NULL) return false;
+    if (!owner->is_send) MPI_Cancel(&owner->handle);
+    MPI_Request_free(&owner->handle);
+    return false;
+  }
+
+ private:
+  struct Request {
+    MPI_Request handle;
+    bool is_send;
+  };
+
+  static bool is_done(MPI_Request& request) {
+    const auto lock = enter();
+    int done = 0;
+    check(MPI_Test(&request, &done, MPI_STATUS_IGNORE));
+    return done != 0;
+  }
+
+  MPI_Comm comm_ = MPI_COMM_NULL;
+};
+
+}  // namespace
+
+void shardwise_connect_mpi(const MpiRequest& request, MpiWorld& world) {
+  std::unique_lock lock = enter();
+  initialize(request);
+  MPI_Comm comm = request.comm ? MPI_Comm_f2c(*request.comm) : MPI_COMM_WORLD;
+  require(comm != MPI_Comm{} && comm != MPI_COMM_NULL, "mpi_comm is not an MPI communicator");
+  int flag = 0;
+  check(MPI_Comm_test_inter(comm, &flag));
+  require(flag == 0, "mpi_comm is an intercommunicator");
+  check(MPI_Comm_rank(comm, &world.rank));
+  check(MPI_Comm_size(comm, &world.size));
+  check(MPI_Query_thread(&flag));
+  world.allows_threads = flag >= MPI_THREAD_SERIALIZED;
+  lock.unlock();
+  world.wire = std::make_shared<MpiWire>(comm, request.timeout);
+}
+
+}  // namespace shardwise

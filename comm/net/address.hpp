@@ -1,0 +1,57 @@
+// Where a process can be reached.
+#pragma once
+
+#include <sys/socket.h>
+
+#include <array>
+#include <optional>
+#include <string>
+
+namespace shardwise::net {
+
+// As a user names it.
+struct Endpoint {
+  std::string host;
+  int port = 0;
+
+  // "host:port", or "[host]:port" for IPv6.
+  static Endpoint parse(const std::string& text);
+  std::string describe() const;
+};
+
+// An IP address with a port, or an abstract Unix socket. It can be copied between processes.
+class Address {
+ public:
+  // A local socket, whose name the kernel chooses when it is bound.
+  Address();
+  Address(const sockaddr* address, socklen_t size);
+
+  const sockaddr* data() const { return reinterpret_cast<const sockaddr*>(bytes_.data()); }
+  socklen_t size() const { return std::min<socklen_t>(size_, sizeof bytes_); }
+  int family() const { return data()->sa_family; }
+  bool is_local() const { return family() == AF_UNIX; }
+  bool is_loopback() const;
+  Address with_port(int port) const;
+  std::string describe() const;
+
+ private:
+  alignas(4) std::array<char, 32> bytes_{};
+  socklen_t size_;
+};
+
+// Prefers IPv4. Absent if the name is not known, or not yet.
+std::optional<Address> resolve(const Endpoint& endpoint);
+
+// Whether `host` says "this machine" on every machine. It looks up no name.
+bool names_loopback(const std::string& host);
+
+// What rank 0 binds so that the others find it at `master`.
+Address master_address(const Endpoint& master);
+
+// This machine's address for the others, with no port. `master` is a host that all can reach.
+Address outward_address(const std::optional<std::string>& master);
+
+// The same for processes that can reach each other's local sockets, and for no others.
+uint64_t this_machine();
+
+}  // namespace shardwise::net

@@ -1,0 +1,103 @@
+// What a rank knows of the others, and how it tells them all of a failure. Any thread may use it.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <utility>
+
+#include "comm/membership.hpp"
+#include "core/deadline.hpp"
+#include "core/error.hpp"
+
+namespace shardwise {
+
+// Why a rank is no longer there.
+struct Absence {
+  static Absence left() { return {true, "destroyed its communicator"}; }
+
+  bool is_orderly = false;
+  // Can follow "rank 2".
+  std::string how = "died or exited";
+};
+
+class Roster {
+ public:
+  // Throws the first failure of any rank.
+  virtual void check() const = 0;
+  // Fails every rank, unless one has failed already, and returns the first failure.
+  virtual Error fail_all(Status status, const std::string& message) = 0;
+  // As far as is known: of other machines, only the ranks that this one talks to.
+  virtual std::optional<Absence> absence(int rank) = 0;
+
+  double timeout() const { return timeout_; }
+
+  [[noreturn]] void raise(Status status, const std::string& message) {
+    throw fail_all(status, message);
+  }
+  // `what` says what this rank was waiting in.
+  [[noreturn]] void raise_absent(int rank, const Absence& gone, const std::string& what) {
+    raise(Status::kPeer,
+          cat("rank ", rank, " ", gone.how, " while rank ", own_rank_, " waited for it in ", what));
+  }
+  // `suspects` are those that it waited for itself, which may in turn be waiting for others.
+  [[noreturn]] void raise_timeout(const std::vector<int>& suspects, const std::string& what) {
+    const Stragglers found = find_stragglers(suspects);
+    raise(Status::kTimeout,
+          cat(found.late.empty() ? "the transfer did not finish"
+                                 : cat(name_ranks(found.late), " did not arrive"),
+              " within ", timeout_, " s while rank ", own_rank_, " waited in ", what, ". ",
+              found.silent.empty()
+                  ? "If it is only slow, raise SHARDWISE_TIMEOUT."
+                  : cat("There is no answer from ", name_ranks(found.silent),
+                        ": the process is stopped, or the link to its machine is cut.")));
+  }
+
+ protected:
+  struct Stragglers {
+    std::vector<int> late;
+    // Those of them that cannot even be asked.
+    std::vector<int> silent = {};
+  };
+
+  Roster(int rank, double timeout) : own_rank_(rank), timeout_(timeout) {}
+  ~Roster() = default;
+
+  virtual Stragglers find_stragglers(const std::vector<int>& suspects) { return {suspects}; }
+
+ private:
+  int own_rank_;
+  double timeout_;
+};
+
+// For a wait on something that cannot see the peers by itself, such as MPI or NCCL.
+class Vigil {
+ public:
+  enum class Leavers : uint8_t { kFail, kHaveDoneTheirPart };
+  using Describe = std::function<std::string()>;
+
+  Vigil(Roster& roster, Leavers leavers) : roster_(roster), leavers_(leavers) {}
+
+  // Called now and then. Throws if any rank has failed, or one of `awaited` is gone.
+  void patrol(const std::vector<int>& awaited, const Describe& what) {
+    roster_.check();
+    for (const int rank : awaited) {
+      const std::optional<Absence> gone = roster_.absence(rank);
+      if (!gone || (gone->is_orderly && leavers_ == Leavers::kHaveDoneTheirPart)) continue;
+      if (!std::exchange(misses_one_, true)) grace_ = Deadline(kGraceSeconds);
+      if (gone->is_orderly || grace_.passed()) roster_.raise_absent(rank, *gone, what());
+      return;
+    }
+    misses_one_ = false;
+  }
+
+ private:
+  // A peer may finish its part and exit a little before ours is done.
+  static constexpr double kGraceSeconds = 0.5;
+
+  Roster& roster_;
+  Leavers leavers_;
+  bool misses_one_ = false;
+  Deadline grace_{0};
+};
+
+}  // namespace shardwise

@@ -1,0 +1,100 @@
+// Barriers and the shutdown. In a meeting each member tells all the others, so that each can name
+// who is missing.
+#include "comm/rpc/worker.hpp"
+#include "core/hash.hpp"
+
+namespace shardwise::rpc {
+namespace {
+
+constexpr uint64_t kShutdownCircle = 0;
+
+}  // namespace
+
+std::string Worker::name_workers(const std::vector<int>& ranks) const {
+  std::string text;
+  for (const int rank : ranks) text += cat(text.empty() ? "" : ", ", names_[rank]);
+  return text;
+}
+
+std::vector<std::string> Worker::meet(uint64_t key, const std::vector<int>& members,
+                                      std::string_view word, const std::string& what,
+                                      const Deadline& deadline, double timeout) {
+  const Crew::Break pause;
+  std::unique_lock lock = enter();
+  Circle& circle = circles_[key];
+  if (circle.is_awaited) fail(Status::kOrder, "another thread already waits for these workers");
+  if (!std::exchange(circle.is_open, true)) {
+    for (const int member : members) network_->send(member, NoticeMessage{key, word}.frame());
+  }
+
+  std::vector<int> missing;
+  const auto is_lost = [this](int member) { return lost_.contains(member); };
+  circle.is_awaited = true;
+  changed_.wait_until(lock, deadline.end(), [&] {
+    missing = members;
+    std::erase_if(missing, [&](int member) { return !circle.words[member].empty(); });
+    return missing.empty() || std::any_of(missing.begin(), missing.end(), is_lost);
+  });
+  circle.is_awaited = false;
+  if (const auto gone = std::find_if(missing.begin(), missing.end(), is_lost);
+      gone != missing.end()) {
+    fail(Status::kPeer, names_[*gone], " ", lost_[*gone], " before it came to ", what);
+  }
+  if (!missing.empty()) {
+    fail(Status::kTimeout, name_workers(missing), " did not come to ", what, " within ", timeout,
+         " s");
+  }
+
+  std::vector<std::string> words;
+  for (const int member : members) {
+    words.push_back(std::move(circle.words[member].front()));
+    circle.words[member].pop_front();
+  }
+  circle.is_open = false;
+  lock.unlock();
+  network_->flush(std::min(deadline.seconds_left(), 1.0));  // This process may exit next.
+  return words;
+}
+
+void Worker::barrier(std::string_view name, std::vector<int> members, double timeout) {
+  std::sort(members.begin(), members.end());
+  members.erase(std::unique(members.begin(), members.end()), members.end());
+  require(std::binary_search(members.begin(), members.end(), rank_), "this worker, ", names_[rank_],
+          ", is not among those of its barrier");
+  timeout = choose_timeout(timeout);
+  const std::string workers = name_workers(members);
+  const std::vector<std::string> words =
+      meet(fingerprint(name_ranks(members)) | 1, members, name,
+           cat("barrier \"", name, "\" of ", workers), Deadline(timeout), timeout);
+  for (size_t i = 1; i < words.size(); ++i) {
+    if (words[i] == words[0]) continue;
+    fail(Status::kMismatch, names_[members[0]], " is at barrier \"", words[0], "\", but ",
+         names_[members[i]], " is at \"", words[i], "\"");
+  }
+}
+
+// In each wave a worker waits for the answers to all its calls, and then says how many it has made.
+// If two waves agree, nobody made one in between, so none is in flight and no handler can make one.
+void Worker::shut_down(double timeout) {
+  if (Crew::is_this_thread()) fail(Status::kOrder, "a handler cannot wait for the shutdown");
+  timeout = choose_timeout(timeout);
+  const Deadline deadline(timeout);
+  while (true) {
+    std::unique_lock lock = enter();
+    if (!changed_.wait_until(lock, deadline.end(), [this] { return pending_.empty(); })) {
+      fail(Status::kTimeout, "a call to ", names_[pending_.begin()->second.callee],
+           " was still running after ", timeout, " s of the shutdown");
+    }
+    const std::string calls = cat(calls_);
+    lock.unlock();
+    std::vector<std::string> wave =
+        meet(kShutdownCircle, all_ranks(static_cast<int>(names_.size())), calls, "the shutdown",
+             deadline, timeout);
+    lock.lock();
+    has_ended_ = wave == last_wave_;
+    if (has_ended_) return;
+    last_wave_ = std::move(wave);
+  }
+}
+
+}  // namespace shardwise::rpc

@@ -1,0 +1,111 @@
+#include "comm/watchdog.hpp"
+
+#include "core/environment.hpp"
+
+namespace shardwise {
+namespace {
+
+constexpr std::chrono::milliseconds kTick(25);
+// Younger launches are left alone, so that a healthy job is seldom asked about.
+constexpr double kYoungSeconds = 0.1;
+// A host that gets so many calls ahead of the comparisons waits for them.
+constexpr uint64_t kMaxBacklog = 1 << 16;
+
+}  // namespace
+
+Watchdog::Watchdog(const Membership& membership, HostTransport& host, Transport& watched,
+                   Device& device)
+    : rank_(membership.rank),
+      everyone_(all_ranks(membership.size)),
+      host_(host),
+      watched_(watched),
+      device_(device),
+      checks_first_(env_integer("SHARDWISE_CHECK_CALLS", 0, 1).value_or(0) == 1),
+      vigil_(host.roster(), Vigil::Leavers::kHaveDoneTheirPart),
+      thread_([this] { serve(); }) {}
+
+Watchdog::~Watchdog() {
+  {
+    const std::lock_guard lock(mutex_);
+    is_stopping_ = true;
+  }
+  stopped_.notify_one();
+  thread_.join();
+}
+
+Stream Watchdog::comparing() {
+  if (++compared_ % kMaxBacklog == 0) finish_comparisons();
+  return {checks_first_ ? nullptr : &comparisons_};
+}
+
+void Watchdog::compare(const std::string& call) { host_.agree(call, comparing()); }
+
+void Watchdog::compare(const Exchange& exchange) {
+  host_.queue(comparing(), [this, exchange] {
+    using Shape = std::array<uint64_t, 2>;
+    const Shape own = {exchange.send.count, static_cast<uint64_t>(exchange.send.dtype)};
+    Shape theirs{};
+    host_.exchange(
+        {{own.data(), sizeof own}, exchange.to, {theirs.data(), sizeof theirs}, exchange.from}, {});
+    const auto complaint = exchange.from == Exchange::kNobody
+                               ? std::nullopt
+                               : exchange.compare({nullptr, theirs[0], Dtype(theirs[1])}, rank_);
+    if (complaint) host_.roster().raise(Status::kMismatch, *complaint);
+    // The sender must not go on before it could have heard.
+    host_.exchange({{}, exchange.from, {}, exchange.to}, {});
+  });
+}
+
+void Watchdog::finish_comparisons() {
+  try {
+    comparisons_.wait(HUGE_VAL);
+  } catch (const Error&) {
+    watched_.check();
+    throw;
+  }
+}
+
+void Watchdog::watch(std::string call, std::vector<int> peers, Stream stream) {
+  const std::lock_guard lock(mutex_);
+  if (spare_events_.empty()) spare_events_.push_back(device_.make_event());
+  spare_events_.back()->record(stream);
+  launches_.push_back({std::move(call), std::move(peers), std::move(spare_events_.back()), {}});
+  spare_events_.pop_back();
+}
+
+void Watchdog::serve() {
+  try {
+    std::unique_lock lock(mutex_);
+    while (!stopped_.wait_for(lock, kTick, [this] { return is_stopping_; })) {
+      lock.unlock();
+      patrol();
+      lock.lock();
+    }
+  } catch (const std::exception&) {
+    const Error error = as_error(std::current_exception());
+    host_.roster().fail_all(Status::kSystem, cat("on rank ", rank_, ", ", error.what()));
+    watched_.abort();
+  }
+}
+
+void Watchdog::patrol() {
+  watched_.check();
+  std::unique_lock lock(mutex_);
+  while (!launches_.empty() && launches_.front().age.seconds() > kYoungSeconds) {
+    Launch& oldest = launches_.front();  // Only this thread removes one.
+    lock.unlock();
+    if (!oldest.end->wait(0)) {
+      vigil_.patrol(oldest.peers.empty() ? everyone_ : oldest.peers, [&] { return oldest.call; });
+      // A peer whose host is late is named by the comparison, which gets a moment's head start.
+      const double waited = std::min(oldest.age.seconds(), since_progress_.seconds());
+      if (waited > host_.roster().timeout() + 1) host_.roster().raise_timeout({}, oldest.call);
+      return;
+    }
+    since_progress_ = {};
+    lock.lock();
+    spare_events_.push_back(std::move(oldest.end));
+    launches_.pop_front();
+  }
+}
+
+}  // namespace shardwise

@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# machines_test.sh BIN_DIR, under tests/on-machines 2
+source "$(dirname "$0")/checks.sh"
+export bin=$1
+export SHARDWISE_LOG=info
+
+# on_both WHAT STATUS PATTERN SCRIPT runs a script on each machine, whose number is its $0.
+on_both() {
+  (failures=0; expect "$1, on machine 1" "$2" "$3" nsenter --net=/run/netns/m1 bash -c "$4" 1 && finish) &
+  expect "$1, on machine 0" "$2" "$3" nsenter --net=/run/netns/m0 bash -c "$4" 0
+  wait $! || failures=$((failures + 1))
+}
+
+run='"$bin/shardwise" run -n $((2 - $0)) --machines 2 --machine $0 --master m0:29500'
+on_both "shardwise run spans machines" 0 'w = 1\.00' "$run -- \"\$bin/minimal\""
+grep -q 'rank 1 of 3 .* over tcp, with 2 on its machine' <<<"$output" || fail "needs no MPI"
+on_both "reports one failure on all machines" 5 'rank 2 exited with status 5' \
+  "$run -- sh -c '[ \$RANK = 2 ] && exit 5; exec sleep 1000'"
+on_both "notices that another machine's launcher was killed" '[1-9]*' '^$|launcher of machine 1' \
+  "$run -- sh -c '[ \$RANK = 2 ] && kill -9 \$PPID; exec sleep 1000' 2>&1 | grep -v watched; exit 1"
+
+on_both "variables set by hand are enough" 0 'w = 0\.50' \
+  'RANK=$0 WORLD_SIZE=2 MASTER_ADDR=10.9.0.10 MASTER_PORT=29500 "$bin/minimal"'
+on_both "so are those of srun" 0 'w = 0\.50' \
+  'SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2 SLURM_PROCID=$0 \
+   SLURM_LOCALID=0 SLURM_STEP_NODELIST="m[0-1]" "$bin/minimal"'
+on_both "explains an address that the others cannot reach" 1 'SHARDWISE_INTERFACE|rank 1' \
+  'SHARDWISE_INTERFACE=lo RANK=$0 WORLD_SIZE=2 MASTER_ADDR=m0 MASTER_PORT=29500 "$bin/minimal"'
+
+# torchrun keeps MASTER_PORT for its store. TORCHRUN may name the real one.
+if [ -n "${TORCHRUN-}" ]; then
+  on_both "runs under torchrun" 0 'w = 1\.50' '"$TORCHRUN" --nnodes 2 --node-rank $0 \
+    --nproc-per-node 2 --master-addr m0 --master-port 29501 --no-python "$bin/minimal"'
+else
+  nsenter --net=/run/netns/m0 python3 "$(dirname "$0")/tcp_store.py" m0 29501 >"$work/store" &
+  store=$!
+  eventually "the store starts" test -s "$work/store"
+  for again in 1 2; do
+    on_both "meets in torchrun's store, time $again" 0 'w = 0\.50' 'TORCHELASTIC_USE_AGENT_STORE=True \
+      RANK=$0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=1 MASTER_ADDR=m0 MASTER_PORT=29501 "$bin/minimal"'
+  done
+  kill $store
+fi
+finish

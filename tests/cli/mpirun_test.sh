@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# mpirun_test.sh BIN_DIR FAMILY, under tests/on-machines with any number of machines
+source "$(dirname "$0")/checks.sh"
+bin=$1
+family=$2
+mpirun=("$(dirname "$0")/../under-mpirun" "$family")
+program=$bin/${family}_program
+export SHARDWISE_LOG=info
+
+if [ "$TEST_MACHINES" = 0 ]; then
+  expect "needs no MPI on one machine" 0 'w = 1\.50' "${mpirun[@]}" 4 "$bin/minimal"
+  grep -q 'rank 3 of 4 .* over shm' <<<"$output" || fail "uses shared memory"
+  expect "then takes an MPI without threads" 0 'sum to 4' "${mpirun[@]}" 4 "$program" single
+  jobs=()
+  for job in 1 2 3; do
+    mkdir "$work/$job"  # Open MPI's launchers race for a folder that they share.
+    TMPDIR=$work/$job "${mpirun[@]}" 2 "$bin/minimal" &>"$work/job$job" &
+    jobs+=($!)
+  done
+  for job in "${jobs[@]}"; do wait "$job" || fail "keeps simultaneous jobs apart"; done
+  export SHARDWISE_TRANSPORT=mpi
+  beside=1
+else
+  beside=2
+fi
+
+expect "starts and ends MPI by itself" 0 'w = 1\.50' "${mpirun[@]}" 4 "$bin/minimal"
+grep -q "rank 3 of 4 .* over mpi, with $beside on its machine" <<<"$output" || fail "uses MPI"
+expect "leaves MPI to a program that owns it" 0 'sum to 4' "${mpirun[@]}" 4 "$program" owns
+expect "says that it needs threads" '[1-9]*' 'MPI_Init_thread' "${mpirun[@]}" 4 "$program" single
+expect "names a rank that exits" '[1-9]*' 'error: rank 1 destroyed' "${mpirun[@]}" 4 "$program" returns
+expect "ends when a rank dies" '[1-9]*' 'signal 9|rank 1 died' "${mpirun[@]}" 4 "$program" dies
+[ "$family" = openmpi ] && patience=--enable-recovery || patience=-disable-auto-cleanup
+expect "names that rank if mpirun lets it" '*' 'error: rank 1 died' \
+  "${mpirun[@]}" 4 $patience sh -c 'trap "" USR1; "$0" dies; exit 0' "$program"
+finish

@@ -1,0 +1,210 @@
+// Bad bytes on sockets that the tests themselves have the library open.
+#include <poll.h>
+#include <sys/un.h>
+
+#include <filesystem>
+#include <future>
+#include <random>
+
+#include "comm/net/network.hpp"
+#include "comm/rpc/messages.hpp"
+#include "tests/cluster/fuzz_frames.hpp"
+#include "tests/support/ranks.hpp"
+
+namespace shardwise::test {
+namespace {
+
+// It has room for longer names than net::Address.
+struct Door {
+  sockaddr_storage storage{};
+  socklen_t bytes = sizeof storage;
+
+  const sockaddr* data() const { return reinterpret_cast<const sockaddr*>(&storage); }
+  socklen_t size() const { return bytes; }
+  int family() const { return storage.ss_family; }
+  bool is_local() const { return family() == AF_UNIX; }
+};
+
+template <class Address>
+Descriptor call(const Address& address, const std::string& bytes, int type = SOCK_STREAM) {
+  Descriptor socket(::socket(address.family(), type, 0));
+  EXPECT_EQ(connect(socket.get(), address.data(), address.size()), 0);
+  send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+  return socket;
+}
+
+// Waits until the other end has closed it, and returns how many bytes came.
+size_t drain(const Descriptor& socket) {
+  std::array<char, 4096> buffer{};
+  size_t total = 0;
+  for (ssize_t bytes = 0; (bytes = recv(socket.get(), buffer.data(), buffer.size(), 0)) > 0;)
+    total += bytes;
+  return total;
+}
+
+std::vector<Door> own_listeners() {
+  std::vector<Door> found;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    const int fd = std::stoi(entry.path().filename());
+    int listens = 0;
+    socklen_t size = sizeof listens;
+    if (fd <= 2 || getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &size) != 0 || listens == 0)
+      continue;
+    Door& door = found.emplace_back();
+    getsockname(fd, reinterpret_cast<sockaddr*>(&door.storage), &door.bytes);
+  }
+  return found;
+}
+
+std::string whole(const net::Frame& frame) { return net::header_of(frame) + frame.body; }
+
+class Listener {
+ public:
+  Listener() {
+    network_.start(
+        {0,
+         {},
+         token,
+         1 << 30,
+         100,
+         [this](int /*peer*/, const net::Frame& /*frame*/) { ++frames; },
+         [this](int /*peer*/, const std::string& how) { losses_.at(lost_++).set_value(how); }});
+  }
+  ~Listener() { network_.close(); }
+
+  Descriptor receive(const std::string& bytes) const { return call(network_.address(), bytes); }
+  std::string greeting() const { return net::pack(token.caller) + whole({0, net::pack(1)}); }
+  std::string next_loss() { return losses_.at(told_++).get_future().get(); }
+
+  const net::Token token = net::Token::random();
+  std::atomic<int> frames = 0;
+
+ private:
+  std::array<std::promise<std::string>, 64> losses_;
+  size_t lost_ = 0;
+  size_t told_ = 0;
+  net::Network network_{net::resolve({"127.0.0.1", 0})};
+};
+
+TEST(Sockets, DropACallerWithoutTheTokenUnheardAndUnanswered) {
+  run_ranks({.size = 1}, [](const Rank& /*rank*/) {
+    Listener listener;
+    const std::string rest = whole({0, net::pack(1)}) + whole({1, "call"});
+    for (size_t byte = 0; byte < sizeof(net::Key); ++byte) {
+      std::string key = net::pack(listener.token.caller);
+      key[byte] ^= 1;
+      EXPECT_EQ(drain(listener.receive(key + rest)), 0);
+    }
+    EXPECT_EQ(drain(listener.receive(net::pack(listener.token.callee) + rest)), 0);
+    EXPECT_EQ(listener.frames, 0);
+    listener.receive(net::pack(listener.token.caller) + rest);
+    listener.next_loss();
+    EXPECT_EQ(listener.frames, 1);
+  });
+}
+
+TEST(Sockets, RefuseOversizedGarbledAndTruncatedFrames) {
+  run_ranks({.size = 1}, [](const Rank& /*rank*/) {
+    Listener listener;
+    const std::string oversized = std::string("SWF\1") + net::pack(uint32_t{0xFFFFFFFF});
+    for (const auto& [bytes, reason] :
+         std::map<std::string, std::string>{{oversized, "past the limit"},
+                                            {"GET / HTTP/1.1", "not a frame"},
+                                            {whole({0, "again"}), "out of turn"}}) {
+      drain(listener.receive(listener.greeting() + bytes));
+      EXPECT_NE(listener.next_loss().find(reason), std::string::npos) << reason;
+    }
+    listener.receive(listener.greeting() + whole({1, "a whole body"}).substr(0, 12));
+    listener.next_loss();
+    EXPECT_EQ(listener.frames, 0);
+  });
+}
+
+TEST(Sockets, TakeNoMemoryForBytesThatAreOnlyPromised) {
+  run_ranks({.size = 1}, [](const Rank& /*rank*/) {
+    Listener listener;
+    const size_t before = bytes_in_use(SW_DEVICE_HOST);
+    std::vector<Descriptor> callers;
+    const std::string promise = std::string("SWF\1") + net::pack(uint32_t{1} << 30) + "some";
+    for (int i = 0; i < 20; ++i) callers.push_back(listener.receive(listener.greeting() + promise));
+    callers.push_back(listener.receive(listener.greeting() + whole({1, {}})));
+    while (listener.frames == 0) usleep(1000);
+    EXPECT_LT(bytes_in_use(SW_DEVICE_HOST), before + (16 << 20));
+  });
+}
+
+TEST(Sockets, KeepOnlySoManySilentCallers) {
+  run_ranks({.size = 1}, [](const Rank& /*rank*/) {
+    Listener listener;
+    std::vector<Descriptor> silent(300);
+    for (Descriptor& caller : silent) caller = listener.receive("");
+    listener.receive(listener.greeting());
+    listener.next_loss();
+    pollfd first{silent.front().get(), POLLIN, 0};
+    EXPECT_EQ(poll(&first, 1, 0), 1);
+  });
+}
+
+TEST(Sockets, OfAJobOnOneMachineAreLocalAndShrugOffGarbage) {
+  run_connected({.machines = {0, 1}}, [](const Rank& rank, sw_comm* comm) {
+    const sw::Rpc rpc = sw::make_rpc(comm, {});
+    const std::vector<Door> listeners = own_listeners();
+    EXPECT_EQ(listeners.size(), 2) << "one for the communicator, and one for RPC";
+    for (const Door& address : listeners) {
+      ASSERT_TRUE(address.is_local());
+      EXPECT_EQ(drain(call(address, std::string(1 << 20, static_cast<char>(0xFF - rank.rank)))), 0);
+    }
+    sw::check(sw_barrier(comm, nullptr));
+    sw::check(sw_rpc_shutdown(rpc.get(), 0));
+  });
+  run_connected(
+      {}, [](const Rank& /*rank*/, sw_comm* /*comm*/) { EXPECT_TRUE(own_listeners().empty()); });
+}
+
+TEST(Sockets, OfARendezvousShrugOffGarbageAndAreClosedAfterIt) {
+  for (const std::vector<int>& machines : {std::vector<int>{}, {0, 0}}) {
+    const auto has_sent = make_visible_to_ranks<std::atomic<bool>>();
+    run_ranks({.machines = machines}, [&](const Rank& rank) {
+      auto joining = std::async(std::launch::async, [&] {
+        while (rank.rank == 1 && !*has_sent) usleep(1000);
+        return rank.connect();
+      });
+      if (rank.rank == 0) {
+        while (own_listeners().empty()) usleep(1000);
+        const Door address = own_listeners()[0];
+        ASSERT_TRUE(address.is_local() ||
+                    net::Address(address.data(), address.size()).is_loopback());
+        for (const size_t bytes : {16, 32, 100'000}) {
+          drain(call(address, std::string(bytes, 'x'),
+                     address.is_local() ? SOCK_SEQPACKET : SOCK_STREAM));
+        }
+        *has_sent = true;
+      }
+      const sw::Comm comm = joining.get();
+      EXPECT_EQ(sw_barrier(comm.get(), nullptr), SW_OK);
+      EXPECT_TRUE(own_listeners().empty());
+    });
+  }
+}
+
+// `make fuzz` runs the same target under libFuzzer.
+TEST(Fuzzing, FindsNoBytesThatTheFrameParserNeitherAcceptsNorRefuses) {
+  const std::string sample =
+      net::pack(kFuzzKey) + whole(rpc::CallMessage{1, false, "f", "data"}.frame()) +
+      whole(rpc::ReplyMessage{1, rpc::ReplyMessage::kResult, "reply"}.frame()) +
+      whole(rpc::NoticeMessage{3, "word"}.frame()) + whole({rpc::kGoodbye, {}});
+  ASSERT_TRUE(fuzz_frames(sample));
+  std::mt19937 random(1);
+  int refused = 0;
+  for (int trial = 0; trial < 20'000; ++trial) {
+    std::string bytes = sample;
+    for (int edit = 0; edit <= trial % 3; ++edit) {
+      bytes.replace(random() % bytes.size(), random() % 2, 1, static_cast<char>(random()));
+    }
+    refused += fuzz_frames(bytes) ? 0 : 1;
+  }
+  EXPECT_GT(refused, 10'000);
+}
+
+}  // namespace
+}  // namespace shardwise::test

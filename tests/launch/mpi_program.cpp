@@ -1,0 +1,56 @@
+// mpi_program MODE: a program with MPI of its own, or with none, for mpirun_test.sh.
+#include <mpi.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <iostream>
+
+#include "shardwise/shardwise.hpp"
+
+namespace {
+
+int sum_ranks(sw_comm* comm) {
+  int value = sw_comm_rank(comm);
+  sw::check(sw_all_reduce(&value, &value, 1, SW_I32, SW_OP_SUM, comm, nullptr));
+  return value;
+}
+
+// The two halves of the world have a communicator each, and MPI is whole afterwards.
+void own_mpi(int level) {
+  int rank = 0;
+  MPI_Init_thread(nullptr, nullptr, level, &level);
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  MPI_Comm half = MPI_COMM_NULL;
+  MPI_Comm_split(MPI_COMM_WORLD, rank / 2, 0, &half);
+  const int handle = MPI_Comm_c2f(half);
+  sw_comm_options options = SW_COMM_OPTIONS_INIT;
+  options.mpi_comm = &handle;
+  const sw::Comm comm = sw::make_comm(&options);
+  MPI_Comm_free(&half);
+  int sum = sum_ranks(comm.get());
+  MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+  MPI_Finalize();
+  std::cout << "the halves sum to " + std::to_string(sum) + "\n";
+}
+
+// Rank 1 dies, or returns with its communicator alive.
+void lose_a_rank(bool dies) {
+  sw_comm* comm = sw::make_comm().release();
+  sum_ranks(comm);
+  if (sw_comm_rank(comm) != 1) return static_cast<void>(sum_ranks(comm));
+  if (dies) usleep(100'000), raise(SIGKILL);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const std::string mode = argc > 1 ? argv[1] : "";
+  try {
+    if (mode == "owns") own_mpi(MPI_THREAD_MULTIPLE);
+    if (mode == "single") own_mpi(MPI_THREAD_SINGLE);
+    if (mode == "dies" || mode == "returns") lose_a_rank(mode == "dies");
+  } catch (const std::exception& error) {
+    std::cerr << "error: " + std::string(error.what()) + "\n";
+    return 1;
+  }
+}

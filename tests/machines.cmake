@@ -1,0 +1,45 @@
+# The suites again, on network namespaces that stand for machines, and under mpirun.
+set(on_machines ${CMAKE_CURRENT_SOURCE_DIR}/on-machines)
+
+# add_machines_test(NAME MACHINES COMMAND...)
+function(add_machines_test name)
+  add_test(NAME ${name} COMMAND ${on_machines} ${ARGN})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
+endfunction()
+
+# These are about one machine, or arrange their own.
+set(one_machine "SharedMemory.*:Hierarchy.*:Joining.*:Launchers.*:HugeCounts.PassThroughFlatten")
+# mpirun ends a job when a rank dies, and starts all of them. mpirun_test.sh covers what it can.
+set(killing "*Killed*:*Stopped*:*NeverStarts*:*ChildThatItForked*:*RankThatDies*")
+
+foreach(suite comm engine training rpc)
+  add_machines_test(${suite}.machines 2
+    $<TARGET_FILE:${suite}_tests> --gtest_filter=-*/cuda:${one_machine}:HugeCounts.*)
+endforeach()
+add_machines_test(launchers.machines 2 ${scripts}/machines_test.sh ${bin})
+if(SHARDWISE_HAS_CUDA)
+  foreach(suite comm engine)
+    add_machines_test(${suite}.machines.cuda 2 ${CMAKE_CURRENT_SOURCE_DIR}/on-gpus 4 ${simulator}
+      $<TARGET_FILE:${suite}_tests> --gtest_filter=*/cuda-${one_machine}:Collectives.Work*)
+  endforeach()
+endif()
+
+foreach(family IN LISTS SHARDWISE_MPI_FAMILIES)
+  add_executable(${family}_tests support/mpi_main.cpp)
+  target_link_libraries(${family}_tests PRIVATE
+    comm_objects engine_objects training_objects test_support shardwise_objects mpi::${family})
+  add_dependencies(${family}_tests shardwise)
+  add_executable(${family}_program launch/mpi_program.cpp)
+  target_link_libraries(${family}_program PRIVATE shardwise mpi::${family})
+
+  set(suites ${CMAKE_CURRENT_SOURCE_DIR}/under-mpirun ${family} 5 $<TARGET_FILE:${family}_tests>)
+  set(filter --gtest_filter=-*/cuda:${one_machine}:${killing})
+  add_machines_test(${family} 0 env SHARDWISE_TRANSPORT=mpi ${suites} ${filter}:CutLink.*)
+  add_machines_test(${family}.machines 2 ${suites} ${filter}:HugeCounts.*)
+  add_machines_test(mpirun.${family} 0 ${scripts}/mpirun_test.sh ${bin} ${family})
+  add_machines_test(mpirun.${family}.machines 2 ${scripts}/mpirun_test.sh ${bin} ${family})
+endforeach()
+if(NOT SHARDWISE_MPI_FAMILIES)
+  add_test(NAME mpi COMMAND sh -c "echo MPI is skipped: this build has no MPI module. && exit 77")
+  set_tests_properties(mpi PROPERTIES SKIP_RETURN_CODE 77)
+endif()
