@@ -193,11 +193,17 @@ void Communicator::with_destinations(Buffer flat, const std::string& label, Stre
 
 void Communicator::wait(Event& event, std::initializer_list<Communicator*> comms) {
   for (Communicator* comm : comms) comm->check_origin();
-  event.wait(HUGE_VAL);  // Each call minds its deadline, or the watchdog does.
+  std::exception_ptr fault;
+  try {
+    event.wait(HUGE_VAL);  // Each call minds its deadline, or the watchdog does.
+  } catch (const Error&) {
+    fault = std::current_exception();  // Calls that differ can crash a GPU, and say more.
+  }
   for (Communicator* comm : comms) {
     if (comm->watchdog_) comm->watchdog_->finish_comparisons();
     comm->check();
   }
+  if (fault) std::rethrow_exception(fault);
 }
 
 void Communicator::validate(const Collective& call) const {

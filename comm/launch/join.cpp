@@ -111,9 +111,8 @@ class Joining {
     };
     const std::vector<Arrival> arrivals =
         rendezvous.share(Arrival{net::this_machine(), pretended_machine, net::Token::random()});
-    const std::string secret =
-        net::pack(arrivals[0].token, env_text("SHARDWISE_TOKEN").value_or(""));
-    m_.job = cat("at large ", net::Token::from(net::pack(arrivals[0].token)).caller[0]);
+    const std::string secret = net::pack(arrivals[0].token);
+    m_.job = cat(net::Token::from(secret + "name").caller[0]);
 
     std::vector<std::pair<uint64_t, int>> places;
     bool is_spread = false;
@@ -137,7 +136,7 @@ class Joining {
                             on_host_ ? r_.wire : nullptr, m_.rank);
     std::vector<cluster::Contact> contacts = rendezvous.share(door.contact);
     m_.site = std::make_shared<cluster::Site>(cluster::Site{
-        std::move(machines), std::move(door), std::move(contacts), net::Token::from(secret)});
+        std::move(machines), std::move(door), std::move(contacts), net::Token::of_job(secret)});
   }
 
   void check_crossing() const {

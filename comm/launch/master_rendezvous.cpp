@@ -5,7 +5,6 @@
 
 #include "comm/launch/rendezvous.hpp"
 #include "comm/net/network.hpp"
-#include "core/environment.hpp"
 
 namespace shardwise::launch {
 namespace {
@@ -28,10 +27,8 @@ class MasterRendezvous final : public Rendezvous {
 
  private:
   void start(const std::optional<net::Address>& own, std::vector<net::Address> others) {
-    const auto token =
-        net::Token::from(net::pack(member.job, env_text("SHARDWISE_TOKEN").value_or("")));
     network_ = std::make_unique<net::Network>(own);
-    network_->start({member.rank, std::move(others), token,
+    network_->start({member.rank, std::move(others), net::Token::of_job(member.job),
                      sizeof(FailureNote) + kMaxRanks * sizeof(Payload) + 64, member.timeout,
                      [this](int peer, const net::Frame& frame) { receive(peer, frame); },
                      [this](int peer, const std::string& how) { lose(peer, how); },

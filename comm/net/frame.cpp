@@ -5,6 +5,8 @@
 #include <random>
 #include <utility>
 
+#include "core/environment.hpp"
+
 namespace shardwise::net {
 namespace {
 
@@ -30,6 +32,10 @@ Token Token::from(std::string_view text) {
     return Key{hash.low64, hash.high64};
   };
   return {key(1), key(2)};
+}
+
+Token Token::of_job(std::string_view known) {
+  return from(pack(known, env_text("SHARDWISE_TOKEN").value_or("")));
 }
 
 std::string header_of(const Frame& frame) {

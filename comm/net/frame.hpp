@@ -18,6 +18,8 @@ struct Token {
 
   static Token random();
   static Token from(std::string_view text);
+  // From what the ranks all know, and SHARDWISE_TOKEN.
+  static Token of_job(std::string_view known);
 };
 
 struct Frame {

@@ -1,10 +1,11 @@
-// Rank 0 listens on a socket named after the job. To each rank that connects it sends the segment;
-// the rank claims its place and says who it is; and when all have, rank 0 tells them so.
+// Rank 0 listens on a socket named after the job. To each rank that shows the job's key it sends the
+// segment; the rank claims its place and says who it is; and when all have, rank 0 tells them so.
 #include "comm/shm/rendezvous.hpp"
 
 #include <thread>
 
 #include "comm/failure_note.hpp"
+#include "comm/net/frame.hpp"
 #include "comm/shm/local_socket.hpp"
 #include "core/hash.hpp"
 
@@ -30,8 +31,11 @@ std::string socket_name(const Membership& membership) {
   return cat("shardwise/", geteuid(), "/", fingerprint(membership.job));
 }
 
+constexpr size_t kMaxGuests = kMaxLocalRanks + 256;
+
 struct Party : Membership {
   const std::vector<int>& names;
+  net::Key key = net::Token::of_job(job).caller;
 
   [[noreturn]] void fail_absent(std::vector<int> ranks, double seconds) const {
     for (int& absent : ranks) absent = names[absent];
@@ -62,7 +66,9 @@ class Host {
             membership_.job, "\". Give each job its own MASTER_PORT.");
     const auto answer = [&](FailureNote note) {
       listener = {};  // First, or a quick rank's next communicator would find it.
-      for (const Guest& guest : guests_) send_message(guest.socket, bytes_of(note));
+      for (const Guest& guest : guests_) {
+ if (guest.has_key) send_message(guest.socket, bytes_of(note));
+}
     };
     try {
       Segment segment = Segment::create();
@@ -80,6 +86,7 @@ class Host {
  private:
   struct Guest {
     Descriptor socket;
+    bool has_key = false;
     int rank = -1;
   };
 
@@ -89,12 +96,21 @@ class Host {
     sockets.push_back(listener.get());
     const int ready = membership_.wait(sockets, deadline_);
     if (ready < 0) membership_.fail_absent(absent(), timeout_);
-    if (ready < std::ssize(guests_)) return hear(guests_.begin() + ready);
-    if (Descriptor socket = accept_from(listener)) {
-      uint64_t version = kVersion;
-      send_message(socket, bytes_of(version), segment.fd());
-      guests_.push_back({std::move(socket)});
+    if (ready < std::ssize(guests_)) {
+      const auto guest = guests_.begin() + ready;
+      return guest->has_key ? hear(guest) : admit(guest, segment);
     }
+    const auto stranger = std::ranges::find(guests_, false, &Guest::has_key);
+    if (guests_.size() >= kMaxGuests && stranger != guests_.end()) guests_.erase(stranger);
+    if (Descriptor socket = accept_from(listener)) guests_.push_back({std::move(socket)});
+  }
+
+  void admit(std::vector<Guest>::iterator guest, const Segment& segment) {
+    net::Key key{};
+    guest->has_key = receive_message(guest->socket, bytes_of(key)) && key == membership_.key;
+    if (!guest->has_key) return static_cast<void>(guests_.erase(guest));
+    uint64_t version = kVersion;
+    send_message(guest->socket, bytes_of(version), segment.fd());
   }
 
   void hear(std::vector<Guest>::iterator guest) {
@@ -162,9 +178,11 @@ Segment join(const Party& membership) {
       membership.fail_absent({0}, membership.timeout);
     }
     if (!receive_message(socket, message, file) || (file != nullptr && !*file)) {
-      fail(Status::kPeer, "rank ", membership.names[0], " died or gave up while the job formed");
+      fail(Status::kPeer, "rank ", membership.names[0], " died or gave up while the job formed",
+ file != nullptr ? ", or has another SHARDWISE_TOKEN" : "");
     }
   };
+  send_message(socket, std::as_bytes(std::span(membership.key)));
   uint64_t version = 0;
   Descriptor file;
   receive(bytes_of(version), &file);

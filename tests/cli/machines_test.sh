@@ -2,6 +2,7 @@
 # machines_test.sh BIN_DIR, under tests/on-machines 2
 source "$(dirname "$0")/checks.sh"
 export bin=$1
+trained_by() { "$bin/shardwise" run -n "$1" -- "$bin/minimal" | sort -u; }
 export SHARDWISE_LOG=info
 
 # on_both WHAT STATUS PATTERN SCRIPT runs a script on each machine, whose number is its $0.
@@ -12,7 +13,7 @@ on_both() {
 }
 
 run='"$bin/shardwise" run -n $((2 - $0)) --machines 2 --machine $0 --master m0:29500'
-on_both "shardwise run spans machines" 0 'w = 1\.00' "$run -- \"\$bin/minimal\""
+on_both "shardwise run spans machines" 0 "$(trained_by 3)" "$run -- \"\$bin/minimal\""
 grep -q 'rank 1 of 3 .* over tcp, with 2 on its machine' <<<"$output" || fail "needs no MPI"
 on_both "reports one failure on all machines" 5 'rank 2 exited with status 5' \
   "$run -- sh -c '[ \$RANK = 2 ] && exit 5; exec sleep 1000'"
@@ -29,7 +30,7 @@ on_both "explains an address that the others cannot reach" 1 'SHARDWISE_INTERFAC
 
 # torchrun keeps MASTER_PORT for its store. TORCHRUN may name the real one.
 if [ -n "${TORCHRUN-}" ]; then
-  on_both "runs under torchrun" 0 'w = 1\.50' '"$TORCHRUN" --nnodes 2 --node-rank $0 \
+  on_both "runs under torchrun" 0 "$(trained_by 4)" '"$TORCHRUN" --nnodes 2 --node-rank $0 \
     --nproc-per-node 2 --master-addr m0 --master-port 29501 --no-python "$bin/minimal"'
 else
   nsenter --net=/run/netns/m0 python3 "$(dirname "$0")/tcp_store.py" m0 29501 >"$work/store" &

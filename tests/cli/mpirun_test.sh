@@ -5,10 +5,11 @@ bin=$1
 family=$2
 mpirun=("$(dirname "$0")/../under-mpirun" "$family")
 program=$bin/${family}_program
+trained=$("$bin/shardwise" run -n 4 -- "$bin/minimal" | sort -u)
 export SHARDWISE_LOG=info
 
 if [ "$TEST_MACHINES" = 0 ]; then
-  expect "needs no MPI on one machine" 0 'w = 1\.50' "${mpirun[@]}" 4 "$bin/minimal"
+  expect "needs no MPI on one machine" 0 "$trained" "${mpirun[@]}" 4 "$bin/minimal"
   grep -q 'rank 3 of 4 .* over shm' <<<"$output" || fail "uses shared memory"
   expect "then takes an MPI without threads" 0 'sum to 4' "${mpirun[@]}" 4 "$program" single
   jobs=()
@@ -24,13 +25,13 @@ else
   beside=2
 fi
 
-expect "starts and ends MPI by itself" 0 'w = 1\.50' "${mpirun[@]}" 4 "$bin/minimal"
+expect "starts and ends MPI by itself" 0 "$trained" "${mpirun[@]}" 4 "$bin/minimal"
 grep -q "rank 3 of 4 .* over mpi, with $beside on its machine" <<<"$output" || fail "uses MPI"
 expect "leaves MPI to a program that owns it" 0 'sum to 4' "${mpirun[@]}" 4 "$program" owns
 expect "says that it needs threads" '[1-9]*' 'MPI_Init_thread' "${mpirun[@]}" 4 "$program" single
 expect "names a rank that exits" '[1-9]*' 'error: rank 1 destroyed' "${mpirun[@]}" 4 "$program" returns
-expect "ends when a rank dies" '[1-9]*' 'signal 9|rank 1 died' "${mpirun[@]}" 4 "$program" dies
-[ "$family" = openmpi ] && patience=--enable-recovery || patience=-disable-auto-cleanup
-expect "names that rank if mpirun lets it" '*' 'error: rank 1 died' \
-  "${mpirun[@]}" 4 $patience sh -c 'trap "" USR1; "$0" dies; exit 0' "$program"
+expect "ends when a rank dies" '[1-9]*' 'signal 9|EXIT CODE: 9|rank 1 died' "${mpirun[@]}" 4 "$program" dies
+# Open MPI's --enable-recovery does the same, but its mpirun then often fails to end.
+[ "$family" != mpich ] || expect "names that rank if mpirun lets it" '*' 'error: rank 1 died' \
+  "${mpirun[@]}" 4 -disable-auto-cleanup sh -c 'trap "" USR1; "$0" dies; exit 0' "$program"
 finish

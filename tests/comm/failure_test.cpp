@@ -1,6 +1,7 @@
 // Wrong use and lost ranks end in an error that names the cause.
 #include <sys/resource.h>
 
+#include <atomic>
 #include <cmath>
 #include <csignal>
 
@@ -170,7 +171,8 @@ TEST_P(LostRank, IsNamedAtTheTimeoutIfItNeverStarts) {
 }
 
 TEST(LostPeer, IsNoticedThoughAChildThatItForkedLivesOn) {
-  run_connected({.victim = 1, .timeout = kForever}, [](const Rank& rank, sw_comm* comm) {
+  const auto is_over = make_visible_to_ranks<std::atomic<bool>>();
+  run_connected({.victim = 1, .timeout = kForever}, [&](const Rank& rank, sw_comm* comm) {
     if (rank.rank == 0) {
       int value = 0;
       EXPECT_TRUE(fails(sw_recv(&value, 1, SW_I32, 1, comm, nullptr), SW_ERROR_PEER,
@@ -179,9 +181,10 @@ TEST(LostPeer, IsNoticedThoughAChildThatItForkedLivesOn) {
     }
     if (fork() != 0) raise(SIGKILL);
     alarm(600);
-    while (sw_comm_check(comm) == SW_OK) usleep(1000);
+    while (!*is_over) usleep(1000);
     _exit(0);
   });
+  *is_over = true;
 }
 
 TEST(LostPeer, DoesNotDisturbRanksThatNoLongerNeedIt) {

@@ -22,7 +22,7 @@ void sleep_until(const std::function<bool()>& condition) {
 }
 
 // The simulator would end a process for the mismatches that these tests make on purpose.
-void let_nccl_calls_differ() { setenv("GPUSIM_KEEP_GOING", "1", 1); }
+void let_nccl_calls_differ() { setenv("GPUSIM_MISMATCH_HANGS", "1", 1); }
 
 using Guarantees = OnEachDevice;
 RUN_ON_EACH_DEVICE(Guarantees);
