@@ -69,7 +69,7 @@ format:
 bench:
 	@tools/setup build mpi bench python
 	@$(call configure,-DSHARDWISE_BENCHMARKS=ON)
-	@$(call build,shardwise_cli kernel_bench plan_bench checkpoint_bench collective_bench)
+	@$(call build,shardwise_cli kernel_bench plan_bench checkpoint_bench job_bench collective_bench)
 	@bench/run $(BIN) $(RANKS)
 
 fuzz:

@@ -25,7 +25,9 @@ sw_status sw_engine_create(sw_comm* comm, const sw_param* params, size_t count, 
   });
 }
 
-void sw_engine_destroy(sw_engine* engine) { delete engine; }
+void sw_engine_destroy(sw_engine* engine) {
+  if (engine != nullptr && !engine->origin.is_inherited()) delete engine;
+}
 
 sw_status sw_engine_acquire(sw_engine* engine, size_t unit, sw_pass pass, void* into,
                             void** address, sw_stream stream) {

@@ -12,4 +12,5 @@ struct sw_engine : shardwise::Engine {
   using Engine::Engine;
 
   shardwise::checkpoint::Saver saver;
+  shardwise::Origin origin;
 };

@@ -9,5 +9,8 @@ target_link_libraries(plan_bench PRIVATE shardwise benchmark::benchmark)
 add_executable(checkpoint_bench checkpoints.cpp)
 target_link_libraries(checkpoint_bench PRIVATE shardwise)
 
+add_executable(job_bench jobs.cpp)
+target_link_libraries(job_bench PRIVATE shardwise)
+
 add_executable(collective_bench collectives.cpp)
 target_link_libraries(collective_bench PRIVATE shardwise mpi::openmpi)

@@ -103,6 +103,8 @@ struct Exchange {
   int to = kNobody;
   Buffer recv;
   int from = kNobody;
+  // If set, the two ends are only compared, and no data moves.
+  bool is_dry = false;
 
   std::string describe() const {
     const auto leg = [](const char* what, int peer) {

@@ -65,6 +65,7 @@ class Communicator {
   void with_destinations(Buffer flat, const std::string& label, Stream stream,
                          const WindowUser& use);
 
+  size_t bytes_for_machines() const { return transport_->bytes_for_machines(); }
   double timeout() const { return membership_.timeout; }
   // How many calls have been queued on it, and on all communicators of the process.
   uint64_t calls() const { return calls_; }

@@ -21,6 +21,7 @@ class HostTransport : public Transport {
 
   void agree(const std::string& label, Stream stream) final { run(barrier(label), stream); }
 
+ protected:
   // A rank that skipped a call would pair its next one with the wrong call of the others.
   template <class Work>
   void queue(Stream stream, Work work) {
@@ -33,7 +34,6 @@ class HostTransport : public Transport {
     });
   }
 
- protected:
   explicit HostTransport(int rank) : rank_(rank) {}
 
   virtual void run_now(const Collective& call) = 0;

@@ -43,6 +43,9 @@ class Transport {
   // After this `flat` has every rank's slice.
   virtual void close_destinations(Buffer flat, const std::string& label, Stream stream) = 0;
 
+  // What it holds on its device because the ranks are on several machines.
+  virtual size_t bytes_for_machines() const { return 0; }
+
   // Throws the transport's failure, if it has one.
   virtual void check() = 0;
   // Ends queued work that cannot notice a failure by itself. Any thread may call this and `check`.

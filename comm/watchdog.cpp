@@ -40,20 +40,9 @@ Stream Watchdog::comparing() {
 
 void Watchdog::compare(const std::string& call) { host_.agree(call, comparing()); }
 
-void Watchdog::compare(const Exchange& exchange) {
-  host_.queue(comparing(), [this, exchange] {
-    using Shape = std::array<uint64_t, 2>;
-    const Shape own = {exchange.send.count, static_cast<uint64_t>(exchange.send.dtype)};
-    Shape theirs{};
-    host_.exchange(
-        {{own.data(), sizeof own}, exchange.to, {theirs.data(), sizeof theirs}, exchange.from}, {});
-    const auto complaint = exchange.from == Exchange::kNobody
-                               ? std::nullopt
-                               : exchange.compare({nullptr, theirs[0], Dtype(theirs[1])}, rank_);
-    if (complaint) host_.roster().raise(Status::kMismatch, *complaint);
-    // The sender must not go on before it could have heard.
-    host_.exchange({{}, exchange.from, {}, exchange.to}, {});
-  });
+void Watchdog::compare(Exchange exchange) {
+  exchange.is_dry = true;
+  host_.exchange(exchange, comparing());
 }
 
 void Watchdog::finish_comparisons() {

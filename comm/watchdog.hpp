@@ -18,7 +18,7 @@ class Watchdog {
 
   // Before a call is launched. With SHARDWISE_CHECK_CALLS they wait for the peers' hosts.
   void compare(const std::string& call);
-  void compare(const Exchange& exchange);
+  void compare(Exchange exchange);
   // Waits for the comparisons so far. Each minds the deadline itself.
   void finish_comparisons();
 

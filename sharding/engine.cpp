@@ -98,7 +98,7 @@ StepReport Engine::report(uint8_t* stepped) const {
 }
 
 MemoryUse Engine::memory() const {
-  MemoryUse use{.buffers = transport_bytes(layout_, device())};
+  MemoryUse use{.buffers = transport_bytes(layout_, device()) + mesh_.bytes_for_machines()};
   const auto count = [&](const auto&... parts) { (parts.count_memory(use), ...); };
   count(weights_, gatherer_, sums_, reducer_, state_, updater_, tensors_);
   if (scope_) count(*scope_);

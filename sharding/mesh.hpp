@@ -49,10 +49,8 @@ class Mesh {
   void lead(Stream caller) const { order(*handoff_, stream(), caller); }
 
   // How many calls the process has made on other communicators.
-  uint64_t outside_calls() const {
-    return Communicator::all_calls() - all_->calls() - (shards_ != all_ ? shards_->calls() : 0) -
-           (replicas_ != all_ ? replicas_->calls() : 0);
-  }
+  uint64_t outside_calls() const { return Communicator::all_calls() - total(&Communicator::calls); }
+  size_t bytes_for_machines() const { return total(&Communicator::bytes_for_machines); }
 
   void check() const {
     for (Communicator* comm : {&all(), &shards(), &replicas()}) comm->check();
@@ -66,6 +64,12 @@ class Mesh {
   }
 
  private:
+  template <class Count>
+  Count total(Count (Communicator::*count)() const) const {
+    return (all().*count)() + (shards_ != all_ ? (shards().*count)() : 0) +
+           (replicas_ != all_ ? (replicas().*count)() : 0);
+  }
+
   int rank_;
   int shard_count_;
   int replica_count_;

@@ -12,7 +12,7 @@ set(one_machine "SharedMemory.*:Hierarchy.*:Joining.*:Launchers.*:HugeCounts.Pas
 # mpirun ends a job when a rank dies, and starts all of them. mpirun_test.sh covers what it can.
 set(killing "*Killed*:*Stopped*:*NeverStarts*:*ChildThatItForked*:*RankThatDies*")
 
-foreach(suite comm engine training rpc)
+foreach(suite comm engine rpc)
   add_machines_test(${suite}.machines 2
     $<TARGET_FILE:${suite}_tests> --gtest_filter=-*/cuda:${one_machine}:HugeCounts.*)
 endforeach()
@@ -34,8 +34,15 @@ foreach(family IN LISTS SHARDWISE_MPI_FAMILIES)
 
   set(suites ${CMAKE_CURRENT_SOURCE_DIR}/under-mpirun ${family} 5 $<TARGET_FILE:${family}_tests>)
   set(filter --gtest_filter=-*/cuda:${one_machine}:${killing})
-  add_machines_test(${family} 0 env SHARDWISE_TRANSPORT=mpi ${suites} ${filter}:CutLink.*)
-  add_machines_test(${family}.machines 2 ${suites} ${filter}:HugeCounts.*)
+  # The slowest tests run in one arrangement each, and not again for a second MPI.
+  set(slow_1 HugeCounts.*:Collectives.WorkInAndOut*)
+  set(slow_2 AnyModel.*:*Training.*:Collectives.WorkWithEach*)
+  if(NOT SHARDWISE_MPI_FAMILIES MATCHES ^${family})
+    string(APPEND filter :${slow_1}:${slow_2})
+  endif()
+  add_machines_test(${family} 0 env SHARDWISE_TRANSPORT=mpi ${suites} ${filter}:${slow_2}:CutLink.*)
+  add_machines_test(${family}.machines 2 ${suites} ${filter}:${slow_1})
+  set_tests_properties(${family}.machines PROPERTIES ENVIRONMENT SCENARIOS=3)
   add_machines_test(mpirun.${family} 0 ${scripts}/mpirun_test.sh ${bin} ${family})
   add_machines_test(mpirun.${family}.machines 2 ${scripts}/mpirun_test.sh ${bin} ${family})
 endforeach()

@@ -44,6 +44,12 @@ class ClusterTransport final : public HostTransport {
     run(all_gather_in_place(flat, rank_, size_, label), stream);
   }
 
+  // The courier's two boxes, the two halves of the stage, and the scratch.
+  size_t bytes_for_machines() const override {
+    const bool has_stage = control_.machines().beside(rank_).size() > 1;
+    return (has_stage ? 4 : 2) * round_bytes_ + round_bytes_ / size_ + sums_.bytes();
+  }
+
  private:
   void run_now(const Collective& call) override {
     for_all([&] { collectives_.run(call); });

@@ -49,7 +49,7 @@ class Transfer {
 
   void put(size_t offset) {
     const size_t bytes = std::min(chunk_, e_.send.bytes() - offset);
-    if (bytes == 0) return await_receipt(nullptr);
+    if (bytes == 0 || e_.is_dry) return await_receipt(nullptr);
     std::memcpy(out_, element(e_.send.data, offset, Dtype::kU8), bytes);
     courier_.send(e_.to, Lane::kSend, out_, bytes, [=, this] { put(offset + bytes); });
   }
@@ -64,7 +64,7 @@ class Transfer {
 
   void take(size_t offset) {
     const size_t bytes = std::min(chunk_, e_.recv.bytes() - offset);
-    if (bytes == 0) return give_receipt(nullptr);
+    if (bytes == 0 || e_.is_dry) return give_receipt(nullptr);
     courier_.receive(e_.from, Lane::kSend, in_, bytes, [=, this] {
       std::memcpy(element(e_.recv.data, offset, Dtype::kU8), in_, bytes);
       take(offset + bytes);
@@ -85,6 +85,7 @@ class Transfer {
 void send_and_receive(Control& control, const Exchange& exchange, int rank, size_t round_bytes) {
   control.group().begin(exchange);
   if (exchange.to != rank) return Transfer(control, exchange, rank, round_bytes).run();
+  if (exchange.is_dry) return;
   std::copy_n(static_cast<const char*>(exchange.send.data), exchange.send.bytes(),
               static_cast<char*>(exchange.recv.data));
 }

@@ -1,5 +1,6 @@
-// Rank 0 listens on a socket named after the job. To each rank that shows the job's key it sends the
-// segment; the rank claims its place and says who it is; and when all have, rank 0 tells them so.
+// Rank 0 listens on a socket named after the job. To each rank that shows the job's key it sends
+// the segment; the rank claims its place and says who it is; and when all have, rank 0 tells them
+// so.
 #include "comm/shm/rendezvous.hpp"
 
 #include <thread>
@@ -67,8 +68,8 @@ class Host {
     const auto answer = [&](FailureNote note) {
       listener = {};  // First, or a quick rank's next communicator would find it.
       for (const Guest& guest : guests_) {
- if (guest.has_key) send_message(guest.socket, bytes_of(note));
-}
+        if (guest.has_key) send_message(guest.socket, bytes_of(note));
+      }
     };
     try {
       Segment segment = Segment::create();
@@ -179,7 +180,7 @@ Segment join(const Party& membership) {
     }
     if (!receive_message(socket, message, file) || (file != nullptr && !*file)) {
       fail(Status::kPeer, "rank ", membership.names[0], " died or gave up while the job formed",
- file != nullptr ? ", or has another SHARDWISE_TOKEN" : "");
+           file != nullptr ? ", or has another SHARDWISE_TOKEN" : "");
     }
   };
   send_message(socket, std::as_bytes(std::span(membership.key)));

@@ -30,13 +30,14 @@ class Transfer {
 
  private:
   // An empty message is one chunk, so that it is matched like any other.
-  static size_t chunks(ConstBuffer buffer, int peer) {
+  size_t chunks(ConstBuffer buffer, int peer) const {
     if (peer == Exchange::kNobody) return 0;
-    return std::max<size_t>(1, divide_up(buffer.bytes(), kOutboxBytes));
+    return exchange_.is_dry ? 1 : std::max<size_t>(1, divide_up(buffer.bytes(), kOutboxBytes));
   }
 
   template <class Void>
-  static BasicBuffer<Void> chunk_of(BasicBuffer<Void> buffer, size_t chunk) {
+  BasicBuffer<Void> chunk_of(BasicBuffer<Void> buffer, size_t chunk) const {
+    if (exchange_.is_dry) return {};
     const size_t each = kOutboxBytes / size_of(buffer.dtype);
     return buffer.slice(chunk * each, std::min(each, buffer.count - chunk * each));
   }

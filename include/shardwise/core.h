@@ -7,6 +7,8 @@
  * - Unless a call says otherwise, what it takes by pointer is read before it returns; buffers are
  *   the exception, and must stay valid until the work on the call's stream is done.
  * - A handle is used by one thread at a time. Different handles are independent.
+ * - A forked child cannot use its parent's streams, communicators, engines or RPC handles, and
+ *   destroying them there does nothing.
  * - Every `destroy` accepts `NULL`. */
 #ifndef SHARDWISE_CORE_H_
 #define SHARDWISE_CORE_H_

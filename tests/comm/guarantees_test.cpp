@@ -165,18 +165,20 @@ TEST(Progress, IsMadeOnAStreamWhileTheCallerCallsNothing) {
 }
 
 // One rank's send and receive must not wait for each other, nor a collective for either.
-TEST(Progress, IsMadeByEachLegOfASwapAlone) {
-  run_staggered({.size = 3}, [](const Rank& rank, sw_comm* comm) {
-    int value = 1;
-    int back = 0;
-    if (rank.rank == 0) sw::check(sw_send_recv(&value, 1, 1, &back, 1, 1, SW_I32, comm, nullptr));
+TEST_P(Guarantees, LetEachLegOfASwapMakeProgressAlone) {
+  run_staggered({device(), 3}, [](const Rank& rank, sw_comm* comm) {
+    const Array first(rank.device, SW_F32, {5});
+    const Array back(rank.device, SW_F32, {0});
+    if (rank.rank == 0)
+      sw::check(sw_send_recv(first.data(), 1, 1, back.data(), 1, 1, SW_F32, comm, nullptr));
     if (rank.rank == 1) {
-      sw::check(sw_recv(&back, 1, SW_I32, 0, comm, nullptr));
-      ++back;
-      sw::check(sw_send(&back, 1, SW_I32, 0, comm, nullptr));
+      sw::check(sw_recv(back.data(), 1, SW_F32, 0, comm, nullptr));
+      sw::check(sw_send(back.data(), 1, SW_F32, 0, comm, nullptr));
     }
-    sw::check(sw_all_reduce(&back, &back, 1, SW_I32, SW_OP_SUM, comm, nullptr));
-    EXPECT_EQ(back, 4);
+    if (rank.rank == 2)
+      sw::check(sw_send_recv(first.data(), 1, 2, back.data(), 1, 2, SW_F32, comm, nullptr));
+    sw::check(finished(start_sum(comm, back), comm));
+    EXPECT_EQ(back.scalar(), 15);
   });
 }
 
