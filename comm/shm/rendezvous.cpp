@@ -32,6 +32,7 @@ std::string socket_name(const Membership& membership) {
   return cat("shardwise/", geteuid(), "/", fingerprint(membership.job));
 }
 
+constexpr double kBusySeconds = 0.01;
 constexpr size_t kMaxGuests = kMaxLocalRanks + 256;
 
 struct Party : Membership {
@@ -91,11 +92,19 @@ class Host {
     int rank = -1;
   };
 
+  std::vector<int> sockets(const Descriptor& listener, bool with_joined) const {
+    std::vector<int> fds;
+    for (const Guest& guest : guests_) {
+      fds.push_back(with_joined || guest.rank < 0 ? guest.socket.get() : -1);
+    }
+    fds.push_back(listener.get());
+    return fds;
+  }
+
   void serve(const Descriptor& listener, const Segment& segment) {
-    std::vector<int> sockets;
-    for (const Guest& guest : guests_) sockets.push_back(guest.socket.get());
-    sockets.push_back(listener.get());
-    const int ready = membership_.wait(sockets, deadline_);
+    // Those who have joined could only die, so while others keep coming they are left out.
+    int ready = wait_for_any(sockets(listener, false), Deadline(kBusySeconds));
+    if (ready < 0) ready = membership_.wait(sockets(listener, true), deadline_);
     if (ready < 0) membership_.fail_absent(absent(), timeout_);
     if (ready < std::ssize(guests_)) {
       const auto guest = guests_.begin() + ready;
