@@ -42,14 +42,17 @@ sw_status sw_comm_create(const sw_comm_options* options, sw_comm** comm) {
     sw_comm*& result = cleared(comm, "comm");
     const sw_comm_options o = with_defaults(options, SW_COMM_OPTIONS_INIT, "options");
     DeviceChoice choice = to_choice(o.device, o.device_index);
-    // A launcher knows of ranks on this machine that are outside the communicator.
-    const launch::Launcher launcher;
-    const std::optional<int> local_rank = launcher.local_rank();
-    const std::optional<int> local_size = launcher.local_size();
-    auto [membership, own] = launch::join(to_request(o, choice.kind));
-    choice.local_rank = local_rank.value_or(own.local_rank);
-    choice.local_size = local_size.value_or(own.local_size);
-    result = new sw_comm(std::move(membership), open_kernels(choice));
+    launch::JoinRequest request = to_request(o, choice.kind);
+    std::shared_ptr<Kernels> kernels;
+    request.open_device = [&](int local_rank, int local_size) {
+      // A launcher knows of ranks on this machine that are outside the communicator.
+      const launch::Launcher launcher;
+      choice.local_rank = launcher.local_rank().value_or(local_rank);
+      choice.local_size = launcher.local_size().value_or(local_size);
+      kernels = open_kernels(choice);
+    };
+    Membership membership = launch::join(std::move(request));
+    result = new sw_comm(std::move(membership), std::move(kernels));
   });
 }
 

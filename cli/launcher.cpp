@@ -17,12 +17,20 @@ namespace {
 // As a shell has it.
 constexpr int kCannotRun = 127;
 
-// So that we outlive the signals that sw_spawn passes on, and can report them.
+volatile std::sig_atomic_t caught = 0;
+
+// So that we outlive the signals that sw_spawn passes on, and those that are meant for the ranks.
 void survive_signals() {
   for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
-    // Under nohup, a hang-up is to be ignored.
-    if (std::signal(signal, [](int) {}) == SIG_IGN && signal == SIGHUP)
-      std::signal(signal, SIG_IGN);
+    const auto before = std::signal(signal, [](int number) { caught = number; });
+    if (before == SIG_IGN && signal == SIGHUP) std::signal(signal, SIG_IGN);  // Under nohup.
+  }
+  for (const int signal : {SIGUSR1, SIGUSR2}) std::signal(signal, [](int) {});
+}
+
+void stop_surviving() {
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+    if (std::signal(signal, SIG_DFL) == SIG_IGN) std::signal(signal, SIG_IGN);
   }
 }
 
@@ -65,7 +73,7 @@ int RunCommand::run() {
 
   int status = 0;
   const auto be_rank = [&](int local_rank, sw_bytes* message) {
-    for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_DFL);
+    stop_surviving();
     if (!leaves_unbound_) binding.apply(local_rank);
     if (tagger) tagger->capture(local_rank, std::getenv("RANK"));
     execvp(arguments[0], arguments.data());
@@ -73,8 +81,12 @@ int RunCommand::run() {
     return kCannotRun;
   };
   const sw_status outcome = sw::spawn(be_rank, ranks_, &options_, nullptr, &status);
+  stop_surviving();
+  // Nobody may be reading our output.
+  if (caught != 0) std::thread([] { sleep(2), raise(caught); }).detach();
   tagger.reset();
   if (outcome != SW_OK) std::cerr << std::string("shardwise: ") + sw_last_error() + "\n";
+  if (caught != 0) raise(caught);  // A script stops only if its command dies of the signal.
   return outcome == SW_ERROR_ARGUMENT ? 2 : status;
 }
 

@@ -9,10 +9,12 @@
 namespace shardwise::cli {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 // A longer line is broken, so that one with no end takes bounded memory.
 constexpr size_t kMaxLine = size_t{1} << 20;
-// What a pipe holds.
-constexpr size_t kChunk = size_t{64} << 10;
+// The most that a pipe holds.
+constexpr size_t kChunk = size_t{1} << 20;
 
 void write_all(int fd, std::string_view bytes) {
   while (!bytes.empty()) {
@@ -31,14 +33,13 @@ Tagger::Pipe::Pipe() {
   throw std::system_error(errno, std::generic_category(), "cannot make a pipe for --tag");
 }
 
-Tagger::Tagger(int ranks) : pipes_(2 * ranks + 1), thread_([this] { relay(); }) {}
+Tagger::Tagger(int ranks) : pipes_(2 * size_t(ranks)), thread_([this] { relay(); }) {}
 
 Tagger::~Tagger() {
-  write_all(pipes_.back().ends[1], "\n");
+  for (const Pipe& pipe : pipes_) close(pipe.ends[1]);
+  have_ranks_ended_ = true;
   thread_.join();
-  for (const Pipe& pipe : pipes_) {
-    for (const int end : pipe.ends) close(end);
-  }
+  for (const Pipe& pipe : pipes_) close(pipe.ends[0]);
 }
 
 void Tagger::capture(int local_rank, const std::string& rank) const {
@@ -48,21 +49,25 @@ void Tagger::capture(int local_rank, const std::string& rank) const {
   }
 }
 
-// The ranks have ended when the last pipe speaks, so one more round takes all that they wrote.
+// What a rank has started may hold its pipes for good, so after the ranks it has a second or so.
 void Tagger::relay() {
   std::vector<pollfd> watched;
   for (const Pipe& pipe : pipes_) watched.push_back({pipe.ends[0], POLLIN, 0});
-  std::string chunk(16 * kChunk, '\0');
-  for (int rounds_left = 2; rounds_left > 0; rounds_left -= watched.back().revents != 0 ? 1 : 0) {
-    while (poll(watched.data(), watched.size(), -1) < 0) {
-    }
-    for (size_t i = 0; i + 1 < pipes_.size(); ++i) {
-      const ssize_t bytes =
-          watched[i].revents != 0 ? read(watched[i].fd, chunk.data(), chunk.size()) : 0;
+  std::string chunk(kChunk, '\0');
+  auto give_up = Clock::time_point::max();
+  size_t open = pipes_.size();
+  for (bool is_last = false; open > 0 && !is_last;) {
+    if (have_ranks_ended_) give_up = std::min(give_up, Clock::now() + std::chrono::seconds(1));
+    is_last = Clock::now() >= give_up;
+    if (poll(watched.data(), watched.size(), 200) <= 0) continue;
+    for (size_t i = 0; i < pipes_.size(); ++i) {
+      if (watched[i].revents == 0) continue;
+      const ssize_t bytes = read(watched[i].fd, chunk.data(), chunk.size());
       if (bytes > 0) pass_on(pipes_[i], {chunk.data(), static_cast<size_t>(bytes)}, stream_of(i));
+      if (bytes == 0) watched[i].fd = -1, --open;
     }
   }
-  for (size_t i = 0; i + 1 < pipes_.size(); ++i) {
+  for (size_t i = 0; i < pipes_.size(); ++i) {
     if (!pipes_[i].unfinished.empty()) pass_on(pipes_[i], "\n", stream_of(i));
   }
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <string>
 #include <thread>
 #include <vector>
@@ -29,8 +30,9 @@ class Tagger {
   void relay();
   static void pass_on(Pipe& pipe, std::string_view bytes, int to);
 
-  // Each rank's output and error, and then one that tells the thread to end.
+  // Each rank's output and error.
   std::vector<Pipe> pipes_;
+  std::atomic<bool> have_ranks_ended_ = false;
   std::thread thread_;
 };
 

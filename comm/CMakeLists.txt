@@ -1,8 +1,8 @@
 shardwise_sources(
-  communicator.cpp results.cpp split.cpp watchdog.cpp
+  communicator.cpp farewell.cpp results.cpp split.cpp watchdog.cpp
   cluster/cluster_transport.cpp cluster/collectives.cpp cluster/control.cpp cluster/courier.cpp
-  cluster/send_recv.cpp cluster/site.cpp cluster/socket_wire.cpp
-  launch/fleet.cpp launch/join.cpp launch/keeper.cpp launch/launcher.cpp
+  cluster/inquiry.cpp cluster/send_recv.cpp cluster/site.cpp cluster/socket_wire.cpp
+  launch/descendants.cpp launch/fleet.cpp launch/join.cpp launch/keeper.cpp launch/launcher.cpp
   launch/master_rendezvous.cpp launch/rendezvous.cpp launch/report.cpp launch/spawn.cpp
   launch/store_rendezvous.cpp launch/torchrun_store.cpp launch/wire_rendezvous.cpp
   net/address.cpp net/frame.cpp net/network.cpp

@@ -77,9 +77,8 @@ class Vigil {
 
   Vigil(Roster& roster, Leavers leavers) : roster_(roster), leavers_(leavers) {}
 
-  // Called now and then. Throws if any rank has failed, or one of `awaited` is gone.
+  // Called now and then. Throws if one of `awaited` is gone.
   void patrol(const std::vector<int>& awaited, const Describe& what) {
-    roster_.check();
     for (const int rank : awaited) {
       const std::optional<Absence> gone = roster_.absence(rank);
       if (!gone || (gone->is_orderly && leavers_ == Leavers::kHaveDoneTheirPart)) continue;

@@ -51,8 +51,10 @@ Membership Communicator::vote(int color, int key) {
                   cat("split ", net::Token::from(secret + "name").caller[0]), timeout()};
   if (membership_.site) part.site = site_of(*this, members, net::Token::from(secret));
   if (size() == 1) return part;
-  part.patrol = [members, vigil = Vigil(host_transport_->roster(),
-                                        Vigil::Leavers::kHaveDoneTheirPart)]() mutable {
+  Roster& roster = host_transport_->roster();
+  part.patrol = [members, &roster,
+                 vigil = Vigil(roster, Vigil::Leavers::kHaveDoneTheirPart)]() mutable {
+    roster.check();
     vigil.patrol(members, [] { return kCall; });
   };
   return part;

@@ -44,7 +44,8 @@ struct MpiRequest {
   // From MPI_Comm_c2f. Absent: the world, and MPI is initialized if it has not been.
   std::optional<int> comm;
   double timeout;
-  void (*before_finalize)();
+  // As Farewell::say.
+  bool (*before_finalize)(bool only_for_mpi);
 };
 
 struct MpiWorld {
@@ -53,6 +54,8 @@ struct MpiWorld {
   int size = 0;
   // Whether threads other than the caller's may use the wire.
   bool allows_threads = false;
+  // MPI may owe a peer an acknowledgement, and sends it only from within some call.
+  void (*make_progress)() = nullptr;
 };
 
 // Collective.

@@ -1,20 +1,12 @@
 #include "comm/cluster/control.hpp"
 
-#include "core/host/fork.hpp"
-
 namespace shardwise::cluster {
 namespace {
 
-// How long a failing rank waits for its notice to go out, and for each round of answers.
+// How long a failing rank waits for its notice to go out.
 constexpr double kNoticeSeconds = 0.25;
-constexpr double kAnswerSeconds = 1;
-
-std::mutex live_mutex;
-
-std::map<Control*, Origin>& live() {
-  static auto* all = new std::map<Control*, Origin>;  // Never freed: it is used during exit.
-  return *all;
-}
+// How often a waiting rank asks after those that its peers may be waiting for.
+constexpr double kLookSeconds = 0.25;
 
 Membership on_this_machine(const Membership& whole) {
   const Machines& machines = whole.site->machines;
@@ -50,8 +42,8 @@ Control::Control(const Membership& membership, size_t message_bytes)
   try {
     start(membership, message_bytes);
     if (machines().local_rank(rank_) == 0) meet_leaders(membership);
-    const std::lock_guard lock(live_mutex);
-    live()[this] = {};
+    const bool needs_mpi = site_->door.wire && site_->door.wire->name() == std::string_view("mpi");
+    farewell_.emplace([this] { leave(); }, needs_mpi);
   } catch (...) {
     network_.close();
     throw;
@@ -59,10 +51,7 @@ Control::Control(const Membership& membership, size_t message_bytes)
 }
 
 Control::~Control() {
-  {
-    const std::lock_guard lock(live_mutex);
-    live().erase(this);
-  }
+  farewell_.reset();
   leave();
   network_.close();
 }
@@ -122,8 +111,14 @@ void Control::watch(int rank) {
 
 void Control::finish(const Vigil::Describe& what) {
   Vigil vigil(*this, Vigil::Leavers::kFail);
+  Deadline next_look(kLookSeconds);
   courier_.finish([&](const std::vector<int>& awaited, double idle) {
+    group_.check_in_call();
     vigil.patrol(awaited, what);
+    if (next_look.passed()) {
+      look_behind(awaited, what);
+      next_look = Deadline(kLookSeconds);
+    }
     if (idle >= timeout()) raise_timeout(awaited, what());
   });
 }
@@ -134,8 +129,9 @@ void Control::receive(int rank, net::Frame frame) {
   }
   net::Unpacker fields(frame.body);
   if (frame.type == kFailure) {
+    const auto collective = fields.take<uint64_t>();
     const Status status = fields.status();
-    group_.fail_all(status, std::string(fields.text()));
+    group_.fail_in(collective, status, std::string(fields.text()));
   } else if (frame.type == kGoodbye) {
     update(rank, [&](Peer& peer) {
       peer.messages = fields.take<uint64_t>();
@@ -145,18 +141,8 @@ void Control::receive(int rank, net::Frame frame) {
     answer(rank);
   } else {
     require(frame.type == kAnswer, "its type is unknown");
-    for (const int member : machines().beside(rank)) {
-      update(member, [&](Peer& peer) { peer.collectives = fields.take<uint64_t>(); });
-    }
+    hear_answer(rank, fields);
   }
-}
-
-void Control::answer(int rank) {
-  net::Frame frame{kAnswer, {}};
-  for (int local = 0; local < group_.size(); ++local) {
-    frame.body += net::pack(group_.seat(local).history.collectives());
-  }
-  network_.send(rank, std::move(frame));
 }
 
 // A machine's board fails all its ranks, so one of them is enough to tell.
@@ -167,7 +153,7 @@ Error Control::fail_all(Status status, const std::string& message) {
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     const bool is_ear = peers_[rank].is_watched || machines().local_rank(rank) == 0;
     if (!is_ear || peers_[rank].absence || machines().of(rank) == machines().of(rank_)) continue;
-    network_.send(rank, {kFailure, net::pack(first.status(), std::string_view(first.what()))});
+    network_.send(rank, notice_of(first));
   }
   lock.unlock();
   network_.flush(kNoticeSeconds);
@@ -183,41 +169,6 @@ std::optional<Absence> Control::absence(int rank) {
   return is_local ? group_.absence(machines().local_rank(rank)) : std::nullopt;
 }
 
-// Any rank can answer for its whole machine. The leaders are asked first, and then the others.
-Roster::Stragglers Control::find_stragglers(const std::vector<int>& suspects) {
-  std::unique_lock lock(mutex_);
-  for (Peer& peer : peers_) peer.collectives.reset();
-  const auto is_silent = [&](int rank) {
-    return !peers_[rank].collectives && !peers_[rank].absence;
-  };
-  for (const bool leaders : {true, false}) {
-    std::vector<int> asked;
-    for (int rank = 0; rank < std::ssize(peers_); ++rank) {
-      const bool is_leader = machines().of(rank) == machines().of(rank_)
-                                 ? rank == rank_
-                                 : !machines().local_rank(rank);
-      if (is_leader != leaders || !is_silent(rank)) continue;
-      asked.push_back(rank);
-      network_.send(rank, {kQuestion, {}});
-    }
-    changed_.wait_until(lock, Deadline(kAnswerSeconds).end(),
-                        [&] { return std::none_of(asked.begin(), asked.end(), is_silent); });
-  }
-
-  const uint64_t own = group_.seat(group_.rank()).history.collectives();
-  Stragglers found;
-  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
-    const Peer& peer = peers_[rank];
-    const bool is_cut_off =
-        !peer.collectives &&
-        (!peer.absence || (!peer.absence->is_orderly && peer.absence->how != net::kClosed));
-    if (is_cut_off) found.silent.push_back(rank);
-    if (is_cut_off || peer.collectives.value_or(own) < own) found.late.push_back(rank);
-  }
-  if (found.late.empty()) found.late = suspects;
-  return found;
-}
-
 // Whoever sees us leave after a failure should blame that failure, so it goes first.
 void Control::leave() {
   group_.leave();
@@ -230,19 +181,14 @@ void Control::leave() {
   const std::lock_guard lock(mutex_);
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     if (!peers_[rank].is_watched || peers_[rank].absence) continue;
-    if (failure) {
-      network_.send(rank,
-                    {kFailure, net::pack(failure->status(), std::string_view(failure->what()))});
-    }
+    if (failure) network_.send(rank, notice_of(*failure));
     network_.send(rank, {kGoodbye, net::pack(courier_.done_with(rank))});
   }
 }
 
-void Control::leave_all() {
-  const std::lock_guard lock(live_mutex);
-  for (const auto& [control, origin] : live()) {
-    if (!origin.is_inherited()) control->leave();
-  }
+net::Frame Control::notice_of(const Error& failure) const {
+  return {kFailure,
+          net::pack(group_.failed_in(), failure.status(), std::string_view(failure.what()))};
 }
 
 }  // namespace shardwise::cluster

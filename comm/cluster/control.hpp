@@ -17,9 +17,6 @@ class Control final : public Roster {
   Control(const Membership& membership, size_t message_bytes);
   ~Control();
 
-  // Has every roster of the process say that its rank has left.
-  static void leave_all();
-
   const Machines& machines() const { return site_->machines; }
   shm::Group& group() { return group_; }
   Courier& courier() { return courier_; }
@@ -37,8 +34,10 @@ class Control final : public Roster {
     std::optional<Absence> absence;
     // If it left: how many messages it had done with us, some of which may still be on their way.
     uint64_t messages = 0;
-    // How many collectives it had begun when its machine was last asked.
+    // What its machine said when it was last asked, and whether it said so itself.
     std::optional<uint64_t> collectives;
+    std::optional<Absence> absence_at_home;
+    bool has_spoken = false;
   };
 
   void start(const Membership& membership, size_t message_bytes);
@@ -47,6 +46,10 @@ class Control final : public Roster {
   void update(int rank, const std::function<void(Peer&)>& change);
   void receive(int rank, net::Frame frame);
   void answer(int rank);
+  void hear_answer(int rank, net::Unpacker fields);
+  void look_behind(const std::vector<int>& awaited, const Vigil::Describe& what);
+  void ask(std::unique_lock<std::mutex>& lock, const std::function<bool(int rank)>& is_asked);
+  net::Frame notice_of(const Error& failure) const;
   void leave();
   Stragglers find_stragglers(const std::vector<int>& suspects) override;
 
@@ -56,9 +59,11 @@ class Control final : public Roster {
   shm::Group group_;
   std::shared_ptr<SocketWire> sockets_;
   Courier courier_;
+  std::mutex inquiry_mutex_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<Peer> peers_;
+  std::optional<Farewell> farewell_;
 };
 
 }  // namespace shardwise::cluster

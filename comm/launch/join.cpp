@@ -2,8 +2,10 @@
 
 #include <link.h>
 
-#include "comm/cluster/control.hpp"
+#include "comm/cluster/site.hpp"
+#include "comm/farewell.hpp"
 #include "comm/launch/launcher.hpp"
+#include "comm/shm/group.hpp"
 #include "core/environment.hpp"
 
 namespace shardwise::launch {
@@ -45,9 +47,9 @@ class Joining {
     require(ways <= 1, "only one of master, mpi_comm, store and transport may be given");
     r_.mpi_comm ? connect_mpi() : find_place();
     require(m_.size <= kMaxRanks, m_.size, " ranks are past the limit of ", kMaxRanks);
-    if (m_.size == 1) return m_;
-    if (ways == 0 && !follow_launcher()) {
-      if (!r_.job) m_.job = launcher_.job();
+    if (m_.size == 1 || (ways == 0 && !follow_launcher())) {
+      if (m_.size > 1 && !r_.job) m_.job = launcher_.job();
+      r_.open_device(m_.rank, m_.size);
       return m_;
     }
     require(!wants_mpi_ || mpi_.wire, "SHARDWISE_TRANSPORT is \"mpi\", but the options say how ",
@@ -57,8 +59,6 @@ class Joining {
                     : *meet_at_master(m_, *r_.master));
     return m_;
   }
-
-  LocalPlace local_place() const { return local_.value_or(LocalPlace{m_.rank, m_.size}); }
 
  private:
   bool has_own_ranks() const { return r_.rank != -1 || r_.size != -1; }
@@ -72,7 +72,7 @@ class Joining {
   }
 
   void connect_mpi() {
-    const MpiRequest request{r_.mpi_comm, m_.timeout, cluster::Control::leave_all};
+    const MpiRequest request{r_.mpi_comm, m_.timeout, Farewell::say};
     SW_MODULE_FUNCTION(choose_mpi_module(launcher_), shardwise_connect_mpi)(request, mpi_);
     if (!r_.mpi_comm || has_own_ranks()) {
       find_place();
@@ -121,26 +121,35 @@ class Joining {
       is_spread |= arrival.machine != arrivals[0].machine;
     }
     cluster::Machines machines(places);
-    local_ = {machines.local_rank(m_.rank), static_cast<int>(machines.beside(m_.rank).size())};
-    // Between machines MPI has shared memory beside it. Asking for it on one machine means it
-    // alone.
-    const bool is_flat = r_.wire_is_for_all && on_host_ && (!mpi_.wire || machines.count() == 1);
-    if (is_flat) machines = cluster::Machines::apart(m_.size);
+    cluster::Door door;
+    FailureNote excuse;
+    try {
+      r_.open_device(machines.local_rank(m_.rank),
+                     static_cast<int>(machines.beside(m_.rank).size()));
+      // Across machines MPI has shared memory beside it. Asked for on one machine, it is alone.
+      if (r_.wire_is_for_all && on_host_ && (!mpi_.wire || machines.count() == 1)) {
+        machines = cluster::Machines::apart(m_.size);
+      }
+      if (machines.count() > 1) door = open_door(is_spread);
+    } catch (const Error& error) {
+      excuse = FailureNote::of(error.status(), cat("on rank ", m_.rank, ", ", error.what()));
+    }
+    std::vector<cluster::Contact> contacts = rendezvous.share(door.contact, excuse);
     if (machines.count() == 1) return;
-    check_crossing();
-
-    const auto hint = r_.master ? r_.master->host : env_text("MASTER_ADDR");
-    // A GPU's host side carries little, so its threads stay out of MPI and out of the callbacks.
-    cluster::Door door =
-        cluster::Door::open(is_spread ? net::outward_address(hint) : net::Address(),
-                            on_host_ ? r_.wire : nullptr, m_.rank);
-    std::vector<cluster::Contact> contacts = rendezvous.share(door.contact);
     m_.site = std::make_shared<cluster::Site>(cluster::Site{
         std::move(machines), std::move(door), std::move(contacts), net::Token::of_job(secret)});
   }
 
+  cluster::Door open_door(bool is_spread) const {
+    if (on_host_) check_crossing();
+    if (on_host_ && mpi_.wire) shm::while_asleep = mpi_.make_progress;
+    const auto hint = r_.master ? r_.master->host : env_text("MASTER_ADDR");
+    // A GPU's host side carries little, so its threads stay out of MPI and out of the callbacks.
+    return cluster::Door::open(is_spread ? net::outward_address(hint) : net::Address(),
+                               on_host_ ? r_.wire : nullptr, m_.rank);
+  }
+
   void check_crossing() const {
-    if (!on_host_) return;
     if (asked_ == "shm") {
       fail(Status::kUnavailable, "SHARDWISE_TRANSPORT is \"shm\", but the job spans machines");
     }
@@ -156,17 +165,12 @@ class Joining {
   std::string asked_;
   bool wants_mpi_;
   Membership m_;
-  std::optional<LocalPlace> local_;
   MpiWorld mpi_;
 };
 
 }  // namespace
 
-std::pair<Membership, LocalPlace> join(JoinRequest request) {
-  Joining joining(std::move(request));
-  Membership membership = joining.run();
-  return {std::move(membership), joining.local_place()};
-}
+Membership join(JoinRequest request) { return Joining(std::move(request)).run(); }
 
 double choose_timeout(double given) {
   require(given >= 0, "timeout must be at least 0, but is ", given);

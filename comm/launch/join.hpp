@@ -19,16 +19,12 @@ struct JoinRequest {
   std::shared_ptr<Wire> wire;
   // Whether the wire is also for ranks that could share memory.
   bool wire_is_for_all = false;
-};
-
-// Among the ranks on this machine.
-struct LocalPlace {
-  int local_rank;
-  int local_size;
+  // Runs once the rank knows its place on its machine, while the others can still hear of an error.
+  std::function<void(int local_rank, int local_size)> open_device;
 };
 
 // Collective, if the ranks may be on several machines.
-std::pair<Membership, LocalPlace> join(JoinRequest request);
+Membership join(JoinRequest request);
 
 // SHARDWISE_TIMEOUT, or the default, unless `given` is above 0.
 double choose_timeout(double given);

@@ -6,10 +6,11 @@
 #include <sys/wait.h>
 
 #include <cstring>
-#include <filesystem>
 #include <map>
 
 #include "comm/failure_note.hpp"
+#include "comm/farewell.hpp"
+#include "comm/launch/descendants.hpp"
 #include "comm/launch/fleet.hpp"
 #include "comm/launch/report.hpp"
 #include "core/deadline.hpp"
@@ -61,20 +62,6 @@ class Gate {
   Descriptor bar_;
 };
 
-// Workers, and the orphans of whatever they started.
-std::vector<pid_t> own_children() {
-  std::vector<pid_t> children;
-  std::error_code ignored;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
-    const auto pid = static_cast<pid_t>(std::strtol(entry.path().filename().c_str(), nullptr, 10));
-    siginfo_t state{};
-    if (pid > 0 && waitid(P_PID, pid, &state, WEXITED | WNOHANG | WNOWAIT) == 0) {
-      children.push_back(pid);
-    }
-  }
-  return children;
-}
-
 Outcome interrupted_by(int signal) {
   return {Status::kWorker,
           kSignalBase + signal,
@@ -98,6 +85,7 @@ class Keeper {
       sigaction(SIGCHLD, &by_default, &on_child_);
       prctl(PR_SET_CHILD_SUBREAPER, 1);
       for (int local = 0; local < request_.workers; ++local) start(local, master);
+      prctl(PR_SET_NAME, "sw-keeper");  // Whoever kills the caller by its name should spare us.
       fleet_->start([] { kill(getpid(), SIGCHLD); });
     } catch (const std::exception&) {
       const Error error = as_error(std::current_exception());
@@ -164,6 +152,7 @@ class Keeper {
     }
     std::fflush(nullptr);
     if (status != 0) return report.write(result), status % 256 != 0 ? status : 1;
+    Farewell::say(false);
     report.set(Report::kHasReturned);
     kill(keeper, SIGCHLD);
     gates_[local == 0].wait();
@@ -194,14 +183,15 @@ class Keeper {
       reap(event.si_pid);  // The one that ended first, if several have.
       while (reap(-1)) {
       }
-    } else if (signal == kOrphanSignal) {
+    } else if (signal == orphan_signal()) {
       if (getppid() == caller_) return;
       stop({Status::kPeer, 1, cat("the launcher of machine ", request_.machine, " was killed"), {}},
            SIGKILL);
       kill_at_ = Deadline(0);
-    } else if (signal > 0) {
-      // The terminal has already sent its Ctrl-C to the workers.
-      stop(interrupted_by(signal), signal == SIGINT && event.si_code == SI_KERNEL ? 0 : signal);
+    } else if (signal > 0 && signal != SIGUSR1 && signal != SIGUSR2) {
+      // What does not come from the caller went to the whole process group, as Ctrl-C does.
+      if (!outcome_) group_is_asked_ = event.si_code == SI_KERNEL || event.si_pid != caller_;
+      stop(interrupted_by(signal), signal);
     }
     if (const auto elsewhere = fleet_ ? fleet_->failure() : std::nullopt) stop(*elsewhere, SIGTERM);
     if (suspect_ && (blame_at_.passed() || (running_.empty() && request_.machines == 1))) {
@@ -229,7 +219,10 @@ class Keeper {
       failure.message += cat(" exited with status ", failure.exit_status,
                              failure.bytes.empty() ? "" : ": ", abridged(failure.bytes));
     }
-    if (!report.has(Report::kLostPeer)) {
+    // An exception that nothing catches aborts. No other signal follows from an error.
+    if (!report.has(Report::kLostPeer) || (WIFSIGNALED(status) && WTERMSIG(status) != SIGABRT)) {
+      if (suspect_)
+        failure.message += cat("\nEarlier, having lost a peer, ", abridged(suspect_->message));
       stop(std::move(failure), SIGTERM);
     } else if (!suspect_) {
       suspect_ = std::move(failure);
@@ -248,15 +241,18 @@ class Keeper {
   }
 
   // Each child is asked once, orphans as they come to us, and is killed when the grace is over.
+  // A shell outlives SIGINT until its command ends, so that goes to all descendants at once.
   void clear_out() {
     std::set<pid_t> asked;
     std::optional<Deadline> give_up;
     for (siginfo_t any{}; waitid(P_ALL, 0, &any, WEXITED | WNOHANG | WNOWAIT) == 0; await(0.02)) {
-      std::vector<pid_t> children = own_children();
+      std::vector<pid_t> children = find_children(stop_signal_ == SIGINT && asked.empty());
       for (const auto& [child, local] : running_) children.push_back(child);
       if (kill_at_.passed() && !give_up) give_up = Deadline(kLastPatience);
       for (const pid_t child : children) {
-        if (give_up || asked.insert(child).second) kill(child, give_up ? SIGKILL : stop_signal_);
+        const bool has_it = group_is_asked_ && getpgid(child) == getpgrp();
+        if (asked.insert(child).second && !has_it) kill(child, stop_signal_);
+        if (give_up) kill(child, SIGKILL);
       }
       if (give_up && give_up->passed()) return;
     }
@@ -279,6 +275,7 @@ class Keeper {
   std::optional<Outcome> outcome_;
   Deadline kill_at_{0};
   int stop_signal_ = 0;
+  bool group_is_asked_ = false;
 };
 
 }  // namespace

@@ -7,7 +7,7 @@
 namespace shardwise::launch {
 
 // What a keeper gets when the caller of spawn has died.
-constexpr int kOrphanSignal = SIGUSR1;
+inline int orphan_signal() { return SIGRTMAX; }
 
 // The whole life of a keeper. `watched` is blocked, and workers get `mask` back.
 Outcome keep(const SpawnRequest& request, const sigset_t& watched, const sigset_t& mask);

@@ -116,7 +116,7 @@ std::optional<net::Endpoint> Launcher::master() const {
   const auto host = env_text("MASTER_ADDR");
   const auto port = env_integer("MASTER_PORT", 1, 65535);
   if (kind_ == Kind::kSlurm) {
-    return net::Endpoint{host.value_or(first_slurm_host(text("SLURM_STEP_NODELIST"))),
+    return net::Endpoint{host ? *host : first_slurm_host(text("SLURM_STEP_NODELIST")),
                          port.value_or(slurm_port())};
   }
   if (!port || (!host && is_mpirun())) return std::nullopt;

@@ -15,11 +15,12 @@ void pause(const Stopwatch& waited) {
 
 }  // namespace
 
-std::vector<Rendezvous::Payload> Rendezvous::share_payload(const Payload& own) {
-  Answer answer{{}, std::vector<Payload>(member.size, own)};
+std::vector<Rendezvous::Payload> Rendezvous::share_payload(const Payload& own,
+                                                           const FailureNote& excuse) {
+  Answer answer{excuse, std::vector<Payload>(member.size, own)};
   if (member.rank == 0) {
     try {
-      gather(answer.payloads);
+      gather(answer);
     } catch (const Error& error) {
       answer.verdict = FailureNote::of(error.status(), error.what());
     }
@@ -27,9 +28,9 @@ std::vector<Rendezvous::Payload> Rendezvous::share_payload(const Payload& own) {
   } else {
     const Deadline deadline(member.timeout);
     const Deadline patience(member.timeout + 1);  // Rank 0 reports at the deadline itself.
-    for (const Stopwatch waited;
-         !ask({kVersion, member.rank, member.size, deadline.seconds_left(), member.timeout, own},
-              answer);
+    for (const Stopwatch waited; !ask({kVersion, member.rank, member.size, deadline.seconds_left(),
+                                       member.timeout, own, excuse},
+                                      answer);
          pause(waited)) {
       if (patience.passed()) fail_absent({0}, member.timeout);
       member.patrol();
@@ -39,7 +40,7 @@ std::vector<Rendezvous::Payload> Rendezvous::share_payload(const Payload& own) {
   return std::move(answer.payloads);
 }
 
-void Rendezvous::gather(std::vector<Payload>& payloads) {
+void Rendezvous::gather(Answer& answer) {
   std::vector<int> absent = all_ranks(member.size);
   absent.erase(absent.begin());
   double timeout = member.timeout;
@@ -56,7 +57,8 @@ void Rendezvous::gather(std::vector<Payload>& payloads) {
       if (std::erase(absent, card.rank) == 0) {
         fail(Status::kMismatch, "two processes say that they are rank ", card.rank, " ", place_);
       }
-      payloads[card.rank] = card.payload;
+      answer.payloads[card.rank] = card.payload;
+      if (answer.verdict.status == Status{}) answer.verdict = card.excuse;
       // Only rank 0 knows who is missing, so it keeps the earliest deadline for all.
       if (card.seconds_left >= 0 && card.seconds_left < deadline.seconds_left()) {
         deadline = Deadline(card.seconds_left);

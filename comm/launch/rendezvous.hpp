@@ -22,18 +22,20 @@ class Rendezvous {
     double seconds_left;
     double timeout;
     Payload payload;
+    // Why this rank cannot take part, if it cannot.
+    FailureNote excuse;
   };
 
   virtual ~Rendezvous() = default;
 
-  // Collective.
+  // Collective. If any rank has an excuse, that is the error of all.
   template <class T>
-  std::vector<T> share(const T& own) {
+  std::vector<T> share(const T& own, const FailureNote& excuse = {}) {
     static_assert(std::is_trivially_copyable_v<T> && sizeof(T) <= sizeof(Payload));
     Payload payload{};
     std::memcpy(payload.data(), &own, sizeof own);
     std::vector<T> all;
-    for (const Payload& other : share_payload(payload)) {
+    for (const Payload& other : share_payload(payload, excuse)) {
       std::memcpy(static_cast<void*>(&all.emplace_back()), other.data(), sizeof own);
     }
     return all;
@@ -63,8 +65,8 @@ class Rendezvous {
   const Membership member;
 
  private:
-  std::vector<Payload> share_payload(const Payload& own);
-  void gather(std::vector<Payload>& payloads);
+  std::vector<Payload> share_payload(const Payload& own, const FailureNote& excuse);
+  void gather(Answer& answer);
   [[noreturn]] void fail_absent(const std::vector<int>& ranks, double timeout) const;
 
   std::string place_;

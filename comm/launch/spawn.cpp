@@ -54,8 +54,9 @@ class Interception {
   static sigset_t watched() {
     sigset_t signals;
     sigemptyset(&signals);
-    sigaddset(&signals, SIGCHLD);
-    sigaddset(&signals, kOrphanSignal);
+    // A batch system may send the last two to all processes of a job, as a warning.
+    for (const int signal : {SIGCHLD, orphan_signal(), SIGUSR1, SIGUSR2})
+      sigaddset(&signals, signal);
     for (size_t i = 0; i < kPassedOn.size(); ++i) {
       if (before_[i].sa_handler != SIG_IGN) sigaddset(&signals, kPassedOn[i]);
     }
@@ -83,7 +84,7 @@ bool is_cuda_initialized() {
 
 [[noreturn]] void be_keeper(const SpawnRequest& request, pid_t caller, const sigset_t& watched,
                             const sigset_t& mask, const Report& report) {
-  prctl(PR_SET_PDEATHSIG, kOrphanSignal);
+  prctl(PR_SET_PDEATHSIG, orphan_signal());
   if (getppid() != caller) _exit(1);  // It died before that could take effect.
   try {
     const Outcome o = keep(request, watched, mask);

@@ -17,7 +17,8 @@ namespace {
 std::mutex mpi_mutex;
 bool is_finalizing = false;
 bool has_abandoned = false;
-void (*before_finalize)() = nullptr;
+int live_wires = 0;
+bool (*before_finalize)(bool) = nullptr;
 
 void check(int code) {
   if (code == MPI_SUCCESS) return;
@@ -39,11 +40,11 @@ void finalize_at_exit(int status, void* process) {
   std::unique_lock lock(mpi_mutex);
   if (is_finalizing || has_abandoned) return;
   lock.unlock();
-  MPI_Finalize();
+  if (before_finalize(false)) MPI_Finalize();
 }
 
 int on_finalize(MPI_Comm /*comm*/, int /*key*/, void* /*value*/, void* /*state*/) {
-  before_finalize();
+  before_finalize(true);
   const std::lock_guard lock(mpi_mutex);
   is_finalizing = true;
   return MPI_SUCCESS;
@@ -67,6 +68,13 @@ void initialize(const MpiRequest& request) {
   check(MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr));
 }
 
+void make_progress() {
+  const std::lock_guard lock(mpi_mutex);
+  int found = 0;
+  if (is_finalizing || live_wires == 0) return;
+  MPI_Iprobe(MPI_ANY_SOURCE, 0, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+}
+
 class MpiWire final : public Wire {
  public:
   // Works on a duplicate, so that the program's messages and error handler are left alone.
@@ -83,22 +91,25 @@ class MpiWire final : public Wire {
            " s. If it is only slow, raise SHARDWISE_TIMEOUT.");
     }
     comm_ = *comm;
-    enter(), check(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN));
+    enter(), check(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN)), ++live_wires;
   }
 
   // After a failure, late messages might reach a new communicator that got this one's context.
   ~MpiWire() override {
     const std::lock_guard lock(mpi_mutex);
+    --live_wires;
     if (!is_finalizing && !has_abandoned) MPI_Comm_free(&comm_);
   }
 
   const char* name() const override { return "mpi"; }
 
+  // A plain send may count as done while its bytes wait in this process for another call to MPI,
+  // which a rank that goes on to compute does not make.
   void* start(const Message& m) override {
     auto request = std::make_unique<Request>(Request{MPI_REQUEST_NULL, m.is_send});
     const auto lock = enter();
     const int bytes = static_cast<int>(m.bytes);
-    check(m.is_send ? MPI_Isend(m.data, bytes, MPI_BYTE, m.peer, m.tag, comm_, &request->handle)
+    check(m.is_send ? MPI_Issend(m.data, bytes, MPI_BYTE, m.peer, m.tag, comm_, &request->handle)
                     : MPI_Irecv(m.data, bytes, MPI_BYTE, m.peer, m.tag, comm_, &request->handle));
     return request.release();
   }
@@ -149,6 +160,7 @@ void shardwise_connect_mpi(const MpiRequest& request, MpiWorld& world) {
   check(MPI_Comm_size(comm, &world.size));
   check(MPI_Query_thread(&flag));
   world.allows_threads = flag >= MPI_THREAD_SERIALIZED;
+  world.make_progress = make_progress;
   lock.unlock();
   world.wire = std::make_shared<MpiWire>(comm, request.timeout);
 }

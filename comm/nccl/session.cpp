@@ -67,6 +67,7 @@ void Session::settle(ncclResult_t result) {
     check_result(result);
     for (const Stopwatch waited; (result = state()) == ncclInProgress;) {
       if (waited.seconds() < kEagerSeconds) continue;
+      roster_.check();
       vigil.patrol(all_ranks(size_), [&] { return what; });
       // A peer whose host is late is named by the watchdog, which gets a moment's head start.
       if (waited.seconds() > roster_.timeout() + 1) roster_.raise_timeout({}, what);

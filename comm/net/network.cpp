@@ -16,6 +16,8 @@ namespace {
 // Bounds on what callers without the token can hold.
 constexpr int kGreetingSeconds = 10;
 constexpr size_t kMaxStrangers = 256;
+constexpr std::chrono::milliseconds kSettling(50);
+constexpr int kMaxSettlings = 10;
 constexpr double kLingerSeconds = 0.25;
 // So that a wait's own deadline comes first, with its better explanation.
 constexpr double kExtraPatience = 5;
@@ -147,7 +149,8 @@ class Network::Loop final : Connection::Owner {
 
   void greet(const std::shared_ptr<Connection>& connection, int peer, const Key& key) {
     connection->peer = peer;
-    Peer& entry = peers_.try_emplace(peer, Peer{connection, {}}).first->second;
+    Peer& entry = peers_[peer];
+    if (entry.connections.empty()) entry.route = connection;
     entry.connections.push_back(connection);
     const Frame hello{0, pack(plan_.rank)};
     connection->write(pack(key) + header_of(hello), hello.body);
@@ -174,9 +177,22 @@ class Network::Loop final : Connection::Owner {
     count(open_, -1);
     if (ended->peer < 0) return;
     std::erase(peers_[ended->peer].connections, ended);
-    if (!peers_[ended->peer].connections.empty()) return;
-    peers_.erase(ended->peer);
-    plan_.lost(ended->peer, how);
+    acceptor_.is_open() ? settle(ended->peer, how, kMaxSettlings) : lose(ended->peer, how);
+  }
+
+  // The peer's last frames may be on a connection of its own that we have yet to accept or read.
+  void settle(int peer, const std::string& how, int tries) {
+    auto timer = std::make_shared<asio::steady_timer>(io_, kSettling);
+    timer->async_wait([this, timer, peer, how, tries](std::error_code /*cancelled*/) {
+      tries > 1 && !strangers_.empty() ? settle(peer, how, tries - 1) : lose(peer, how);
+    });
+  }
+
+  void lose(int peer, const std::string& how) {
+    const auto entry = peers_.find(peer);
+    if (entry == peers_.end() || !entry->second.connections.empty()) return;
+    peers_.erase(entry);
+    plan_.lost(peer, how);
   }
 
   std::vector<std::shared_ptr<Connection>> all() const {

@@ -5,8 +5,6 @@
 namespace shardwise::rpc {
 namespace {
 
-constexpr size_t kMaxQueuedJobs = 1 << 20;
-
 thread_local Crew* own_crew = nullptr;
 
 }  // namespace
@@ -19,9 +17,6 @@ bool Crew::is_this_thread() { return own_crew != nullptr; }
 
 void Crew::add(Job job, bool is_nested) {
   const std::lock_guard lock(mutex_);
-  if (nested_.size() + plain_.size() >= kMaxQueuedJobs) {
-    fail(Status::kUnavailable, "it has reached the limit of ", kMaxQueuedJobs, " queued calls");
-  }
   (is_nested ? nested_ : plain_).push_back(std::move(job));
   staff();
 }

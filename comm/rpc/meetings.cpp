@@ -7,6 +7,8 @@ namespace shardwise::rpc {
 namespace {
 
 constexpr uint64_t kShutdownCircle = 0;
+// A word of the shutdown, from a worker that has ended it without some who were lost.
+constexpr std::string_view kEnded = "ended";
 
 }  // namespace
 
@@ -23,7 +25,13 @@ std::vector<std::string> Worker::meet(uint64_t key, const std::vector<int>& memb
   std::unique_lock lock = enter();
   Circle& circle = circles_[key];
   if (circle.is_awaited) fail(Status::kOrder, "another thread already waits for these workers");
-  if (!std::exchange(circle.is_open, true)) {
+  const bool is_shutdown = key == kShutdownCircle;
+  if (circle.open && *circle.open != word && !is_shutdown) {
+    fail(Status::kOrder, "barrier \"", *circle.open,
+         "\" of these workers timed out and is still open");
+  }
+  if (!circle.open) {
+    circle.open = word;
     for (const int member : members) network_->send(member, NoticeMessage{key, word}.frame());
   }
 
@@ -32,7 +40,9 @@ std::vector<std::string> Worker::meet(uint64_t key, const std::vector<int>& memb
   circle.is_awaited = true;
   changed_.wait_until(lock, deadline.end(), [&] {
     missing = members;
-    std::erase_if(missing, [&](int member) { return !circle.words[member].empty(); });
+    std::erase_if(missing, [&](int member) {
+      return !circle.words[member].empty() || (is_shutdown && is_lost(member));
+    });
     return missing.empty() || std::any_of(missing.begin(), missing.end(), is_lost);
   });
   circle.is_awaited = false;
@@ -47,10 +57,11 @@ std::vector<std::string> Worker::meet(uint64_t key, const std::vector<int>& memb
 
   std::vector<std::string> words;
   for (const int member : members) {
-    words.push_back(std::move(circle.words[member].front()));
-    circle.words[member].pop_front();
+    std::deque<std::string>& queue = circle.words[member];
+    words.push_back(queue.empty() ? "" : queue.front());
+    if (!queue.empty()) queue.pop_front();
   }
-  circle.is_open = false;
+  circle.open.reset();
   lock.unlock();
   network_->flush(std::min(deadline.seconds_left(), 1.0));  // This process may exit next.
   return words;
@@ -75,6 +86,7 @@ void Worker::barrier(std::string_view name, std::vector<int> members, double tim
 
 // In each wave a worker waits for the answers to all its calls, and then says how many it has made.
 // If two waves agree, nobody made one in between, so none is in flight and no handler can make one.
+// A lost worker has no word, and the others go on without it.
 void Worker::shut_down(double timeout) {
   if (Crew::is_this_thread()) fail(Status::kOrder, "a handler cannot wait for the shutdown");
   timeout = choose_timeout(timeout);
@@ -91,9 +103,22 @@ void Worker::shut_down(double timeout) {
         meet(kShutdownCircle, all_ranks(static_cast<int>(names_.size())), calls, "the shutdown",
              deadline, timeout);
     lock.lock();
-    has_ended_ = wave == last_wave_;
-    if (has_ended_) return;
+    std::vector<int> lost;
+    for (int rank = 0; rank < std::ssize(wave); ++rank) {
+      if (!wave[rank].empty()) continue;
+      lost.push_back(rank);
+      if (!last_wave_.empty()) last_wave_[rank].clear();
+    }
+    has_ended_ = wave == last_wave_ || std::ranges::count(wave, kEnded) > 0;
     last_wave_ = std::move(wave);
+    if (!has_ended_) continue;
+    if (lost.empty()) return;
+    // Those who did hear a lost worker's last word may have begun another wave.
+    for (int rank = 0; rank < std::ssize(names_); ++rank) {
+      network_->send(rank, NoticeMessage{kShutdownCircle, kEnded}.frame());
+    }
+    fail(Status::kPeer, names_[lost[0]], " ", lost_[lost[0]], " before the shutdown, which has ",
+         "ended without it");
   }
 }
 

@@ -8,6 +8,10 @@ namespace shardwise::rpc {
 namespace {
 
 constexpr const char* kCreate = "sw_rpc_create";
+// What the calls that wait for a worker or run on it may take, with so much for each beyond its
+// data.
+constexpr size_t kMaxHeldBytes = size_t{4} << 30;
+constexpr size_t kBytesPerCall = 1024;
 
 struct Card {
   std::array<char, kMaxNameBytes + 1> name{};
@@ -53,19 +57,26 @@ void Worker::open(Communicator& comm, const std::function<Settings()>& read) {
     require(peer < std::ssize(names_), "its rank is wrong");
     const std::lock_guard lock(mutex_);
     connected_.insert(peer);
+    if (has_left_) network_->send(peer, {kGoodbye, {}});
   };
   network_->start(std::move(plan));
+  farewell_.emplace([this] { leave(); }, false);
 }
 
-// Handlers that wait for other workers are woken first, so that they can end.
 Worker::~Worker() {
+  farewell_.reset();
+  leave();
+  if (crew_) crew_->stop();
+  if (network_) network_->close();
+}
+
+// It also wakes the handlers that wait for other workers, so that they can end.
+void Worker::leave() {
   for (int peer = 0; peer < std::ssize(names_); ++peer)
     lose(peer, "was given up, as this worker ends,");
-  if (crew_) crew_->stop();
-  std::unique_lock lock(mutex_);
+  const std::lock_guard lock(mutex_);
+  has_left_ = true;
   for (const int peer : connected_) network_->send(peer, {kGoodbye, {}});
-  lock.unlock();
-  if (network_) network_->close();
 }
 
 std::unique_lock<std::mutex> Worker::enter() {
@@ -124,11 +135,13 @@ void Worker::accept(int caller, std::string body) {
     return network_->send(caller,
                           ReplyMessage{call.id, ReplyMessage::kUnknownFunction, {}}.frame());
   }
-  try {
-    crew_->add([this, caller, call, kept] { serve(caller, call); }, call.is_nested);
-  } catch (const Error& error) {
-    network_->send(caller, ReplyMessage{call.id, ReplyMessage::kRefused, error.what()}.frame());
+  const size_t bytes = kept->size() + kBytesPerCall;
+  if (held_bytes_ + bytes > kMaxHeldBytes) {
+    return network_->send(caller, ReplyMessage{call.id, ReplyMessage::kRefused, {}}.frame());
   }
+  held_bytes_ += bytes;
+  crew_->add([this, caller, call, kept, bytes] { serve(caller, call), held_bytes_ -= bytes; },
+             call.is_nested);
 }
 
 void Worker::serve(int caller, const CallMessage& call) {
@@ -159,7 +172,8 @@ void Worker::complete(int callee, const ReplyMessage& reply) {
   } else if (reply.kind == ReplyMessage::kHandlerFailed) {
     future->settle(Status::kWorker, cat("failed: ", reason), std::string(reply.data));
   } else if (reply.kind == ReplyMessage::kRefused) {
-    future->settle(Status::kUnavailable, cat("was refused: ", reason));
+    future->settle(Status::kUnavailable,
+                   "was refused: that worker's unfinished calls have reached the limit of 4 GiB");
   } else {
     future->settle(Status::kArgument, "does not exist: that worker has no such function");
   }

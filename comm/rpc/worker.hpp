@@ -4,6 +4,7 @@
 #include <set>
 
 #include "comm/communicator.hpp"
+#include "comm/farewell.hpp"
 #include "comm/net/network.hpp"
 #include "comm/rpc/crew.hpp"
 #include "comm/rpc/future.hpp"
@@ -47,7 +48,7 @@ class Worker {
     // From each worker, for meetings that have not ended here.
     std::map<int, std::deque<std::string>> words;
     // A meeting that timed out stays open, and the next one goes on with it.
-    bool is_open = false;
+    std::optional<std::string> open;
     bool is_awaited = false;
   };
 
@@ -63,6 +64,7 @@ class Worker {
   void serve(int caller, const CallMessage& call);
   void complete(int callee, const ReplyMessage& reply);
   void lose(int peer, const std::string& how);
+  void leave();
 
   Origin origin_;
   int rank_ = 0;
@@ -80,6 +82,10 @@ class Worker {
   std::map<uint64_t, Circle> circles_;
   std::vector<std::string> last_wave_;
   bool has_ended_ = false;
+  bool has_left_ = false;
+  // Of calls to this worker that have not returned.
+  std::atomic<size_t> held_bytes_ = 0;
+  std::optional<Farewell> farewell_;
 };
 
 }  // namespace shardwise::rpc

@@ -71,6 +71,8 @@ struct alignas(kApart) Board {
   std::atomic<uint32_t> bell;
   alignas(kApart) std::atomic<bool> failed;
   std::atomic<bool> failure_claimed;
+  // The collective that the failing rank had come to.
+  uint64_t failed_in;
   FailureNote failure;
 };
 

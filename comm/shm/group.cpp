@@ -23,6 +23,7 @@ constexpr int kSpins = 32;
 constexpr double kYieldSeconds = 300e-6;
 // A sleeper looks this often for ranks that have died.
 constexpr double kPatrolSeconds = 0.05;
+constexpr double kLastChanceSeconds = 0.5;
 
 void futex(std::atomic<uint32_t>& word, int operation, uint32_t value, double seconds) {
   const timespec timeout{0, static_cast<long>(seconds * 1e9)};
@@ -45,7 +46,8 @@ Group::Group(const Membership& membership, std::vector<int> names, Roster* job)
       names_(names.empty() ? all_ranks(size_) : std::move(names)),
       job_(job != nullptr ? *job : *this),
       process_(this_process()),
-      segment_(rendezvous(membership, names_, board_bytes(size_))),
+      segment_(
+          rendezvous(membership, job != nullptr ? names_ : std::vector<int>(), board_bytes(size_))),
       mapping_(segment_.map(0, board_bytes(size_))),
       board_(mapping_.data<Board>()),
       seats_(reinterpret_cast<Seat*>(board_ + 1)),
@@ -55,6 +57,7 @@ Group::Group(const Membership& membership, std::vector<int> names, Roster* job)
 
 void Group::leave() {
   if (this_process() != process_) return;  // A forked child does not speak for its parent.
+  if (board_->failed) Farewell::note_failure();
   seat(rank_).left = true;
   wake_sleepers();
 }
@@ -135,7 +138,8 @@ void Group::sleep_until(const Awaited& awaited) {
     const uint32_t bell = board_->bell.fetch_or(1) | 1;
     std::atomic_thread_fence(std::memory_order_seq_cst);
     if (awaited.ready()) return;
-    check();
+    check_in_call();
+    if (const auto work = while_asleep.load()) work();
     if (patrol.passed() || deadline.passed()) {
       check_missing(awaited, deadline.passed());
       patrol = Deadline(kPatrolSeconds);
@@ -164,7 +168,13 @@ std::optional<Absence> Group::absence(int rank) {
   return alive ? std::nullopt : std::optional(Absence{});
 }
 
-Error Group::fail_all(Status status, const std::string& message) {
+void Group::check_in_call() {
+  if (!board_->failed.load(std::memory_order_acquire)) return;
+  if (!last_chance_) last_chance_ = Deadline(kLastChanceSeconds);
+  if (board_->failed_in <= collectives_ || last_chance_->passed()) check();
+}
+
+Error Group::fail_in(uint64_t collective, Status status, const std::string& message) {
   // Whoever claims the note fills it in at once. Take over if it was killed in between.
   if (board_->failure_claimed.exchange(true)) {
     for (const Deadline patience(1); !patience.passed(); std::this_thread::yield()) {
@@ -172,6 +182,7 @@ Error Group::fail_all(Status status, const std::string& message) {
     }
   }
   board_->failure = FailureNote::of(status, message);
+  board_->failed_in = collective;
   board_->failed = true;
   wake_sleepers();
   log(LogLevel::kError, message + describe_histories());

@@ -2,6 +2,7 @@
 // between them: meet, and signal with await.
 #pragma once
 
+#include "comm/farewell.hpp"
 #include "comm/shm/board.hpp"
 #include "comm/shm/segment.hpp"
 #include "comm/transport.hpp"
@@ -10,6 +11,9 @@ namespace shardwise::shm {
 
 // Runs whenever a rank comes out of a meeting. Tests set it to hold a rank back there.
 inline void (*after_meeting)() = nullptr;
+
+// Runs now and then in a rank that sleeps until others come.
+inline std::atomic<void (*)()> while_asleep = nullptr;
 
 class Group final : public Roster {
  public:
@@ -60,7 +64,14 @@ class Group final : public Roster {
     if (board_->failed.load(std::memory_order_acquire)) throw board_->failure.error();
   }
   std::optional<Absence> absence(int rank) override;
-  Error fail_all(Status status, const std::string& message) override;
+  Error fail_all(Status status, const std::string& message) override {
+    return fail_in(seat(rank_).history.collectives(), status, message);
+  }
+  Error fail_in(uint64_t collective, Status status, const std::string& message);
+  uint64_t failed_in() const { return board_->failed_in; }
+  // As `check`, within a wait. A collective that the failing rank had finished gets a moment to
+  // finish here too, so that the error comes from the call that it is about.
+  void check_in_call();
 
  private:
   Mailbox& mailbox(int rank, uint32_t round) const { return seats_[rank].mailboxes[round % 2]; }
@@ -85,6 +96,8 @@ class Group final : public Roster {
   uint64_t collectives_ = 0;
   const Collective* call_ = nullptr;
   uint32_t label_hash_ = 0;
+  std::optional<Deadline> last_chance_;
+  Farewell farewell_{[this] { leave(); }, false};
 };
 
 }  // namespace shardwise::shm

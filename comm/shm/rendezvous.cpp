@@ -36,13 +36,15 @@ constexpr double kBusySeconds = 0.01;
 constexpr size_t kMaxGuests = kMaxLocalRanks + 256;
 
 struct Party : Membership {
-  const std::vector<int>& names;
+  std::vector<int> names;
+  // After the names of some of them.
+  std::string of_all;
   net::Key key = net::Token::of_job(job).caller;
 
   [[noreturn]] void fail_absent(std::vector<int> ranks, double seconds) const {
     for (int& absent : ranks) absent = names[absent];
-    fail(Status::kTimeout, name_ranks(ranks), " of ", size, " did not join job \"", job,
-         "\" within ", seconds, " s. Check that every rank was started on this machine by the ",
+    fail(Status::kTimeout, name_ranks(ranks), of_all, " did not join job \"", job, "\" within ",
+         seconds, " s. Check that every rank was started on this machine by the ",
          "same user, or raise SHARDWISE_TIMEOUT.");
   }
 
@@ -214,7 +216,9 @@ Segment join(const Party& membership) {
 Segment rendezvous(const Membership& membership, const std::vector<int>& names, size_t bytes) {
   require(membership.size <= kMaxLocalRanks, membership.size,
           " ranks on one machine are past the limit of ", kMaxLocalRanks);
-  const Party party{membership, names};
+  const Party party =
+      names.empty() ? Party{membership, all_ranks(membership.size), cat(" of ", membership.size)}
+                    : Party{membership, names, ""};
   return membership.rank == 0 ? Host(party).gather(bytes) : join(party);
 }
 

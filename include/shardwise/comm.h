@@ -48,7 +48,8 @@ typedef struct sw_store {
  *  and tag match in order, and have the same size. No callback may wait for another rank. They are
  *  called one at a time, from any thread, until the communicator and all that were made from it,
  *  engines too, are destroyed. After a failure a message may never be tested again; its memory then
- *  stays valid for good. */
+ *  stays valid for good. If it is `sw_comm_create` that fails, another attempt needs a transport
+ *  on which no such message is left. */
 typedef struct sw_transport {
   size_t struct_size;
   void* context;

@@ -54,7 +54,8 @@ SW_API sw_status sw_rpc_create(sw_comm* comm, const sw_rpc_function* functions, 
                                size_t stride, const sw_rpc_options* options, sw_rpc** rpc);
 
 /** Serves until every worker has called this and no call is in flight anywhere. Later calls fail.
- *  After a timeout it can be called again. Not for handlers. */
+ *  It goes on without a worker that is lost, and returns `SW_ERROR_PEER` at the end. After a
+ *  timeout it can be called again. Not for handlers. */
 SW_API sw_status sw_rpc_shutdown(sw_rpc* rpc, double timeout);
 
 /** Waits for the handlers that are running, and frees the worker. Without a shutdown before it,
@@ -87,7 +88,7 @@ SW_API void sw_rpc_future_destroy(sw_rpc_future* future);
 
 /** Waits until each of `workers`, which include this one, has called it with the same workers and
  *  `name`. `NULL` workers are all of them. After a timeout this worker still counts as having come,
- *  and its next barrier with these workers goes on waiting. */
+ *  and its next barrier with these workers, which must have the same name, goes on waiting. */
 SW_API sw_status sw_rpc_barrier(sw_rpc* rpc, const char* name, const char* const* workers,
                                 size_t count, double timeout);
 

@@ -40,7 +40,8 @@ typedef struct sw_spawn_options {
  *
  *  SIGINT, SIGTERM and SIGHUP are passed on, and raised again here once the workers have ended.
  *
- *  Workers have the caller's memory but not its threads. Once CUDA has been initialized in the
+ *  Workers have the caller's memory but not its threads, so they must not need a lock that another
+ *  thread may hold at the time, such as an interpreter's. Once CUDA has been initialized in the
  * caller this fails with `SW_ERROR_ORDER`. */
 SW_API sw_status sw_spawn(sw_spawn_function function, void* context, int workers,
                           const sw_spawn_options* options, sw_bytes** result, int* exit_status);

@@ -40,8 +40,31 @@ run "waits for the grace that it is given" 3 'saved' -n 2 --grace 100 -- sh -c '
     0) trap "sleep 4; echo saved; exit" TERM; touch "$0"; sleep 1000 & wait ;;
     1) until [ -e "$0" ]; do sleep 0.05; done; exit 3 ;;
   esac' "$work/grace"
-expect "passes on a terminal's Ctrl-C once" 0 'told 1 1, status 130' \
+expect "passes on a terminal's Ctrl-C once" 0 'told 1 1, status -2' \
   python3 "$(dirname "$0")/press_ctrl_c.py" "$shardwise"
+
+# told WHAT SIGNAL TARGET WRAPPER...: the rank must get the signal, and only once.
+told() {
+  local count='trap "echo >> $0" INT TERM; : > "$0"; until [ -s "$0" ]; do sleep 0.05; done; sleep 0.5'
+  rm -f "$work/told"
+  setsid "$shardwise" run -n 1 --grace 60 -- "${@:4}" bash -c "$count" "$work/told" 2>/dev/null &
+  eventually "starts" test -e "$work/told"
+  kill -"$2" -- "$3$!"
+  wait $! 2>/dev/null
+  [ "$(wc -l <"$work/told")" = 1 ] || fail "$1"
+}
+told "does not repeat a signal to its whole group" TERM -
+told "reaches a rank in a group of its own" TERM - setsid
+told "reaches a rank behind a shell" INT '' bash -c '"$@"; true' shell
+
+mkfifo "$work/unread"
+exec 5<>"$work/unread"
+"$shardwise" run -n 1 --tag -- sh -c 'touch "$0"; exec yes' "$work/talks" >&5 2>/dev/null &
+eventually "starts" test -e "$work/talks"
+kill -TERM $!
+eventually "ends though nobody reads its output" has_ended $!
+exec 5<&-
+run "tags what a rank's helper writes last" 0 '\[0\] late' -n 1 --tag -- sh -c '(sleep 0.2; echo late) &'
 
 cores='grep Cpus_allowed_list /proc/self/status'
 own=$($cores)

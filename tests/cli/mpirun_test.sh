@@ -30,6 +30,8 @@ grep -q "rank 3 of 4 .* over mpi, with $beside on its machine" <<<"$output" || f
 expect "leaves MPI to a program that owns it" 0 'sum to 4' "${mpirun[@]}" 4 "$program" owns
 expect "says that it needs threads" '[1-9]*' 'MPI_Init_thread' "${mpirun[@]}" 4 "$program" single
 expect "names a rank that exits" '[1-9]*' 'error: rank 1 destroyed' "${mpirun[@]}" 4 "$program" returns
+expect "does not wait for a stalled rank at exit" '*' 'error: rank 1 did not arrive' \
+  "${mpirun[@]}" 4 "$program" stalls
 expect "ends when a rank dies" '[1-9]*' 'signal 9|EXIT CODE: 9|rank 1 died' "${mpirun[@]}" 4 "$program" dies
 # Open MPI's --enable-recovery does the same, but its mpirun then often fails to end.
 [ "$family" != mpich ] || expect "names that rank if mpirun lets it" '*' 'error: rank 1 died' \

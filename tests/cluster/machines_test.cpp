@@ -1,6 +1,7 @@
 // What only a job on several machines, or one with many ranks, can get wrong.
 #include <csignal>
 
+#include "comm/shm/group.hpp"
 #include "tests/checkpoint/support.hpp"
 
 namespace shardwise::test {
@@ -63,6 +64,41 @@ TEST(Machines, NameTheDeadRankWhereverItIs) {
                     EXPECT_TRUE(fails(sw_barrier(comm, nullptr), SW_ERROR_PEER,
                                       {"rank " + std::to_string(victim) + " died"}));
                   });
+  }
+}
+
+TEST(Machines, NameADeadRankWhoseNeighbourIsBusy) {
+  const auto has_failed = make_visible_to_ranks<std::atomic<bool>>();
+  run_connected({.size = 3, .victim = 2, .timeout = 1e6, .machines = {0, 1, 1}},
+                [&](const Rank& rank, sw_comm* comm) {
+                  if (rank.rank == 2) raise(SIGKILL);
+                  while (rank.rank == 1 && !*has_failed) usleep(1000);
+                  EXPECT_TRUE(fails(sw_barrier(comm, nullptr), SW_ERROR_PEER, {"rank 2 died"}));
+                  *has_failed = true;
+                });
+}
+
+// Rank 3's neighbour waits for it, and the others for that neighbour or for each other.
+TEST(Machines, NameARankThatStopsInTheMiddleOfACall) {
+  run_connected(
+      {.size = 4, .victim = 3, .timeout = 3, .machines = {0, 0, 1, 1}},
+      [](const Rank& rank, sw_comm* comm) {
+        if (rank.rank == 3) shm::after_meeting = [] { raise(SIGSTOP); };
+        std::vector<float> values(100'000);
+        EXPECT_TRUE(fails(sw_all_reduce(values.data(), values.data(), values.size(), SW_F32,
+                                        SW_OP_SUM, comm, nullptr),
+                          SW_ERROR_TIMEOUT, {"rank 3 did not arrive", "no answer from rank 3"}));
+      });
+}
+
+TEST(Machines, TellEveryRankWhyOneCannotStart) {
+  for (const int unable : {0, 2}) {
+    run_ranks({.size = 3, .timeout = 1e6, .machines = {0, 1, 1}}, [&](const Rank& rank) {
+      if (rank.rank == unable) setenv("SHARDWISE_THREADS", "many", 1);
+      sw_comm* comm = nullptr;
+      EXPECT_TRUE(fails(sw_comm_create(&rank.options, &comm), SW_ERROR_ARGUMENT,
+                        {"on rank " + std::to_string(unable), "SHARDWISE_THREADS"}));
+    });
   }
 }
 

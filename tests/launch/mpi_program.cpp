@@ -41,6 +41,16 @@ void lose_a_rank(bool dies) {
   if (dies) usleep(100'000), raise(SIGKILL);
 }
 
+// Rank 1 never comes. The others give up, and exit as if all were well.
+void outwait_a_rank() {
+  sw_comm_options options = SW_COMM_OPTIONS_INIT;
+  options.timeout = 5;
+  sw_comm* comm = sw::make_comm(&options).release();
+  while (sw_comm_rank(comm) == 1) pause();
+  if (sw_barrier(comm, nullptr) != SW_OK)
+    std::cerr << "error: " + std::string(sw_last_error()) + "\n";
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -48,6 +58,7 @@ int main(int argc, char** argv) {
   try {
     if (mode == "owns") own_mpi(MPI_THREAD_MULTIPLE);
     if (mode == "single") own_mpi(MPI_THREAD_SINGLE);
+    if (mode == "stalls") outwait_a_rank();
     if (mode == "dies" || mode == "returns") lose_a_rank(mode == "dies");
   } catch (const std::exception& error) {
     std::cerr << "error: " + std::string(error.what()) + "\n";

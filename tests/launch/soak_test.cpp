@@ -38,7 +38,7 @@ void die_after(double seconds) {
   timer_settime(timer, 0, &when, nullptr);
 }
 
-// Until it fails. Half of the time goes to making engines, and to RPC.
+// Until it fails. It keeps making engines and RPC workers, so that kills land in those too.
 void work(const Round& round, int rank, Witness& witness) {
   launch::pretended_machine = rank % round.machines;
   const std::string master = cat("127.0.0.1:", std::getenv("MASTER_PORT"));
@@ -65,8 +65,6 @@ void play(const Round& round) {
   const auto be_rank = [&](int rank, sw_bytes* /*result*/) {
     Witness& witness = (*witnesses)[rank];
     if (fork() == 0) pause(), _exit(0);  // As a data loader would.
-    // Survivors must end by their own errors.
-    std::signal(SIGTERM, SIG_IGN);
     if (rank == round.victim) die_after(round.delay);
     try {
       work(round, rank, witness);
@@ -93,6 +91,7 @@ void play(const Round& round) {
 
 void soak() {
   prctl(PR_SET_CHILD_SUBREAPER, 1);
+  std::signal(SIGTERM, SIG_IGN);  // Survivors must end by their own errors.
   setenv("SHARDWISE_LOG", "off", 1);
   std::mt19937 random(env_integer("SEED", 0, 1 << 30).value_or(1));
   const auto below = [&](int limit) { return static_cast<int>(random() % limit); };

@@ -137,13 +137,27 @@ TEST(Spawn, ReportsTheFirstFailureAndNotWhatFollowsFromIt) {
   });
 }
 
-TEST(Spawn, ReportsALostPeerIfThatPeerThinksAllIsWell) {
+TEST(Spawn, ReportsAWorkerThatMissesOneWhichHasReturnedWithItsCommunicatorAlive) {
   isolated([] {
     const Launch outcome = launch(2, [](int rank, sw_bytes* /*result*/) {
-      const sw::Comm comm = sw::make_comm();
-      return rank == 0 ? 0 : sum_of(comm.get(), 0);
+      sw_comm* comm = sw::make_comm().release();
+      return rank == 0 ? 0 : sum_of(comm, 0);
     });
     EXPECT_TRUE(fails(outcome.status, SW_ERROR_WORKER, {"rank 1 exited", "rank 0 destroyed"}));
+  });
+}
+
+TEST(Spawn, KeepsItsFilesFromAProgramThatHasClosedItsStandardStreams) {
+  isolated([] {
+    const Descriptor output(dup(STDOUT_FILENO));
+    ::close(STDOUT_FILENO);
+    const Launch outcome = launch(2, [](int /*rank*/, sw_bytes* result) {
+      const sw::Comm comm = sw::make_comm();
+      std::fputs(std::string(100'000, 'x').c_str(), stdout);
+      return sw::append(result, cat(sum_of(comm.get(), 1))), 0;
+    });
+    dup2(output.get(), STDOUT_FILENO);
+    EXPECT_EQ(outcome.bytes, "2");
   });
 }
 

@@ -188,6 +188,27 @@ TEST(Rpc, NamesACalleeThatIsKilledThoughItsChildLivesOn) {
   });
 }
 
+TEST(Rpc, KeepsServingInAShutdownAfterAnotherWorkerIsLost) {
+  run_connected({.size = 3}, [](const Rank& rank, sw_comm* comm) {
+    const Peer peer(comm, {});
+    if (rank.rank == 2) return;
+    if (rank.rank == 0) {
+      while (try_call(peer, "worker2", "echo") == SW_OK) usleep(1000);
+      usleep(300'000);
+      EXPECT_EQ(call(peer, "worker1", "echo", "still"), "still");
+    }
+    EXPECT_TRUE(
+        fails(sw_rpc_shutdown(peer, INFINITY), SW_ERROR_PEER, {"worker2", "ended without it"}));
+  });
+}
+
+TEST(Rpc, PassesABarrierThatIsTheFirstAndLastThingThatWorkersDo) {
+  run_connected({.size = 6}, [](const Rank& /*rank*/, sw_comm* comm) {
+    for (int again = 0; again < 150; ++again)
+      sw::check(sw_rpc_barrier(Peer(comm, {}), "b", nullptr, 0, 0));
+  });
+}
+
 TEST(Rpc, GivesTheCallerTheReasonAndKeepsServing) {
   run_connected({}, [](const Rank& rank, sw_comm* comm) {
     const std::string reason = "no " + std::string(1 << 20, 'x');
@@ -289,6 +310,8 @@ TEST(Rpc, NamesWhoIsMissingFromABarrierOrAShutdownAndCanGoOnWaiting) {
     EXPECT_TRUE(rank.rank == 1 ||
                 fails(sw_rpc_barrier(peer, "b", nullptr, 0, 0.1), SW_ERROR_TIMEOUT,
                       {"worker1 did not come to barrier \"b\""}));
+    EXPECT_TRUE(rank.rank == 1 ||
+                fails(sw_rpc_barrier(peer, "c", nullptr, 0, 0), SW_ERROR_ORDER, {"still open"}));
     EXPECT_TRUE(rank.rank == 1 || fails(sw_rpc_shutdown(peer, 0.1), SW_ERROR_TIMEOUT,
                                         {"worker1 did not come to the shutdown"}));
     sw::check(sw_barrier(comm, nullptr));
