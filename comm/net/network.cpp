@@ -231,7 +231,13 @@ class Network::Loop final : Connection::Owner {
 
 Network::Network(const std::optional<Address>& address) : loop_(std::make_unique<Loop>(address)) {}
 
-Network::~Network() { close(); }
+Network::~Network() {
+  try {
+    close();
+  } catch (...) {
+    static_cast<void>(loop_.release());  // Its thread may still be running.
+  }
+}
 
 Address Network::address() const { return loop_->address(); }
 

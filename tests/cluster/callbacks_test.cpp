@@ -177,7 +177,7 @@ TEST(Transport, CarriesEachValueOnceForEachMachine) {
                    EXPECT_EQ(std::count(values.begin(), values.end(), 4), values.size());
                    size_t total = 0;
                    for (const auto& [peer, bytes] : framework.sent) total += bytes;
-                   EXPECT_NEAR(total, values.size() * sizeof(float) / 2, 1000);
+                   EXPECT_NEAR(total, values.size() * sizeof(float) * 0.5, 1000);
                  });
 }
 

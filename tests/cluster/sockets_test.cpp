@@ -124,9 +124,9 @@ TEST(Sockets, TakeNoMemoryForBytesThatAreOnlyPromised) {
   run_ranks({.size = 1}, [](const Rank& /*rank*/) {
     Listener listener;
     const size_t before = bytes_in_use(SW_DEVICE_HOST);
-    std::vector<Descriptor> callers;
+    std::vector<Descriptor> callers(20);
     const std::string promise = std::string("SWF\1") + net::pack(uint32_t{1} << 30) + "some";
-    for (int i = 0; i < 20; ++i) callers.push_back(listener.receive(listener.greeting() + promise));
+    for (Descriptor& caller : callers) caller = listener.receive(listener.greeting() + promise);
     callers.push_back(listener.receive(listener.greeting() + whole({1, {}})));
     while (listener.frames == 0) usleep(1000);
     EXPECT_LT(bytes_in_use(SW_DEVICE_HOST), before + (16 << 20));

@@ -41,7 +41,7 @@ constexpr unsigned kHangSeconds = 300;
 void fork_ranks(const Job& job, const std::function<void(const Rank&)>& body) {
   const std::string name = cat("test ", getpid());
   const ReservedPort port;
-  const std::string master = cat(job.machines.empty() ? "m0" : "127.0.0.1", ":", port.number());
+  const std::string master = job.machines.empty() ? "m0:29400" : cat("127.0.0.1:", port.number());
   sw_comm_options options = SW_COMM_OPTIONS_INIT;
   options.device = job.device;
   options.size = job.size;
