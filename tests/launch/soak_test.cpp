@@ -28,6 +28,13 @@ struct Witness {
   std::array<char, 1024> message;
 };
 
+void mask_termination(int how) {
+  sigset_t termination;
+  sigemptyset(&termination);
+  sigaddset(&termination, SIGTERM);
+  sigprocmask(how, &termination, nullptr);
+}
+
 void die_after(double seconds) {
   sigevent event{};
   event.sigev_notify = SIGEV_SIGNAL;
@@ -64,7 +71,7 @@ void play(const Round& round) {
   const auto witnesses = make_visible_to_ranks<std::array<Witness, kMaxSize>>();
   const auto be_rank = [&](int rank, sw_bytes* /*result*/) {
     Witness& witness = (*witnesses)[rank];
-    if (fork() == 0) pause(), _exit(0);  // As a data loader would.
+    if (fork() == 0) mask_termination(SIG_UNBLOCK), pause(), _exit(0);  // As a data loader would.
     if (rank == round.victim) die_after(round.delay);
     try {
       work(round, rank, witness);
@@ -91,7 +98,7 @@ void play(const Round& round) {
 
 void soak() {
   prctl(PR_SET_CHILD_SUBREAPER, 1);
-  std::signal(SIGTERM, SIG_IGN);  // Survivors must end by their own errors.
+  mask_termination(SIG_BLOCK);  // Survivors must end by their own errors.
   setenv("SHARDWISE_LOG", "off", 1);
   std::mt19937 random(env_integer("SEED", 0, 1 << 30).value_or(1));
   const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
