@@ -37,6 +37,11 @@ launch::JoinRequest to_request(const sw_comm_options& o, DeviceKind device) {
 
 }  // namespace
 
+sw_status sw_job_place(int* rank, int* size) {
+  return guarded(
+      [&] { std::tie(deref(rank, "rank"), deref(size, "size")) = launch::Launcher().place(); });
+}
+
 sw_status sw_comm_create(const sw_comm_options* options, sw_comm** comm) {
   return guarded([&] {
     sw_comm*& result = cleared(comm, "comm");

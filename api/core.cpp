@@ -1,6 +1,7 @@
 #include "api/bytes.hpp"
 #include "comm/launch/spawn.hpp"
 #include "core/host/host_stream.hpp"
+#include "core/interruption.hpp"
 
 namespace shardwise {
 namespace {
@@ -45,6 +46,8 @@ const void* sw_bytes_data(const sw_bytes* bytes) {
 size_t sw_bytes_size(const sw_bytes* bytes) { return bytes != nullptr ? bytes->value.size() : 0; }
 
 void sw_bytes_destroy(sw_bytes* bytes) { delete bytes; }
+
+void sw_set_interrupt(int (*is_interrupted)()) { interrupt_check = is_interrupted; }
 
 sw_status sw_stream_create(sw_stream* stream) {
   return guarded([&] {

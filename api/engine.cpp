@@ -109,6 +109,10 @@ sw_status sw_engine_loss_scale(const sw_engine* engine, const float** scale) {
   return guarded([&] { deref(scale, "scale") = deref(engine, "engine").loss_scale(); });
 }
 
+sw_status sw_engine_unscale(sw_engine* engine, const float* scale, sw_stream stream) {
+  return guarded([&] { deref(engine, "engine").unscale(scale, {stream}); });
+}
+
 sw_status sw_engine_set_optimizer(sw_engine* engine, size_t group, const sw_optimizer* optimizer) {
   return guarded([&] { deref(engine, "engine").set_optimizer(group, to_optimizer(optimizer)); });
 }
@@ -129,8 +133,8 @@ sw_status sw_engine_update(sw_engine* engine, const sw_clipping* clipping, sw_st
   return guarded([&] { deref(engine, "engine").update(to_clipping(clipping), {stream}); });
 }
 
-sw_status sw_engine_skip(sw_engine* engine) {
-  return guarded([&] { deref(engine, "engine").skip(); });
+sw_status sw_engine_skip(sw_engine* engine, sw_stream stream) {
+  return guarded([&] { deref(engine, "engine").skip({stream}); });
 }
 
 sw_status sw_engine_wait(sw_engine* engine, sw_step_report* report) {

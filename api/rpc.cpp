@@ -96,7 +96,10 @@ sw_status sw_rpc_call(sw_rpc* rpc, const char* worker, const char* function, con
   return guarded([&] {
     if (reply != nullptr) *reply = nullptr;
     const rpc::Crew::Break pause;  // First, so that a call past the limit is never made.
-    finish(*start(rpc, worker, function, data, bytes, timeout), HUGE_VAL, reply);
+    const auto call = start(rpc, worker, function, data, bytes, timeout);
+    wait_in_slices(
+        Deadline(HUGE_VAL), [&](double seconds) { return finish(*call, seconds, reply); },
+        [] { fail_if_interrupted("in a call"); });
   });
 }
 

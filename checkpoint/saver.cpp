@@ -121,6 +121,7 @@ bool Saver::is_done_within(double seconds) const {
 }
 
 void Saver::take_outcome() {
+  wait_for_own_thread([this](double seconds) { return is_done_within(seconds); });
   if (running_.valid()) running_.get();
 }
 

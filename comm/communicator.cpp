@@ -195,7 +195,8 @@ void Communicator::wait(Event& event, std::initializer_list<Communicator*> comms
   for (Communicator* comm : comms) comm->check_origin();
   std::exception_ptr fault;
   try {
-    event.wait(HUGE_VAL);  // Each call minds its deadline, or the watchdog does.
+    // Each call minds its deadline, or the watchdog does.
+    wait_for_own_thread([&](double seconds) { return event.wait(seconds); });
   } catch (const Error&) {
     fault = std::current_exception();  // Calls that differ can crash a GPU, and say more.
   }

@@ -8,6 +8,7 @@
 #include "comm/membership.hpp"
 #include "core/deadline.hpp"
 #include "core/error.hpp"
+#include "core/interruption.hpp"
 
 namespace shardwise {
 
@@ -39,6 +40,10 @@ class Roster {
     raise(Status::kPeer,
           cat("rank ", rank, " ", gone.how, " while rank ", own_rank_, " waited for it in ", what));
   }
+  void raise_if_interrupted(const std::function<std::string()>& what) {
+    if (!is_interrupted_()) return;
+    raise(Status::kPeer, cat("rank ", own_rank_, " was interrupted while it waited in ", what()));
+  }
   // `suspects` are those that it waited for itself, which may in turn be waiting for others.
   [[noreturn]] void raise_timeout(const std::vector<int>& suspects, const std::string& what) {
     const Stragglers found = find_stragglers(suspects);
@@ -67,6 +72,8 @@ class Roster {
  private:
   int own_rank_;
   double timeout_;
+  // The library's, also when a module asks.
+  bool (*is_interrupted_)() = is_interrupted;
 };
 
 // For a wait on something that cannot see the peers by itself, such as MPI or NCCL.
@@ -79,6 +86,7 @@ class Vigil {
 
   // Called now and then. Throws if one of `awaited` is gone.
   void patrol(const std::vector<int>& awaited, const Describe& what) {
+    roster_.raise_if_interrupted(what);
     for (const int rank : awaited) {
       const std::optional<Absence> gone = roster_.absence(rank);
       if (!gone || (gone->is_orderly && leavers_ == Leavers::kHaveDoneTheirPart)) continue;

@@ -47,7 +47,7 @@ void Watchdog::compare(Exchange exchange) {
 
 void Watchdog::finish_comparisons() {
   try {
-    comparisons_.wait(HUGE_VAL);
+    wait_for_own_thread([this](double seconds) { return comparisons_.wait(seconds); });
   } catch (const Error&) {
     watched_.check();
     throw;

@@ -51,11 +51,12 @@ class Engine {
   void set_optimizer(size_t group, const Optimizer& optimizer) {
     state_.set_group(group, optimizer);
   }
+  void unscale(const float* scale, Stream stream);
   void step(const Clipping& clipping, Stream stream);
   void norm(double* norm, Stream stream);
   void clip(const Clipping& clipping, Stream stream);
   void update(const Clipping& clipping, Stream stream);
-  void skip();
+  void skip(Stream stream);
 
   // engine_state.cpp
   void add_state(const std::string& name);
@@ -102,6 +103,7 @@ class Engine {
   void expect_fused(const char* call) const;
   void measure(Stream stream);
   void apply(const Clipping& clipping, Stream stream);
+  void publish_masters(Stream stream);
   void end_step();
   void check_transfer(const char* call, size_t param, const std::string& name, ConstBuffer values,
                       bool is_input, int root, Stream stream);

@@ -126,11 +126,7 @@ void Engine::restore(const std::vector<size_t>& params, Stream stream,
                      const std::function<void()>& finish) {
   between_passes(stream, [&] {
     finish();
-    for (size_t bucket = 0; bucket < layout_.buckets().size(); ++bucket) {
-      if (layout_.buckets()[bucket].role == Role::kBuffer) continue;
-      weights_.publish(bucket, state_.master(bucket), stream);
-    }
-    note_change(stream);
+    publish_masters(stream);
   });
   for (const size_t param : params) spoiled_.erase(param);
   end_step();

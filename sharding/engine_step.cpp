@@ -10,6 +10,13 @@ std::string describe(const Clipping& clipping) {
 
 }  // namespace
 
+void Engine::unscale(const float* scale, Stream stream) {
+  order().expect_training("sw_engine_unscale", {Phase::kEmpty, Phase::kLocal, Phase::kReduced});
+  require(!config_.scaler, "the engine has a scaler, and divides by that one's scale");
+  mesh_.device().check({scale, 1, Dtype::kF32}, "scale");
+  between_passes(stream, [&] { tally_.use_scale(scale, stream); });
+}
+
 void Engine::step(const Clipping& clipping, Stream stream) {
   constexpr const char* kCall = "sw_engine_step";
   order().expect_training(kCall, {Phase::kReduced});
@@ -64,10 +71,14 @@ void Engine::update(const Clipping& clipping, Stream stream) {
   end_step();
 }
 
-void Engine::skip() {
+void Engine::skip(Stream stream) {
   constexpr const char* kCall = "sw_engine_skip";
-  order().expect_training(kCall, {Phase::kEmpty, Phase::kLocal, Phase::kReduced, Phase::kMeasured});
-  commit({}, [&] { mesh_.all().agree(kCall, mesh_.stream()); });
+  order().expect_training(
+      kCall, {Phase::kEmpty, Phase::kLocal, Phase::kReduced, Phase::kMeasured, Phase::kClipped});
+  const bool may_be_written = order_.phase() == Phase::kClipped;
+  if (may_be_written) order_.expect_released(kCall);
+  commit(stream, [&] { mesh_.all().agree(kCall, mesh_.stream()); });
+  if (may_be_written) between_passes(stream, [&] { publish_masters(stream); });
   end_step();
 }
 
@@ -86,7 +97,16 @@ void Engine::apply(const Clipping& clipping, Stream stream) {
   note_change(stream);
 }
 
+void Engine::publish_masters(Stream stream) {
+  for (size_t bucket = 0; bucket < layout_.buckets().size(); ++bucket) {
+    if (layout_.buckets()[bucket].role == Role::kBuffer) continue;
+    weights_.publish(bucket, state_.master(bucket), stream);
+  }
+  note_change(stream);
+}
+
 void Engine::end_step() {
+  tally_.forget_scale();
   reducer_.forget();
   weight_.reset();
   has_real_pass_ = false;

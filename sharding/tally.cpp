@@ -8,7 +8,7 @@ Tally::Tally(const Setting& setting)
           s_.device().allocate((s_.layout.ranks() + 1 + s_.layout.param_count()) * sizeof(double))),
       totals_(s_.device().allocate(own_.bytes())),
       scalars_(s_.device().allocate_copy(std::vector<Scalars>{
-          {0, {}, {}, Scaler::starting(s_.config.scaler.value_or(ScalerRule{}))}})) {}
+          {0, {}, {}, Scaler::starting(s_.config.scaler.value_or(ScalerRule{})), 1}})) {}
 
 void Tally::take(GradientSums& sums, double own_weight, const std::vector<double>& uses,
                  Stream stream) {
@@ -30,9 +30,10 @@ void Tally::take(GradientSums& sums, double own_weight, const std::vector<double
             stream);
     s_.kernels().fold({s_.config.norm_type, totals_.data<double>()}, all.size(),
                       &scalars()->raw_norm, stream);
-    s_.kernels().judge(
-        {&scalars()->raw_norm, weight(totals_), &scaler()->progress.scale, {}, scaler()},
-        &scalars()->unclipped, stream);
+    const float* scale =
+        uses_callers_scale_ ? &scalars()->callers_scale : &scaler()->progress.scale;
+    s_.kernels().judge({&scalars()->raw_norm, weight(totals_), scale, {}, scaler()},
+                       &scalars()->unclipped, stream);
   });
 }
 

@@ -17,6 +17,13 @@ class Tally {
  public:
   explicit Tally(const Setting& setting);
 
+  // Until it is forgotten, a copy of the caller's scale stands in for the scaler's.
+  void use_scale(const float* scale, Stream stream) {
+    s_.device().copy(&scalars()->callers_scale, scale, sizeof *scale, stream);
+    uses_callers_scale_ = true;
+  }
+  void forget_scale() { uses_callers_scale_ = false; }
+
   // Adds up the ranks' norms, weights and uses, and adjusts the loss scale. Collective.
   void take(GradientSums& sums, double weight, const std::vector<double>& uses, Stream stream);
   const Verdict* judge(const Clipping& clipping, Stream stream);
@@ -36,6 +43,7 @@ class Tally {
     Verdict unclipped;
     Verdict clipped;
     Scaler scaler;
+    float callers_scale;
   };
 
   Scalars* scalars() const { return scalars_.data<Scalars>(); }
@@ -47,6 +55,7 @@ class Tally {
   Memory own_;
   Memory totals_;
   Memory scalars_;
+  bool uses_callers_scale_ = false;
   // What own_ has. It rarely changes.
   double uploaded_weight_ = 0;
   std::vector<double> uploaded_uses_;

@@ -40,6 +40,7 @@ class Joining {
         wants_mpi_(on_host_ && asked_ == "mpi") {
     m_.timeout = choose_timeout(r_.timeout);
     m_.job = r_.job.value_or("");
+    m_.patrol = [] { fail_if_interrupted("while the job formed"); };
   }
 
   Membership run() {

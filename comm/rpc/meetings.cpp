@@ -2,6 +2,7 @@
 // who is missing.
 #include "comm/rpc/worker.hpp"
 #include "core/hash.hpp"
+#include "core/interruption.hpp"
 
 namespace shardwise::rpc {
 namespace {
@@ -16,6 +17,19 @@ std::string Worker::name_workers(const std::vector<int>& ranks) const {
   std::string text;
   for (const int rank : ranks) text += cat(text.empty() ? "" : ", ", names_[rank]);
   return text;
+}
+
+bool Worker::await(std::unique_lock<std::mutex>& lock, const Deadline& deadline,
+                   const std::function<bool()>& is_ready) {
+  const auto wait = [&](double seconds) {
+    return changed_.wait_until(lock, Deadline(seconds).end(), is_ready);
+  };
+  return wait_in_slices(deadline, wait, [&] {
+    lock.unlock();
+    const bool gives_up = is_interrupted();
+    lock.lock();
+    if (gives_up) fail(Status::kPeer, names_[rank_], " was interrupted while it waited");
+  });
 }
 
 std::vector<std::string> Worker::meet(uint64_t key, const std::vector<int>& members,
@@ -38,14 +52,15 @@ std::vector<std::string> Worker::meet(uint64_t key, const std::vector<int>& memb
   std::vector<int> missing;
   const auto is_lost = [this](int member) { return lost_.contains(member); };
   circle.is_awaited = true;
-  changed_.wait_until(lock, deadline.end(), [&] {
+  Owner awaiting(&circle, [](void* awaited) { static_cast<Circle*>(awaited)->is_awaited = false; });
+  await(lock, deadline, [&] {
     missing = members;
     std::erase_if(missing, [&](int member) {
       return !circle.words[member].empty() || (is_shutdown && is_lost(member));
     });
     return missing.empty() || std::any_of(missing.begin(), missing.end(), is_lost);
   });
-  circle.is_awaited = false;
+  awaiting.reset();
   if (const auto gone = std::find_if(missing.begin(), missing.end(), is_lost);
       gone != missing.end()) {
     fail(Status::kPeer, names_[*gone], " ", lost_[*gone], " before it came to ", what);
@@ -93,7 +108,7 @@ void Worker::shut_down(double timeout) {
   const Deadline deadline(timeout);
   while (true) {
     std::unique_lock lock = enter();
-    if (!changed_.wait_until(lock, deadline.end(), [this] { return pending_.empty(); })) {
+    if (!await(lock, deadline, [this] { return pending_.empty(); })) {
       fail(Status::kTimeout, "a call to ", names_[pending_.begin()->second.callee],
            " was still running after ", timeout, " s of the shutdown");
     }

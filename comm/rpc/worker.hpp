@@ -55,6 +55,8 @@ class Worker {
   std::unique_lock<std::mutex> enter();
   double choose_timeout(double given) const;
   std::string name_workers(const std::vector<int>& ranks) const;
+  bool await(std::unique_lock<std::mutex>& lock, const Deadline& deadline,
+             const std::function<bool()>& is_ready);
   std::vector<std::string> meet(uint64_t key, const std::vector<int>& members,
                                 std::string_view word, const std::string& what,
                                 const Deadline& deadline, double timeout);

@@ -141,6 +141,7 @@ void Group::sleep_until(const Awaited& awaited) {
     check_in_call();
     if (const auto work = while_asleep.load()) work();
     if (patrol.passed() || deadline.passed()) {
+      job_.raise_if_interrupted(awaited.describe);
       check_missing(awaited, deadline.passed());
       patrol = Deadline(kPatrolSeconds);
     }

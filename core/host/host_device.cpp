@@ -5,8 +5,8 @@
 #include <cstring>
 #include <future>
 
-#include "core/deadline.hpp"
 #include "core/host/host_stream.hpp"
+#include "core/interruption.hpp"
 
 namespace shardwise {
 namespace {
@@ -26,12 +26,16 @@ class HostEvent final : public Event {
   }
 
   void hold(Stream stream) override {
-    if (reached_.valid()) submit(stream, [reached = reached_] { reached.get(); });
+    if (!reached_.valid()) return;
+    submit(stream, [reached = reached_] {
+      wait_for_own_thread([&](double seconds) { return is_ready(reached, seconds); });
+      reached.get();
+    });
   }
 
   bool wait(double seconds) override {
     if (!reached_.valid()) return true;
-    if (reached_.wait_until(Deadline(seconds).end()) != std::future_status::ready) return false;
+    if (!is_ready(reached_, seconds)) return false;
     reached_.get();
     return true;
   }
@@ -41,6 +45,10 @@ class HostEvent final : public Event {
   }
 
  private:
+  static bool is_ready(const std::shared_future<Clock::time_point>& reached, double seconds) {
+    return reached.wait_until(Deadline(seconds).end()) == std::future_status::ready;
+  }
+
   Clock::time_point time() const { return reached_.valid() ? reached_.get() : recorded_; }
 
   Clock::time_point recorded_;

@@ -92,6 +92,9 @@ typedef struct sw_comm_options {
 #define SW_COMM_OPTIONS_INIT \
   { sizeof(sw_comm_options), SW_DEVICE_HOST, -1, -1, -1, NULL, 0.0, NULL, NULL, NULL, NULL }
 
+/** This process's rank and the number of ranks, as its launcher says, without joining them. */
+SW_API sw_status sw_job_place(int* rank, int* size);
+
 /** Joins the other ranks of the job. Collective and blocking. */
 SW_API sw_status sw_comm_create(const sw_comm_options* options, sw_comm** comm);
 

@@ -42,7 +42,7 @@ typedef enum sw_status {
   /* The communicator or engine has failed. Later calls repeat the error; destroy it. */
   SW_ERROR_MISMATCH = 8, /**< The ranks made different calls. */
   SW_ERROR_TIMEOUT = 9,  /**< A rank did not arrive before the deadline. */
-  SW_ERROR_PEER = 10,    /**< A rank died or left. */
+  SW_ERROR_PEER = 10,    /**< A rank died, left or was interrupted. */
   SW_ERROR_SYSTEM = 11,  /**< The operating system, CUDA, NCCL or MPI reported a failure. */
 
   SW_STATUS_32_BITS = 0x7FFFFFFF
@@ -95,6 +95,12 @@ SW_API const char* sw_version(void);
 /** Describes, for people, the devices, vector instructions and transports of this machine, and why
  *  any is unavailable. Initializes CUDA. `*text` is valid until this thread calls it again. */
 SW_API sw_status sw_info(const char** text);
+
+/** Sets the process's way to end waits for other ranks, as on Ctrl-C; `NULL` removes it. Each
+ * thread that waits, the caller's or the library's, calls `is_interrupted` at least every 0.1 s. If
+ * that gives anything but 0, the wait ends in `SW_ERROR_PEER`, and its communicator has failed on
+ * all ranks. It must not call the library. Waits with `seconds` are not interrupted. */
+SW_API void sw_set_interrupt(int (*is_interrupted)(void));
 
 /** Creates a host stream: a queue with a thread of its own. Any thread may add work to it. */
 SW_API sw_status sw_stream_create(sw_stream* stream);

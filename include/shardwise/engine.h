@@ -238,6 +238,10 @@ SW_API sw_status sw_engine_next_batch(sw_engine* engine, int has_batch, int* any
  *  1 without a scaler. The address never changes. */
 SW_API sw_status sw_engine_loss_scale(const sw_engine* engine, const float** scale);
 
+/** For a loss scale of the caller's own, in an engine without a scaler: this step's gradients are
+ *  divided by `*scale`, which is device memory and the same on every rank. Before the norm. */
+SW_API sw_status sw_engine_unscale(sw_engine* engine, const float* scale, sw_stream stream);
+
 /* Steps */
 
 /** Changes a group's settings from the next update on, to the same on every rank. The algorithm is
@@ -263,8 +267,8 @@ SW_API sw_status sw_engine_clip(sw_engine* engine, const sw_clipping* clipping, 
 SW_API sw_status sw_engine_update(sw_engine* engine, const sw_clipping* clipping, sw_stream stream);
 
 /** Forgets the gradients and weights of this step, if there are any, between passes or in place of
- *  an update, but not after `sw_engine_clip`. Every rank must do the same. */
-SW_API sw_status sw_engine_skip(sw_engine* engine);
+ *  an update. Shards that were written since `sw_engine_clip` stay so. Collective. */
+SW_API sw_status sw_engine_skip(sw_engine* engine, sw_stream stream);
 
 typedef struct sw_step_report {
   size_t struct_size;

@@ -83,7 +83,7 @@ TEST_P(Damage, MetMidwayStopsTheEngineUntilALoadSucceeds) {
       EXPECT_TRUE(
           asks_for_a_load(sw_engine_acquire(model, 0, SW_FORWARD, nullptr, nullptr, nullptr)));
       if (weights_only == 0) {
-        sw::check(sw_engine_skip(model));
+        sw::check(sw_engine_skip(model, model.stream));
         EXPECT_TRUE(asks_for_a_load(save(model, scratch / "good")));
       }
       sw::check(load(model, scratch / "good", {sizeof(sw_load_options), 1, weights_only, 0}));

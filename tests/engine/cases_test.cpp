@@ -181,17 +181,31 @@ TEST_P(Engine, SkipsOnEveryRankIfOneHasNanOrInfinity) {
   });
 }
 
+TEST_P(Engine, DividesOneStepByTheCallersLossScale) {
+  at_each_stage(2, [](const Rank& rank, sw_comm* comm, int stage) {
+    SmallModel model(rank, stage, {{"w", {0}}});
+    model.create(comm);
+    const Array scale(rank.device, SW_F32, {8});
+    model.backward({{16}});
+    sw::check(sw_engine_unscale(model, static_cast<const float*>(scale.data()), model.stream));
+    EXPECT_EQ(model.step().norm, 2);
+    model.backward({{16}});
+    EXPECT_EQ(model.step().norm, 16);
+    EXPECT_TRUE(same(model.weights(0), {-18}));
+  });
+}
+
 TEST_P(Engine, ForgetsGradientsThatTheCallerSkips) {
   at_each_stage(2, [](const Rank& rank, sw_comm* comm, int stage) {
     SmallModel model(rank, stage, {{"w", {0}}});
     model.create(comm);
-    sw::check(sw_engine_skip(model));
+    sw::check(sw_engine_skip(model, model.stream));
     model.backward({{100}});
     sw::check(sw_engine_norm(model, nullptr, model.stream));
-    sw::check(sw_engine_skip(model));
+    sw::check(sw_engine_skip(model, model.stream));
     sw::check(sw_engine_set_sync(model, 0));
     model.backward(rank.pick<std::vector<Values>>({{{100}}, {}}));
-    sw::check(sw_engine_skip(model));
+    sw::check(sw_engine_skip(model, model.stream));
     sw::check(sw_engine_set_sync(model, 1));
     model.backward({{1}});
     model.step();

@@ -162,7 +162,7 @@ TEST_P(EngineMisuse, NamesARankThatDiesDuringAStep) {
       sw::check(sw_comm_wait(comm));
       if (rank.rank == 1) raise(SIGKILL);
       EXPECT_TRUE(fails(finish_step(model), SW_ERROR_PEER, {"rank 1 died"}));
-      EXPECT_TRUE(fails(sw_engine_skip(model), SW_ERROR_PEER, {"rank 1 died"}));
+      EXPECT_TRUE(fails(sw_engine_skip(model, model.stream), SW_ERROR_PEER, {"rank 1 died"}));
     });
   }
 }

@@ -139,14 +139,16 @@ TEST_P(State, ChangedAfterClippingReachesEveryRankEvenIfTheParameterRests) {
   at_each_stage(2, [](const Rank& rank, sw_comm* comm, int stage) {
     SmallModel model(rank, stage, {{"w", Values(128)}});
     model.create(comm);
-    model.backward({});
-    sw::check(sw_engine_norm(model, nullptr, model.stream));
-    sw::check(sw_engine_clip(model, nullptr, model.stream));
-    const Shard master(model, 0, "master");
-    master.write(Values(master.count, 7), model.stream);
-    EXPECT_TRUE(fails(sw_engine_skip(model), SW_ERROR_ORDER, {"sw_engine_update"}));
-    sw::check(sw_engine_update(model, nullptr, model.stream));
-    EXPECT_TRUE(same(model.weights(0), Values(128, 7)));
+    for (const bool skips : {false, true}) {
+      model.backward({});
+      sw::check(sw_engine_norm(model, nullptr, model.stream));
+      sw::check(sw_engine_clip(model, nullptr, model.stream));
+      const Shard master(model, 0, "master");
+      master.write(Values(master.count, skips ? 8 : 7), model.stream);
+      sw::check(skips ? sw_engine_skip(model, model.stream)
+                      : sw_engine_update(model, nullptr, model.stream));
+      EXPECT_TRUE(same(model.weights(0), Values(128, skips ? 8 : 7)));
+    }
   });
 }
 
