@@ -9,6 +9,7 @@ project(shardwise VERSION ${version} LANGUAGES C CXX
 set(SHARDWISE_CUDA AUTO CACHE STRING "Build the CUDA module: ON, OFF, or AUTO (if there is a toolkit)")
 set(SHARDWISE_MPI AUTO CACHE STRING "Build the MPI modules: ON, OFF, or AUTO (for each MPI there is)")
 option(SHARDWISE_EXAMPLES "Build the examples" OFF)
+option(SHARDWISE_PYTHON "Build the Python package" OFF)
 option(SHARDWISE_TESTS "Build the tests and the examples" OFF)
 option(SHARDWISE_BENCHMARKS "Build the benchmarks" OFF)
 option(SHARDWISE_WERROR "Make warnings errors" OFF)
@@ -31,7 +32,9 @@ add_library(shardwise::shardwise ALIAS shardwise)
 target_link_libraries(shardwise PRIVATE shardwise_objects)
 target_include_directories(shardwise PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-set_target_properties(shardwise PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+if(NOT SKBUILD)  # A wheel has no symbolic links.
+  set_target_properties(shardwise PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+endif()
 shardwise_export_only(shardwise api/exports.map)
 
 if(SHARDWISE_HAS_CUDA)
@@ -44,6 +47,9 @@ foreach(layer core kernels samplers comm sharding checkpoint api)
 endforeach()
 add_subdirectory(cli)
 include(cmake/install.cmake)
+if(SHARDWISE_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(SHARDWISE_EXAMPLES OR SHARDWISE_TESTS)
   add_subdirectory(examples)

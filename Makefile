@@ -24,9 +24,10 @@ configure = ccache=$$(command -v ccache); \
 	cmake -S . -B $(BUILD) -G Ninja -DSHARDWISE_CUDA=$(CUDA) -DSHARDWISE_MPI=$(MPI) \
 	-DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	-DCMAKE_CXX_COMPILER_LAUNCHER=$$ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=$$ccache $(1) $(CMAKE_FLAGS)
+with_python = -DSHARDWISE_PYTHON=ON -DPython_EXECUTABLE="$$(realpath $(BUILD))/venv/bin/python"
 build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
 
-.PHONY: all demo test soak lint format bench fuzz install clean
+.PHONY: all demo test test-pip soak lint format bench fuzz install clean
 .NOTPARALLEL:
 
 all:
@@ -44,9 +45,14 @@ demo:
 test:
 	@tools/setup build examples tests python $(if $(filter OFF,$(MPI)),,mpi)
 	@tools/python-env $(BUILD)/venv
-	@$(call configure,-DSHARDWISE_TESTS=ON)
+	@$(call configure,-DSHARDWISE_TESTS=ON $(with_python))
 	@$(call build,)
 	@tools/run-tests $(BUILD) $(JOBS)
+
+test-pip:
+	@tools/setup build python
+	@tools/python-env $(BUILD)/venv
+	@tests/python/pip_test.sh $(BUILD)/venv
 
 soak:
 	@tools/setup build examples tests
@@ -57,7 +63,7 @@ soak:
 lint:
 	@tools/setup build examples tests mpi bench lint python
 	@tools/python-env $(BUILD)/venv
-	@$(call configure,-DSHARDWISE_TESTS=ON -DSHARDWISE_BENCHMARKS=ON -DSHARDWISE_WERROR=ON)
+	@$(call configure,-DSHARDWISE_TESTS=ON -DSHARDWISE_BENCHMARKS=ON -DSHARDWISE_WERROR=ON $(with_python))
 	@$(call build,)
 	@tools/lint $(BUILD) $(JOBS)
 

@@ -13,3 +13,13 @@ if(SHARDWISE_HAS_CUDA)
   add_executable(train_cuda train_cuda.cu)
   target_link_libraries(train_cuda PRIVATE shardwise CUDA::cudart)
 endif()
+
+if(SHARDWISE_PYTHON)
+  include(${PROJECT_SOURCE_DIR}/third_party/libtorch.cmake)
+endif()
+if(TARGET libtorch)
+  add_executable(train_libtorch libtorch/train.cpp)
+  target_link_libraries(train_libtorch PRIVATE shardwise libtorch)
+  # The work is in libtorch, whose headers take long to optimize.
+  target_compile_options(train_libtorch PRIVATE -O0)
+endif()

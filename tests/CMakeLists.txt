@@ -87,3 +87,6 @@ add_cuda_test(examples.cuda 2 ${bin}/shardwise run -n 2 -- ${bin}/train_cuda)
 add_test(NAME install COMMAND ${scripts}/install_test.sh ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR})
 
 include(${CMAKE_CURRENT_SOURCE_DIR}/machines.cmake)
+if(SHARDWISE_PYTHON)
+  include(${CMAKE_CURRENT_SOURCE_DIR}/python.cmake)
+endif()

@@ -1,0 +1,39 @@
+include(${PROJECT_SOURCE_DIR}/third_party/nanobind.cmake)
+
+set(package ${CMAKE_CURRENT_BINARY_DIR}/shardwise)
+nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS
+  binding/arrays.cpp binding/callbacks.cpp binding/calls.cpp binding/checkpoint.cpp binding/comm.cpp
+  binding/engine.cpp binding/kernels.cpp binding/module.cpp binding/rpc.cpp binding/sampler.cpp
+  binding/state.cpp)
+target_link_libraries(_core PRIVATE shardwise)
+target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR})
+set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+
+# With these links, this build folder on PYTHONPATH is the package.
+file(GLOB entries CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
+  *.py shardwise/*.py shardwise/py.typed shardwise/torch)
+file(MAKE_DIRECTORY ${package})
+foreach(entry IN LISTS entries)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${entry} ${CMAKE_CURRENT_BINARY_DIR}/${entry} SYMBOLIC)
+endforeach()
+file(CREATE_LINK ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${package}/bin SYMBOLIC)
+nanobind_add_stub(core_stub MODULE shardwise._core OUTPUT ${package}/_core.pyi
+  PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR} DEPENDS _core)
+
+if(NOT SKBUILD)
+  return()
+endif()
+# In a wheel the package is the prefix of an ordinary install, with the two libraries that ours needs.
+set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN/${CMAKE_INSTALL_LIBDIR})
+set_target_properties(shardwise PROPERTIES INSTALL_RPATH $ORIGIN)
+install(TARGETS _core LIBRARY DESTINATION .)
+install(FILES ${package}/_core.pyi DESTINATION .)
+install(CODE "set(folder \${CMAKE_INSTALL_PREFIX}/${CMAKE_INSTALL_LIBDIR})")
+install(CODE [[
+  file(GET_RUNTIME_DEPENDENCIES LIBRARIES $<TARGET_FILE:shardwise> RESOLVED_DEPENDENCIES_VAR needed
+    PRE_INCLUDE_REGEXES "^lib(hwy|xxhash)" PRE_EXCLUDE_REGEXES ".")
+  foreach(library IN LISTS needed)
+    cmake_path(GET library FILENAME name)
+    file(COPY_FILE ${library} ${folder}/${name})
+  endforeach()
+]])

@@ -1,0 +1,98 @@
+// Python objects as a communicator's store and transport.
+#include <atomic>
+#include <cstring>
+
+#include "python/binding/classes.hpp"
+
+namespace shardwise::python {
+namespace {
+
+// The library reports only the status, so the exception is shown here.
+template <class Table, class Body>
+sw_status with_target(void* context, const Body& body) noexcept {
+  const nb::gil_scoped_acquire gil;
+  const nb::object& target = static_cast<Callbacks<Table>*>(context)->target;
+  try {
+    return body(target);
+  } catch (nb::python_error& error) {
+    error.discard_as_unraisable(target);
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_TypeError, error.what());
+    PyErr_WriteUnraisable(target.ptr());
+  }
+  return SW_ERROR_SYSTEM;
+}
+
+sw_status set(void* context, const char* key, const void* value, size_t bytes) {
+  return with_target<sw_store>(context, [&](const nb::object& store) {
+    store.attr("set")(key, nb::bytes(value, bytes));
+    return SW_OK;
+  });
+}
+
+sw_status get(void* context, const char* key, void* value, size_t bytes) {
+  return with_target<sw_store>(context, [&](const nb::object& store) {
+    const nb::object found = store.attr("get")(key);
+    if (found.is_none()) return SW_PENDING;
+    const auto stored = nb::cast<nb::bytes>(found);
+    require(stored.size() == bytes, "the store's value has another size than was set");
+    std::memcpy(value, stored.data(), bytes);
+    return SW_OK;
+  });
+}
+
+// The library polls it, which must not take the GIL from the program's threads.
+using Request = std::shared_ptr<std::atomic<sw_status>>;
+
+sw_status start(void* context, const char* method, void* data, size_t bytes, int peer, int tag,
+                void** request) {
+  return with_target<sw_transport>(context, [&](const nb::object& transport) {
+    const Request status = std::make_shared<std::atomic<sw_status>>(SW_PENDING);
+    const nb::object future = transport.attr(method)(view(data, {bytes}, SW_U8, {}, {}), peer, tag);
+    future.attr("add_done_callback")(nb::cpp_function([status](nb::handle done) {
+      try {
+        done.attr("result")();
+        *status = SW_OK;
+      } catch (const nb::python_error&) {
+        *status = SW_ERROR_SYSTEM;
+        throw;
+      }
+    }));
+    *request = new Request(status);
+    return SW_OK;
+  });
+}
+
+sw_status send(void* context, const void* data, size_t bytes, int to, int tag, void** request) {
+  return start(context, "send", const_cast<void*>(data), bytes, to, tag, request);
+}
+
+sw_status receive(void* context, void* data, size_t bytes, int from, int tag, void** request) {
+  return start(context, "receive", data, bytes, from, tag, request);
+}
+
+sw_status test(void* /*context*/, void* request) {
+  const sw_status status = **static_cast<Request*>(request);
+  if (status == SW_OK) delete static_cast<Request*>(request);
+  return status;
+}
+
+template <class Table>
+std::shared_ptr<Callbacks<Table>> with_context(const Table& table, const nb::object& target) {
+  auto callbacks = std::make_shared<Callbacks<Table>>(Callbacks<Table>{table, target});
+  callbacks->table.context = callbacks.get();
+  return callbacks;
+}
+
+}  // namespace
+
+std::shared_ptr<Callbacks<sw_store>> wrap(const StoreObject& store) {
+  return with_context(sw_store{sizeof(sw_store), nullptr, set, get}, store);
+}
+
+std::shared_ptr<Callbacks<sw_transport>> wrap(const TransportObject& transport) {
+  return with_context(sw_transport{sizeof(sw_transport), nullptr, send, receive, test, 0},
+                      transport);
+}
+
+}  // namespace shardwise::python

@@ -1,0 +1,120 @@
+#include "python/binding/calls.hpp"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+
+namespace shardwise::python {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+std::atomic<int> interrupters = 0;
+
+// What a thread in a Waiting knows of signals. Only Python's main thread ever gets any.
+struct Signals {
+  int depth = 0;
+  Clock::time_point next_look;
+  // Not an owner type, which would be destroyed without the GIL when the thread ends.
+  nb::python_error* raised = nullptr;
+};
+thread_local Signals signals;
+thread_local const Breaker* breaker = nullptr;
+
+// At its exit Python ends a daemon thread that asks for the GIL, by an unwinding that C++ frames do
+// not survive. Such a thread stays here instead.
+void take_gil(PyThreadState* thread) {
+  struct Stay {
+    bool is_ended = true;
+    ~Stay() {
+      if (!is_ended) return;
+      for (;;) pause();
+    }
+  } stay;
+  PyEval_RestoreThread(thread);
+  stay.is_ended = false;
+}
+
+void handle_signals() {
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() == 0) return;
+  signals.raised = std::make_unique<nb::python_error>().release();
+  set_interrupting(true);  // This thread may be waiting for one of the library's.
+}
+
+}  // namespace
+
+Waiting::Waiting() : thread_(PyEval_SaveThread()) { ++signals.depth; }
+
+Waiting::~Waiting() {
+  if (thread_ == nullptr) return;
+  --signals.depth;
+  take_gil(thread_);
+}
+
+void Waiting::finish() {
+  --signals.depth;
+  take_gil(std::exchange(thread_, nullptr));
+  const std::unique_ptr<nb::python_error> raised(std::exchange(signals.raised, nullptr));
+  if (raised == nullptr) return;
+  set_interrupting(false);
+  raised->restore();
+  throw nb::python_error();
+}
+
+void Breaker::run(const nb::callable& call) const {
+  struct Scope {
+    const Breaker* outer;
+    ~Scope() { breaker = outer; }
+  } const scope{std::exchange(breaker, this)};
+  call();
+}
+
+void set_interrupting(bool on) { interrupters += on ? 1 : -1; }
+
+int is_interrupted() {
+  if (signals.depth > 0 && signals.raised == nullptr && Clock::now() >= signals.next_look) {
+    signals.next_look = Clock::now() + std::chrono::milliseconds(20);
+    if (gettid() == getpid()) handle_signals();
+  }
+  return interrupters > 0 || (breaker != nullptr && breaker->is_tripped) ? 1 : 0;
+}
+
+void fail(sw_status status, const std::string& message) {
+  const nb::object type = nb::module_::import_("shardwise.errors")
+                              .attr("BY_STATUS")[nb::int_(static_cast<int>(status))];
+  PyErr_SetObject(type.ptr(), to_text(message).ptr());
+  throw nb::python_error();
+}
+
+bool check(sw_status status) {
+  if (status != SW_OK && status != SW_PENDING) fail(status, sw_last_error());
+  return status == SW_OK;
+}
+
+int choose(const std::string& given, std::initializer_list<const char*> names, const char* what) {
+  std::string known;
+  int position = 0;
+  for (const char* name : names) {
+    if (given == name) return position;
+    known.append(position++ > 0 ? ", " : "").append(name);
+  }
+  fail(SW_ERROR_ARGUMENT, what + (" is \"" + given + "\", but must be one of " + known));
+}
+
+const char* c_text(const std::string& text) {
+  require(text.find('\0') == std::string::npos, "names and paths cannot have a NUL character");
+  return text.c_str();
+}
+
+nb::str to_text(std::string_view text) {
+  return nb::steal<nb::str>(PyUnicode_DecodeUTF8(text.data(), text.size(), "backslashreplace"));
+}
+
+nb::bytes to_bytes(sw_bytes* bytes) {
+  const std::unique_ptr<sw_bytes, void (*)(sw_bytes*)> owner(bytes, sw_bytes_destroy);
+  return nb::bytes(sw_bytes_data(bytes), sw_bytes_size(bytes));
+}
+
+}  // namespace shardwise::python

@@ -1,0 +1,152 @@
+// Saving and loading an engine, and shardwise.Checkpoint.
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+
+#include "python/binding/classes.hpp"
+
+namespace shardwise::python {
+namespace {
+
+using Path = std::filesystem::path;
+using Blobs = std::optional<std::map<std::string, nb::bytes>>;
+
+struct Checkpoint : Handle<sw_checkpoint> {};
+
+int stop_if_interrupted(void* /*argument*/, uint64_t /*done*/, uint64_t /*total*/) {
+  return is_interrupted();
+}
+
+void save(Engine& engine, const Path& path, const Blobs& blobs, const Blobs& rank_blobs,
+          std::optional<size_t> keep_last, bool background, const AnyStream& stream) {
+  require(keep_last != size_t{0}, "keep_last must be at least 1, or None");
+  std::vector<sw_blob> table;
+  for (const Blobs* each : {&blobs, &rank_blobs}) {
+    if (!*each) continue;
+    for (const auto& [name, data] : **each) {
+      table.push_back({c_text(name), data.data(), data.size(), each == &rank_blobs, 0});
+    }
+  }
+  const sw_save_options options{sizeof options,  table.data(),          table.size(),
+                                sizeof(sw_blob), keep_last.value_or(0), background};
+  engine.call(sw_checkpoint_save, c_text(path.native()), &options,
+              Work(engine.place, stream).stream());
+}
+
+bool wait_for_save(Engine& engine, std::optional<double> timeout) {
+  return wait_patiently(timeout,
+                        [&](double seconds) { return engine.call(sw_checkpoint_wait, seconds); });
+}
+
+nb::str load(Engine& engine, const Path& path, bool strict, bool weights_only, bool verify_first,
+             const AnyStream& stream) {
+  const sw_load_options options{sizeof options, strict, weights_only, verify_first};
+  const char* left_out = nullptr;
+  engine.call(sw_checkpoint_load, c_text(path.native()), &options, &left_out,
+              Work(engine.place, stream).stream());
+  return to_text(left_out != nullptr ? left_out : "");
+}
+
+void open(Checkpoint* self, const Path& path) {
+  const char* text = c_text(path.native());
+  sw_checkpoint* raw = nullptr;
+  check(unchecked([&] { return sw_checkpoint_open(text, &raw); }));
+  new (self) Checkpoint{{raw, sw_checkpoint_close}};
+}
+
+std::vector<Param> params_of(Checkpoint& checkpoint) {
+  const sw_param* first = nullptr;
+  size_t count = 0;
+  size_t stride = 0;
+  checkpoint.call(sw_checkpoint_params, &first, &count, &stride);
+  std::vector<Param> params;
+  for (size_t i = 0; i < count; ++i) {
+    const auto& p =
+        *reinterpret_cast<const sw_param*>(reinterpret_cast<const char*>(first) + i * stride);
+    params.push_back({p.name,
+                      {},
+                      {p.shape, p.shape + p.ndim},
+                      p.dtype,
+                      p.group,
+                      0,
+                      p.tied_to != nullptr ? std::optional<std::string>(p.tied_to) : std::nullopt,
+                      p.role});
+  }
+  return params;
+}
+
+std::optional<nb::bytes> blob(Checkpoint& checkpoint, const std::string& name,
+                              std::optional<int> rank) {
+  const void* data = nullptr;
+  size_t bytes = 0;
+  checkpoint.call(sw_checkpoint_blob, c_text(name), rank.value_or(SW_SHARED), &data, &bytes);
+  return data != nullptr ? std::optional(nb::bytes(data, bytes)) : std::nullopt;
+}
+
+void consolidate(Checkpoint& checkpoint, const Path& out, const std::string& dtype,
+                 bool with_optimizer, std::optional<uint64_t> max_file_bytes) {
+  const int32_t type = dtype == "stored" ? SW_STORED_DTYPE
+                       : dtype == "own"  ? SW_OWN_DTYPE
+                                         : to_dtype(dtype);
+  const sw_consolidate_options options{sizeof options,      type,
+                                       with_optimizer,      max_file_bytes.value_or(0),
+                                       stop_if_interrupted, nullptr};
+  checkpoint.call(sw_checkpoint_consolidate, c_text(out.native()), &options);
+}
+
+std::optional<Path> latest(const Path& parent) {
+  const char* path = nullptr;
+  check(sw_checkpoint_latest(c_text(parent.native()), &path));
+  return path != nullptr ? std::optional<Path>(path) : std::nullopt;
+}
+
+}  // namespace
+
+void Engine::close() {
+  if (is_open()) wait_for_save(*this, std::nullopt);
+  scope.reset();
+  Handle::close();
+}
+
+void bind_checkpoint(nb::module_& module, nb::class_<Engine>& engine) {
+  const auto none = nb::none();
+  engine
+      .def("save", save, "path"_a, nb::kw_only(), "blobs"_a = none, "rank_blobs"_a = none,
+           "keep_last"_a = none, "background"_a = false, "stream"_a = none,
+           "Saves to a folder that all ranks share, with rank 0's `blobs` and each rank's\n"
+           "`rank_blobs`. Collective.")
+      .def("wait_for_save", wait_for_save, "timeout"_a = none,
+           "Whether the save in the background is done. Raises its failure.")
+      .def("load", load, "path"_a, nb::kw_only(), "strict"_a = true, "weights_only"_a = false,
+           "verify_first"_a = false, "stream"_a = none,
+           "Loads a checkpoint or ordinary weights, and says what it left out. Collective.");
+
+  nb::class_<Checkpoint> type(module, "Checkpoint",
+                              "A checkpoint's folder, or safetensors weights. It needs no ranks.");
+  type.def("__init__", open, "path"_a)
+      .def_prop_ro(
+          "ranks", [](Checkpoint& c) { return sw_checkpoint_ranks(c.shared().get()); },
+          "How many ranks saved it; 0 for ordinary weights.")
+      .def_prop_ro("params", params_of)
+      .def("blob", blob, "name"_a, "rank"_a = none)
+      .def(
+          "describe",
+          [](Checkpoint& c, bool as_json) {
+            const char* text = nullptr;
+            c.call(sw_checkpoint_describe, as_json, &text);
+            return to_text(text);
+          },
+          nb::kw_only(), "as_json"_a = false)
+      .def(
+          "verify",
+          [](Checkpoint& c) { c.call(sw_checkpoint_verify, stop_if_interrupted, nullptr); },
+          "Reads everything, and raises FileError at the first damage.")
+      .def("consolidate", consolidate, "out"_a, nb::kw_only(), "dtype"_a = "stored",
+           "with_optimizer"_a = false, "max_file_bytes"_a = none,
+           "Writes whole tensors to a safetensors file, or with `max_file_bytes` to a folder.\n"
+           "`dtype` is stored, own, float32, bfloat16 or float16.");
+  closable(type, "Closes its files.");
+  module.def("latest_checkpoint", latest, "parent"_a,
+             "The one in that folder that was saved last.");
+}
+
+}  // namespace shardwise::python

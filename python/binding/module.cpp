@@ -1,0 +1,90 @@
+// shardwise._core. Like the command, it is a client of the C API and of nothing else.
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "python/binding/classes.hpp"
+
+namespace shardwise::python {
+namespace {
+
+// Takes the local rank and the environment, of which os.environ is only an earlier copy. Gives the
+// exit status with the result or the failure.
+using Body = nb::typed<nb::callable, std::pair<int, nb::bytes>(int, std::vector<nb::bytes>)>;
+
+int run_worker(void* context, int local_rank, sw_bytes* result) {
+  PyOS_AfterFork_Child();
+  nb::list variables;
+  for (char** entry = environ; *entry != nullptr; ++entry) variables.append(nb::bytes(*entry));
+  const auto [status, bytes] =
+      nb::cast<std::pair<int, nb::bytes>>((*static_cast<Body*>(context))(local_rank, variables));
+  return sw_bytes_append(result, bytes.data(), bytes.size()) == SW_OK ? status : 1;
+}
+
+// It keeps the GIL, which the workers inherit, so it is for a process with no other threads.
+std::tuple<int, nb::str, nb::bytes> spawn(Body body, int workers, int machines, int machine,
+                                          const std::optional<std::string>& master,
+                                          std::optional<double> timeout, double grace) {
+  const sw_spawn_options options{sizeof options,      machines, machine, c_text(master),
+                                 timeout.value_or(0), grace};
+  sw_bytes* result = nullptr;
+  PyOS_BeforeFork();
+  const sw_status status = sw_spawn(run_worker, &body, workers, &options, &result, nullptr);
+  PyOS_AfterFork_Parent();
+  return {status, to_text(status == SW_OK ? "" : sw_last_error()), to_bytes(result)};
+}
+
+void bind(nb::module_& module) {
+  nb::set_leak_warnings(false);  // Frameworks keep models, and so engines, until the very end.
+  sw_set_interrupt(is_interrupted);
+
+  module.def("version", sw_version);
+  module.def(
+      "info",
+      [] {
+        const char* text = nullptr;
+        check(sw_info(&text));
+        return to_text(text);
+      },
+      "Describes the devices and transports of this machine. Initializes CUDA.");
+  module.def(
+      "job_place",
+      [] {
+        std::pair<int, int> place;
+        check(sw_job_place(&place.first, &place.second));
+        return place;
+      },
+      "This process's rank and the number of ranks, as its launcher says.");
+  nb::class_<Breaker>(module, "Breaker")
+      .def(nb::init<>())
+      .def("run", &Breaker::run, "call"_a)
+      .def("trip", [](Breaker& self) { self.is_tripped = true; });
+  module.def("spawn", spawn, "body"_a, "workers"_a, "machines"_a, "machine"_a, "master"_a.none(),
+             "timeout"_a.none(), "grace"_a);
+  module.def("die_with_parent", [] { prctl(PR_SET_PDEATHSIG, SIGKILL); });
+
+  nb::class_<Stream>(
+      module, "Stream",
+      "A queue of work on the host, with a thread of its own. It keeps the arrays of\n"
+      "that work alive until it is waited for.")
+      .def(nb::init<>())
+      .def("wait", &Stream::wait, "timeout"_a = nb::none(),
+           "Whether the work so far was done within the timeout. Raises its failure.");
+
+  bind_comm(module);
+  bind_kernels(module);
+  nb::class_<Engine> engine = bind_engine(module);
+  bind_state(module, engine);
+  bind_checkpoint(module, engine);
+  bind_sampler(module);
+  bind_rpc(module);
+}
+
+}  // namespace
+}  // namespace shardwise::python
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the macro declares it.
+NB_MODULE(_core, module) { shardwise::python::bind(module); }

@@ -1,0 +1,138 @@
+// shardwise.Engine: its weights, optimizer state, memory and time.
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+
+#include "python/binding/classes.hpp"
+
+namespace shardwise::python {
+namespace {
+
+Array weights(Engine& engine, const ParamKey& key) {
+  const size_t param = engine.index_of(key);
+  void* data = nullptr;
+  engine.call(sw_engine_weights, param, &data);
+  const std::shared_ptr<const void> owner =
+      engine.scope ? std::shared_ptr<const void>(engine.scope) : engine.shared();
+  return view(data, engine.shape_of(param), engine.params[param].dtype, engine.place, owner);
+}
+
+std::pair<Array, size_t> shard(Engine& engine, const ParamKey& key, const std::string& tensor) {
+  sw_shard part = SW_SHARD_INIT;
+  engine.call(sw_engine_shard, engine.index_of(key), c_text(tensor), &part);
+  const Place place = part.device == SW_DEVICE_HOST ? Place{} : engine.place;
+  return {view(part.data, {part.count}, part.dtype, place, engine.shared()), part.first};
+}
+
+template <Access kAccess, auto kFunction>
+void transfer(Engine& engine, const ParamKey& key, const std::string& tensor,
+              const std::optional<Array>& values, int root, const AnyStream& stream) {
+  const size_t param = engine.index_of(key);
+  const Buffer buffer = values ? Buffer(*values, "values", kAccess) : Buffer();
+  if (values && engine.place.device == SW_DEVICE_HOST) buffer.on(engine.place);
+  const sw_dtype dtype = tensor == "weights" ? engine.params[param].dtype
+                         : tensor == "step"  ? SW_I64
+                                             : SW_F32;
+  // The library checks the size, and tells all ranks.
+  buffer.of_known_type().of(dtype, buffer.count);
+  engine.call(kFunction, param, c_text(tensor), buffer.data, buffer.count * size_of(dtype), root,
+              Work(engine.place, stream).stream());
+}
+
+void gather_begin(Engine& engine, std::optional<size_t> unit, bool writable,
+                  const AnyStream& stream) {
+  engine.call(sw_engine_gather_begin, unit.value_or(SW_ALL_UNITS), writable,
+              Work(engine.place, stream).stream());
+  if (engine.stage == 3)
+    engine.scope = std::make_shared<std::shared_ptr<sw_engine>>(engine.shared());
+}
+
+void gather_end(Engine& engine, const AnyStream& stream) {
+  if (engine.scope.use_count() > 1) {
+    fail(SW_ERROR_ORDER,
+         "arrays from `weights` still point to the gathered memory: delete them first");
+  }
+  engine.call(sw_engine_gather_end, Work(engine.place, stream).stream());
+  engine.scope.reset();
+}
+
+nb::bytes export_state(Engine& engine, const AnyStream& stream) {
+  size_t bytes = 0;
+  engine.call(sw_engine_local_bytes, &bytes);
+  nb::bytes state(static_cast<const void*>(nullptr), bytes);
+  engine.call(sw_engine_export, const_cast<void*>(state.data()), bytes,
+              Work(engine.place, stream).stream());
+  return state;
+}
+
+std::map<std::string, size_t> memory(Engine& engine) {
+  sw_memory_report r = SW_MEMORY_REPORT_INIT;
+  engine.call(sw_engine_memory, &r);
+  return {{"weights", r.weights},
+          {"gradients", r.gradients},
+          {"optimizer", r.optimizer},
+          {"buffers", r.buffers},
+          {"offloaded", r.offloaded}};
+}
+
+sw_phase_report phase(Engine& engine, const std::string& name) {
+  const int which = choose(
+      name, {"forward", "backward", "gather", "reduce", "norm", "update", "offload"}, "phase");
+  sw_phase_report report = SW_PHASE_REPORT_INIT;
+  engine.call(sw_engine_phase, static_cast<sw_phase>(which), &report);
+  return report;
+}
+
+}  // namespace
+
+void bind_state(nb::module_& module, nb::class_<Engine>& engine) {
+  nb::class_<sw_phase_report>(module, "PhaseReport")
+      .def_ro("count", &sw_phase_report::count)
+      .def_ro("bytes", &sw_phase_report::bytes)
+      .def_ro("seconds", &sw_phase_report::seconds);
+
+  const auto stream = "stream"_a = nb::none();
+  engine
+      .def("weights", weights, "param"_a,
+           "The whole weights, in the engine's memory. At stage 3 they are valid only while their\n"
+           "unit is acquired or gathered.")
+      .def("shard", shard, "param"_a, "tensor"_a,
+           "This rank's flat part of weights, master, moment1, moment2, grad or an added state, "
+           "and\n"
+           "the position of its first element.")
+      .def(
+          "add_state",
+          [](Engine& e, const std::string& name) { e.call(sw_engine_add_state, c_text(name)); },
+          "name"_a, "Gives the parameters of external groups one more float32 tensor. Collective.")
+      .def("get_tensor", transfer<Access::kWrite, sw_engine_get_tensor>, "param"_a, "tensor"_a,
+           "values"_a.none(), nb::kw_only(), "root"_a = 0, stream,
+           "Copies a whole tensor, or \"step\", to the root's `values`. Collective.")
+      .def("set_tensor", transfer<Access::kRead, sw_engine_set_tensor>, "param"_a, "tensor"_a,
+           "values"_a.none(), nb::kw_only(), "root"_a = 0, stream, "The reverse. Collective.")
+      .def("gather_begin", gather_begin, "unit"_a = nb::none(), nb::kw_only(), "writable"_a = false,
+           stream, "Until `gather_end`, `weights` gives those of a unit, or of all. Collective.")
+      .def("gather_end", gather_end, nb::kw_only(), stream,
+           "If they were writable, rank 0's values become the weights. Collective.")
+      .def("export_state", export_state, nb::kw_only(), stream,
+           "All that this rank holds, for a rollback. It is not a file format.")
+      .def(
+          "import_state",
+          [](Engine& e, const nb::bytes& state, const AnyStream& on) {
+            e.call(sw_engine_import, state.data(), state.size(), Work(e.place, on).stream());
+          },
+          "state"_a, nb::kw_only(), stream)
+      .def("memory", memory, "The bytes that the engine holds on this rank, by kind.")
+      .def(
+          "profile", [](Engine& e, bool on) { e.call(sw_engine_profile, on); }, "on"_a = true,
+          "Turns timing and tracing on or off.")
+      .def("phase", phase, "name"_a,
+           "Totals of forward, backward, gather, reduce, norm, update or offload.")
+      .def(
+          "write_trace",
+          [](Engine& e, const std::filesystem::path& path) {
+            e.call(sw_engine_write_trace, c_text(path.native()));
+          },
+          "path"_a);
+}
+
+}  // namespace shardwise::python

@@ -1,0 +1,91 @@
+"""Sharded data-parallel training on any DLPack array. For PyTorch, see `shardwise.torch`."""
+
+import importlib
+from types import ModuleType
+
+from . import _core
+from ._core import (
+    Checkpoint,
+    Communicator,
+    Context,
+    Engine,
+    Optimizer,
+    Param,
+    Sampler,
+    Scaler,
+    StepReport,
+    Stream,
+    TensorList,
+    adam,
+    adamw,
+    assign_buckets,
+    external,
+    gather_results,
+    info,
+    latest_checkpoint,
+    presets,
+    sgd,
+    update,
+)
+from ._rpc import Rpc, RpcFuture
+from ._spawn import spawn
+from .errors import (
+    ArgumentError,
+    DeadlineError,
+    Error,
+    FatalError,
+    FileError,
+    MismatchError,
+    OrderError,
+    OutOfMemoryError,
+    PeerError,
+    PlatformError,
+    UnavailableError,
+    WorkerError,
+)
+
+__version__ = _core.version()
+__all__ = [
+    "ArgumentError",
+    "Checkpoint",
+    "Communicator",
+    "Context",
+    "DeadlineError",
+    "Engine",
+    "Error",
+    "FatalError",
+    "FileError",
+    "MismatchError",
+    "Optimizer",
+    "OrderError",
+    "OutOfMemoryError",
+    "Param",
+    "PeerError",
+    "PlatformError",
+    "Rpc",
+    "RpcFuture",
+    "Sampler",
+    "Scaler",
+    "StepReport",
+    "Stream",
+    "TensorList",
+    "UnavailableError",
+    "WorkerError",
+    "adam",
+    "adamw",
+    "assign_buckets",
+    "external",
+    "gather_results",
+    "info",
+    "latest_checkpoint",
+    "presets",
+    "sgd",
+    "spawn",
+    "update",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("torch", "lightning"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

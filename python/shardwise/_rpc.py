@@ -1,0 +1,129 @@
+"""Calls between the ranks of a job, with Python's arguments, results and exceptions."""
+
+import pickle
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Self
+
+from . import _core, _exit, _outcome
+from .errors import DeadlineError, Error, OrderError
+
+
+class Request(NamedTuple):
+    rpc: "Rpc"
+    caller: str
+
+
+_request: ContextVar[Request] = ContextVar("request")
+
+
+class RpcFuture:
+    """A call that has been started."""
+
+    def __init__(self, call: _core.RpcCall) -> None:
+        self._call = call
+        self._outcome: bytes | Error | None = None
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Whether the call has ended, after at most `timeout` seconds."""
+        if self._outcome is None:
+            try:
+                self._outcome = self._call.wait(timeout)
+            except Error as error:
+                if isinstance(error, ValueError | OrderError):
+                    raise
+                self._outcome = error
+        return self._outcome is not None
+
+    def result(self, timeout: float | None = None) -> Any:
+        """What `Rpc.call` would have returned or raised."""
+        self.wait(timeout)
+        if self._outcome is None:
+            raise DeadlineError(f"the call is still running after {timeout} s")
+        if isinstance(self._outcome, Error):
+            raise self._outcome
+        return _outcome.unpack(self._outcome)
+
+
+class Rpc:
+    """Makes a worker of each rank of `comm`, which serves `functions`. Collective.
+
+    Arguments and results are pickled. Any thread may use it, handlers too. At the end of a `with`
+    block it is shut down, unless the block has failed, and closed.
+    """
+
+    def __init__(
+        self,
+        comm: _core.Communicator,
+        functions: Mapping[str, Callable[..., Any]],
+        *,
+        name: str | None = None,
+        threads: int = 8,
+        timeout: float = 60.0,
+    ) -> None:
+        self._is_made = threading.Event()
+        handlers = {key: self._handler(function) for key, function in functions.items()}
+        try:
+            self._worker = _core.RpcWorker(comm, handlers, name, threads, timeout)
+            self.workers: list[str] = self._worker.names
+            self.name: str = self.workers[comm.rank]
+        finally:
+            self._is_made.set()
+        _exit.on_exit(self, Rpc.close)
+
+    @staticmethod
+    def request() -> Request:
+        """In a handler: this worker, for nested calls, and the name of the caller."""
+        request = _request.get(None)
+        if request is None:
+            raise OrderError("only a handler has a request")
+        return request
+
+    def call(self, worker: str, function: str, *args: Any, timeout: float | None = None) -> Any:
+        """Returns what that worker's function does, or raises its exception."""
+        return _outcome.unpack(self._worker.call(worker, function, _outcome.dumps(args), timeout))
+
+    def start(
+        self, worker: str, function: str, *args: Any, timeout: float | None = None
+    ) -> RpcFuture:
+        return RpcFuture(self._worker.start(worker, function, _outcome.dumps(args), timeout))
+
+    def barrier(
+        self, name: str = "", workers: Sequence[str] | None = None, timeout: float | None = None
+    ) -> None:
+        """Waits until these workers, or all, have called it with the same name."""
+        self._worker.barrier(name, workers, timeout)
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        """Serves until every worker has called this and no call is in flight anywhere."""
+        self._worker.shutdown(timeout)
+
+    def close(self) -> None:
+        """Waits for the handlers that are running. Later calls, to it or from it, fail."""
+        if _request.get(None) is not None:
+            raise OrderError("a handler cannot close its worker")
+        self._worker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is None:
+                self.shutdown()
+        finally:
+            self.close()
+
+    def _handler(self, function: Callable[..., Any]) -> Callable[[str, bytes], bytes]:
+        def serve(caller: str, data: bytes) -> bytes:
+            self._is_made.wait(1)
+            token = _request.set(Request(self, caller))
+            try:
+                return _outcome.pack_result(function(*pickle.loads(data)))
+            except BaseException as error:
+                return _outcome.pack_failure(error, f"raised on {self.name}")
+            finally:
+                _request.reset(token)
+
+        return serve

@@ -1,0 +1,184 @@
+"""Starting the ranks of a job from Python.
+
+A launcher process, which has one thread, forks the workers. It is a new interpreter or a fork of
+the caller. The caller itself only waits, so its threads and signal handlers go on as usual.
+"""
+
+import gc
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import IO, Any, Literal, NoReturn, TypeVar
+
+from . import _core, _exit, _outcome
+from .errors import BY_STATUS, ArgumentError, OrderError, WorkerError
+
+T = TypeVar("T")
+
+# The path comes first, since the package itself may be found only through it.
+_BOOT = """import pickle, sys
+request, answer = open(int(sys.argv[1]), "rb"), open(int(sys.argv[2]), "wb")
+sys.path[:], sys.argv[:] = pickle.load(request)
+pickle.load(request).launch(answer)"""
+
+
+@dataclass
+class _Job:
+    task: bytes | tuple[Callable[..., Any], Sequence[Any]]
+    workers: int
+    machines: int
+    machine: int
+    master: str | None
+    timeout: float | None
+    grace: float
+    caller: int
+
+    def launch(self, answer: IO[bytes]) -> NoReturn:
+        status = 1
+        try:
+            _core.die_with_parent()
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            if os.getppid() == self.caller:
+                place = (self.machines, self.machine, self.master, self.timeout, self.grace)
+                pickle.dump(_core.spawn(self._work, self.workers, *place), answer)
+                answer.flush()
+                status = 0
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(status)
+
+    def _work(self, local_rank: int, variables: Sequence[bytes]) -> tuple[int, bytes]:
+        os.environb.clear()
+        os.environb.update(e.partition(b"=")[::2] for e in variables if e.find(b"=") > 0)
+        rank = int(os.environ["RANK"])
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threads = max(1, len(os.sched_getaffinity(0)) // self.workers)
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)  # A forked OpenMP would wait for threads that are gone.
+        try:
+            fn, args = pickle.loads(self.task) if isinstance(self.task, bytes) else self.task
+            value = _call_as_main(fn, rank, *args)
+            result = _outcome.pack_result(value if local_rank == 0 else None)
+            _exit.finish_all()
+            gc.collect()  # An engine finishes its save as it goes.
+            return 0, result
+        except BaseException as error:
+            return 1, _outcome.pack_failure(error, f"raised on rank {rank}")
+        finally:
+            _flush()
+
+
+def _call_as_main(fn: Callable[..., T], *args: Any) -> T | None:
+    """Ends as a program does: its daemon processes are stopped, and its threads waited for."""
+    if processes := sys.modules.get("multiprocessing.process"):
+        processes._children.clear()  # They are the caller's.
+    value = None
+    try:
+        value = fn(*args)
+    except SystemExit as leaving:
+        if leaving.code:
+            raise
+    if utilities := sys.modules.get("multiprocessing.util"):
+        utilities._exit_function()
+    threading._shutdown()  # type: ignore[attr-defined]
+    return value
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if stream is not None and not stream.closed:
+            stream.flush()
+
+
+def _memory_file() -> IO[bytes]:
+    return open(os.memfd_create("shardwise"), "w+b")
+
+
+def _run_fresh(job: _Job, answer: IO[bytes]) -> None:
+    with _memory_file() as request:
+        pickle.dump((sys.path, sys.argv), request)
+        pickle.dump(job, request)
+        request.seek(0)
+        files = [request.fileno(), answer.fileno()]
+        launcher = subprocess.Popen([sys.executable, "-c", _BOOT, *map(str, files)], pass_fds=files)
+    _wait(launcher.pid)
+    launcher.poll()
+
+
+def _run_forked(job: _Job, answer: IO[bytes]) -> None:
+    launcher = os.fork()
+    if launcher == 0:
+        gc.freeze()  # What is inherited is not ours to collect, or to copy page by page.
+        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # A notebook's need its threads.
+        job.launch(answer)
+    _wait(launcher)
+
+
+def _wait(launcher: int) -> None:
+    try:
+        os.waitpid(launcher, 0)
+    except ChildProcessError:
+        pass  # The program ignores SIGCHLD, and the launcher has ended.
+    except BaseException:
+        os.kill(launcher, signal.SIGTERM)
+        os.waitpid(launcher, 0)
+        raise
+
+
+def spawn(
+    fn: Callable[..., T],
+    nprocs: int,
+    args: Sequence[Any] = (),
+    *,
+    start_method: Literal["spawn", "fork"] = "spawn",
+    machines: int = 1,
+    machine: int = 0,
+    master: str | None = None,
+    timeout: float | None = None,
+    grace: float = 3.0,
+) -> T:
+    """Calls `fn(rank, *args)` in `nprocs` processes, and returns what the first of them does.
+
+    They get torchrun's environment variables. The first to fail stops the rest, and its exception
+    is raised here, with its traceback as the cause.
+
+    With "spawn" they are new interpreters, which get `fn` and `args` by cloudpickle and do not
+    import the main module. With "fork" they have the caller's memory, and start sooner.
+    """
+    if start_method not in ("spawn", "fork"):
+        raise ArgumentError(f'start_method is {start_method!r}, but must be "spawn" or "fork"')
+    job = _Job((fn, args), nprocs, machines, machine, master, timeout, grace, os.getpid())
+    if start_method == "spawn":
+        try:
+            job.task = _outcome.dumps(job.task, shares_main=False)
+        except Exception as error:
+            raise ArgumentError(
+                f'fn or args cannot be pickled ({error}). start_method="fork" needs no pickling.'
+            ) from error
+    elif (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        raise OrderError(
+            "CUDA has been initialized, so a forked worker could not use it: use "
+            'start_method="spawn"'
+        )
+
+    _flush()
+    with _memory_file() as answer:
+        (_run_fresh if start_method == "spawn" else _run_forked)(job, answer)
+        if answer.seek(0, os.SEEK_END) == 0:
+            raise WorkerError("the process that starts the workers has failed or was killed")
+        answer.seek(0)
+        status, message, outcome = pickle.load(answer)
+    if not outcome:
+        raise BY_STATUS.get(status, WorkerError)(message or "the first worker exited by itself")
+    result: T = _outcome.unpack(outcome)
+    return result

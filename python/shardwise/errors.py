@@ -1,0 +1,63 @@
+"""One exception for each status of the C API."""
+
+
+class Error(RuntimeError):
+    """The base of all of them."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument or an environment variable is invalid."""
+
+
+class OrderError(Error):
+    """Another call had to come first."""
+
+
+class UnavailableError(Error):
+    """This build or this machine lacks what was asked for."""
+
+
+class OutOfMemoryError(Error):
+    """There is not enough memory."""
+
+
+class FileError(Error):
+    """A file is missing or damaged, or cannot be written."""
+
+
+class WorkerError(Error):
+    """A spawned worker or a remote function failed, with no exception that can be raised here."""
+
+
+class FatalError(Error):
+    """The communicator or engine has failed, and later calls repeat the error. RPC goes on."""
+
+
+class MismatchError(FatalError):
+    """The ranks made different calls."""
+
+
+class DeadlineError(FatalError):
+    """A rank did not arrive, or a call did not return, within the timeout."""
+
+
+class PeerError(FatalError):
+    """A rank died, left or was interrupted."""
+
+
+class PlatformError(FatalError):
+    """The operating system, CUDA, NCCL or MPI reported a failure."""
+
+
+BY_STATUS: dict[int, type[Error]] = {
+    2: ArgumentError,
+    3: OrderError,
+    4: UnavailableError,
+    5: OutOfMemoryError,
+    6: FileError,
+    7: WorkerError,
+    8: MismatchError,
+    9: DeadlineError,
+    10: PeerError,
+    11: PlatformError,
+}

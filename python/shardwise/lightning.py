@@ -1,0 +1,312 @@
+"""A Lightning strategy. Importing this module registers its names."""
+
+import contextlib
+import queue
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+from typing import Any, Literal, Unpack
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.overrides.distributed import _sync_module_states
+from lightning.pytorch.plugins import MixedPrecision, Precision
+from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+from lightning.pytorch.strategies.launchers import multiprocessing as launching
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import nn
+from torch.optim import Optimizer
+
+from . import _core
+from ._spawn import spawn
+from .errors import ArgumentError, OrderError
+from .torch import (
+    Options,
+    ShardedGradScaler,
+    ShardedOptimizer,
+    full_state_dict,
+    load_full_state_dict,
+    shard,
+    unshard,
+)
+from .torch._options import check, stage_of
+from .torch._shard import Sharding
+
+__all__ = ["ShardwiseStrategy"]
+
+
+def _clip_in_the_update(optimizer: Optimizer, clip_val: float) -> None:
+    assert isinstance(optimizer, ShardedOptimizer)
+    optimizer.clip_grad_norm_(clip_val)
+
+
+def _is_on_meta(module: nn.Module) -> bool:
+    return any(param.is_meta for param in module.parameters())
+
+
+class _Launcher(launching._MultiProcessingLauncher):
+    """Lightning's own hangs on a result that does not fit a pipe, and cannot run in a notebook."""
+
+    @property
+    def is_interactive_compatible(self) -> bool:
+        return True
+
+    def launch(
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        trainer: pl.Trainer | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        strategy: Any = self._strategy
+        is_fit = trainer is not None and trainer.state.fn == TrainerFn.FITTING
+        if is_fit and self._already_fit:
+            raise RuntimeError(
+                "a spawned Trainer can fit only once, since its progress stays in the workers. "
+                "Make another, and pass it a ckpt_path."
+            )
+        cluster, machines = strategy.cluster_environment, strategy.num_nodes
+        output = spawn(
+            self._work,
+            strategy.num_processes,
+            (trainer, function, args, kwargs, launching._GlobalStateSnapshot.capture()),
+            start_method="fork" if self._start_method == "fork" else "spawn",
+            machines=machines,
+            machine=cluster.node_rank(),
+            master=f"{cluster.main_address}:{cluster.main_port}" if machines > 1 else None,
+        )
+        if trainer is None:
+            return output
+        self._already_fit |= is_fit
+        if output.weights_path is not None and _is_on_meta(trainer.lightning_module):
+            trainer.lightning_module.to_empty(device="cpu")
+        self._recover_results_in_main_process(output, trainer)
+        for callback, state in zip(self._savers(trainer), output.extra["savers"], strict=False):
+            callback.dirpath = state["dirpath"]
+            callback.load_state_dict(state)
+        return output.trainer_results
+
+    def _work(
+        self,
+        rank: int,
+        trainer: pl.Trainer | None,
+        function: Any,
+        args: Any,
+        kwargs: Any,
+        states: Any,
+    ) -> Any:
+        strategy: Any = self._strategy
+        local_rank = rank % strategy.num_processes
+        results: queue.Queue[Any] = queue.Queue()
+        self._wrapping_function(local_rank, trainer, function, args, kwargs, results, states)
+        return results.get() if local_rank == 0 else None
+
+    @staticmethod
+    def _savers(trainer: pl.Trainer) -> list[ModelCheckpoint]:
+        return [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
+
+    def get_extra_results(self, trainer: pl.Trainer) -> dict[str, Any]:
+        savers = [callback.state_dict() for callback in self._savers(trainer)]
+        return {**super().get_extra_results(trainer), "savers": savers}
+
+
+class ShardwiseStrategy(DDPStrategy):
+    """Trains with `shardwise.torch.shard`, whose options it takes.
+
+    Checkpoints are Lightning's ordinary files. Between the Trainer's calls the module is plain and
+    whole, and so it is in `predict`, where ranks have different numbers of batches.
+    """
+
+    strategy_name = "shardwise"
+
+    def __init__(
+        self,
+        stage: int | None = None,
+        *,
+        start_method: Literal["popen", "spawn", "fork"] = "popen",
+        process_group_backend: str = "shardwise",
+        timeout: timedelta = timedelta(minutes=30),
+        **options: Unpack[Options],
+    ) -> None:
+        check(options)
+        super().__init__(
+            process_group_backend=process_group_backend, timeout=timeout, start_method=start_method
+        )
+        self.stage = stage_of(stage, options)
+        self._options = options
+        self._was_on_meta = False
+        self._has_failed = False
+
+    @property
+    def _sharding(self) -> Sharding | None:
+        module = self.lightning_module
+        return None if module is None else vars(module).get("_shardwise")
+
+    def _configure_launcher(self) -> None:
+        if self._start_method == "popen":
+            super()._configure_launcher()
+        else:
+            self._launcher = _Launcher(self, self._start_method)
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        assert self.lightning_module is not None
+        return self._was_on_meta or _is_on_meta(self.lightning_module)
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        module = self.lightning_module
+        assert self.accelerator is not None and module is not None
+        if self._sharding is not None:
+            raise OrderError(
+                "the module is still sharded, as after a failure at stage 3. Make another, and "
+                "resume from a checkpoint."
+            )
+        self.accelerator.setup(trainer)
+        is_fit = trainer.state.fn == TrainerFn.FITTING
+        self._was_on_meta, self._has_failed = _is_on_meta(module), False
+        if is_fit and self._layer_sync:
+            self.model = self._layer_sync.apply(module)
+        self.precision_plugin.convert_module(module)
+
+        options: Options = {"compute_device": self.root_device, **self._options}
+        if is_fit:
+            self.setup_optimizers(trainer)
+            plain = [
+                o.optimizer if isinstance(o, LightningOptimizer) else o for o in self.optimizers
+            ]
+            self.optimizers = list(shard(module, plain, self.stage, **options)[1])
+            self._adapt(self.precision_plugin)
+        elif self._was_on_meta or (self.stage == 3 and trainer.state.fn != TrainerFn.PREDICTING):
+            for_training = ("weighted", "strict", "reduce_fp16", "reduce_dtype", "grad_order")
+            kept: Any = {key: value for key, value in options.items() if key not in for_training}
+            shard(module, None, self.stage, **kept)
+            if trainer.state.fn == TrainerFn.PREDICTING:
+                unshard(module)
+        self.model_to_device()
+        if self._sharding is None:
+            _sync_module_states(module)
+        self.setup_precision_plugin()
+
+    @staticmethod
+    def _adapt(plugin: Precision) -> None:
+        """The plug-in stays Lightning's own, since the Trainer replaces any other."""
+        if type(plugin).clip_grad_by_norm is Precision.clip_grad_by_norm:
+            vars(plugin)["clip_grad_by_norm"] = _clip_in_the_update
+        if isinstance(plugin, MixedPrecision) and type(plugin.scaler) is ShardedGradScaler.__base__:
+            plugin.scaler.__class__ = ShardedGradScaler
+
+    def model_to_device(self) -> None:
+        """Moves all but the parameters that the engine has: metrics, for one."""
+        module = self.lightning_module
+        assert module is not None
+        hidden = {each: each._parameters for each in module.modules()} if self._sharding else {}
+        try:
+            for each in hidden:
+                each._parameters = {}
+            module.to(self.root_device)
+        finally:
+            for each, parameters in hidden.items():
+                each._parameters = parameters
+
+    @contextlib.contextmanager
+    def _lending(self) -> Iterator[None]:
+        """All ranks run the same step, so it may use parameters outside their modules."""
+        units = self._sharding.units if self._sharding else None
+        if units:
+            units.lends = True
+        try:
+            yield
+        finally:
+            if units:
+                units.lends = False
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._lending():
+            return super().training_step(*self._cast(args), **kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._lending():
+            return super().validation_step(*self._cast(args), **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._lending():
+            return super().test_step(*self._cast(args), **kwargs)
+
+    def on_validation_start(self) -> None:
+        trainer = self._trainer()
+        self._check_even(
+            trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        )
+
+    def on_test_start(self) -> None:
+        self._check_even(self._trainer().num_test_batches)
+
+    def _trainer(self) -> pl.Trainer:
+        assert self.lightning_module is not None
+        return self.lightning_module.trainer
+
+    def _check_even(self, batches: object) -> None:
+        if self._sharding is not None and self._sharding.units:
+            counts: list[object] = [None] * self.world_size
+            torch.distributed.all_gather_object(counts, batches)
+            if any(count != batches for count in counts):
+                raise ArgumentError(
+                    f"the ranks have {counts} batches, but at stage 3 they need as many each: use "
+                    "a DistributedSampler, which pads"
+                )
+
+    def _cast(self, args: Any) -> Any:
+        return self._sharding.cast(args) if self._sharding else args
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        with vars(self.lightning_module).get("no_sync", contextlib.nullcontext)():
+            yield
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        if self._sharding is None:
+            return super().lightning_module_state_dict()
+        # Hooks that edit a checkpoint run on all ranks, so the others get its keys too.
+        sharding = self._sharding
+        whole, own = full_state_dict(sharding.model), sharding.model.state_dict(keep_vars=True)
+        for key, value in own.items():
+            if isinstance(value, nn.Parameter) and sharding.units:
+                own[key] = torch.empty(value.shape, dtype=value.dtype, device="meta")
+        return whole or own
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if self._sharding is None:
+            super().load_model_state_dict(checkpoint, strict)
+        else:
+            load_full_state_dict(self._sharding.model, checkpoint["state_dict"], strict)
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._has_failed = True
+
+    def teardown(self) -> None:
+        if self._sharding is not None and self._has_failed:
+            if self._sharding.stage < 3:  # The other ranks may not come to a collective.
+                self._sharding.abandon()
+            return
+        if self._sharding is not None:
+            unshard(self._sharding.model)
+        self._was_on_meta = False
+        super().teardown()
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        presets = {f"_{name}": (name, text) for name, text in _core.presets().items()}
+        for middle, (preset, text) in {"": (None, "ZeRO stage 2"), **presets}.items():
+            for end, start_method in ("", "popen"), ("_spawn", "spawn"), ("_fork", "fork"):
+                strategy_registry.register(
+                    f"shardwise{middle}{end}",
+                    cls,
+                    description=f"Shardwise: {text}",
+                    override=True,
+                    preset=preset,
+                    start_method=start_method,
+                )
+
+
+ShardwiseStrategy.register_strategies(StrategyRegistry)

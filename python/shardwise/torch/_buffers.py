@@ -1,0 +1,143 @@
+"""What a model holds besides the engine's parameters. It is whole, and free to be rebound."""
+
+import torch
+from torch import Tensor, nn
+
+from .._core import Communicator, Param
+from ..errors import ArgumentError, MismatchError
+from ._inventory import Entry, has_statistics
+from ._tensors import dense, export, stream_of, widened
+
+_MARK = 0xA5
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _distinct(tensor: Tensor) -> Tensor:
+    """Without the repeats of an expanded tensor, which cannot be written to."""
+    return tensor[tuple(slice(1 if step == 0 else None) for step in tensor.stride())]
+
+
+def _is_plain(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
+
+
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """Autograd does not notice, as it does not when a module updates its statistics."""
+    if tensor.is_complex() and not values.is_complex():
+        values = torch.view_as_complex(values)
+    target = _distinct(tensor.data)
+    with torch.inference_mode():
+        target.copy_(values[tuple(slice(size) for size in target.shape)])
+
+
+class Buffers:
+    def __init__(self, model: nn.Module, entries: list[Entry]) -> None:
+        self._model = model
+        self._taken = {id(entry.param) for entry in entries}
+        self._slots: list[tuple[dict[str, Tensor | None], str]] = [
+            (table, key)  # type: ignore[misc]
+            for module in model.modules()
+            for table in (module._buffers, module._parameters)
+            for key, value in table.items()
+            if id(value) not in self._taken and (value is not None or table is module._buffers)
+        ]
+        # What the engine saves and loads: the buffers themselves if they will do, or else copies.
+        self._staged: dict[str, Tensor] = {}
+
+    def all(self) -> list[Tensor]:
+        found = {id(table.get(key)): table.get(key) for table, key in self._slots}
+        return [tensor for tensor in found.values() if tensor is not None and _is_plain(tensor)]
+
+    def move(self, device: torch.device, float_dtype: torch.dtype | None) -> None:
+        """Those on the meta device get memory, which is marked as not yet set."""
+        modules = filter(has_statistics, self._model.modules())
+        kept = {id(buffer) for module in modules for buffer in module.buffers(recurse=False)}
+        for tensor in self.all():
+            is_cast = tensor.is_floating_point() and id(tensor) not in kept
+            dtype = float_dtype if float_dtype and is_cast else tensor.dtype
+            if tensor.is_meta:
+                rebind(tensor, unset(tensor.shape, dtype, device))
+            elif tensor.device != device or tensor.dtype != dtype:
+                tensor.data = tensor.data.to(device, dtype)
+
+    def describe(self) -> list[Param]:
+        for name, tensor in self.lasting().items():
+            if _is_plain(tensor):
+                values = dense(_real(tensor.detach()))
+                self._staged[name] = values.to(widened(values.dtype))
+        return [Param(name, values, role="buffer") for name, values in self._staged.items()]
+
+    def lasting(self) -> dict[str, Tensor]:
+        """The model's state apart from the engine's parameters. Not all of it need be tensors."""
+        state = self._model.state_dict(keep_vars=True)
+        return {key: value for key, value in state.items() if id(value) not in self._taken}
+
+    def stage(self) -> dict[str, object]:
+        """Readies the buffers for the engine, and returns the state that it has no place for."""
+        rest: dict[str, object] = {}
+        for name, value in self.lasting().items():
+            staged = self._staged.get(name)
+            if staged is None:
+                rest[name] = value
+            elif staged.shape != _real(value).shape:
+                raise ArgumentError(
+                    f'buffer "{name}" has had its shape changed since shard(), so a checkpoint has '
+                    "no place for it. Register it with persistent=False."
+                )
+            elif staged.data_ptr() != value.data_ptr():
+                overwrite(staged, _real(value.detach()))
+        return rest
+
+    def unstage(self) -> None:
+        for name, value in self.lasting().items():
+            staged = self._staged.get(name)
+            if staged is not None and staged.data_ptr() != value.data_ptr():
+                overwrite(value, staged)
+
+    def sync(self, comm: Communicator) -> None:
+        """Gives every rank rank 0's values. Collective."""
+        tensors = [t for t in self.all() if t.numel() > 0] if comm.size > 1 else []
+        if not tensors:
+            return
+        tensors.sort(key=lambda tensor: -tensor.element_size())  # Each then starts aligned.
+        rows = [dense(tensor.detach()).reshape(-1).view(torch.uint8) for tensor in tensors]
+        device = torch.device(comm.device)
+        flat = torch.cat([row.to(device) for row in rows])
+        try:
+            comm.broadcast(export(flat), stream=stream_of(device))
+        except MismatchError as error:
+            raise MismatchError(
+                f"{error}\nThis rank was taking rank 0's buffers. If their sizes differ between "
+                "ranks, as a cache's may, pass broadcast_buffers=False to shard()."
+            ) from None
+        if comm.rank == 0:
+            return
+        for tensor, row in zip(tensors, flat.split([len(row) for row in rows]), strict=True):
+            overwrite(tensor, row.view(tensor.dtype).view(tensor.shape))
+
+
+def rebind(tensor: Tensor, values: Tensor) -> None:
+    """Gives a tensor other memory, also from the meta device. It stays the same object."""
+    if not tensor.is_meta:
+        tensor.data = values
+        return
+    other = Tensor._make_subclass(type(tensor), values, tensor.requires_grad)
+    other.__dict__.update(tensor.__dict__)
+    torch.utils.swap_tensors(tensor, other)
+
+
+def unset(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Memory for a meta tensor: NaN, or for other types a pattern that is as unlikely."""
+    if dtype.is_floating_point:
+        return torch.full(shape, torch.nan, dtype=dtype, device=device)
+    marks = torch.full([shape.numel() * dtype.itemsize], _MARK, dtype=torch.uint8, device=device)
+    return marks.view(dtype).view(shape)
+
+
+def is_unset(tensor: Tensor) -> bool:
+    if tensor.is_floating_point():
+        return bool(tensor.isnan().any())
+    return tensor.numel() > 0 and bool((dense(tensor).reshape(-1).view(torch.uint8) == _MARK).all())

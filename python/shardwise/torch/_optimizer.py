@@ -1,0 +1,278 @@
+"""The optimizer that `shard` returns, and the gradient scaler that goes with it."""
+
+import copy
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._core import Engine, StepReport
+from ..errors import ArgumentError, OrderError
+from ._foreign import ElementRule, TensorRule
+from ._fused import FusedRule, States
+from ._part import Part, Phase
+from ._passes import Passes
+from ._tensors import export
+
+_MEMBERS = ("params", "param_names")
+
+
+def settings_in(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{key: value for key, value in g.items() if key not in _MEMBERS} for g in groups]
+
+
+class _GuardedState(defaultdict[Any, Any]):
+    """An optimizer's `state`, which has nothing for the model's own parameters."""
+
+    def __init__(self, params: list[Tensor], items: Any = ()) -> None:
+        super().__init__(dict, items)
+        self._guarded = {id(param) for param in params}
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise OrderError(
+            "the optimizer's state is sharded: use consolidate_state_dict(), state_dict() and "
+            "load_state_dict()"
+        )
+
+    def __missing__(self, key: object) -> Any:
+        return self._refuse() if id(key) in self._guarded else self.setdefault(key, {})
+
+    def __setitem__(self, key: object, value: object) -> None:
+        self._refuse() if id(key) in self._guarded else super().__setitem__(key, value)
+
+    def get(self, key: object, default: Any = None) -> Any:
+        return self._refuse() if id(key) in self._guarded else super().get(key, default)
+
+    clear = _refuse
+
+
+@dataclass(eq=False)
+class Stepper:
+    """All that changes. Lightning runs the optimizer's methods on a wrapper of its own."""
+
+    plain: Optimizer
+    part: Part
+    passes: Passes
+    rule: FusedRule | ElementRule | TensorRule
+    max_norm: float | None
+    max_value: float | None
+    is_stepping: bool = False
+    is_detached: bool = False
+    consolidated: dict[int, Any] | None = None
+
+    def __post_init__(self) -> None:
+        self._members = self._list_members()
+        trained = {id(entry.param) for entry in self.part.trained}
+        self._frozen = [param for param in self.params() if id(param) not in trained]
+
+    def params(self) -> list[Tensor]:
+        return [param for group in self.plain.param_groups for param in group["params"]]
+
+    def _list_members(self) -> list[list[int]]:
+        return [[id(param) for param in group["params"]] for group in self.plain.param_groups]
+
+    def refuse_plain_use(self, *_: object) -> None:
+        if not self.is_stepping:
+            raise OrderError("this optimizer has been sharded: use the one that shard() returned")
+
+    def clip(self, max_norm: float, order: float) -> Tensor:
+        part = self.part
+        self.prepare()
+        if (
+            part.phase is Phase.OPEN
+            or part.max_norm is not None
+            or order != part.norm_type
+            or max_norm == 0
+        ):
+            part.open()
+            return torch.nn.utils.clip_grad_norm_([e.param for e in part.trained], max_norm, order)
+        norm = part.norm()
+        part.max_norm = max_norm if max_norm != torch.inf else None
+        return norm.float()
+
+    def prepare(self) -> None:
+        if self.is_detached:
+            raise OrderError("the model of this optimizer is no longer sharded")
+        self.passes.finish()
+        self.part.notice_clearing()
+
+    def step(self) -> None:
+        part = self.part
+        self.prepare()
+        if self._list_members() != self._members or any(p.requires_grad for p in self._frozen):
+            raise OrderError(
+                "the optimizer has parameters that it lacked, or that were frozen, at shard(). To "
+                "train them only later, have requires_grad on at shard() and turn it off after."
+            )
+        self.rule.send_settings()
+        norm = part.norm()
+        part.adopt_edits()
+        if self.passes.units:
+            self.passes.units.release_all()
+        max_value = self.max_value
+        if self.max_norm is not None:
+            self.clip(self.max_norm, part.norm_type)
+        if part.phase is Phase.OPEN and max_value is not None:
+            torch.nn.utils.clip_grad_value_([e.param for e in part.trained], max_value)
+            max_value = None
+        self.is_stepping = True
+        try:
+            self.rule.step(max_value)
+        finally:
+            self.is_stepping = False
+        part.end_step()
+        part.is_spent = True
+        part.note_weights(part.trained)
+        self.consolidated = None
+        self.plain._opt_called = True  # type: ignore[attr-defined]
+        if part.device.type == "cpu" and not norm.isfinite():
+            warnings.warn("a gradient is inf or NaN, so every rank skips this step", stacklevel=4)
+
+    def load_settings(self, groups: list[dict[str, Any]]) -> None:
+        for own, given in zip(self.plain.param_groups, settings_in(groups), strict=True):
+            own.update(copy.deepcopy(given))
+
+    def import_states(self, by_param: dict[int, dict[str, Any]]) -> None:
+        """The states are by the `id` of each parameter."""
+        states: States = {
+            e: by_param[id(e.param)] for e in self.part.trained if by_param.get(id(e.param))
+        }
+        for entry, state in states.items() if not isinstance(self.rule, TensorRule) else ():
+            for key, value in state.items():
+                if (
+                    isinstance(value, Tensor)
+                    and value.ndim > 0
+                    and value.shape != entry.param.shape
+                ):
+                    raise ArgumentError(
+                        f'{key} of "{entry.name}" has shape {tuple(value.shape)}, but the '
+                        f"parameter has {tuple(entry.param.shape)}"
+                    )
+        self.rule.import_states(states)
+        self.consolidated = None
+
+
+class ShardedOptimizer(Optimizer):
+    """Shares its `param_groups` with the optimizer that it was made from, so that a scheduler can
+    be on either. Its methods are collective, except `state_dict`.
+    """
+
+    def __init__(self, stepper: Stepper) -> None:
+        plain = stepper.plain
+        self._stepper = stepper
+        self.__setstate__({"defaults": plain.defaults})
+        for hooks in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
+            ours, theirs = getattr(self, hooks), getattr(plain, hooks)
+            setattr(self, hooks, theirs)
+            setattr(plain, hooks, ours)
+        plain.register_step_pre_hook(stepper.refuse_plain_use)
+        plain.register_state_dict_pre_hook(stepper.refuse_plain_use)
+        plain.register_load_state_dict_pre_hook(stepper.refuse_plain_use)
+        self.state = _GuardedState(stepper.params())
+        plain.state = _GuardedState(stepper.params(), plain.state)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self._stepper.plain.param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self._stepper.plain.param_groups = groups
+
+    @property
+    def engine(self) -> Engine:
+        """For its reports and traces."""
+        return self._stepper.part.engine
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            self._stepper.step()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        part = self._stepper.part
+        self._stepper.passes.finish()
+        zeroed = {e for e in part.trained if e.param.grad is not None and not set_to_none}
+        for entry in part.trained:
+            entry.param.grad = None
+        part.clear(zeroed)
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """As `torch.nn.utils.clip_grad_norm_`, which works too, but with no pass of its own."""
+        return self._stepper.clip(float(max_norm), float(norm_type))
+
+    def add_weight(self, weight: float | Tensor) -> None:
+        """With `weighted`: adds to the number of samples or tokens that this step's losses were
+        summed over. Call it after the backward pass. It is not collective.
+        """
+        self._stepper.prepare()
+        self.engine.add_weight(float(weight))
+
+    def report(self) -> StepReport:
+        """Of the latest step: its norm, and whether it was skipped. It waits for a GPU."""
+        return self.engine.report()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        raise OrderError("a sharded optimizer takes no more groups: add them before shard()")
+
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        """Collects the state on the CPU of one rank, for `state_dict`."""
+        stepper = self._stepper
+        states = {id(e.param): state for e, state in stepper.rule.export_states(to).items()}
+        stepper.consolidated = None
+        if stepper.part.comm.rank == to:
+            numbered = enumerate(stepper.params())
+            stepper.consolidated = {i: states[id(p)] for i, p in numbered if id(p) in states}
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the plain optimizer's would be, on the rank that it was consolidated to."""
+        states = self._stepper.consolidated
+        if states is None:
+            raise OrderError(
+                "the optimizer's state is sharded: first call consolidate_state_dict() on every "
+                "rank, and then this on the one that it names"
+            )
+        return {**super().state_dict(), "state": states}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes that of the plain optimizer, which every rank passes."""
+        stepper, groups = self._stepper, state_dict["param_groups"]
+        if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
+            raise ArgumentError("the state has other groups, or other sizes, than this optimizer")
+        keys = [key for group in groups for key in group["params"]]
+        pairs = zip(stepper.params(), keys, strict=True)
+        stepper.import_states({id(param): state_dict["state"].get(key) for param, key in pairs})
+        stepper.load_settings(groups)
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise OrderError("a sharded optimizer cannot be copied or pickled: use its state_dict()")
+
+
+class ShardedGradScaler(torch.amp.GradScaler):
+    """As `torch.amp.GradScaler`, which works too, but it takes fp16 gradients, and unscales them
+    inside the update.
+    """
+
+    def _unscale_grads_(
+        self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
+    ) -> dict[torch.device, Tensor]:
+        if not isinstance(optimizer, ShardedOptimizer):
+            return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
+        stepper = optimizer._stepper
+        part = stepper.part
+        stepper.prepare()
+        if part.phase >= Phase.MEASURED:
+            return super()._unscale_grads_(optimizer, inv_scale, found_inf, True)
+        assert self._scale is not None
+        stepper.passes.settle(part)
+        part.engine.unscale(export(self._scale.to(part.device)), stream=part.stream)
+        return {part.device: (~part.norm().isfinite()).float()}

@@ -1,0 +1,109 @@
+"""The options of `shard`, and the engine's settings for them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict
+
+import torch
+from torch import nn
+
+from .. import _core
+from ..errors import ArgumentError
+from ._connect import Group
+from ._foreign import Partition
+from ._inventory import UnitRule
+from ._tensors import TRAINABLE, name_of
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `shard`. docs/pytorch.md describes them."""
+
+    preset: str | None
+    max_grad_value: float | None
+    norm_type: float
+    process_group: Group
+    shard_ranks: int | None
+    compute_device: torch.device | str | int | None
+    mixed_precision: bool
+    compute_dtype: torch.dtype | None
+    buffer_dtype: torch.dtype | None
+    reduce_fp16: bool
+    reduce_dtype: torch.dtype | None
+    move_params_to_cpu: bool | None
+    move_grads_to_cpu: bool | None
+    bucket_cap_mb: float | None
+    grad_order: Sequence[int] | None
+    broadcast_buffers: bool
+    units: UnitRule | None
+    min_num_params: int
+    reshard_after_forward: bool | Callable[[nn.Module], bool] | None
+    disable_reshard_on_root: bool
+    prefetch: bool | None
+    param_init_fn: Callable[[nn.Module], object] | None
+    partition: Partition | None
+    weighted: bool
+    strict: bool
+    poison: bool
+
+
+def stage_of(stage: int | None, options: Options) -> int:
+    return _preset(options)["stage"] if stage is None else stage
+
+
+def _preset(options: Options) -> dict[str, int]:
+    return _core.preset_settings(options.get("preset") or "zero2")
+
+
+def check(options: Options, max_grad_norm: float | None = None) -> None:
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"shard() has no option {min(unknown)!r}")
+    for name, limit in (
+        ("max_grad_norm", max_grad_norm),
+        ("max_grad_value", options.get("max_grad_value")),
+    ):
+        if limit is not None and not limit > 0:
+            raise ArgumentError(f"{name} must be above 0, or None, but is {limit}")
+    for name in ("compute_dtype", "buffer_dtype", "reduce_dtype"):
+        if options.get(name) not in (None, *TRAINABLE):
+            raise ArgumentError(f"{name} must be float32, bfloat16 or float16")
+
+
+def engine_settings(
+    options: Options,
+    stage: int,
+    groups: list[_core.Optimizer] | None,
+    units: list[nn.Module],
+    root: nn.Module,
+) -> dict[str, Any]:
+    """With no groups it is for inference."""
+    reshards: Any = options.get("reshard_after_forward")
+    if stage == 3:
+        rule = bool(_preset(options)["reshard_after_forward"]) if reshards is None else reshards
+        keeps_root = options.get("disable_reshard_on_root", True)
+        reshards = [
+            bool(rule(unit) if callable(rule) else rule) and not (keeps_root and unit is root)
+            for unit in units
+        ]
+    wire = options.get("reduce_dtype") or (torch.float16 if options.get("reduce_fp16") else None)
+    megabytes = options.get("bucket_cap_mb")
+    passed = (
+        "shard_ranks",
+        "grad_order",
+        "move_params_to_cpu",
+        "move_grads_to_cpu",
+        "prefetch",
+    )
+    settings: dict[str, Any] = {name: options.get(name) for name in passed}
+    settings.update({name: options.get(name, False) for name in ("weighted", "strict", "poison")})
+    settings.update(
+        stage=stage,
+        preset=options.get("preset"),
+        groups=groups,
+        inference=groups is None,
+        norm_type=float(options.get("norm_type", 2)),
+        wire_dtype=wire and name_of(wire),
+        bucket_bytes=None if megabytes is None else max(1, int(megabytes * 2**20)),
+        reshard_after_forward=reshards,
+    )
+    if groups is None:
+        settings.update(move_params_to_cpu=False, move_grads_to_cpu=False)
+    return settings

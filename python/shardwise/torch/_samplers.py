@@ -1,0 +1,247 @@
+"""Samplers for a DataLoader, which resume in the middle of an epoch on any number of ranks."""
+
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any, cast
+
+import torch
+import torch.utils.data
+
+from .. import _core
+from ..errors import ArgumentError
+from ._connect import Group, communicator, default_group
+
+_CHUNK = 4096
+
+
+def _place(group: Group) -> tuple[int, int]:
+    group = default_group() if group is None else group
+    if group is None:
+        return _core.job_place()
+    if isinstance(group, _core.Communicator):
+        return group.rank, group.size
+    return group.rank(), group.size()
+
+
+class DistributedSampler(torch.utils.data.DistributedSampler[int]):
+    """Gives the same indices as PyTorch's. With no process group, the ranks are the launcher's."""
+
+    _remainder = "pad"
+    _group: Group = None
+
+    def __init__(
+        self,
+        dataset: Sized,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        self.dataset = dataset  # type: ignore[assignment]
+        self._rank, self._size = rank, num_replicas
+        self.shuffle, self.seed, self.drop_last = shuffle, operator.index(seed), drop_last
+        self.epoch = 0
+        # Where this epoch was resumed, and how far its iterator has come from there.
+        self._start: dict[str, int] | None = None
+        self._given = 0
+        self._has_ended = False
+        self._order: list[int] | None = None
+        if rank is not None and num_replicas is not None:
+            self._plain(0)  # It checks them.
+
+    # These are looked up at each use, since a sampler may be made before the ranks are started.
+
+    @property
+    def rank(self) -> int:  # type: ignore[override]
+        return _place(self._group)[0] if self._rank is None else self._rank
+
+    @property
+    def num_replicas(self) -> int:  # type: ignore[override]
+        return _place(self._group)[1] if self._size is None else self._size
+
+    def _plain(self, samples: int) -> _core.Sampler:
+        sampler = _core.Sampler(
+            samples,
+            self.rank,
+            self.num_replicas,
+            shuffle="torch" if self.shuffle else "none",
+            remainder="drop" if self.drop_last else self._remainder,
+            seed=self.seed % 2**64,
+        )
+        sampler.set_epoch(self.epoch)
+        return sampler
+
+    def _dealt(self) -> _core.Sampler:
+        """It is made for each use, so that this object can be pickled."""
+        sampler = self._plain(
+            len(cast(Sized, self.dataset) if self._order is None else self._order)
+        )
+        if self._order is not None:
+            sampler.wrap(self._order)
+        if self._start is not None:
+            sampler.resume(self._start)
+        return sampler
+
+    def _forget(self) -> None:
+        self._start, self._order, self._given, self._has_ended = None, None, 0, False
+
+    def _begin(self) -> None:
+        if self._has_ended:
+            self._forget()
+        self._given = 0
+
+    def __iter__(self) -> Iterator[int]:
+        self._begin()
+        sampler = self._dealt()
+        for first in range(0, sampler.lengths.samples, _CHUNK):
+            for index in sampler.indices(first, _CHUNK):
+                self._given += 1
+                yield index
+        self._has_ended = True
+
+    def __len__(self) -> int:
+        """Of a whole epoch, also in one that was resumed, since trainers ask only once."""
+        return self._plain(len(cast(Sized, self.dataset))).lengths.samples
+
+    @property
+    def num_samples(self) -> int:  # type: ignore[override]
+        return len(self)
+
+    @property
+    def total_size(self) -> int:  # type: ignore[override]
+        return self.num_replicas * len(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        """For the epoch that was resumed, it changes nothing."""
+        if (epoch := operator.index(epoch)) < 0:
+            raise ArgumentError(f"epoch must be at least 0, but is {epoch}")
+        if epoch != self.epoch:
+            self._forget()
+        self.epoch = epoch
+
+    def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
+        """The place after each rank has consumed so many samples; by default, all that were drawn.
+
+        A DataLoader with workers draws ahead of the training, so then pass the number. It counts
+        from the start of this iteration, which after a resume is not that of the epoch.
+        """
+        sampler = self._dealt()
+        if consumed is None:
+            consumed = sampler.lengths.longest_samples if self._has_ended else self._given
+        state: dict[str, Any] = dict(sampler.save(self.epoch, consumed))
+        if self._order is not None:
+            state["order"] = torch.tensor(self._order, dtype=torch.int64)
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next iteration deals out the rest of that epoch. Every rank loads the same state."""
+        before = dict(vars(self))
+        self._forget()
+        self._start = {key: value for key, value in state.items() if key != "order"}
+        self._order = state["order"].tolist() if "order" in state else None
+        try:
+            self.epoch = self._start.get("epoch", 0)
+            self._dealt()
+        except Exception:
+            vars(self).update(before)
+            raise
+        self.set_epoch(self.epoch)
+
+
+class UnrepeatedDistributedSampler(DistributedSampler):
+    """Gives each sample once, so that the first ranks may get one more. See `uneven`."""
+
+    _remainder = "uneven"
+
+
+class DistributedSamplerWrapper(DistributedSampler):
+    """Deals out the indices of any sampler.
+
+    All ranks take those that it yields on rank 0, so the start of an iteration is collective.
+    """
+
+    def __init__(
+        self,
+        sampler: Iterable[int],
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        *,
+        process_group: Group = None,
+    ) -> None:
+        super().__init__(cast(Sized, sampler), num_replicas, rank, shuffle, seed, drop_last)
+        self.sampler = sampler
+        self._group = process_group
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
+
+    def _begin(self) -> None:
+        super()._begin()
+        if self._start is None or self._order is None:
+            self._draw()
+
+    def _draw(self) -> None:
+        size = _place(self._group)[1]
+        if size not in (1, self.num_replicas):
+            raise ArgumentError(
+                f"num_replicas is {self.num_replicas}, but the job has {size} ranks: pass the "
+                "process_group of those that share the samples"
+            )
+        order = [int(index) for index in self.sampler]
+        if size > 1:
+            everything = _core.Sampler(len(order), 0, 1, shuffle="none")
+            with communicator(self._group, torch.device("cpu")) as comm:
+                everything.wrap(order, comm)
+            order = everything.indices()
+        self._order = order
+        if self._start is not None and self._start["position"] == 0:
+            self._start = None  # It was saved before anything was drawn.
+
+
+class UnrepeatedDistributedSamplerWrapper(DistributedSamplerWrapper):
+    """Gives each of a sampler's indices to one rank."""
+
+    _remainder = "uneven"
+
+
+class RecordingBatchSampler(torch.utils.data.BatchSampler):
+    """Keeps this epoch's batches of indices in `batches`, in the order that a loader gives them."""
+
+    def __init__(self, sampler: Iterable[int], batch_size: int, drop_last: bool = False) -> None:
+        super().__init__(sampler, batch_size, drop_last)
+        self.batches: list[list[int]] = []
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self.batches = []
+        for batch in super().__iter__():
+            self.batches.append(list(batch))
+            yield batch
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
+
+    def _resumable(self) -> DistributedSampler:
+        if not isinstance(self.sampler, DistributedSampler):
+            raise ArgumentError(
+                "only Shardwise's samplers have a state: wrap this one in one of them"
+            )
+        return self.sampler
+
+    def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
+        """As the sampler's, but `consumed` counts batches."""
+        sampler = self._resumable()
+        if consumed is None:
+            return sampler.state_dict()
+        samples, most = consumed * self.batch_size, sampler._dealt().lengths.longest_samples
+        return sampler.state_dict(most if 0 < samples - most < self.batch_size else samples)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._resumable().load_state_dict(state)
+        self.batches = []

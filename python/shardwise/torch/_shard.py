@@ -1,0 +1,327 @@
+"""`shard`, and what it leaves on a model."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar, Unpack, overload
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from .. import _core
+from ..errors import ArgumentError, OrderError
+from . import _meta
+from ._buffers import Buffers, rebind
+from ._connect import communicator
+from ._foreign import choose_rule
+from ._fused import FusedRule, settings_of
+from ._inventory import Entry, Outsiders, assign_units, choose_units, take_inventory
+from ._optimizer import ShardedOptimizer, Stepper
+from ._options import Options, check, engine_settings, stage_of
+from ._part import Part
+from ._passes import Passes
+from ._units import Units
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def _device_of(model: nn.Module, given: torch.device | str | int | None) -> torch.device:
+    devices = (
+        {p.device for p in model.parameters() if not p.is_meta}
+        if given is None
+        else {torch.device(given)}
+    )
+    if len(devices) > 1:
+        names = " and ".join(sorted(map(str, devices)))
+        raise ArgumentError(f"the model is on {names}: move it to one, or give a compute_device")
+    device = devices.pop() if devices else torch.device("cpu")
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu") if device.type == "cpu" else device
+
+
+def _do_nothing() -> None:
+    pass
+
+
+def _cast_inputs(sharding: "Sharding | None", _: nn.Module, args: Any, kwargs: Any) -> Any:
+    return sharding.cast((args, kwargs)) if sharding else None
+
+
+@contextlib.contextmanager
+def _no_sync(sharding: "Sharding | None") -> Iterator[None]:
+    if sharding is None:
+        yield
+        return
+    before, sharding.passes.syncs = sharding.passes.syncs, False
+    try:
+        yield
+    finally:
+        sharding.passes.syncs = before
+
+
+class Sharding:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        stage: int | None,
+        max_grad_norm: float | None,
+        options: Options,
+    ) -> None:
+        self.model = model
+        self._options = options
+        self.stage = stage_of(stage, options)
+        if not optimizers and self.stage in (1, 2):
+            self.stage = 0
+        check(options, max_grad_norm)
+        if any(vars(module).get("_shardwise") for module in self.model.modules()):
+            raise OrderError("the model, or a module of it, is sharded already")
+
+        self.entries = take_inventory(model, optimizers)
+        modules = [model]
+        if self.stage == 3:
+            modules = choose_units(
+                model, options.get("units"), options.get("min_num_params", 1 << 20)
+            )
+        assign_units(model, modules, self.entries)
+        for number in range(len(optimizers)):
+            if all(entry.optimizer != number for entry in self.entries):
+                raise ArgumentError(f"no parameter of optimizer {number} requires a gradient")
+        fused = [settings_of(optimizer) for optimizer in optimizers]
+        rules = [
+            functools.partial(FusedRule, optimizer=each)
+            if settings
+            else choose_rule(each, options.get("partition"))
+            for each, settings in zip(optimizers, fused, strict=True)
+        ]
+        states = [_initial_states(optimizer) for optimizer in optimizers]
+        on_meta = _meta.modules_to_initialize(model, options.get("param_init_fn"))
+
+        device = _device_of(model, options.get("compute_device"))
+        self.comm = communicator(options.get("process_group"), device)
+        dtype = options.get("compute_dtype") or (
+            torch.bfloat16 if options.get("mixed_precision") else None
+        )
+        self.buffers = Buffers(model, self.entries)
+        self.buffer_dtypes = {id(buffer): buffer.dtype for buffer in self.buffers.all()}
+        self.buffers.move(device, options.get("buffer_dtype"))
+        groups = [
+            f or [_core.external()] * len(o.param_groups)
+            for f, o in zip(fused, optimizers, strict=True)
+        ]
+        self.parts = [
+            self._make_part(i, each, modules, dtype) for i, each in enumerate(groups or [None])
+        ]
+        self.part_of = {entry: part for part in self.parts for entry in part.entries}
+
+        # From here on the parameters are the engine's.
+        for entry in self.entries:
+            if not entry.param.is_meta:
+                self._commit(entry)
+        _meta.initialize(on_meta, options.get("param_init_fn"), self.entries, device, self._commit)
+        self.buffers.sync(self.comm)
+        self.units = Units(model, modules, self.parts) if self.stage == 3 else None
+        self.passes = Passes(self.parts)
+        if self.units:
+            self.units.passes, self.passes.units = self.passes, self.units
+        self._outsiders = Outsiders(model, self.entries)
+        self.passes.after_pass = self._after_pass
+        self._recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+        for module in self._recurrent:  # cuDNN would move the weights into memory of its own.
+            vars(module)["flatten_parameters"] = _do_nothing
+        self._dtype, self._cast_hook = dtype, None
+        if dtype is not None:
+            cast = functools.partial(_cast_inputs, self)
+            self._cast_hook = model.register_forward_pre_hook(cast, with_kwargs=True)
+        for part in self.parts:
+            part.note_weights(part.entries)
+
+        self.steppers: list[Stepper] = []
+        for optimizer, part, rule, state in zip(
+            optimizers, self.parts, rules, states, strict=False
+        ):
+            optimizer.state.clear()
+            stepper = Stepper(
+                optimizer,
+                part,
+                self.passes,
+                rule(part),
+                max_grad_norm,
+                options.get("max_grad_value"),
+            )
+            if state:
+                stepper.import_states(state)
+            self.steppers.append(stepper)
+        vars(model).update(_shardwise=self, no_sync=functools.partial(_no_sync, self))
+
+    def _make_part(
+        self,
+        number: int,
+        groups: list[_core.Optimizer] | None,
+        modules: list[nn.Module],
+        dtype: torch.dtype | None,
+    ) -> Part:
+        """The first also has what no optimizer trains."""
+        entries = [entry for entry in self.entries if (entry.optimizer or 0) == number]
+        used = {entry.unit for entry in entries}
+        units = [module for module in modules if module in used]
+        settings = engine_settings(self._options, self.stage, groups, units, self.model)
+        buffers = self.buffers.describe() if number == 0 else []
+        return Part(
+            self.comm, entries, dtype, {unit: i for i, unit in enumerate(units)}, buffers, settings
+        )
+
+    def _commit(self, entry: Entry) -> None:
+        part, param = self.part_of[entry], entry.param
+        part.assign_weights(entry, param)
+        if param.dtype != part.dtypes[entry] or param.device != part.device:
+            param.grad = None
+        if self.stage == 3:
+            param.data = torch.empty((), dtype=part.dtypes[entry], device=part.device).expand(
+                param.shape
+            )
+        else:
+            param.data = torch.from_dlpack(part.engine.weights(entry.indices[0]))
+
+    def _after_pass(self, has_reduced: bool) -> None:
+        if has_reduced and self._options.get("broadcast_buffers", True):
+            self.buffers.sync(self.comm)
+        self._outsiders.refuse_gradients()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A copy of the model is not sharded.
+
+    def cast(self, inputs: Any) -> Any:
+        """Floats, for mixed precision."""
+        if self._dtype is None:
+            return inputs
+        return tree_map_only(
+            Tensor, lambda t: t.to(self._dtype) if t.is_floating_point() else t, inputs
+        )
+
+    def prepare(self) -> None:
+        """Before the state is read or replaced. Collective."""
+        self.passes.finish()
+        if self.units:
+            self.units.release_all()
+        for part in self.parts:
+            part.notice_clearing()
+            part.adopt_edits()
+
+    def remove(self) -> None:
+        self.prepare()
+        wholes = {}
+        for entry, part in self.part_of.items():
+            for root in range(self.comm.size):
+                if (values := part.fetch_weights(entry, root)) is not None:
+                    wholes[entry] = values
+        self._detach(wholes)
+
+    def abandon(self) -> None:
+        """As `remove`, up to stage 2, from this rank's weights alone."""
+        self._detach({e: e.param.detach().to("cpu", e.dtype, copy=True) for e in self.entries})
+
+    def _detach(self, wholes: dict[Entry, Tensor]) -> None:
+        self.passes.remove()
+        if self.units:
+            self.units.remove()
+        if self._cast_hook:
+            self._cast_hook.remove()
+        for module in self._recurrent:
+            del vars(module)["flatten_parameters"]
+        for part in self.parts:
+            part.with_gradient.clear()
+            part.hide()
+        for entry, values in wholes.items():
+            entry.param.grad = None
+            rebind(entry.param, values)
+        for buffer in self.buffers.all():
+            buffer.data = buffer.data.to("cpu", self.buffer_dtypes.get(id(buffer), buffer.dtype))
+        for stepper in self.steppers:
+            stepper.is_detached = True
+        del vars(self.model)["_shardwise"], vars(self.model)["no_sync"]
+
+
+def _initial_states(optimizer: Optimizer) -> dict[int, dict[str, Any]]:
+    """What it has from its constructor or from earlier steps."""
+    if isinstance(optimizer, ShardedOptimizer):
+        raise OrderError("this optimizer is sharded already")
+    for state in optimizer.state.values():
+        if any(isinstance(value, Tensor) and value.is_meta for value in state.values()):
+            raise ArgumentError(
+                f"{type(optimizer).__name__} has made its state on the meta device, where it has "
+                "no values"
+            )
+    return {id(param): state for param, state in optimizer.state.items()}
+
+
+def sharding_of(model: nn.Module) -> Sharding:
+    # torch.compile wraps the model.
+    sharding = vars(model).get("_shardwise") or getattr(
+        getattr(model, "_orig_mod", None), "_shardwise", None
+    )
+    if not isinstance(sharding, Sharding):
+        raise ArgumentError("the model has not been through shard()")
+    return sharding
+
+
+@overload
+def shard(
+    model: M,
+    optimizer: Optimizer,
+    stage: int | None = None,
+    max_grad_norm: float | None = None,
+    **options: Unpack[Options],
+) -> tuple[M, ShardedOptimizer]: ...
+
+
+@overload
+def shard(
+    model: M,
+    optimizer: Sequence[Optimizer],
+    stage: int | None = None,
+    max_grad_norm: float | None = None,
+    **options: Unpack[Options],
+) -> tuple[M, list[ShardedOptimizer]]: ...
+
+
+@overload
+def shard(
+    model: M,
+    optimizer: None = None,
+    stage: int | None = None,
+    max_grad_norm: float | None = None,
+    **options: Unpack[Options],
+) -> tuple[M, None]: ...
+
+
+def shard(
+    model: M,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    stage: int | None = None,
+    max_grad_norm: float | None = None,
+    **options: Unpack[Options],
+) -> tuple[M, ShardedOptimizer | list[ShardedOptimizer] | None]:
+    """Trains the model on all ranks from rank 0's weights, at ZeRO stage 0 to 3; by default 2.
+
+    Collective. Returns the same model, which now has `no_sync()`, and the optimizer to use from
+    here on, or a list for a list. With no optimizer the model is for inference.
+    """
+    plain = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer or ())
+    sharding = Sharding(model, plain, stage, max_grad_norm, options)
+    sharded = [ShardedOptimizer(stepper) for stepper in sharding.steppers]
+    return model, sharded[0] if isinstance(
+        optimizer, Optimizer
+    ) else None if optimizer is None else sharded
+
+
+def unshard(model: M) -> M:
+    """Makes the model plain again, whole and on the CPU of every rank. Collective.
+
+    Its optimizers no longer step, but still give their state.
+    """
+    sharding_of(model).remove()
+    return model

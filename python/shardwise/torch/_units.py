@@ -1,0 +1,341 @@
+"""Stage 3: gathers each unit for the calls of its module, and again for their backward passes.
+
+Autograd runs its nodes from the latest to the earliest. So a call needs its weights from the first
+node of its outputs on, and no longer once a node from before the call has its turn.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import MismatchError, OrderError
+from ._inventory import Entry
+from ._part import Part
+from ._passes import Passes
+from ._released import Piece, released_class
+from ._tensors import export
+
+_next_node = torch._C._autograd._get_sequence_nr
+
+
+def tensors_in(value: Any, seen: set[int]) -> Iterator[Tensor]:
+    """However they are nested, in containers or in objects such as dataclasses."""
+    if isinstance(value, Tensor):
+        yield value
+    elif (
+        id(value) not in seen
+        and not isinstance(value, str | nn.Module | type)
+        and not callable(value)
+    ):
+        seen.add(id(value))
+        inside: list[Any] = list(getattr(value, "__dict__", {}).values())
+        if isinstance(value, Mapping):
+            inside += value.values()
+        elif isinstance(value, tuple | list | set):
+            inside += value
+        elif dataclasses.is_dataclass(value):
+            inside += [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+        for each in inside:
+            yield from tensors_in(each, seen)
+
+
+class Unit:
+    def __init__(self, name: str, pieces: list[Piece]) -> None:
+        self.name = name
+        self.pieces = pieces
+        self.entries = [entry for piece in pieces for entry in piece.entries]
+        self.holds = 0
+        # How many of those take the gradients of each part.
+        self.backward_holds = dict.fromkeys((piece.part for piece in pieces), 0)
+        self._seen: list[tuple[int, int]] = []
+
+    def acquire(self, taking: list[Part], into: Mapping[Piece, Tensor] | None = None) -> None:
+        for piece in self.pieces:
+            part = piece.part
+            try:
+                memory = part.engine.acquire(
+                    piece.number,
+                    backward=part in taking,
+                    into=export(into[piece]) if into else None,
+                    stream=part.stream,
+                )
+            except MismatchError as error:
+                raise MismatchError(
+                    f"{error}\nThis rank was gathering unit {piece.number}, {self.name}. At stage "
+                    "3 all ranks must call the same units, so keep each branch inside one: see the "
+                    "`units` of shard()."
+                ) from None
+            self.backward_holds[part] += part in taking
+            if self.holds == 0:
+                piece.bind(into[piece] if into else memory)
+        if self.holds == 0:
+            self.note_versions()
+        self.holds += 1
+
+    def _look(self) -> list[tuple[int, int]]:
+        return [(entry.param._version, entry.param.data_ptr()) for entry in self.entries]
+
+    def note_versions(self) -> None:
+        self._seen = self._look()
+
+    def release(self, taking: list[Part]) -> None:
+        self.holds -= 1
+        written = []
+        if self.holds == 0 and (now := self._look()) != self._seen:
+            rows = zip(self.entries, now, self._seen, strict=True)
+            written = [entry.name for entry, one, other in rows if one != other]
+            for piece in self.pieces:
+                for entry, view in piece.views.items():
+                    entry.param.data = view
+        for piece in self.pieces:
+            part = piece.part
+            if self.holds == 0:
+                piece.unbind()
+            self.backward_holds[part] -= part in taking
+            part.engine.release(piece.number, backward=part in taking, stream=part.stream)
+        if written:
+            raise OrderError(
+                f'"{written[0]}" was written to while it was gathered, and that is lost at stage '
+                "3. Write to it in shardwise.torch.gathered(model, writable=True)."
+            )
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    """A call of a module, or one operation on released parameters."""
+
+    module: nn.Module | None
+    first_node: int
+    units: list[Unit] = dataclasses.field(default_factory=list)
+    # While its backward pass runs: the graph task, and the parts whose gradients it takes.
+    task: int | None = None
+    taking: list[Part] = dataclasses.field(default_factory=list)
+
+
+@torch._disable_dynamo
+def _before(units: "Units | None", module: nn.Module, _: object) -> None:
+    if units:
+        units.begin(module)
+
+
+@torch._disable_dynamo
+def _after(units: "Units | None", module: nn.Module, _: object, output: object) -> None:
+    if units:
+        units.end(module, output)
+
+
+class Units:
+    def __init__(self, model: nn.Module, modules: list[nn.Module], parts: list[Part]) -> None:
+        self.passes: Passes
+        # Whether any operation may gather a parameter, and not only one that autograd records.
+        self.lends = False
+        names = {
+            module: f'"{name}"' if name else "the root" for name, module in model.named_modules()
+        }
+        released = functools.cache(lambda kind: released_class(kind, self._borrow))
+        self.all = {
+            module: Unit(
+                names[module],
+                [Piece(p, module, released) for p in parts if module in p.unit_numbers],
+            )
+            for module in modules
+            if any(module in part.unit_numbers for part in parts)
+        }
+        self._of = {id(entry.param): unit for unit in self.all.values() for entry in unit.entries}
+        self._parts = {entry: part for part in parts for entry in part.entries}
+        self._inside: dict[object, list[nn.Module]] = {m: list(m.modules()) for m in self.all}
+        self._scopes = 0
+        self._calls: list[Call] = []
+        self._open: list[Call] = []
+        self._pinned: list[Unit] = []
+        self._hooks: list[Any] = []
+        self._watch(model, set(modules[1:]), is_outside=True)
+
+    def _watch(self, module: nn.Module, inner: set[nn.Module], *, is_outside: bool) -> None:
+        """Modules outside the inner units are watched too, since programs call them directly."""
+        if module in inner or (is_outside and any(id(p) in self._of for p in module.parameters())):
+            self._hooks += [
+                module.register_forward_pre_hook(functools.partial(_before, self), prepend=True),
+                module.register_forward_hook(functools.partial(_after, self), always_call=True),
+            ]
+        for child in module.children():
+            self._watch(child, inner, is_outside=is_outside and module not in inner)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A copy of the model is not sharded.
+
+    def remove(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        for unit in self.all.values():
+            for piece in unit.pieces:
+                piece.restore_classes()
+
+    # Forward.
+
+    def begin(self, module: nn.Module | None) -> None:
+        call = Call(module, _next_node())
+        self._calls.append(call)
+        if module in self.all:
+            self._hold(call, self.all[module])
+
+    def _hold(self, call: Call, unit: Unit) -> None:
+        unit.acquire([])
+        call.units.append(unit)
+
+    def end(self, module: nn.Module | None, output: object) -> None:
+        if not self._calls or self._calls[-1].module is not module:
+            return  # A hook before ours has failed.
+        call = self._calls.pop()
+        if not call.units:
+            return
+        storages = {piece.storage._cdata for unit in call.units for piece in unit.pieces}
+        outputs = [t for t in tensors_in(output, set()) if id(t) not in self._of]
+        for tensor in outputs + self._attributes(module) if torch.is_grad_enabled() else ():
+            # If a view is changed in place, only the node of its base stays in the graph.
+            for each in (tensor, tensor._base):
+                node = None if each is None or id(each) in self._of else each.grad_fn
+                if node is not None and node._sequence_nr() >= call.first_node:
+                    node.register_prehook(functools.partial(self._reach, call, node._sequence_nr()))
+        for tensor in outputs:
+            if torch._C._has_storage(tensor) and tensor.untyped_storage()._cdata in storages:
+                tensor.data = tensor.data.clone()
+        for unit in call.units:
+            unit.release([])
+
+    def _attributes(self, module: nn.Module | None) -> list[Tensor]:
+        """A module may keep a result there, such as an auxiliary loss."""
+        values = (value for each in self._inside.get(module, ()) for value in vars(each).values())
+        return [value for value in values if type(value) is Tensor]
+
+    def _borrow(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For a parameter that is used outside its unit."""
+        tensors = list(tensors_in((args, kwargs), set()))
+        params = [tensor for tensor in tensors if id(tensor) in self._of]
+        units = dict.fromkeys(self._of[id(p)] for p in params if self._of[id(p)].holds == 0)
+        name = getattr(func, "__name__", "")
+        is_alone = not self._calls
+        is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        is_alias = (
+            name in ("detach", "__set__")
+            or getattr(func, "__self__", None) is torch._C.TensorBase.data
+        )
+        if not units or (is_alone and (is_alias or not (is_recorded or self.lends))):
+            entry = next((e for unit in units for e in unit.entries if e.param is params[0]), None)
+            raise OrderError(
+                f'"{entry.name if entry else "this parameter"}" is sharded. Outside a forward '
+                "pass, use shardwise.torch.gathered(model) or full_state_dict(model), on every "
+                "rank."
+            )
+        if is_alone:
+            self.begin(None)
+        result = None
+        try:
+            for unit in units:
+                self._hold(self._calls[-1], unit)
+            result = func(*args, **kwargs)
+            return result
+        finally:
+            if is_alone:
+                self.end(None, result)
+
+    # Backward.
+
+    def _reach(self, call: Call, node: int, _: object) -> None:
+        self.passes.enter()
+        task = torch._C._current_graph_task_id()
+        self._close([each for each in self._open if each.task == task and each.first_node > node])
+        if call.task is not None:
+            return
+        # It is false for `autograd.grad`, which leaves nothing in the parameters.
+        accumulates = torch.autograd._is_checkpoint_valid()
+        call.task, call.taking = task, list(self.passes.taking) if accumulates else []
+        self.passes.is_real |= accumulates
+        self._open.append(call)
+        for unit in call.units:
+            unit.acquire(call.taking)
+            if torch.is_grad_enabled():  # The graph that it creates has no hooks of ours.
+                unit.acquire([])
+                self._pinned.append(unit)
+
+    def _close(self, calls: list[Call]) -> None:
+        for call in calls:
+            self._open.remove(call)
+            call.task = None
+            for unit in call.units:
+                unit.release(call.taking)
+
+    def close(self, task: int | None = None) -> None:
+        self._close([call for call in reversed(self._open) if task in (None, call.task)])
+        if task is None and self.passes.is_real and not torch.is_grad_enabled():
+            self.unpin()
+
+    def unpin(self) -> None:
+        while self._pinned:
+            self._pinned.pop().release([])
+
+    def release_all(self) -> None:
+        """Between passes. Ctrl-C leaves calls open, since PyTorch runs no hook for it."""
+        if self._scopes:
+            raise OrderError("this cannot be done inside shardwise.torch.gathered()")
+        while self._calls:
+            self.end(self._calls[-1].module, None)
+        self.unpin()
+
+    def takes_gradient(self, entry: Entry) -> bool:
+        return self._of[id(entry.param)].backward_holds[self._parts[entry]] > 0
+
+    @contextlib.contextmanager
+    def held_for_gradients(self, entry: Entry) -> Iterator[None]:
+        unit, taking = self._of[id(entry.param)], [self._parts[entry]]
+        unit.acquire(taking)
+        try:
+            yield
+        finally:
+            unit.release(taking)
+
+    @contextlib.contextmanager
+    def gathered(self, module: nn.Module, writable: bool) -> Iterator[None]:
+        """In memory of PyTorch's, so that the pools do not grow and views stay valid."""
+        self.unpin()
+        wanted = {self._of.get(id(param)) for param in module.parameters()}
+        units = [unit for unit in self.all.values() if unit in wanted and unit.holds == 0]
+        if writable and (self._calls or any(unit.holds for unit in self.all.values())):
+            raise OrderError("weights cannot be made writable while any are gathered")
+        wholes: dict[Piece, dict[Entry, Tensor]] = {}
+        for unit in units:
+            into = {
+                p: torch.empty(p.bytes, dtype=torch.uint8, device=p.part.device)
+                for p in unit.pieces
+            }
+            unit.acquire([], into)
+            for piece, memory in into.items():
+                wholes[piece] = piece.cut(memory)
+                for entry, view in wholes[piece].items():
+                    entry.param.data = torch.from_dlpack(view)  # With a storage of its own.
+                piece.restore_classes()
+        self._scopes += 1
+        try:
+            yield
+        finally:
+            self._scopes -= 1
+            for piece in wholes:
+                for entry, view in piece.views.items():
+                    wholes[piece][entry], entry.param.data = entry.param.data, view
+            with contextlib.ExitStack() as releases:
+                for unit in units:
+                    if writable:
+                        unit.note_versions()
+                    releases.callback(unit.release, [])
+        for piece, views in wholes.items() if writable else ():
+            engine, stream = piece.part.engine, piece.part.stream
+            engine.gather_begin(piece.number, writable=True, stream=stream)
+            for entry, view in views.items():
+                torch.from_dlpack(engine.weights(entry.indices[0])).copy_(view)
+            engine.gather_end(stream=stream)
+            piece.part.note_weights(piece.entries)

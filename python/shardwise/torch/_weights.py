@@ -1,0 +1,96 @@
+"""Whole weights and gradients of a sharded model. All of it is collective."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..errors import ArgumentError
+from ._shard import sharding_of
+from ._tensors import share
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """On rank 0, the plain model's `state_dict`, copied to the CPU. Elsewhere it is empty."""
+    sharding = sharding_of(model)
+    sharding.prepare()
+    wholes = {id(e.param): part.fetch_weights(e) for e, part in sharding.part_of.items()}
+    state = sharding.model.state_dict(keep_vars=True)  # Its hooks may be collective.
+    if sharding.comm.rank != 0:
+        return OrderedDict()
+    for key, value in state.items():
+        if id(value) in wholes:
+            state[key] = wholes[id(value)]
+        elif isinstance(value, Tensor):
+            dtype = sharding.buffer_dtypes.get(id(value), value.dtype)
+            state[key] = value.detach().to("cpu", dtype, copy=True)
+    return state
+
+
+def load_full_state_dict(
+    model: nn.Module, state: Mapping[str, Any] | None, strict: bool = True
+) -> None:
+    """The reverse. Only rank 0's `state` is read."""
+    sharding = sharding_of(model)
+    sharding.prepare()
+    own = sharding.model.state_dict(keep_vars=True)
+    given = state or {}
+    shapes = {key: tuple(v.shape) if isinstance(v, Tensor) else None for key, v in given.items()}
+    rest = {key: given[key] for key in sharding.buffers.lasting() if key in given}
+    shapes, rest = share(sharding.comm, (shapes, rest))
+
+    covered = {name for e in sharding.entries if shapes.keys() & e.names for name in e.names}
+    faults = [
+        f"{key} is missing" for key in own if strict and key not in shapes and key not in covered
+    ]
+    faults += [f"{key} is not in the model" for key in shapes if strict and key not in own]
+    faults += [
+        f"{key} has shape {shapes[key]}, but the model's has {tuple(value.shape)}"
+        for key, value in own.items()
+        if isinstance(value, Tensor) and key in shapes and shapes[key] != tuple(value.shape)
+    ]
+    if faults:
+        raise ArgumentError(f"the state does not fit: {'; '.join(faults)}")
+    for entry, part in sharding.part_of.items():
+        if name := next((name for name in entry.names if name in shapes), None):
+            part.assign_weights(entry, given.get(name))
+    load_rest(sharding.model, rest)
+    for part in sharding.parts:
+        part.note_weights(part.entries)
+
+
+def load_rest(model: nn.Module, rest: Mapping[str, Any]) -> None:
+    """Loads buffers and extra state. A module would take a buffer that is absent for an old one."""
+    if rest:
+        present = sharding_of(model).buffers.lasting()
+        model.load_state_dict({**present, **rest}, strict=False)
+
+
+@contextlib.contextmanager
+def gathered(
+    model: nn.Module, module: nn.Module | None = None, *, writable: bool = False
+) -> Iterator[None]:
+    """In it the parameters of the model, or of one of its modules, are whole at every stage.
+
+    If they are writable, rank 0's values become those of all ranks at the end.
+    """
+    sharding = sharding_of(model)
+    if sharding.units:
+        with sharding.units.gathered(sharding.model if module is None else module, writable):
+            yield
+        return
+    yield
+    for part in sharding.parts if writable else ():
+        part.adopt_edits(surely=True)
+
+
+def full_grad(model: nn.Module, param: Tensor) -> Tensor | None:
+    """On rank 0, a parameter's averaged gradient in fp32. No more passes can add to it after."""
+    for entry, part in sharding_of(model).part_of.items():
+        if entry.param is param and entry.is_trained:
+            part.notice_clearing()
+            part.open()
+            return part.fetch(entry, "grad")
+    raise ArgumentError("this is not a parameter that an optimizer of the model trains")

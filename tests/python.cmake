@@ -1,0 +1,16 @@
+set(python_tests ${CMAKE_CURRENT_SOURCE_DIR}/python)
+set(pytest env PYTHONPATH=${PROJECT_BINARY_DIR}/python ${Python_EXECUTABLE} -m pytest -q --tb=short)
+
+# Importing PyTorch takes seconds, so files share a process.
+function(add_python_test name)
+  list(TRANSFORM ARGN REPLACE .+ ${python_tests}/test_\\0.py)
+  add_test(NAME python.${name} COMMAND ${pytest} ${ARGN})
+endfunction()
+
+add_python_test(package arrays rpc spawn)
+add_python_test(distributed backend samplers)
+add_python_test(shard cases checkpoints loops optimizers shard stage3 streams)
+add_python_test(lightning lightning)
+add_python_test(examples examples)
+add_cuda_test(python.cuda 2 ${pytest} ${python_tests}/test_cuda.py)
+add_machines_test(python.machines 2 ${pytest} ${python_tests}/test_machines.py)

@@ -1,0 +1,5 @@
+import os
+
+os.environ.update(
+    SHARDWISE_TIMEOUT="30", SHARDWISE_THREADS="1", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo"
+)

@@ -1,0 +1,37 @@
+"""Real processes for the tests. A failed assertion in any of them fails the test."""
+
+import os
+import time
+
+import shardwise
+
+
+def on_ranks(count, body=None):
+    """Runs `body(rank)` at once, also as a decorator, and returns rank 0's value."""
+    if body is None:
+        return lambda body: on_ranks(count, body)
+    return shardwise.spawn(body, count, start_method="fork")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def is_alive(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as stat:
+            return stat.read().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def note_pid(folder, rank):
+    (folder / f"{rank}.draft").write_text(str(os.getpid()))
+    (folder / f"{rank}.draft").rename(folder / f"{rank}.pid")
+
+
+def noted_pids(folder):
+    return [int(path.read_text()) for path in folder.glob("*.pid")]

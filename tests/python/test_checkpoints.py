@@ -1,0 +1,120 @@
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+from torch.testing import assert_close
+
+import shardwise
+import shardwise.torch as swt
+from ranks import on_ranks
+from training import Net, Weights, adamw, expect_values, seeded, sgd, sharded, train
+
+
+@pytest.mark.parametrize("size, stage", [(1, 0), (3, 3), (8, 1)])
+def test_resumes_on_other_ranks_at_another_stage(size, stage, tmp_path):
+    def make(stage, lr):
+        model = Weights(w=[1, 2, 3, 4, 5])
+        return swt.shard(model, torch.optim.AdamW(model.parameters(), lr, weight_decay=0), stage)
+
+    def step(model, optimizer, scaler, gradient):
+        scaler.scale(model(w=gradient)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+    @on_ranks(2)
+    def _(rank):
+        model, optimizer = make(2, 0.1)
+        scaler = swt.ShardedGradScaler("cpu", init_scale=8)
+        for gradient in ([1, 2, 3, 4, 5], [5, 4, 3, 2, 1]):
+            step(model, optimizer, scaler, gradient)
+        swt.save(tmp_path, model, optimizer, extra=scaler.state_dict(), background=True)
+
+    @on_ranks(size)
+    def _(rank):
+        model, optimizer = make(stage, 7.0)
+        scaler = swt.ShardedGradScaler("cpu")
+        scaler.load_state_dict(swt.load(tmp_path, model, optimizer))
+        step(model, optimizer, scaler, [1, -1, 1, -1, 1])
+        expect_values(model, w=[0.736282, 1.744621, 2.710099, 3.750416, 4.746478])
+        assert (scaler.get_scale(), scaler.state_dict()["_growth_tracker"]) == (8, 3)
+
+
+class Stateful(nn.Module):
+    """It has every kind of state besides trained parameters."""
+
+    def __init__(self, value):
+        super().__init__()
+        self.weight = nn.Parameter(torch.full([3, 2], value / 3).T)
+        self.codes = nn.Parameter(torch.tensor([-value], dtype=torch.int8), requires_grad=False)
+        self.register_buffer("count", torch.tensor(2**24 + value))
+        self.register_buffer("mask", torch.tensor([value == 1, True]))
+        self.register_buffer("turns", torch.tensor([value * 1j]))
+        self.register_buffer("ids", torch.tensor([value, 5]).expand(3, 2))
+        self.register_buffer("links", (value * torch.eye(2)).to_sparse())
+        self.register_buffer("cache", torch.ones(value), persistent=False)
+        self.note = f"note {value}"
+
+    def get_extra_state(self):
+        return self.note
+
+    def set_extra_state(self, state):
+        self.note = state
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_keeps_buffers_of_every_kind_even_if_they_are_rebound(stage, tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        model, optimizer = sharded(lambda: Stateful(1), sgd, stage)
+        model.count = model.count + 5
+        swt.save(tmp_path / "saved", model, optimizer)
+        model, optimizer = sharded(lambda: Stateful(2), sgd, stage)
+        model.ids = model.ids.contiguous()  # PyTorch itself cannot load into an expanded tensor.
+        swt.load(tmp_path / "saved", model, optimizer)
+        expected = {**Stateful(1).state_dict(), "count": torch.tensor(2**24 + 6)}
+        with swt.gathered(model):
+            state = model.state_dict()
+        assert state.pop("_extra_state") == expected.pop("_extra_state") and len(model.cache) == 2
+        assert_close(dict(state), expected)
+
+    shardwise.Checkpoint(tmp_path / "saved").consolidate(tmp_path / "whole.safetensors")
+    whole = load_file(tmp_path / "whole.safetensors")
+    assert whole["count"] == 2**24 + 6 and whole["codes"] == -1 and "cache" not in whole
+
+
+def test_loads_ordinary_weights_and_says_what_does_not_fit(tmp_path):
+    state = {key: value.clone() for key, value in seeded(Net, 5).state_dict().items()}
+    del state["head.weight"]
+    save_file(state, tmp_path / "model.safetensors")
+
+    @on_ranks(2)
+    def _(rank):
+        model, optimizer = sharded(Net, adamw, 3)
+        assert swt.load(tmp_path, model) is None
+        whole = swt.full_state_dict(model)
+        assert rank or assert_close(whole, seeded(Net, 5).state_dict()) is None
+
+        deeper, _ = sharded(lambda: Net(layers=4), adamw, 3)
+        for load in (
+            lambda: swt.load(tmp_path, deeper),
+            lambda: swt.load_full_state_dict(deeper, whole),
+        ):
+            with pytest.raises(shardwise.Error, match=r"blocks\.3\.norm\.weight"):
+                load()
+        with pytest.warns(UserWarning, match=r"blocks\.3"):
+            swt.load(tmp_path, deeper, strict=False)
+        with pytest.raises(shardwise.FileError, match="absent"):
+            swt.load(tmp_path / "absent", model, optimizer)
+
+
+def test_refuses_what_could_not_be_resumed(tmp_path):
+    model, optimizer = sharded(Net, adamw, 2)
+    with pytest.raises(shardwise.ArgumentError, match="weights_only=True"):
+        swt.save(tmp_path, model, optimizer, extra=Net())
+    with pytest.raises(shardwise.OrderError, match="holds no gradients"):
+        train(model, optimizer, [0], before_step=lambda *both: swt.save(tmp_path, *both))
+    optimizer.zero_grad()
+    swt.save(tmp_path, model, optimizer)
+    with pytest.raises(shardwise.ArgumentError, match="state of AdamW.*this SGD"):
+        swt.load(tmp_path, *sharded(Net, sgd, 2))

@@ -1,0 +1,43 @@
+import operator
+import threading
+import traceback
+
+import pytest
+
+import shardwise as sw
+from ranks import on_ranks
+
+
+def test_calls_carry_objects_and_nest():
+    def bounce(depth):
+        rpc, caller = sw.Rpc.request()
+        return [rpc.name] + (rpc.call(caller, "bounce", depth - 1) if depth else [])
+
+    @on_ranks(2)
+    def _(rank):
+        with sw.Rpc(sw.Communicator(), {"bounce": bounce}, name="ab"[rank], threads=2) as rpc:
+            assert rpc.workers == ["a", "b"]
+            futures = [rpc.start("b", "bounce", 2) for _ in range(8 if rank == 0 else 0)]
+            assert all(future.result() == future.result() == ["b", "a", "b"] for future in futures)
+            rpc.barrier("done")
+
+
+def test_failures_reach_the_caller_and_the_callee_goes_on():
+    @on_ranks(2)
+    def _(rank):
+        gate = threading.Event()
+        functions = {"divide": operator.truediv, "wait": gate.wait, "open": gate.set}
+        with sw.Rpc(sw.Communicator(), functions) as rpc:
+            if rank == 1:
+                return
+            with pytest.raises(ZeroDivisionError) as caught:
+                rpc.call("worker1", "divide", 1, 0)
+            assert "raised on worker1" in "".join(traceback.format_exception(caught.value))
+            with pytest.raises(sw.Error, match="absent"):
+                rpc.call("worker1", "absent")
+            with pytest.raises(sw.DeadlineError):
+                rpc.call("worker1", "wait", timeout=0.05)
+            waiting = rpc.start("worker1", "wait")
+            assert not waiting.wait(0.01)
+            rpc.call("worker1", "open")
+            assert waiting.result() is True and rpc.call("worker1", "divide", 1, 2) == 0.5
