@@ -39,7 +39,7 @@ shardwise_export_only(shardwise api/exports.map)
 
 if(SHARDWISE_HAS_CUDA)
   shardwise_module(cuda)
-  target_link_libraries(shardwise_cuda PRIVATE CUDA::cudart NCCL::nccl ${CMAKE_DL_LIBS})
+  target_link_libraries(shardwise_cuda PRIVATE CUDA::cudart ${CMAKE_DL_LIBS})
 endif()
 
 foreach(layer core kernels samplers comm sharding checkpoint api)

@@ -27,7 +27,7 @@ configure = ccache=$$(command -v ccache); \
 with_python = -DSHARDWISE_PYTHON=ON -DPython_EXECUTABLE="$$(realpath $(BUILD))/venv/bin/python"
 build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
 
-.PHONY: all demo test test-pip soak lint format bench fuzz install clean
+.PHONY: all demo test test-pip soak lint format bench gpu-kit fuzz install clean
 .NOTPARALLEL:
 
 all:
@@ -77,6 +77,12 @@ bench:
 	@$(call configure,-DSHARDWISE_BENCHMARKS=ON)
 	@$(call build,shardwise_cli kernel_bench plan_bench checkpoint_bench job_bench collective_bench)
 	@bench/run $(BIN) $(RANKS)
+
+gpu-kit:
+	@tools/setup build examples tests bench
+	@$(call configure,-DSHARDWISE_TESTS=ON -DSHARDWISE_BENCHMARKS=ON -DSHARDWISE_CUDA=ON)
+	@$(call build,gpu_kit_programs)
+	@tools/gpu-kit/pack $(BIN) $(BUILD)/gpu-kit
 
 fuzz:
 	@tools/setup build examples fuzz

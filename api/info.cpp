@@ -1,5 +1,5 @@
 #include "api/boundary.hpp"
-#include "comm/launch/join.hpp"
+#include "comm/gpu_transport.hpp"
 #include "comm/launch/launcher.hpp"
 #include "comm/shm/rendezvous.hpp"
 #include "comm/transport.hpp"
@@ -34,14 +34,14 @@ std::string describe_cuda() {
 }
 
 std::string describe_shm() {
-  launch::asked_transport();
+  asked_transport();
   shm::check_support();
   return "host buffers, between the processes of this machine";
 }
 
 // Only one MPI can be loaded into a process, so this looks no further than the modules' files.
 std::string describe_mpi() {
-  launch::asked_transport();
+  asked_transport();
   const bool open_mpi = has_module("openmpi");
   const bool mpich = has_module("mpich");
   if (!open_mpi && !mpich) fail(Status::kUnavailable, "this build of Shardwise has no MPI module");
@@ -50,11 +50,24 @@ std::string describe_mpi() {
 }
 
 std::string describe_nccl() {
-  launch::asked_transport();
+  asked_transport();
   describe_gpus();
   std::string version;
-  SW_MODULE_FUNCTION("cuda", shardwise_nccl_version)(version);
+  SW_MODULE_FUNCTION("nccl", shardwise_nccl_version)(version);
   return cat("CUDA buffers, between the GPUs of any machines, with NCCL ", version);
+}
+
+std::string describe_p2p() {
+  asked_transport();
+  const std::string pair = find_unreachable_gpus();
+  return cat("CUDA buffers, between up to ", kMaxP2pRanks, " ranks of this machine, ",
+             pair.empty() ? "whose GPUs all have peer access" : cat("but ", pair));
+}
+
+std::string describe_choice(bool share_a_gpu) {
+  describe_gpus();
+  const GpuChoice choice = choose_gpu_transport(asked_transport(), share_a_gpu);
+  return cat(choice.tries_p2p ? "p2p, if its self-check passes" : "nccl", ": ", choice.reason);
 }
 
 }  // namespace
@@ -69,7 +82,10 @@ sw_status sw_info(const char** text) {
     info = cat("Shardwise " SHARDWISE_VERSION "\n",                                  //
                "devices\n", row("host", describe_host), row("cuda", describe_cuda),  //
                "transports\n", row("shm", describe_shm), row("mpi", describe_mpi),
-               row("nccl", describe_nccl));
+               row("nccl", describe_nccl), row("p2p", describe_p2p),  //
+               "CUDA ranks use, if their GPUs are\n",
+               row("apart", [] { return describe_choice(false); }),
+               row("shared", [] { return describe_choice(true); }));
     result = info.c_str();
   });
 }

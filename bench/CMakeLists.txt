@@ -12,5 +12,15 @@ target_link_libraries(checkpoint_bench PRIVATE shardwise)
 add_executable(job_bench jobs.cpp)
 target_link_libraries(job_bench PRIVATE shardwise)
 
-add_executable(collective_bench collectives.cpp)
-target_link_libraries(collective_bench PRIVATE shardwise mpi::openmpi)
+if(TARGET mpi::openmpi)
+  add_executable(collective_bench collectives.cpp)
+  target_link_libraries(collective_bench PRIVATE shardwise mpi::openmpi)
+endif()
+
+if(SHARDWISE_HAS_CUDA)
+  add_executable(gpu_kernel_bench gpu/kernels.cu)
+  target_link_libraries(gpu_kernel_bench PRIVATE shardwise CUDA::cudart)
+
+  add_executable(gpu_collective_bench gpu/collectives.cpp)
+  target_link_libraries(gpu_collective_bench PRIVATE shardwise CUDA::cudart NCCL::nccl ${CMAKE_DL_LIBS})
+endif()

@@ -1,5 +1,5 @@
 shardwise_sources(
-  communicator.cpp farewell.cpp results.cpp split.cpp watchdog.cpp
+  communicator.cpp farewell.cpp gpu_transport.cpp results.cpp split.cpp watchdog.cpp
   cluster/cluster_transport.cpp cluster/collectives.cpp cluster/control.cpp cluster/courier.cpp
   cluster/inquiry.cpp cluster/send_recv.cpp cluster/site.cpp cluster/socket_wire.cpp
   launch/descendants.cpp launch/fleet.cpp launch/join.cpp launch/keeper.cpp launch/launcher.cpp
@@ -9,7 +9,13 @@ shardwise_sources(
   rpc/crew.cpp rpc/meetings.cpp rpc/worker.cpp
   shm/collectives.cpp shm/group.cpp shm/local_socket.cpp shm/rendezvous.cpp shm/segment.cpp
   shm/send_recv.cpp shm/shm_transport.cpp
-  CUDA nccl/nccl_transport.cpp nccl/session.cpp)
+  CUDA p2p/heap.cpp p2p/kernels.cu p2p/p2p_transport.cpp)
+
+# Apart, so that a machine without NCCL can still use its GPUs.
+if(SHARDWISE_HAS_CUDA)
+  shardwise_module(nccl nccl/nccl_transport.cpp nccl/session.cpp)
+  target_link_libraries(shardwise_nccl PRIVATE CUDA::cudart NCCL::nccl ${CMAKE_DL_LIBS} Threads::Threads)
+endif()
 
 foreach(family IN LISTS SHARDWISE_MPI_FAMILIES)
   shardwise_module(${family} mpi/mpi_wire.cpp)

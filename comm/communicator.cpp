@@ -23,13 +23,13 @@ void compare(Watchdog& watchdog, const Described& described) {
 void compare(Watchdog& watchdog, const Exchange& exchange) { watchdog.compare(exchange); }
 
 template <class Described>
-void watch(Watchdog& watchdog, const Described& described, Stream stream) {
-  watchdog.watch(subject(described), {}, stream);
+Watchdog::Call watched(const Described& described) {
+  return {subject(described), {}};
 }
-void watch(Watchdog& watchdog, const Exchange& exchange, Stream stream) {
+Watchdog::Call watched(const Exchange& exchange) {
   std::vector<int> peers = {exchange.to, exchange.from};
   std::erase(peers, Exchange::kNobody);
-  watchdog.watch(exchange.describe(), std::move(peers), stream);
+  return {exchange.describe(), std::move(peers)};
 }
 
 }  // namespace
@@ -39,13 +39,13 @@ uint64_t Communicator::all_calls() { return calls_in_process; }
 size_t staging_bytes(DeviceKind device, int ranks, ConstBuffer flat) {
   if (ranks == 1) return 0;
   if (device == DeviceKind::kHost) return sizeof(shm::Seat);
-  return std::max(kNcclStagingBytes, size_of(flat.dtype) == 2 ? flat.bytes() : 0);
+  return std::max(kGpuStagingBytes, size_of(flat.dtype) == 2 ? flat.bytes() : 0);
 }
 
 Communicator::Communicator(Membership membership, std::shared_ptr<Kernels> kernels)
     : membership_(std::move(membership)),
       kernels_(std::move(kernels)),
-      last_call_(device().make_event()) {
+      last_call_(device().make_event(EventKind::kLasting)) {
   if (size() == 1) {
     transport_ = std::make_shared<SoloTransport>(device());
     return;
@@ -60,13 +60,15 @@ Communicator::Communicator(Membership membership, std::shared_ptr<Kernels> kerne
                              on_host ? cluster::kRoundBytes : cluster::kControlRoundBytes);
   membership_.patrol = nullptr;
   if (!on_host) {
-    const HostLink link{*host_transport_, host_transport_->roster()};
-    SW_MODULE_FUNCTION("cuda", shardwise_connect_nccl)(membership_, link, *kernels_, transport_);
+    connect_gpus();
     watchdog_ = std::make_unique<Watchdog>(membership_, *host_transport_, *transport_, device());
   }
   const char* wire = site == nullptr ? "shm" : site->door.wire ? site->door.wire->name() : "tcp";
   log(LogLevel::kInfo, cat("rank ", rank(), " of ", size(), " is on ", device().name(), ", over ",
-                           on_host ? wire : "nccl", ", with ", local_size(), " on its machine"));
+                           on_host   ? wire
+                           : is_p2p_ ? "p2p"
+                                     : "nccl",
+                           ", with ", local_size(), " on its machine"));
 }
 
 int Communicator::local_size() const {
@@ -96,9 +98,8 @@ void Communicator::in_order(const Described& described, Stream stream, const Cal
   ++calls_;
   calls_in_process.fetch_add(1, std::memory_order_relaxed);
   last_call_->hold(stream);
-  call();
+  watchdog_ ? watchdog_->watch(watched(described), stream, call) : call();
   last_call_->record(stream);
-  if (watchdog_) watch(*watchdog_, described, stream);
 }
 
 void Communicator::run(const Collective& call, Stream stream) {
@@ -111,7 +112,16 @@ void Communicator::exchange(const Exchange& exchange, Stream stream) {
   in_order(exchange, stream, [&] { transport_->exchange(exchange, stream); });
 }
 
+void Communicator::gather(const Collective& call, Stream stream) {
+  validate(call);
+  in_order(call, stream, [&] { transport_->gather(call, stream); });
+}
+
 void Communicator::agree(const std::string& label, Stream stream) {
+  if (device().capture_of(stream) != 0) {  // A graph has no use for what follows.
+    if (watchdog_) watchdog_->compare(label);
+    return;
+  }
   in_order(label, stream, [&] { transport_->agree(label, stream); });
 }
 

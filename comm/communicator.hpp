@@ -27,6 +27,8 @@ class Communicator {
 
   void run(const Collective& call, Stream stream);
   void exchange(const Exchange& exchange, Stream stream);
+  // As Transport::gather.
+  void gather(const Collective& call, Stream stream);
   void agree(const std::string& label, Stream stream);
 
   // These are collective and blocking. The first four are on host memory, whatever the device, and
@@ -66,6 +68,7 @@ class Communicator {
                          const WindowUser& use);
 
   size_t bytes_for_machines() const { return transport_->bytes_for_machines(); }
+  bool is_p2p() const { return is_p2p_; }
   double timeout() const { return membership_.timeout; }
   // How many calls have been queued on it, and on all communicators of the process.
   uint64_t calls() const { return calls_; }
@@ -84,6 +87,7 @@ class Communicator {
     size_t number;
   };
 
+  void connect_gpus();
   Membership vote(int color, int key);
   void validate(const Collective& call) const;
   void validate(const Exchange& exchange) const;
@@ -102,6 +106,7 @@ class Communicator {
   std::map<void*, Allocation> allocations_;
   size_t allocation_count_ = 0;
   uint64_t calls_ = 0;
+  bool is_p2p_ = false;
 };
 
 // The device memory that a rank's transport takes, with a window of sources on `flat`.

@@ -8,8 +8,9 @@
 
 namespace shardwise {
 
-// What NCCL's transport keeps for the data that it combines itself, unless a window needs more.
-constexpr size_t kNcclStagingBytes = size_t{16} << 20;
+// What a transport keeps on a GPU for data on its way, unless a window of NCCL's needs more.
+constexpr size_t kGpuStagingBytes = size_t{16} << 20;
+constexpr int kMaxP2pRanks = 16;
 
 class Transport {
  public:
@@ -25,6 +26,9 @@ class Transport {
   virtual Memory allocate(size_t bytes) = 0;
   // No rank will touch this result of allocate again.
   virtual void discard(const Memory& /*memory*/) {}
+
+  // An all-gather whose input is at the same place, in memory from allocate, on every rank.
+  virtual void gather(const Collective& call, Stream stream) { run(call, stream); }
 
   // A window is on a flat buffer from allocate, with an equal slice for each rank. Between its
   // opening and closing, a kernel on the same stream may use the pointers that it gave.
@@ -60,6 +64,9 @@ struct HostLink {
 
 SW_MODULE_API void shardwise_connect_nccl(const Membership& membership, const HostLink& host,
                                           Kernels& kernels, std::shared_ptr<Transport>& transport);
+// Collective. If it throws on any rank, the transport is of no use on the others.
+SW_MODULE_API void shardwise_connect_p2p(const Membership& membership, const HostLink& host,
+                                         Kernels& kernels, std::shared_ptr<Transport>& transport);
 SW_MODULE_API void shardwise_nccl_version(std::string& version);
 
 }  // namespace shardwise

@@ -1,5 +1,7 @@
 #include "comm/watchdog.hpp"
 
+#include <atomic>
+
 #include "core/environment.hpp"
 
 namespace shardwise {
@@ -21,7 +23,9 @@ Watchdog::Watchdog(const Membership& membership, HostTransport& host, Transport&
       watched_(watched),
       device_(device),
       checks_first_(env_integer("SHARDWISE_CHECK_CALLS", 0, 1).value_or(0) == 1),
+      position_(device.allocate_pinned(sizeof(Position))),
       vigil_(host.roster(), Vigil::Leavers::kHaveDoneTheirPart),
+      graph_vigil_(host.roster(), Vigil::Leavers::kHaveDoneTheirPart),
       thread_([this] { serve(); }) {}
 
 Watchdog::~Watchdog() {
@@ -54,11 +58,26 @@ void Watchdog::finish_comparisons() {
   }
 }
 
-void Watchdog::watch(std::string call, std::vector<int> peers, Stream stream) {
+void Watchdog::mark(uint32_t call, Stream stream) {
+  const Position position{being_captured_ = call, 1};
+  device_.upload(position_.data(), std::as_bytes(std::span(&position, 1)), stream);
+}
+
+void Watchdog::watch(Call call, Stream stream, const std::function<void()>& launch) {
+  if (device_.capture_of(stream) != 0) {
+    const uint32_t outer = being_captured_;
+    std::unique_lock lock(mutex_);
+    captured_.push_back({cat(call.name, " of a graph"), std::move(call.peers)});
+    lock.unlock();
+    mark(captured_.size(), stream);
+    launch();
+    return mark(outer, stream);
+  }
+  launch();
   const std::lock_guard lock(mutex_);
   if (spare_events_.empty()) spare_events_.push_back(device_.make_event());
   spare_events_.back()->record(stream);
-  launches_.push_back({std::move(call), std::move(peers), std::move(spare_events_.back()), {}});
+  launches_.push_back({std::move(call), std::move(spare_events_.back()), {}});
   spare_events_.pop_back();
 }
 
@@ -68,6 +87,7 @@ void Watchdog::serve() {
     while (!stopped_.wait_for(lock, kTick, [this] { return is_stopping_; })) {
       lock.unlock();
       patrol();
+      patrol_graphs();
       lock.lock();
     }
   } catch (const std::exception&) {
@@ -77,6 +97,24 @@ void Watchdog::serve() {
   }
 }
 
+void Watchdog::mind(const Call& call, double waited, Vigil& vigil) {
+  vigil.patrol(call.peers.empty() ? everyone_ : call.peers, [&] { return call.name; });
+  // A peer whose host is late is named by the comparison, which gets a moment's head start.
+  if (waited > host_.roster().timeout() + 1) host_.roster().raise_timeout({}, call.name);
+}
+
+void Watchdog::patrol_graphs() {
+  Position& position = *position_.data<Position>();
+  const uint32_t number = std::atomic_ref(position.call).load();
+  if (std::atomic_ref(position.has_moved).exchange(0) != 0 || number == 0) since_graph_moved_ = {};
+  std::unique_lock lock(mutex_);
+  if (since_graph_moved_.seconds() < kYoungSeconds || number == 0 || number > captured_.size())
+    return;
+  const Call& call = captured_[number - 1];
+  lock.unlock();
+  mind(call, since_graph_moved_.seconds(), graph_vigil_);
+}
+
 void Watchdog::patrol() {
   watched_.check();
   std::unique_lock lock(mutex_);
@@ -84,11 +122,7 @@ void Watchdog::patrol() {
     Launch& oldest = launches_.front();  // Only this thread removes one.
     lock.unlock();
     if (!oldest.end->wait(0)) {
-      vigil_.patrol(oldest.peers.empty() ? everyone_ : oldest.peers, [&] { return oldest.call; });
-      // A peer whose host is late is named by the comparison, which gets a moment's head start.
-      const double waited = std::min(oldest.age.seconds(), since_progress_.seconds());
-      if (waited > host_.roster().timeout() + 1) host_.roster().raise_timeout({}, oldest.call);
-      return;
+      return mind(oldest.call, std::min(oldest.age.seconds(), since_progress_.seconds()), vigil_);
     }
     since_progress_ = {};
     lock.lock();

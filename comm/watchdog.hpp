@@ -1,4 +1,4 @@
-// Makes a transport that is blind to its peers, as NCCL is, give up instead of hanging.
+// Makes a transport that is blind to its peers, as those of GPUs are, give up instead of hanging.
 //
 // The hosts compare every call on a stream of their own, which holds up neither the caller nor the
 // GPU. A thread watches that, the peers and the clock, and aborts the transport when any fails.
@@ -22,17 +22,31 @@ class Watchdog {
   // Waits for the comparisons so far. Each minds the deadline itself.
   void finish_comparisons();
 
-  // After a call is on `stream`. No `peers` means all.
-  void watch(std::string call, std::vector<int> peers, Stream stream);
+  struct Call {
+    std::string name;
+    // Empty for all.
+    std::vector<int> peers;
+  };
+  // `launch` puts the call on `stream`. If that is captured, each replay is watched.
+  void watch(Call call, Stream stream, const std::function<void()>& launch);
 
  private:
   struct Launch {
-    std::string call;
-    std::vector<int> peers;
+    Call call;
     std::unique_ptr<Event> end;
     Stopwatch age;
   };
+  // What a graph writes to the host before and after each call.
+  struct Position {
+    // Counts from 1 in captured_; 0 between calls.
+    uint32_t call;
+    // Cleared by the thread.
+    uint32_t has_moved;
+  };
 
+  void mark(uint32_t call, Stream stream);
+  void mind(const Call& call, double waited, Vigil& vigil);
+  void patrol_graphs();
   Stream comparing();
   void serve();
   void patrol();
@@ -51,10 +65,16 @@ class Watchdog {
   bool is_stopping_ = false;
   std::deque<Launch> launches_;
   std::vector<std::unique_ptr<Event>> spare_events_;
+  std::deque<Call> captured_;
+  Memory position_;
+  // Calls nest, in windows.
+  uint32_t being_captured_ = 0;
 
   // The thread's own.
   Vigil vigil_;
   Stopwatch since_progress_;
+  Vigil graph_vigil_;
+  Stopwatch since_graph_moved_;
   std::thread thread_;
 };
 

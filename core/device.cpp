@@ -11,6 +11,13 @@ std::atomic<bool> used_cuda = false;
 
 }  // namespace
 
+std::string find_unreachable_gpus() {
+  describe_gpus();
+  std::string pair;
+  SW_MODULE_FUNCTION("cuda", shardwise_find_unreachable_gpus)(pair);
+  return pair;
+}
+
 bool has_used_cuda() { return used_cuda; }
 
 std::shared_ptr<Device> open_device(const DeviceChoice& choice) {

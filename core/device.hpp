@@ -44,19 +44,20 @@ class Event {
   virtual void record(Stream stream) = 0;
   // Holds back later work on `stream` until the point recorded last is reached.
   virtual void hold(Stream stream) = 0;
+  // Later work on `after` waits for the work now on `before`.
+  virtual void relay(Stream before, Stream after) {
+    record(before);
+    hold(after);
+  }
   // Returns whether the point was reached within `seconds`.
   virtual bool wait(double seconds) = 0;
-  // Both events have timing on, and have been reached.
+  // Both events are timed, and have been reached.
   virtual double seconds_since(Event& earlier) = 0;
 };
 
-enum class Timing : uint8_t { kOff, kOn };
-
-// Later work on `after` waits for the work now on `before`.
-inline void order(Event& event, Stream before, Stream after) {
-  event.record(before);
-  event.hold(after);
-}
+// A record that is captured in a graph holds back only work in the same capture, and only such a
+// record holds that work back. A lasting event is recorded and waited for at each replay too.
+enum class EventKind : uint8_t { kPlain, kTimed, kLasting };
 
 class Device {
  public:
@@ -68,6 +69,8 @@ class Device {
   // -1 for the host.
   virtual int index() const = 0;
   std::string name() const { return index() < 0 ? "the host" : cat("GPU ", index()); }
+  // The same in all processes that use it, whatever its index there.
+  virtual std::string identity() const { return name(); }
   // Whether the host can read and write its memory directly.
   bool has_host_memory() const { return kind() == DeviceKind::kHost; }
 
@@ -89,7 +92,9 @@ class Device {
 
   // Its work runs beside that of all other streams.
   virtual Owner make_stream() = 0;
-  virtual std::unique_ptr<Event> make_event(Timing timing = Timing::kOff) = 0;
+  virtual std::unique_ptr<Event> make_event(EventKind kind = EventKind::kPlain) = 0;
+  // Tells apart the graphs that streams are captured in; 0 for a stream that runs its work.
+  virtual uint64_t capture_of(Stream /*stream*/) const { return 0; }
 
   // Marks the calls in between for the device's profiler, if it has one.
   virtual uint64_t begin_range(const std::string& /*name*/) { return 0; }
@@ -131,10 +136,14 @@ std::shared_ptr<Device> open_device(const DeviceChoice& choice);
 // A line for each GPU. Throws kUnavailable with the reason if there is none.
 std::vector<std::string> describe_gpus();
 
+// Two GPUs without peer access, in words. Empty if there are none.
+std::string find_unreachable_gpus();
+
 // Whether this library has initialized CUDA.
 bool has_used_cuda();
 
 SW_MODULE_API void shardwise_open_gpu(const DeviceChoice& choice, std::shared_ptr<Device>& device);
+SW_MODULE_API void shardwise_find_unreachable_gpus(std::string& pair);
 SW_MODULE_API void shardwise_describe_gpus(std::vector<std::string>& lines);
 
 }  // namespace shardwise

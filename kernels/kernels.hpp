@@ -21,6 +21,8 @@ struct Blend {
 struct Flats {
   std::vector<void*> data = {};
   Dtype dtype = Dtype::kF32;
+  // Then a link is the limit, and a reduction leaves most of the GPU to other work.
+  bool is_on_other_gpus = false;
 };
 
 // Where a kernel leaves the norms of fixed blocks of a table; Kernels::block_count says how many.

@@ -33,6 +33,7 @@ class CallOrder {
   void note_release(size_t unit, Pass pass);
   size_t holds(size_t unit, Pass pass) const { return holds_[unit][static_cast<size_t>(pass)]; }
   bool is_held(size_t unit) const { return holds_[unit][0] + holds_[unit][1] > 0; }
+  bool holds_any() const { return total_holds_[0] + total_holds_[1] > 0; }
   void check_unit(size_t unit) const;
 
   void expect_no_scope(const char* call) const;

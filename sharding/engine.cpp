@@ -17,7 +17,6 @@ Engine::Engine(Communicator& comm, Config config, Stream stream)
       updater_(setting_, sums_, weights_, state_),
       tensors_(setting_, weights_, state_, updater_),
       changed_(mesh_.device().make_event()),
-
       order_(config_) {
   // Nothing is queued until all is allocated, so a failure above frees no memory that is in use.
   try {
@@ -37,6 +36,7 @@ void Engine::wait() {
 
 void Engine::settle() noexcept {
   try {
+    if (graphs_) graphs_->edge->hold(mesh_.stream());
     mesh_.finish(mesh_.stream());
   } catch (const std::exception&) {
     // Failed work is over too.
@@ -53,7 +53,9 @@ void Engine::attempt(Stream stream, const Work& work) {
   mesh_.device().check(stream);
   try {
     mesh_.check();
+    before_call(stream);
     work();
+    after_call();
   } catch (const Error& error) {
     if (error.is_fatal()) failure_ = error;
     throw;
@@ -98,7 +100,8 @@ StepReport Engine::report(uint8_t* stepped) const {
 }
 
 MemoryUse Engine::memory() const {
-  MemoryUse use{.buffers = transport_bytes(layout_, device()) + mesh_.bytes_for_machines()};
+  MemoryUse use{.buffers = transport_bytes(layout_, device(), mesh_.all().is_p2p()) +
+                           mesh_.bytes_for_machines()};
   const auto count = [&](const auto&... parts) { (parts.count_memory(use), ...); };
   count(weights_, gatherer_, sums_, reducer_, state_, updater_, tensors_);
   if (scope_) count(*scope_);

@@ -48,9 +48,7 @@ class Engine {
 
   // engine_step.cpp
   const float* loss_scale() const { return &tally_.scaler()->progress.scale; }
-  void set_optimizer(size_t group, const Optimizer& optimizer) {
-    state_.set_group(group, optimizer);
-  }
+  void set_optimizer(size_t group, const Optimizer& optimizer);
   void unscale(const float* scale, Stream stream);
   void step(const Clipping& clipping, Stream stream);
   void norm(double* norm, Stream stream);
@@ -84,6 +82,17 @@ class Engine {
  private:
   using Work = std::function<void()>;
 
+  // From the first capture on.
+  struct Graphs {
+    // Follows all of the engine's work, in graphs or not.
+    std::unique_ptr<Event> edge;
+    // A stream that is never captured.
+    Owner aside;
+    bool is_in_step = false;
+    // Of the latest capture.
+    bool has_whole_step = false;
+  };
+
   // The order of calls, unless the engine has failed.
   const CallOrder& order() const;
   // For work that changes nothing if it throws an error that is not fatal.
@@ -95,6 +104,15 @@ class Engine {
   void settle() noexcept;
   // The work now on `stream` changes the state.
   void note_change(Stream stream);
+
+  // engine_graphs.cpp
+  bool is_between_steps() const;
+  bool is_captured() const;
+  void before_call(Stream stream);
+  void after_call();
+  void begin_capture(Stream stream);
+  void end_captured_step(Stream stream);
+  void send_settings();
 
   void expect_gradient(const char* call, size_t param) const;
   void expect_all_gradients(const char* call);
@@ -123,6 +141,7 @@ class Engine {
   Updater updater_;
   Tensors tensors_;
   std::optional<Scope> scope_;
+  std::optional<Graphs> graphs_;
 
   std::unique_ptr<Event> changed_;
   uint64_t changes_ = 0;

@@ -26,6 +26,8 @@ void* Engine::acquire(size_t unit, Pass pass, void* into, Stream stream) {
 
   const bool is_first = order_.holds(unit, pass) == 0;
   commit(stream, [&] {
+    // A replay may have changed the weights.
+    if (graphs_ && !is_captured() && is_between_steps()) gatherer_.drop_all();
     if (gathers && is_first) {
       mesh_.all().agree(cat(kCall, "(unit ", unit, ", ", name_of(pass), ")"), mesh_.stream());
       if (pass == Pass::kBackward) reducer_.open_unit(unit);

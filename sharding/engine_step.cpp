@@ -30,6 +30,7 @@ void Engine::step(const Clipping& clipping, Stream stream) {
     apply(clipping, stream);
   });
   end_step();
+  end_captured_step(stream);
 }
 
 void Engine::norm(double* norm, Stream stream) {
@@ -69,6 +70,7 @@ void Engine::update(const Clipping& clipping, Stream stream) {
   }
   between_passes(stream, [&] { apply(clipping, stream); });
   end_step();
+  end_captured_step(stream);
 }
 
 void Engine::skip(Stream stream) {
@@ -80,6 +82,7 @@ void Engine::skip(Stream stream) {
   commit(stream, [&] { mesh_.all().agree(kCall, mesh_.stream()); });
   if (may_be_written) between_passes(stream, [&] { publish_masters(stream); });
   end_step();
+  end_captured_step(stream);
 }
 
 // Without weights, a rank that has no batch still counts.

@@ -47,9 +47,13 @@ void Gatherer::retire(size_t unit) {
   drop_if_unwanted(unit);
 }
 
-void Gatherer::invalidate() {
+void Gatherer::drop_all() {
   for (size_t unit = 0; unit < units_.size(); ++unit) drop(unit);
   expected_.reset();
+}
+
+void Gatherer::invalidate() {
+  drop_all();
   forecast_.cut();
 }
 

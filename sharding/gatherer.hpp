@@ -24,6 +24,8 @@ class Gatherer {
   void end_pass() { forecast_.cut(); }
   // The weights have changed. No unit is in use.
   void invalidate();
+  // The same, but its guesses go on.
+  void drop_all();
 
   void count_memory(MemoryUse& use) const { use.buffers += rotating_.bytes() + kept_.bytes(); }
 

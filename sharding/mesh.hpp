@@ -45,8 +45,8 @@ class Mesh {
   // work too, so it is the one to wait for.
   Stream stream() const { return {stream_.get()}; }
   // Our stream waits for the work now on the caller's, or the other way round.
-  void follow(Stream caller) const { order(*handoff_, caller, stream()); }
-  void lead(Stream caller) const { order(*handoff_, stream(), caller); }
+  void follow(Stream caller) const { handoff_->relay(caller, stream()); }
+  void lead(Stream caller) const { handoff_->relay(stream(), caller); }
 
   // How many calls the process has made on other communicators.
   uint64_t outside_calls() const { return Communicator::all_calls() - total(&Communicator::calls); }
@@ -59,6 +59,9 @@ class Mesh {
   // These block, and throw when any of the communicators fails.
   void wait(Event& event) const { Communicator::wait(event, {&all(), &shards(), &replicas()}); }
   void finish(Stream stream) const {
+    if (device().capture_of(stream) != 0) {
+      fail(Status::kOrder, "this call waits for the GPU, so it cannot be captured in a graph");
+    }
     handoff_->record(stream);
     wait(*handoff_);
   }

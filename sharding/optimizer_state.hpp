@@ -26,6 +26,7 @@ class OptimizerState {
   const std::vector<Optimizer>& groups() const { return groups_; }
   void check_group(size_t group, const Optimizer& optimizer) const;
   void set_group(size_t group, const Optimizer& optimizer);
+  bool has_unsent_groups() const { return groups_changed_; }
   // Their copy on the device, up to date for work on `stream`.
   const Optimizer* device_groups(Stream stream);
 

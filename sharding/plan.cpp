@@ -142,10 +142,10 @@ size_t transfer_bytes(const Layout& layout) {
   return std::min(kTransferBytes, round_up(count * sizeof(double), Device::kAlignment));
 }
 
-size_t transport_bytes(const Layout& layout, DeviceKind device) {
+size_t transport_bytes(const Layout& layout, DeviceKind device, bool is_p2p) {
   size_t bytes = staging_bytes(device, layout.ranks());
   for (const Bucket& bucket : layout.buckets()) {
-    if (bucket.role != Role::kTrained) continue;
+    if (bucket.role != Role::kTrained || is_p2p) continue;
     bytes = std::max(bytes, staging_bytes(device, layout.ranks(), bucket.on_wire(nullptr)));
   }
   const int replicas = layout.ranks() / layout.shard_count();

@@ -43,7 +43,7 @@ Buffer flat_buffers(const Layout& layout, size_t bucket);
 size_t transit_bytes(const Config& config, const Layout& layout);
 // For tensors on their way to or from one rank.
 size_t transfer_bytes(const Layout& layout);
-size_t transport_bytes(const Layout& layout, DeviceKind device);
+size_t transport_bytes(const Layout& layout, DeviceKind device, bool is_p2p = false);
 
 // What a rank sends to sum a unit's gradients, and to make a bucket's weights whole.
 size_t sent_to_reduce(const Layout& layout, size_t unit);

@@ -15,7 +15,7 @@ std::string Profiler::Span::name() const {
 }
 
 std::unique_ptr<Event> Profiler::stamp(Stream stream) const {
-  std::unique_ptr<Event> event = mesh_.device().make_event(Timing::kOn);
+  std::unique_ptr<Event> event = mesh_.device().make_event(EventKind::kTimed);
   event->record(stream);
   return event;
 }

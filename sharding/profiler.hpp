@@ -21,6 +21,7 @@ class Profiler {
 
   explicit Profiler(const Mesh& mesh) : mesh_(mesh) {}
   void set_timing(bool on) { timing_ = on; }
+  bool is_timing() const { return timing_; }
 
   // A span of the work queued between the two. `index` is that of its unit or bucket.
   void begin(Activity activity, size_t index, Stream stream);

@@ -13,11 +13,11 @@ Tally::Tally(const Setting& setting)
 void Tally::take(GradientSums& sums, double own_weight, const std::vector<double>& uses,
                  Stream stream) {
   Communicator& all = s_.mesh.all();
-  if (own_weight != uploaded_weight_) {
+  if (always_uploads_ || own_weight != uploaded_weight_) {
     s_.device().upload(weight(own_), std::as_bytes(std::span(&own_weight, 1)), stream);
     uploaded_weight_ = own_weight;
   }
-  if (uses != uploaded_uses_) {
+  if (always_uploads_ || uses != uploaded_uses_) {
     s_.device().upload(weight(own_) + 1, std::as_bytes(std::span(uses)), stream);
     uploaded_uses_ = uses;
   }

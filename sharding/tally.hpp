@@ -24,6 +24,9 @@ class Tally {
   }
   void forget_scale() { uses_callers_scale_ = false; }
 
+  // For when a graph may have changed what was uploaded last.
+  void always_upload() { always_uploads_ = true; }
+
   // Adds up the ranks' norms, weights and uses, and adjusts the loss scale. Collective.
   void take(GradientSums& sums, double weight, const std::vector<double>& uses, Stream stream);
   const Verdict* judge(const Clipping& clipping, Stream stream);
@@ -57,6 +60,7 @@ class Tally {
   Memory scalars_;
   bool uses_callers_scale_ = false;
   // What own_ has. It rarely changes.
+  bool always_uploads_ = false;
   double uploaded_weight_ = 0;
   std::vector<double> uploaded_uses_;
 };

@@ -22,7 +22,7 @@ Buffer Weights::shard(size_t bucket) const {
 
 void Weights::gather(size_t bucket, void* whole, const std::string& label, Stream stream) {
   const Buffer own = shard(bucket);
-  s_.mesh.shards().run(
+  s_.mesh.shards().gather(
       {{Kind::kAllGather, own.dtype, Op::kSum, 0, own.count}, own.data, whole, label}, stream);
 }
 

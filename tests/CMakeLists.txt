@@ -22,7 +22,7 @@ target_link_libraries(test_support PUBLIC shardwise_objects GTest::gtest)
 if(SHARDWISE_HAS_CUDA)
   target_compile_definitions(test_support PRIVATE SHARDWISE_TEST_CUDA)
   target_link_libraries(test_support PUBLIC CUDA::cudart)
-  add_dependencies(test_support shardwise_cuda)
+  add_dependencies(test_support shardwise_cuda shardwise_nccl)
 endif()
 
 # add_suite(NAME GPUS FILE...) is a test program, run as NAME.host and, if GPUS > 0, NAME.cuda.
@@ -34,7 +34,9 @@ function(add_suite name gpus)
   add_executable(${name}_tests)
   target_link_libraries(${name}_tests PRIVATE ${name}_objects test_support shardwise_objects GTest::gtest_main)
   add_dependencies(${name}_tests shardwise)  # For the modules beside it.
-  add_test(NAME ${name}.host COMMAND ${name}_tests --gtest_filter=-*/cuda:CutLink.*)
+  if(NOT name STREQUAL gpu)
+    add_test(NAME ${name}.host COMMAND ${name}_tests --gtest_filter=-*/cuda:CutLink.*)
+  endif()
   if(gpus GREATER 0)
     add_cuda_test(${name}.cuda ${gpus} $<TARGET_FILE:${name}_tests> --gtest_filter=*/cuda-CutLink.*)
   endif()
@@ -42,9 +44,10 @@ endfunction()
 
 add_suite(kernel 1
   kernels/flatten_test.cpp kernels/main.cpp kernels/norm_test.cpp kernels/update_test.cpp)
-add_suite(comm 4
+add_suite(comm 8
   comm/collectives_test.cpp comm/communicator_test.cpp comm/cut_link_test.cpp comm/failure_test.cpp
-  comm/guarantees_test.cpp comm/joining_test.cpp comm/numerics_test.cpp comm/resources_test.cpp)
+  comm/guarantees_test.cpp comm/joining_test.cpp comm/numerics_test.cpp comm/resources_test.cpp
+  comm/windows_test.cpp)
 add_suite(cluster 3
   cluster/callbacks_test.cpp cluster/fuzz_frames.cpp cluster/machines_test.cpp
   cluster/sockets_test.cpp)
@@ -65,7 +68,7 @@ if(SHARDWISE_HAS_CUDA)
   target_compile_definitions(insight_objects PRIVATE NVTX_PRINTER="$<TARGET_FILE:nvtx_printer>")
   add_dependencies(insight_tests nvtx_printer)
 endif()
-add_suite(training 5
+add_suite(training 8
   engine/property_test.cpp engine/scenario.cpp engine/training.cpp engine/training_test.cpp)
 add_suite(sampler 0 samplers/dealing_test.cpp samplers/resuming_test.cpp samplers/shuffle_test.cpp)
 add_suite(checkpoint 5
@@ -86,6 +89,7 @@ add_test(NAME examples.host COMMAND ${scripts}/examples_test.sh ${bin} ${PROJECT
 add_cuda_test(examples.cuda 2 ${bin}/shardwise run -n 2 -- ${bin}/train_cuda)
 add_test(NAME install COMMAND ${scripts}/install_test.sh ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR})
 
+include(${CMAKE_CURRENT_SOURCE_DIR}/gpus.cmake)
 include(${CMAKE_CURRENT_SOURCE_DIR}/machines.cmake)
 if(SHARDWISE_PYTHON)
   include(${CMAKE_CURRENT_SOURCE_DIR}/python.cmake)

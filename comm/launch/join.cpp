@@ -4,6 +4,7 @@
 
 #include "comm/cluster/site.hpp"
 #include "comm/farewell.hpp"
+#include "comm/gpu_transport.hpp"
 #include "comm/launch/launcher.hpp"
 #include "comm/shm/group.hpp"
 #include "core/environment.hpp"
@@ -176,17 +177,6 @@ Membership join(JoinRequest request) { return Joining(std::move(request)).run();
 double choose_timeout(double given) {
   require(given >= 0, "timeout must be at least 0, but is ", given);
   return given > 0 ? given : env_seconds("SHARDWISE_TIMEOUT").value_or(kDefaultTimeout);
-}
-
-// A process may have communicators on both devices. Each heeds only the names of its own.
-std::string asked_transport() {
-  std::string asked = env_text("SHARDWISE_TRANSPORT").value_or("");
-  if (asked == "p2p") {
-    fail(Status::kUnavailable, "SHARDWISE_TRANSPORT is \"p2p\", which this version lacks");
-  }
-  require(asked.empty() || asked == "shm" || asked == "mpi" || asked == "nccl",
-          "SHARDWISE_TRANSPORT is \"", asked, "\", but must be shm, mpi or nccl");
-  return asked;
 }
 
 }  // namespace shardwise::launch

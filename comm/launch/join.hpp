@@ -29,9 +29,6 @@ Membership join(JoinRequest request);
 // SHARDWISE_TIMEOUT, or the default, unless `given` is above 0.
 double choose_timeout(double given);
 
-// SHARDWISE_TRANSPORT, or "". Throws if it names one that there is not.
-std::string asked_transport();
-
 // Tests set this to have processes count as being on different machines.
 inline int pretended_machine = 0;
 

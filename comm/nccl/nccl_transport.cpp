@@ -33,7 +33,7 @@ class NcclTransport final : public Transport {
         size_(membership.size),
         kernels_(kernels),
         device_(kernels.device()),
-        staging_(device_.allocate(kNcclStagingBytes)),
+        staging_(device_.allocate(kGpuStagingBytes)),
         session_(membership, host, device_.index()) {}
 
   void run(const Collective& call, Stream stream) override {
@@ -85,7 +85,7 @@ class NcclTransport final : public Transport {
   using Incoming = std::function<Buffer(int peer)>;
 
   void native(const Collective& c, Stream stream) {
-    session_.launch([&](ncclComm_t comm, const Session::Note& note) {
+    session_.launch(stream, [&](ncclComm_t comm, const Session::Note& note) {
       const ncclDataType_t type = nccl_type(c.dtype);
       const ncclRedOp_t op = nccl_op(c.op);
       cudaStream_t on = cuda::native(stream);
@@ -113,7 +113,7 @@ class NcclTransport final : public Transport {
   void swap(const Outgoing& outgoing, const Incoming& incoming, Stream stream) {
     const Buffer own = incoming(rank_);
     device_.copy(own.data, outgoing(rank_).data, own.bytes(), stream);
-    session_.launch([&](ncclComm_t comm, const Session::Note& note) {
+    session_.launch(stream, [&](ncclComm_t comm, const Session::Note& note) {
       cudaStream_t on = cuda::native(stream);
       for (int peer = 0; peer < size_; ++peer) {
         if (peer == rank_) continue;
@@ -144,7 +144,7 @@ class NcclTransport final : public Transport {
 
   // The elements of each rank that staging_ holds at once.
   size_t chunk_count(Dtype dtype) const {
-    return kNcclStagingBytes / size_ / 16 * 16 / size_of(dtype);
+    return kGpuStagingBytes / size_ / 16 * 16 / size_of(dtype);
   }
 
   // Gather, scatter and all-to-all, which NCCL has had only since 2.28.

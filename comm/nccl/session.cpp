@@ -1,5 +1,6 @@
 #include "comm/nccl/session.hpp"
 
+#include <future>
 #include <thread>
 #include <utility>
 
@@ -31,10 +32,23 @@ Session::~Session() {
     std::this_thread::yield();
     result = state();
   }
-  result == ncclSuccess ? ncclCommDestroy(comm_) : ncclCommAbort(comm_);
+  end(result == ncclSuccess ? ncclCommDestroy : ncclCommAbort);
 }
 
-void Session::launch(const std::function<void(ncclComm_t, const Note&)>& issue) {
+// Both ways wait for the end of every graph that has captured a call, and only the program can
+// bring that about. By then an abort has stopped the kernels.
+void Session::end(ncclResult_t (*how)(ncclComm_t)) {
+  std::packaged_task<void()> task([how, gpu = gpu_, comm = std::exchange(comm_, nullptr)] {
+    const cuda::OnDevice scope(gpu);
+    how(comm);
+  });
+  if (!was_captured_) return task();
+  const std::future<void> done = task.get_future();
+  std::thread(std::move(task)).detach();
+  done.wait_for(std::chrono::seconds(1));
+}
+
+void Session::launch(Stream stream, const std::function<void(ncclComm_t, const Note&)>& issue) {
   const cuda::OnDevice scope(gpu_);
   ncclResult_t first_error = ncclSuccess;
   const Note note = [&](ncclResult_t result) {
@@ -42,6 +56,7 @@ void Session::launch(const std::function<void(ncclComm_t, const Note&)>& issue) 
   };
   std::unique_lock lock(mutex_);
   if (comm_ == nullptr) roster_.check();
+  was_captured_ |= cuda::capture_of(stream) != 0;
   note(ncclGroupStart());
   issue(comm_, note);
   const ncclResult_t result = ncclGroupEnd();
@@ -100,9 +115,8 @@ void Session::check_result(ncclResult_t result) {
 }
 
 void Session::abort() {
-  const cuda::OnDevice scope(gpu_);
   const std::lock_guard lock(mutex_);
-  if (comm_ != nullptr) ncclCommAbort(std::exchange(comm_, nullptr));
+  if (comm_ != nullptr) end(ncclCommAbort);
 }
 
 }  // namespace shardwise::nccl

@@ -21,7 +21,7 @@ class Session {
   // Makes the NCCL calls in `issue` as one group, and returns once they are on their stream.
   // `issue` is given the communicator and a function to pass each result to.
   using Note = std::function<void(ncclResult_t)>;
-  void launch(const std::function<void(ncclComm_t, const Note&)>& issue);
+  void launch(Stream stream, const std::function<void(ncclComm_t, const Note&)>& issue);
 
   void check();
   void abort();
@@ -29,6 +29,7 @@ class Session {
  private:
   void settle(ncclResult_t result);
   ncclResult_t state();
+  void end(ncclResult_t (*how)(ncclComm_t));
   void check_result(ncclResult_t result);
 
   int rank_;
@@ -39,6 +40,7 @@ class Session {
   std::mutex mutex_;
   // Null once it is aborted, which only follows a failure of the roster.
   ncclComm_t comm_ = nullptr;
+  bool was_captured_ = false;
 };
 
 }  // namespace shardwise::nccl

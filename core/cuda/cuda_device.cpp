@@ -1,60 +1,13 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include <cstring>
-#include <thread>
 
-#include "core/cuda/runtime.hpp"
+#include "core/cuda/cuda_event.hpp"
 #include "core/cuda/upload.hpp"
-#include "core/deadline.hpp"
 
 namespace shardwise {
 namespace cuda {
 namespace {
-
-class CudaEvent final : public Event {
- public:
-  CudaEvent(int index, Timing timing) : index_(index) {
-    const OnDevice scope(index_);
-    const unsigned flags = timing == Timing::kOn ? cudaEventDefault : cudaEventDisableTiming;
-    check(cudaEventCreateWithFlags(&event_, flags), "create an event");
-  }
-  ~CudaEvent() override { cudaEventDestroy(event_); }
-
-  void record(Stream stream) override {
-    const OnDevice scope(index_);
-    check(cudaEventRecord(event_, native(stream)), "record an event");
-  }
-
-  void hold(Stream stream) override {
-    const OnDevice scope(index_);
-    check(cudaStreamWaitEvent(native(stream), event_, 0), "make a stream wait");
-  }
-
-  // CUDA has no wait with a time limit.
-  bool wait(double seconds) override {
-    const Deadline deadline(seconds);
-    const Deadline eager(1e-3);
-    cudaError_t state = cudaEventQuery(event_);
-    for (; state == cudaErrorNotReady; state = cudaEventQuery(event_)) {
-      if (deadline.passed()) return false;
-      if (eager.passed()) std::this_thread::sleep_for(std::chrono::microseconds(50));
-      std::this_thread::yield();
-    }
-    check(state, "finish the work on a stream");
-    return true;
-  }
-
-  double seconds_since(Event& earlier) override {
-    float milliseconds = 0;
-    check(cudaEventElapsedTime(&milliseconds, static_cast<CudaEvent&>(earlier).event_, event_),
-          "read the time of an event");
-    return milliseconds / 1e3;
-  }
-
- private:
-  int index_;
-  cudaEvent_t event_ = nullptr;
-};
 
 // High priority, so that communication is not starved by the kernels that it overlaps.
 Owner create_stream(int index) {
@@ -73,6 +26,12 @@ class CudaDevice final : public Device {
 
   DeviceKind kind() const override { return DeviceKind::kCuda; }
   int index() const override { return index_; }
+
+  std::string identity() const override {
+    cudaDeviceProp gpu{};
+    cuda::check(cudaGetDeviceProperties(&gpu, index_), "query a GPU");
+    return {gpu.uuid.bytes, sizeof gpu.uuid.bytes};
+  }
 
   Memory allocate(size_t bytes) override {
     const OnDevice scope(index_);
@@ -122,8 +81,12 @@ class CudaDevice final : public Device {
   void keep(const std::shared_ptr<const void>& /*owner*/, Stream /*stream*/) override {}
 
   Owner make_stream() override { return create_stream(index_); }
-  std::unique_ptr<Event> make_event(Timing timing) override {
-    return std::make_unique<CudaEvent>(index_, timing);
+  std::unique_ptr<Event> make_event(EventKind kind) override {
+    return std::make_unique<CudaEvent>(index_, kind);
+  }
+  uint64_t capture_of(Stream stream) const override {
+    const OnDevice scope(index_);
+    return cuda::capture_of(stream);
   }
 
   uint64_t begin_range(const std::string& name) override { return nvtxRangeStartA(name.c_str()); }
@@ -134,6 +97,7 @@ class CudaDevice final : public Device {
 
  private:
   bool can_access(const void* data) const override {
+    const OnDevice scope(index_);
     cudaPointerAttributes attributes{};
     cuda::check(cudaPointerGetAttributes(&attributes, data), "look up a pointer");
     if (attributes.type == cudaMemoryTypeDevice) return attributes.device == index_;
@@ -141,6 +105,7 @@ class CudaDevice final : public Device {
   }
 
   void finish_setup() {
+    const OnDevice scope(index_);
     cuda::check(cudaStreamSynchronize(native({setup_stream_.get()})), "finish a copy");
   }
 
@@ -173,7 +138,7 @@ int choose_gpu(const DeviceChoice& choice) {
   if (count == 1) return 0;  // The launcher may show each rank only its own.
   if (choice.local_rank >= count) {
     fail(Status::kUnavailable, "local rank ", choice.local_rank, " has no GPU: CUDA sees ", count,
-         ". Start at most one rank for each GPU.");
+         ". Start at most one rank for each GPU, or give each a device_index.");
   }
   return choice.local_rank;
 }
@@ -183,6 +148,16 @@ int choose_gpu(const DeviceChoice& choice) {
 
 void shardwise_open_gpu(const DeviceChoice& choice, std::shared_ptr<Device>& device) {
   device = std::make_shared<cuda::CudaDevice>(cuda::choose_gpu(choice));
+}
+
+void shardwise_find_unreachable_gpus(std::string& pair) {
+  for (int from = 0, count = cuda::count_gpus(); from < count; ++from) {
+    for (int to = 0, can_access = 1; to < count && pair.empty(); ++to) {
+      if (to == from) continue;
+      cuda::check(cudaDeviceCanAccessPeer(&can_access, from, to), "ask about peer access");
+      if (can_access == 0) pair = cat("GPU ", from, " has no peer access to GPU ", to);
+    }
+  }
 }
 
 void shardwise_describe_gpus(std::vector<std::string>& lines) {

@@ -8,20 +8,26 @@ namespace shardwise::cuda {
 
 constexpr int kThreads = 256;
 
+template <auto kKernel>
+inline const void* const kKnown =
+    known_kernels().emplace_back(reinterpret_cast<const void*>(kKernel));
+
 // Launches `blocks` blocks of kThreads on the current GPU. A kernel takes one struct.
-template <class Args>
-void launch(void (*kernel)(Args), size_t blocks, Stream stream, Args args) {
+template <auto kKernel, class Args>
+void launch(size_t blocks, Stream stream, Args args) {
+  static_assert(std::is_same_v<decltype(kKernel), void (*)(Args)>);
   if (blocks == 0) return;
   require(blocks <= INT_MAX, "a kernel of ", blocks, " blocks is past CUDA's limit");
   void* arguments[] = {&args};
-  check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), static_cast<unsigned>(blocks),
-                         kThreads, arguments, 0, native(stream)),
+  check(cudaLaunchKernel(kKnown<kKernel>, static_cast<unsigned>(blocks), kThreads, arguments, 0,
+                         native(stream)),
         "launch a kernel");
 }
 
 }  // namespace shardwise::cuda
 
-// Declares a kernel. Its arguments stay in constant memory even where they are indexed.
-#define SW_KERNEL(name, Args)                                          \
-  __global__ __launch_bounds__(::shardwise::cuda::kThreads) void name( \
+// Declares a kernel. Its arguments stay in constant memory even where they are indexed. A third
+// argument says how many of its blocks an SM must hold, where ptxas would spill to fit more.
+#define SW_KERNEL(name, Args, ...)                                                                \
+  __global__ __launch_bounds__(::shardwise::cuda::kThreads __VA_OPT__(, ) __VA_ARGS__) void name( \
       const __grid_constant__ Args args)

@@ -25,7 +25,7 @@ void upload(void* to, std::span<const std::byte> values, Stream stream) {
     parcel.to = static_cast<std::byte*>(to) + sent;
     parcel.bytes = std::min(sizeof parcel.values, values.size() - sent);
     std::copy_n(values.data() + sent, parcel.bytes, parcel.values);
-    launch(deliver, 1, stream, parcel);
+    launch<deliver>(1, stream, parcel);
   }
 }
 

@@ -101,7 +101,7 @@ Owner HostDevice::make_stream() {
   return {new HostStream, [](void* stream) { delete static_cast<HostStream*>(stream); }};
 }
 
-std::unique_ptr<Event> HostDevice::make_event(Timing /*timing*/) {
+std::unique_ptr<Event> HostDevice::make_event(EventKind /*kind*/) {
   return std::make_unique<HostEvent>();
 }
 

@@ -22,7 +22,7 @@ class HostDevice final : public Device {
   void upload(void* to, std::span<const std::byte> values, Stream stream) override;
   void keep(const std::shared_ptr<const void>& owner, Stream stream) override;
   Owner make_stream() override;
-  std::unique_ptr<Event> make_event(Timing timing) override;
+  std::unique_ptr<Event> make_event(EventKind kind) override;
   void check(Stream stream) const override;
 
  private:

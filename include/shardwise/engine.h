@@ -245,7 +245,8 @@ SW_API sw_status sw_engine_unscale(sw_engine* engine, const float* scale, sw_str
 /* Steps */
 
 /** Changes a group's settings from the next update on, to the same on every rank. The algorithm is
- *  fixed at creation, and so is whether SGD has momentum. */
+ *  fixed at creation, and so is whether SGD has momentum. It is never captured in a CUDA graph, and
+ * applies to the replays that are launched after it. */
 SW_API sw_status sw_engine_set_optimizer(sw_engine* engine, size_t group,
                                          const sw_optimizer* optimizer);
 

@@ -13,8 +13,7 @@ struct MeasureArgs {
 template <bool kOtherP>
 SW_KERNEL(measure_kernel, MeasureArgs) {
   const bool has_piece = warp_index() < args.table.pieces;
-  const ConstBuffer values =
-      has_piece ? args.table.slice(args.table.piece(warp_index())) : Buffer{};
+  const ConstBuffer values = has_piece ? locate(args.table).values : Buffer{};
   const auto for_each_pack = [&](const auto& use) {
     walk(values.count, aligned(values.data),
          [&](unsigned i, auto width) { use(decode(fetch(values, i, width))); });
@@ -75,9 +74,9 @@ struct ClipArgs {
 };
 
 SW_KERNEL(clip_kernel, ClipArgs) {
-  const Verdict verdict = *args.verdict;
+  const Verdict verdict = for_the_warp([&] { return *args.verdict; });
   if (warp_index() >= args.table.pieces || !verdict.changes_gradients()) return;
-  const Buffer values = args.table.slice(args.table.piece(warp_index()));
+  const Buffer values = locate(args.table).values;
   walk(values.count, aligned(values.data), [&](unsigned i, auto width) {
     auto pack = decode(fetch(values, i, width));
     for (float& x : pack.values) x = clip_element(x, verdict.multiplier, verdict.limit);
@@ -89,24 +88,26 @@ SW_KERNEL(clip_kernel, ClipArgs) {
 
 void CudaKernels::measure(const TensorTable& table, BlockNorms blocks, Stream stream) {
   const OnDevice scope = on_device();
-  const bool other = norm_kind(blocks.p) == NormKind::kOther;
-  launch(other ? measure_kernel<true> : measure_kernel<false>, block_count(table), stream,
-         {table.view(), blocks});
+  const MeasureArgs args{table.view(), blocks};
+  if (norm_kind(blocks.p) == NormKind::kOther) {
+    return launch<measure_kernel<true>>(block_count(table), stream, args);
+  }
+  launch<measure_kernel<false>>(block_count(table), stream, args);
 }
 
 void CudaKernels::fold(BlockNorms parts, size_t count, double* norm, Stream stream) {
   const OnDevice scope = on_device();
-  launch(fold_kernel, 1, stream, {parts, count, norm});
+  launch<fold_kernel>(1, stream, FoldArgs{parts, count, norm});
 }
 
 void CudaKernels::judge(const Evidence& evidence, Verdict* verdict, Stream stream) {
   const OnDevice scope = on_device();
-  launch(judge_kernel, 1, stream, {evidence, verdict});
+  launch<judge_kernel>(1, stream, JudgeArgs{evidence, verdict});
 }
 
 void CudaKernels::clip(const TensorTable& table, const Verdict* verdict, Stream stream) {
   const OnDevice scope = on_device();
-  launch(clip_kernel, block_count(table), stream, {table.view(), verdict});
+  launch<clip_kernel>(block_count(table), stream, ClipArgs{table.view(), verdict});
 }
 
 }  // namespace shardwise::cuda

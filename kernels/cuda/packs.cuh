@@ -28,10 +28,37 @@ SW_ELEMENT T choose(bool condition, T yes, T no) {
 
 #include "kernels/element_math.inl"
 
-SW_ELEMENT size_t warp_index() {
-  return size_t{blockIdx.x} * kPiecesPerBlock + threadIdx.x / kWarp;
+SW_ELEMENT size_t warp_index(size_t block = blockIdx.x) {
+  return block * kPiecesPerBlock + threadIdx.x / kWarp;
 }
 SW_ELEMENT unsigned lane_index() { return threadIdx.x % kWarp; }
+
+// One lane looks a value up for the whole warp.
+template <class LookUp>
+SW_ELEMENT auto for_the_warp(const LookUp& look_up) {
+  decltype(look_up()) value{};
+  if (lane_index() == 0) value = look_up();
+  uint32_t words[sizeof value / 4];
+  static_assert(sizeof words == sizeof value);
+  memcpy(words, &value, sizeof value);
+  for (uint32_t& word : words) word = __shfl_sync(~0U, word, 0);
+  memcpy(&value, words, sizeof value);
+  return value;
+}
+
+// This warp's piece of a table.
+struct Located {
+  Piece piece;
+  Buffer values;
+  size_t flat_offset;
+};
+
+SW_ELEMENT Located locate(const TableView& table, size_t block = blockIdx.x) {
+  return for_the_warp([&] {
+    const Piece piece = table.piece(warp_index(block));
+    return Located{piece, table.slice(piece), table.flat_offset(piece)};
+  });
+}
 
 // This warp's piece of `count` elements that have no table. It may be empty.
 SW_ELEMENT Piece plain_piece(size_t count) {
@@ -94,6 +121,34 @@ SW_ELEMENT void walk(size_t count, bool all_aligned, const Step& step) {
   const unsigned packed = all_aligned ? end / kPack * kPack : 0;
   for (unsigned i = lane_index() * kPack; i < packed; i += kWarp * kPack) step(i, Width<kPack>());
   for (unsigned i = packed + lane_index(); i < end; i += kWarp) step(i, Width<1>());
+}
+
+// The warp copies words `first` to `end`, with several loads in flight before the first store.
+template <class Word>
+SW_ELEMENT void copy_words(const void* from, void* to, unsigned first, unsigned end) {
+  constexpr unsigned kInFlight = 4;
+#pragma unroll 1
+  for (unsigned i = first + lane_index(); i < end; i += kInFlight * kWarp) {
+    Word words[kInFlight];
+#pragma unroll
+    for (unsigned k = 0; k < kInFlight; ++k) {
+      if (i + k * kWarp < end) words[k] = static_cast<const Word*>(from)[i + k * kWarp];
+    }
+#pragma unroll
+    for (unsigned k = 0; k < kInFlight; ++k) {
+      if (i + k * kWarp < end) static_cast<Word*>(to)[i + k * kWarp] = words[k];
+    }
+  }
+}
+
+// The warp copies a piece of any type, bit for bit.
+SW_ELEMENT void copy_piece(ConstBuffer from, void* to) {
+  const unsigned bytes = from.bytes();
+  const unsigned packed = aligned(from.data, to) ? bytes / 16 * 16 : 0;
+  copy_words<uint4>(from.data, to, 0, packed / 16);
+  if (size_of(from.dtype) >= 4) return copy_words<uint32_t>(from.data, to, packed / 4, bytes / 4);
+  if (size_of(from.dtype) == 2) return copy_words<uint16_t>(from.data, to, packed / 2, bytes / 2);
+  copy_words<uint8_t>(from.data, to, packed, bytes);
 }
 
 template <int kWidth>
@@ -175,17 +230,17 @@ SW_ELEMENT void store(const Pack<kWidth>& pack, Buffer to, unsigned index) {
 }
 
 // Stores a pack at `offset + index` of every buffer.
-template <int kWidth>
-SW_ELEMENT void store(const Pack<kWidth>& pack, const FlatArray& to, size_t offset,
-                      unsigned index) {
+template <int kWidth, class Buffers>
+SW_ELEMENT void store_each(const Pack<kWidth>& pack, const Buffers& to, size_t offset,
+                           unsigned index) {
   if (to.count() == 0) return;
   const Raw<kWidth> raw = encode(pack, to.dtype());
   for (int k = 0; k < to.count(); ++k) store(raw, to.slice(k, offset, 0).data, index);
 }
 
 // Combines the packs at `offset + index` of every buffer, in order.
-template <int kWidth>
-SW_ELEMENT Pack<kWidth> combine_packs(Op op, const FlatArray& from, size_t offset, unsigned index,
+template <int kWidth, class Buffers>
+SW_ELEMENT Pack<kWidth> combine_packs(Op op, const Buffers& from, size_t offset, unsigned index,
                                       Width<kWidth> width) {
   const auto source = [&](int k) { return fetch(from.slice(k, offset, 0), index, width); };
   const Raw<kWidth> first = source(0);

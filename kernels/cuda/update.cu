@@ -21,24 +21,29 @@ struct UpdateArgs {
 
 SW_KERNEL(update_kernel, UpdateArgs) {
   if (warp_index() >= args.params.pieces) return;
-  const Piece piece = args.params.piece(warp_index());
-  const Coefficients c = args.coefficients[args.params.entries[piece.entry].param];
+  const Located located = locate(args.params);
+  const Piece piece = located.piece;
+  const Coefficients c =
+      for_the_warp([&] { return args.coefficients[args.params.entries[piece.entry].param]; });
   if (c.rule == Rule::kSkip) return;
   const bool has1 = c.rule == Rule::kMomentum || c.rule == Rule::kAdam;
   const bool has2 = c.rule == Rule::kAdam;
 
-  const Buffer params = args.params.slice(piece);
-  const Buffer grads = args.grads.slice(piece);
-  const Buffer first{has1 ? args.moment1.slice(piece).data : nullptr, piece.count, Dtype::kF32};
-  const Buffer second{has2 ? args.moment2.slice(piece).data : nullptr, piece.count, Dtype::kF32};
-  const Buffer copy = args.copies.slice(piece);
-  const size_t offset = args.params.flat_offset(piece);
+  const auto slice_of = [&](const TableView& table) {
+    return for_the_warp([&] { return table.slice(piece); });
+  };
+  const Buffer params = located.values;
+  const Buffer grads = slice_of(args.grads);
+  const Buffer first{has1 ? slice_of(args.moment1).data : nullptr, piece.count, Dtype::kF32};
+  const Buffer second{has2 ? slice_of(args.moment2).data : nullptr, piece.count, Dtype::kF32};
+  const Buffer copy = slice_of(args.copies);
+  const size_t offset = located.flat_offset;
   const bool all_aligned = aligned(params.data, grads.data, first.data, second.data, copy.data) &&
                            args.flat_copies.aligned_at(offset);
 
   if (c.rule == Rule::kPublish) {
     return walk(piece.count, all_aligned, [&](unsigned i, auto width) {
-      store(decode(fetch(params, i, width)), args.flat_copies, offset, i);
+      store_each(decode(fetch(params, i, width)), args.flat_copies, offset, i);
     });
   }
   walk(piece.count, all_aligned, [&]<int kWidth>(unsigned i, Width<kWidth> width) {
@@ -59,7 +64,7 @@ SW_KERNEL(update_kernel, UpdateArgs) {
     if (has1) store(moment1, first, i);
     if (has2) store(moment2, second, i);
     if (copy.data != nullptr) store(weight, copy, i);
-    store(weight, args.flat_copies, offset, i);
+    store_each(weight, args.flat_copies, offset, i);
   });
 }
 
@@ -86,19 +91,21 @@ SW_KERNEL(reconcile_kernel, ReconcileArgs) {
 
 void CudaKernels::prepare(const Preparation& preparation, Stream stream) {
   const OnDevice scope = on_device();
-  launch(prepare_kernel, divide_up(preparation.params, kThreads), stream, preparation);
+  launch<prepare_kernel>(divide_up(preparation.params, kThreads), stream, preparation);
 }
 
 void CudaKernels::update(const Update& u, Stream stream) {
   const OnDevice scope = on_device();
-  launch(update_kernel, block_count(u.params), stream,
-         {u.params.view(), u.grads.view(), u.moment1.view(), u.moment2.view(), u.copies.view(),
-          FlatArray(u.flat_copies.data, u.flat_copies.dtype), u.coefficients});
+  launch<update_kernel>(
+      block_count(u.params), stream,
+      UpdateArgs{u.params.view(), u.grads.view(), u.moment1.view(), u.moment2.view(),
+                 u.copies.view(), FlatArray(u.flat_copies.data, u.flat_copies.dtype),
+                 u.coefficients});
 }
 
 void CudaKernels::reconcile(ConstBuffer weights, Buffer master, Stream stream) {
   const OnDevice scope = on_device();
-  launch(reconcile_kernel, plain_blocks(master.count), stream, {weights, master});
+  launch<reconcile_kernel>(plain_blocks(master.count), stream, ReconcileArgs{weights, master});
 }
 
 }  // namespace shardwise::cuda

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "api/handles.hpp"
 #include "tests/support/ranks.hpp"
 
 namespace shardwise::test {
@@ -160,12 +161,12 @@ TEST_P(Collectives, TakeEveryTypeAndOperation) {
 // The counts reach each path: nothing, one cache line, one mailbox, and several.
 void try_every_path(const Rank& rank, sw_comm* comm, const std::vector<size_t>& counts) {
   const std::array streams = {TestStream(rank.device, false), TestStream(rank.device)};
-  const bool on_host = rank.device == SW_DEVICE_HOST;
+  const bool reads_peers = rank.device == SW_DEVICE_HOST || comm->is_p2p();
   size_t turn = 0;
   for (const Call call : kCalls) {
     for (const size_t count : counts) {
       for (const Sharing sharing : {kOrdinary, kShared, kSharedOnRank0}) {
-        if (sharing != kOrdinary && (!on_host || count < 1000)) continue;
+        if (sharing != kOrdinary && (!reads_peers || count < 1000)) continue;
         for (const bool in_place : {false, true}) {
           // NCCL itself sums fp32, and our kernel bf16.
           const sw_dtype dtype = ++turn % 3 == 0 ? SW_BF16 : SW_F32;
@@ -196,6 +197,11 @@ TEST_P(Collectives, WorkWithEachRankHeldBack) {
       try_every_path(rank, comm, {2, large});
     });
   }
+}
+
+TEST_P(Collectives, WorkOnEightRanks) {
+  run_connected({device(), 8, 5},
+                [](const Rank& rank, sw_comm* comm) { try_every_path(rank, comm, {1'001}); });
 }
 
 TEST_P(Collectives, WorkOnMessagesLargerThanAnyStagingOrCache) {

@@ -52,6 +52,25 @@ TEST_P(Training, MatchesTheReferenceAndRepeatsBitForBit) {
   }
 }
 
+TEST_P(Training, MatchesTheReferenceOnEightRanks) {
+  run_connected({device(), 8, 2}, [](const Rank& rank, sw_comm* comm) {
+    for (const int stage : {0, 1, 2, 3}) {
+      Scenario scenario{.stage = stage, .clip = clipping(30), .steps = 2};
+      scenario.shard_ranks = stage == 2 ? 4 : 0;
+      expect_close(scenario, train(scenario, rank, comm), train_reference(scenario, rank.size));
+    }
+  });
+}
+
+// Over p2p, each of a reduction's few blocks then has more than one turn.
+TEST_P(Training, MatchesTheReferenceOnALargeTensor) {
+  const Scenario scenario{.params = {{2'300'001, SW_BF16}}, .clip = clipping(100), .steps = 1};
+  const History expected = train_reference(scenario, 2);
+  run_connected({device()}, [&](const Rank& rank, sw_comm* comm) {
+    expect_close(scenario, train(scenario, rank, comm), expected);
+  });
+}
+
 TEST_P(Training, TakesNormAndUpdateApartForAnyNorm) {
   Scenario scenario{.steps = 3, .separate_norm = true};
   for (const double p : {1.0, 3.0, HUGE_VAL}) {

@@ -117,14 +117,22 @@ void TestStream::copy(void* to, const void* from, size_t bytes) const {
 
 // The simulator delays work by itself.
 void TestStream::lag() const {
-  if (device_ == SW_DEVICE_CUDA || stream_ == nullptr) return;
-  enqueue([] { std::this_thread::sleep_for(std::chrono::milliseconds(2)); });
+  if (device_ == SW_DEVICE_HOST && stream_ != nullptr) stall(std::chrono::milliseconds(2));
+}
+
+void TestStream::stall(std::chrono::milliseconds time) const {
+  enqueue([time] { std::this_thread::sleep_for(time); });
 }
 
 void TestStream::enqueue(std::function<void()> work) const {
   using Work = std::function<void()>;
   const auto run = [](void* argument) { (*std::unique_ptr<Work>(static_cast<Work*>(argument)))(); };
-  sw::check(sw_stream_enqueue(run, new Work(std::move(work)), *this));
+  auto* kept = new Work(std::move(work));
+  if (device_ == SW_DEVICE_HOST) {
+    sw::check(sw_stream_enqueue(run, kept, *this));
+  } else {
+    CUDA(cudaLaunchHostFunc(static_cast<cudaStream_t>(stream_.get()), run, kept));
+  }
 }
 
 Bytes TestStream::read(const void* from, size_t bytes) const {

@@ -1,6 +1,7 @@
 // Memory and streams as a user of either device has them, so that a test is written once.
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <string>
@@ -45,6 +46,7 @@ class TestStream {
   Bytes read(const void* from, size_t bytes) const;
   // Holds up the work that follows, but not the caller.
   void lag() const;
+  void stall(std::chrono::milliseconds time) const;
 
  private:
   void enqueue(std::function<void()> work) const;

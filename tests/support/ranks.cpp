@@ -56,6 +56,9 @@ void fork_ranks(const Job& job, const std::function<void(const Rank&)>& body) {
     ASSERT_GE(children.back(), 0);
     if (children.back() != 0) continue;
     options.rank = rank;
+    if (const auto gpus = env_integer("TEST_GPUS", 1, 1024); gpus && job.device == SW_DEVICE_CUDA) {
+      options.device_index = static_cast<int>(rank % *gpus);
+    }
     // The machines' GPUs are all those of this one.
     if (options.master != nullptr) setenv("LOCAL_RANK", cat(rank).c_str(), 1);
     be_rank(job, {rank, job.size, job.device, rank == job.held_back, options}, body);

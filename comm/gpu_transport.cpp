@@ -1,0 +1,51 @@
+#include "comm/gpu_transport.hpp"
+
+#include <set>
+
+#include "comm/communicator.hpp"
+#include "core/environment.hpp"
+#include "core/hash.hpp"
+#include "core/log.hpp"
+
+namespace shardwise {
+
+std::string asked_transport() {
+  std::string asked = env_text("SHARDWISE_TRANSPORT").value_or("");
+  require(asked.empty() || asked == "shm" || asked == "mpi" || asked == "nccl" || asked == "p2p",
+          "SHARDWISE_TRANSPORT is \"", asked, "\", but must be shm, mpi, nccl or p2p");
+  return asked;
+}
+
+void Communicator::connect_gpus() {
+  const std::string asked = asked_transport();
+  const bool insists = asked == "p2p";
+  const std::string label =
+      cat("sw_comm_create on CUDA",
+          insists || asked == "nccl" ? cat(" with SHARDWISE_TRANSPORT=", asked) : "");
+  const std::vector<uint64_t> gpus = share(fingerprint(device().identity()), label);
+  const bool share_a_gpu = std::set(gpus.begin(), gpus.end()).size() < gpus.size();
+  const HostLink link{*host_transport_, host_transport_->roster()};
+
+  if (choose_gpu_transport(asked, share_a_gpu).tries_p2p) {
+    try {
+      require(membership_.site == nullptr, "the ranks are on several machines");
+      require(size() <= kMaxP2pRanks, size(), " ranks are past its limit of ", kMaxP2pRanks);
+      all_or_none(label, [&] {
+        SW_MODULE_FUNCTION("cuda", shardwise_connect_p2p)(membership_, link, *kernels_, transport_);
+      });
+      is_p2p_ = true;
+      return;
+    } catch (const Error& error) {
+      transport_ = host_transport_;
+      link.roster.check();
+      const std::string complaint = cat("the p2p transport cannot be used: ", error.what());
+      if (insists) fail(Status::kUnavailable, complaint);
+      log(LogLevel::kError, cat(complaint, ". Trying NCCL."));
+    }
+  }
+  decltype(&shardwise_connect_nccl) connect = nullptr;
+  all_or_none(label, [&] { connect = SW_MODULE_FUNCTION("nccl", shardwise_connect_nccl); });
+  connect(membership_, link, *kernels_, transport_);
+}
+
+}  // namespace shardwise

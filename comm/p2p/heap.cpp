@@ -1,0 +1,205 @@
+#include "comm/p2p/heap.hpp"
+
+#include <list>
+#include <mutex>
+#include <thread>
+
+#include "core/cuda/runtime.hpp"
+
+namespace shardwise::p2p {
+namespace {
+
+// A handle gives away whole pages of this size.
+constexpr size_t kPageBytes = size_t{2} << 20;
+// Ranks mostly leave together, and then the memory is free at once.
+constexpr double kLeavingSeconds = 1;
+
+struct Export {
+  bool is_valid;
+  cudaIpcMemHandle_t handle;
+  std::array<char, 32> bus;
+};
+
+// A GPU that this process cannot see may still be reachable. Opening its memory tells.
+void check_access(int gpu, const Export& other, int peer) {
+  int index = -1;
+  int can_access = 1;
+  if (cudaDeviceGetByPCIBusId(&index, other.bus.data()) != cudaSuccess) {
+    cudaGetLastError();
+  } else if (index != gpu) {
+    cuda::check(cudaDeviceCanAccessPeer(&can_access, gpu, index), "ask about peer access");
+  }
+  if (can_access != 0) return;
+  fail(Status::kUnavailable, "GPU ", gpu, " has no peer access to GPU ", index, " of rank ", peer);
+}
+
+std::byte* has_left_of(std::byte* pad) { return pad + offsetof(Pad, has_left); }
+
+// The memory of a heap that is gone, for as long as peers may have it mapped.
+struct Remains {
+  std::vector<Memory> memory;
+  std::byte* pad;
+  std::vector<int> peers;
+
+  bool is_unused(Device& device) {
+    std::array<uint8_t, kMaxP2pRanks> has_left{};
+    device.copy_now(has_left.data(), has_left_of(pad), has_left.size());
+    std::erase_if(peers, [&](int peer) { return has_left[peer] != 0; });
+    return peers.empty();
+  }
+};
+
+// Never destroyed, since CUDA may be gone by then.
+std::mutex remains_mutex;
+std::list<Remains>& all_remains = *new std::list<Remains>;
+
+void free_unused_remains(Device& device) {
+  const std::lock_guard lock(remains_mutex);
+  all_remains.remove_if([&](Remains& remains) { return remains.is_unused(device); });
+}
+
+}  // namespace
+
+Heap::Heap(const Membership& membership, const HostLink& host, Device& device)
+    : rank_(membership.rank), size_(membership.size), host_(host), device_(device) {}
+
+Heap::~Heap() {
+  try {
+    if (pad_ != nullptr) leave();
+  } catch (const std::exception&) {
+    // The GPU is lost, and its memory with it.
+  }
+}
+
+void Heap::leave() {
+  const cuda::OnDevice scope(device_.index());
+  Remains remains{{}, pad_, all_ranks(size_)};
+  const auto is_gone = [&](int peer) { return peer == rank_ || host_.roster.absence(peer); };
+  for (auto& [data, allocation] : allocations_) {
+    if (data != pad_) unmap(allocation);
+    remains.memory.push_back(std::move(allocation.own));
+  }
+  Allocation& pads = allocations_.at(pad_);
+  const uint8_t yes = 1;
+  for (int peer = 0; peer < size_; ++peer) {
+    const std::optional<Absence> gone = host_.roster.absence(peer);
+    if (peer == rank_ || (gone && !gone->is_orderly)) continue;
+    device_.copy_now(has_left_of(pads.theirs_here[peer]) + rank_, &yes, 1);
+  }
+  unmap(pads);
+
+  try {
+    for (const Deadline patience(kLeavingSeconds); !patience.passed();) {
+      std::erase_if(remains.peers, is_gone);
+      if (remains.is_unused(device_)) return;
+      host_.roster.check();
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
+    }
+  } catch (const Error&) {
+    // After a failure nothing waits for other ranks.
+  }
+  const std::lock_guard lock(remains_mutex);
+  all_remains.push_back(std::move(remains));
+}
+
+std::byte* Heap::allocate(size_t bytes) {
+  const cuda::OnDevice scope(device_.index());
+  Allocation made;
+  std::exception_ptr failure;
+  const auto succeeds = [&](const auto& step) {
+    try {
+      step();
+    } catch (const Error&) {
+      failure = std::current_exception();
+    }
+    return !failure;
+  };
+
+  Export own{};
+  own.is_valid = succeeds([&] {
+    free_unused_remains(device_);
+    made.own = device_.allocate(round_up(bytes, kPageBytes));
+    cuda::check(cudaIpcGetMemHandle(&own.handle, made.own.data()), "share GPU memory");
+    cuda::check(cudaDeviceGetPCIBusId(own.bus.data(), own.bus.size(), device_.index()),
+                "identify a GPU");
+  });
+  const std::vector<Export> exports = share(own);
+  if (std::ranges::all_of(exports, &Export::is_valid)) {
+    succeeds([&] {
+      for (int peer = 0; peer < size_; ++peer) {
+        void* mapped = made.own.data();
+        if (peer != rank_) {
+          check_access(device_.index(), exports[peer], peer);
+          cuda::check(
+              cudaIpcOpenMemHandle(&mapped, exports[peer].handle, cudaIpcMemLazyEnablePeerAccess),
+              cat("map the GPU memory of rank ", peer, ", which must be another process"));
+        }
+        made.theirs_here[peer] = static_cast<std::byte*>(mapped);
+      }
+    });
+  }
+
+  const std::vector<ByRank> views = share(made.theirs_here);
+  for (int peer = 0; peer < size_; ++peer) made.ours_there[peer] = views[peer][rank_];
+  if (std::ranges::any_of(views, [&](const ByRank& view) { return view[size_ - 1] == nullptr; })) {
+    unmap(made);
+    share(char{});
+    if (failure) std::rethrow_exception(failure);
+    return nullptr;
+  }
+  std::byte* data = made.own.data();
+  made.number = ++allocation_count_;
+  allocations_[data] = std::move(made);
+  if (pad_ == nullptr) pad_ = data;
+  return data;
+}
+
+void Heap::free(std::byte* data) {
+  const cuda::OnDevice scope(device_.index());
+  unmap(allocations_.at(data));
+  share(char{});
+  allocations_.erase(data);
+}
+
+void Heap::unmap(Allocation& allocation) const {
+  for (int peer = 0; peer < size_; ++peer) {
+    std::byte* mapped = std::exchange(allocation.theirs_here[peer], nullptr);
+    if (peer != rank_ && mapped != nullptr) cudaIpcCloseMemHandle(mapped);
+  }
+}
+
+const Heap::Allocation* Heap::find(ConstBuffer buffer) const {
+  std::byte* data = element(buffer.data, 0, buffer.dtype);
+  const auto after = allocations_.upper_bound(data);
+  if (after == allocations_.begin()) return nullptr;
+  const Allocation& allocation = std::prev(after)->second;
+  const size_t offset = data - allocation.own.data();
+  return offset + buffer.bytes() <= allocation.own.bytes() ? &allocation : nullptr;
+}
+
+std::string Heap::name_of(const void* data) const {
+  const Allocation* allocation = find({data});
+  if (allocation == nullptr) return "nowhere";
+  return cat(allocation->number, "+", static_cast<const std::byte*>(data) - allocation->own.data());
+}
+
+ByRank Heap::counterparts(const void* data) const {
+  const Allocation& allocation = *find({data});
+  ByRank places = allocation.theirs_here;
+  for (int peer = 0; peer < size_; ++peer) {
+    places[peer] += static_cast<const std::byte*>(data) - allocation.own.data();
+  }
+  return places;
+}
+
+std::optional<ByRank> Heap::as_others_see(ConstBuffer buffer) const {
+  const Allocation* allocation = find(buffer);
+  if (allocation == nullptr) return std::nullopt;
+  ByRank places = allocation->ours_there;
+  for (int peer = 0; peer < size_; ++peer) {
+    places[peer] += static_cast<const std::byte*>(buffer.data) - allocation->own.data();
+  }
+  return places;
+}
+
+}  // namespace shardwise::p2p

@@ -1,0 +1,233 @@
+// Collectives between the GPUs of one machine, by our own kernels on each other's memory.
+#include <atomic>
+#include <thread>
+
+#include "comm/p2p/heap.hpp"
+#include "comm/p2p/kernels.hpp"
+#include "core/cuda/runtime.hpp"
+#include "core/hash.hpp"
+
+namespace shardwise {
+namespace p2p {
+namespace {
+
+// The hosts can say more about a failure than a kernel, so they get a head start.
+constexpr double kHeadStartOnMismatch = 1;
+constexpr double kHeadStartOnTimeout = 3;
+constexpr double kSelfCheckSeconds = 30;
+
+uint32_t print_of(const std::string& text) {
+  const uint64_t print = fingerprint(text);
+  return static_cast<uint32_t>(print ^ print >> 32);
+}
+
+uint64_t nanoseconds(double seconds) { return static_cast<uint64_t>(std::min(seconds, 1e9) * 1e9); }
+
+// Its windows are the peers' own memory, and each of their four fences is a kernel that meets.
+class P2pTransport final : public Transport {
+ public:
+  P2pTransport(const Membership& membership, const HostLink& host, Device& device)
+      : rank_(membership.rank),
+        size_(membership.size),
+        roster_(host.roster),
+        device_(device),
+        heap_(membership, host, device) {}
+
+  // Collective. It returns early if another rank has failed to map memory.
+  void start() {
+    std::byte* pad = heap_.allocate(kGpuStagingBytes);
+    if (pad == nullptr) return;
+    const cuda::OnDevice scope(device_.index());
+    int sms = 1;
+    cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device_.index());
+    // Ranks may share a GPU, and then all their blocks must fit on it, two on an SM.
+    const int blocks = std::clamp(2 * std::ranges::min(heap_.share(sms)) / size_, 1, kMaxBlocks);
+    alarm_ = device_.allocate_pinned(sizeof(Alarm));
+    const uint64_t patience = nanoseconds(std::min(kSelfCheckSeconds, roster_.timeout()));
+    team_ = {{}, rank_, size_, blocks, alarm_.data<Alarm>(), patience};
+    const ByRank pads = heap_.counterparts(pad);
+    for (int peer = 0; peer < size_; ++peer) team_.pads[peer] = reinterpret_cast<Pad*>(pads[peer]);
+    cuda::load_kernels();
+    check_self();
+    team_.patience_nanoseconds = nanoseconds(roster_.timeout() + kHeadStartOnTimeout);
+  }
+
+  void run(const Collective& call, Stream stream) override {
+    if (call.kind == Kind::kBarrier) return fence(cat("barrier ", call.label), stream);
+    if (call.count == 0) return;
+    const cuda::OnDevice scope(device_.index());
+    collective(team_, call, print_of(call.describe() + call.label), offers_for(call), stream);
+  }
+
+  void exchange(const Exchange& e, Stream stream) override {
+    if (e.to == rank_) return device_.copy(e.recv.data, e.send.data, e.send.bytes(), stream);
+    const cuda::OnDevice scope(device_.index());
+    const auto seen = e.to != Exchange::kNobody ? heap_.as_others_see(e.send) : std::nullopt;
+    p2p::exchange(team_, e, {seen.has_value(), seen ? (*seen)[e.to] : nullptr, nullptr}, stream);
+  }
+
+  Memory allocate(size_t bytes) override {
+    return {Owner(heap_.allocate(bytes), [](void*) {}), bytes};
+  }
+  void discard(const Memory& memory) override { heap_.free(memory.data()); }
+
+  // The copy engines do it, which leaves the whole GPU to the caller's kernels.
+  void gather(const Collective& call, Stream stream) override {
+    if (call.count == 0) return;
+    fence_on({call.send, call.count, call.dtype}, call.label,
+             stream);  // Every rank's shard is ready.
+    const ByRank shards = heap_.counterparts(call.send);
+    for (int k = 0; k < size_; ++k) {
+      const int from = (rank_ + k) % size_;
+      device_.copy(element(call.recv, from * call.count, call.dtype), shards[from], call.bytes(),
+                   stream);
+    }
+    fence("the end of a gather", stream);  // Every rank has read ours.
+  }
+
+  Flats open_sources(Buffer flat, const std::string& label, Stream stream) override {
+    fence_on(flat, label, stream);  // Every rank's values are ready.
+    return own_slice_everywhere(flat);
+  }
+
+  void close_sources(Stream stream) override {
+    fence("the end of a reduction", stream);  // Every rank has read ours.
+  }
+
+  Flats open_destinations(Buffer flat, const std::string& label, Stream stream) override {
+    fence_on(flat, label, stream);  // Every rank is done with the old values.
+    Flats peers = own_slice_everywhere(flat);
+    peers.data.erase(peers.data.begin() + rank_);
+    return peers;
+  }
+
+  void close_destinations(Buffer /*flat*/, const std::string& /*label*/, Stream stream) override {
+    fence("the end of a publication", stream);  // Every rank's writes have landed.
+  }
+
+  void check() override {
+    try {
+      roster_.check();
+      for (int peer = 0; peer < size_; ++peer) raise_any_trouble(peer);
+    } catch (const Error&) {
+      abort();
+      throw;
+    }
+  }
+
+  void abort() override { std::atomic_ref(team_.alarm->is_aborted).store(1); }
+
+ private:
+  void fence(const std::string& label, Stream stream) {
+    const cuda::OnDevice scope(device_.index());
+    p2p::fence(team_, print_of(label), stream);
+  }
+
+  // Each rank reads the place that it uses itself, which in different graphs may differ.
+  void fence_on(ConstBuffer buffer, const std::string& label, Stream stream) {
+    fence(cat(label, ", ", buffer.bytes(), " bytes at ",
+              buffer.count > 0 ? heap_.name_of(buffer.data) : ""),
+          stream);
+  }
+
+  Flats own_slice_everywhere(Buffer flat) const {
+    if (flat.count == 0) return {std::vector<void*>(size_), flat.dtype};
+    const ByRank slices = heap_.counterparts(flat.slice(flat.count / size_ * rank_, 0).data);
+    return {{slices.begin(), slices.begin() + size_}, flat.dtype, true};
+  }
+
+  Offers offers_for(const Collective& call) const {
+    const Pattern& pattern = call.pattern();
+    const bool is_read = call.sends(rank_) && !(pattern.root_receives && call.root == rank_);
+    const bool two_shots = takes_two_shots(call);
+    const bool is_overwritten_while_read =
+        call.send == call.recv && !two_shots &&
+        (call.kind == Kind::kAllReduce || call.kind == Kind::kAllToAll);
+    const auto input = heap_.as_others_see(
+        {call.send, call.count * (pattern.sliced_send ? size_ : 1), call.dtype});
+    const auto result =
+        two_shots ? heap_.as_others_see({call.recv, call.count, call.dtype}) : input;
+
+    Offers offers{};
+    for (int peer = 0; peer < size_; ++peer) {
+      offers.to[peer] = input && result && !is_overwritten_while_read
+                            ? Offer{true, (*input)[peer], (*result)[peer]}
+                            : Offer{!is_read, nullptr, nullptr};
+    }
+    return offers;
+  }
+
+  Trouble trouble_with(int peer) const {
+    return static_cast<Trouble>(std::atomic_ref(team_.alarm->troubles[peer]).load());
+  }
+
+  void raise_any_trouble(int peer) {
+    if (trouble_with(peer) == Trouble::kNone) return;
+    if (trouble_with(peer) == Trouble::kTimeout) roster_.raise_timeout({peer}, "a kernel");
+    for (const Deadline head_start(kHeadStartOnMismatch); !head_start.passed(); roster_.check()) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    roster_.raise(Status::kMismatch,
+                  cat("the GPUs of rank ", rank_, " and rank ", peer, " are in different calls. ",
+                      "Every rank must make the same calls, and launch the same graphs, in the ",
+                      "same order."));
+  }
+
+  // Some machines claim peer access, and then lose or garble what crosses between GPUs.
+  void check_self() {
+    constexpr size_t kCount = 256;
+    const auto unit = [](size_t i) { return static_cast<int32_t>(i % kCount + 1); };
+    std::vector<int32_t> values(kCount * size_);
+    for (size_t i = 0; i < kCount; ++i) values[i] = unit(i) << rank_;
+    const Memory memory = device_.allocate_copy(values);
+    const Owner stream = device_.make_stream();
+    const std::unique_ptr<Event> end = device_.make_event();
+    // The second sum reads the same addresses again, and the copy engines then pass on the result.
+    for (int round = 0; round < 2; ++round) {
+      run({{Kind::kAllReduce, Dtype::kI32, Op::kSum, 0, kCount}, memory.data(), memory.data()},
+          {stream.get()});
+    }
+    std::byte* staging = team_.staging(rank_, 0);
+    device_.copy(staging, memory.data(), kCount * sizeof(int32_t), {stream.get()});
+    gather({{Kind::kAllGather, Dtype::kI32, Op::kSum, 0, kCount}, staging, memory.data()},
+           {stream.get()});
+    end->record({stream.get()});
+    Vigil vigil(roster_, Vigil::Leavers::kHaveDoneTheirPart);
+    try {
+      while (!end->wait(0.05)) vigil.patrol(all_ranks(size_), [] { return "sw_comm_create"; });
+    } catch (const Error&) {
+      abort();
+      throw;
+    }
+
+    device_.copy_now(values.data(), memory.data(), memory.bytes());
+    for (int peer = 0; peer < size_; ++peer) {
+      if (trouble_with(peer) == Trouble::kNone) continue;
+      fail(Status::kUnavailable, "the self-check got no signal from the GPU of rank ", peer);
+    }
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (values[i] == unit(i) * ((1 << size_) - 1) * size_) continue;
+      fail(Status::kUnavailable, "the self-check has read wrong values from another GPU");
+    }
+  }
+
+  int rank_;
+  int size_;
+  Roster& roster_;
+  Device& device_;
+  Memory alarm_;
+  Heap heap_;
+  Team team_{};
+};
+
+}  // namespace
+}  // namespace p2p
+
+void shardwise_connect_p2p(const Membership& membership, const HostLink& host, Kernels& kernels,
+                           std::shared_ptr<Transport>& transport) {
+  const auto made = std::make_shared<p2p::P2pTransport>(membership, host, kernels.device());
+  transport = made;  // It stays until all ranks know the outcome.
+  made->start();
+}
+
+}  // namespace shardwise

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <thread>
+
+#include "core/cuda/runtime.hpp"
+#include "core/deadline.hpp"
+
+namespace shardwise::cuda {
+
+class CudaEvent final : public Event {
+ public:
+  CudaEvent(int index, EventKind kind) : index_(index) {
+    const OnDevice scope(index_);
+    const auto create = [&](cudaEvent_t& event) {
+      const unsigned flags = kind == EventKind::kTimed ? cudaEventDefault : cudaEventDisableTiming;
+      check(cudaEventCreateWithFlags(&event, flags), "create an event");
+    };
+    create(event_);
+    if (kind == EventKind::kLasting) create(within_capture_);
+  }
+  ~CudaEvent() override {
+    cudaEventDestroy(event_);
+    if (is_lasting()) cudaEventDestroy(within_capture_);
+  }
+
+  void record(Stream stream) override {
+    const OnDevice scope(index_);
+    capture_ = capture_of(stream);
+    if (capture_ != 0 && is_lasting()) {
+      check(cudaEventRecordWithFlags(event_, native(stream), cudaEventRecordExternal),
+            "record an event in a graph");
+    }
+    check(cudaEventRecord(latest(), native(stream)), "record an event");
+  }
+
+  void hold(Stream stream) override {
+    const OnDevice scope(index_);
+    const uint64_t capture = capture_of(stream);
+    if (capture == capture_) return make_wait(stream, latest());
+    if (is_lasting()) make_wait(stream, event_, capture != 0 ? cudaEventWaitExternal : 0);
+  }
+
+  // This also draws `after` into a capture of `before`.
+  void relay(Stream before, Stream after) override {
+    const OnDevice scope(index_);
+    record(before);
+    make_wait(after, latest());
+  }
+
+  // CUDA has no wait with a time limit.
+  bool wait(double seconds) override {
+    if (capture_ != 0 && !is_lasting()) return true;
+    const OnDevice scope(index_);
+    const Deadline deadline(seconds);
+    const Deadline eager(1e-3);
+    cudaError_t state = query();
+    for (; state == cudaErrorNotReady; state = query()) {
+      if (deadline.passed()) return false;
+      if (eager.passed()) std::this_thread::sleep_for(std::chrono::microseconds(50));
+      std::this_thread::yield();
+    }
+    check(state, "finish the work on a stream");
+    return true;
+  }
+
+  double seconds_since(Event& earlier) override {
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, static_cast<CudaEvent&>(earlier).event_, event_),
+          "read the time of an event");
+    return milliseconds / 1e3;
+  }
+
+ private:
+  bool is_lasting() const { return within_capture_ != nullptr; }
+  cudaEvent_t latest() const { return capture_ != 0 && is_lasting() ? within_capture_ : event_; }
+
+  static void make_wait(Stream stream, cudaEvent_t event, unsigned flags = 0) {
+    check(cudaStreamWaitEvent(native(stream), event, flags), "make a stream wait");
+  }
+
+  // In its default mode, a query on any thread would spoil a capture that is under way.
+  cudaError_t query() const {
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    const cudaError_t state = cudaEventQuery(event_);
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    return state;
+  }
+
+  int index_;
+  cudaEvent_t event_ = nullptr;
+  cudaEvent_t within_capture_ = nullptr;
+  // That of the latest record.
+  uint64_t capture_ = 0;
+};
+
+}  // namespace shardwise::cuda

@@ -1,0 +1,53 @@
+// How a warp combines a piece of several buffers, in order, into each of several others.
+#pragma once
+
+#include "kernels/accumulator.hpp"
+#include "kernels/cuda/packs.cuh"
+
+namespace shardwise::cuda {
+
+struct FloatCombiner {
+  template <class Buffers>
+  static SW_ELEMENT void combine(const Buffers& sources, const Buffers& results, Piece piece, Op op,
+                                 int ranks) {
+    walk(piece.count, sources.aligned_at(0) && results.aligned_at(0), [&](unsigned i, auto width) {
+      auto total = combine_packs(op, sources, piece.first, i, width);
+      if (op == Op::kAvg) {
+        for (float& x : total.values) x /= static_cast<float>(ranks);
+      }
+      store_each(total, results, piece.first, i);
+    });
+  }
+};
+
+// Training sends little of these types, so this stays simple.
+template <class T, class Accumulator>
+struct PlainCombiner {
+  template <class Buffers>
+  static SW_ELEMENT void combine(const Buffers& sources, const Buffers& results, Piece piece, Op op,
+                                 int ranks) {
+#pragma unroll 1
+    for (size_t i = piece.first + lane_index(); i < piece.first + piece.count; i += kWarp) {
+      const auto at = [&](const Buffers& buffers, int k) -> T& {
+        return *static_cast<T*>(buffers.slice(k, i, 1).data);
+      };
+      Accumulator total = at(sources, 0);
+      for (int k = 1; k < sources.count(); ++k) {
+        total = combine_elements<Accumulator>(op, total, at(sources, k));
+      }
+      if (op == Op::kAvg) total /= ranks;
+      for (int k = 0; k < results.count(); ++k) at(results, k) = static_cast<T>(total);
+    }
+  }
+};
+
+// Calls visit.operator()<Combiner>().
+template <class Visit>
+void with_combiner(Dtype dtype, Op op, const Visit& visit) {
+  if (is_trainable(dtype)) return visit.template operator()<FloatCombiner>();
+  with_accumulator(dtype, op, [&]<class T, class Accumulator>() {
+    visit.template operator()<PlainCombiner<T, Accumulator>>();
+  });
+}
+
+}  // namespace shardwise::cuda
