@@ -10,8 +10,8 @@ cd "$work" || exit
 cp "$checkout/examples/train_torch.py" .
 unset PYTHONPATH
 
-# The second build is all in the cache of the first.
-export CMAKE_ARGS="-DSHARDWISE_CUDA=OFF -DCMAKE_CXX_COMPILER_LAUNCHER=ccache"
+# This is about packaging, so it skips the optimizer. The second build is in the first one's cache.
+export CMAKE_ARGS="-DSHARDWISE_CUDA=OFF -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CXX_FLAGS_RELEASE=-O0"
 export CCACHE_BASEDIR=$work CCACHE_NOHASHDIR=1 TMPDIR=$work SKBUILD_BUILD_DIR=build
 
 # try_out NAME REQUIREMENT
@@ -20,7 +20,7 @@ try_out() {
   "$python" -m venv --without-pip "$1"
   "$python" -m pip --python "$bin/python" install --quiet "$2" || { fail "installs from $1" && return; }
   expect "from $1, works without PyTorch" 0 "^2 $work/$1/" "$bin/shardwise" run -n 2 -- "$bin/python" -c \
-    'import shardwise; print(shardwise.Communicator().size, shardwise.__file__)'
+    'import shardwise; print(f"{shardwise.Communicator().size} {shardwise.__file__}")'
   local site=$(echo "$work/$1"/lib/python*/site-packages)
   output=$(ldd "$site"/shardwise/_core*.so | grep -E 'hwy|xxhash|shardwise' | grep -v "=> $site/") &&
     fail "from $1, has its own libraries"
@@ -33,7 +33,7 @@ try_out() {
     "$bin/shardwise" run -n 2 -- "$bin/python" -c 'import sys, torch.distributed as dist
 is_loaded = "shardwise" in sys.modules
 dist.init_process_group("shardwise")
-print(is_loaded, dist.get_backend())'
+print(f"{is_loaded} {dist.get_backend()}")'
 }
 
 "$python" -m build --outdir dist "$checkout" >log 2>&1 || { output=$(tail -30 log) && fail "builds" && finish; }

@@ -83,7 +83,7 @@ threading.Thread(target=spin, daemon=True).start()
 class Result:
     size: int
 def work(rank):
-    print("from", rank)
+    print(f"from {{rank}}")
     return Result(shardwise.Communicator().size)
 assert shardwise.spawn(work, 2, start_method="{method}") == Result(2)
 """
