@@ -3,6 +3,8 @@
 
 #include <cstring>
 
+#include "comm/shm/remote_memory.hpp"
+
 namespace shardwise::shm {
 namespace {
 
@@ -10,6 +12,8 @@ namespace {
 constexpr size_t kDirectBytes = size_t{4} << 10;
 // Below this, reading everything from everyone is quicker than a second round.
 constexpr size_t kTwoRoundBytes = size_t{8} << 10;
+// Below this, two copies are quicker than a system call.
+constexpr size_t kRemoteBytes = size_t{32} << 10;
 constexpr size_t kLine = 64;
 
 std::byte* at(const void* data, size_t offset) { return element(data, offset, Dtype::kU8); }
@@ -41,12 +45,53 @@ void Collectives::run(const Collective& call) {
 
   if (call.bytes() >= kDirectBytes && !group_.heap().empty() && find_shared_buffers(call)) {
     reduces_whole(call) ? direct_reduce(call) : direct(call);
-    group_.meet();  // Until now, peers were using our buffers.
+    give_buffers_back();
   } else if (call.kind == Kind::kAllReduce && size_ > 2 && call.bytes() >= kTwoRoundBytes) {
     staged_all_reduce(call);
-  } else {
+  } else if (call.bytes() < kRemoteBytes || !may_read_remotely(call) || !remote(call)) {
     staged(call);
   }
+}
+
+// Until this meeting, peers are using our buffers. One that gave up waiting for us in it has its
+// own buffers back, so that what we have read may be anything.
+void Collectives::give_buffers_back() {
+  group_.meet();
+  group_.check_in_call();
+}
+
+// It only overwrites what staging would write again, so a refusal midway does no harm.
+bool Collectives::may_read_remotely(const Collective& call) const {
+  return !was_refused_ && !call.pattern().reduces && call.kind != Kind::kAllToAll;
+}
+
+// As direct, but the kernel copies from the peers' ordinary memory. Returns false, on every rank,
+// if any was refused.
+bool Collectives::remote(const Collective& call) {
+  std::memcpy(group_.outgoing(sizeof call.send), &call.send, sizeof call.send);
+  group_.meet();
+  // The kernel writes through the cache, so our own part gains nothing by avoiding it sooner.
+  output_ = host::output_for(call.bytes());
+  bool is_done = true;
+  for (int step = 0; step < size_ && is_done && call.receives(rank_); ++step) {
+    const int peer = (rank_ + step) % size_;
+    if (!call.sends(peer)) continue;
+    const void* theirs = nullptr;
+    std::memcpy(&theirs, group_.incoming(peer, sizeof theirs), sizeof theirs);
+    const void* from = at(theirs, call.pattern().sliced_send ? rank_ * call.bytes() : 0);
+    void* to = at(call.recv, call.pattern().sliced_recv ? peer * call.bytes() : 0);
+    if (peer == rank_) {
+      copy(to, from, call.bytes());
+    } else {
+      is_done = read_remote(group_.seat(rank_).process, group_.seat(peer).process, from, to,
+                            call.bytes());
+    }
+  }
+  *group_.outgoing(1) = std::byte{is_done};
+  give_buffers_back();
+  for (int peer = 0; peer < size_; ++peer)
+    was_refused_ |= *group_.incoming(peer, 1) == std::byte{0};
+  return !was_refused_;
 }
 
 // Each rank copies what the others need into its mailbox, and takes what it needs from theirs.

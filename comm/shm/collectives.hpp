@@ -25,6 +25,9 @@ class Collectives {
   bool find_shared_buffers(const Collective& call);
   void direct(const Collective& call);
   void direct_reduce(const Collective& call);
+  bool may_read_remotely(const Collective& call) const;
+  bool remote(const Collective& call);
+  void give_buffers_back();
   void deliver(const Collective& call, size_t offset, size_t bytes);
   void combine(const Collective& call, std::span<void* const> results, size_t bytes);
   void copy(void* to, const void* from, size_t bytes);
@@ -37,6 +40,7 @@ class Collectives {
   std::vector<const void*> sources_;
   std::vector<void*> peer_results_;
   host::Output output_ = host::Output::kToCache;
+  bool was_refused_ = false;
 };
 
 // A send and a receive, chunk by chunk through the sender's outboxes.

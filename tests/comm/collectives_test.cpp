@@ -1,3 +1,8 @@
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
 #include <cmath>
 
 #include "api/handles.hpp"
@@ -243,6 +248,30 @@ TEST(Hierarchy, TakesEveryTypeAndOperationInSeveralRounds) {
           .run(stream);
     }
   });
+}
+
+// As a container's profile may.
+void forbid_reading_other_processes() {
+  std::array<sock_filter, 4> filter = {
+      {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+       BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
+       BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+       BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
+  const sock_fprog program{filter.size(), filter.data()};
+  ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+  ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
+}
+
+TEST(SharedMemory, StagesWhatOneRankMayNotReadFromTheOthers) {
+  for (const Call call : {kAllGather, kBroadcast, kScatter}) {
+    run_connected({SW_DEVICE_HOST, 3}, [&](const Rank& rank, sw_comm* comm) {
+      if (rank.rank == 1) forbid_reading_other_processes();
+      for (const bool in_place : {true, false}) {
+        Trial(rank, comm, {call, 70'001, SW_F32, SW_OP_SUM, in_place})
+            .run(TestStream(rank.device, false));
+      }
+    });
+  }
 }
 
 TEST(SharedMemory, ServesManyMoreRanksThanCores) {
