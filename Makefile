@@ -74,9 +74,11 @@ format:
 
 bench:
 	@tools/setup build mpi bench python
-	@$(call configure,-DSHARDWISE_BENCHMARKS=ON)
-	@$(call build,shardwise_cli kernel_bench plan_bench checkpoint_bench job_bench collective_bench)
-	@bench/run $(BIN) $(RANKS)
+	@tools/python-env $(BUILD)/venv
+	@$(BUILD)/venv/bin/pip install --quiet --disable-pip-version-check -r bench/requirements.txt
+	@$(call configure,-DSHARDWISE_BENCHMARKS=ON $(with_python))
+	@$(call build,shardwise_cli _core kernel_bench plan_bench checkpoint_bench job_bench collective_bench)
+	@bench/run $(BUILD) $(RANKS)
 
 gpu-kit:
 	@tools/setup build examples tests bench

@@ -1,0 +1,53 @@
+"""Two ranks with a core each, and rivals that take turns on them.
+
+With UNPINNED in the environment they share both cores.
+"""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import shardwise
+import shardwise.torch
+
+TURNS = 7
+
+
+def on_two_cores(body: Callable[..., Any], *args: Any) -> Any:
+    """The default group is Gloo's."""
+
+    def rank_main(rank: int) -> Any:
+        cores = sorted(os.sched_getaffinity(0))[:2]
+        os.sched_setaffinity(0, cores if "UNPINNED" in os.environ else [cores[rank]])
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", SHARDWISE_THREADS="1")
+        dist.init_process_group("gloo")
+        result = body(rank, *args)
+        dist.barrier()
+        return result
+
+    return shardwise.spawn(rank_main, 2, start_method="fork")
+
+
+def race(rivals: Mapping[str, Callable[[], object]], calls: int) -> dict[str, list[float]]:
+    """The seconds of a call on the slower rank, in each turn."""
+    times: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(TURNS):
+        for name, call in rivals.items():
+            call()  # It warms the caches, and brings the ranks together.
+            start = time.perf_counter()
+            for _ in range(calls):
+                call()
+            seconds = torch.tensor((time.perf_counter() - start) / calls)
+            dist.all_reduce(seconds, dist.ReduceOp.MAX)
+            times[name].append(seconds.item())
+    return times
+
+
+def summary(times: list[float], unit: float) -> str:
+    low, middle, high = (x / unit for x in (min(times), statistics.median(times), max(times)))
+    return f"{middle:10.1f} ({low:.1f} to {high:.1f})"
