@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "api/handles.hpp"
+#include "core/environment.hpp"
 #include "tests/gpu/support.hpp"
 
 namespace shardwise::test {
@@ -133,6 +134,7 @@ TEST_P(P2p, IsRefusedWithTheReasonAcrossMachinesOrIfRanksDisagree) {
 
 TEST_P(P2p, IsNotTheDefaultBetweenGpusAndIsRefusedIfTheyCannotReachEachOther) {
   if (!is_simulated()) GTEST_SKIP() << "it needs the simulator's faults";
+  if (env_integer("TEST_GPUS", 1, 1024) == 1) GTEST_SKIP() << "it needs two GPUs";
   for (const auto& fault : {std::pair{"1", "no peer access"}, {"2", "self-check"}}) {
     run_ranks({.device = device(), .timeout = 4}, [&](const Rank& rank) {
       setenv("GPUSIM_PEER_FAULT", fault.first, 1);
