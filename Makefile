@@ -77,8 +77,8 @@ bench:
 	@tools/python-env $(BUILD)/venv
 	@$(BUILD)/venv/bin/pip install --quiet --disable-pip-version-check -r bench/requirements.txt
 	@$(call configure,-DSHARDWISE_BENCHMARKS=ON $(with_python))
-	@$(call build,shardwise_cli _core kernel_bench plan_bench checkpoint_bench job_bench collective_bench)
-	@bench/run $(BUILD) $(RANKS)
+	@$(call build,host_benchmarks _core)
+	@bench/run $(BUILD) $(PARTS)
 
 gpu-kit:
 	@tools/setup build examples tests bench

@@ -1,7 +1,10 @@
 include(${PROJECT_SOURCE_DIR}/third_party/benchmark.cmake)
 
 add_executable(kernel_bench kernels.cpp)
-target_link_libraries(kernel_bench PRIVATE shardwise benchmark::benchmark Threads::Threads)
+target_link_libraries(kernel_bench PRIVATE shardwise benchmark::benchmark nlohmann_json::nlohmann_json Threads::Threads)
+
+add_executable(engine_bench engine.cpp)
+target_link_libraries(engine_bench PRIVATE shardwise nlohmann_json::nlohmann_json)
 
 add_executable(plan_bench plan.cpp)
 target_link_libraries(plan_bench PRIVATE shardwise benchmark::benchmark)
@@ -12,9 +15,19 @@ target_link_libraries(checkpoint_bench PRIVATE shardwise)
 add_executable(job_bench jobs.cpp)
 target_link_libraries(job_bench PRIVATE shardwise)
 
+add_custom_target(host_benchmarks
+  DEPENDS shardwise_cli kernel_bench engine_bench plan_bench checkpoint_bench job_bench)
+
+function(add_mpi_benchmark name source family)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE shardwise mpi::${family} nlohmann_json::nlohmann_json)
+  add_dependencies(host_benchmarks ${name})
+endfunction()
+foreach(family IN LISTS SHARDWISE_MPI_FAMILIES)
+  add_mpi_benchmark(collective_bench_${family} collectives.cpp ${family})
+endforeach()
 if(TARGET mpi::openmpi)
-  add_executable(collective_bench collectives.cpp)
-  target_link_libraries(collective_bench PRIVATE shardwise mpi::openmpi)
+  add_mpi_benchmark(machines_bench machines.cpp openmpi)
 endif()
 
 if(SHARDWISE_HAS_CUDA)

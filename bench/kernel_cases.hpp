@@ -2,51 +2,38 @@
 #pragma once
 
 #include <array>
-#include <cmath>
-#include <cstring>
 #include <functional>
 #include <numeric>
-#include <random>
 #include <string>
 
+#include "elements.hpp"
 #include "gpt2.hpp"
-#include "shardwise/shardwise.hpp"
 
 namespace shardwise::bench {
 
-inline size_t width_of(sw_dtype dtype) { return dtype == SW_F32 ? 4 : 2; }
-
-// Magnitudes from 1/128 to 1, so that nothing is denormal.
-inline std::vector<char> random_elements(size_t count, sw_dtype dtype, bool positive) {
-  const uint32_t fraction = dtype == SW_F32 ? 23 : dtype == SW_BF16 ? 7 : 10;
-  const uint32_t lowest = dtype == SW_F16 ? 8 : 120;
-  const size_t width = width_of(dtype);
-  std::vector<char> bytes(count * width);
-  std::minstd_rand random;
-  for (size_t i = 0; i < count; ++i) {
-    const uint32_t sign = positive ? 0 : random() % 2;
-    const uint32_t bits =
-        sign << (8 * width - 1) | ((lowest << fraction) + random() % (7 << fraction));
-    std::memcpy(&bytes[i * width], &bits, width);
-  }
-  return bytes;
-}
+// Random elements repeat after this many.
+constexpr size_t kPeriod = 1 << 20;
 
 struct DeviceMemory {
   sw_device device;
   std::shared_ptr<char> (*allocate)(size_t bytes);
   void (*write)(void* to, const void* from, size_t bytes);
 
-  std::shared_ptr<char> random(size_t count, sw_dtype dtype, bool positive = false) const {
+  std::shared_ptr<char> random(size_t count, sw_dtype dtype, bool positive, unsigned seed) const {
     const size_t bytes = count * width_of(dtype);
     const std::vector<char> period =
-        random_elements(std::min<size_t>(count, 1 << 20), dtype, positive);
+        random_elements(std::min(count, kPeriod), dtype, positive, seed);
     std::shared_ptr<char> data = allocate(bytes);
     for (size_t at = 0; at < bytes; at += period.size()) {
       write(data.get() + at, period.data(), std::min(period.size(), bytes - at));
     }
     return data;
   }
+};
+
+// Tensors that lie end to end.
+struct Tensors : Elements {
+  sw_tensor_list* list;
 };
 
 // The tensors for one benchmark.
@@ -65,18 +52,15 @@ class Workspace {
     steps = copy_of(std::vector<int64_t>(counts_.size()));
   }
 
-  char* flat(sw_dtype dtype, bool positive = false) {
-    return memory_.emplace_back(source_.random(elements, dtype, positive)).get();
-  }
-
-  sw_tensor_list* list(sw_dtype dtype, bool positive = false) {
-    char* next = flat(dtype, positive);
-    std::vector<sw_tensor> tensors;
-    for (const size_t count : counts_) {
-      tensors.push_back({next, count, dtype, 0});
-      next += count * width_of(dtype);
+  Tensors tensors(sw_dtype dtype, bool positive = false) {
+    char* data =
+        memory_.emplace_back(source_.random(elements, dtype, positive, lists_.size())).get();
+    std::vector<sw_tensor> all;
+    for (size_t offset = 0; const size_t count : counts_) {
+      all.push_back({data + offset * width_of(dtype), count, dtype, 0});
+      offset += count;
     }
-    return lists_.emplace_back(sw::make_tensor_list(context_.get(), tensors)).get();
+    return {{data, dtype}, lists_.emplace_back(sw::make_tensor_list(context_.get(), all)).get()};
   }
 
   size_t elements;
@@ -103,6 +87,10 @@ struct Kernel {
   // Read and written, for each element.
   size_t bytes;
   std::function<sw_status()> run;
+  // On the host: where the result goes, and before the first run what an element of it will be.
+  // A norm has only the workspace's `norm`.
+  Elements result;
+  std::function<double(size_t)> expected;
 };
 using Setup = std::function<Kernel(Workspace&, sw_dtype)>;
 
@@ -110,29 +98,49 @@ using Setup = std::function<Kernel(Workspace&, sw_dtype)>;
 template <class Call>
 Setup moving(Call call, bool flat_is_f32, double scale, bool accumulate, bool writes_flat) {
   return [=](Workspace& w, sw_dtype dtype) {
-    const sw_dtype flat_dtype = flat_is_f32 ? SW_F32 : dtype;
-    const size_t reread = accumulate ? width_of(writes_flat ? flat_dtype : dtype) : 0;
-    return Kernel{width_of(dtype) + width_of(flat_dtype) + reread,
-                  [=, list = w.list(dtype), flat = w.flat(flat_dtype)] {
-                    return call(list, flat, flat_dtype, scale, accumulate, nullptr);
-                  }};
+    const Tensors tensors = w.tensors(dtype);
+    const Elements flat = w.tensors(flat_is_f32 ? SW_F32 : dtype);
+    const Elements from = writes_flat ? tensors : flat;
+    const Elements to = writes_flat ? flat : tensors;
+    return Kernel{
+        width_of(from.dtype) + width_of(to.dtype) * (accumulate ? 2 : 1),
+        [=] { return call(tensors.list, flat.data, flat.dtype, scale, accumulate, nullptr); }, to,
+        [=](size_t i) { return scale * from[i] + (accumulate ? to[i] : 0); }};
   };
+}
+
+inline double norm_of(Elements values, size_t count, double p) {
+  double total = 0;
+  for (size_t i = 0; i < std::min(count, kPeriod); ++i) {
+    const double magnitude = std::abs(values[i]);
+    const size_t repeats = (count - i - 1) / kPeriod + 1;
+    total = p == HUGE_VAL ? std::max(total, magnitude)
+                          : total + static_cast<double>(repeats) * std::pow(magnitude, p);
+  }
+  return p == HUGE_VAL ? total : std::pow(total, 1 / p);
 }
 
 inline Setup norm(double p) {
   return [=](Workspace& w, sw_dtype dtype) {
-    return Kernel{width_of(dtype), [=, &w, list = w.list(dtype)] {
-                    return sw_norm(list, p, w.norm, nullptr, nullptr);
-                  }};
+    const Tensors tensors = w.tensors(dtype);
+    return Kernel{width_of(dtype),
+                  [=, &w] { return sw_norm(tensors.list, p, w.norm, nullptr, nullptr); },
+                  {},
+                  [=, &w](size_t /*index*/) { return norm_of(tensors, w.elements, p); }};
   };
 }
 
 inline Setup clip(bool by_norm) {
   return [=](Workspace& w, sw_dtype dtype) {
-    return Kernel{2 * width_of(dtype), [=, &w, list = w.list(dtype)] {
-                    return by_norm ? sw_clip_by_norm(list, w.norm, 0.9, nullptr)
-                                   : sw_clip_by_value(list, 0.5, nullptr);
-                  }};
+    const Tensors tensors = w.tensors(dtype);
+    return Kernel{
+        2 * width_of(dtype),
+        [=, &w] {
+          return by_norm ? sw_clip_by_norm(tensors.list, w.norm, 0.9, nullptr)
+                         : sw_clip_by_value(tensors.list, 0.5, nullptr);
+        },
+        tensors,
+        [=](size_t i) { return by_norm ? 0.9 * tensors[i] : std::clamp(tensors[i], -0.5F, 0.5F); }};
   };
 }
 
@@ -141,18 +149,23 @@ inline Setup clip(bool by_norm) {
 inline Setup update(sw_optimizer optimizer, size_t moments) {
   return [=](Workspace& w, sw_dtype dtype) {
     const bool casts = dtype != SW_F32;
-    const sw_update_args args{sizeof args,
-                              w.list(SW_F32),
-                              w.list(dtype),
-                              moments > 0 ? w.list(SW_F32) : nullptr,
-                              moments > 1 ? w.list(SW_F32, true) : nullptr,
-                              casts ? w.list(dtype) : nullptr,
-                              w.steps,
-                              w.norm,
-                              w.loss_scale};
-    return Kernel{8 * (1 + moments) + width_of(dtype) * (casts ? 2 : 1), [=] {
+    const Tensors params = w.tensors(SW_F32);
+    const Tensors grads = w.tensors(dtype);
+    const Tensors moment1 = moments > 0 ? w.tensors(SW_F32) : Tensors{};
+    const Tensors moment2 = moments > 1 ? w.tensors(SW_F32, true) : Tensors{};
+    const sw_update_args args{sizeof args,  params.list,  grads.list,
+                              moment1.list, moment2.list, casts ? w.tensors(dtype).list : nullptr,
+                              w.steps,      w.norm,       w.loss_scale};
+    return Kernel{8 * (1 + moments) + width_of(dtype) * (casts ? 2 : 1),
+                  [=] {
                     const sw_clipping clipping{sizeof clipping, 0.25, 0};
                     return sw_update(&args, &optimizer, &clipping, nullptr);
+                  },
+                  params,
+                  [=](size_t i) {
+                    const double grad = grads[i] / 4;  // The scale and the clipping each halve it.
+                    return moments > 1 ? stepped(optimizer, params[i], grad, moment1[i], moment2[i])
+                                       : stepped(optimizer, params[i], grad);
                   }};
   };
 }
@@ -177,7 +190,6 @@ inline std::vector<std::pair<std::string, Setup>> kernel_cases() {
           {"sgd", update(SW_SGD_INIT, 0)}};
 }
 
-inline constexpr std::array<std::pair<sw_dtype, const char*>, 3> kTypes = {
-    {{SW_F32, "/f32"}, {SW_BF16, "/bf16"}, {SW_F16, "/f16"}}};
+inline constexpr std::array kTypes = {SW_F32, SW_BF16, SW_F16};
 
 }  // namespace shardwise::bench

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "kernel_cases.hpp"
+#include "record.hpp"
 #include "support.hpp"
 
 namespace shardwise::bench {
@@ -27,12 +28,28 @@ void copy(size_t bytes, int threads) {
   part(0);
 }
 
-void measure(benchmark::State& state, const Setup& setup, sw_dtype dtype) {
+// Compares a thousand elements of the first run's result with scalar arithmetic.
+void check(const Kernel& kernel, const Workspace& workspace, const char* name) {
+  const bool is_norm = kernel.result.data == nullptr;
+  std::vector<std::pair<size_t, double>> expected;
+  for (size_t i = 0; i < (is_norm ? 1 : 1000); ++i) {
+    const size_t index = workspace.elements - 1 - i * (workspace.elements / 1000);
+    expected.emplace_back(index, kernel.expected(index));
+  }
+  sw::check(kernel.run());
+  const double precision = is_norm || kernel.result.dtype == SW_F32 ? 1e-5 : 0x1p-8;
+  for (const auto& [index, value] : expected) {
+    expect_near(is_norm ? *workspace.norm : kernel.result[index], value,
+                precision * std::abs(value) + 1e-7, name);
+  }
+}
+
+void measure(benchmark::State& state, const std::string& name, const Setup& setup, sw_dtype dtype) {
   const auto threads = static_cast<int>(state.range(0));
   Workspace workspace(kHost, gpt2_counts(), threads);
   const Kernel kernel = setup(workspace, dtype);
   const size_t traffic = kernel.bytes * workspace.elements;
-  sw::check(kernel.run());
+  check(kernel, workspace, name.c_str());
   copy(traffic / 2, threads);
   std::vector<double> ours;
   std::vector<double> copies;
@@ -44,13 +61,16 @@ void measure(benchmark::State& state, const Setup& setup, sw_dtype dtype) {
   state.counters["GB/s"] = static_cast<double>(traffic) / median(ours) / 1e9;
   state.counters["copy GB/s"] = static_cast<double>(traffic) / median(copies) / 1e9;
   state.counters["% of copy"] = std::round(100 * median(copies) / median(ours));
+  record("kernels", {{"kernel", name}, {"dtype", name_of(dtype)}, {"threads", threads}},
+         {{"Shardwise", ours}, {"copy", copies}});
 }
 
 void register_all() {
   const auto cores = static_cast<int>(std::thread::hardware_concurrency());
   for (const auto& [name, setup] : kernel_cases()) {
-    for (const auto& [dtype, suffix] : kTypes) {
-      auto* entry = benchmark::RegisterBenchmark((name + suffix).c_str(), measure, setup, dtype);
+    for (const sw_dtype dtype : kTypes) {
+      auto* entry = benchmark::RegisterBenchmark((name + "/" + name_of(dtype)).c_str(), measure,
+                                                 name, setup, dtype);
       entry->ArgName("threads")->Arg(1)->UseManualTime()->Iterations(7)->Unit(
           benchmark::kMillisecond);
       if (cores > 1) entry->Arg(cores);

@@ -131,7 +131,7 @@ std::function<void()> reduce_and_update(const Effort& effort, const char* transp
   const std::shared_ptr<sw_engine> engine =
       sw::make_engine(connect(transport).get(), params, &options);
   const std::shared_ptr<char> gradient =
-      kGpu.random(*std::max_element(counts.begin(), counts.end()), SW_BF16);
+      kGpu.random(*std::max_element(counts.begin(), counts.end()), SW_BF16, false, 0);
   const auto step = [engine, size = counts.size()](const void* values) {
     for (size_t i = size; i-- > 0;) {
       void* buffer = nullptr;

@@ -11,7 +11,7 @@ void race_copies(const Effort& effort) {
   const size_t room = 16 * Workspace(kGpu, effort.counts()).elements;
   const std::array buffers = {allocate_on_gpu(room), allocate_on_gpu(room)};
   for (const auto& [name, setup] : kernel_cases()) {
-    for (const auto& [dtype, suffix] : kTypes) {
+    for (const sw_dtype dtype : kTypes) {
       Workspace workspace(kGpu, effort.counts());
       const Kernel kernel = setup(workspace, dtype);
       const size_t bytes = kernel.bytes * workspace.elements / 2;
@@ -19,7 +19,7 @@ void race_copies(const Effort& effort) {
         ok(cudaMemcpyAsync(buffers[0].get(), buffers[1].get(), bytes, cudaMemcpyDeviceToDevice));
       };
       const auto times = effort.race({[&] { sw::check(kernel.run()); }, copy});
-      print_row(name + suffix, times[0], "device copy", times[1], 0.9);
+      print_row(name + "/" + name_of(dtype), times[0], "device copy", times[1], 0.9);
     }
   }
 }

@@ -6,11 +6,11 @@ import statistics
 import torch
 import torch.distributed as dist
 
-from ranks import on_two_cores, race, summary
+from ranks import on_two_cores, race, record, summary
 
 
 def sweep(rank: int) -> None:
-    groups = {"ours": dist.new_group(backend="shardwise"), "gloo": dist.group.WORLD}
+    groups = {"Shardwise": dist.new_group(backend="shardwise"), "Gloo": dist.group.WORLD}
     torch.manual_seed(rank)
     speedups = []
     for kind in (dist.all_reduce, dist.reduce_scatter_single, dist.all_gather_single):
@@ -27,8 +27,11 @@ def sweep(rank: int) -> None:
                 calls[name]()
             assert torch.equal(*results), f"{kind.__name__} of {count} differs from Gloo's"
             times = race(calls, max(1, min(30, (1 << 21) // count)))
-            speedups.append(statistics.median(times["gloo"]) / statistics.median(times["ours"]))
+            speedups.append(
+                statistics.median(times["Gloo"]) / statistics.median(times["Shardwise"])
+            )
             if rank == 0:
+                record("torch", times, collective=kind.__name__, bytes=4 * count)
                 cells = (f"{name} {summary(each, 1e-6):36}" for name, each in times.items())
                 print(f"{kind.__name__:22}{4 * count:10} B", *cells, f"us {speedups[-1]:6.1f}x")
     if rank == 0:

@@ -3,6 +3,7 @@
 With UNPINNED in the environment they share both cores.
 """
 
+import json
 import os
 import statistics
 import time
@@ -14,8 +15,6 @@ import torch.distributed as dist
 
 import shardwise
 import shardwise.torch
-
-TURNS = 7
 
 
 def on_two_cores(body: Callable[..., Any], *args: Any) -> Any:
@@ -33,10 +32,12 @@ def on_two_cores(body: Callable[..., Any], *args: Any) -> Any:
     return shardwise.spawn(rank_main, 2, start_method="fork")
 
 
-def race(rivals: Mapping[str, Callable[[], object]], calls: int) -> dict[str, list[float]]:
+def race(
+    rivals: Mapping[str, Callable[[], object]], calls: int, turns: int = 7
+) -> dict[str, list[float]]:
     """The seconds of a call on the slower rank, in each turn."""
     times: dict[str, list[float]] = {name: [] for name in rivals}
-    for _ in range(TURNS):
+    for _ in range(turns):
         for name, call in rivals.items():
             call()  # It warms the caches, and brings the ranks together.
             start = time.perf_counter()
@@ -51,3 +52,10 @@ def race(rivals: Mapping[str, Callable[[], object]], calls: int) -> dict[str, li
 def summary(times: list[float], unit: float) -> str:
     low, middle, high = (x / unit for x in (min(times), statistics.median(times), max(times)))
     return f"{middle:10.1f} ({low:.1f} to {high:.1f})"
+
+
+def record(bench: str, seconds: Mapping[str, list[float]], **facts: object) -> None:
+    """As in record.hpp."""
+    if path := os.environ.get("BENCH_RECORDS"):
+        with open(path, "a") as file:
+            print(json.dumps({**facts, "bench": bench, "seconds": seconds}), file=file)

@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW
 
 import shardwise.torch
-from ranks import on_two_cores, race, summary
+from ranks import on_two_cores, race, record, summary
 
 WORDS, WIDTH, TOKENS, LR = 8192, 768, 64, 1e-4
 PEERS = {"stage2": ["ddp", "ddp_zero", "fairscale"], "stage3": ["fsdp2"]}
@@ -95,7 +95,7 @@ def times_of(rank: int, names: list[str]) -> dict[str, list[float]]:
     losses = {name: [step() for _ in range(3)] for name, step in steps.items() if name != "alone"}
     for name, each in losses.items():
         torch.testing.assert_close(each, losses[names[0]], rtol=0, atol=1e-3, msg=name)
-    return race(steps, 2)
+    return race(steps, 2, turns=11)
 
 
 def mebibytes() -> float:
@@ -126,11 +126,13 @@ def peak_of(rank: int, name: str) -> float:
 
 names = sys.argv[1:] or [*PEERS, *itertools.chain(*PEERS.values()), "alone"]
 times = on_two_cores(times_of, names)
+peaks = {name: on_two_cores(peak_of, name) for name in names}
+record("step", times, mebibytes=peaks)
 for name in names:
     ours = next((own for own, peers in PEERS.items() if name in peers and own in names), None)
     ratio = ours and statistics.median(times[name]) / statistics.median(times[ours])
     print(
-        f"{name:10}{summary(times[name], 1e-3):32} ms {on_two_cores(peak_of, name):6.0f} MiB",
+        f"{name:10}{summary(times[name], 1e-3):32} ms {peaks[name]:6.0f} MiB",
         f"  {ours} is {ratio:.2f}x as fast" if ours else "",
         flush=True,
     )

@@ -11,9 +11,9 @@ namespace {
 // Below this, staging is quicker than the second round that reading in place needs.
 constexpr size_t kDirectBytes = size_t{4} << 10;
 // Below this, reading everything from everyone is quicker than a second round.
-constexpr size_t kTwoRoundBytes = size_t{8} << 10;
+constexpr size_t two_round_bytes(int ranks) { return size_t{ranks > 2 ? 8U : 64U} << 10; }
 // Below this, two copies are quicker than a system call.
-constexpr size_t kRemoteBytes = size_t{32} << 10;
+constexpr size_t kRemoteBytes = size_t{128} << 10;
 constexpr size_t kLine = 64;
 
 std::byte* at(const void* data, size_t offset) { return element(data, offset, Dtype::kU8); }
@@ -46,7 +46,7 @@ void Collectives::run(const Collective& call) {
   if (call.bytes() >= kDirectBytes && !group_.heap().empty() && find_shared_buffers(call)) {
     reduces_whole(call) ? direct_reduce(call) : direct(call);
     give_buffers_back();
-  } else if (call.kind == Kind::kAllReduce && size_ > 2 && call.bytes() >= kTwoRoundBytes) {
+  } else if (call.kind == Kind::kAllReduce && call.bytes() >= two_round_bytes(size_)) {
     staged_all_reduce(call);
   } else if (call.bytes() < kRemoteBytes || !may_read_remotely(call) || !remote(call)) {
     staged(call);
@@ -99,7 +99,7 @@ bool Collectives::remote(const Collective& call) {
 void Collectives::staged(const Collective& call) {
   const bool sliced = call.pattern().sliced_send;
   const size_t lanes = sliced ? size_ - 1 : 1;
-  const size_t chunk = kMailboxBytes / lanes / kLine * kLine;
+  const size_t chunk = lanes == 1 ? kMailboxBytes : kMailboxBytes / lanes / kLine * kLine;
   // A mailbox has no lane for its owner.
   const auto lane = [&](int owner, int reader) { return sliced ? reader - (reader > owner) : 0; };
   size_t offset = 0;
@@ -138,16 +138,19 @@ void Collectives::staged_all_reduce(const Collective& call) {
 
     std::byte* box = group_.outgoing(kMailboxBytes);
     std::memcpy(box, input, own.offset);
-    std::memcpy(box + own_end, input + own_end, bytes - own_end);
+    std::memcpy(box + own.offset, input + own_end, bytes - own_end);
     group_.meet();
     for (int peer = 0; peer < size_; ++peer) {
-      sources_[peer] = (peer == rank_ ? input : group_.incoming(peer, kMailboxBytes)) + own.offset;
+      const size_t left_out = peer < rank_ ? Share(bytes, peer, size_).bytes : 0;
+      const std::byte* all = peer == rank_ ? input : group_.incoming(peer, kMailboxBytes);
+      sources_[peer] = all + own.offset - left_out;
     }
-    const std::array<void*, 1> sum = {group_.outgoing(kMailboxBytes)};
-    host::combine({sources_, sum, 0, call.dtype, call.op, size_}, 0,
+    const std::array<void*, 2> sums = {group_.outgoing(kMailboxBytes), result + own.offset};
+    host::combine({sources_, sums, 0, call.dtype, call.op, size_}, 0,
                   own.bytes / size_of(call.dtype), host::Output::kToCache);
     group_.meet();
     for (int peer = 0; peer < size_; ++peer) {
+      if (peer == rank_) continue;
       const Share share(bytes, peer, size_);
       copy(result + share.offset, group_.incoming(peer, kMailboxBytes), share.bytes);
     }

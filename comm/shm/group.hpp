@@ -74,7 +74,10 @@ class Group final : public Roster {
   void check_in_call();
 
  private:
-  Mailbox& mailbox(int rank, uint32_t round) const { return seats_[rank].mailboxes[round % 2]; }
+  // Two ranks swap mailboxes, so that each writes to lines that its cache got by reading them.
+  Mailbox& mailbox(int rank, uint32_t round) const {
+    return seats_[size_ == 2 ? rank ^ (round / 2 % 2) : rank].mailboxes[round % 2];
+  }
   bool has_arrived(int rank) const { return observe(mailbox(rank, round_).round) == round_; }
   void wake_sleepers();
   void sleep_until(const Awaited& awaited);

@@ -11,6 +11,8 @@ namespace {
 
 // A multiple of the page size of every machine.
 constexpr size_t kPage = size_t{64} << 10;
+constexpr size_t kHugePage = size_t{2} << 20;
+constexpr int kCollapse = 25;  // MADV_COLLAPSE of Linux 6.1, which older headers lack.
 
 flock lock_on(int rank) {
   flock lock{};
@@ -55,11 +57,26 @@ void Segment::decommit(size_t offset, size_t bytes) const {
 }
 
 Memory Segment::map(size_t offset, size_t bytes) const {
-  void* data =
-      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd(), static_cast<off_t>(offset));
-  if (data == MAP_FAILED) fail_system(cat("map ", bytes, " bytes of shared memory"));
-  madvise(data, bytes, MADV_HUGEPAGE);
-  return {Owner(data, [bytes](void* mapping) { munmap(mapping, bytes); }), bytes};
+  // A huge page needs an address that is aligned as its offset is.
+  const size_t room = bytes + kHugePage;
+  void* base = mmap(nullptr, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (base == MAP_FAILED) fail_system(cat("map ", bytes, " bytes of shared memory"));
+  Owner data(element(base, (offset - reinterpret_cast<uintptr_t>(base)) % kHugePage, Dtype::kU8),
+             [base, room](void* /*data*/) { munmap(base, room); });
+  if (mmap(data.get(), bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd(),
+           static_cast<off_t>(offset)) == MAP_FAILED) {
+    fail_system(cat("map ", bytes, " bytes of shared memory"));
+  }
+  madvise(data.get(), bytes, MADV_HUGEPAGE);
+  return {std::move(data), bytes};
+}
+
+// Most systems give shared memory huge pages only on this request, and only where it has a page.
+void Segment::ask_for_huge_pages(std::byte* data, size_t offset, size_t bytes) const {
+  const size_t first = round_up(offset, kHugePage);
+  const size_t end = (offset + bytes) / kHugePage * kHugePage;
+  for (size_t page = first; page < end; page += kHugePage) commit(page, 1);
+  if (first < end) madvise(data + (first - offset), end - first, kCollapse);
 }
 
 bool Segment::claim(int rank) const {
@@ -81,13 +98,16 @@ std::byte* Heap::allocate(size_t bytes) {
     fail(Status::kMemory, size_, " ranks cannot have ", bytes, " bytes each on a machine with ",
          machine_memory());
   }
-  const size_t part_bytes = round_up(bytes, kPage);
+  // An odd number of pages: addresses that differ only in high bits evict each other from L1.
+  const size_t part_bytes = (divide_up(bytes, kPage) | 1) * kPage;
   const size_t offset = round_up(end_, kPage);
   end_ = offset + part_bytes * size_;  // Before anything that may fail on one rank alone.
   Memory mapping = segment_.map(offset, part_bytes * size_);
+  std::byte* own = mapping.data() + rank_ * part_bytes;
+  segment_.ask_for_huge_pages(own, offset + rank_ * part_bytes, part_bytes);
   segment_.commit(offset + rank_ * part_bytes, part_bytes);
   blocks_.push_back({offset, part_bytes, std::move(mapping)});
-  return blocks_.back().mapping.data() + rank_ * part_bytes;
+  return own;
 }
 
 void Heap::discard(const void* part) {

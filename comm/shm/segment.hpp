@@ -20,6 +20,8 @@ class Segment {
   void commit(size_t offset, size_t bytes) const;
   void decommit(size_t offset, size_t bytes) const;
   Memory map(size_t offset, size_t bytes) const;
+  // For a range that is mapped at `data`, before it is committed. The system may ignore it.
+  void ask_for_huge_pages(std::byte* data, size_t offset, size_t bytes) const;
 
   // A rank holds a lock on its byte of the file for as long as its process lives. Unlike a process
   // id this works across PID namespaces, and unlike a socket it is not inherited by fork.

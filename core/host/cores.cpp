@@ -37,6 +37,12 @@ int default_threads(int local_size) {
   return std::clamp(job_cores / local_size, 1, usable_cores());
 }
 
+size_t cache_bytes() {
+  // Some systems do not say, and a larger cache is shared by many more cores.
+  static const long bytes = std::clamp(sysconf(_SC_LEVEL3_CACHE_SIZE), 8L << 20, 32L << 20);
+  return bytes;
+}
+
 size_t machine_memory() {
   struct sysinfo info {};
   sysinfo(&info);

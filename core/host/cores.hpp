@@ -13,6 +13,9 @@ int usable_cores();
 // SHARDWISE_THREADS, or this process's share of the cores among `local_size` ranks.
 int default_threads(int local_size);
 
+// The part of the last-level cache that a process can count on.
+size_t cache_bytes();
+
 // Memory and swap together.
 size_t machine_memory();
 

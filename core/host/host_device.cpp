@@ -14,9 +14,11 @@ namespace {
 // Carries a failure of its stream to whatever waits for it.
 class HostEvent final : public Event {
  public:
+  explicit HostEvent(EventKind kind) : is_timed_(kind == EventKind::kTimed) {}
+
   void record(Stream stream) override {
     reached_ = {};
-    recorded_ = Clock::now();
+    if (is_timed_) recorded_ = Clock::now();  // It costs a fifth of a tiny collective.
     if (stream.handle == nullptr) return;
     const auto promise = std::make_shared<std::promise<Clock::time_point>>();
     HostStream::from(stream).push(
@@ -51,6 +53,7 @@ class HostEvent final : public Event {
 
   Clock::time_point time() const { return reached_.valid() ? reached_.get() : recorded_; }
 
+  bool is_timed_;
   Clock::time_point recorded_;
   // Not valid if it was reached when it was recorded.
   std::shared_future<Clock::time_point> reached_;
@@ -101,8 +104,8 @@ Owner HostDevice::make_stream() {
   return {new HostStream, [](void* stream) { delete static_cast<HostStream*>(stream); }};
 }
 
-std::unique_ptr<Event> HostDevice::make_event(EventKind /*kind*/) {
-  return std::make_unique<HostEvent>();
+std::unique_ptr<Event> HostDevice::make_event(EventKind kind) {
+  return std::make_unique<HostEvent>(kind);
 }
 
 void HostDevice::check(Stream stream) const {

@@ -9,25 +9,47 @@
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::host::HWY_NAMESPACE {
 
+// Several vectors at a time, which share the cost of walking the lists of pointers.
+template <Dtype kDtype, size_t kVectors, class Width>
+HWY_INLINE void combine_vectors(const Combination& c, Op op, size_t first, Width width,
+                                Output output) {
+  std::array<Floats, kVectors> totals;
+  const auto each_vector = [&](const void* buffer, const auto& step) SW_LAMBDA {
+#pragma GCC unroll 4
+    for (size_t i = 0; i < kVectors; ++i) {
+      step(totals[i], element(buffer, first + i * kLanes, kDtype));
+    }
+  };
+  each_vector(c.sources[0], [&](Floats& total, const void* from)
+                                SW_LAMBDA { total = load(from, kDtype, width); });
+  for (const void* source : c.sources.subspan(1)) {
+    each_vector(source, [&](Floats& total, const void* from) SW_LAMBDA {
+      total = combine_elements(op, total, load(from, kDtype, width));
+    });
+  }
+  if (op == Op::kAvg) {
+    for (Floats& total : totals) total /= splat(static_cast<float>(c.ranks));
+  }
+  for (const void* result : c.results) {
+    each_vector(result,
+                [&](Floats total, void* to) SW_LAMBDA { store(total, to, kDtype, width, output); });
+  }
+}
+
 template <Dtype kDtype>
 HWY_INLINE void combine_floats(const Combination c, Op op, size_t first, size_t count,
                                Output output) {
-  const Ranges sources{c.sources, first, kDtype};
-  const Ranges results{c.results, first, kDtype};
-  const std::byte* source0 = sources.at(0, 0);
-  std::byte* result0 = results.at(0, 0);
-  const Floats ranks = splat(static_cast<float>(c.ranks));
-  for_each_vector(count, lead_in(result0, kDtype, output), 1, [&](size_t i, auto width) SW_LAMBDA {
-    Floats total = load(element(source0, i, kDtype), kDtype, width);
-    for (size_t k = 1; k < c.sources.size(); ++k) {
-      total = combine_elements(op, total, load(sources.at(k, i), kDtype, width));
-    }
-    if (op == Op::kAvg) total /= ranks;
-    store(total, element(result0, i, kDtype), kDtype, width, output);
-    for (size_t k = 1; k < c.results.size(); ++k) {
-      store(total, results.at(k, i), kDtype, width, output);
-    }
-  });
+  const size_t end = first + count;
+  const size_t lead =
+      std::min(count, lead_in(element(c.results[0], first, kDtype), kDtype, output));
+  size_t last = first + lead;
+  for (; last + 4 * kLanes <= end; last += 4 * kLanes) {
+    combine_vectors<kDtype, 4>(c, op, last, Whole(), output);
+  }
+  for (auto [i, stop] : {std::pair(first, first + lead), std::pair(last, end)}) {
+    for (; i + kLanes <= stop; i += kLanes) combine_vectors<kDtype, 1>(c, op, i, Whole(), output);
+    if (i < stop) combine_vectors<kDtype, 1>(c, op, i, Part{stop - i}, output);
+  }
   finish(output);
 }
 

@@ -171,6 +171,10 @@ HWY_INLINE void store(Floats x, void* to, Dtype dtype, Whole /*width*/,
 
 // The other lanes are zero.
 inline HWY_NOINLINE Floats load(const void* from, Dtype dtype, Part width) {
+  if (!HWY_MEM_OPS_MIGHT_FAULT && dtype == Dtype::kF32) {
+    return hn::MaskedLoad(hn::FirstN(FloatTag(), width.count), FloatTag(),
+                          static_cast<const float*>(from));
+  }
   std::array<float, kLanes> staged{};
   std::memcpy(staged.data(), from, width.bytes(dtype));
   return load(staged.data(), dtype, Whole());
@@ -178,6 +182,10 @@ inline HWY_NOINLINE Floats load(const void* from, Dtype dtype, Part width) {
 
 inline HWY_NOINLINE void store(Floats x, void* to, Dtype dtype, Part width,
                                Output /*output*/ = Output::kToCache) {
+  if (!HWY_MEM_OPS_MIGHT_FAULT && dtype == Dtype::kF32) {
+    return hn::BlendedStore(x, hn::FirstN(FloatTag(), width.count), FloatTag(),
+                            static_cast<float*>(to));
+  }
   std::array<float, kLanes> staged{};
   store(x, staged.data(), dtype, Whole());
   std::memcpy(to, staged.data(), width.bytes(dtype));

@@ -2,6 +2,7 @@
 // the best instruction set of this CPU.
 #pragma once
 
+#include "core/host/cores.hpp"
 #include "kernels/kernels.hpp"
 
 namespace shardwise::host {
@@ -11,7 +12,7 @@ enum class Output : uint8_t { kToCache, kPastCache };
 
 // For an output of `bytes` in all: one that will not stay in the cache should not pass through it.
 inline Output output_for(size_t bytes) {
-  return bytes >= (size_t{8} << 20) ? Output::kPastCache : Output::kToCache;
+  return bytes >= cache_bytes() ? Output::kPastCache : Output::kToCache;
 }
 
 // The same range of several flat buffers.

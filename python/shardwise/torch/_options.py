@@ -73,6 +73,7 @@ def engine_settings(
     groups: list[_core.Optimizer] | None,
     units: list[nn.Module],
     root: nn.Module,
+    device: str,
 ) -> dict[str, Any]:
     """With no groups it is for inference."""
     reshards: Any = options.get("reshard_after_forward")
@@ -85,6 +86,8 @@ def engine_settings(
         ]
     wire = options.get("reduce_dtype") or (torch.float16 if options.get("reduce_fp16") else None)
     megabytes = options.get("bucket_cap_mb")
+    if megabytes is None and device == "cpu":
+        megabytes = 4  # There a reduction costs little to start, and several buckets are in flight.
     passed = (
         "shard_ranks",
         "grad_order",
@@ -104,6 +107,8 @@ def engine_settings(
         bucket_bytes=None if megabytes is None else max(1, int(megabytes * 2**20)),
         reshard_after_forward=reshards,
     )
+    if stage == 0 and groups is None:  # It may stand for stage 1 or 2.
+        settings.update(shard_ranks=None)
     if groups is None:
         settings.update(move_params_to_cpu=False, move_grads_to_cpu=False)
     return settings

@@ -168,7 +168,9 @@ class Sharding:
         entries = [entry for entry in self.entries if (entry.optimizer or 0) == number]
         used = {entry.unit for entry in entries}
         units = [module for module in modules if module in used]
-        settings = engine_settings(self._options, self.stage, groups, units, self.model)
+        settings = engine_settings(
+            self._options, self.stage, groups, units, self.model, self.comm.device
+        )
         buffers = self.buffers.describe() if number == 0 else []
         return Part(
             self.comm, entries, dtype, {unit: i for i, unit in enumerate(units)}, buffers, settings

@@ -1,0 +1,143 @@
+"""report.py RESULTS_DIR SHARDWISE
+
+Turns the benchmarks' records into results.json, tables.md and two plots, in the same folder.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from statistics import geometric_mean
+
+import plots
+from records import STEP_PEERS, Record, beside_faster_mpi, grouped, middle, quartiles, speedup
+
+
+def table(title: str, head: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
+    lines = [list(map(str, row)) for row in (head, *rows)]
+    lines.insert(1, ["---"] * len(lines[0]))
+    return f"## {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def timing(seconds: list[float]) -> str:
+    low, high = quartiles(seconds)
+    return f"{1e3 * middle(seconds):,.0f} ({1e3 * low:,.0f} to {1e3 * high:,.0f})"
+
+
+def sweep(records: list[Record]) -> str:
+    speedups = list(map(speedup, records))
+    return f"{geometric_mean(speedups):.1f}, {min(speedups):.2f}"
+
+
+def collectives(records: list[Record]) -> str:
+    rows = [
+        (*case, *map(sweep, grouped(each, "collective").values()), sweep(each))
+        for case, each in grouped(beside_faster_mpi(records), "ranks", "memory").items()
+    ]
+    head = "Ranks", "Buffers", "All-reduce", "Reduce-scatter", "All-gather", "All three"
+    return table("Speed-up over the faster MPI: geometric mean, worst size", head, rows)
+
+
+def torch(records: list[Record]) -> str:
+    row = *map(sweep, grouped(records, "collective").values()), sweep(records)
+    head = "All-reduce", "Reduce-scatter", "All-gather", "All three"
+    return table("Speed-up over Gloo: geometric mean, worst size", head, [row])
+
+
+def machines(records: list[Record]) -> str:
+    rows = [
+        (
+            *case,
+            " / ".join(f"{count / 2**20:.2f}" for count in each[0]["link_bytes"]),
+            *(" / ".join(f"{1e3 * middle(s):.2f}" for s in r["seconds"].values()) for r in each),
+        )
+        for case, each in grouped(records, "elements", "collective", "dtype").items()
+    ]
+    links = (f"ms, {link}" for (link,) in grouped(records, "link"))
+    head = "Elements", "Collective", "Type", "MiB on the link", *links
+    return table("Between machines: Shardwise / Open MPI", head, rows)
+
+
+def kernels(records: list[Record]) -> str:
+    def cells(each: list[Record]) -> Iterator[str]:
+        for of_type in grouped(each, "dtype").values():
+            yield " / ".join(f"{100 * speedup(record):.0f}" for record in of_type)
+
+    rows = [(f"`{name}`", *cells(each)) for (name,), each in grouped(records, "kernel").items()]
+    head = "Kernel", *(dtype for (dtype,) in grouped(records, "dtype"))
+    return table("Percent of a copy's speed, on one thread / on all", head, rows)
+
+
+def engine(records: list[Record]) -> str:
+    rows = [
+        (
+            r["dtype"],
+            r["bytes_per_element"],
+            *map(timing, r["seconds"].values()),
+            f"{speedup(r):.0%}",
+        )
+        for r in records
+    ]
+    return table("Reduce and update", ("Type", "Bytes", "ms", "The copy's ms", "Speed"), rows)
+
+
+def update(records: list[Record]) -> str:
+    def cell(record: Record, name: str) -> str:
+        ratio = "" if name == "Shardwise" else f": {speedup(record, name):.1f}x"
+        return timing(record["seconds"][name]) + ratio
+
+    rows = [(name, *(cell(record, name) for record in records)) for name in records[0]["seconds"]]
+    return table("The update", ("Form", *(f"ms, threads: {r['threads']}" for r in records)), rows)
+
+
+def step(records: list[Record]) -> str:
+    (record,) = records
+    rows = [
+        (
+            label,
+            timing(record["seconds"][name]),
+            f"{speedup(record, name, ours):.2f}" if ours else "",
+            f"{record['mebibytes'][name]:,.0f}",
+        )
+        for name, (label, ours) in STEP_PEERS.items()
+    ]
+    return table("The PyTorch step", ("Step", "ms", "Ours is faster by", "MiB"), rows)
+
+
+def plans(shardwise: str) -> str:
+    def cells(ranks: int) -> Iterator[str]:
+        command = [shardwise, "plan", "-n", str(ranks), "--params", "70B", "--units", "80"]
+        text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        for line in text.splitlines():
+            if re.match(r"(ddp|zero\d) +\d", line):
+                *_, total, _, sent = re.findall(r"[\d.]+ \w*B", line)
+                yield f"{total} / {sent}"
+
+    rows = [(f"{ranks:,}", *cells(ranks)) for ranks in (8, 64, 512, 4096)]
+    head = "GPUs", *(f"Stage {stage}" for stage in range(4))
+    return table("Calculated for 70B parameters: memory / sent in a step", head, rows)
+
+
+def main(folder: Path, shardwise: str) -> None:
+    files = sorted(folder.glob("*.jsonl"))
+    records = [json.loads(line) for file in files for line in file.read_text().splitlines()]
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    machine = f"{len(os.sched_getaffinity(0))} cores of {name[1] if name else os.uname().machine}"
+    (folder / "results.json").write_text(json.dumps({"machine": machine, "records": records}))
+
+    benches = {bench: each for (bench,), each in grouped(records, "bench").items()}
+    makers = collectives, torch, machines, kernels, engine, update, step
+    tables = [make(benches[make.__name__]) for make in makers if make.__name__ in benches]
+    heading = f"# On {machine}\n\nTimes are medians, with their quartiles in brackets.\n"
+    text = "\n".join([heading, *tables, plans(shardwise)])
+    (folder / "tables.md").write_text(text)
+    for draw in plots.collectives, plots.step:
+        if draw.__name__ in benches:
+            plots.save(draw(benches[draw.__name__]), folder / f"{draw.__name__}.svg")
+    print(f"\n{text}\nThese tables, the plots and every turn's time are in {folder}.")
+
+
+main(Path(sys.argv[1]), sys.argv[2])
