@@ -33,7 +33,8 @@ target_link_libraries(shardwise PRIVATE shardwise_objects)
 target_include_directories(shardwise PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 if(NOT SKBUILD)  # A wheel has no symbolic links.
-  set_target_properties(shardwise PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+  # The ABI only grows, so the soname stays whatever the version.
+  set_target_properties(shardwise PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 1)
 endif()
 shardwise_export_only(shardwise api/exports.map)
 

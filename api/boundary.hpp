@@ -5,6 +5,7 @@
 
 #include "core/device.hpp"
 #include "kernels/optimizer.hpp"
+#include "sharding/config.hpp"
 #include "shardwise/shardwise.h"
 
 namespace shardwise {
@@ -25,7 +26,15 @@ sw_status guarded(const Body& body) noexcept {
 template <class T>
 T& deref(T* pointer, const char* name) {
   require(pointer != nullptr, name, " is NULL");
+  require(reinterpret_cast<uintptr_t>(pointer) % alignof(T) == 0, name, " is not aligned to ",
+          alignof(T), " bytes");
   return *pointer;
+}
+
+// For a pointer that may be NULL.
+template <class T>
+T* aligned(T* pointer, const char* name) {
+  return pointer != nullptr ? &deref(pointer, name) : nullptr;
 }
 
 // For the result of a call: null, unless the call succeeds.
@@ -51,15 +60,34 @@ inline DeviceChoice to_choice(const sw_device& device, int index) {
   return {to_enum<DeviceKind>(device, SW_DEVICE_CUDA, "sw_device"), index};
 }
 
-// No struct has grown yet. When one does, its older sizes must stay valid, with defaults for the
-// fields that they lack.
+// The size of a struct in the release that it came with. One that grows needs that number here.
 template <class T>
-const T& checked(const T* given, const char* name) {
-  const size_t size = deref(given, name).struct_size;
-  require(size == sizeof(T), name, " has a struct_size of ", size, ", but this library expects ",
-          sizeof(T), ". Start it from its SW_..._INIT macro; if you do, the program was built ",
-          "for a newer Shardwise.");
-  return *given;
+constexpr size_t kFirstSize = sizeof(T);
+
+template <class T>
+void check_size(size_t size, const char* name, const char* measure) {
+  require(size >= kFirstSize<T> && size <= 4096 && size % alignof(T) == 0, name, " has a ", measure,
+          " of ", size, ", but this library expects ", sizeof(T),
+          ". Use sizeof, or the struct's SW_..._INIT macro.");
+}
+
+// Reads a struct of any release. Fields that the program lacks are 0, and so must those be that
+// this library lacks.
+template <class T>
+T read_struct(const T* given, size_t size, const char* name, const char* measure) {
+  check_size<T>(size, name, measure);
+  const std::string_view bytes(reinterpret_cast<const char*>(given), size);
+  require(bytes.find_first_not_of('\0', sizeof(T)) == bytes.npos, name,
+          " has a field set that needs a later Shardwise than " SHARDWISE_VERSION);
+  T value{};
+  bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
+  if constexpr (requires { value.reserved; }) require(value.reserved == 0, "reserved must be 0");
+  return value;
+}
+
+template <class T>
+T checked(const T* given, const char* name) {
+  return read_struct(given, deref(given, name).struct_size, name, "struct_size");
 }
 
 template <class T>
@@ -67,26 +95,40 @@ T with_defaults(const T* given, const T& defaults, const char* name) {
   return given != nullptr ? checked(given, name) : defaults;
 }
 
-// Converts each struct of an array.
+// Writes those fields of a result that the caller's struct, which has been checked, has.
+template <class T>
+void fill_in(T* result, T value) {
+  value.struct_size = result->struct_size;
+  std::memcpy(result, &value, std::min<size_t>(value.struct_size, sizeof value));
+}
+
+// Converts each item of an array.
 template <class T, class Convert>
 auto read_array(const T* items, size_t count, size_t stride, const char* name,
                 const Convert& convert) {
   constexpr size_t kMaxItems = size_t{1} << 24;
   require(count <= kMaxItems, count, " ", name, " are past the limit of ", kMaxItems);
-  require(count == 0 || items != nullptr, name, " is NULL");
-  require(stride >= sizeof(T) && stride <= 65536 && stride % alignof(T) == 0, "the stride of ",
-          name, " is ", stride, ", but one of them takes ", sizeof(T), " bytes");
+  if (count > 0) deref(items, name);
   std::vector<decltype(convert(*items))> converted;
   converted.reserve(count);
   for (size_t i = 0; i < count; ++i) {
     const auto* item = reinterpret_cast<const T*>(element(items, i * stride, Dtype::kU8));
-    about(cat(name, "[", i, "]"), [&] { converted.push_back(convert(*item)); });
+    about(cat(name, "[", i, "]"),
+          [&] { converted.push_back(convert(read_struct(item, stride, "it", "stride"))); });
   }
   return converted;
 }
 
+// A name of the caller's.
+inline std::string to_name(const char* name, const char* what, size_t limit = kMaxNameBytes) {
+  require(strnlen(&deref(name, what), limit + 1) <= limit, what, " is past the limit of ", limit,
+          " bytes");
+  require(is_utf8(name), what, " is not UTF-8");
+  return name;
+}
+
 inline Optimizer to_optimizer(const sw_optimizer* given) {
-  const sw_optimizer& o = checked(given, "optimizer");
+  const sw_optimizer o = checked(given, "optimizer");
   const auto algorithm = to_enum<Algorithm>(o.algorithm, SW_EXTERNAL, "sw_algorithm");
   // What an algorithm does not use is not checked, and so is not kept.
   if (algorithm == Algorithm::kExternal) return {algorithm};
@@ -109,6 +151,7 @@ inline Clipping to_clipping(const sw_clipping* given) {
 
 // Each pair of enums is in the same order, and these hold their ends together.
 static_assert(static_cast<int>(Status::kArgument) == SW_ERROR_ARGUMENT);
+static_assert(static_cast<int>(Status::kWorker) == SW_ERROR_WORKER);
 static_assert(static_cast<int>(Status::kSystem) == SW_ERROR_SYSTEM);
 static_assert(static_cast<int>(Dtype::kU8) == SW_U8);
 static_assert(static_cast<int>(Op::kMax) == SW_OP_MAX);

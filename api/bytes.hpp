@@ -17,7 +17,10 @@ int filling(std::string& result, const Call& call) {
   return status;
 }
 
-// For a result that the caller need not want.
+// These two are for a result that the caller need not want.
+inline void clear(sw_bytes** result, const char* name) {
+  if (result != nullptr) cleared(result, name);
+}
 inline void hand_over(std::string value, sw_bytes** result) {
   if (result != nullptr) *result = new sw_bytes{std::move(value)};
 }

@@ -1,4 +1,4 @@
-#include "api/config.hpp"
+#include "api/bytes.hpp"
 #include "api/handles.hpp"
 #include "checkpoint/consolidation.hpp"
 #include "checkpoint/loader.hpp"
@@ -22,18 +22,23 @@ Path to_path(const char* path, const char* name) {
   return path;
 }
 
+// A forked child would wait for a thread that it does not have.
+Saver& saver_of(sw_engine* engine) {
+  if (!deref(engine, "engine").origin.is_inherited()) return engine->saver;
+  fail(Status::kOrder, "this engine belongs to the process that this one was forked from");
+}
+
 Blob to_blob(const sw_blob& blob) {
   require(blob.bytes <= kMaxBlobBytes, "its ", blob.bytes, " bytes are past the limit of 1 GiB");
   require(blob.data != nullptr || blob.bytes == 0, "its data is NULL");
-  require(blob.reserved == 0, "reserved must be 0");
   return {to_name(blob.name, "its name"),
           {static_cast<const std::byte*>(blob.data), blob.bytes},
           blob.per_rank != 0};
 }
 
-Progress to_progress(sw_progress progress, void* argument) {
+Progress to_progress(sw_progress progress, void* context) {
   return [=](uint64_t done, uint64_t total) {
-    demand(progress == nullptr || progress(argument, done, total) == 0, "stopped before the end");
+    demand(progress == nullptr || progress(context, done, total) == 0, "stopped before the end");
   };
 }
 
@@ -61,7 +66,7 @@ sw_status sw_checkpoint_save(sw_engine* engine, const char* path, const sw_save_
                          read_array(o.blobs, o.blob_count, o.blob_stride, "blobs", to_blob),
                          o.background != 0, o.keep_last};
     };
-    deref(engine, "engine").saver.save(*engine, read, {stream});
+    saver_of(engine).save(*engine, read, {stream});
   });
 }
 
@@ -69,35 +74,32 @@ sw_status sw_checkpoint_wait(sw_engine* engine, double seconds) {
   bool is_done = true;
   const sw_status status = guarded([&] {
     require(seconds >= 0, "seconds must be at least 0, but is ", seconds);
-    is_done = deref(engine, "engine").saver.is_done_within(seconds);
+    is_done = saver_of(engine).is_done_within(seconds);
     if (is_done) engine->saver.take_outcome();
   });
   return is_done ? status : SW_PENDING;
 }
 
 sw_status sw_checkpoint_load(sw_engine* engine, const char* path, const sw_load_options* options,
-                             const char** left_out, sw_stream stream) {
+                             sw_bytes** left_out, sw_stream stream) {
   return guarded([&] {
+    clear(left_out, "left_out");
     const auto read = [&] {
       const sw_load_options o = with_defaults(options, SW_LOAD_OPTIONS_INIT, "options");
       return LoadRequest{to_path(path, "path"), o.strict != 0, o.weights_only != 0,
                          o.verify_first != 0};
     };
-    deref(engine, "engine").saver.is_done_within(HUGE_VAL);
-    thread_local std::string differences;
+    saver_of(engine).wait();
     const Loaded loaded = load(*engine, read, {stream});
     engine->saver.follow(loaded.time);
-    differences = loaded.differences;
-    if (left_out != nullptr) *left_out = differences.c_str();
+    hand_over(loaded.differences, left_out);
   });
 }
 
-sw_status sw_checkpoint_latest(const char* parent, const char** path) {
+sw_status sw_checkpoint_latest(const char* parent, sw_bytes** path) {
   return guarded([&] {
-    const char*& result = cleared(path, "path");
-    thread_local std::optional<Path> latest;
-    latest = find_latest(to_path(parent, "parent"));
-    if (latest) result = latest->c_str();
+    cleared(path, "path");
+    if (const auto latest = find_latest(to_path(parent, "parent"))) hand_over(*latest, path);
   });
 }
 
@@ -108,7 +110,7 @@ sw_status sw_checkpoint_open(const char* path, sw_checkpoint** checkpoint) {
   });
 }
 
-void sw_checkpoint_close(sw_checkpoint* checkpoint) { delete checkpoint; }
+void sw_checkpoint_destroy(sw_checkpoint* checkpoint) { delete checkpoint; }
 
 int sw_checkpoint_ranks(const sw_checkpoint* checkpoint) {
   return checkpoint != nullptr ? static_cast<int>(checkpoint->manifest().seals.size()) : 0;
@@ -154,8 +156,8 @@ sw_status sw_checkpoint_describe(sw_checkpoint* checkpoint, int as_json, const c
   });
 }
 
-sw_status sw_checkpoint_verify(sw_checkpoint* checkpoint, sw_progress progress, void* argument) {
-  return guarded([&] { deref(checkpoint, "checkpoint").verify(to_progress(progress, argument)); });
+sw_status sw_checkpoint_verify(sw_checkpoint* checkpoint, sw_progress progress, void* context) {
+  return guarded([&] { deref(checkpoint, "checkpoint").verify(to_progress(progress, context)); });
 }
 
 sw_status sw_checkpoint_consolidate(sw_checkpoint* checkpoint, const char* out,
@@ -166,7 +168,7 @@ sw_status sw_checkpoint_consolidate(sw_checkpoint* checkpoint, const char* out,
                       o.dtype == SW_OWN_DTYPE,
                       o.with_optimizer != 0,
                       o.max_file_bytes,
-                      to_progress(o.progress, o.progress_argument)};
+                      to_progress(o.progress, o.progress_context)};
     if (o.dtype != SW_OWN_DTYPE && o.dtype != SW_STORED_DTYPE) {
       how.dtype = to_enum<Dtype, int32_t>(o.dtype, SW_U8, "dtype");
       require(is_trainable(*how.dtype), "weights can be cast only to f32, bf16 or f16");

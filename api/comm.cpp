@@ -26,12 +26,13 @@ launch::JoinRequest to_request(const sw_comm_options& o, DeviceKind device) {
   request.rank = o.rank;
   request.size = o.size;
   request.timeout = o.timeout;
-  if (o.job != nullptr) request.job = o.job;
+  if (o.job != nullptr) request.job = to_name(o.job, "job");
   if (o.master != nullptr) request.master = net::Endpoint::parse(o.master);
-  if (o.mpi_comm != nullptr) request.mpi_comm = *o.mpi_comm;
+  if (aligned(o.mpi_comm, "mpi_comm")) request.mpi_comm = *o.mpi_comm;
   request.store = to_store(o.store);
   request.wire = to_wire(o.transport);
-  request.wire_is_for_all = o.transport != nullptr && o.transport->within_machines != 0;
+  request.wire_is_for_all =
+      o.transport != nullptr && checked(o.transport, "transport").within_machines != 0;
   return request;
 }
 
@@ -148,7 +149,7 @@ sw_status sw_barrier(sw_comm* comm, sw_stream stream) {
 
 sw_status sw_barrier_named(const char* name, sw_comm* comm, sw_stream stream) {
   return guarded([&] {
-    deref(comm, "comm").run(barrier(cat("barrier \"", &deref(name, "name"), "\"")), {stream});
+    deref(comm, "comm").run(barrier(cat("barrier \"", to_name(name, "name"), "\"")), {stream});
   });
 }
 

@@ -8,8 +8,7 @@ Param to_param(const sw_param& param) {
   require(param.name != nullptr && *param.name != '\0', "it has no name");
   require(param.ndim >= 0 && param.ndim <= kMaxDimensions, "ndim must be from 0 to ",
           kMaxDimensions, ", but is ", param.ndim);
-  require(param.ndim == 0 || param.shape != nullptr, "shape is NULL");
-  require(param.reserved == 0, "reserved must be 0");
+  if (param.ndim > 0) deref(param.shape, "shape");
   return {
       to_name(param.name, "its name"),
       to_dtype(param.dtype),
@@ -27,9 +26,12 @@ std::vector<Optimizer> to_groups(const sw_engine_options& options) {
     return {to_optimizer(&defaults)};
   }
   require(options.group_count > 0, "groups is set, but group_count is 0");
-  return read_array(options.groups, options.group_count,
-                    checked(options.groups, "groups").struct_size, "groups",
-                    [](const sw_optimizer& group) { return to_optimizer(&group); });
+  const size_t stride = checked(options.groups, "groups").struct_size;
+  return read_array(options.groups, options.group_count, stride, "groups", [&](sw_optimizer group) {
+    require(group.struct_size == stride, "its struct_size differs from the first one's");
+    group.struct_size = sizeof group;
+    return to_optimizer(&group);
+  });
 }
 
 struct Preset {
@@ -52,14 +54,6 @@ constexpr std::array<Preset, 6> kPresets = {{
 
 }  // namespace
 
-std::string to_name(const char* name, const char* what) {
-  require(name != nullptr, what, " is NULL");
-  require(strnlen(name, kMaxNameBytes + 1) <= kMaxNameBytes, what, " is past the limit of ",
-          kMaxNameBytes, " bytes");
-  require(is_utf8(name), what, " is not UTF-8");
-  return name;
-}
-
 Config to_config(const sw_param* params, size_t count, size_t stride, const sw_engine_options& o,
                  DeviceKind device) {
   const bool is_there_already = device == DeviceKind::kHost && o.move_params_to_cpu != 0;
@@ -78,15 +72,16 @@ Config to_config(const sw_param* params, size_t count, size_t stride, const sw_e
                 .prefetch = o.prefetch != 0,
                 .poison = o.poison != 0};
   if (o.scaler != nullptr) {
-    const sw_scaler& scaler = checked(o.scaler, "scaler");
+    const sw_scaler scaler = checked(o.scaler, "scaler");
     config.scaler = {scaler.initial, scaler.growth, scaler.backoff, scaler.interval};
   }
   if (o.wire_dtype != SW_OWN_DTYPE) {
     config.wire_dtype = to_enum<Dtype, int32_t>(o.wire_dtype, SW_U8, "wire_dtype");
   }
-  if (o.grad_order != nullptr) config.grad_order.assign(o.grad_order, o.grad_order + count);
+  if (aligned(o.grad_order, "grad_order"))
+    config.grad_order.assign(o.grad_order, o.grad_order + count);
   config.reshards.assign(config.unit_count(), o.reshard_after_forward != 0);
-  if (o.reshard_units != nullptr) {
+  if (aligned(o.reshard_units, "reshard_units")) {
     config.reshards.assign(o.reshard_units, o.reshard_units + config.reshards.size());
   }
   return config;
@@ -108,16 +103,13 @@ sw_status sw_preset_apply(const char* name, sw_engine_options* options) {
   return guarded([&] {
     checked(options, "options");
     const std::string wanted = to_name(name, "name");
-    std::string known;
-    for (const Preset& preset : kPresets) {
-      known += cat(known.empty() ? "" : ", ", preset.name);
-      if (wanted != preset.name) continue;
-      options->stage = preset.stage;
-      options->reshard_after_forward = preset.reshards ? 1 : 0;
-      options->prefetch = preset.saves_memory ? 0 : 1;
-      options->move_params_to_cpu = options->move_grads_to_cpu = preset.saves_memory ? 1 : 0;
-      return;
-    }
-    fail(Status::kArgument, "there is no preset \"", wanted, "\", only ", known);
+    const auto preset = std::find_if(kPresets.begin(), kPresets.end(),
+                                     [&](const Preset& p) { return p.name == wanted; });
+    require(preset != kPresets.end(), "there is no preset \"", wanted, "\", only ",
+            joined(kPresets, ", ", &Preset::name));
+    options->stage = preset->stage;
+    options->reshard_after_forward = preset->reshards ? 1 : 0;
+    options->prefetch = preset->saves_memory ? 0 : 1;
+    options->move_params_to_cpu = options->move_grads_to_cpu = preset->saves_memory ? 1 : 0;
   });
 }

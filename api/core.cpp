@@ -1,3 +1,5 @@
+#include <list>
+
 #include "api/bytes.hpp"
 #include "comm/launch/spawn.hpp"
 #include "core/host/host_stream.hpp"
@@ -47,7 +49,17 @@ size_t sw_bytes_size(const sw_bytes* bytes) { return bytes != nullptr ? bytes->v
 
 void sw_bytes_destroy(sw_bytes* bytes) { delete bytes; }
 
-void sw_set_interrupt(int (*is_interrupted)()) { interrupt_check = is_interrupted; }
+sw_status sw_set_interrupt(int (*is_interrupted)(void*), void* context) {
+  return guarded([&] {
+    // Each is kept for good, since another thread may be reading it, even during exit.
+    static std::mutex mutex;
+    static auto* all = new std::list<InterruptCheck>;
+    const std::lock_guard lock(mutex);
+    interrupt_check = is_interrupted == nullptr
+                          ? nullptr
+                          : &all->emplace_back(InterruptCheck{is_interrupted, context});
+  });
+}
 
 sw_status sw_stream_create(sw_stream* stream) {
   return guarded([&] {
@@ -57,13 +69,17 @@ sw_status sw_stream_create(sw_stream* stream) {
 }
 
 void sw_stream_destroy(sw_stream stream) {
-  if (stream != nullptr) guarded([&] { delete &HostStream::from({stream}); });
+  if (stream == nullptr) return;
+  guarded([&] {
+    HostStream::from({stream}).refuse_own_thread();
+    delete static_cast<HostStream*>(stream);
+  });
 }
 
-sw_status sw_stream_enqueue(void (*function)(void*), void* argument, sw_stream stream) {
+sw_status sw_stream_enqueue(void (*function)(void*), void* context, sw_stream stream) {
   return guarded([&] {
     require(function != nullptr, "function is NULL");
-    submit({stream}, [=] { function(argument); });
+    submit({stream}, [=] { function(context); });
   });
 }
 

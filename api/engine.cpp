@@ -32,6 +32,7 @@ void sw_engine_destroy(sw_engine* engine) {
 sw_status sw_engine_acquire(sw_engine* engine, size_t unit, sw_pass pass, void* into,
                             void** address, sw_stream stream) {
   return guarded([&] {
+    if (address != nullptr) cleared(address, "address");
     void* result = deref(engine, "engine").acquire(unit, to_pass(pass), into, {stream});
     if (address != nullptr) *address = result;
   });
@@ -64,7 +65,8 @@ sw_status sw_engine_grad_buffer(sw_engine* engine, size_t param, void** grad, in
                                 sw_stream stream) {
   return guarded([&] {
     void*& result = cleared(grad, "grad");
-    const auto destination = deref(engine, "engine").grad_buffer(param, add == nullptr, {stream});
+    const auto destination =
+        deref(engine, "engine").grad_buffer(param, !aligned(add, "add"), {stream});
     result = destination.buffer.data;
     if (add != nullptr) *add = destination.add ? 1 : 0;
   });
@@ -143,12 +145,7 @@ sw_status sw_engine_wait(sw_engine* engine, sw_step_report* report) {
     deref(engine, "engine").wait();
     if (report == nullptr) return;
     const StepReport step = engine->report(report->stepped);
-    *report = {report->struct_size,
-               step.verdict.norm,
-               step.verdict.overflow ? 1 : 0,
-               step.verdict.skip ? 1 : 0,
-               step.weight,
-               step.loss_scale,
-               report->stepped};
+    fill_in(report, {0, step.verdict.norm, step.verdict.overflow ? 1 : 0, step.verdict.skip ? 1 : 0,
+                     step.weight, step.loss_scale, report->stepped});
   });
 }

@@ -1,4 +1,4 @@
-#include "api/boundary.hpp"
+#include "api/bytes.hpp"
 #include "comm/gpu_transport.hpp"
 #include "comm/launch/launcher.hpp"
 #include "comm/shm/rendezvous.hpp"
@@ -75,17 +75,16 @@ std::string describe_choice(bool share_a_gpu) {
 
 using namespace shardwise;
 
-sw_status sw_info(const char** text) {
+sw_status sw_info(sw_bytes** text) {
   return guarded([&] {
-    const char*& result = cleared(text, "text");
-    thread_local std::string info;
-    info = cat("Shardwise " SHARDWISE_VERSION "\n",                                  //
-               "devices\n", row("host", describe_host), row("cuda", describe_cuda),  //
-               "transports\n", row("shm", describe_shm), row("mpi", describe_mpi),
-               row("nccl", describe_nccl), row("p2p", describe_p2p),  //
-               "CUDA ranks use, if their GPUs are\n",
-               row("apart", [] { return describe_choice(false); }),
-               row("shared", [] { return describe_choice(true); }));
-    result = info.c_str();
+    cleared(text, "text");
+    std::string info = cat("Shardwise " SHARDWISE_VERSION "\n",                                  //
+                           "devices\n", row("host", describe_host), row("cuda", describe_cuda),  //
+                           "transports\n", row("shm", describe_shm), row("mpi", describe_mpi),
+                           row("nccl", describe_nccl), row("p2p", describe_p2p),  //
+                           "CUDA ranks use, if their GPUs are\n",
+                           row("apart", [] { return describe_choice(false); }),
+                           row("shared", [] { return describe_choice(true); }));
+    hand_over(std::move(info), text);
   });
 }

@@ -9,9 +9,8 @@ namespace {
 
 constexpr int kMaxPlannedRanks = 1 << 20;
 
-void fill_in(sw_memory_report& report, const MemoryUse& use) {
-  report = {report.struct_size, use.weights, use.gradients,
-            use.optimizer,      use.buffers, use.offloaded};
+sw_memory_report to_c(const MemoryUse& use) {
+  return {0, use.weights, use.gradients, use.optimizer, use.buffers, use.offloaded};
 }
 
 }  // namespace
@@ -19,7 +18,7 @@ void fill_in(sw_memory_report& report, const MemoryUse& use) {
 sw_status sw_engine_memory(const sw_engine* engine, sw_memory_report* report) {
   return guarded([&] {
     checked(report, "report");
-    fill_in(*report, deref(engine, "engine").memory());
+    fill_in(report, to_c(deref(engine, "engine").memory()));
   });
 }
 
@@ -32,7 +31,7 @@ sw_status sw_engine_phase(sw_engine* engine, sw_phase phase, sw_phase_report* re
     checked(report, "report");
     const auto activity = to_enum<Activity>(phase, SW_PHASE_OFFLOAD, "sw_phase");
     const Profiler::Totals& totals = deref(engine, "engine").profile().totals(activity);
-    *report = {report->struct_size, totals.count, totals.bytes, totals.seconds};
+    fill_in(report, {0, totals.count, totals.bytes, totals.seconds});
   });
 }
 
@@ -64,6 +63,6 @@ sw_status sw_plan(const sw_param* params, size_t count, size_t stride,
     config.complete(ranks);
     const Layout layout(config, ranks);
     sent = plan_traffic(config, layout);
-    fill_in(*memory, plan_memory(config, layout, kind));
+    fill_in(memory, to_c(plan_memory(config, layout, kind)));
   });
 }

@@ -21,7 +21,6 @@ namespace {
 
 std::vector<Buffer> to_buffers(const sw_tensor* tensors, size_t count, size_t stride) {
   return read_array(tensors, count, stride, "tensors", [](const sw_tensor& tensor) {
-    require(tensor.reserved == 0, "reserved must be 0");
     return Buffer{tensor.data, tensor.count, to_dtype(tensor.dtype)};
   });
 }
@@ -51,7 +50,7 @@ void sw_context_destroy(sw_context* context) { delete context; }
 sw_status sw_assign_buckets(const sw_tensor* tensors, size_t count, size_t stride, size_t max_bytes,
                             size_t* buckets, size_t* bucket_count) {
   return guarded([&] {
-    require(count == 0 || buckets != nullptr, "buckets is NULL");
+    if (count > 0) deref(buckets, "buckets");
     const std::vector<size_t> found = assign_buckets(to_buffers(tensors, count, stride), max_bytes);
     deref(bucket_count, "bucket_count") =
         found.empty() ? 0 : *std::max_element(found.begin(), found.end()) + 1;
@@ -92,7 +91,7 @@ sw_status sw_unflatten(sw_tensor_list* list, const void* flat, sw_dtype flat_dty
 sw_status sw_norm(sw_tensor_list* list, double p, double* norm, sw_comm* comm, sw_stream stream) {
   return guarded([&] {
     TensorList& shard = deref(list, "list");
-    if (comm == nullptr) return shard.norm(p, norm, {stream});
+    if (!aligned(comm, "comm")) return shard.norm(p, norm, {stream});
     const Device& device = shard.kernels().device();
     require(device.index() == comm->device().index(), "the list is on ", device.name(),
             ", but the communicator is on ", comm->device().name());
@@ -123,9 +122,11 @@ sw_status sw_clip_by_value(sw_tensor_list* list, double max_value, sw_stream str
 sw_status sw_update(const sw_update_args* args, const sw_optimizer* optimizer,
                     const sw_clipping* clipping, sw_stream stream) {
   return guarded([&] {
-    const sw_update_args& a = checked(args, "args");
+    const sw_update_args a = checked(args, "args");
     deref(a.params, "params")
-        .update({a.grads, a.moment1, a.moment2, a.copies, a.steps}, to_optimizer(optimizer),
-                {a.norm, nullptr, a.loss_scale, to_clipping(clipping)}, {stream});
+        .update({aligned(a.grads, "grads"), aligned(a.moment1, "moment1"),
+                 aligned(a.moment2, "moment2"), aligned(a.copies, "copies"), a.steps},
+                to_optimizer(optimizer), {a.norm, nullptr, a.loss_scale, to_clipping(clipping)},
+                {stream});
   });
 }

@@ -13,11 +13,8 @@ struct sw_rpc_future {
 
 namespace {
 
-std::string_view to_name(const char* name, const char* what) {
-  const size_t length = strnlen(&deref(name, what), rpc::kMaxNameBytes + 1);
-  require(length <= rpc::kMaxNameBytes, what, " is past the limit of ", rpc::kMaxNameBytes,
-          " bytes");
-  return {name, length};
+std::string to_short_name(const char* name, const char* what) {
+  return to_name(name, what, rpc::kMaxNameBytes);
 }
 
 rpc::Settings to_settings(const sw_rpc_options* options, int rank) {
@@ -25,8 +22,8 @@ rpc::Settings to_settings(const sw_rpc_options* options, int rank) {
   require(o.threads >= 1 && o.threads <= kMaxThreads, "threads must be from 1 to ", kMaxThreads,
           ", but is ", o.threads);
   require(o.timeout > 0, "timeout must be above 0, but is ", o.timeout);
-  return {o.name != nullptr ? std::string(to_name(o.name, "name")) : cat("worker", rank),
-          o.threads,
+  return {o.name != nullptr ? to_short_name(o.name, "name") : cat("worker", rank),
+          static_cast<int>(o.threads),
           o.timeout,
           {}};
 }
@@ -34,7 +31,8 @@ rpc::Settings to_settings(const sw_rpc_options* options, int rank) {
 rpc::Handler to_handler(const sw_rpc_function& function, sw_rpc* rpc) {
   require(function.handler != nullptr, "handler is NULL");
   return [function, rpc](int caller, std::string_view data, std::string& reply) {
-    const sw_rpc_request request{rpc, rpc->names()[caller].c_str(), data.data(), data.size()};
+    const sw_rpc_request request{sizeof request, rpc, rpc->names()[caller].c_str(), data.data(),
+                                 data.size()};
     return filling(reply, [&](sw_bytes* bytes) {
              return function.handler(function.context, &request, bytes);
            }) == 0;
@@ -43,8 +41,8 @@ rpc::Handler to_handler(const sw_rpc_function& function, sw_rpc* rpc) {
 
 std::shared_ptr<rpc::Future> start(sw_rpc* rpc, const char* worker, const char* function,
                                    const void* data, size_t bytes, double timeout) {
-  const int callee = deref(rpc, "rpc").rank_of(to_name(worker, "worker"));
-  return rpc->call(callee, to_name(function, "function"), to_view(data, bytes), timeout);
+  const int callee = deref(rpc, "rpc").rank_of(to_short_name(worker, "worker"));
+  return rpc->call(callee, to_short_name(function, "function"), to_view(data, bytes), timeout);
 }
 
 bool finish(rpc::Future& future, double seconds, sw_bytes** reply) {
@@ -65,9 +63,8 @@ sw_status sw_rpc_create(sw_comm* comm, const sw_rpc_function* functions, size_t 
     auto worker = std::make_unique<sw_rpc>();
     worker->open(deref(comm, "comm"), [&] {
       rpc::Settings settings = to_settings(options, comm->rank());
-      const size_t step = count == 0 ? sizeof *functions : stride;
-      read_array(functions, count, step, "functions", [&](const sw_rpc_function& function) {
-        const std::string name(to_name(function.name, "name"));
+      read_array(functions, count, stride, "functions", [&](const sw_rpc_function& function) {
+        const std::string name(to_short_name(function.name, "name"));
         require(settings.handlers.emplace(name, to_handler(function, worker.get())).second, "\"",
                 name, "\" is the name of an earlier one");
         return true;
@@ -83,7 +80,11 @@ sw_status sw_rpc_shutdown(sw_rpc* rpc, double timeout) {
 }
 
 void sw_rpc_destroy(sw_rpc* rpc) {
-  if (rpc != nullptr && !rpc->is_inherited()) delete rpc;
+  if (rpc == nullptr || rpc->is_inherited()) return;
+  guarded([&] {
+    if (rpc->is_in_handler()) fail(Status::kOrder, "a handler cannot destroy its worker");
+    delete rpc;
+  });
 }
 
 const char* sw_rpc_worker_name(const sw_rpc* rpc, int rank) {
@@ -94,7 +95,7 @@ const char* sw_rpc_worker_name(const sw_rpc* rpc, int rank) {
 sw_status sw_rpc_call(sw_rpc* rpc, const char* worker, const char* function, const void* data,
                       size_t bytes, double timeout, sw_bytes** reply) {
   return guarded([&] {
-    if (reply != nullptr) *reply = nullptr;
+    clear(reply, "reply");
     const rpc::Crew::Break pause;  // First, so that a call past the limit is never made.
     const auto call = start(rpc, worker, function, data, bytes, timeout);
     wait_in_slices(
@@ -114,7 +115,7 @@ sw_status sw_rpc_start(sw_rpc* rpc, const char* worker, const char* function, co
 sw_status sw_rpc_wait(sw_rpc_future* future, double seconds, sw_bytes** reply) {
   bool done = true;
   const sw_status status = guarded([&] {
-    if (reply != nullptr) *reply = nullptr;
+    clear(reply, "reply");
     require(seconds >= 0, "seconds must be at least 0, but is ", seconds);
     rpc::Future& call = *deref(future, "future").future;
     if (finish(call, 0, reply)) return;
@@ -132,8 +133,10 @@ sw_status sw_rpc_barrier(sw_rpc* rpc, const char* name, const char* const* worke
                          double timeout) {
   return guarded([&] {
     rpc::Worker& worker = deref(rpc, "rpc");
-    const auto to_rank = [&](const char* other) { return worker.rank_of(to_name(other, "it")); };
-    worker.barrier(name != nullptr ? to_name(name, "name") : "",
+    const auto to_rank = [&](const char* other) {
+      return worker.rank_of(to_short_name(other, "it"));
+    };
+    worker.barrier(name != nullptr ? to_short_name(name, "name") : "",
                    workers != nullptr
                        ? read_array(workers, count, sizeof *workers, "workers", to_rank)
                        : all_ranks(static_cast<int>(worker.names().size())),

@@ -33,13 +33,13 @@ sw_status sw_sampler_wrap(sw_sampler* sampler, const int64_t* sequence, size_t c
                           sw_comm* comm) {
   return guarded([&] {
     constexpr const char* kCall = "sw_sampler_wrap";
-    const size_t length = comm != nullptr ? comm->share(count, kCall)[0] : count;
+    const size_t length = aligned(comm, "comm") ? comm->share(count, kCall)[0] : count;
     std::vector<int64_t> copy;
     const auto prepare = [&] {
       deref(sampler, "sampler");
       if (times(length, sizeof(int64_t)) > machine_memory()) throw std::bad_alloc();
       if (comm != nullptr && comm->rank() != 0) return copy.resize(length);
-      require(count == 0 || sequence != nullptr, "sequence is NULL");
+      if (count > 0) deref(sequence, "sequence");
       copy.assign(sequence, sequence + count);
     };
     if (comm == nullptr) {
@@ -56,26 +56,27 @@ sw_status sw_sampler_measure(const sw_sampler* sampler, sw_sampler_lengths* leng
   return guarded([&] {
     checked(lengths, "lengths");
     const Sampler& s = deref(sampler, "sampler");
-    *lengths = {lengths->struct_size, s.length(s.rank()), s.batch_count(s.rank()),
-                s.length(0),          s.batch_count(0),   s.handed_out()};
+    fill_in(lengths, {0, s.length(s.rank()), s.batch_count(s.rank()), s.length(0), s.batch_count(0),
+                      s.handed_out()});
   });
 }
 
 sw_status sw_sampler_indices(sw_sampler* sampler, size_t first, size_t count, int64_t* indices) {
-  return guarded([&] { deref(sampler, "sampler").indices(first, count, indices); });
+  return guarded(
+      [&] { deref(sampler, "sampler").indices(first, count, aligned(indices, "indices")); });
 }
 
 sw_status sw_sampler_batch(sw_sampler* sampler, size_t batch, int64_t* indices, size_t* count) {
   return guarded([&] {
     size_t& result = deref(count, "count") = 0;
-    result = deref(sampler, "sampler").batch(batch, indices);
+    result = deref(sampler, "sampler").batch(batch, aligned(indices, "indices"));
   });
 }
 
 sw_status sw_sampler_next_batch(sw_sampler* sampler, int64_t* indices, size_t* count) {
   return guarded([&] {
     size_t& result = deref(count, "count") = 0;
-    result = deref(sampler, "sampler").next_batch(indices);
+    result = deref(sampler, "sampler").next_batch(aligned(indices, "indices"));
   });
 }
 
@@ -84,13 +85,13 @@ sw_status sw_sampler_save(const sw_sampler* sampler, uint64_t epoch, size_t batc
   return guarded([&] {
     checked(state, "state");
     const Sampler::State s = deref(sampler, "sampler").save(epoch, batches);
-    *state = {state->struct_size, s.epoch, s.position, s.samples, s.seed, s.shuffle, s.sequence};
+    fill_in(state, {0, s.epoch, s.position, s.samples, s.seed, s.shuffle, s.sequence});
   });
 }
 
 sw_status sw_sampler_resume(sw_sampler* sampler, const sw_sampler_state* state) {
   return guarded([&] {
-    const sw_sampler_state& s = checked(state, "state");
+    const sw_sampler_state s = checked(state, "state");
     deref(sampler, "sampler")
         .resume({s.epoch, s.position, s.samples, s.seed, s.shuffle, s.sequence});
   });
@@ -100,9 +101,9 @@ sw_status sw_gather_results(const int64_t* indices, const void* results, size_t 
                             size_t bytes_each, void* ordered, size_t samples, size_t* missing,
                             sw_comm* comm) {
   return guarded([&] {
-    const size_t lacking =
-        gather_results(deref(comm, "comm"),
-                       {indices, results, count, bytes_each, ordered, samples, missing != nullptr});
+    const size_t lacking = gather_results(
+        deref(comm, "comm"), {aligned(indices, "indices"), results, count, bytes_each, ordered,
+                              samples, aligned(missing, "missing") != nullptr});
     if (missing != nullptr) *missing = lacking;
   });
 }

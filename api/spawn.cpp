@@ -27,8 +27,8 @@ launch::SpawnRequest to_request(int workers, const sw_spawn_options* options) {
 sw_status sw_spawn(sw_spawn_function function, void* context, int workers,
                    const sw_spawn_options* options, sw_bytes** result, int* exit_status) {
   return guarded([&] {
-    if (result != nullptr) *result = nullptr;
-    if (exit_status != nullptr) *exit_status = 1;
+    clear(result, "result");
+    if (aligned(exit_status, "exit_status")) *exit_status = 1;
     require(function != nullptr, "function is NULL");
     launch::SpawnRequest request = to_request(workers, options);
     request.body = [&](int local_rank, std::string& value) {

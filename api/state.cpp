@@ -1,4 +1,4 @@
-#include "api/config.hpp"
+#include "api/boundary.hpp"
 #include "api/handles.hpp"
 
 using namespace shardwise;
@@ -11,12 +11,9 @@ sw_status sw_engine_shard(sw_engine* engine, size_t param, const char* tensor, s
   return guarded([&] {
     checked(shard, "shard");
     const Holding own = deref(engine, "engine").shard(param, to_name(tensor, "tensor"));
-    *shard = {shard->struct_size,
-              own.values.data,
-              own.first,
-              own.values.count,
-              static_cast<sw_dtype>(own.values.dtype),
-              own.is_on_host ? SW_DEVICE_HOST : static_cast<sw_device>(engine->device())};
+    fill_in(shard, {0, own.values.data, own.first, own.values.count,
+                    static_cast<sw_dtype>(own.values.dtype),
+                    own.is_on_host ? SW_DEVICE_HOST : static_cast<sw_device>(engine->device())});
   });
 }
 

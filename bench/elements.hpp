@@ -68,7 +68,7 @@ inline void expect_near(double value, double expected, double tolerance, const c
 // A weight after its first step, from moments that need not be zero.
 inline double stepped(const sw_optimizer& o, double weight, double grad, double moment1 = 0,
                       double moment2 = 0) {
-  if (o.algorithm == SW_SGD) return weight - o.lr * grad;
+  if (o.algorithm == SW_SGD) return weight - o.lr * (o.momentum * moment1 + grad);
   const double mean = moment1 * o.beta1 / (1 - o.beta1) + grad;
   const double square = moment2 * o.beta2 / (1 - o.beta2) + grad * grad;
   return weight * (1 - o.lr * o.weight_decay) - o.lr * mean / (std::sqrt(square) + o.eps);

@@ -21,6 +21,7 @@ class Options(ctypes.Structure):
         ("seed", ctypes.c_uint64),
         ("batch_size", ctypes.c_size_t),
         ("drop_last_batch", ctypes.c_int32),
+        ("reserved", ctypes.c_int32),
     ]
 
 

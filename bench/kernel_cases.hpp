@@ -164,8 +164,8 @@ inline Setup update(sw_optimizer optimizer, size_t moments) {
                   params,
                   [=](size_t i) {
                     const double grad = grads[i] / 4;  // The scale and the clipping each halve it.
-                    return moments > 1 ? stepped(optimizer, params[i], grad, moment1[i], moment2[i])
-                                       : stepped(optimizer, params[i], grad);
+                    return stepped(optimizer, params[i], grad, moments > 0 ? moment1[i] : 0,
+                                   moments > 1 ? moment2[i] : 0);
                   }};
   };
 }

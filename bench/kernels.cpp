@@ -81,9 +81,12 @@ void register_all() {
 }  // namespace
 }  // namespace shardwise::bench
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   benchmark::Initialize(&argc, argv);
   shardwise::bench::register_all();
   benchmark::RunSpecifiedBenchmarks();
   benchmark::Shutdown();
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "kernel_bench: %s\n", error.what());
+  return 1;
 }

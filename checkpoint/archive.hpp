@@ -4,12 +4,12 @@
 #include <memory>
 
 #include "checkpoint/folder.hpp"
+#include "checkpoint/index.hpp"
 
 namespace shardwise::checkpoint {
 
 constexpr const char* kWeights = "weights";
 constexpr const char* kModelName = "model.safetensors";
-constexpr const char* kIndexName = "model.safetensors.index.json";
 constexpr size_t kMaxBlobBytes = size_t{1} << 30;
 
 // Is told of the bytes done so far, and in all.

@@ -64,16 +64,12 @@ std::string part_name(size_t index, size_t count) {
   return cat("model-", five_digits(index + 1), "-of-", five_digits(count), ".safetensors");
 }
 
-std::string format_index(const std::vector<Output>& files, uint64_t total) {
-  std::string map;
+Index index_of(const std::vector<Output>& files) {
+  Index index;
   for (size_t i = 0; i < files.size(); ++i) {
-    for (const Entry& entry : files[i].entries) {
-      map += cat(map.empty() ? "" : ",", "\n    ", in_quotes(entry.name), ": \"",
-                 part_name(i, files.size()), "\"");
-    }
+    for (const Entry& entry : files[i].entries) index[entry.name] = part_name(i, files.size());
   }
-  return cat("{\n  \"metadata\": {\"total_size\": ", total, "},\n  \"weight_map\": {", map,
-             "\n  }\n}\n");
+  return index;
 }
 
 // Those of an earlier model would confuse a reader that takes every file.
@@ -146,7 +142,7 @@ void consolidate(Archive& archive, const Path& out, const Consolidation& how) {
   }
 
   if (is_folder) {
-    const std::string text = format_index(files, total);
+    const std::string text = format_index(index_of(files), total);
     const File index = new_draft();
     index.write(0, std::as_bytes(std::span(text)));
     index.sync();

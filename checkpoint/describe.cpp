@@ -1,5 +1,6 @@
 // What `inspect` shows.
 #include <ctime>
+#include <nlohmann/json.hpp>
 
 #include "checkpoint/archive.hpp"
 
@@ -44,13 +45,6 @@ std::string date_of(int64_t microseconds) {
   return text.data();
 }
 
-template <class Items, class Show>
-std::string joined(const Items& items, const char* between, const Show& show) {
-  std::string text;
-  for (const auto& item : items) text += cat(text.empty() ? "" : between, show(item));
-  return text;
-}
-
 std::string as_text(const Archive& archive, const Summary& summary) {
   const Manifest& m = archive.manifest();
   std::string text = archive.is_checkpoint()
@@ -82,39 +76,37 @@ std::string as_text(const Archive& archive, const Summary& summary) {
   return text;
 }
 
-std::string param_json(const Archive& archive, const StoredParam& p) {
-  std::string json =
-      cat(R"({"name":)", in_quotes(p.name), R"(,"dtype":")", p.type->name, R"(","shape":[)",
-          joined(p.shape, ",", [](int64_t extent) { return extent; }), "]");
-  if (!archive.is_checkpoint()) return json + "}";
+using Json = nlohmann::ordered_json;
+
+Json param_json(const Archive& archive, const StoredParam& p) {
+  Json json = {{"name", p.name}, {"dtype", p.type->name}, {"shape", p.shape}};
+  if (!archive.is_checkpoint()) return json;
   const StoredParam& owner = archive.owner(p);
-  json += cat(R"(,"role":")", name_of(p.role), "\"");
-  if (p.tie) json += cat(R"(,"tied_to":)", in_quotes(owner.name));
-  if (p.role != Role::kTrained) return json + "}";
-  return cat(json, R"(,"group":)", owner.group, R"(,"step":)", owner.step, R"(,"states":[)",
-             joined(owner.states, ",", in_quotes), "]}");
+  json["role"] = name_of(p.role);
+  if (p.tie) json["tied_to"] = owner.name;
+  if (p.role == Role::kTrained) {
+    json.update({{"group", owner.group}, {"step", owner.step}, {"states", owner.states}});
+  }
+  return json;
 }
 
 std::string as_json(const Archive& archive, const Summary& summary) {
   const Manifest& m = archive.manifest();
-  std::string json = archive.is_checkpoint()
-                         ? cat(R"({"format":"shardwise","version":)", kFormatVersion,
-                               R"(,"time":")", date_of(m.time), R"(","ranks":)", m.seals.size())
-                         : R"({"format":"safetensors")";
-  json += cat(R"(,"elements":)", summary.elements, R"(,"bytes":)", summary.bytes,
-              ",\n\"groups\":", format_groups(m.groups));
-  if (m.scaler) {
-    json += cat(",\n", R"("scaler":{"scale":)", double{m.scaler->scale}, R"(,"good_steps":)",
-                m.scaler->good_steps, "}");
+  Json json = {{"format", archive.is_checkpoint() ? "shardwise" : "safetensors"}};
+  if (archive.is_checkpoint()) {
+    json.update(
+        {{"version", kFormatVersion}, {"time", date_of(m.time)}, {"ranks", m.seals.size()}});
   }
-  const auto blob_json = [](const BlobInfo& blob) {
-    return cat(R"({"name":)", in_quotes(blob.name), R"(,"rank":)",
-               blob.rank ? cat(*blob.rank) : "null", R"(,"bytes":)", blob.bytes, "}");
-  };
-  return cat(json, ",\n\"blobs\":[", joined(summary.blobs, ",\n", blob_json),
-             "],\n\"parameters\":[\n",
-             joined(m.params, ",\n", [&](const StoredParam& p) { return param_json(archive, p); }),
-             "]}\n");
+  json.update({{"elements", summary.elements}, {"bytes", summary.bytes}});
+  json["groups"] = Json::parse(format_groups(m.groups));
+  if (m.scaler) json["scaler"] = {{"scale", m.scaler->scale}, {"good_steps", m.scaler->good_steps}};
+  for (const char* list : {"blobs", "parameters"}) json[list] = Json::array();
+  for (const BlobInfo& blob : summary.blobs) {
+    const Json rank = blob.rank ? Json(*blob.rank) : Json();
+    json["blobs"].push_back({{"name", blob.name}, {"rank", rank}, {"bytes", blob.bytes}});
+  }
+  for (const StoredParam& p : m.params) json["parameters"].push_back(param_json(archive, p));
+  return json.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
 }  // namespace

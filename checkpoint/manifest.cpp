@@ -1,19 +1,14 @@
 #include "checkpoint/manifest.hpp"
 
 #include <bit>
-#include <nlohmann/json.hpp>
 #include <set>
 
+#include "checkpoint/json.hpp"
 #include "comm/membership.hpp"
 
 namespace shardwise::checkpoint {
 namespace {
 
-using Json = nlohmann::json;
-
-constexpr int kMaxDepth = 16;
-constexpr size_t kMaxGroups = size_t{1} << 14;
-constexpr size_t kMaxValues = size_t{1} << 21;
 constexpr std::array kRoles = {"trained", "frozen", "buffer"};
 constexpr std::array kAlgorithms = {"adamw", "adam", "sgd", "external"};
 
@@ -32,43 +27,6 @@ std::map<std::string, double Optimizer::*> settings_of(Algorithm algorithm) {
           {"beta1", &O::beta1},
           {"beta2", &O::beta2},
           {"eps", &O::eps}};
-}
-
-// Bounds the tree, so that it takes little memory and nothing that walks it runs out of stack.
-// `take` gets each object in the list "parameters" as soon as it is parsed, and the tree does not.
-Json parse_tree(std::string_view text, const std::function<void(const Json&)>& take = nullptr) {
-  using Event = Json::parse_event_t;
-  struct Size {
-    size_t containers = 0;
-    size_t values = 0;
-  } size, before_item;
-  bool in_list = false;
-  return Json::parse(text, [&](int depth, Event event, Json& json) {
-    if (event == Event::key && depth == 1) in_list = take && json == "parameters";
-    const bool is_item = in_list && depth == 2;
-    if (is_item && event == Event::object_start) before_item = size;
-    size.containers += event == Event::object_start || event == Event::array_start ? 1 : 0;
-    demand(depth <= kMaxDepth, "its nesting is past the limit of ", kMaxDepth);
-    demand(size.containers <= 2 * kMaxGroups && ++size.values <= kMaxValues,
-           "it has too many values");
-    if (!is_item || event != Event::object_end) return true;
-    take(json);
-    size = before_item;
-    return false;
-  });
-}
-
-// Turns every complaint of the JSON library and of our checks into one about a file.
-template <class Read>
-auto as_file_errors(const Read& read) {
-  try {
-    return read();
-  } catch (const Json::exception& error) {
-    const std::string_view message = error.what();
-    fail(Status::kFile, message.substr(message.find(' ') + 1, 300));
-  } catch (const Error& error) {
-    fail(Status::kFile, error.what());
-  }
 }
 
 std::optional<int64_t> as_whole(const Json& value) {
@@ -301,11 +259,7 @@ Manifest to_manifest(std::string_view text) {
 
 }  // namespace
 
-std::string StoredParam::describe() const {
-  std::string extents;
-  for (const int64_t extent : shape) extents += cat(extents.empty() ? "" : ", ", extent);
-  return cat(type->name, "[", extents, "]");
-}
+std::string StoredParam::describe() const { return cat(type->name, "[", joined(shape, ", "), "]"); }
 
 const char* name_of(Role role) { return kRoles[static_cast<size_t>(role)]; }
 
@@ -349,18 +303,6 @@ std::string format_manifest(const Manifest& manifest) {
 
 Manifest parse_manifest(std::string_view json) {
   return as_file_errors([&] { return to_manifest(json); });
-}
-
-std::map<std::string, std::string> parse_index(std::string_view json) {
-  return as_file_errors([&] {
-    auto files = parse_tree(json).at("weight_map").get<std::map<std::string, std::string>>();
-    for (const auto& [tensor, file] : files) {
-      demand(file.find_first_of(std::string_view("/\0", 2)) == file.npos &&
-                 file.ends_with(".safetensors"),
-             in_quotes(file), " is not the name of a safetensors file beside the index");
-    }
-    return files;
-  });
 }
 
 }  // namespace shardwise::checkpoint

@@ -46,10 +46,8 @@ struct Manifest {
 };
 
 std::string format_manifest(const Manifest& manifest);
-// Both throw kFile for anything that is not valid.
+// Throws kFile for anything that is not valid.
 Manifest parse_manifest(std::string_view json);
-// Hugging Face's index of a model in several files: the file of each tensor.
-std::map<std::string, std::string> parse_index(std::string_view json);
 
 // As JSON.
 std::string format_groups(const std::vector<Optimizer>& groups);

@@ -99,10 +99,9 @@ Match::Match(Archive& archive, const Config& config, const OptimizerState& optim
 }
 
 std::string Match::differences(size_t limit) const {
-  std::string text;
-  for (const auto& [kind, items] : misfits)
-    text += cat(text.empty() ? "" : "\n", kind, ": ", listed(items, limit));
-  return text;
+  return joined(misfits, "\n", [&](const auto& kind) {
+    return cat(kind.first, ": ", listed(kind.second, limit));
+  });
 }
 
 }  // namespace shardwise::checkpoint

@@ -181,10 +181,8 @@ std::string format_header(const std::vector<const Entry*>& entries, const Metada
     const Entry& entry = *each;
     const uint64_t begin = next;
     next = plus(next, element_count(entry.shape) * size_of(entry.type->dtype));
-    std::string shape;
-    for (const int64_t extent : entry.shape) shape += cat(shape.empty() ? "" : ",", extent);
     header += cat(",", in_quotes(entry.name), R"(:{"dtype":")", entry.type->name, R"(","shape":[)",
-                  shape, R"(],"data_offsets":[)", begin, ",", next, "]}");
+                  joined(entry.shape, ","), R"(],"data_offsets":[)", begin, ",", next, "]}");
   }
   header += '}';
   header.resize(round_up(header.size(), 8), ' ');

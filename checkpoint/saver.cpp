@@ -120,8 +120,12 @@ bool Saver::is_done_within(double seconds) const {
          running_.wait_until(Deadline(seconds).end()) == std::future_status::ready;
 }
 
-void Saver::take_outcome() {
+void Saver::wait() const {
   wait_for_own_thread([this](double seconds) { return is_done_within(seconds); });
+}
+
+void Saver::take_outcome() {
+  wait();
   if (running_.valid()) running_.get();
 }
 

@@ -22,7 +22,9 @@ class Saver {
 
   // Returns whether no save is running after `seconds`.
   bool is_done_within(double seconds) const;
-  // Waits for a save in the background, and throws its error, once.
+  // For a save in the background.
+  void wait() const;
+  // Waits likewise, and throws its error, once.
   void take_outcome();
 
   // Later saves count as later than this, even if the clock disagrees.

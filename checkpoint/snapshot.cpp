@@ -1,6 +1,5 @@
 #include "checkpoint/snapshot.hpp"
 
-#include <cstring>
 #include <set>
 
 namespace shardwise::checkpoint {

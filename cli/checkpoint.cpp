@@ -92,7 +92,7 @@ int CheckpointCommand::run() {
     // So that it can remove its unfinished files.
     for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { is_interrupted = 1; });
     options_.progress = ProgressBar::update;
-    options_.progress_argument = &bar;
+    options_.progress_context = &bar;
     sw::check(sw_checkpoint_consolidate(checkpoint.get(), out_.c_str(), &options_));
     outcome = "Wrote " + out_ + "\n";
   }

@@ -39,7 +39,9 @@ void stop_surviving() {
 RunCommand::RunCommand(CLI::App& app)
     : command_(app.add_subcommand("run", "Start the ranks of a job on this machine.")) {
   CLI::App& c = *command_;
-  c.add_option("-n,--ranks", ranks_, "How many processes")->required()->check(CLI::Range(1, 512));
+  c.add_option("-n,--workers", ranks_, "How many ranks on this machine")
+      ->required()
+      ->check(CLI::Range(1, 512));
   CLI::Option* master = c.add_option("--master", master_, "HOST:PORT of machine 0");
   CLI::Option* machines =
       c.add_option("--machines", options_.machines, "How many machines run this command");

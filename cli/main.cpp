@@ -13,9 +13,7 @@ namespace {
 constexpr int kUsageError = 2;
 
 int print_info() {
-  const char* text = nullptr;
-  sw::check(sw_info(&text));
-  std::cout << text;
+  std::cout << sw::view(sw::make<sw::Bytes>(sw_info).get());
   return 0;
 }
 

@@ -1,7 +1,5 @@
 #include "model.hpp"
 
-#include <charconv>
-#include <cmath>
 #include <map>
 
 #include "shardwise/shardwise.hpp"
@@ -10,19 +8,6 @@ namespace shardwise::cli {
 namespace {
 
 constexpr size_t kTensorsInUnit = 8;
-
-int64_t parse_count(const std::string& text) {
-  const std::map<std::string, double> factors = {{"", 1},    {"K", 1e3}, {"M", 1e6},
-                                                 {"B", 1e9}, {"G", 1e9}, {"T", 1e12}};
-  double value = 0;
-  std::string suffix = std::from_chars(text.data(), text.data() + text.size(), value).ptr;
-  for (char& letter : suffix)
-    letter = static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
-  value *= factors.contains(suffix) ? factors.at(suffix) : 0;
-  if (value >= 1 && value <= 1e15) return std::llround(value);
-  throw std::runtime_error("\"" + text +
-                           "\" is not a number of parameters from 1 to 1e15, such as 124M or 7e9");
-}
 
 std::string unit_name(const std::string& name) {
   for (size_t start = 0, end = 0; (end = name.find('.', start)) != name.npos; start = end + 1) {
@@ -34,8 +19,7 @@ std::string unit_name(const std::string& name) {
 
 }  // namespace
 
-std::vector<Tensor> even_model(const std::string& count, size_t units) {
-  const int64_t total = parse_count(count);
+std::vector<Tensor> even_model(int64_t total, size_t units) {
   const int64_t pieces = std::min<int64_t>(total, units * kTensorsInUnit);
   std::vector<Tensor> tensors;
   for (int64_t i = 0; i < pieces; ++i) {

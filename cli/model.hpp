@@ -17,8 +17,8 @@ struct Tensor {
   std::string tied_to = {};
 };
 
-// "124M", "7B" or "1.5e9" parameters, in equal units of eight equal tensors.
-std::vector<Tensor> even_model(const std::string& count, size_t units);
+// So many parameters, in equal units of eight equal tensors.
+std::vector<Tensor> even_model(int64_t total, size_t units);
 
 // From the headers of the files. Tensors whose names agree up to their first number, as the layers
 // of a transformer do, share a unit; so do the others of one module.

@@ -86,7 +86,12 @@ PlanCommand::PlanCommand(CLI::App& app)
   command_->add_option("-n,--ranks", settings_.ranks, "How many ranks")->required();
   CLI::Option* files =
       command_->add_option("files", files_, "The model's safetensors files, or a checkpoint");
-  command_->add_option("--params", count_, "Or its size, such as 124M or 7e9")->excludes(files);
+  const std::map<std::string, double> factors = {
+      {"K", 1e3}, {"M", 1e6}, {"B", 1e9}, {"G", 1e9}, {"T", 1e12}};
+  command_->add_option("--params", count_, "Or its size, such as 124M or 7e9")
+      ->transform(CLI::AsNumberWithUnit(factors))
+      ->check(CLI::Range(1.0, 1e15))
+      ->excludes(files);
   command_->add_option("--units", units_, "How many equal units that size is in")
       ->check(CLI::Range(1, 1 << 20))
       ->excludes(files)
@@ -104,13 +109,13 @@ PlanCommand::PlanCommand(CLI::App& app)
   add_choice(*command_, "--device", "By default cuda", settings_.device,
              {{"cuda", SW_DEVICE_CUDA}, {"host", SW_DEVICE_HOST}});
   command_->callback([this] {
-    if (files_.empty() && count_.empty()) throw CLI::RequiredError("--params or a file");
+    if (files_.empty() && count_ == 0) throw CLI::RequiredError("--params or a file");
   });
 }
 
 int PlanCommand::run() const {
-  std::cout << describe_plans(files_.empty() ? even_model(count_, units_) : read_model(files_),
-                              settings_);
+  std::cout << describe_plans(
+      files_.empty() ? even_model(std::llround(count_), units_) : read_model(files_), settings_);
   return 0;
 }
 

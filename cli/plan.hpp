@@ -28,7 +28,7 @@ class PlanCommand {
   CLI::App* command_;
   PlanSettings settings_;
   std::vector<std::string> files_;
-  std::string count_;
+  double count_ = 0;
   size_t units_ = 32;
 };
 

@@ -73,6 +73,19 @@ struct Collective : Signature {
   // Says what a call of the library's own is for. Ranks must agree on it too, and errors show it in
   // place of the signature.
   std::string label = {};
+
+  // Elements `first` to `first + length` of what `rank` sends to `peer`, and of what it receives
+  // from it. Empty if nothing goes that way.
+  Buffer outgoing(int rank, int peer, size_t first, size_t length) const {
+    if (!sends(rank) || !receives(peer)) return {};
+    return {element(send, (pattern().sliced_send ? peer * count : 0) + first, dtype), length,
+            dtype};
+  }
+  Buffer incoming(int rank, int peer, size_t first, size_t length) const {
+    if (!sends(peer) || !receives(rank)) return {};
+    return {element(recv, (pattern().sliced_recv ? peer * count : 0) + first, dtype), length,
+            dtype};
+  }
 };
 
 inline Collective barrier(std::string label = {}) {

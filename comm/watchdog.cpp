@@ -74,11 +74,15 @@ void Watchdog::watch(Call call, Stream stream, const std::function<void()>& laun
     return mark(outer, stream);
   }
   launch();
-  const std::lock_guard lock(mutex_);
-  if (spare_events_.empty()) spare_events_.push_back(device_.make_event());
-  spare_events_.back()->record(stream);
-  launches_.push_back({std::move(call), std::move(spare_events_.back()), {}});
-  spare_events_.pop_back();
+  try {
+    const std::lock_guard lock(mutex_);
+    if (spare_events_.empty()) spare_events_.push_back(device_.make_event());
+    spare_events_.back()->record(stream);
+    launches_.push_back({std::move(call), std::move(spare_events_.back()), {}});
+    spare_events_.pop_back();
+  } catch (const std::bad_alloc&) {  // Too late to say that the call did nothing.
+    host_.roster().raise(Status::kSystem, cat("rank ", rank_, " has run out of memory"));
+  }
 }
 
 void Watchdog::serve() {
@@ -91,9 +95,11 @@ void Watchdog::serve() {
       lock.lock();
     }
   } catch (const std::exception&) {
-    const Error error = as_error(std::current_exception());
-    host_.roster().fail_all(Status::kSystem, cat("on rank ", rank_, ", ", error.what()));
-    watched_.abort();
+    despite_errors([this] {
+      const Error error = as_error(std::current_exception());
+      host_.roster().fail_all(Status::kSystem, cat("on rank ", rank_, ", ", error.what()));
+    });
+    despite_errors([this] { watched_.abort(); });
   }
 }
 

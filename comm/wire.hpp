@@ -1,7 +1,6 @@
 // What carries bytes between machines: MPI, a framework's callbacks, or our own sockets.
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <optional>
 #include <thread>

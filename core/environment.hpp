@@ -1,7 +1,6 @@
 // Environment variables. An empty one counts as unset, and a malformed one is an error.
 #pragma once
 
-#include <cstdint>
 #include <optional>
 #include <string>
 

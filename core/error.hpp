@@ -18,7 +18,7 @@ enum class Status : int32_t {
   kMemory,
   kFile,
   kWorker,
-  kMismatch,
+  kMismatch = 64,
   kTimeout,
   kPeer,
   kSystem
@@ -52,6 +52,16 @@ void about(const std::string& subject, const Check& check) {
     check();
   } catch (const Error& error) {
     fail(error.status(), subject, ": ", error.what());
+  }
+}
+
+// For a destructor, or a thread's last act, when there is nobody to tell.
+template <class Work>
+void despite_errors(const Work& work) noexcept {
+  try {
+    work();
+  } catch (const std::exception&) {
+    return;
   }
 }
 

@@ -9,12 +9,17 @@
 
 namespace shardwise {
 
+struct InterruptCheck {
+  int (*function)(void*);
+  void* context;
+};
+
 // A module has a copy of its own, which is never set.
-inline std::atomic<int (*)()> interrupt_check = nullptr;
+inline std::atomic<const InterruptCheck*> interrupt_check = nullptr;
 
 inline bool is_interrupted() {
-  const auto check = interrupt_check.load();
-  return check != nullptr && check() != 0;
+  const InterruptCheck* check = interrupt_check;
+  return check != nullptr && check->function(check->context) != 0;
 }
 
 inline void fail_if_interrupted(std::string_view when) {

@@ -4,9 +4,11 @@
 #include <array>
 #include <bit>
 #include <charconv>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 
 namespace shardwise {
 
@@ -24,6 +26,16 @@ template <class... Parts>
 std::string cat(const Parts&... parts) {
   std::string text;
   (append(text, parts), ...);
+  return text;
+}
+
+template <class Items, class Show = std::identity>
+std::string joined(const Items& items, std::string_view between, const Show& show = {}) {
+  std::string text;
+  for (std::string_view gap; const auto& item : items) {
+    text += std::exchange(gap, between);
+    append(text, std::invoke(show, item));
+  }
   return text;
 }
 

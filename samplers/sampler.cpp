@@ -1,7 +1,7 @@
 #include "samplers/sampler.hpp"
 
+#include <xxhash.h>
 #include "core/buffer.hpp"
-#include "core/hash.hpp"
 
 namespace shardwise {
 namespace {
@@ -30,9 +30,7 @@ void Sampler::set_epoch(uint64_t epoch) {
 }
 
 void Sampler::wrap(std::vector<int64_t> sequence) {
-  const uint64_t checksum = fingerprint({reinterpret_cast<const char*>(sequence.data()),
-                                         sequence.size() * sizeof(int64_t)}) |
-                            1;
+  const uint64_t checksum = XXH3_64bits(sequence.data(), sequence.size() * sizeof(int64_t)) | 1;
   require(start_ == 0 || checksum == checksum_, "epoch ", epoch_,
           " was resumed midway, but this is not the sequence that it had");
   check_shuffle(options_.shuffle, sequence.size());

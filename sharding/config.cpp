@@ -60,9 +60,7 @@ size_t Param::count() const {
 }
 
 std::string Param::describe() const {
-  std::string extents;
-  for (const int64_t extent : shape) extents += cat(extents.empty() ? "" : ", ", extent);
-  return cat(name_of(dtype), "[", extents, "] ",
+  return cat(name_of(dtype), "[", joined(shape, ", "), "] ",
              role == Role::kTrained  ? cat("in group ", group)
              : role == Role::kFrozen ? "frozen"
                                      : "as a buffer");

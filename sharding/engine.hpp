@@ -48,13 +48,15 @@ class Engine {
 
   // engine_step.cpp
   const float* loss_scale() const { return &tally_.scaler()->progress.scale; }
-  void set_optimizer(size_t group, const Optimizer& optimizer);
   void unscale(const float* scale, Stream stream);
   void step(const Clipping& clipping, Stream stream);
   void norm(double* norm, Stream stream);
   void clip(const Clipping& clipping, Stream stream);
   void update(const Clipping& clipping, Stream stream);
   void skip(Stream stream);
+
+  // engine_graphs.cpp
+  void set_optimizer(size_t group, const Optimizer& optimizer);
 
   // engine_state.cpp
   void add_state(const std::string& name);

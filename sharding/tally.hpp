@@ -59,8 +59,8 @@ class Tally {
   Memory totals_;
   Memory scalars_;
   bool uses_callers_scale_ = false;
-  // What own_ has. It rarely changes.
   bool always_uploads_ = false;
+  // What own_ has. It rarely changes.
   double uploaded_weight_ = 0;
   std::vector<double> uploaded_uses_;
 };

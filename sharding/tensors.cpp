@@ -28,10 +28,8 @@ Buffer Tensors::shape(size_t param, const std::string& name) const {
   s_.config.check_param(param);
   const std::vector<std::string> known = names(param);
   if (std::find(known.begin(), known.end(), name) == known.end()) {
-    std::string list;
-    for (const std::string& each : known) list += cat(list.empty() ? "" : ", ", each);
     fail(Status::kArgument, s_.config.params[param].title(), " has no tensor named \"", name,
-         "\", only ", list);
+         "\", only ", joined(known, ", "));
   }
   if (name == "step") return {nullptr, 1, Dtype::kI64};
   return {nullptr, s_.layout.placement(param).count,

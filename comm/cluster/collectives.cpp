@@ -123,16 +123,8 @@ void Collectives::move(const Collective& call) {
   const size_t chunk = round_count(call.dtype) * (call.kind == Kind::kBroadcast ? size_ : 1);
   for (size_t first = 0; first < call.count; first += chunk) {
     const size_t count = std::min(chunk, call.count - first);
-    const auto part = [&](const void* data, bool sliced, int rank, bool used) {
-      return used ? part_of(data, (sliced ? rank * call.count : 0) + first, count, call.dtype)
-                  : Buffer{};
-    };
-    const auto outgoing = [&](int rank) {
-      return part(call.send, pattern.sliced_send, rank, call.sends(rank_) && call.receives(rank));
-    };
-    const auto incoming = [&](int rank) {
-      return part(call.recv, pattern.sliced_recv, rank, call.sends(rank) && call.receives(rank_));
-    };
+    const auto outgoing = [&](int peer) { return call.outgoing(rank_, peer, first, count); };
+    const auto incoming = [&](int peer) { return call.incoming(rank_, peer, first, count); };
     spreads ? spread_round(outgoing(rank_), incoming) : direct_round(outgoing, incoming);
   }
 }

@@ -52,7 +52,7 @@ Control::Control(const Membership& membership, size_t message_bytes)
 
 Control::~Control() {
   farewell_.reset();
-  leave();
+  despite_errors([this] { leave(); });
   network_.close();
 }
 

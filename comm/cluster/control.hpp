@@ -3,8 +3,6 @@
 // first failure, and at a deadline they are asked who is late.
 #pragma once
 
-#include <set>
-
 #include "comm/cluster/courier.hpp"
 #include "comm/cluster/socket_wire.hpp"
 #include "comm/shm/group.hpp"

@@ -1,11 +1,7 @@
 #include "comm/launch/rendezvous.hpp"
 
-#include "core/hash.hpp"
-
 namespace shardwise::launch {
 namespace {
-
-constexpr uint64_t kVersion = fingerprint(SHARDWISE_VERSION);
 
 // Ranks that are there already are seen at once, and a long wait costs their store little.
 void pause(const Stopwatch& waited) {
@@ -28,9 +24,7 @@ std::vector<Rendezvous::Payload> Rendezvous::share_payload(const Payload& own,
   } else {
     const Deadline deadline(member.timeout);
     const Deadline patience(member.timeout + 1);  // Rank 0 reports at the deadline itself.
-    for (const Stopwatch waited; !ask({kVersion, member.rank, member.size, deadline.seconds_left(),
-                                       member.timeout, own, excuse},
-                                      answer);
+    for (const Stopwatch waited; !ask({Hello::of(member, deadline), own, excuse}, answer);
          pause(waited)) {
       if (patience.passed()) fail_absent({0}, member.timeout);
       member.patrol();
@@ -41,32 +35,15 @@ std::vector<Rendezvous::Payload> Rendezvous::share_payload(const Payload& own,
 }
 
 void Rendezvous::gather(Answer& answer) {
-  std::vector<int> absent = all_ranks(member.size);
-  absent.erase(absent.begin());
-  double timeout = member.timeout;
-  Deadline deadline(timeout);
+  RollCall roll(member);
   for (const Stopwatch waited; true; pause(waited)) {
     for (const Card& card : collect()) {
-      if (card.version != kVersion) {
-        fail(Status::kMismatch, "ranks 0 and ", card.rank, " run different versions of Shardwise");
-      }
-      if (card.size != member.size || card.rank < 0 || card.rank >= card.size) {
-        fail(Status::kMismatch, "rank 0 expects ", member.size, " ranks, but rank ", card.rank,
-             " expects ", card.size);
-      }
-      if (std::erase(absent, card.rank) == 0) {
-        fail(Status::kMismatch, "two processes say that they are rank ", card.rank, " ", place_);
-      }
+      roll.admit(card, place_);
       answer.payloads[card.rank] = card.payload;
       if (answer.verdict.status == Status{}) answer.verdict = card.excuse;
-      // Only rank 0 knows who is missing, so it keeps the earliest deadline for all.
-      if (card.seconds_left >= 0 && card.seconds_left < deadline.seconds_left()) {
-        deadline = Deadline(card.seconds_left);
-        timeout = card.timeout;
-      }
     }
-    if (absent.empty()) return;
-    if (deadline.passed()) fail_absent(absent, timeout);
+    if (roll.absent().empty()) return;
+    if (roll.deadline().passed()) fail_absent(roll.absent(), roll.timeout());
     member.patrol();
   }
 }

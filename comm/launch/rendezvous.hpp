@@ -8,6 +8,7 @@
 #include "comm/failure_note.hpp"
 #include "comm/membership.hpp"
 #include "comm/net/address.hpp"
+#include "comm/roll_call.hpp"
 #include "comm/wire.hpp"
 
 namespace shardwise::launch {
@@ -15,12 +16,7 @@ namespace shardwise::launch {
 class Rendezvous {
  public:
   using Payload = std::array<std::byte, 64>;
-  struct Card {
-    uint64_t version;
-    int32_t rank;
-    int32_t size;
-    double seconds_left;
-    double timeout;
+  struct Card : Hello {
     Payload payload;
     // Why this rank cannot take part, if it cannot.
     FailureNote excuse;

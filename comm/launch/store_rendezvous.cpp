@@ -8,10 +8,7 @@
 namespace shardwise::launch {
 namespace {
 
-template <class T>
-std::span<std::byte> bytes_of(T& value) {
-  return std::as_writable_bytes(std::span(&value, 1));
-}
+using net::bytes_of;
 
 class StoreRendezvous final : public Rendezvous {
  public:

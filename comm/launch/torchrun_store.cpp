@@ -3,6 +3,7 @@
 #include "comm/launch/rendezvous.hpp"
 #include "comm/net/frame.hpp"
 #include "core/host/descriptor.hpp"
+#include "core/interruption.hpp"
 
 namespace shardwise::launch {
 namespace {
@@ -13,16 +14,18 @@ constexpr uint32_t kMagic = 0x3C85F7CE;
 class TorchrunStore final : public Store {
  public:
   TorchrunStore(const net::Endpoint& endpoint, double timeout)
-      : name_(cat("torchrun's store at ", endpoint.describe())) {
+      : name_(cat("torchrun's store at ", endpoint.describe())), timeout_(timeout + 1) {
     const std::optional<net::Address> address = net::resolve(endpoint);
     if (!address) fail(Status::kUnavailable, "cannot find ", name_, ": the name is not known");
     socket_ = Descriptor(socket(address->family(), SOCK_STREAM | SOCK_CLOEXEC, 0));
-    const timeval limit{static_cast<time_t>(std::min(timeout, 1e8)) + 1, 0};
+    const timeval limit{0, 50'000};
     for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO}) {
       setsockopt(socket_.get(), SOL_SOCKET, option, &limit, sizeof limit);
     }
     while (connect(socket_.get(), address->data(), address->size()) != 0 && errno != EISCONN) {
-      if (errno != EINTR) fail_system(cat("connect to ", name_));
+      if (errno != EINTR && errno != EINPROGRESS && errno != EALREADY)
+        fail_system(cat("connect to ", name_));
+      be_patient();
     }
     write(net::pack(kValidate, kMagic));
   }
@@ -50,6 +53,7 @@ class TorchrunStore final : public Store {
   }
 
   void write(std::string_view bytes) {
+    since_query_ = {};
     while (!bytes.empty()) {
       bytes.remove_prefix(moved(send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL)));
     }
@@ -64,14 +68,21 @@ class TorchrunStore final : public Store {
   template <class T>
   T read() {
     T value{};
-    read(std::as_writable_bytes(std::span(&value, 1)));
+    read(net::bytes_of(value));
     return value;
   }
 
   size_t moved(ssize_t bytes) const {
-    if (bytes > 0 || (bytes < 0 && errno == EINTR)) return std::max<ssize_t>(bytes, 0);
-    if (bytes < 0 && errno == EAGAIN) fail(Status::kTimeout, name_, " does not answer");
-    fail(Status::kPeer, name_, " has closed the connection");
+    if (bytes > 0) return bytes;
+    if (bytes == 0 || (errno != EINTR && errno != EAGAIN))
+      fail(Status::kPeer, name_, " has closed the connection");
+    be_patient();
+    return 0;
+  }
+
+  void be_patient() const {
+    fail_if_interrupted("while the job formed");
+    if (since_query_.seconds() > timeout_) fail(Status::kTimeout, name_, " does not answer");
   }
 
   void expect(bool is_as_known) const {
@@ -79,6 +90,8 @@ class TorchrunStore final : public Store {
   }
 
   std::string name_;
+  double timeout_;
+  Stopwatch since_query_;
   Descriptor socket_;
 };
 

@@ -153,18 +153,8 @@ class NcclTransport final : public Transport {
     const size_t chunk = staged ? chunk_count(call.dtype) : call.count;
     for (size_t first = 0; first < call.count; first += chunk) {
       const size_t count = std::min(chunk, call.count - first);
-      const auto part = [&](const void* data, bool sliced, int peer, bool used) {
-        const size_t start = (sliced ? peer * call.count : 0) + first;
-        return used ? Buffer{element(data, start, call.dtype), count, call.dtype} : Buffer{};
-      };
-      const auto outgoing = [&](int peer) {
-        return part(call.send, call.pattern().sliced_send, peer,
-                    call.sends(rank_) && call.receives(peer));
-      };
-      const auto incoming = [&](int peer) {
-        return part(call.recv, call.pattern().sliced_recv, peer,
-                    call.sends(peer) && call.receives(rank_));
-      };
+      const auto outgoing = [&](int peer) { return call.outgoing(rank_, peer, first, count); };
+      const auto incoming = [&](int peer) { return call.incoming(rank_, peer, first, count); };
       if (!staged) return swap(outgoing, incoming, stream);
       const Flats parts = collect(outgoing, stream);
       for (int peer = 0; peer < size_; ++peer) {

@@ -32,7 +32,7 @@ Session::~Session() {
     std::this_thread::yield();
     result = state();
   }
-  end(result == ncclSuccess ? ncclCommDestroy : ncclCommAbort);
+  despite_errors([&] { end(result == ncclSuccess ? ncclCommDestroy : ncclCommAbort); });
 }
 
 // Both ways wait for the end of every graph that has captured a call, and only the program can

@@ -89,7 +89,9 @@ class Unpacker {
   // One of the library's errors.
   Status status() {
     const auto status = take<Status>();
-    require(status >= Status::kArgument && status <= Status::kSystem, "its status is unknown");
+    require((status >= Status::kArgument && status <= Status::kWorker) ||
+                (status >= Status::kMismatch && status <= Status::kSystem),
+            "its status is unknown");
     return status;
   }
 
@@ -103,5 +105,10 @@ class Unpacker {
 
   std::string_view rest_;
 };
+
+template <class T>
+std::span<std::byte> bytes_of(T& message) {
+  return std::as_writable_bytes(std::span(&message, 1));
+}
 
 }  // namespace shardwise::net

@@ -93,21 +93,15 @@ class Network::Loop final : Connection::Owner {
 
   void close() {
     if (thread_.joinable()) {
-      count(open_, 1);
-      post([this] {
-        is_closing_ = true;
-        for (const auto& connection : all()) {
-          connection->peer >= 0 ? connection->finish() : connection->end({});
-        }
-        count(open_, -1);
-      });
-      await_zero(open_, kLingerSeconds);
+      despite_errors([this] { linger(); });
       io_.stop();
       thread_.join();
     }
     stop_listening();
     plan_.lost = [](int /*peer*/, const std::string& /*how*/) {};
-    for (const auto& connection : all()) connection->end({});
+    despite_errors([this] {
+      for (const auto& connection : all()) connection->end({});
+    });
   }
 
  private:
@@ -116,6 +110,19 @@ class Network::Loop final : Connection::Owner {
     std::shared_ptr<Connection> route;
     std::vector<std::shared_ptr<Connection>> connections;
   };
+
+  // Gives what is still to be sent a moment.
+  void linger() {
+    count(open_, 1);
+    post([this] {
+      is_closing_ = true;
+      for (const auto& connection : all()) {
+        connection->peer >= 0 ? connection->finish() : connection->end({});
+      }
+      count(open_, -1);
+    });
+    await_zero(open_, kLingerSeconds);
+  }
 
   std::shared_ptr<Connection> make_connection(Protocol::socket socket, const Key& expected) {
     count(open_, 1);
@@ -231,13 +238,7 @@ class Network::Loop final : Connection::Owner {
 
 Network::Network(const std::optional<Address>& address) : loop_(std::make_unique<Loop>(address)) {}
 
-Network::~Network() {
-  try {
-    close();
-  } catch (...) {
-    static_cast<void>(loop_.release());  // Its thread may still be running.
-  }
-}
+Network::~Network() { close(); }
 
 Address Network::address() const { return loop_->address(); }
 

@@ -15,6 +15,8 @@ Crew::Crew(int turns) : turns_(turns), idle_(1) {
 
 bool Crew::is_this_thread() { return own_crew != nullptr; }
 
+bool Crew::has_this_thread() const { return own_crew == this; }
+
 void Crew::add(Job job, bool is_nested) {
   const std::lock_guard lock(mutex_);
   (is_nested ? nested_ : plain_).push_back(std::move(job));
@@ -41,12 +43,11 @@ void Crew::staff() {
   freed_.notify_one();
   if (!has_work()) return;
   if (idle_ > 0) return posted_.notify_one();
-  try {
+  // Without a new thread the job waits for one of those that exist, and its caller has a timeout.
+  despite_errors([this] {
     threads_.emplace_back([this] { serve(); });
     ++idle_;
-  } catch (const std::system_error&) {
-    // Out of threads: the job waits for one of those that exist, and its caller has a timeout.
-  }
+  });
 }
 
 void Crew::serve() {

@@ -25,7 +25,9 @@ class Crew {
   // Drops the jobs that have not begun, and waits for the others.
   void stop();
 
+  // Whether this thread is of any crew, and of this one.
   static bool is_this_thread();
+  bool has_this_thread() const;
 
   // For as long as it lives, the handler on this thread, if there is one, holds no turn.
   class Break {

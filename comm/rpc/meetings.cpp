@@ -14,9 +14,7 @@ constexpr std::string_view kEnded = "ended";
 }  // namespace
 
 std::string Worker::name_workers(const std::vector<int>& ranks) const {
-  std::string text;
-  for (const int rank : ranks) text += cat(text.empty() ? "" : ", ", names_[rank]);
-  return text;
+  return joined(ranks, ", ", [this](int rank) { return names_[rank]; });
 }
 
 bool Worker::await(std::unique_lock<std::mutex>& lock, const Deadline& deadline,

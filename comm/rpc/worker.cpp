@@ -65,7 +65,7 @@ void Worker::open(Communicator& comm, const std::function<Settings()>& read) {
 
 Worker::~Worker() {
   farewell_.reset();
-  leave();
+  despite_errors([this] { leave(); });
   if (crew_) crew_->stop();
   if (network_) network_->close();
 }
@@ -140,8 +140,12 @@ void Worker::accept(int caller, std::string body) {
     return network_->send(caller, ReplyMessage{call.id, ReplyMessage::kRefused, {}}.frame());
   }
   held_bytes_ += bytes;
-  crew_->add([this, caller, call, kept, bytes] { serve(caller, call), held_bytes_ -= bytes; },
-             call.is_nested);
+  crew_->add(
+      [this, caller, call, kept, bytes] {
+        despite_errors([&] { serve(caller, call); });  // Then the caller has its timeout.
+        held_bytes_ -= bytes;
+      },
+      call.is_nested);
 }
 
 void Worker::serve(int caller, const CallMessage& call) {

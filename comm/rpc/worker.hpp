@@ -28,6 +28,7 @@ class Worker {
   void open(Communicator& comm, const std::function<Settings()>& read);
   ~Worker();
 
+  bool is_in_handler() const { return crew_->has_this_thread(); }
   bool is_inherited() const { return origin_.is_inherited(); }
   const std::vector<std::string>& names() const { return names_; }
   int rank_of(std::string_view name) const;

@@ -7,26 +7,14 @@
 
 #include "comm/failure_note.hpp"
 #include "comm/net/frame.hpp"
+#include "comm/roll_call.hpp"
 #include "comm/shm/local_socket.hpp"
-#include "core/hash.hpp"
+#include "core/interruption.hpp"
 
 namespace shardwise::shm {
 namespace {
 
-constexpr uint64_t kVersion = fingerprint(SHARDWISE_VERSION);
-
-struct Hello {
-  uint64_t version;
-  int32_t rank;
-  int32_t size;
-  double seconds_left;
-  double timeout;
-};
-
-template <class T>
-std::span<std::byte> bytes_of(T& message) {
-  return std::as_writable_bytes(std::span(&message, 1));
-}
+using net::bytes_of;
 
 std::string socket_name(const Membership& membership) {
   return cat("shardwise/", geteuid(), "/", fingerprint(membership.job));
@@ -49,20 +37,18 @@ struct Party : Membership {
   }
 
   int wait(const std::vector<int>& sockets, const Deadline& deadline) const {
-    constexpr double kPatrolSeconds = 0.05;
-    while (true) {
-      const int ready =
-          wait_for_any(sockets, Deadline(std::min(kPatrolSeconds, deadline.seconds_left())));
-      if (ready >= 0 || deadline.passed()) return ready;
-      patrol();
-    }
+    int ready = -1;
+    const auto any = [&](double seconds) {
+      return (ready = wait_for_any(sockets, Deadline(seconds))) >= 0;
+    };
+    wait_in_slices(deadline, any, patrol);
+    return ready;
   }
 };
 
 class Host {
  public:
-  explicit Host(const Party& membership)
-      : membership_(membership), timeout_(membership.timeout), deadline_(timeout_) {}
+  explicit Host(const Party& membership) : membership_(membership), roll_(membership) {}
 
   Segment gather(size_t bytes) {
     Descriptor listener = listen_on(socket_name(membership_));
@@ -78,7 +64,7 @@ class Host {
       Segment segment = Segment::create();
       segment.commit(0, bytes);
       segment.claim(0);
-      while (joined_ + 1 < membership_.size) serve(listener, segment);
+      while (!roll_.absent().empty()) serve(listener, segment);
       answer({});
       return segment;
     } catch (const Error& error) {
@@ -106,8 +92,8 @@ class Host {
   void serve(const Descriptor& listener, const Segment& segment) {
     // Those who have joined could only die, so while others keep coming they are left out.
     int ready = wait_for_any(sockets(listener, false), Deadline(kBusySeconds));
-    if (ready < 0) ready = membership_.wait(sockets(listener, true), deadline_);
-    if (ready < 0) membership_.fail_absent(absent(), timeout_);
+    if (ready < 0) ready = membership_.wait(sockets(listener, true), roll_.deadline());
+    if (ready < 0) membership_.fail_absent(roll_.absent(), roll_.timeout());
     if (ready < std::ssize(guests_)) {
       const auto guest = guests_.begin() + ready;
       return guest->has_key ? hear(guest) : admit(guest, segment);
@@ -121,7 +107,7 @@ class Host {
     net::Key key{};
     guest->has_key = receive_message(guest->socket, bytes_of(key)) && key == membership_.key;
     if (!guest->has_key) return static_cast<void>(guests_.erase(guest));
-    uint64_t version = kVersion;
+    uint64_t version = Hello::kVersion;
     send_message(guest->socket, bytes_of(version), segment.fd());
   }
 
@@ -134,44 +120,13 @@ class Host {
       guests_.erase(guest);
       return;
     }
-    if (hello.version != kVersion) {
-      fail(Status::kMismatch, "ranks 0 and ", hello.rank, " run different versions of Shardwise");
-    }
-    if (hello.size != membership_.size || hello.rank <= 0 || hello.rank >= hello.size) {
-      fail(Status::kMismatch, "rank 0 expects ", membership_.size, " ranks, but rank ", hello.rank,
-           " expects ", hello.size);
-    }
-    if (has_joined(hello.rank)) {
-      fail(Status::kMismatch, "two processes say that they are rank ", hello.rank, " of job \"",
-           membership_.job, "\"");
-    }
+    roll_.admit(hello, cat("of job \"", membership_.job, "\""));
     guest->rank = hello.rank;
-    ++joined_;
-    // Only rank 0 knows who is missing, so it keeps the earliest deadline for all.
-    if (hello.seconds_left < deadline_.seconds_left()) {
-      deadline_ = Deadline(hello.seconds_left);
-      timeout_ = hello.timeout;
-    }
-  }
-
-  bool has_joined(int rank) const {
-    return std::any_of(guests_.begin(), guests_.end(),
-                       [&](const Guest& guest) { return guest.rank == rank; });
-  }
-
-  std::vector<int> absent() const {
-    std::vector<int> ranks;
-    for (int rank = 1; rank < membership_.size; ++rank) {
-      if (!has_joined(rank)) ranks.push_back(rank);
-    }
-    return ranks;
   }
 
   const Party& membership_;
-  double timeout_;
-  Deadline deadline_;
+  RollCall roll_;
   std::vector<Guest> guests_;
-  int joined_ = 0;
 };
 
 Segment join(const Party& membership) {
@@ -201,8 +156,7 @@ Segment join(const Party& membership) {
   Segment segment(std::move(file));
   const bool claimed = segment.claim(membership.rank);
 
-  Hello hello{kVersion, membership.rank, membership.size, deadline.seconds_left(),
-              membership.timeout};
+  Hello hello = Hello::of(membership, deadline);
   send_message(socket, bytes_of(hello));
   FailureNote answer;
   receive(bytes_of(answer), nullptr);

@@ -20,11 +20,16 @@ class HostEvent final : public Event {
     reached_ = {};
     if (is_timed_) recorded_ = Clock::now();  // It costs a fifth of a tiny collective.
     if (stream.handle == nullptr) return;
-    const auto promise = std::make_shared<std::promise<Clock::time_point>>();
-    HostStream::from(stream).push(
-        [promise] { promise->set_value(Clock::now()); },
-        [promise](const std::exception_ptr& failure) { promise->set_exception(failure); });
-    reached_ = promise->get_future();
+    try {
+      const auto promise = std::make_shared<std::promise<Clock::time_point>>();
+      HostStream::from(stream).push(
+          [promise] { promise->set_value(Clock::now()); },
+          [promise](const std::exception_ptr& failure) { promise->set_exception(failure); });
+      reached_ = promise->get_future();
+    } catch (
+        const std::bad_alloc&) {  // The work before it is under way, and must not be forgotten.
+      HostStream::from(stream).wait(HUGE_VAL);
+    }
   }
 
   void hold(Stream stream) override {

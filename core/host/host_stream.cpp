@@ -61,10 +61,13 @@ void HostStream::push(Work work, OnSkip on_skip) {
   pushed_.notify_one();
 }
 
+void HostStream::refuse_own_thread() const {
+  if (std::this_thread::get_id() != thread_.get_id()) return;
+  fail(Status::kOrder, "a function that a stream runs cannot wait for that stream");
+}
+
 bool HostStream::wait(double seconds) {
-  if (std::this_thread::get_id() == thread_.get_id()) {
-    fail(Status::kOrder, "a function that a stream runs cannot wait for that stream");
-  }
+  refuse_own_thread();
   std::unique_lock lock(mutex_);
   const uint64_t goal = pushed_count_;
   const auto done = [&] { return done_count_ >= goal; };

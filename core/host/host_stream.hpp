@@ -29,6 +29,8 @@ class HostStream {
   void push(Work work, OnSkip on_skip = nullptr);
   // Returns whether the work pushed so far was done within `seconds`.
   bool wait(double seconds);
+  // Its thread can neither wait for it nor destroy it.
+  void refuse_own_thread() const;
 
  private:
   struct Task {

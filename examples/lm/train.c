@@ -128,9 +128,10 @@ static void save(Model* model, const Data* data, const char* folder, int step) {
 
 /* Returns how many steps are done. */
 static int resume(Model* model, Data* data, const char* folder) {
-  const char* path = NULL;
-  if (folder != NULL) check(sw_checkpoint_latest(folder, &path));
-  if (path == NULL) return 0;
+  sw_bytes* latest = NULL;
+  if (folder != NULL) check(sw_checkpoint_latest(folder, &latest));
+  if (latest == NULL) return 0;
+  const char* path = sw_bytes_data(latest);
   check(sw_checkpoint_load(model->engine, path, NULL, NULL, NULL));
 
   sw_checkpoint* checkpoint = NULL;
@@ -141,7 +142,8 @@ static int resume(Model* model, Data* data, const char* folder) {
   Progress progress;
   if (bytes != sizeof progress) quit(path, "another program saved it");
   memcpy(&progress, blob, bytes);
-  sw_checkpoint_close(checkpoint);
+  sw_checkpoint_destroy(checkpoint);
+  sw_bytes_destroy(latest);
   check(sw_sampler_resume(data->sampler, &progress.sampler));
   data->epoch = progress.sampler.epoch;
   return (int)progress.step;

@@ -31,10 +31,11 @@ typedef struct sw_save_options {
   size_t keep_last;
   /** If set, the call returns once it has copied all to host memory. See `sw_checkpoint_wait`. */
   int32_t background;
+  int32_t reserved; /**< 0. */
 } sw_save_options;
 
 #define SW_SAVE_OPTIONS_INIT \
-  { sizeof(sw_save_options), NULL, 0, sizeof(sw_blob), 0, 0 }
+  { sizeof(sw_save_options), NULL, 0, sizeof(sw_blob), 0, 0, 0 }
 
 /** Saves weights, optimizer state, step counts, group settings, the loss scaler, rank 0's buffers
  *  and the blobs to the folder `path`, which all ranks share, and makes it if need be.
@@ -58,29 +59,27 @@ typedef struct sw_load_options {
   int32_t weights_only;
   /** Reads the data twice, so that damage is found before anything changes. */
   int32_t verify_first;
+  int32_t reserved; /**< 0. */
 } sw_load_options;
 
 #define SW_LOAD_OPTIONS_INIT \
-  { sizeof(sw_load_options), 1, 0, 0 }
+  { sizeof(sw_load_options), 1, 0, 0, 0 }
 
 /** Loads what `sw_checkpoint_open` takes, by name, and forgets any gradients. Floats are cast.
  *  Collective and blocking, with no unit acquired.
  *
  *  What does not fit is listed by name: in the error, or if the load is not strict in `*left_out`,
- *  which may be `NULL` and is valid until this thread's next load. A load that is refused changes
- *  nothing. If one meets damaged data midway, the engine does not step or give out weights until a
- * load has succeeded.
- */
+ *  unless that is `NULL`. A load that is refused changes nothing. If one meets damaged data midway,
+ *  the engine does not step or save until a load has succeeded. */
 SW_API sw_status sw_checkpoint_load(sw_engine* engine, const char* path,
-                                    const sw_load_options* options, const char** left_out,
+                                    const sw_load_options* options, sw_bytes** left_out,
                                     sw_stream stream);
 
 /* The rest needs no ranks and no GPU. */
 
 /** The path of the checkpoint in the folder `parent` that was saved last, or `NULL` if there is
- * none or no such folder. It is valid until this thread calls this again. A damaged manifest that
- * may be the latest is an error. */
-SW_API sw_status sw_checkpoint_latest(const char* parent, const char** path);
+ *  none or no such folder. A damaged manifest that may be the latest is an error. */
+SW_API sw_status sw_checkpoint_latest(const char* parent, sw_bytes** path);
 
 typedef struct sw_checkpoint sw_checkpoint;
 
@@ -89,7 +88,7 @@ typedef struct sw_checkpoint sw_checkpoint;
 SW_API sw_status sw_checkpoint_open(const char* path, sw_checkpoint** checkpoint);
 
 /** Also frees all that the calls below have returned. */
-SW_API void sw_checkpoint_close(sw_checkpoint* checkpoint);
+SW_API void sw_checkpoint_destroy(sw_checkpoint* checkpoint);
 
 /** How many ranks saved it; 0 for ordinary weights and for `NULL`. */
 SW_API int sw_checkpoint_ranks(const sw_checkpoint* checkpoint);
@@ -110,12 +109,12 @@ SW_API sw_status sw_checkpoint_describe(sw_checkpoint* checkpoint, int as_json, 
 
 /** Is called now and then with the bytes done so far and in all. Any result but 0 stops the work,
  *  with `SW_ERROR_FILE`. */
-typedef int (*sw_progress)(void* argument, uint64_t done, uint64_t total);
+typedef int (*sw_progress)(void* context, uint64_t done, uint64_t total);
 
 /** Reads everything, and names the file and tensor of the first damage. Ordinary weights have no
  *  checksums, so only their structure is checked. `progress` may be `NULL`. */
 SW_API sw_status sw_checkpoint_verify(sw_checkpoint* checkpoint, sw_progress progress,
-                                      void* argument);
+                                      void* context);
 
 /** Stands for the type in which weights are stored: fp32 for those that a checkpoint has trained.
  */
@@ -130,7 +129,7 @@ typedef struct sw_consolidate_options {
   /** Unless 0, `out` is a folder, and gets files of about this size at most and their index. */
   uint64_t max_file_bytes;
   sw_progress progress;
-  void* progress_argument;
+  void* progress_context;
 } sw_consolidate_options;
 
 #define SW_CONSOLIDATE_OPTIONS_INIT \

@@ -59,10 +59,11 @@ typedef struct sw_transport {
   sw_status (*test)(void* context, void* request);
   /** Non-zero: it is also used in place of shared memory, between the ranks of one machine. */
   int32_t within_machines;
+  int32_t reserved; /**< 0. */
 } sw_transport;
 
 #define SW_TRANSPORT_INIT \
-  { sizeof(sw_transport), NULL, NULL, NULL, NULL, 0 }
+  { sizeof(sw_transport), NULL, NULL, NULL, NULL, 0, 0 }
 
 typedef struct sw_comm_options {
   size_t struct_size;
@@ -99,8 +100,8 @@ SW_API sw_status sw_job_place(int* rank, int* size);
 SW_API sw_status sw_comm_create(const sw_comm_options* options, sw_comm** comm);
 
 /** Waits for this rank's queued calls, unless the communicator has failed, and frees it with its
- *  `sw_comm_alloc` memory. Not collective: a rank that still waits for this one gets an error. Over
- * p2p it gives the others a second to unmap that memory. */
+ *  `sw_comm_alloc` memory. Not collective: a rank that still waits for this one gets an error.
+ *  Over p2p it gives the others a second to unmap that memory. */
 SW_API void sw_comm_destroy(sw_comm* comm);
 
 /** Both give -1 for `NULL`. */
@@ -115,8 +116,8 @@ SW_API int sw_comm_device_index(const sw_comm* comm);
 SW_API sw_status sw_comm_split(sw_comm* comm, int color, int key, sw_comm** out);
 
 /** Allocates zeroed memory on the communicator's device, aligned to 256 bytes. On one machine
- *  peers address it directly, except over NCCL, so that this communicator's collectives on it stage
- * no copy.
+ *  peers address it directly, except over NCCL, so that this communicator's collectives on it
+ *  stage no copy.
  *
  *  Collective and blocking, with the same `bytes` on every rank. */
 SW_API sw_status sw_comm_alloc(sw_comm* comm, size_t bytes, void** out);

@@ -1,12 +1,20 @@
 /* What every area of the API shares: statuses, element types, devices and streams.
  *
  * Conventions:
- * - Counts are in elements unless the name says bytes. Buffers are aligned to their element size.
- * - An option struct starts from its `SW_..._INIT` macro, which records its size. `NULL` options
- *   mean the defaults. An array of structs comes with its stride, which is `sizeof` one of them.
+ * - Counts are in elements unless the name says bytes. Pointers are aligned to what they point to.
+ * - A call is local unless it is marked collective. If one rank's arguments to a collective are
+ *   refused, it has not made the call, and the others go on waiting for it.
+ * - A struct that begins with its size starts from its `SW_..._INIT` macro, or from `sw_defaults`.
+ *   `NULL` options mean the defaults. An array of structs comes with its stride, which is exactly
+ *   `sizeof` one of them. By these sizes a later library knows which fields a program has: structs
+ *   grow only at their ends, and a new field's 0 means what was done without it.
  * - Unless a call says otherwise, what it takes by pointer is read before it returns; buffers are
  *   the exception, and must stay valid until the work on the call's stream is done.
- * - A handle is used by one thread at a time. Different handles are independent.
+ * - The caller destroys each handle that it is given, `sw_bytes` too. After an error it is `NULL`.
+ *   Any other pointer that a call gives belongs to the handle that it came from.
+ * - A handle is used by one thread at a time, which need not be the same one. Different handles are
+ *   independent.
+ * - A callback takes its `context` first, may run on a thread of the library, and must return.
  * - A forked child cannot use its parent's streams, communicators, engines or RPC handles, and
  *   destroying them there does nothing.
  * - Every `destroy` accepts `NULL`. */
@@ -16,8 +24,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define SW_VERSION_MAJOR 0
-#define SW_VERSION_MINOR 1
+#define SW_VERSION_MAJOR 1
+#define SW_VERSION_MINOR 0
 #define SW_VERSION_PATCH 0
 
 #define SW_API __attribute__((visibility("default")))
@@ -31,7 +39,8 @@ typedef enum sw_status {
   /** Not an error: the work was still running when the time limit of a wait passed. */
   SW_PENDING = 1,
 
-  /* The call did nothing, and its handle is still usable. */
+  /* Below 64, now and later: the handle is still usable, and unless the call says otherwise it did
+   * nothing. */
   SW_ERROR_ARGUMENT = 2,    /**< An argument or an environment variable is invalid. */
   SW_ERROR_ORDER = 3,       /**< Another call had to come first. */
   SW_ERROR_UNAVAILABLE = 4, /**< This build or this machine lacks what was asked for. */
@@ -39,11 +48,12 @@ typedef enum sw_status {
   SW_ERROR_FILE = 6,        /**< A file is missing or damaged, or cannot be written. */
   SW_ERROR_WORKER = 7,      /**< A spawned worker or a remote function failed. */
 
-  /* The communicator or engine has failed. Later calls repeat the error; destroy it. */
-  SW_ERROR_MISMATCH = 8, /**< The ranks made different calls. */
-  SW_ERROR_TIMEOUT = 9,  /**< A rank did not arrive before the deadline. */
-  SW_ERROR_PEER = 10,    /**< A rank died, left or was interrupted. */
-  SW_ERROR_SYSTEM = 11,  /**< The operating system, CUDA, NCCL or MPI reported a failure. */
+  /* From 64 on: the communicator or engine has failed. Later calls repeat the error; destroy it.
+   * RPC goes on. */
+  SW_ERROR_MISMATCH = 64, /**< The ranks made different calls. */
+  SW_ERROR_TIMEOUT = 65,  /**< A rank did not arrive before the deadline. */
+  SW_ERROR_PEER = 66,     /**< A rank died, left or was interrupted. */
+  SW_ERROR_SYSTEM = 67,   /**< The operating system, CUDA, NCCL or MPI reported a failure. */
 
   SW_STATUS_32_BITS = 0x7FFFFFFF
 } sw_status;
@@ -86,31 +96,39 @@ SW_API size_t sw_bytes_size(const sw_bytes* bytes);
 /** For bytes that a call returned, and not for those that a callback is given. */
 SW_API void sw_bytes_destroy(sw_bytes* bytes);
 
-/** The message of this thread's latest failed call, or "". Valid until its next failed call. */
+/** The message of this thread's latest failed call, or "". Valid until its next failed call,
+ *  and cut at 2,047 bytes. */
 SW_API const char* sw_last_error(void);
 
 /** The loaded library's version, as "major.minor.patch". */
 SW_API const char* sw_version(void);
 
+/** For languages that cannot use the macros: fills a struct of `size` bytes as the macro `name`
+ *  does, such as "SW_ADAMW_INIT". */
+SW_API sw_status sw_defaults(const char* name, void* options, size_t size);
+
 /** Describes, for people, the devices, vector instructions and transports of this machine, and why
- *  any is unavailable. Initializes CUDA. `*text` is valid until this thread calls it again. */
-SW_API sw_status sw_info(const char** text);
+ *  any is unavailable. Initializes CUDA. */
+SW_API sw_status sw_info(sw_bytes** text);
 
 /** Sets the process's way to end waits for other ranks, as on Ctrl-C; `NULL` removes it. Each
- * thread that waits, the caller's or the library's, calls `is_interrupted` at least every 0.1 s. If
- * that gives anything but 0, the wait ends in `SW_ERROR_PEER`, and its communicator has failed on
- * all ranks. It must not call the library. Waits with `seconds` are not interrupted. */
-SW_API void sw_set_interrupt(int (*is_interrupted)(void));
+ *  thread that waits, the caller's or the library's, calls `is_interrupted` at least every 0.1 s.
+ * If that gives anything but 0, the wait ends in `SW_ERROR_PEER`, and its communicator has failed
+ * on all ranks. It must not call the library. Waits with `seconds` are not interrupted. A thread
+ * may still be in the earlier function when this returns. */
+SW_API sw_status sw_set_interrupt(int (*is_interrupted)(void* context), void* context);
 
-/** Creates a host stream: a queue with a thread of its own. Any thread may add work to it. */
+/** Creates a host stream: a queue with a thread of its own. Any thread may add work to it or
+ *  wait for it. */
 SW_API sw_status sw_stream_create(sw_stream* stream);
 
-/** Finishes the work of a host stream and frees it. */
+/** Finishes the work of a host stream and frees it. From its own work it does nothing. */
 SW_API void sw_stream_destroy(sw_stream stream);
 
-/** Has a host stream call `function(argument)` in its turn. The function must not wait for that
+/** Has a host stream call `function(context)` in its turn. The function must not wait for that
  *  stream. */
-SW_API sw_status sw_stream_enqueue(void (*function)(void*), void* argument, sw_stream stream);
+SW_API sw_status sw_stream_enqueue(void (*function)(void* context), void* context,
+                                   sw_stream stream);
 
 /** Waits up to `seconds` (0 polls, `INFINITY` has no limit) for the work queued on a host stream so
  *  far, and returns `SW_PENDING` if it is not done.

@@ -81,7 +81,7 @@ typedef struct sw_engine_options {
    *  0 means all ranks. */
   int32_t shard_ranks;
 
-  /** `NULL`: one group, with AdamW's defaults. */
+  /** Their `struct_size` is their stride. `NULL`: one group, with AdamW's defaults. */
   const sw_optimizer* groups;
   size_t group_count;
   /** The `p` of the gradient norm, above 0 or `INFINITY`. */
@@ -116,7 +116,7 @@ typedef struct sw_engine_options {
 
   /** Stage 3. If 0, a unit has memory of its own and is gathered only once in each step. */
   int32_t reshard_after_forward;
-  /** Stage 3. Unless `NULL`, that setting for each unit. */
+  /** Stage 3. Unless `NULL`, that setting for each unit up to the highest. */
   const int32_t* reshard_units;
   /** Stage 3. Gathers the next unit while this one is in use. */
   int32_t prefetch;
@@ -160,9 +160,10 @@ typedef enum sw_pass { SW_FORWARD = 0, SW_BACKWARD = 1, SW_PASS_32_BITS = 0x7FFF
  *  nest and repeat, for one unit or for several.
  *
  *  At stage 3 it is collective, and it may block in the first step while the engine's pools grow.
- *  The weights go to `into`, which is `unit_bytes` of device memory (see `sw_engine_locate`), or to
- *  the engine's pool if that is `NULL`. `*address`, unless `address` is `NULL`, says where they
- *  are. At the other stages `into` must be `NULL`, and `*address` becomes `NULL`. */
+ *  The weights go to `into`, which is `unit_bytes` of device memory (see `sw_engine_locate`),
+ *  aligned to 8 bytes and needed until the release, or to the engine's pool if that is `NULL`.
+ * `*address`, unless `address` is `NULL`, says where they are. At the other stages `into` must be
+ * `NULL`, and `*address` becomes `NULL`. */
 SW_API sw_status sw_engine_acquire(sw_engine* engine, size_t unit, sw_pass pass, void* into,
                                    void** address, sw_stream stream);
 
@@ -213,7 +214,7 @@ SW_API sw_status sw_engine_grad_ready(sw_engine* engine, size_t param, sw_stream
  *  in the order that this pass had. */
 SW_API sw_status sw_engine_backward_end(sw_engine* engine, sw_stream stream);
 
-/** That order: every parameter's index, the same on all ranks. */
+/** That order: `order` gets every parameter's index, the same on all ranks. */
 SW_API sw_status sw_engine_grad_order(const sw_engine* engine, size_t* order);
 
 /** With `sync` 0, passes add to whole gradients on this rank and reduce nothing, until a pass with

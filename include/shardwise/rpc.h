@@ -17,6 +17,8 @@ typedef struct sw_rpc_future sw_rpc_future;
 
 /** Valid while its handler runs. */
 typedef struct sw_rpc_request {
+  /** As the library was compiled. */
+  size_t struct_size;
   /** This worker's handle, for nested calls. */
   sw_rpc* rpc;
   const char* caller;
@@ -25,8 +27,9 @@ typedef struct sw_rpc_request {
   size_t bytes;
 } sw_rpc_request;
 
-/** Runs on a thread of the library, perhaps before `sw_rpc_create` has returned. Returns 0 with its
- *  reply in `reply`, or anything else with a message there. */
+/** Runs on threads of the library, several at once, from before `sw_rpc_create` returns until
+ *  `sw_rpc_destroy` does. Returns 0 with its reply in `reply`, or anything else with a message
+ * there. */
 typedef int (*sw_rpc_handler)(void* context, const sw_rpc_request* request, sw_bytes* reply);
 
 typedef struct sw_rpc_function {
@@ -40,7 +43,7 @@ typedef struct sw_rpc_options {
   /** This worker's name, which no other has. `NULL`: "worker" and its rank. */
   const char* name;
   /** How many handlers run at once. One that waits in a call of this header does not count. */
-  int32_t threads;
+  int64_t threads;
   double timeout;
 } sw_rpc_options;
 
@@ -59,7 +62,8 @@ SW_API sw_status sw_rpc_create(sw_comm* comm, const sw_rpc_function* functions, 
 SW_API sw_status sw_rpc_shutdown(sw_rpc* rpc, double timeout);
 
 /** Waits for the handlers that are running, and frees the worker. Without a shutdown before it,
- *  calls to it and from it fail with `SW_ERROR_PEER`. Not collective, and not for handlers. */
+ *  calls to it and from it fail with `SW_ERROR_PEER`. Not collective. In one of its own
+ *  handlers it does nothing. */
 SW_API void sw_rpc_destroy(sw_rpc* rpc);
 
 /** The name of a rank's worker, which lives as long as `rpc`; `NULL` if there is none. */

@@ -44,10 +44,11 @@ typedef struct sw_sampler_options {
   size_t batch_size;
   /** Leaves out a rank's last batch if it is short. */
   int32_t drop_last_batch;
+  int32_t reserved; /**< 0. */
 } sw_sampler_options;
 
 #define SW_SAMPLER_OPTIONS_INIT \
-  { sizeof(sw_sampler_options), SW_SHUFFLE_TORCH, SW_REMAINDER_PAD, 0, 1, 0 }
+  { sizeof(sw_sampler_options), SW_SHUFFLE_TORCH, SW_REMAINDER_PAD, 0, 1, 0, 0 }
 
 /** A sampler for one of `size` ranks over the indices below `samples` (at most 2^62), at epoch 0.
  */
@@ -95,7 +96,8 @@ SW_API sw_status sw_sampler_batch(sw_sampler* sampler, size_t batch, int64_t* in
 /** The same for the first batch that it has not handed out. `*count` is 0 when none is left. */
 SW_API sw_status sw_sampler_next_batch(sw_sampler* sampler, int64_t* indices, size_t* count);
 
-/** A place in an epoch, the same for all ranks. Store its bytes as they are. */
+/** A place in an epoch, the same for all ranks. Store its bytes as they are: it
+ *  never grows, and no shuffle ever changes. */
 typedef struct sw_sampler_state {
   uint64_t struct_size;
   uint64_t epoch;

@@ -31,7 +31,7 @@ struct Deleter {
 };
 
 using Bytes = std::unique_ptr<sw_bytes, Deleter<sw_bytes, sw_bytes_destroy>>;
-using Checkpoint = std::unique_ptr<sw_checkpoint, Deleter<sw_checkpoint, sw_checkpoint_close>>;
+using Checkpoint = std::unique_ptr<sw_checkpoint, Deleter<sw_checkpoint, sw_checkpoint_destroy>>;
 using Comm = std::unique_ptr<sw_comm, Deleter<sw_comm, sw_comm_destroy>>;
 using Context = std::unique_ptr<sw_context, Deleter<sw_context, sw_context_destroy>>;
 using Engine = std::unique_ptr<sw_engine, Deleter<sw_engine, sw_engine_destroy>>;

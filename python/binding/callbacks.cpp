@@ -91,7 +91,7 @@ std::shared_ptr<Callbacks<sw_store>> wrap(const StoreObject& store) {
 }
 
 std::shared_ptr<Callbacks<sw_transport>> wrap(const TransportObject& transport) {
-  return with_context(sw_transport{sizeof(sw_transport), nullptr, send, receive, test, 0},
+  return with_context(sw_transport{sizeof(sw_transport), nullptr, send, receive, test, 0, 0},
                       transport);
 }
 

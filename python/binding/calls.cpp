@@ -83,7 +83,7 @@ int is_interrupted() {
 
 void fail(sw_status status, const std::string& message) {
   const nb::object type = nb::module_::import_("shardwise.errors")
-                              .attr("BY_STATUS")[nb::int_(static_cast<int>(status))];
+                              .attr("_BY_STATUS")[nb::int_(static_cast<int>(status))];
   PyErr_SetObject(type.ptr(), to_text(message).ptr());
   throw nb::python_error();
 }

@@ -12,7 +12,7 @@ using Blobs = std::optional<std::map<std::string, nb::bytes>>;
 
 struct Checkpoint : Handle<sw_checkpoint> {};
 
-int stop_if_interrupted(void* /*argument*/, uint64_t /*done*/, uint64_t /*total*/) {
+int stop_if_interrupted(void* /*context*/, uint64_t /*done*/, uint64_t /*total*/) {
   return is_interrupted();
 }
 
@@ -26,8 +26,13 @@ void save(Engine& engine, const Path& path, const Blobs& blobs, const Blobs& ran
       table.push_back({c_text(name), data.data(), data.size(), each == &rank_blobs, 0});
     }
   }
-  const sw_save_options options{sizeof options,  table.data(),          table.size(),
-                                sizeof(sw_blob), keep_last.value_or(0), background};
+  const sw_save_options options{sizeof options,
+                                table.data(),
+                                table.size(),
+                                sizeof(sw_blob),
+                                keep_last.value_or(0),
+                                background,
+                                0};
   engine.call(sw_checkpoint_save, c_text(path.native()), &options,
               Work(engine.place, stream).stream());
 }
@@ -39,18 +44,18 @@ bool wait_for_save(Engine& engine, std::optional<double> timeout) {
 
 nb::str load(Engine& engine, const Path& path, bool strict, bool weights_only, bool verify_first,
              const AnyStream& stream) {
-  const sw_load_options options{sizeof options, strict, weights_only, verify_first};
-  const char* left_out = nullptr;
+  const sw_load_options options{sizeof options, strict, weights_only, verify_first, 0};
+  sw_bytes* left_out = nullptr;
   engine.call(sw_checkpoint_load, c_text(path.native()), &options, &left_out,
               Work(engine.place, stream).stream());
-  return to_text(left_out != nullptr ? left_out : "");
+  return to_text(to_bytes(left_out).c_str());
 }
 
 void open(Checkpoint* self, const Path& path) {
   const char* text = c_text(path.native());
   sw_checkpoint* raw = nullptr;
   check(unchecked([&] { return sw_checkpoint_open(text, &raw); }));
-  new (self) Checkpoint{{raw, sw_checkpoint_close}};
+  new (self) Checkpoint{{raw, sw_checkpoint_destroy}};
 }
 
 std::vector<Param> params_of(Checkpoint& checkpoint) {
@@ -94,9 +99,9 @@ void consolidate(Checkpoint& checkpoint, const Path& out, const std::string& dty
 }
 
 std::optional<Path> latest(const Path& parent) {
-  const char* path = nullptr;
+  sw_bytes* path = nullptr;
   check(sw_checkpoint_latest(c_text(parent.native()), &path));
-  return path != nullptr ? std::optional<Path>(path) : std::nullopt;
+  return path != nullptr ? std::optional<Path>(to_bytes(path).c_str()) : std::nullopt;
 }
 
 }  // namespace

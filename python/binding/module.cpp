@@ -39,15 +39,15 @@ std::tuple<int, nb::str, nb::bytes> spawn(Body body, int workers, int machines, 
 
 void bind(nb::module_& module) {
   nb::set_leak_warnings(false);  // Frameworks keep models, and so engines, until the very end.
-  sw_set_interrupt(is_interrupted);
+  check(sw_set_interrupt([](void* /*context*/) { return is_interrupted(); }, nullptr));
 
   module.def("version", sw_version);
   module.def(
       "info",
       [] {
-        const char* text = nullptr;
+        sw_bytes* text = nullptr;
         check(sw_info(&text));
-        return to_text(text);
+        return to_text(to_bytes(text).c_str());
       },
       "Describes the devices and transports of this machine. Initializes CUDA.");
   module.def(

@@ -1,7 +1,5 @@
 // Calls on bytes, which shardwise.Rpc gives Python's arguments and exceptions.
-#include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
-#include <nanobind/stl/pair.h>
 
 #include <thread>
 

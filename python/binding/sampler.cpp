@@ -50,7 +50,8 @@ void create(Sampler* self, size_t samples, int rank, int size, const std::string
       static_cast<sw_remainder>(choose(remainder, {"pad", "drop", "uneven"}, "remainder")),
       seed,
       batch_size,
-      drop_last_batch};
+      drop_last_batch,
+      0};
   sw_sampler* raw = nullptr;
   check(sw_sampler_create(samples, rank, size, &options, &raw));
   new (self) Sampler{{raw, sw_sampler_destroy}, batch_size};
@@ -83,7 +84,8 @@ void resume(Sampler& sampler, const State& given) {
 }
 
 size_t gather_results(Communicator& comm, const Indices& indices, const Array& results,
-                      const std::optional<Array>& ordered, bool allow_missing) {
+                      const std::optional<Array>& ordered, std::optional<size_t> given,
+                      bool allow_missing) {
   const Work on_host({}, {});
   const Buffer own = on_host.read(results, "results");
   const Buffer all = on_host.write(ordered, "ordered");
@@ -91,10 +93,11 @@ size_t gather_results(Communicator& comm, const Indices& indices, const Array& r
           "results must have a row for each index");
   size_t row_bytes = own.array.itemsize();
   for (size_t axis = 1; axis < own.array.ndim(); ++axis) row_bytes *= own.array.shape(axis);
-  const size_t samples = ordered && all.array.ndim() > 0 ? all.array.shape(0) : 0;
+  require(ordered || given, "a rank without `ordered` must say how many `samples` there are");
+  const size_t samples = given.value_or(ordered && all.array.ndim() > 0 ? all.array.shape(0) : 0);
   require(!ordered ||
               (all.array.dtype() == own.array.dtype() && all.array.nbytes() == samples * row_bytes),
-          "ordered must have rows like those of results");
+          "ordered must have a row for each sample, like those of results");
   size_t missing = 0;
   comm.call([&](sw_comm* raw) {
     return sw_gather_results(indices.data(), own.data, indices.size(), row_bytes, all.data, samples,
@@ -146,9 +149,10 @@ void bind_sampler(nb::module_& module) {
 
   module.def(
       "gather_results", gather_results, "comm"_a, "indices"_a, "results"_a, "ordered"_a.none(),
-      nb::kw_only(), "allow_missing"_a = false,
+      nb::kw_only(), "samples"_a = nb::none(), "allow_missing"_a = false,
       "Puts the ranks' rows of `results` in the order of the data set, on each rank that has\n"
-      "an `ordered`, and returns how many samples had none. Collective, on host memory.");
+      "an `ordered`, and returns how many samples had none. A rank without one gives the\n"
+      "number of `samples`. Collective, on host memory.");
 }
 
 }  // namespace shardwise::python

@@ -9,8 +9,10 @@ from ._core import (
     Communicator,
     Context,
     Engine,
+    Lengths,
     Optimizer,
     Param,
+    PhaseReport,
     Sampler,
     Scaler,
     StepReport,
@@ -27,7 +29,7 @@ from ._core import (
     sgd,
     update,
 )
-from ._rpc import Rpc, RpcFuture
+from ._rpc import Rpc, RpcFuture, RpcRequest
 from ._spawn import spawn
 from .errors import (
     ArgumentError,
@@ -55,15 +57,18 @@ __all__ = [
     "Error",
     "FatalError",
     "FileError",
+    "Lengths",
     "MismatchError",
     "Optimizer",
     "OrderError",
     "OutOfMemoryError",
     "Param",
     "PeerError",
+    "PhaseReport",
     "PlatformError",
     "Rpc",
     "RpcFuture",
+    "RpcRequest",
     "Sampler",
     "Scaler",
     "StepReport",

@@ -7,15 +7,15 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
 from . import _core, _exit, _outcome
-from .errors import DeadlineError, Error, OrderError
+from .errors import ArgumentError, DeadlineError, Error, OrderError
 
 
-class Request(NamedTuple):
+class RpcRequest(NamedTuple):
     rpc: "Rpc"
     caller: str
 
 
-_request: ContextVar[Request] = ContextVar("request")
+_request: ContextVar[RpcRequest] = ContextVar("request")
 
 
 class RpcFuture:
@@ -27,12 +27,14 @@ class RpcFuture:
 
     def wait(self, timeout: float | None = None) -> bool:
         """Whether the call has ended, after at most `timeout` seconds."""
+        if timeout is not None and not timeout >= 0:
+            raise ArgumentError(f"timeout must be at least 0, but is {timeout}")
         if self._outcome is None:
             try:
                 self._outcome = self._call.wait(timeout)
+            except OrderError:  # Another thread is waiting.
+                raise
             except Error as error:
-                if isinstance(error, ValueError | OrderError):
-                    raise
                 self._outcome = error
         return self._outcome is not None
 
@@ -73,7 +75,7 @@ class Rpc:
         _exit.on_exit(self, Rpc.close)
 
     @staticmethod
-    def request() -> Request:
+    def request() -> RpcRequest:
         """In a handler: this worker, for nested calls, and the name of the caller."""
         request = _request.get(None)
         if request is None:
@@ -118,7 +120,7 @@ class Rpc:
     def _handler(self, function: Callable[..., Any]) -> Callable[[str, bytes], bytes]:
         def serve(caller: str, data: bytes) -> bytes:
             self._is_made.wait(1)
-            token = _request.set(Request(self, caller))
+            token = _request.set(RpcRequest(self, caller))
             try:
                 return _outcome.pack_result(function(*pickle.loads(data)))
             except BaseException as error:

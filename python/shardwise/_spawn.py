@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import IO, Any, Literal, NoReturn, TypeVar
 
 from . import _core, _exit, _outcome
-from .errors import BY_STATUS, ArgumentError, OrderError, WorkerError
+from .errors import _BY_STATUS, ArgumentError, OrderError, WorkerError
 
 T = TypeVar("T")
 
@@ -179,6 +179,6 @@ def spawn(
         answer.seek(0)
         status, message, outcome = pickle.load(answer)
     if not outcome:
-        raise BY_STATUS.get(status, WorkerError)(message or "the first worker exited by itself")
+        raise _BY_STATUS.get(status, WorkerError)(message or "the first worker exited by itself")
     result: T = _outcome.unpack(outcome)
     return result

@@ -49,15 +49,15 @@ class PlatformError(FatalError):
     """The operating system, CUDA, NCCL or MPI reported a failure."""
 
 
-BY_STATUS: dict[int, type[Error]] = {
+_BY_STATUS: dict[int, type[Error]] = {
     2: ArgumentError,
     3: OrderError,
     4: UnavailableError,
     5: OutOfMemoryError,
     6: FileError,
     7: WorkerError,
-    8: MismatchError,
-    9: DeadlineError,
-    10: PeerError,
-    11: PlatformError,
+    64: MismatchError,
+    65: DeadlineError,
+    66: PeerError,
+    67: PlatformError,
 }

@@ -108,7 +108,7 @@ TEST_F(MixedModel, ConsolidatesWithACastAndOptimizerState) {
 TEST_F(MixedModel, ConsolidatesToSeveralFilesWithAnIndexAndReportsProgress) {
   std::vector<uint64_t> left;
   options.max_file_bytes = 700;
-  options.progress_argument = &left;
+  options.progress_context = &left;
   options.progress = [](void* all, uint64_t done, uint64_t total) {
     static_cast<std::vector<uint64_t>*>(all)->push_back(total - done);
     return 0;

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include "checkpoint/index.hpp"
 #include "checkpoint/manifest.hpp"
 
 namespace shardwise::test {

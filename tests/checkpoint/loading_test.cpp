@@ -8,8 +8,8 @@ namespace {
 using Loading = EngineTest;
 RUN_ON_EACH_DEVICE(Loading);
 
-constexpr sw_load_options kLenient = {sizeof(sw_load_options), 0, 0, 0};
-constexpr sw_load_options kWeightsOnly = {sizeof(sw_load_options), 1, 1, 0};
+constexpr sw_load_options kLenient = {sizeof(sw_load_options), 0, 0, 0, 0};
+constexpr sw_load_options kWeightsOnly = {sizeof(sw_load_options), 1, 1, 0, 0};
 
 TEST_P(Loading, ListsWhatDoesNotFitAndTakesTheRestOnlyIfAsked) {
   const Scratch scratch;
@@ -32,9 +32,9 @@ TEST_P(Loading, ListsWhatDoesNotFitAndTakesTheRestOnlyIfAsked) {
     };
     EXPECT_TRUE(fails(load(to, scratch), SW_ERROR_ARGUMENT, {differences}));
     EXPECT_TRUE(same(state(), {0, 0, 0, 0, 0, 0, 5, 6, 0}));
-    const char* left_out = nullptr;
+    sw_bytes* left_out = nullptr;
     sw::check(load(to, scratch, kLenient, &left_out));
-    EXPECT_EQ(left_out, differences);
+    EXPECT_EQ(sw::view(sw::Bytes(left_out).get()), differences);
     EXPECT_TRUE(same(state(), {0, 0, 0, 0, 0, 0, 5, 0.75, 1}));
   });
 }
@@ -141,7 +141,7 @@ TEST(Blobs, OfAnySavedRankAreReadWithoutRanks) {
     std::vector<sw_blob> blobs = {{"../\"rng\"", own.data(), own.size(), 1, 0},
                                   {"plan", shared.data(), shared.size(), 0, 0},
                                   {"plan", nullptr, 0, 0, 0}};
-    sw_save_options options = {sizeof options, blobs.data(), 3, sizeof(sw_blob), 0, 1};
+    sw_save_options options = {sizeof options, blobs.data(), 3, sizeof(sw_blob), 0, 1, 0};
     EXPECT_TRUE(fails(save(model, scratch, options), SW_ERROR_ARGUMENT, {"two blobs", "plan"}));
     options.blob_count = 2;
     sw::check(save(model, scratch, options));
@@ -156,9 +156,8 @@ TEST(Blobs, OfAnySavedRankAreReadWithoutRanks) {
 }
 
 std::string latest_in(const fs::path& parent) {
-  const char* path = nullptr;
-  sw::check(sw_checkpoint_latest(parent.c_str(), &path));
-  return path != nullptr ? fs::path(path).filename() : "none";
+  const auto path = sw::make<sw::Bytes>(sw_checkpoint_latest, parent.c_str());
+  return path != nullptr ? fs::path(sw::view(path.get())).filename() : "none";
 }
 
 TEST(Folders, KeepTheLastCheckpointsAndAllThatIsNotOurs) {
@@ -190,7 +189,7 @@ TEST(Folders, KeepTheLastCheckpointsAndAllThatIsNotOurs) {
   EXPECT_EQ(verify(elsewhere), SW_OK);
 
   put(parent / "step-10" / kManifest, "{");
-  const char* path = nullptr;
+  sw_bytes* path = nullptr;
   EXPECT_TRUE(
       fails(sw_checkpoint_latest(parent.c_str(), &path), SW_ERROR_FILE, {"step-10", "move"}));
   fs::last_write_time(parent / "step-10" / kManifest,

@@ -79,7 +79,7 @@ inline sw_status save(const SmallModel& model, const fs::path& path,
 
 inline sw_status load(const SmallModel& model, const fs::path& path,
                       const sw_load_options& options = SW_LOAD_OPTIONS_INIT,
-                      const char** left_out = nullptr) {
+                      sw_bytes** left_out = nullptr) {
   return sw_checkpoint_load(model, path.c_str(), &options, left_out, model.stream);
 }
 

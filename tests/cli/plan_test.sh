@@ -22,7 +22,7 @@ plan "offload" 0 '^zero3_min_memory +2.00 GiB +0 B +0 B .* 18.00 GiB +42.00 GiB$
 plan "hybrid, fp32 and SGD" 0 '^zero3 +8.00 GiB +8.00 GiB +0 B' \
   -n 4096 --shard-ranks 4 --params $count --dtype fp32 --optimizer sgd
 plan "a count with a suffix" 0 '^1500000000 parameters' -n 2 --params 1.5B
-plan "a bad count" 1 '"7x" is not a number' -n 2 --params 7x
+plan "a bad count" 2 'params: x unit not recognized' -n 2 --params 7x
 plan "no model" 2 'required' -n 2
 plan "groups that do not divide the ranks" 1 'divide the 8 ranks' -n 8 --shard-ranks 3 --params 1M
 

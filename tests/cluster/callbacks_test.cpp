@@ -39,6 +39,7 @@ class Framework {
         return receive != nullptr ? of(self).read(receive->name, receive->data, receive->bytes)
                                   : SW_OK;
       },
+      0,
       0};
 
   struct Receive {

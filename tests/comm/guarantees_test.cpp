@@ -50,11 +50,11 @@ TEST_P(Guarantees, ShowBothSidesOfAMismatchAndAllowANewCommunicator) {
 TEST_P(Guarantees, EndAWaitThatTheProgramInterrupts) {
   const auto has_failed = make_visible_to_ranks<std::atomic<bool>>();
   run_connected({device(), 2, kNobody, kNobody, kForever}, [&](const Rank& rank, sw_comm* comm) {
-    if (rank.rank == 0) sw_set_interrupt([] { return 1; });
+    if (rank.rank == 0) sw_set_interrupt([](void* /*context*/) { return 1; }, nullptr);
     if (rank.rank == 1) sleep_until([&] { return *has_failed && sw_comm_check(comm) != SW_OK; });
     EXPECT_TRUE(fails(finished(sw_barrier(comm, nullptr), comm), SW_ERROR_PEER,
                       {"rank 0 was interrupted", "barrier"}));
-    sw_set_interrupt(nullptr);
+    sw_set_interrupt(nullptr, nullptr);
     *has_failed = true;
   });
 }

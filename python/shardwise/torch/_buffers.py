@@ -8,8 +8,6 @@ from ..errors import ArgumentError, MismatchError
 from ._inventory import Entry, has_statistics
 from ._tensors import dense, export, stream_of, widened
 
-_MARK = 0xA5
-
 
 def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
@@ -117,27 +115,3 @@ class Buffers:
             return
         for tensor, row in zip(tensors, flat.split([len(row) for row in rows]), strict=True):
             overwrite(tensor, row.view(tensor.dtype).view(tensor.shape))
-
-
-def rebind(tensor: Tensor, values: Tensor) -> None:
-    """Gives a tensor other memory, also from the meta device. It stays the same object."""
-    if not tensor.is_meta:
-        tensor.data = values
-        return
-    other = Tensor._make_subclass(type(tensor), values, tensor.requires_grad)
-    other.__dict__.update(tensor.__dict__)
-    torch.utils.swap_tensors(tensor, other)
-
-
-def unset(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Memory for a meta tensor: NaN, or for other types a pattern that is as unlikely."""
-    if dtype.is_floating_point:
-        return torch.full(shape, torch.nan, dtype=dtype, device=device)
-    marks = torch.full([shape.numel() * dtype.itemsize], _MARK, dtype=torch.uint8, device=device)
-    return marks.view(dtype).view(shape)
-
-
-def is_unset(tensor: Tensor) -> bool:
-    if tensor.is_floating_point():
-        return bool(tensor.isnan().any())
-    return tensor.numel() > 0 and bool((dense(tensor).reshape(-1).view(torch.uint8) == _MARK).all())

@@ -106,6 +106,8 @@ def save(
 
     root = Path(path)
     if len(sharding.parts) == 1:
+        if _on_rank_0(sharding, (root / _INDEX).exists):  # A load would go on finding that one.
+            raise ArgumentError(f"{path} has a checkpoint of several optimizers: save elsewhere")
         return save_part(0, root)
     if keep_last is not None or background:
         raise ArgumentError("keep_last and background are for a model with one optimizer")

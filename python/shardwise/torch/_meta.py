@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ArgumentError
-from ._buffers import is_unset, rebind, unset
 from ._inventory import Entry
+from ._tensors import is_unset, rebind, unset
 
 
 def _as_built(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:

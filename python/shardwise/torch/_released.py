@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._buffers import rebind
 from ._inventory import Entry
 from ._part import Part
+from ._tensors import rebind
 
 _GONE = (
     "Shardwise has released these weights. A view of them has outlived its forward pass, or a "

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from .. import _core
 from ..errors import ArgumentError, OrderError
 from . import _meta
-from ._buffers import Buffers, rebind
+from ._buffers import Buffers
 from ._connect import communicator
 from ._foreign import choose_rule
 from ._fused import FusedRule, settings_of
@@ -22,6 +22,7 @@ from ._optimizer import ShardedOptimizer, Stepper
 from ._options import Options, check, engine_settings, stage_of
 from ._part import Part
 from ._passes import Passes
+from ._tensors import rebind
 from ._units import Units
 
 M = TypeVar("M", bound=nn.Module)

@@ -11,6 +11,7 @@ from ..errors import ArgumentError
 
 TRAINABLE = (torch.float32, torch.bfloat16, torch.float16)
 NATIVE = (*TRAINABLE, torch.float64, torch.int64, torch.int32, torch.uint8)
+_MARK = 0xA5
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -82,3 +83,27 @@ def share(comm: Communicator, value: Any, root: int = 0) -> Any:
     comm.wait()
     store(on_host, moving)
     return value if comm.rank == root else from_bytes(bytes(data), trusted=True)
+
+
+def rebind(tensor: Tensor, values: Tensor) -> None:
+    """Gives a tensor other memory, also from the meta device. It stays the same object."""
+    if not tensor.is_meta:
+        tensor.data = values
+        return
+    other = Tensor._make_subclass(type(tensor), values, tensor.requires_grad)
+    other.__dict__.update(tensor.__dict__)
+    torch.utils.swap_tensors(tensor, other)
+
+
+def unset(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Memory for a meta tensor: NaN, or for other types a pattern that is as unlikely."""
+    if dtype.is_floating_point:
+        return torch.full(shape, torch.nan, dtype=dtype, device=device)
+    marks = torch.full([shape.numel() * dtype.itemsize], _MARK, dtype=torch.uint8, device=device)
+    return marks.view(dtype).view(shape)
+
+
+def is_unset(tensor: Tensor) -> bool:
+    if tensor.is_floating_point():
+        return bool(tensor.isnan().any())
+    return tensor.numel() > 0 and bool((dense(tensor).reshape(-1).view(torch.uint8) == _MARK).all())
