@@ -12,6 +12,7 @@ option(SHARDWISE_EXAMPLES "Build the examples" OFF)
 option(SHARDWISE_PYTHON "Build the Python package" OFF)
 option(SHARDWISE_TESTS "Build the tests and the examples" OFF)
 option(SHARDWISE_BENCHMARKS "Build the benchmarks" OFF)
+option(SHARDWISE_UNITY "Compile the files of a folder together, which is much quicker from cold" ON)
 option(SHARDWISE_WERROR "Make warnings errors" OFF)
 
 include(cmake/settings.cmake)
@@ -24,6 +25,7 @@ include(third_party/mpi.cmake)
 
 # The layers, as objects, so that the tests can reach inside them.
 add_library(shardwise_objects OBJECT)
+set_target_properties(shardwise_objects PROPERTIES UNITY_BUILD_MODE GROUP)
 target_link_libraries(shardwise_objects PUBLIC shardwise_internal asio::asio hwy::hwy
   nlohmann_json::nlohmann_json xxhash::xxhash Threads::Threads ${CMAKE_DL_LIBS})
 

@@ -22,12 +22,11 @@ export TEXT PREFIX CHECKPOINTS
 # $(call configure,OPTIONS). What an earlier target switched on stays on.
 configure = ccache=$$(command -v ccache); \
 	cmake -S . -B $(BUILD) -G Ninja -DSHARDWISE_CUDA=$(CUDA) -DSHARDWISE_MPI=$(MPI) \
-	-DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	-DCMAKE_CXX_COMPILER_LAUNCHER=$$ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=$$ccache $(1) $(CMAKE_FLAGS)
 with_python = -DSHARDWISE_PYTHON=ON -DPython_EXECUTABLE="$$(realpath $(BUILD))/venv/bin/python"
 build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
 
-.PHONY: all demo test test-pip soak lint format bench gpu-kit fuzz install clean
+.PHONY: all demo test test-slow test-pip sanitize soak lint format bench gpu-kit fuzz install clean
 .NOTPARALLEL:
 
 all:
@@ -42,17 +41,21 @@ demo:
 	@$(BIN)/shardwise run -n $(RANKS) -- $(BIN)/train_lm --stage $(STAGE) \
 		--precision $(PRECISION) $${CHECKPOINTS:+--checkpoints "$$CHECKPOINTS"} $${TEXT:+"$$TEXT"}
 
-test:
+test test-slow:
 	@tools/setup build examples tests python $(if $(filter OFF,$(MPI)),,mpi)
 	@tools/python-env $(BUILD)/venv
 	@$(call configure,-DSHARDWISE_TESTS=ON $(with_python))
 	@$(call build,)
-	@tools/run-tests $(BUILD) $(JOBS)
+	@tools/run-tests $(BUILD) $(JOBS) $(if $(filter test,$@),-LE,-L) slow
 
 test-pip:
 	@tools/setup build python
 	@tools/python-env $(BUILD)/venv
 	@tests/python/pip_test.sh $(BUILD)/venv
+
+sanitize:
+	@tools/setup build examples tests clang
+	@tools/sanitize $(BUILD) $(JOBS) $(SANITIZERS)
 
 soak:
 	@tools/setup build examples tests
@@ -65,6 +68,8 @@ lint:
 	@tools/python-env $(BUILD)/venv
 	@$(call configure,-DSHARDWISE_TESTS=ON -DSHARDWISE_BENCHMARKS=ON -DSHARDWISE_WERROR=ON $(with_python))
 	@$(call build,)
+	@$(call configure,-DSHARDWISE_TESTS=ON -DSHARDWISE_BENCHMARKS=ON $(with_python) -B $(BUILD)/apart \
+		-DSHARDWISE_UNITY=OFF -DCMAKE_EXPORT_COMPILE_COMMANDS=ON) >/dev/null
 	@tools/lint $(BUILD) $(JOBS)
 
 format:
@@ -87,7 +92,7 @@ gpu-kit:
 	@tools/gpu-kit/pack $(BIN) $(BUILD)/gpu-kit
 
 fuzz:
-	@tools/setup build examples fuzz
+	@tools/setup build examples clang
 	@$(call configure,-DSHARDWISE_EXAMPLES=ON)
 	@$(call build,shardwise_cli train_lm)
 	@tools/fuzz $(BUILD) $(FUZZ_SECONDS)

@@ -76,10 +76,10 @@ std::string as_text(const Archive& archive, const Summary& summary) {
   return text;
 }
 
-using Json = nlohmann::ordered_json;
+using OrderedJson = nlohmann::ordered_json;
 
-Json param_json(const Archive& archive, const StoredParam& p) {
-  Json json = {{"name", p.name}, {"dtype", p.type->name}, {"shape", p.shape}};
+OrderedJson param_json(const Archive& archive, const StoredParam& p) {
+  OrderedJson json = {{"name", p.name}, {"dtype", p.type->name}, {"shape", p.shape}};
   if (!archive.is_checkpoint()) return json;
   const StoredParam& owner = archive.owner(p);
   json["role"] = name_of(p.role);
@@ -92,21 +92,21 @@ Json param_json(const Archive& archive, const StoredParam& p) {
 
 std::string as_json(const Archive& archive, const Summary& summary) {
   const Manifest& m = archive.manifest();
-  Json json = {{"format", archive.is_checkpoint() ? "shardwise" : "safetensors"}};
+  OrderedJson json = {{"format", archive.is_checkpoint() ? "shardwise" : "safetensors"}};
   if (archive.is_checkpoint()) {
     json.update(
         {{"version", kFormatVersion}, {"time", date_of(m.time)}, {"ranks", m.seals.size()}});
   }
   json.update({{"elements", summary.elements}, {"bytes", summary.bytes}});
-  json["groups"] = Json::parse(format_groups(m.groups));
+  json["groups"] = OrderedJson::parse(format_groups(m.groups));
   if (m.scaler) json["scaler"] = {{"scale", m.scaler->scale}, {"good_steps", m.scaler->good_steps}};
-  for (const char* list : {"blobs", "parameters"}) json[list] = Json::array();
+  for (const char* list : {"blobs", "parameters"}) json[list] = OrderedJson::array();
   for (const BlobInfo& blob : summary.blobs) {
-    const Json rank = blob.rank ? Json(*blob.rank) : Json();
+    const OrderedJson rank = blob.rank ? OrderedJson(*blob.rank) : OrderedJson();
     json["blobs"].push_back({{"name", blob.name}, {"rank", rank}, {"bytes", blob.bytes}});
   }
   for (const StoredParam& p : m.params) json["parameters"].push_back(param_json(archive, p));
-  return json.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";
+  return json.dump(1, ' ', false, OrderedJson::error_handler_t::replace) + "\n";
 }
 
 }  // namespace

@@ -6,6 +6,8 @@
 
 #include <random>
 
+#include "core/host/listing.hpp"
+
 namespace shardwise::checkpoint {
 
 void fail_on(const Path& path, std::string_view action) {
@@ -114,10 +116,7 @@ Path parent_of(const Path& path) {
 
 std::vector<Path> contents(const Path& folder, std::error_code& error) {
   std::vector<Path> paths;
-  for (std::filesystem::directory_iterator next(folder, error), end; next != end;
-       next.increment(error)) {
-    paths.push_back(next->path());
-  }
+  for (const std::string& name : names_in(folder.c_str(), error)) paths.push_back(folder / name);
   return paths;
 }
 

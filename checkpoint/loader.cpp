@@ -6,7 +6,7 @@
 namespace shardwise::checkpoint {
 namespace {
 
-constexpr const char* kCall = "sw_checkpoint_load";
+constexpr const char* kLoad = "sw_checkpoint_load";
 constexpr size_t kNamesInError = 50;
 // Elements that are read at once. For any type that is whole chunks.
 constexpr size_t kRun = kChunkBytes;
@@ -121,21 +121,21 @@ class Loader {
 }  // namespace
 
 Loaded load(Engine& engine, const std::function<LoadRequest()>& read, Stream stream) {
-  const EngineState state = engine.pause_to_replace(kCall, stream);
+  const EngineState state = engine.pause_to_replace(kLoad, stream);
   Communicator& all = state.setting.mesh.all();
   std::optional<Loader> loader;
   uint64_t identity = 0;
-  all.all_or_none(kCall, [&] { identity = loader.emplace(state, read()).identity(); });
-  const std::vector<uint64_t> identities = all.share(identity, kCall);
+  all.all_or_none(kLoad, [&] { identity = loader.emplace(state, read()).identity(); });
+  const std::vector<uint64_t> identities = all.share(identity, kLoad);
   require(std::count(identities.begin(), identities.end(), identities[0]) == all.size(),
           "the ranks have different checkpoints or options, so nothing is loaded: all must share "
           "the path");
-  if (loader->verifies_first()) all.all_or_none(kCall, [&] { loader->read_shards(false); });
+  if (loader->verifies_first()) all.all_or_none(kLoad, [&] { loader->read_shards(false); });
 
   const std::set<size_t> spoiled = engine.spoiled();
   engine.spoil(loader->params());
   about("the load stopped midway, and the engine will not step until one succeeds",
-        [&] { all.all_or_none(kCall, [&] { loader->read_shards(true); }); });
+        [&] { all.all_or_none(kLoad, [&] { loader->read_shards(true); }); });
   engine.restore(loader->params(), stream, [&] { loader->set_the_rest(spoiled, stream); });
   return loader->outcome();
 }

@@ -22,6 +22,7 @@ std::string unit_name(const std::string& name) {
 std::vector<Tensor> even_model(int64_t total, size_t units) {
   const int64_t pieces = std::min<int64_t>(total, units * kTensorsInUnit);
   std::vector<Tensor> tensors;
+  tensors.reserve(pieces);
   for (int64_t i = 0; i < pieces; ++i) {
     tensors.push_back({std::to_string(i),
                        SW_BF16,

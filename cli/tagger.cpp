@@ -52,6 +52,7 @@ void Tagger::capture(int local_rank, const std::string& rank) const {
 // What a rank has started may hold its pipes for good, so after the ranks it has a second or so.
 void Tagger::relay() {
   std::vector<pollfd> watched;
+  watched.reserve(pipes_.size());
   for (const Pipe& pipe : pipes_) watched.push_back({pipe.ends[0], POLLIN, 0});
   std::string chunk(kChunk, '\0');
   auto give_up = Clock::time_point::max();

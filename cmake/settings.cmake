@@ -13,12 +13,16 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_UNITY_BUILD ${SHARDWISE_UNITY})
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 # A module is looked for beside the binary that holds the library's code, which may be a test.
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra>" "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra>")
+# It takes a source that is compiled with others for a header.
+add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${SHARDWISE_WERROR})
 
 # For code that includes the layers' headers. No fused multiply-adds: see kernels/element_math.inl.
@@ -51,6 +55,12 @@ endfunction()
 function(shardwise_sources)
   cmake_parse_arguments(PARSE_ARGV 0 arg "" "" CUDA)
   target_sources(shardwise_objects PRIVATE ${arg_UNPARSED_ARGUMENTS})
+  foreach(file IN LISTS arg_UNPARSED_ARGUMENTS)
+    cmake_path(GET file PARENT_PATH folder)
+    cmake_path(GET CMAKE_CURRENT_SOURCE_DIR FILENAME layer)
+    set_source_files_properties(${file} TARGET_DIRECTORY shardwise_objects
+      PROPERTIES UNITY_GROUP ${layer}_${folder})
+  endforeach()
   if(SHARDWISE_HAS_CUDA AND arg_CUDA)
     target_sources(shardwise_cuda PRIVATE ${arg_CUDA})
   endif()

@@ -5,7 +5,7 @@
 namespace shardwise {
 namespace {
 
-constexpr const char* kCall = "sw_comm_split";
+constexpr const char* kSplit = "sw_comm_split";
 
 struct Ballot {
   int color;
@@ -30,11 +30,11 @@ std::shared_ptr<cluster::Site> site_of(Communicator& comm, const std::vector<int
   places.reserve(members.size());
   for (const int rank : members) places.push_back(whole.machines.of(rank));
   cluster::Site part{cluster::Machines(places), {}, {}, token};
-  comm.all_or_none(kCall, [&] {
+  comm.all_or_none(kSplit, [&] {
     if (part.machines.count() < 2) return;
     part.door = cluster::Door::open(whole.door.host, whole.door.wire, whole.door.contact.peer);
   });
-  const std::vector<cluster::Contact> contacts = comm.share(part.door.contact, kCall);
+  const std::vector<cluster::Contact> contacts = comm.share(part.door.contact, kSplit);
   for (const int rank : members) part.contacts.push_back(contacts[rank]);
   return part.machines.count() < 2 ? nullptr : std::make_shared<cluster::Site>(std::move(part));
 }
@@ -43,7 +43,7 @@ std::shared_ptr<cluster::Site> site_of(Communicator& comm, const std::vector<int
 
 Membership Communicator::vote(int color, int key) {
   wait();
-  const std::vector<Ballot> ballots = share(Ballot{color, key, net::Token::random()}, kCall);
+  const std::vector<Ballot> ballots = share(Ballot{color, key, net::Token::random()}, kSplit);
   const std::vector<int> members = color < 0 ? std::vector<int>() : members_of(ballots, color);
   const auto own = std::find(members.begin(), members.end(), rank());
   const std::string secret = net::pack(ballots[0].token, color);
@@ -55,7 +55,7 @@ Membership Communicator::vote(int color, int key) {
   part.patrol = [members, &roster,
                  vigil = Vigil(roster, Vigil::Leavers::kHaveDoneTheirPart)]() mutable {
     roster.check();
-    vigil.patrol(members, [] { return kCall; });
+    vigil.patrol(members, [] { return kSplit; });
   };
   return part;
 }

@@ -23,6 +23,7 @@ inline void check_norm_type(double p) {
   require(p > 0, "the p of a norm must be above 0, but is ", p);
 }
 
+// NOLINTNEXTLINE(misc-redundant-expression)
 SW_HOST_DEVICE inline bool is_finite(double x) { return x - x == 0; }
 
 SW_HOST_DEVICE inline double max_or_nan(double a, double b) { return a > b || a != a ? a : b; }

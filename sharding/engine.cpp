@@ -62,16 +62,18 @@ void Engine::attempt(Stream stream, const Work& work) {
   }
 }
 
+void Engine::fatally(const Work& work) {
+  try {
+    work();
+  } catch (const std::exception&) {
+    const Error error = as_error(std::current_exception());
+    if (error.is_fatal()) throw;
+    fail(Status::kSystem, "the engine failed in the middle of a call: ", error.what());
+  }
+}
+
 void Engine::commit(Stream stream, const Work& work) {
-  attempt(stream, [&] {
-    try {
-      work();
-    } catch (const std::exception&) {
-      const Error error = as_error(std::current_exception());
-      if (error.is_fatal()) throw;
-      fail(Status::kSystem, "the engine failed in the middle of a collective call: ", error.what());
-    }
-  });
+  attempt(stream, [&] { fatally(work); });
 }
 
 void Engine::between_passes(Stream stream, const Work& work) {

@@ -103,6 +103,8 @@ class Engine {
   void commit(Stream stream, const Work& work);
   // The same on the caller's stream, after the engine's work so far and before any later.
   void between_passes(Stream stream, const Work& work);
+  // For the part of an attempt after which there is no way back.
+  static void fatally(const Work& work);
   void settle() noexcept;
   // The work now on `stream` changes the state.
   void note_change(Stream stream);

@@ -95,7 +95,7 @@ Reducer::Destination Engine::grad_buffer(size_t param, bool zero, Stream stream)
   attempt(stream, [&] {
     to = discards_ ? reducer_.scrap(param) : reducer_.destination(param, stream);
     if (!zero || to.add) return;
-    mesh_.device().zero(to.buffer.data, to.buffer.bytes(), stream);
+    fatally([&] { mesh_.device().zero(to.buffer.data, to.buffer.bytes(), stream); });
     mesh_.follow(stream);
   });
   order_.enter(Phase::kBackward);
@@ -110,7 +110,7 @@ void Engine::add_grad(size_t param, const void* grad, Dtype dtype, Stream stream
   attempt(stream, [&] {
     if (discards_) return;
     const Reducer::Destination to = reducer_.destination(param, stream);
-    mesh_.kernels().convert(from, to.buffer, {1, to.add}, stream);
+    fatally([&] { mesh_.kernels().convert(from, to.buffer, {1, to.add}, stream); });
     mesh_.follow(stream);
   });
   order_.enter(Phase::kBackward);

@@ -33,7 +33,9 @@ function(add_suite name gpus)
   target_compile_options(${name}_objects PRIVATE -O0)
   add_executable(${name}_tests)
   target_link_libraries(${name}_tests PRIVATE ${name}_objects test_support shardwise_objects GTest::gtest_main)
-  add_dependencies(${name}_tests shardwise)  # For the modules beside it.
+  if(NOT SHARDWISE_SANITIZER)
+    add_dependencies(${name}_tests shardwise)  # For the modules beside it.
+  endif()
   if(NOT name STREQUAL gpu)
     add_test(NAME ${name}.host COMMAND ${name}_tests --gtest_filter=-*/cuda:CutLink.*)
   endif()
@@ -70,6 +72,8 @@ if(SHARDWISE_HAS_CUDA)
 endif()
 add_suite(training 8
   engine/property_test.cpp engine/scenario.cpp engine/training.cpp engine/training_test.cpp)
+add_suite(api 0 api/allocation_test.cpp api/arguments_test.cpp api/functions.cpp)
+target_compile_definitions(api_objects PRIVATE HEADERS="${PROJECT_SOURCE_DIR}/include/shardwise")
 add_suite(sampler 0 samplers/dealing_test.cpp samplers/resuming_test.cpp samplers/shuffle_test.cpp)
 add_suite(checkpoint 5
   checkpoint/consolidation_test.cpp checkpoint/crash_test.cpp checkpoint/damage_test.cpp
@@ -77,6 +81,11 @@ add_suite(checkpoint 5
   checkpoint/resharding_test.cpp)
 # So that crash_test.cpp can watch these calls, and make them fail.
 target_link_options(checkpoint_tests PRIVATE LINKER:--wrap=pwrite,--wrap=fsync,--wrap=rename,--wrap=pread)
+
+if(SHARDWISE_SANITIZER)
+  include(${CMAKE_CURRENT_SOURCE_DIR}/sanitizers.cmake)
+  return()
+endif()
 
 set(bin ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 set(scripts ${CMAKE_CURRENT_SOURCE_DIR}/cli)
@@ -89,8 +98,30 @@ add_test(NAME examples.host COMMAND ${scripts}/examples_test.sh ${bin} ${PROJECT
 add_cuda_test(examples.cuda 2 ${bin}/shardwise run -n 2 -- ${bin}/train_cuda)
 add_test(NAME install COMMAND ${scripts}/install_test.sh ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR})
 
+set(mpi_headers "")
+if(SHARDWISE_MPI_FAMILIES)
+  list(GET SHARDWISE_MPI_FAMILIES 0 family)
+  set(mpi_headers $<TARGET_PROPERTY:mpi::${family},INTERFACE_INCLUDE_DIRECTORIES>)
+endif()
+add_test(NAME manual COMMAND_EXPAND_LISTS COMMAND ${scripts}/manual_test.sh ${bin} ${PROJECT_SOURCE_DIR}
+  "-I$<JOIN:.;${mpi_headers};${CUDAToolkit_INCLUDE_DIRS},;-I>")
+
+# What has been released goes on working.
+set(release ${CMAKE_CURRENT_SOURCE_DIR}/release)
+add_test(NAME release.abi COMMAND ${release}/abi $<TARGET_FILE:shardwise>)
+add_executable(released_client release/client.c)
+target_link_libraries(released_client PRIVATE shardwise m)
+add_test(NAME release.client
+  COMMAND ${bin}/shardwise run -n 3 -- $<TARGET_FILE:released_client> resume ${release}/checkpoint)
+
 include(${CMAKE_CURRENT_SOURCE_DIR}/gpus.cmake)
 include(${CMAKE_CURRENT_SOURCE_DIR}/machines.cmake)
 if(SHARDWISE_PYTHON)
   include(${CMAKE_CURRENT_SOURCE_DIR}/python.cmake)
 endif()
+
+# These repeat the others at length, or on another transport. `make test-slow` runs them.
+get_property(slow DIRECTORY PROPERTY TESTS)
+list(FILTER slow INCLUDE REGEX
+  "^(training\\.|insight\\.cuda|ptx|gpu-kit|python\\.(examples|machines)|(openmpi|mpich)($|\\.))|\\.(p2p\\.[^2]|machines)")
+set_tests_properties(${slow} PROPERTIES LABELS slow)

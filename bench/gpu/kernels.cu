@@ -33,8 +33,9 @@ struct Add {
 
 void race_cub(const Effort& effort) {
   Workspace w(kGpu, effort.counts());
-  sw_tensor_list* list = w.list(SW_F32);
-  const auto* flat = reinterpret_cast<const float*>(w.flat(SW_F32));  // It has the same values.
+  sw_tensor_list* list = w.tensors(SW_F32).list;
+  const auto* flat =
+      reinterpret_cast<const float*>(w.tensors(SW_F32).data);  // It has the same values.
   size_t bytes = 0;
   const auto reduce = [&](void* scratch) {
     ok(cub::DeviceReduce::TransformReduce(scratch, bytes, flat, w.norm, w.elements, Add{}, Square{},
@@ -59,8 +60,14 @@ void race_cub(const Effort& effort) {
 // bench/gpu/torch_step.py times the same in PyTorch, whose fused AdamW needs fp32 gradients.
 void time_step(const Effort& effort) {
   Workspace w(kGpu, effort.counts());
-  const sw_update_args args{sizeof args,          w.list(SW_F32),  w.list(SW_F32), w.list(SW_F32),
-                            w.list(SW_F32, true), w.list(SW_BF16), w.steps,        w.norm,
+  const sw_update_args args{sizeof args,
+                            w.tensors(SW_F32).list,
+                            w.tensors(SW_F32).list,
+                            w.tensors(SW_F32).list,
+                            w.tensors(SW_F32, true).list,
+                            w.tensors(SW_BF16).list,
+                            w.steps,
+                            w.norm,
                             w.loss_scale};
   const sw_optimizer adamw = SW_ADAMW_INIT;
   const sw_clipping clipping{sizeof clipping, 1, 0};

@@ -39,7 +39,8 @@ def race(
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(turns):
         for name, call in rivals.items():
-            call()  # It warms the caches, and brings the ranks together.
+            if calls > 1:
+                call()  # It warms the caches.
             start = time.perf_counter()
             for _ in range(calls):
                 call()

@@ -95,7 +95,7 @@ def times_of(rank: int, names: list[str]) -> dict[str, list[float]]:
     losses = {name: [step() for _ in range(3)] for name, step in steps.items() if name != "alone"}
     for name, each in losses.items():
         torch.testing.assert_close(each, losses[names[0]], rtol=0, atol=1e-3, msg=name)
-    return race(steps, 2, turns=11)
+    return race(steps, 1, turns=25)
 
 
 def mebibytes() -> float:

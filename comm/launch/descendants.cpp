@@ -7,6 +7,8 @@
 #include <fstream>
 #include <map>
 
+#include "core/host/listing.hpp"
+
 namespace shardwise::launch {
 namespace {
 
@@ -27,13 +29,13 @@ std::vector<pid_t> find_children(bool with_descendants) {
   if (std::filesystem::read_symlink("/proc/self", ignored) != std::to_string(getpid())) return {};
   std::vector<pid_t> found;
   std::multimap<pid_t, pid_t> by_parent;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
-    const auto pid = static_cast<pid_t>(std::strtol(entry.path().filename().c_str(), nullptr, 10));
+  for (const std::string& name : names_in("/proc", ignored)) {
+    const auto pid = static_cast<pid_t>(std::strtol(name.c_str(), nullptr, 10));
     if (pid <= 0) continue;
     if (siginfo_t state{}; waitid(P_PID, pid, &state, WEXITED | WNOHANG | WNOWAIT) == 0) {
       found.push_back(pid);
     } else if (with_descendants) {
-      by_parent.emplace(parent_of(entry.path()), pid);
+      by_parent.emplace(parent_of("/proc/" + name), pid);
     }
   }
   for (size_t i = 0; i < found.size(); ++i) {

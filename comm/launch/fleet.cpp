@@ -7,7 +7,7 @@
 namespace shardwise::launch {
 namespace {
 
-enum FrameType : uint8_t { kArrival = 1, kRelease, kFailure };
+enum FleetFrame : uint8_t { kArrival = 1, kRelease, kFailure };
 constexpr size_t kMaxMessageBytes = 4096;
 
 }  // namespace

@@ -42,9 +42,9 @@ std::vector<std::string> Worker::meet(uint64_t key, const std::vector<int>& memb
     fail(Status::kOrder, "barrier \"", *circle.open,
          "\" of these workers timed out and is still open");
   }
-  if (!circle.open) {
-    circle.open = word;
-    for (const int member : members) network_->send(member, NoticeMessage{key, word}.frame());
+  if (!circle.open) circle.open = word;
+  for (; circle.told < members.size(); ++circle.told) {
+    network_->send(members[circle.told], NoticeMessage{key, *circle.open}.frame());
   }
 
   std::vector<int> missing;
@@ -69,12 +69,15 @@ std::vector<std::string> Worker::meet(uint64_t key, const std::vector<int>& memb
   }
 
   std::vector<std::string> words;
+  words.reserve(members.size());
   for (const int member : members) {
-    std::deque<std::string>& queue = circle.words[member];
-    words.push_back(queue.empty() ? "" : queue.front());
+    words.push_back(circle.words[member].empty() ? "" : circle.words[member].front());
+  }
+  for (auto& [member, queue] : circle.words) {
     if (!queue.empty()) queue.pop_front();
   }
   circle.open.reset();
+  circle.told = 0;
   lock.unlock();
   network_->flush(std::min(deadline.seconds_left(), 1.0));  // This process may exit next.
   return words;

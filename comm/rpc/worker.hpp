@@ -50,6 +50,8 @@ class Worker {
     std::map<int, std::deque<std::string>> words;
     // A meeting that timed out stays open, and the next one goes on with it.
     std::optional<std::string> open;
+    // How many members that word has been sent to, in case memory runs out midway.
+    size_t told = 0;
     bool is_awaited = false;
   };
 

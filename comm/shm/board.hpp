@@ -35,11 +35,11 @@ struct Claim {
 
 // What a rank posts for all others in one round.
 struct alignas(kApart) Mailbox {
-  // A tiny message arrives in the same cache line as its flag.
+  // A tiny message arrives in the same cache line as its flag, or in the one fetched with that.
   std::atomic<uint32_t> round;
   uint32_t label_hash;
   Signature signature;
-  alignas(8) std::array<std::byte, 40> tiny;
+  alignas(8) std::array<std::byte, 104> tiny;
 
   Label label;
   alignas(kApart) std::array<std::byte, kMailboxBytes> large;

@@ -16,7 +16,10 @@ constexpr size_t two_round_bytes(int ranks) { return size_t{ranks > 2 ? 8U : 64U
 constexpr size_t kRemoteBytes = size_t{128} << 10;
 constexpr size_t kLine = 64;
 
-std::byte* at(const void* data, size_t offset) { return element(data, offset, Dtype::kU8); }
+// A buffer that this call does not use may be null.
+std::byte* at(const void* data, size_t offset) {
+  return element(data, data != nullptr ? offset : 0, Dtype::kU8);
+}
 
 // One rank's share of `bytes`, in whole cache lines.
 struct Share {
@@ -38,12 +41,14 @@ bool reduces_whole(const Collective& call) {
 
 void Collectives::run(const Collective& call) {
   group_.begin(call);
+  output_ = host::Output::kToCache;
+  if (call.bytes() < kDirectBytes) return staged(call);
+
   const size_t result_bytes = call.bytes() * (call.pattern().sliced_recv ? size_ : 1);
   const bool in_place = call.pattern().reduces && call.send == call.recv;
-  // The ranks share the last-level cache.
-  output_ = in_place ? host::Output::kToCache : host::output_for(result_bytes * size_);
+  if (!in_place) output_ = host::output_for(result_bytes * size_);  // The ranks share the cache.
 
-  if (call.bytes() >= kDirectBytes && !group_.heap().empty() && find_shared_buffers(call)) {
+  if (!group_.heap().empty() && find_shared_buffers(call)) {
     reduces_whole(call) ? direct_reduce(call) : direct(call);
     give_buffers_back();
   } else if (call.kind == Kind::kAllReduce && call.bytes() >= two_round_bytes(size_)) {

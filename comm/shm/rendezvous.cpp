@@ -82,6 +82,7 @@ class Host {
 
   std::vector<int> sockets(const Descriptor& listener, bool with_joined) const {
     std::vector<int> fds;
+    fds.reserve(guests_.size() + 1);
     for (const Guest& guest : guests_) {
       fds.push_back(with_joined || guest.rank < 0 ? guest.socket.get() : -1);
     }

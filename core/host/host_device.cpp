@@ -34,10 +34,15 @@ class HostEvent final : public Event {
 
   void hold(Stream stream) override {
     if (!reached_.valid()) return;
-    submit(stream, [reached = reached_] {
+    const auto wait = [reached = reached_] {
       wait_for_own_thread([&](double seconds) { return is_ready(reached, seconds); });
       reached.get();
-    });
+    };
+    try {
+      submit(stream, wait);
+    } catch (const std::bad_alloc&) {  // As in record.
+      wait();
+    }
   }
 
   bool wait(double seconds) override {

@@ -14,12 +14,17 @@ namespace {
 struct LiveStreams {
   std::mutex mutex;
   std::unordered_set<const void*> all;
+  // So that a leak checker sees it.
+  const LiveStreams* parents = nullptr;
 };
 
 LiveStreams& live_streams() {
   // Never freed: streams may be destroyed during exit. A forked child has none of their threads.
-  static LiveStreams* streams =
-      (pthread_atfork(nullptr, nullptr, [] { streams = new LiveStreams; }), new LiveStreams);
+  static LiveStreams* streams = (pthread_atfork(nullptr, nullptr,
+                                                [] {
+                                                  streams = new LiveStreams{{}, {}, streams};
+                                                }),
+                                 new LiveStreams);
   return *streams;
 }
 

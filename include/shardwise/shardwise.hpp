@@ -45,8 +45,10 @@ using TensorList = std::unique_ptr<sw_tensor_list, Deleter<sw_tensor_list, sw_te
 template <class Owner, class Create, class... Arguments>
 Owner make(Create create, Arguments... arguments) {
   typename Owner::pointer handle = nullptr;
-  check(create(arguments..., &handle));
-  return Owner(handle);
+  const sw_status status = create(arguments..., &handle);
+  Owner owner(handle);  // A failed remote call gives its message too.
+  check(status);
+  return owner;
 }
 
 inline Checkpoint open_checkpoint(const char* path) {

@@ -10,11 +10,11 @@ sw_op to_op(const std::string& name) {
   return static_cast<sw_op>(choose(name, {"sum", "avg", "prod", "min", "max"}, "op"));
 }
 
-void create(Communicator* self, const std::string& device, std::optional<int> rank,
-            std::optional<int> size, const std::optional<std::string>& job,
-            std::optional<double> timeout, const std::optional<std::string>& master,
-            std::optional<int> mpi_comm, const std::optional<StoreObject>& store,
-            const std::optional<TransportObject>& transport) {
+void create_comm(Communicator* self, const std::string& device, std::optional<int> rank,
+                 std::optional<int> size, const std::optional<std::string>& job,
+                 std::optional<double> timeout, const std::optional<std::string>& master,
+                 std::optional<int> mpi_comm, const std::optional<StoreObject>& store,
+                 const std::optional<TransportObject>& transport) {
   const Place place = Place::parse(device);
   const auto store_calls = store ? wrap(*store) : nullptr;
   const auto transport_calls = transport ? wrap(*transport) : nullptr;
@@ -215,9 +215,9 @@ void bind_comm(nb::module_& module) {
   nb::class_<Communicator> type(
       module, "Communicator",
       "The ranks of a job. Every rank makes the same collective calls, in the same order.");
-  type.def("__init__", create, "device"_a = "cpu", nb::kw_only(), "rank"_a = none, "size"_a = none,
-           "job"_a = none, "timeout"_a = none, "master"_a = none, "mpi_comm"_a = none,
-           "store"_a = none, "transport"_a = none,
+  type.def("__init__", create_comm, "device"_a = "cpu", nb::kw_only(), "rank"_a = none,
+           "size"_a = none, "job"_a = none, "timeout"_a = none, "master"_a = none,
+           "mpi_comm"_a = none, "store"_a = none, "transport"_a = none,
            "Joins the other ranks: by default the launcher's, or none if there is no launcher.\n"
            "`mpi_comm` is mpi4py's `comm.py2f()`.")
       .def_ro("rank", &Communicator::rank)

@@ -47,15 +47,16 @@ struct Lent {
   std::vector<Buffer> arrays;
 };
 
-void create(Engine* self, Communicator& comm, std::vector<Param> params, std::optional<int> stage,
-            const std::optional<std::string>& preset,
-            const std::optional<std::vector<sw_optimizer>>& groups, std::optional<int> shard_ranks,
-            double norm_type, const sw_scaler* scaler, const std::optional<std::string>& wire_dtype,
-            bool weighted, bool strict, bool inference, Flag move_params_to_cpu,
-            Flag move_grads_to_cpu, std::optional<size_t> bucket_bytes,
-            const std::optional<std::vector<size_t>>& grad_order, bool write_back,
-            const std::optional<Reshard>& reshard_after_forward, Flag prefetch, bool poison,
-            const AnyStream& stream) {
+void create_engine(Engine* self, Communicator& comm, std::vector<Param> params,
+                   std::optional<int> stage, const std::optional<std::string>& preset,
+                   const std::optional<std::vector<sw_optimizer>>& groups,
+                   std::optional<int> shard_ranks, double norm_type, const sw_scaler* scaler,
+                   const std::optional<std::string>& wire_dtype, bool weighted, bool strict,
+                   bool inference, Flag move_params_to_cpu, Flag move_grads_to_cpu,
+                   std::optional<size_t> bucket_bytes,
+                   const std::optional<std::vector<size_t>>& grad_order, bool write_back,
+                   const std::optional<Reshard>& reshard_after_forward, Flag prefetch, bool poison,
+                   const AnyStream& stream) {
   sw_engine_options o = SW_ENGINE_OPTIONS_INIT;
   if (preset) check(sw_preset_apply(c_text(*preset), &o));
   o.stage = stage.value_or(o.stage);
@@ -370,7 +371,7 @@ nb::class_<Engine> bind_engine(nb::module_& module) {
       module, "Engine",
       "Trains parameters on all ranks, at ZeRO stage 0 to 3. A parameter is named by its index or\n"
       "its name. engine.h describes each call and option in full.");
-  type.def("__init__", create, "comm"_a, "params"_a, nb::kw_only(), "stage"_a = none,
+  type.def("__init__", create_engine, "comm"_a, "params"_a, nb::kw_only(), "stage"_a = none,
            "preset"_a = none, "groups"_a = none, "shard_ranks"_a = none, "norm_type"_a = 2.0,
            "scaler"_a = none, "wire_dtype"_a = none, "weighted"_a = false, "strict"_a = false,
            "inference"_a = false, "move_params_to_cpu"_a = none, "move_grads_to_cpu"_a = none,

@@ -50,8 +50,8 @@ int serve(void* context, const sw_rpc_request* request, sw_bytes* reply) {
   }
 }
 
-void create(Worker* self, Communicator& comm, std::map<std::string, Handler> handlers,
-            const std::optional<std::string>& name, int threads, double timeout) {
+void create_worker(Worker* self, Communicator& comm, std::map<std::string, Handler> handlers,
+                   const std::optional<std::string>& name, int threads, double timeout) {
   const auto served = std::make_shared<Served>(Served{comm.needs, std::move(handlers)});
   std::vector<sw_rpc_function> table;
   for (auto& [key, handler] : served->handlers) table.push_back({c_text(key), serve, &handler});
@@ -81,8 +81,8 @@ nb::bytes call(Worker& self, const std::string& worker, const std::string& funct
   return reply_of(status, reply);
 }
 
-Call start(Worker& self, const std::string& worker, const std::string& function,
-           const nb::bytes& data, Timeout timeout) {
+Call start_call(Worker& self, const std::string& worker, const std::string& function,
+                const nb::bytes& data, Timeout timeout) {
   sw_rpc_future* raw = nullptr;
   check(self.call_shared(sw_rpc_start, c_text(worker), c_text(function), data.data(), data.size(),
                          timeout.value_or(0), &raw));
@@ -124,10 +124,11 @@ void bind_rpc(nb::module_& module) {
   const auto timeout = "timeout"_a.none();
   nb::class_<Call>(module, "RpcCall").def("wait", wait, timeout);
   nb::class_<Worker>(module, "RpcWorker")
-      .def("__init__", create, "comm"_a, "handlers"_a, "name"_a.none(), "threads"_a, "timeout"_a)
+      .def("__init__", create_worker, "comm"_a, "handlers"_a, "name"_a.none(), "threads"_a,
+           "timeout"_a)
       .def_prop_ro("names", names_of)
       .def("call", call, "worker"_a, "function"_a, "data"_a, timeout)
-      .def("start", start, "worker"_a, "function"_a, "data"_a, timeout)
+      .def("start", start_call, "worker"_a, "function"_a, "data"_a, timeout)
       .def("barrier", barrier, "name"_a, "workers"_a.none(), timeout)
       .def(
           "shutdown",

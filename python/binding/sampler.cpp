@@ -42,8 +42,9 @@ constexpr std::array<Field, 6> kFields = {{{"epoch", &sw_sampler_state::epoch},
                                            {"shuffle", &sw_sampler_state::shuffle},
                                            {"sequence", &sw_sampler_state::sequence}}};
 
-void create(Sampler* self, size_t samples, int rank, int size, const std::string& shuffle,
-            const std::string& remainder, uint64_t seed, size_t batch_size, bool drop_last_batch) {
+void create_sampler(Sampler* self, size_t samples, int rank, int size, const std::string& shuffle,
+                    const std::string& remainder, uint64_t seed, size_t batch_size,
+                    bool drop_last_batch) {
   const sw_sampler_options options{
       sizeof options,
       static_cast<sw_shuffle>(choose(shuffle, {"none", "torch", "stateless"}, "shuffle")),
@@ -64,7 +65,7 @@ Indices indices(Sampler& sampler, size_t first, std::optional<size_t> count) {
   return result;
 }
 
-State save(Sampler& sampler, uint64_t epoch, size_t batches) {
+State save_state(Sampler& sampler, uint64_t epoch, size_t batches) {
   sw_sampler_state state = SW_SAMPLER_STATE_INIT;
   sampler.call(sw_sampler_save, epoch, batches, &state);
   State result;
@@ -118,7 +119,7 @@ void bind_sampler(nb::module_& module) {
       .def_ro("batches_handed_out", &Lengths::batches_handed_out);
 
   nb::class_<Sampler>(module, "Sampler", "Which samples of a data set one rank takes.")
-      .def("__init__", create, "samples"_a, "rank"_a, "size"_a, nb::kw_only(),
+      .def("__init__", create_sampler, "samples"_a, "rank"_a, "size"_a, nb::kw_only(),
            "shuffle"_a = "torch", "remainder"_a = "pad", "seed"_a = 0, "batch_size"_a = 1,
            "drop_last_batch"_a = false,
            "`shuffle` is none, torch or stateless. `remainder` is pad, drop or uneven.")
@@ -142,7 +143,7 @@ void bind_sampler(nb::module_& module) {
       .def(
           "next_batch", [](Sampler& s) { return s.batch(sw_sampler_next_batch); },
           "The first batch that has not been handed out; empty when none is left.")
-      .def("save", save, "epoch"_a, "batches"_a,
+      .def("save", save_state, "epoch"_a, "batches"_a,
            "The state after each rank has consumed that many batches of the epoch.")
       .def("resume", resume, "state"_a,
            "Deals out the rest of that epoch, to any number of ranks.");

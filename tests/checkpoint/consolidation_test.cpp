@@ -12,6 +12,12 @@ TEST(Consolidation, PutsTwelveRanksInOrderAndNamesAFileThatIsWrong) {
   std::iota(values.begin(), values.end(), 0);
   for (const char* name : {"saved", "other"})
     save_one_step(scratch / name, 12, values, name[0] == 'o' ? 1 : 0);
+  const std::vector<fs::path> files = files_in(scratch / "saved");
+  for (auto file = files.rbegin(); file != files.rend(); ++file) {  // So it lists them otherwise.
+    const std::string bytes = contents(*file);
+    fs::remove(*file);
+    put(*file, bytes);
+  }
   sw::check(consolidate(scratch / "saved", out));
   EXPECT_TRUE(same(TensorFile(out).values("w"), values));
 

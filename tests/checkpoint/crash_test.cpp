@@ -65,7 +65,7 @@ class Counter {
     model.step();
     const std::string text = std::to_string(++steps);
     const sw_blob blob = {"steps", text.data(), text.size(), 1, 0};
-    return save(model, path_, {sizeof(sw_save_options), &blob, 1, sizeof blob, 0, background});
+    return save(model, path_, {sizeof(sw_save_options), &blob, 1, sizeof blob, 0, background, 0});
   }
 
   void load_whole() {

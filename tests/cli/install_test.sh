@@ -15,14 +15,29 @@ flags=$(PKG_CONFIG_PATH=$(dirname "$library")/pkgconfig pkg-config --cflags --li
 cc -std=c99 -pedantic -Werror "$example" $flags -o "$work/by-pkg-config" || fail "builds by pkg-config"
 expect "runs by pkg-config" 0 'w = 0\.50' "$prefix/bin/shardwise" run -n 2 -- "$work/by-pkg-config"
 
-cat >"$work/CMakeLists.txt" <<EOF
+# try_cmake NAME COMMAND OPTION...
+try_cmake() {
+  mkdir "$work/$1"
+  cat >"$work/$1/CMakeLists.txt" <<EOF
 cmake_minimum_required(VERSION 3.20)
 project(client C)
-find_package(shardwise REQUIRED)
+$2
 add_executable(client "$example")
 target_link_libraries(client shardwise::shardwise)
 EOF
-expect "is found by CMake" 0 . cmake -S "$work" -B "$work/build" -DCMAKE_PREFIX_PATH="$prefix"
-expect "builds by CMake" 0 . cmake --build "$work/build"
-expect "runs alone" 0 'w = 0\.00' "$work/build/client"
+  expect "configures by $1" 0 . cmake -G Ninja -S "$work/$1" -B "$work/$1/build" "${@:3}"
+  output=$(cmake --build "$work/$1/build" --target client 2>&1) || fail "builds by $1"
+  expect "runs by $1" 0 'w = 0\.00' "$work/$1/build/client"
+}
+try_cmake find_package 'find_package(shardwise 1.0 REQUIRED)' -DCMAKE_PREFIX_PATH="$prefix"
+# With this build's options, so that its objects are in the compiler's cache.
+mapfile -t same < <(sed -nE 's/^(CMAKE_BUILD_TYPE|CMAKE_CXX_COMPILER_LAUNCHER|SHARDWISE_WERROR):/-D&/p' "$1/CMakeCache.txt")
+try_cmake add_subdirectory "add_subdirectory(\"$2\" shardwise)" "${same[@]}" -DSHARDWISE_CUDA=OFF -DSHARDWISE_MPI=OFF
+
+# A module that it finds says why it has no GPU, or names one.
+for module in "$1"/bin/libshardwise-{cuda,openmpi,mpich}-*; do
+  [ -e "$module" ] || continue
+  output=$("$prefix/bin/shardwise" info | grep -E "^  $([[ $module = *-cuda-* ]] && echo cuda || echo mpi) ")
+  [[ $output != *module* && $output != *libshardwise* ]] || fail "the moved install finds ${module##*/}"
+done
 finish

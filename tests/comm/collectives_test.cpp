@@ -136,6 +136,7 @@ class Trial {
     if (c_.call == kScatter) return own_slice(inputs_[c_.root]);
     if (c_.call != kAllToAll) return join(inputs_);
     std::vector<Values> slices;
+    slices.reserve(inputs_.size());
     for (const Values& input : inputs_) slices.push_back(own_slice(input));
     return join(slices);
   }

@@ -10,9 +10,6 @@
 namespace shardwise::test {
 namespace {
 
-// A rank that relied on this timeout to notice something would count as hung.
-constexpr double kForever = 1e6;
-
 sw_status sum(sw_comm* comm, const Array& array, sw_stream stream = nullptr) {
   const sw_tensor t = array.tensor();
   const sw_status status = sw_all_reduce(t.data, t.data, t.count, t.dtype, SW_OP_SUM, comm, stream);
@@ -146,16 +143,19 @@ TEST_P(LostRank, IsNamedIfItLeaves) {
   });
 }
 
+void expect_to_have_slept() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  EXPECT_GT(usage.ru_nvcsw, 10) << "it did not sleep while it waited";
+}
+
 TEST_P(LostRank, IsNamedAtTheTimeoutIfItIsStopped) {
   run_connected({device(), 3, kNobody, 2, on_host() ? 2.0 : 8.0},
                 [](const Rank& rank, sw_comm* comm) {
                   const Array array(rank.device, SW_F32, {1});
                   if (rank.rank == 2) raise(SIGSTOP);
                   EXPECT_TRUE(fails(sum(comm, array), SW_ERROR_TIMEOUT, {"rank 2 did not arrive"}));
-                  if (rank.device != SW_DEVICE_HOST) return;
-                  rusage usage{};
-                  getrusage(RUSAGE_SELF, &usage);
-                  EXPECT_GT(usage.ru_nvcsw, 10) << "it did not sleep while it waited";
+                  if (on_host()) expect_to_have_slept();
                 });
 }
 
@@ -166,6 +166,7 @@ TEST_P(LostRank, IsNamedAtTheTimeoutIfItNeverStarts) {
       sw_comm* comm = nullptr;
       EXPECT_TRUE(fails(sw_comm_create(&rank.options, &comm), SW_ERROR_TIMEOUT,
                         {"rank " + std::to_string(absent) + " of 3 did not join"}));
+      expect_to_have_slept();
     });
   }
 }

@@ -7,8 +7,6 @@
 namespace shardwise::test {
 namespace {
 
-constexpr double kForever = 1e6;
-
 sw_status finished(sw_status status, sw_comm* comm) {
   return status != SW_OK ? status : sw_comm_wait(comm);
 }

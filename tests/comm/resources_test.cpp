@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 
 #include <csignal>
 #include <cstring>
@@ -53,27 +54,25 @@ TEST(SharedMemory, LeavesNothingBehindWhenEveryRankIsKilled) {
   const bool ran = with_private_folders("size=64m", [] {
     // The ranks are children of this one, which outlives them to run the same job again.
     const std::string job = "killed " + std::to_string(getpid());
-    const auto run = [&](int victim) {
-      run_ranks({.victim = victim}, [&](Rank rank) {
-        rank.options.job = job.c_str();
-        const sw::Comm comm = rank.connect();
-        void* memory = nullptr;
-        sw::check(sw_comm_alloc(comm.get(), 1 << 20, &memory));
-        if (victim != kNobody) {
-          // Nothing is cleaned up by either way out.
-          signal(
-              SIGALRM, rank.rank == victim ? [](int) { raise(SIGKILL); } : [](int) { _exit(0); });
-          ualarm(50'000, 0);
-        }
-        while (victim != kNobody)
-          sw_all_reduce(memory, memory, 1 << 20, SW_U8, SW_OP_SUM, comm.get(), nullptr);
-        EXPECT_EQ(sw_barrier(comm.get(), nullptr), SW_OK);
-      });
+    const auto run = [&](Rank rank, bool is_killed) {
+      rank.options.job = job.c_str();
+      const sw::Comm comm = rank.connect();
+      void* memory = nullptr;
+      sw::check(sw_comm_alloc(comm.get(), 1 << 20, &memory));
+      if (!is_killed) return sw::check(sw_barrier(comm.get(), nullptr));
+      signal(SIGALRM, [](int) { raise(SIGKILL); });
+      ualarm(50'000, 0);
+      while (true) sw_all_reduce(memory, memory, 1 << 20, SW_U8, SW_OP_SUM, comm.get(), nullptr);
     };
-    run(1);
+    run_ranks({}, [&](const Rank& rank) {
+      if (fork() == 0) run(rank, true);
+      int status = 0;
+      wait(&status);
+      EXPECT_EQ(status, SIGKILL);
+    });
     EXPECT_TRUE(fs::is_empty("/dev/shm"));
     EXPECT_TRUE(fs::is_empty("/tmp"));
-    run(kNobody);
+    run_ranks({}, [&](const Rank& rank) { run(rank, false); });
   });
   if (!ran) GTEST_SKIP() << "needs the right to make a mount namespace";
 }
@@ -122,13 +121,20 @@ TEST(HugeCounts, PassThroughCollectives) {
     uint8_t* whole = memory.get();
     uint8_t* own = whole + rank.rank * kHugeCount;
     std::memset(whole, 1, 2 * kHugeCount);
+    // All of a slice but its last byte has one value. That byte shows an offset that has wrapped.
+    const auto expect = [&](int slice, int value, int last) {
+      EXPECT_TRUE(all_are(whole + slice * kHugeCount, kHugeCount - 1, value));
+      EXPECT_EQ(whole[(slice + 1) * kHugeCount - 1], last);
+    };
+    whole[kHugeCount - 1] = 10 + rank.rank;
+    whole[2 * kHugeCount - 1] = 20 + rank.rank;
     sw::check(sw_reduce_scatter(whole, own, kHugeCount, SW_U8, SW_OP_SUM, comm, nullptr));
-    EXPECT_TRUE(all_are(own, kHugeCount, 2));
+    expect(rank.rank, 2, rank.pick({21, 41}));
     sw::check(sw_all_gather(own, whole, kHugeCount, SW_U8, comm, nullptr));
-    EXPECT_TRUE(all_are(whole, 2 * kHugeCount, 2));
+    expect(0, 2, 21);
     sw::check(sw_all_reduce(whole, whole, kHugeCount, SW_U8, SW_OP_SUM, comm, nullptr));
-    EXPECT_TRUE(all_are(whole, kHugeCount, 4));
-    EXPECT_EQ(whole[kHugeCount], 2);
+    expect(0, 4, 42);
+    expect(1, 2, 41);
   });
 }
 

@@ -31,13 +31,31 @@ TEST_P(Engine, AlignsWeightsLargerAndSmallerThanABucket) {
       model.options.bucket_bytes = bucket_bytes;
       model.create(comm);
       model.backward(ones);
-      EXPECT_NEAR(model.step().norm, 4, 1e-12);
+      const sw_step_report report = model.step();
+      EXPECT_NEAR(report.norm, 4, 1e-12);
+      EXPECT_EQ(report.overflow, 0);
       for (size_t i = 0; i < ones.size(); ++i) {
         model.acquire(i, SW_FORWARD);
         EXPECT_EQ(reinterpret_cast<uintptr_t>(model.address(i)) % 128, 0);
         model.release(i, SW_FORWARD);
         EXPECT_TRUE(same(model.weights(i), Values(ones[i].size())));
+        EXPECT_TRUE(same(model.tensor(i, "master"), Values(ones[i].size())));
       }
+    }
+  });
+}
+
+// With the large ones first, or in fp64, the sum would be 1.
+TEST(SharedMemory, AddsGradientsInRankOrderAtEveryBucketSize) {
+  run_connected({SW_DEVICE_HOST, 3}, [](const Rank& rank, sw_comm* comm) {
+    const Values zeros(1 << 19);
+    for (const size_t bucket_bytes : {1 << 20, 1 << 23}) {
+      SmallModel model(rank, 2, {{"a", zeros}, {"b", zeros}});
+      model.options.bucket_bytes = bucket_bytes;
+      model.create(comm);
+      const Values gradient(zeros.size(), rank.pick({1e8, 1.0, -1e8}));
+      model.backward({gradient, gradient});
+      EXPECT_EQ(model.step().norm, 0);
     }
   });
 }
@@ -165,6 +183,7 @@ TEST_P(Engine, SkipsOnEveryRankIfOneHasNanOrInfinity) {
     for (const double p : {2.0, HUGE_VAL}) {
       SmallModel model(rank, stage, {{"w", {1, 1}, {}, SW_BF16}}, {adamw(0.25, 0)});
       model.options.norm_type = p;
+      offload(model, (p == 2) == (stage % 2 == 0) ? 2 : 0);
       model.create(comm);
       for (const double bad : {NAN, INFINITY}) {
         model.backward({rank.values({{1, 1}, {bad, 1}})});

@@ -11,12 +11,14 @@ TEST_P(Gradients, OverflowOnOneRankHalvesTheScaleAndChangesNothingElse) {
   at_each_stage(2, [](const Rank& rank, sw_comm* comm, int stage) {
     for (const int level : offloads()) {
       SmallModel model(rank, stage, {{"w", {1, 1}, {}, SW_F16}}, {adamw(0.25, 0)});
+      const bool is_max = (level > 0) == (stage % 2 == 0);  // Each norm meets each placement.
+      model.options.norm_type = is_max ? HUGE_VAL : 2;
       const sw_scaler scaler = SW_SCALER_INIT;
       model.options.scaler = &scaler;
       offload(model, level);
       model.create(comm);
       model.backward({{16384, -16384}});
-      EXPECT_NEAR(model.step().norm, std::sqrt(0.125), 1e-12);
+      EXPECT_NEAR(model.step().norm, is_max ? 0.25 : std::sqrt(0.125), 1e-12);
       const auto state = [&] {
         return join({model.weights(0), model.tensor(0, "master"), model.tensor(0, "moment1"),
                      model.tensor(0, "moment2"), model.tensor(0, "step")});

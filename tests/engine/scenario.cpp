@@ -179,6 +179,7 @@ sw_optimizer scheduled(const Scenario& s, size_t group, int step) {
 
 History train_reference(const Scenario& s, int ranks) {
   std::vector<ReferenceTensor> model;
+  model.reserve(s.params.size());
   for (size_t i = 0; i < s.params.size(); ++i) model.emplace_back(initial_weights(s, i, 0));
   History history{.weights = {}, .norms = {}, .loss_scale = s.scaler ? s.scaler->initial : 1};
   for (int step = 0, good_steps = 0; step < s.steps; ++step) {

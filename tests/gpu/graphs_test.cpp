@@ -31,15 +31,16 @@ class Graph {
   cudaGraphExec_t executable_ = nullptr;
 };
 
-constexpr size_t kCount = 300;
+constexpr size_t kElements = 300;
 
 // The gradient of each weight w is w + 2 * rank, and one that is stale shows.
 struct Decay : SmallModel {
   Decay(const Rank& rank, int stage)
-      : SmallModel(
-            rank, stage,
-            {{"a", Values(kCount, 63)}, {"b", Values(kCount, 63)}, {"c", Values(kCount, 63)}}),
-        pull(rank.device, SW_F32, Values(kCount, 2 * rank.rank)) {
+      : SmallModel(rank, stage,
+                   {{"a", Values(kElements, 63)},
+                    {"b", Values(kElements, 63)},
+                    {"c", Values(kElements, 63)}}),
+        pull(rank.device, SW_F32, Values(kElements, 2 * rank.rank)) {
     options.poison = 1;
   }
 
@@ -75,8 +76,8 @@ TEST_P(Graphs, AStepIsReplayedWithOtherLearningRatesAndBetweenOtherCalls) {
       sw::check(sw_preset_apply(preset, &model.options));
       model.create(comm);
       const auto expect = [&](double a, double c) {
-        EXPECT_TRUE(same(model.weights(0), Values(kCount, a)));
-        EXPECT_TRUE(same(model.weights(2), Values(kCount, c)));
+        EXPECT_TRUE(same(model.weights(0), Values(kElements, a)));
+        EXPECT_TRUE(same(model.weights(2), Values(kElements, c)));
       };
       model.set_lr(0.5);
       model.queue_step();
@@ -102,7 +103,7 @@ TEST_P(Graphs, AStepIsReplayedWithOtherLearningRatesAndBetweenOtherCalls) {
       graph.launch(other);
       sw_step_report report = SW_STEP_REPORT_INIT;
       sw::check(sw_engine_wait(model, &report));
-      EXPECT_NEAR(report.norm, std::sqrt(kCount * (0.75 * 0.75 + 2 * 3 * 3)), 1e-9);
+      EXPECT_NEAR(report.norm, std::sqrt(kElements * (0.75 * 0.75 + 2 * 3 * 3)), 1e-9);
       expect(-0.625, 0.5);
     }
   });

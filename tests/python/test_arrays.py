@@ -309,3 +309,8 @@ def test_a_sampler_resumes_and_results_come_back_in_order():
             sw.gather_results(sw.Communicator(), indices, results, ordered, allow_missing=True) == 6
         )
         assert ordered[11].tolist() == [11, -11] and ordered[8].tolist() == [0, 0]
+        only_first = ordered if rank == 0 else None
+        missing = sw.gather_results(
+            sw.Communicator(), indices, results, only_first, samples=12, allow_missing=True
+        )
+        assert rank > 0 or missing == 6

@@ -10,8 +10,8 @@ from ranks import on_ranks
 from training import Net, Weights, adamw, expect_values, seeded, sgd, sharded, train
 
 
-@pytest.mark.parametrize("size, stage", [(1, 0), (3, 3), (8, 1)])
-def test_resumes_on_other_ranks_at_another_stage(size, stage, tmp_path):
+@pytest.mark.parametrize("saved_at, size, stage", [(2, 1, 0), (1, 3, 3), (3, 8, 1)])
+def test_resumes_on_other_ranks_at_another_stage(saved_at, size, stage, tmp_path):
     def make(stage, lr):
         model = Weights(w=[1, 2, 3, 4, 5])
         return swt.shard(model, torch.optim.AdamW(model.parameters(), lr, weight_decay=0), stage)
@@ -24,7 +24,7 @@ def test_resumes_on_other_ranks_at_another_stage(size, stage, tmp_path):
 
     @on_ranks(2)
     def _(rank):
-        model, optimizer = make(2, 0.1)
+        model, optimizer = make(saved_at, 0.1)
         scaler = swt.ShardedGradScaler("cpu", init_scale=8)
         for gradient in ([1, 2, 3, 4, 5], [5, 4, 3, 2, 1]):
             step(model, optimizer, scaler, gradient)
@@ -118,3 +118,35 @@ def test_refuses_what_could_not_be_resumed(tmp_path):
     swt.save(tmp_path, model, optimizer)
     with pytest.raises(shardwise.ArgumentError, match="state of AdamW.*this SGD"):
         swt.load(tmp_path, *sharded(Net, sgd, 2))
+
+
+def test_consolidates_a_mixed_model_for_the_reference_reader(tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        model = Weights(w=torch.ones(2, 1).bfloat16(), frozen=torch.tensor([3.0]).bfloat16())
+        model.frozen.requires_grad_(False)
+        model.tied = model.w
+        model.register_buffer("count", torch.tensor(2**24 + 1))
+        model, optimizer = swt.shard(model, torch.optim.SGD([model.w], 2**-12), 3)
+        model(w=1.0).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        swt.save(tmp_path / "saved", model, optimizer)
+
+    shardwise.Checkpoint(tmp_path / "saved").consolidate(tmp_path / "whole")
+    master = torch.full([2, 1], 1 - 2**-12)  # In bf16 it is 1.
+    rest = {"frozen": torch.tensor([3.0]).bfloat16(), "count": torch.tensor(2**24 + 1)}
+    assert_close(
+        load_file(tmp_path / "whole"), {"w": master, "tied": master, **rest}, rtol=0, atol=0
+    )
+    data = (tmp_path / "whole").read_bytes()
+    header = data[8:][: int.from_bytes(data[:8], "little")]
+    assert len(header) % 8 == 0 and header.rstrip(b" ").endswith(b"}")
+
+
+def test_refuses_to_hide_a_save_behind_one_of_several_optimizers(tmp_path):
+    model = Weights(a=1.0, b=2.0)
+    optimizers = [torch.optim.SGD([param], 1) for param in model.parameters()]
+    swt.save(tmp_path, *swt.shard(model, optimizers))
+    with pytest.raises(shardwise.ArgumentError, match="several optimizers"):
+        swt.save(tmp_path, *sharded(Net, sgd, 2))

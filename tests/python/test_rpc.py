@@ -35,6 +35,10 @@ def test_failures_reach_the_caller_and_the_callee_goes_on():
             assert "raised on worker1" in "".join(traceback.format_exception(caught.value))
             with pytest.raises(sw.Error, match="absent"):
                 rpc.call("worker1", "absent")
+            absent = rpc.start("worker1", "absent")
+            assert absent.wait()
+            with pytest.raises(sw.ArgumentError, match="absent"):
+                absent.result()
             with pytest.raises(sw.DeadlineError):
                 rpc.call("worker1", "wait", timeout=0.05)
             waiting = rpc.start("worker1", "wait")

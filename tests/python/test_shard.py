@@ -364,3 +364,10 @@ def test_a_compiled_model_trains(stage):
         compiled = torch.compile(model, backend="aot_eager")
         train(compiled, optimizer, [0])
         expect_weights(compiled, plain)
+
+
+def test_predicts_with_the_options_of_hybrid_training():
+    @on_ranks(2)
+    def _(rank):
+        model, _ = swt.shard(Weights(w=2.0), None, 2, shard_ranks=2)
+        assert model(w=3.0) == 6

@@ -23,11 +23,12 @@ def test_results_and_messages_of_any_size_arrive_whole(method):
         return bytes([rank + 1]) * size
 
     def complain(rank):
-        if rank == 1:
+        if rank == 0:
             raise ValueError("x" * 2**20)
 
-    for size in (70_000, 100 << 20):
-        assert sw.spawn(give, 2, (size,), start_method=method) == b"\1" * size
+    assert sw.spawn(give, 2, (70_000,), start_method=method) == b"\1" * 70_000
+    array = sw.spawn(lambda rank: np.full(25 << 20, rank + 1, np.float32), 2, start_method=method)
+    assert array.nbytes == 100 << 20 and (array == 1).all()
     with pytest.raises(ValueError) as caught:
         sw.spawn(complain, 2, start_method=method)
     assert str(caught.value) == "x" * 2**20

@@ -24,6 +24,7 @@ class Peer {
       : functions_(std::move(functions)) {
     functions_["echo"] = [](const sw_rpc_request&, std::string data) { return data; };
     std::vector<sw_rpc_function> table;
+    table.reserve(functions_.size());
     for (auto& [key, function] : functions_) table.push_back({key.c_str(), serve, &function});
     const sw_rpc_options options{sizeof options, name, threads, 120};
     rpc_ = sw::make_rpc(comm, table, &options);

@@ -10,7 +10,7 @@ using Deal = std::vector<Hand>;
 
 inline sw_sampler_options sampling(sw_shuffle shuffle, sw_remainder remainder = SW_REMAINDER_PAD,
                                    uint64_t seed = 0, size_t batch_size = 1) {
-  return {sizeof(sw_sampler_options), shuffle, remainder, seed, batch_size, 0};
+  return {sizeof(sw_sampler_options), shuffle, remainder, seed, batch_size, 0, 0};
 }
 
 inline sw_sampler_lengths lengths_of(const sw_sampler* sampler) {

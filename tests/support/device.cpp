@@ -181,12 +181,14 @@ Bytes Array::bytes() const {
 Tensors::Tensors(sw_context* context, std::vector<Array> members, size_t alignment)
     : arrays(std::move(members)) {
   std::vector<sw_tensor> tensors;
+  tensors.reserve(arrays.size());
   for (const Array& array : arrays) tensors.push_back(array.tensor());
   list = sw::make_tensor_list(context, tensors, alignment);
 }
 
 std::vector<Values> Tensors::read() const {
   std::vector<Values> all;
+  all.reserve(arrays.size());
   for (const Array& array : arrays) all.push_back(array.read());
   return all;
 }

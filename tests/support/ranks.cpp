@@ -14,6 +14,9 @@
 #include "comm/shm/group.hpp"
 #include "core/environment.hpp"
 
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming): only under ASan.
+extern "C" [[gnu::weak]] int __lsan_do_recoverable_leak_check();
+
 namespace shardwise::test {
 namespace {
 
@@ -34,6 +37,10 @@ constexpr unsigned kHangSeconds = 300;
     EXPECT_EQ(setns(network.get(), CLONE_NEWNET), 0);
   }
   act(rank, body);
+  // It takes a while, and `_exit` would leave it out.
+  if (__lsan_do_recoverable_leak_check != nullptr && job.size == 1) {
+    EXPECT_EQ(__lsan_do_recoverable_leak_check(), 0);
+  }
   std::fflush(nullptr);
   _exit(result.total_part_count() > inherited ? 1 : 0);
 }

@@ -13,6 +13,8 @@
 namespace shardwise::test {
 
 constexpr int kNobody = -1;
+// A rank that relied on this timeout to notice something would count as hung.
+constexpr double kForever = 1e6;
 
 struct Job {
   sw_device device = SW_DEVICE_HOST;

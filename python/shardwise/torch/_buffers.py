@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from .._core import Communicator, Param
 from ..errors import ArgumentError, MismatchError
 from ._inventory import Entry, has_statistics
-from ._tensors import dense, export, stream_of, widened
+from ._tensors import dense, export, rebind, stream_of, unset, widened
 
 
 def _real(tensor: Tensor) -> Tensor:

@@ -1,0 +1,21 @@
+/* What the manual's C takes for granted: the reader's own variables and functions. */
+#include <shardwise/shardwise.h>
+#include <string.h>
+
+extern sw_comm* comm;
+extern sw_engine* engine;
+extern sw_sampler* sampler;
+extern sw_stream stream;
+extern sw_clipping clipping;
+extern sw_optimizer optimizer;
+extern float* values;
+extern size_t count, samples, units, params, batches_consumed;
+extern uint64_t epoch;
+extern int rank, size, steps;
+
+int has_batch(void);
+double tokens(void);
+void forward(size_t unit);
+void backward(size_t unit);
+void forward_and_backward(void);
+void train_on(const int64_t* indices, size_t count);
