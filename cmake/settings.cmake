@@ -21,8 +21,9 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra>" "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra>")
-# It takes a source that is compiled with others for a header.
-add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
+if(SHARDWISE_UNITY)  # GCC takes a source that is compiled with others for a header.
+  add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
+endif()
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${SHARDWISE_WERROR})
 
 # For code that includes the layers' headers. No fused multiply-adds: see kernels/element_math.inl.

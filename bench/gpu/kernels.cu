@@ -33,9 +33,9 @@ struct Add {
 
 void race_cub(const Effort& effort) {
   Workspace w(kGpu, effort.counts());
-  sw_tensor_list* list = w.tensors(SW_F32).list;
-  const auto* flat =
-      reinterpret_cast<const float*>(w.tensors(SW_F32).data);  // It has the same values.
+  const Tensors tensors = w.tensors(SW_F32);
+  sw_tensor_list* list = tensors.list;
+  const auto* flat = reinterpret_cast<const float*>(tensors.data);
   size_t bytes = 0;
   const auto reduce = [&](void* scratch) {
     ok(cub::DeviceReduce::TransformReduce(scratch, bytes, flat, w.norm, w.elements, Add{}, Square{},

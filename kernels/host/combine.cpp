@@ -13,7 +13,7 @@ namespace shardwise::host::HWY_NAMESPACE {
 template <Dtype kDtype, size_t kVectors, class Width>
 HWY_INLINE void combine_vectors(const Combination& c, Op op, size_t first, Width width,
                                 Output output) {
-  std::array<Floats, kVectors> totals;
+  Floats totals[kVectors];  // On Arm, std::array cannot construct vectors.
   const auto each_vector = [&](const void* buffer, const auto& step) SW_LAMBDA {
 #pragma GCC unroll 4
     for (size_t i = 0; i < kVectors; ++i) {

@@ -13,7 +13,9 @@ namespace shardwise::host::HWY_NAMESPACE {
 
 class Meter {
  public:
-  HWY_INLINE Meter() : largest_(hn::Zero(IntTag())) { sums_.fill(hn::Zero(DoubleTag())); }
+  HWY_INLINE Meter() : largest_(hn::Zero(IntTag())) {
+    for (Doubles& sum : sums_) sum = hn::Zero(DoubleTag());
+  }
 
   HWY_INLINE void add(NormKind kind, Floats x) {
     if (kind == NormKind::kMax) {
@@ -57,10 +59,15 @@ class Meter {
   // A product of floats is exact in a double, so fusing it changes nothing. The sums take turns,
   // so that an addition does not wait for the one before it.
   HWY_INLINE void add_products(Doubles a, Doubles b, Doubles c, Doubles d) {
-    sums_ = {sums_[2], sums_[3], hn::MulAdd(a, b, sums_[0]), hn::MulAdd(c, d, sums_[1])};
+    const Doubles first = hn::MulAdd(a, b, sums_[0]);
+    const Doubles second = hn::MulAdd(c, d, sums_[1]);
+    sums_[0] = sums_[2];
+    sums_[1] = sums_[3];
+    sums_[2] = first;
+    sums_[3] = second;
   }
 
-  std::array<Doubles, 4> sums_;
+  Doubles sums_[4];  // On Arm, std::array cannot construct vectors.
   hn::Vec<IntTag> largest_;
 };
 

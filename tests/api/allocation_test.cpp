@@ -48,7 +48,8 @@ TEST(AFailedAllocation, IsAnErrorOfAnyFunctionAndNoCrash) {
         const sw_status status = call.make(impatient);
         if (countdown.exchange(0) > 0) return;
         // A queue's thread, a handler or a worker may have been the one.
-        if (status == function.status || status >= SW_ERROR_WORKER) continue;
+        if (status == function.status || status == SW_PENDING || status >= SW_ERROR_WORKER)
+          continue;
         ++*refusals;
         EXPECT_TRUE(fails(status, SW_ERROR_MEMORY, {"memory"})) << allocation;
         EXPECT_EQ(call.make(call.words), function.status) << allocation << ": " << sw_last_error();

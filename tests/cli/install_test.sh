@@ -30,9 +30,7 @@ EOF
   expect "runs by $1" 0 'w = 0\.00' "$work/$1/build/client"
 }
 try_cmake find_package 'find_package(shardwise 1.0 REQUIRED)' -DCMAKE_PREFIX_PATH="$prefix"
-# With this build's options, so that its objects are in the compiler's cache.
-mapfile -t same < <(sed -nE 's/^(CMAKE_BUILD_TYPE|CMAKE_CXX_COMPILER_LAUNCHER|SHARDWISE_WERROR):/-D&/p' "$1/CMakeCache.txt")
-try_cmake add_subdirectory "add_subdirectory(\"$2\" shardwise)" "${same[@]}" -DSHARDWISE_CUDA=OFF -DSHARDWISE_MPI=OFF
+try_cmake add_subdirectory "add_subdirectory(\"$2\" shardwise)" -DSHARDWISE_CUDA=OFF -DSHARDWISE_MPI=OFF
 
 # A module that it finds says why it has no GPU, or names one.
 for module in "$1"/bin/libshardwise-{cuda,openmpi,mpich}-*; do
