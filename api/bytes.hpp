@@ -1,5 +1,7 @@
 #pragma once
 
+#include <memory>
+
 #include "api/boundary.hpp"
 
 struct sw_bytes {
@@ -17,13 +19,26 @@ int filling(std::string& result, const Call& call) {
   return status;
 }
 
-// These two are for a result that the caller need not want.
-inline void clear(sw_bytes** result, const char* name) {
-  if (result != nullptr) cleared(result, name);
-}
-inline void hand_over(std::string value, sw_bytes** result) {
-  if (result != nullptr) *result = new sw_bytes{std::move(value)};
-}
+// A result that the caller need not want. Its handle is made before the work, so that no finished
+// work is lost for want of memory.
+class BytesResult {
+ public:
+  BytesResult(sw_bytes** result, const char* name) : result_(result) {
+    if (result == nullptr) return;
+    cleared(result, name);
+    bytes_ = std::make_unique<sw_bytes>();
+  }
+
+  void hand_over(std::string value) {
+    if (bytes_ == nullptr) return;
+    bytes_->value = std::move(value);
+    *result_ = bytes_.release();
+  }
+
+ private:
+  sw_bytes** result_;
+  std::unique_ptr<sw_bytes> bytes_;
+};
 
 inline std::string_view to_view(const void* data, size_t bytes) {
   require(data != nullptr || bytes == 0, "data is NULL");

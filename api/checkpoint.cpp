@@ -83,23 +83,23 @@ sw_status sw_checkpoint_wait(sw_engine* engine, double seconds) {
 sw_status sw_checkpoint_load(sw_engine* engine, const char* path, const sw_load_options* options,
                              sw_bytes** left_out, sw_stream stream) {
   return guarded([&] {
-    clear(left_out, "left_out");
+    BytesResult result(left_out, "left_out");
     const auto read = [&] {
       const sw_load_options o = with_defaults(options, SW_LOAD_OPTIONS_INIT, "options");
       return LoadRequest{to_path(path, "path"), o.strict != 0, o.weights_only != 0,
                          o.verify_first != 0};
     };
     saver_of(engine).wait();
-    const Loaded loaded = load(*engine, read, {stream});
+    Loaded loaded = load(*engine, read, {stream});
     engine->saver.follow(loaded.time);
-    hand_over(loaded.differences, left_out);
+    result.hand_over(std::move(loaded.differences));
   });
 }
 
 sw_status sw_checkpoint_latest(const char* parent, sw_bytes** path) {
   return guarded([&] {
-    cleared(path, "path");
-    if (const auto latest = find_latest(to_path(parent, "parent"))) hand_over(*latest, path);
+    sw_bytes*& result = cleared(path, "path");
+    if (const auto latest = find_latest(to_path(parent, "parent"))) result = new sw_bytes{*latest};
   });
 }
 

@@ -77,7 +77,7 @@ using namespace shardwise;
 
 sw_status sw_info(sw_bytes** text) {
   return guarded([&] {
-    cleared(text, "text");
+    sw_bytes*& result = cleared(text, "text");
     std::string info = cat("Shardwise " SHARDWISE_VERSION "\n",                                  //
                            "devices\n", row("host", describe_host), row("cuda", describe_cuda),  //
                            "transports\n", row("shm", describe_shm), row("mpi", describe_mpi),
@@ -85,6 +85,6 @@ sw_status sw_info(sw_bytes** text) {
                            "CUDA ranks use, if their GPUs are\n",
                            row("apart", [] { return describe_choice(false); }),
                            row("shared", [] { return describe_choice(true); }));
-    hand_over(std::move(info), text);
+    result = new sw_bytes{std::move(info)};
   });
 }

@@ -45,12 +45,12 @@ std::shared_ptr<rpc::Future> start(sw_rpc* rpc, const char* worker, const char* 
   return rpc->call(callee, to_short_name(function, "function"), to_view(data, bytes), timeout);
 }
 
-bool finish(rpc::Future& future, double seconds, sw_bytes** reply) {
+bool finish(rpc::Future& future, double seconds, BytesResult& reply) {
   std::optional<rpc::Future::Outcome> outcome = future.take(seconds);
   if (!outcome) return false;
   const std::optional<Error>& error = outcome->error;
-  if (!error || error->status() == Status::kWorker) hand_over(std::move(outcome->bytes), reply);
-  if (error) fail(error->status(), error->what());
+  if (!error || error->status() == Status::kWorker) reply.hand_over(std::move(outcome->bytes));
+  if (error) throw Error(*error);
   return true;
 }
 
@@ -95,11 +95,11 @@ const char* sw_rpc_worker_name(const sw_rpc* rpc, int rank) {
 sw_status sw_rpc_call(sw_rpc* rpc, const char* worker, const char* function, const void* data,
                       size_t bytes, double timeout, sw_bytes** reply) {
   return guarded([&] {
-    clear(reply, "reply");
+    BytesResult result(reply, "reply");
     const rpc::Crew::Break pause;  // First, so that a call past the limit is never made.
     const auto call = start(rpc, worker, function, data, bytes, timeout);
     wait_in_slices(
-        Deadline(HUGE_VAL), [&](double seconds) { return finish(*call, seconds, reply); },
+        Deadline(HUGE_VAL), [&](double seconds) { return finish(*call, seconds, result); },
         [] { fail_if_interrupted("in a call"); });
   });
 }
@@ -115,14 +115,14 @@ sw_status sw_rpc_start(sw_rpc* rpc, const char* worker, const char* function, co
 sw_status sw_rpc_wait(sw_rpc_future* future, double seconds, sw_bytes** reply) {
   bool done = true;
   const sw_status status = guarded([&] {
-    clear(reply, "reply");
+    BytesResult result(reply, "reply");
     require(seconds >= 0, "seconds must be at least 0, but is ", seconds);
     rpc::Future& call = *deref(future, "future").future;
-    if (finish(call, 0, reply)) return;
+    if (finish(call, 0, result)) return;
     done = seconds > 0;
     if (!done) return;
     const rpc::Crew::Break pause;
-    done = finish(call, seconds, reply);
+    done = finish(call, seconds, result);
   });
   return done ? status : SW_PENDING;
 }

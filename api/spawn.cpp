@@ -27,17 +27,17 @@ launch::SpawnRequest to_request(int workers, const sw_spawn_options* options) {
 sw_status sw_spawn(sw_spawn_function function, void* context, int workers,
                    const sw_spawn_options* options, sw_bytes** result, int* exit_status) {
   return guarded([&] {
-    clear(result, "result");
+    BytesResult value(result, "result");
     if (aligned(exit_status, "exit_status")) *exit_status = 1;
     require(function != nullptr, "function is NULL");
     launch::SpawnRequest request = to_request(workers, options);
-    request.body = [&](int local_rank, std::string& value) {
-      return filling(value, [&](sw_bytes* bytes) { return function(context, local_rank, bytes); });
+    request.body = [&](int local_rank, std::string& own) {
+      return filling(own, [&](sw_bytes* bytes) { return function(context, local_rank, bytes); });
     };
     launch::Outcome outcome = launch::spawn(request);
     if (exit_status != nullptr) *exit_status = outcome.exit_status;
     const bool succeeded = outcome.status == Status{};
-    if (succeeded || outcome.status == Status::kWorker) hand_over(std::move(outcome.bytes), result);
+    if (succeeded || outcome.status == Status::kWorker) value.hand_over(std::move(outcome.bytes));
     if (!succeeded) fail(outcome.status, outcome.message);
   });
 }

@@ -27,8 +27,9 @@ class Future {
   void settle(Status status, std::string_view complaint, std::string bytes = {}) {
     const std::lock_guard lock(mutex_);
     if (is_settled()) return;
-    outcome_ = {std::nullopt, std::move(bytes)};
-    if (status != Status{}) outcome_->error = Error(status, cat(call_, " ", complaint));
+    std::optional<Error> error;
+    if (status != Status{}) error = Error(status, cat(call_, " ", complaint));
+    outcome_ = {std::move(error), std::move(bytes)};
     settled_.notify_all();
   }
 

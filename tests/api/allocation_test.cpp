@@ -59,6 +59,25 @@ TEST(AFailedAllocation, IsAnErrorOfAnyFunctionAndNoCrash) {
   EXPECT_GT(*refusals, 500);
 }
 
+TEST(AFailedAllocation, LosesNoReplyThatHasCome) {
+  const Scratch scratch;
+  run_ranks({.size = 1}, [&](const Rank& /*rank*/) {
+    for (long allocation = 1;; ++allocation) {
+      World world(scratch);
+      const auto future =
+          sw::make<sw::RpcFuture>(sw_rpc_start, world.rpc(), "w", "echo", "hi", 2, 0);
+      sw::check(sw_rpc_shutdown(world.rpc(), 0));  // It waits for the reply.
+      sw_bytes* reply = nullptr;
+      countdown = allocation;
+      const sw_status status = sw_rpc_wait(future.get(), 0, &reply);
+      const bool was_spared = countdown.exchange(0) > 0;
+      if (status != SW_OK) sw::check(sw_rpc_wait(future.get(), 0, &reply));
+      EXPECT_EQ(sw::view(sw::Bytes(reply).get()), "hi") << allocation;
+      if (was_spared) return;
+    }
+  });
+}
+
 // Returns the first error.
 sw_status train(const Rank& rank, const sw_param& param) {
   sw_comm* comm = nullptr;
