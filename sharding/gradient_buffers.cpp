@@ -111,6 +111,13 @@ void GradientBuffers::end_pass() {
   ++pass_;
 }
 
+// To free a GPU's memory is to wait for all of its work, which other collectives may be holding up.
+void GradientBuffers::shed_landings() {
+  if (casts_ || landings_.bytes() == 0 || may_deadlock()) return;
+  s_.mesh.all().wait();
+  landings_.clear();
+}
+
 void GradientBuffers::release(Pool& pool, size_t unit, size_t bytes) {
   s_.poison(pool.of(unit)->data, bytes);
   pool.of(unit)->free->record(s_.mesh.stream());

@@ -30,6 +30,8 @@ class GradientBuffers {
   // Frees what a unit had, without a reduction.
   void discard(size_t unit);
   void end_pass();
+  // Frees the private memory, once all units are drained. It blocks.
+  void shed_landings();
 
   size_t bytes() const { return slots_.bytes() + landings_.bytes() + scrap_.bytes(); }
 

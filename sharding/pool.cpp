@@ -75,6 +75,12 @@ void Pool::give_back(size_t unit) {
   latest_ = std::exchange(space_of_[unit], nullptr);
 }
 
+void Pool::clear() {
+  latest_ = nullptr;
+  spaces_.clear();
+  memory_.clear();
+}
+
 size_t Pool::bytes() const {
   size_t total = 0;
   for (const Arena& arena : memory_) total += arena.bytes();

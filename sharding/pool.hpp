@@ -38,6 +38,8 @@ class Pool {
   Space& take_in_rotation(size_t unit, size_t spare);
 
   void give_back(size_t unit);
+  // Frees the spaces of a pool that started without any. None is taken or being worked on.
+  void clear();
   size_t bytes() const;
 
  private:

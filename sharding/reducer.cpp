@@ -78,7 +78,10 @@ void Reducer::learn_order() {
   s_.mesh.all().run_on_host(
       broadcast_in_place({order.data(), order.size() * sizeof(size_t)}, root, label));
   learned_ = std::move(order);
+  const std::vector<size_t> guessed = order_;
   follow_order(learned_);
+  // Gradients that were early for the guess need not be so again.
+  if (order_ != guessed) buffers_.shed_landings();
 }
 
 void Reducer::reserve_ahead() {

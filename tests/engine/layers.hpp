@@ -52,6 +52,12 @@ class Layers {
     return plan;
   }
 
+  sw_memory_report memory() const {
+    sw_memory_report report = SW_MEMORY_REPORT_INIT;
+    sw::check(sw_engine_memory(*this, &report));
+    return report;
+  }
+
   sw_phase_report phase(sw_phase which) const {
     sw_phase_report report = SW_PHASE_REPORT_INIT;
     sw::check(sw_engine_phase(*this, which, &report));

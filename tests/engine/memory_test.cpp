@@ -68,13 +68,27 @@ TEST_P(Memory, AndTrafficAreReportedAsPlanned) {
         if (!is_plain) layers.options.wire_dtype = SW_F32;
         layers.create(comm);
         layers.step();
-        sw_memory_report actual = SW_MEMORY_REPORT_INIT;
-        sw::check(sw_engine_memory(layers, &actual));
-        EXPECT_EQ(kinds(actual), kinds(layers.plan().memory));
+        EXPECT_EQ(kinds(layers.memory()), kinds(layers.plan().memory));
         EXPECT_EQ(layers.phase(SW_PHASE_GATHER).bytes + layers.phase(SW_PHASE_REDUCE).bytes +
                       layers.phase(SW_PHASE_UPDATE).bytes,
                   layers.plan().sent);
       }
+    }
+  });
+}
+
+TEST_P(Memory, ThatAWrongGuessOfTheOrderTookIsGivenBack) {
+  run_connected({device()}, [](const Rank& rank, sw_comm* comm) {
+    Layers layers(rank, "zero2", 6, 1000);
+    const std::array<size_t, 6> forwards = {0, 1, 2, 3, 4, 5};
+    layers.options.grad_order = forwards.data();
+    layers.create(comm);
+    const size_t planned = layers.plan().memory.buffers;
+    for (const bool is_first : {true, false}) {
+      size_t peak = 0;
+      layers.step([&](size_t, sw_pass) { peak = std::max(peak, layers.memory().buffers); });
+      EXPECT_EQ(peak > planned, is_first);
+      EXPECT_EQ(layers.memory().buffers, planned);
     }
   });
 }
