@@ -9,7 +9,7 @@ endfunction()
 
 add_python_test(package arrays rpc spawn)
 add_python_test(distributed backend samplers)
-add_python_test(shard cases checkpoints loops optimizers released shard stage3 streams)
+add_python_test(shard cases checkpoints loops names optimizers released shard stage3 streams)
 add_python_test(lightning lightning manual)
 add_python_test(examples examples)
 add_cuda_test(python.cuda 2 ${pytest} ${python_tests}/test_cuda.py)
