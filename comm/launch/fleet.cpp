@@ -82,12 +82,18 @@ void Fleet::report(const Outcome& failure) {
   spread({failure.status, failure.exit_status, failure.message, {}});
 }
 
+bool Fleet::is_failure_known() {
+  const std::lock_guard lock(mutex_);
+  return std::ssize(stopped_) >= (machine_ == 0 ? machines_ - 1 : 1);
+}
+
 void Fleet::receive(int machine, const net::Frame& frame) {
   const std::lock_guard lock(mutex_);
   require(machine < machines_, "its machine is unknown");
   if (frame.type == kArrival) return arrive(machine);
   if (frame.type == kRelease) return static_cast<void>(is_released_ = true);
   require(frame.type == kFailure, "its type is unknown");
+  stopped_.insert(machine);
   net::Unpacker in(frame.body);
   spread({in.status(), in.take<int>(), std::string(in.text()), {}});
 }
@@ -96,6 +102,7 @@ void Fleet::lose(int machine, const std::string& how) {
   const std::lock_guard lock(mutex_);
   if (machine >= machines_) return;
   gone_.insert(machine);
+  stopped_.insert(machine);
   if (!is_released_)
     spread({Status::kPeer, 1, cat("the launcher of machine ", machine, " ", how), {}});
 }

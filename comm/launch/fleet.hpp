@@ -30,6 +30,9 @@ class Fleet {
   bool may_leave();
 
   void report(const Outcome& failure);
+  // Whether the machines that we talk to know of a failure, or are gone. If we left before, a slow
+  // one might see only that, and blame us.
+  bool is_failure_known();
 
  private:
   void receive(int machine, const net::Frame& frame);
@@ -49,6 +52,8 @@ class Fleet {
   std::optional<Outcome> failure_;
   bool has_arrived_ = false;
   bool is_released_ = false;
+  // Those that have sent a failure, which each does on learning of one, or are gone.
+  std::set<int> stopped_;
   // On machine 0.
   std::set<int> arrived_;
   std::set<int> gone_;

@@ -22,6 +22,8 @@ namespace {
 constexpr int kSignalBase = 128;
 // How long the failure of a worker that has lost a peer waits for that peer's own.
 constexpr double kBlameSeconds = 3;
+// How long the other machines are given to learn of a failure.
+constexpr double kTellingSeconds = 3;
 // For processes that not even SIGKILL ends.
 constexpr double kLastPatience = 5;
 
@@ -93,7 +95,9 @@ class Keeper {
     }
     while (!outcome_ && !is_finished()) await(suspect_ ? 0.02 : 60);
     if (!outcome_) return {{}, 0, {}, reports_[0].read()};
+    const Deadline telling(kTellingSeconds);
     clear_out();
+    while (fleet_ && !fleet_->is_failure_known() && !telling.passed()) await(0.02);
     return std::move(*outcome_);
   }
 
