@@ -33,7 +33,9 @@ class Wire {
   virtual bool abandon(void* /*request*/) noexcept { return false; }
 
   // Between tests, when none has succeeded for `idle` seconds.
-  virtual void pause(double idle) {
+  virtual void pause(double idle) { doze(idle); }
+
+  static void doze(double idle) {
     if (idle < 1e-3) return std::this_thread::yield();
     std::this_thread::sleep_for(std::chrono::duration<double>(std::min(idle / 20, 1e-3)));
   }

@@ -6,6 +6,7 @@
 
 #include <cstdlib>
 #include <mutex>
+#include <vector>
 
 #include "comm/wire.hpp"
 #include "core/error.hpp"
@@ -18,6 +19,9 @@ std::mutex mpi_mutex;
 bool is_finalizing = false;
 bool has_abandoned = false;
 int live_wires = 0;
+// A message that a peer has abandoned would reach whichever communicator got its context next. So
+// ours are freed only when the same ranks meet again, and find that none has abandoned any.
+std::vector<MPI_Comm>& retired = *new std::vector<MPI_Comm>;  // Outlives static wires.
 bool (*before_finalize)(bool) = nullptr;
 
 void check(int code) {
@@ -75,30 +79,60 @@ void make_progress() {
   MPI_Iprobe(MPI_ANY_SOURCE, 0, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
 }
 
+bool is_done(MPI_Request& request) {
+  const auto lock = enter();
+  int done = 0;
+  check(MPI_Test(&request, &done, MPI_STATUS_IGNORE));
+  return done != 0;
+}
+
+// The result of the collective that `begin` starts.
+template <class Result, class Begin>
+Result together(double timeout, const Begin& begin) {
+  auto result = std::make_unique<Result>();
+  MPI_Request request = MPI_REQUEST_NULL;
+  enter(), check(begin(result.get(), &request));
+  for (const Stopwatch waited; !is_done(request); Wire::doze(waited.seconds())) {
+    if (waited.seconds() < timeout) continue;
+    enter(), has_abandoned = true;
+    static_cast<void>(result.release());  // MPI may still write it.
+    fail(Status::kTimeout, "some rank of the MPI communicator did not call sw_comm_create within ",
+         timeout, " s. If it is only slow, raise SHARDWISE_TIMEOUT.");
+  }
+  return *result;
+}
+
+void free_retired_like(MPI_Comm comm) {
+  std::erase_if(retired, [comm](MPI_Comm old) {
+    int likeness = MPI_UNEQUAL;
+    MPI_Comm_compare(old, comm, &likeness);
+    if (likeness != MPI_UNEQUAL) MPI_Comm_free(&old);
+    return likeness != MPI_UNEQUAL;
+  });
+}
+
 class MpiWire final : public Wire {
  public:
   // Works on a duplicate, so that the program's messages and error handler are left alone.
-  MpiWire(MPI_Comm original, double timeout) {
-    auto comm = std::make_unique<MPI_Comm>();
-    MPI_Request request = MPI_REQUEST_NULL;
-    enter(), check(MPI_Comm_idup(original, comm.get(), &request));
-    for (const Stopwatch waited; !is_done(request); pause(waited.seconds())) {
-      if (waited.seconds() < timeout) continue;
-      enter(), has_abandoned = true;
-      static_cast<void>(comm.release());  // MPI may still write it.
-      fail(Status::kTimeout,
-           "some rank of the MPI communicator did not call sw_comm_create within ", timeout,
-           " s. If it is only slow, raise SHARDWISE_TIMEOUT.");
-    }
-    comm_ = *comm;
-    enter(), check(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN)), ++live_wires;
+  MpiWire(MPI_Comm original, double timeout)
+      : comm_(together<MPI_Comm>(timeout, [&](MPI_Comm* comm, MPI_Request* request) {
+          return MPI_Comm_idup(original, comm, request);
+        })) {
+    enter(), check(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN));
+    const int any_has_abandoned = together<int>(timeout, [&](int* flag, MPI_Request* request) {
+      *flag = has_abandoned ? 1 : 0;
+      return MPI_Iallreduce(MPI_IN_PLACE, flag, 1, MPI_INT, MPI_LOR, comm_, request);
+    });
+    const auto lock = enter();
+    if (any_has_abandoned == 0) free_retired_like(comm_);
+    retired.reserve(retired.size() + live_wires + 1);
+    ++live_wires;
   }
 
-  // After a failure, late messages might reach a new communicator that got this one's context.
   ~MpiWire() override {
     const std::lock_guard lock(mpi_mutex);
     --live_wires;
-    if (!is_finalizing && !has_abandoned) MPI_Comm_free(&comm_);
+    retired.push_back(comm_);
   }
 
   const char* name() const override { return "mpi"; }
@@ -136,14 +170,7 @@ class MpiWire final : public Wire {
     bool is_send;
   };
 
-  static bool is_done(MPI_Request& request) {
-    const auto lock = enter();
-    int done = 0;
-    check(MPI_Test(&request, &done, MPI_STATUS_IGNORE));
-    return done != 0;
-  }
-
-  MPI_Comm comm_ = MPI_COMM_NULL;
+  MPI_Comm comm_;
 };
 
 }  // namespace

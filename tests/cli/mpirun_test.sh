@@ -8,6 +8,20 @@ program=$bin/${family}_program
 trained=$("$bin/shardwise" run -n 4 -- "$bin/minimal" | sort -u)
 export SHARDWISE_LOG=info
 
+# Open MPI's mpirun may deadlock as it ends a job in which a rank is finalizing. So it is killed if
+# it outlives all its children by ten seconds.
+unless_stuck() {
+  "$@" &
+  local launcher=$! alone=0
+  while kill -0 $launcher 2>/dev/null; do
+    grep -qsE "\) [^Z] $launcher " /proc/[0-9]*/stat && alone=0
+    [ $((++alone)) -lt 100 ] || kill -KILL $launcher
+    sleep 0.1
+  done
+  wait $launcher
+}
+export -f unless_stuck
+
 if [ "$TEST_MACHINES" = 0 ]; then
   expect "needs no MPI on one machine" 0 "$trained" "${mpirun[@]}" 4 "$bin/minimal"
   grep -q 'rank 3 of 4 .* over shm' <<<"$output" || fail "uses shared memory"
@@ -29,7 +43,9 @@ expect "starts and ends MPI by itself" 0 "$trained" "${mpirun[@]}" 4 "$bin/minim
 grep -q "rank 3 of 4 .* over mpi, with $beside on its machine" <<<"$output" || fail "uses MPI"
 expect "leaves MPI to a program that owns it" 0 'sum to 4' "${mpirun[@]}" 4 "$program" owns
 expect "says that it needs threads" '[1-9]*' 'MPI_Init_thread' "${mpirun[@]}" 4 "$program" single
-expect "names a rank that exits" '[1-9]*' 'error: rank 1 destroyed' "${mpirun[@]}" 4 "$program" returns
+expect "names a rank that exits" '[1-9]*' 'error: rank 1 destroyed' \
+  bash -c 'unless_stuck "$@"' - "${mpirun[@]}" 4 "$program" returns
+expect "drops what was sent to a rank that left" 0 'sums to 1' "${mpirun[@]}" 3 "$program" goes-on
 expect "does not wait for a stalled rank at exit" '*' 'error: rank 1 did not arrive' \
   "${mpirun[@]}" 4 "$program" stalls
 expect "ends when a rank dies" '[1-9]*' 'signal 9|EXIT CODE: 9|rank 1 died' "${mpirun[@]}" 4 "$program" dies
