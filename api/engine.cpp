@@ -107,6 +107,10 @@ sw_status sw_engine_next_batch(sw_engine* engine, int has_batch, int* any) {
   });
 }
 
+sw_status sw_engine_end_batches(sw_engine* engine) {
+  return guarded([&] { deref(engine, "engine").end_batches(); });
+}
+
 sw_status sw_engine_loss_scale(const sw_engine* engine, const float** scale) {
   return guarded([&] { deref(scale, "scale") = deref(engine, "engine").loss_scale(); });
 }

@@ -18,7 +18,10 @@ std::string to_short_name(const char* name, const char* what) {
 }
 
 rpc::Settings to_settings(const sw_rpc_options* options, int rank) {
-  const sw_rpc_options o = with_defaults(options, SW_RPC_OPTIONS_INIT, "options");
+  constexpr sw_rpc_options kDefaults = SW_RPC_OPTIONS_INIT;
+  sw_rpc_options o = with_defaults(options, kDefaults, "options");
+  if (o.threads == 0) o.threads = kDefaults.threads;
+  if (o.timeout == 0) o.timeout = kDefaults.timeout;
   require(o.threads >= 1 && o.threads <= kMaxThreads, "threads must be from 1 to ", kMaxThreads,
           ", but is ", o.threads);
   require(o.timeout > 0, "timeout must be above 0, but is ", o.timeout);

@@ -6,6 +6,8 @@
 
 #include <algorithm>
 
+#include "checkpoint/json.hpp"
+
 namespace shardwise::checkpoint {
 namespace {
 
@@ -53,6 +55,27 @@ Survey survey(const Path& parent) {
   }
   std::sort(found.whole.begin(), found.whole.end());
   return found;
+}
+
+// The PyTorch package saves a checkpoint for each optimizer, in folders that this file lists.
+constexpr const char* kSetName = "optimizers.json";
+
+void add_sets(Survey& found) {
+  for (const Path& folder : found.without_manifest) {
+    const Path list = folder / kSetName;
+    if (std::error_code ignored; !fs::exists(list, ignored)) continue;
+    try {
+      const std::string text = File::open(list, File::Links::kRefuse).read_all(kMaxJsonBytes);
+      Path first;
+      about(list.native(), [&] {
+        as_file_errors([&] { first = parse_tree(text).at("folders").at(0).get<std::string>(); });
+      });
+      found.whole.emplace_back(read_manifest(folder / first.filename()).time, folder);
+    } catch (const Error& why) {
+      found.damaged.emplace_back(folder, why);
+    }
+  }
+  std::sort(found.whole.begin(), found.whole.end());
 }
 
 // Only a lock tells a save that was killed from one that is running.
@@ -143,10 +166,11 @@ void remove_strays(const Path& folder, const std::string& generation) {
 }
 
 std::optional<Path> find_latest(const Path& parent) {
-  const Survey found = survey(parent);
+  Survey found = survey(parent);
+  add_sets(found);
   const auto written = [](const Path& folder) {
     std::error_code ignored;
-    return fs::last_write_time(folder / kManifestName, ignored);
+    return fs::last_write_time(folder / (has_manifest(folder) ? kManifestName : kSetName), ignored);
   };
   for (const auto& [folder, why] : found.damaged) {
     demand(!found.whole.empty() && written(folder) < written(found.whole.back().second), why.what(),

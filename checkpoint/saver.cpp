@@ -42,7 +42,7 @@ class Commit {
   std::optional<File> file_;
 };
 
-void write_checkpoint(Communicator& comm, Snapshot& snapshot, const SaveRequest& request) {
+void write_checkpoint(Communicator& comm, Snapshot& snapshot, const SaveRequest& request) try {
   const Path& folder = request.folder;
   Manifest& manifest = snapshot.manifest();
   manifest.generation = comm.text_from(0, random_tag(), kCall);
@@ -75,6 +75,9 @@ void write_checkpoint(Communicator& comm, Snapshot& snapshot, const SaveRequest&
     about("the checkpoint is saved, but older ones are not removed",
           [&] { keep_last(folder, request.keep_last); });
   });
+} catch (const Error& error) {
+  if (error.status() != Status::kTimeout) throw;
+  fail(Status::kFile, "the save took too long: ", error.what());  // The engine has not failed.
 }
 
 }  // namespace

@@ -45,6 +45,7 @@ class Engine {
   void set_sync(bool sync);
   void add_weight(double weight);
   bool next_batch(bool has_batch);
+  void end_batches() { discards_ = false; }
 
   // engine_step.cpp
   const float* loss_scale() const { return &tally_.scaler()->progress.scale; }

@@ -119,7 +119,7 @@ Outcome spawn(const SpawnRequest& request) {
   if (is_cuda_initialized()) {
     fail(Status::kOrder, "CUDA has been initialized in this process, and a forked worker could ",
          "not use it. Call sw_spawn before anything uses CUDA, or spawn fresh processes with ",
-         "`shardwise run`.");
+         "`shardwise run`, or in Python with start_method=\"spawn\".");
   }
   const Report report;
   const Interception interception;

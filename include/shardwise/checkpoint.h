@@ -1,7 +1,7 @@
 /* Checkpoints: a folder with a safetensors file from each rank, and a manifest. Any engine with the
  * same parameter names loads one, whatever its ranks, stage, buckets and device.
  *
- * An error of a collective call here is an error on every rank. */
+ * An error of a collective call here is an error on every rank, unless the call is out of order. */
 #ifndef SHARDWISE_CHECKPOINT_H_
 #define SHARDWISE_CHECKPOINT_H_
 
@@ -41,7 +41,9 @@ typedef struct sw_save_options {
  *  and the blobs to the folder `path`, which all ranks share, and makes it if need be.
  *
  *  Whenever a save stops, the folder holds the whole of the checkpoint that was there or of the new
- *  one. Collective and blocking, between steps, after the work now on `stream`. */
+ *  one. `SW_ERROR_FILE` may thus follow a whole save, as when older ones cannot be removed; it is
+ *  also the error if a rank's write outlasts the timeout. Collective and blocking, between steps,
+ *  after the work now on `stream`. */
 SW_API sw_status sw_checkpoint_save(sw_engine* engine, const char* path,
                                     const sw_save_options* options, sw_stream stream);
 

@@ -3,15 +3,18 @@
  * Conventions:
  * - Counts are in elements unless the name says bytes. Pointers are aligned to what they point to.
  * - A call is local unless it is marked collective. If one rank's arguments to a collective are
- *   refused, it has not made the call, and the others go on waiting for it.
+ *   refused, it has not made the call, and the others go on waiting for it. But a blocking call
+ * that sets something up, or moves state or results, may give the error to every rank instead, so
+ * no rank repeats such a call alone.
  * - A struct that begins with its size starts from its `SW_..._INIT` macro, or from `sw_defaults`.
  *   `NULL` options mean the defaults. An array of structs comes with its stride, which is exactly
  *   `sizeof` one of them. By these sizes a later library knows which fields a program has: structs
  *   grow only at their ends, and a new field's 0 means what was done without it.
  * - Unless a call says otherwise, what it takes by pointer is read before it returns; buffers are
  *   the exception, and must stay valid until the work on the call's stream is done.
- * - The caller destroys each handle that it is given, `sw_bytes` too. After an error it is `NULL`.
- *   Any other pointer that a call gives belongs to the handle that it came from.
+ * - The caller destroys each handle that it is given, `sw_bytes` too. After an error it is `NULL`,
+ *   except for the bytes that come with `SW_ERROR_WORKER`. Any other pointer that a call gives
+ *   belongs to the handle that it came from.
  * - A handle is used by one thread at a time, which need not be the same one. Different handles are
  *   independent.
  * - A callback takes its `context` first, may run on a thread of the library, and must return.
@@ -49,7 +52,7 @@ typedef enum sw_status {
   SW_ERROR_WORKER = 7,      /**< A spawned worker or a remote function failed. */
 
   /* From 64 on: the communicator or engine has failed. Later calls repeat the error; destroy it.
-   * RPC goes on. */
+   * RPC goes on, and so does a communicator if only the engines asked of it differ. */
   SW_ERROR_MISMATCH = 64, /**< The ranks made different calls. */
   SW_ERROR_TIMEOUT = 65,  /**< A rank did not arrive before the deadline. */
   SW_ERROR_PEER = 66,     /**< A rank died, left or was interrupted. */
@@ -104,7 +107,7 @@ SW_API const char* sw_last_error(void);
 SW_API const char* sw_version(void);
 
 /** For languages that cannot use the macros: fills a struct of `size` bytes as the macro `name`
- *  does, such as "SW_ADAMW_INIT". */
+ *  does, such as "SW_ADAMW_INIT". Strides are left 0, for the caller to set. */
 SW_API sw_status sw_defaults(const char* name, void* options, size_t size);
 
 /** Describes, for people, the devices, vector instructions and transports of this machine, and why
@@ -113,9 +116,9 @@ SW_API sw_status sw_info(sw_bytes** text);
 
 /** Sets the process's way to end waits for other ranks, as on Ctrl-C; `NULL` removes it. Each
  *  thread that waits, the caller's or the library's, calls `is_interrupted` at least every 0.1 s.
- * If that gives anything but 0, the wait ends in `SW_ERROR_PEER`, and its communicator has failed
- * on all ranks. It must not call the library. Waits with `seconds` are not interrupted. A thread
- * may still be in the earlier function when this returns. */
+ *  If that gives anything but 0, the wait ends in `SW_ERROR_PEER`, and its communicator has failed
+ *  on all ranks. It must not call the library. Waits with `seconds` are not interrupted. A thread
+ *  may still be in the earlier function when this returns. */
 SW_API sw_status sw_set_interrupt(int (*is_interrupted)(void* context), void* context);
 
 /** Creates a host stream: a queue with a thread of its own. Any thread may add work to it or

@@ -143,8 +143,9 @@ SW_API sw_status sw_preset_apply(const char* name, sw_engine_options* options);
 /** Creates an engine on the communicator's device, with rank 0's initial values on every rank.
  *
  *  Collective and blocking. If the ranks' parameters or options differ, all get an error that names
- *  the first difference. The engine communicates apart from `comm`, which stays free for the
- *  caller's collectives and for other engines, and may be destroyed first. */
+ *  the first difference; only `strict`, `poison` and `write_back` are each rank's own. The engine
+ *  communicates apart from `comm`, which stays free for the caller's collectives and for other
+ *  engines, and may be destroyed first. */
 SW_API sw_status sw_engine_create(sw_comm* comm, const sw_param* params, size_t count,
                                   size_t stride, const sw_engine_options* options,
                                   sw_engine** engine);
@@ -234,6 +235,9 @@ SW_API sw_status sw_engine_add_weight(sw_engine* engine, double weight);
  *  and its gradients and weights are discarded. At stage 3 that means running the model on any
  *  input; at the other stages `sw_engine_backward_end` and the step are enough. */
 SW_API sw_status sw_engine_next_batch(sw_engine* engine, int has_batch, int* any);
+
+/** Ends that discarding, for a loop that is left before `*any` is 0. */
+SW_API sw_status sw_engine_end_batches(sw_engine* engine);
 
 /** The factor for the loss, in device memory that a step changes in the order of its stream. It is
  *  1 without a scaler. The address never changes. */

@@ -29,7 +29,7 @@ typedef struct sw_rpc_request {
 
 /** Runs on threads of the library, several at once, from before `sw_rpc_create` returns until
  *  `sw_rpc_destroy` does. Returns 0 with its reply in `reply`, or anything else with a message
- * there. */
+ *  there. */
 typedef int (*sw_rpc_handler)(void* context, const sw_rpc_request* request, sw_bytes* reply);
 
 typedef struct sw_rpc_function {
@@ -42,8 +42,10 @@ typedef struct sw_rpc_options {
   size_t struct_size;
   /** This worker's name, which no other has. `NULL`: "worker" and its rank. */
   const char* name;
-  /** How many handlers run at once. One that waits in a call of this header does not count. */
+  /** How many handlers run at once; 0 is 8. One that waits in a call of this header does not
+   *  count. */
   int64_t threads;
+  /** Of calls that name none; 0 is 60 s. */
   double timeout;
 } sw_rpc_options;
 

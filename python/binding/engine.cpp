@@ -293,7 +293,10 @@ void bind_passes(nb::class_<Engine>& type) {
           },
           "has_batch"_a,
           "Whether any rank has a batch. The gradients of those without are discarded. "
-          "Collective.");
+          "Collective.")
+      .def(
+          "end_batches", [](Engine& e) { e.call(sw_engine_end_batches); },
+          "Ends that discarding, for a loop that is left early.");
 }
 
 void bind_steps(nb::class_<Engine>& type) {

@@ -65,14 +65,10 @@ nb::bytes export_state(Engine& engine, const AnyStream& stream) {
   return state;
 }
 
-std::map<std::string, size_t> memory(Engine& engine) {
-  sw_memory_report r = SW_MEMORY_REPORT_INIT;
-  engine.call(sw_engine_memory, &r);
-  return {{"weights", r.weights},
-          {"gradients", r.gradients},
-          {"optimizer", r.optimizer},
-          {"buffers", r.buffers},
-          {"offloaded", r.offloaded}};
+sw_memory_report memory(Engine& engine) {
+  sw_memory_report report = SW_MEMORY_REPORT_INIT;
+  engine.call(sw_engine_memory, &report);
+  return report;
 }
 
 sw_phase_report phase(Engine& engine, const std::string& name) {
@@ -86,6 +82,12 @@ sw_phase_report phase(Engine& engine, const std::string& name) {
 }  // namespace
 
 void bind_state(nb::module_& module, nb::class_<Engine>& engine) {
+  nb::class_<sw_memory_report>(module, "MemoryReport")
+      .def_ro("weights", &sw_memory_report::weights)
+      .def_ro("gradients", &sw_memory_report::gradients)
+      .def_ro("optimizer", &sw_memory_report::optimizer)
+      .def_ro("buffers", &sw_memory_report::buffers)
+      .def_ro("offloaded", &sw_memory_report::offloaded);
   nb::class_<sw_phase_report>(module, "PhaseReport")
       .def_ro("count", &sw_phase_report::count)
       .def_ro("bytes", &sw_phase_report::bytes)

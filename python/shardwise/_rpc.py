@@ -4,13 +4,15 @@ import pickle
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 from . import _core, _exit, _outcome
 from .errors import ArgumentError, DeadlineError, Error, OrderError
 
 
-class RpcRequest(NamedTuple):
+@dataclass(frozen=True)
+class RpcRequest:
     rpc: "Rpc"
     caller: str
 
@@ -55,6 +57,9 @@ class Rpc:
     block it is shut down, unless the block has failed, and closed.
     """
 
+    name: str
+    workers: list[str]
+
     def __init__(
         self,
         comm: _core.Communicator,
@@ -68,8 +73,8 @@ class Rpc:
         handlers = {key: self._handler(function) for key, function in functions.items()}
         try:
             self._worker = _core.RpcWorker(comm, handlers, name, threads, timeout)
-            self.workers: list[str] = self._worker.names
-            self.name: str = self.workers[comm.rank]
+            self.workers = self._worker.names
+            self.name = self.workers[comm.rank]
         finally:
             self._is_made.set()
         _exit.on_exit(self, Rpc.close)

@@ -124,16 +124,18 @@ class ShardwiseStrategy(DDPStrategy):
         self,
         stage: int | None = None,
         *,
+        max_grad_norm: float | None = None,
         start_method: Literal["popen", "spawn", "fork"] = "popen",
         process_group_backend: str = "shardwise",
         timeout: timedelta = timedelta(minutes=30),
         **options: Unpack[Options],
     ) -> None:
-        check(options)
+        check(options, max_grad_norm)
         super().__init__(
             process_group_backend=process_group_backend, timeout=timeout, start_method=start_method
         )
         self.stage = stage_of(stage, options)
+        self._max_grad_norm = max_grad_norm
         self._options = options
         self._was_on_meta = False
         self._has_failed = False
@@ -175,7 +177,8 @@ class ShardwiseStrategy(DDPStrategy):
             plain = [
                 o.optimizer if isinstance(o, LightningOptimizer) else o for o in self.optimizers
             ]
-            self.optimizers = list(shard(module, plain, self.stage, **options)[1])
+            _, sharded = shard(module, plain, self.stage, self._max_grad_norm, **options)
+            self.optimizers = list(sharded)
             self._adapt(self.precision_plugin)
         elif self._was_on_meta or (self.stage == 3 and trainer.state.fn != TrainerFn.PREDICTING):
             for_training = ("weighted", "strict", "reduce_fp16", "reduce_dtype", "grad_order")

@@ -3,6 +3,8 @@
 from concurrent.futures import Future
 from typing import Any, Protocol
 
+__all__ = ["Array", "Store", "Transport"]
+
 
 class Array(Protocol):
     """Any contiguous DLPack array: NumPy's, PyTorch's, CuPy's and so on.

@@ -186,6 +186,9 @@ TEST(Structs, HaveTheirDefaultsByTheNameOfEveryMacro) {
   sw_optimizer adam{};
   sw::check(sw_defaults("SW_ADAM_INIT", &adam, sizeof adam));
   EXPECT_TRUE(adam.algorithm == SW_ADAM && adam.lr == 1e-3 && adam.beta2 == 0.999);
+  sw_save_options saving = SW_SAVE_OPTIONS_INIT;
+  sw::check(sw_defaults("SW_SAVE_OPTIONS_INIT", &saving, sizeof saving));
+  EXPECT_EQ(saving.blob_stride, 0);
   EXPECT_TRUE(
       fails(sw_defaults("SW_LAMB_INIT", &adam, sizeof adam), SW_ERROR_ARGUMENT, {"SW_LAMB"}));
 }

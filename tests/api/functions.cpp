@@ -189,6 +189,7 @@ const std::vector<Function> kFunctions = {
   FUNCTION(sw_engine_set_sync, ".?", w.engine(), 1),
   FUNCTION(sw_engine_add_weight, "..", w.engine(), 1),
   FUNCTION(sw_engine_next_batch, ".?.", w.engine(), 1, w.keep<int>()),
+  FUNCTION(sw_engine_end_batches, ".", w.engine()),
   FUNCTION(sw_engine_loss_scale, "..", w.engine(), w.keep<const float*>()),
   FUNCTION(sw_engine_unscale, "..?", w.after_backward(), w.keep(2.0F), w.stream()),
   FUNCTION(sw_engine_set_optimizer, "...", w.engine(), 0, GIVEN(sw_optimizer, SW_ADAMW_INIT)),

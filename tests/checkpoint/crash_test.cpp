@@ -233,7 +233,7 @@ TEST(Saving, GoesOnAfterOneSaveHasTimedOut) {
         std::this_thread::sleep_for(std::chrono::milliseconds(10));
       return false;
     };
-    EXPECT_TRUE(fails(counter.step_and_save(), SW_ERROR_TIMEOUT, {"rank 1"}));
+    EXPECT_TRUE(fails(counter.step_and_save(), SW_ERROR_FILE, {"too long", "rank 1"}));
     *has_timed_out = true;
     sw::check(counter.step_and_save());
     counter.load_whole();

@@ -128,6 +128,13 @@ TEST_P(Communicator, RefusesBadArgumentsAndStaysUsable) {
     EXPECT_TRUE(refuses(sw_send(a.data(), 1, SW_F32, rank.rank, comm, nullptr), "itself"));
     EXPECT_TRUE(refuses(sw_recv(a.data(), 1, SW_F32, -1, comm, nullptr), "peer -1"));
     EXPECT_TRUE(refuses(sw_recv(a.data(), 1, SW_F32, 2, comm, nullptr), "peer 2"));
+    const auto both_refuse = [&](void* data, size_t count, const char* word) {
+      return refuses(sw_send(data, count, SW_F32, 1 - rank.rank, comm, nullptr), word) &&
+             refuses(sw_recv(data, count, SW_F32, 1 - rank.rank, comm, nullptr), word);
+    };
+    EXPECT_TRUE(both_refuse(nullptr, 1, "NULL"));
+    EXPECT_TRUE(both_refuse(static_cast<char*>(a.data()) + 1, 1, "align"));
+    EXPECT_TRUE(both_refuse(a.data(), SIZE_MAX, "limit"));
     EXPECT_TRUE(refuses(sw_barrier(nullptr, nullptr), "comm is NULL"));
     sw::check(sum(a.data(), a.data(), 8));
     sw::check(sw_comm_wait(comm));

@@ -143,10 +143,11 @@ TEST_P(LostRank, IsNamedIfItLeaves) {
   });
 }
 
-void expect_to_have_slept() {
+// How often this thread has gone to sleep.
+long naps() {
   rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  EXPECT_GT(usage.ru_nvcsw, 10) << "it did not sleep while it waited";
+  getrusage(RUSAGE_THREAD, &usage);
+  return usage.ru_nvcsw;
 }
 
 TEST_P(LostRank, IsNamedAtTheTimeoutIfItIsStopped) {
@@ -154,8 +155,9 @@ TEST_P(LostRank, IsNamedAtTheTimeoutIfItIsStopped) {
                 [](const Rank& rank, sw_comm* comm) {
                   const Array array(rank.device, SW_F32, {1});
                   if (rank.rank == 2) raise(SIGSTOP);
+                  const long before = naps();
                   EXPECT_TRUE(fails(sum(comm, array), SW_ERROR_TIMEOUT, {"rank 2 did not arrive"}));
-                  if (on_host()) expect_to_have_slept();
+                  EXPECT_TRUE(!on_host() || naps() > before + 10);
                 });
 }
 
@@ -164,9 +166,10 @@ TEST_P(LostRank, IsNamedAtTheTimeoutIfItNeverStarts) {
     run_ranks({device(), 3, kNobody, kNobody, 2}, [&](const Rank& rank) {
       if (rank.rank == absent) return;
       sw_comm* comm = nullptr;
+      const long before = naps();
       EXPECT_TRUE(fails(sw_comm_create(&rank.options, &comm), SW_ERROR_TIMEOUT,
                         {"rank " + std::to_string(absent) + " of 3 did not join"}));
-      expect_to_have_slept();
+      EXPECT_GT(naps(), before + 10);
     });
   }
 }

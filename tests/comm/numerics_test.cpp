@@ -51,7 +51,7 @@ TEST_P(Reductions, AverageIntegersWithoutOverflow) {
   });
 }
 
-// NCCL promises no order, as docs/collectives.md says.
+// NCCL promises no order, as docs/failures.md says.
 TEST(SharedMemory, AddsInRankOrderOnEveryPath) {
   run_staggered({SW_DEVICE_HOST, 3}, [](const Rank& rank, sw_comm* comm) {
     void* shared = nullptr;

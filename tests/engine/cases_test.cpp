@@ -132,6 +132,26 @@ TEST_P(Engine, CountsATiedWeightOnce) {
   });
 }
 
+// Shards are multiples of 64 elements.
+TEST_P(Engine, UpdatesTheShortLastShardOfATiedWeight) {
+  at_each_stage(2, [](const Rank& rank, sw_comm* comm, int stage) {
+    const Values ones(65, 1);
+    SmallModel model(rank, stage, {{"embedding", ones}, {"head", ones}}, {sgd(0.125)});
+    model.params[1].tied_to = "embedding";
+    model.params[1].data = nullptr;
+    model.create(comm);
+    for (const size_t param : {1, 0}) {
+      model.acquire(param, SW_BACKWARD);
+      model.give(param, ones);
+      sw::check(sw_engine_grad_ready(model, param, model.stream));
+      model.release(param, SW_BACKWARD);
+    }
+    sw::check(sw_engine_backward_end(model, model.stream));
+    model.step();
+    for (const size_t param : {0, 1}) EXPECT_TRUE(same(model.weights(param), Values(65, 0.75)));
+  });
+}
+
 TEST_P(Engine, MixesTypesGroupsAndFrozenWeightsInOneUnit) {
   at_each_stage(2, [](const Rank& rank, sw_comm* comm, int stage) {
     std::vector<sw_memory_report> reports;

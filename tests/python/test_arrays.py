@@ -288,7 +288,7 @@ def test_an_engine_lends_its_memory_and_takes_an_optimizer_of_the_callers():
         engine.update()
         offset, _ = engine.locate("w")
         assert (view(engine.acquire(0))[offset:].view(np.float32)[:200] == 4).all()
-        assert engine.memory()["weights"] > 0 and engine.phase("update").count > 0
+        assert engine.memory().weights > 0 and engine.phase("update").count > 0
         with pytest.raises(sw.ArgumentError, match='no parameter "v"'):
             engine.weights("v")
 

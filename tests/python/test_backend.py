@@ -336,3 +336,9 @@ def test_forms_of_calls_that_gloo_takes():
         if rank == 0:
             with pytest.raises(shardwise.ArgumentError, match="one size"):
                 dist.gather(torch.ones(2), [torch.ones(1), torch.ones(3)])
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_large_tensor_outlives_the_worker_that_returned_it(method):
+    tensor = shardwise.spawn(lambda rank: torch.full([25 << 20], 7.0), 1, start_method=method)
+    assert tensor.nbytes == 100 << 20 and (tensor.numpy() == 7).all()

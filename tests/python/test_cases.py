@@ -44,7 +44,7 @@ def test_one_unit_holds_a_frozen_weight_and_two_groups(stage):
         optimizer.step()
         expect_values(model, f=[1] * frozen_size, a=0.89, b=0.9)
         assert model.f.dtype == torch.bfloat16 and model.f.grad is None
-        return [optimizer.engine.memory()[kind] for kind in ("gradients", "optimizer")]
+        return optimizer.engine.memory().gradients, optimizer.engine.memory().optimizer
 
     @on_ranks(2)
     def _(rank):
@@ -116,6 +116,17 @@ def test_uneven_inputs(stage):
             assert [y for y, is_own in outputs if is_own] == [-3 * x for x in inputs]
 
 
+def test_leaving_uneven_inputs_early_leaves_no_rank_out(stage):
+    @on_ranks(2)
+    def _(rank):
+        model, optimizer = with_sgd(Weights(w=0.0), 1, stage)
+        for _ in swt.uneven(model, [0] * rank):
+            break
+        model(w=2.0).backward()
+        optimizer.step()
+        expect_values(model, w=-2)
+
+
 def test_uneven_inputs_without_asking_for_them_are_an_error(stage):
     def body(rank):
         model, optimizer = with_sgd(Weights(w=0.0), 1, stage)
@@ -151,10 +162,12 @@ def test_a_unit_that_one_rank_calls_is_unused_or_an_error(stage, is_uneven):
         def forward(self, both):
             return (self.extra(w=2.0) if both else 0) + self.common(w=2.0)
 
+    naming = r'rank 0 called.*rank 1 called.*unit \d.*\n.*"(extra|common)"'
+
     @on_ranks(2)
     def _(rank):
         model, optimizer = with_sgd(Fork(), 1, stage, units=Weights)
-        refusal = pytest.raises(shardwise.MismatchError, match=r'unit 0.*\n.*"(extra|common)"')
+        refusal = pytest.raises(shardwise.MismatchError, match=naming)
         with refusal if stage == 3 else contextlib.nullcontext():
             for _ in swt.uneven(model, [0]) if is_uneven else [0]:
                 model(rank == 0).backward()

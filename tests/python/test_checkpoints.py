@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -142,6 +144,17 @@ def test_consolidates_a_mixed_model_for_the_reference_reader(tmp_path):
     data = (tmp_path / "whole").read_bytes()
     header = data[8:][: int.from_bytes(data[:8], "little")]
     assert len(header) % 8 == 0 and header.rstrip(b" ").endswith(b"}")
+
+
+def test_the_latest_checkpoint_may_be_of_several_optimizers(tmp_path):
+    model = Weights(a=1.0, b=2.0)
+    several = swt.shard(model, [torch.optim.SGD([param], 1) for param in model.parameters()])
+    for name, saved in (("b", sharded(Net, sgd, 2)), ("c", several), ("a", several)):
+        swt.save(tmp_path / name, *saved)
+        assert Path(shardwise.latest_checkpoint(tmp_path)) == tmp_path / name
+    (tmp_path / "a" / "optimizers.json").write_text("{}")
+    with pytest.raises(shardwise.FileError, match=r"optimizers\.json.*may be the latest"):
+        shardwise.latest_checkpoint(tmp_path)
 
 
 def test_refuses_to_hide_a_save_behind_one_of_several_optimizers(tmp_path):

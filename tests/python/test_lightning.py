@@ -107,6 +107,12 @@ def test_fit_with_clipping_accumulation_and_a_scheduler(stage):
     expect_fit(forking(stage), gradient_clip_val=0.05, accumulate_grad_batches=3)
 
 
+def test_it_clips_as_shard_does_too():
+    module, _ = fitted(forking(2, max_grad_norm=0.05))
+    plain, _ = fitted(gradient_clip_val=0.05)
+    assert_close(module.state_dict(), plain.state_dict(), rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.parametrize("name", ["shardwise_fork", "shardwise_zero3_fork", "shardwise_spawn"])
 def test_chosen_by_name_it_still_clips(name):
     algorithm = "value" if "zero3" in name else "norm"

@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 
 import shardwise
+import shardwise.protocols
 
 RELEASED = Path(__file__).parents[1] / "release" / "names.txt"
 PACKAGE = Path(shardwise.__file__).parent
 STUB = ast.parse((PACKAGE / "_core.pyi").read_text())
-NOT_MADE_BY_USERS = {"shardwise.RpcFuture", "shardwise.torch.ShardedOptimizer"}
+NOT_MADE_BY_USERS = {"RpcFuture", "RpcRequest", "ShardedOptimizer", "Array", "Store", "Transport"}
 
 
 def parameters(function, qualified_name):
@@ -42,7 +43,7 @@ def describe(name, value):
         theirs = {member for each in value.__mro__ if each not in ours for member in vars(each)}
         members = {m for each in ours for m in (*vars(each), *inspect.get_annotations(each))}
         is_own = "__init__" in members and not hasattr(value.__init__, "__objclass__")
-        if is_own and name not in NOT_MADE_BY_USERS:
+        if is_own and value.__name__ not in NOT_MADE_BY_USERS:
             yield from describe(f"{name}.__init__", value.__init__)
         for member in members - theirs:
             if not member.startswith("_"):
@@ -66,7 +67,7 @@ def describe_command(*words):
 
 def todays():
     lines = set(describe_command())
-    for module in shardwise, shardwise.torch, shardwise.lightning:
+    for module in shardwise, shardwise.protocols, shardwise.torch, shardwise.lightning:
         for name in module.__all__:
             lines.update(describe(f"{module.__name__}.{name}", getattr(module, name)))
     return sorted(lines)

@@ -10,7 +10,7 @@ from ranks import on_ranks
 
 def test_calls_carry_objects_and_nest():
     def bounce(depth):
-        rpc, caller = sw.Rpc.request()
+        rpc, caller = sw.Rpc.request().rpc, sw.Rpc.request().caller
         return [rpc.name] + (rpc.call(caller, "bounce", depth - 1) if depth else [])
 
     @on_ranks(2)

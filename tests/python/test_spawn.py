@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import traceback
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -32,6 +33,14 @@ def test_results_and_messages_of_any_size_arrive_whole(method):
     with pytest.raises(ValueError) as caught:
         sw.spawn(complain, 2, start_method=method)
     assert str(caught.value) == "x" * 2**20
+
+
+def test_forking_after_cuda_is_refused_for_the_other_method(monkeypatch):
+    torch = SimpleNamespace(cuda=SimpleNamespace(is_initialized=lambda: True))
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    with pytest.raises(sw.OrderError, match='start_method="spawn"'):
+        sw.spawn(abs, 2, start_method="fork")
+    assert sw.spawn(abs, 2) == 0
 
 
 @METHODS

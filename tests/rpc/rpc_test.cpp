@@ -249,6 +249,16 @@ TEST(Rpc, TellsEveryRankWhyItCannotStart) {
   });
 }
 
+TEST(Rpc, TakesZerosAsItsDefaults) {
+  run_connected({.size = 1}, [](const Rank& /*rank*/, sw_comm* comm) {
+    const sw_rpc_options zeros{sizeof zeros, nullptr, 0, 0};
+    const sw_rpc_function f{"f", [](void*, const sw_rpc_request*, sw_bytes*) { return 0; },
+                            nullptr};
+    const auto rpc = sw::make<sw::Rpc>(sw_rpc_create, comm, &f, 1, sizeof f, &zeros);
+    EXPECT_EQ(try_call(rpc.get(), "worker0", "f"), SW_OK);
+  });
+}
+
 TEST(Rpc, WorksDuringACollectiveAndAgainAfterAShutdownWithTheEnvironmentUntouched) {
   run_connected({}, [](const Rank& rank, sw_comm* comm) {
     const auto environment = [] {

@@ -34,7 +34,12 @@ class _Gloo:
     _IDLE_SECONDS = 5.0
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float | None) -> None:
-        limit = timeout or float(os.environ.get("SHARDWISE_TIMEOUT") or 600)
+        # Gloo connects before there is a communicator to ask.
+        text = os.environ.get("SHARDWISE_TIMEOUT") or "600"
+        try:
+            limit = timeout or float(text)
+        except ValueError:
+            raise ArgumentError(f'SHARDWISE_TIMEOUT is "{text}", which is not a number') from None
         self._gloo: Any = dist.ProcessGroupGloo(
             store, rank, size, timedelta(seconds=min(limit, 1e8))
         )

@@ -213,9 +213,11 @@ class UnrepeatedDistributedSamplerWrapper(DistributedSamplerWrapper):
 class RecordingBatchSampler(torch.utils.data.BatchSampler):
     """Keeps this epoch's batches of indices in `batches`, in the order that a loader gives them."""
 
+    batches: list[list[int]]
+
     def __init__(self, sampler: Iterable[int], batch_size: int, drop_last: bool = False) -> None:
         super().__init__(sampler, batch_size, drop_last)
-        self.batches: list[list[int]] = []
+        self.batches = []
 
     def __iter__(self) -> Iterator[list[int]]:
         self.batches = []

@@ -74,6 +74,7 @@ class Sharding:
     ) -> None:
         self.model = model
         self._options = options
+        self.uneven_loop: object = None
         self.stage = stage_of(stage, options)
         if not optimizers and self.stage in (1, 2):
             self.stage = 0

@@ -1,12 +1,14 @@
 """Ranks with different numbers of batches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from ..errors import OrderError
 from ._shard import sharding_of
 from ._tensors import export, share, stream_of
 
@@ -14,11 +16,12 @@ T = TypeVar("T")
 _NONE: Any = object()
 
 
-def uneven(model: nn.Module, batches: Iterable[T]) -> Iterator[tuple[T, bool]]:
+def uneven(model: nn.Module, batches: Iterable[T]) -> Generator[tuple[T, bool], None, None]:
     """Yields `(batch, is_own)` for as long as any rank has a batch. Collective.
 
     A rank that has run out gets its last batch again, or another rank's first, and its gradients
-    are discarded. So all ranks go through the same loop, with all the collectives in it.
+    are discarded. So all ranks go through the same loop, with all the collectives in it. To
+    leave it early, all ranks `break`, and close the iterator if they have kept it in a variable.
     """
     sharding = sharding_of(model)
     comm, device = sharding.comm, torch.device(sharding.comm.device)
@@ -39,7 +42,14 @@ def uneven(model: nn.Module, batches: Iterable[T]) -> Iterator[tuple[T, bool]]:
                 torch.Tensor, lambda t: t.to(device) if places.pop(0) else t, lent
             )
 
-    while all([part.engine.next_batch(batch is not _NONE) for part in sharding.parts]):
-        filler = filler if batch is _NONE else batch
-        yield filler, batch is not _NONE
-        batch = next(own, _NONE)
+    sharding.uneven_loop = this_loop = object()
+    try:
+        while all([part.engine.next_batch(batch is not _NONE) for part in sharding.parts]):
+            filler = filler if batch is _NONE else batch
+            yield filler, batch is not _NONE
+            batch = next(own, _NONE)
+    finally:
+        # It may be collected late: during another loop, or after the engines have closed.
+        for part in sharding.parts if sharding.uneven_loop is this_loop else ():
+            with suppress(OrderError):
+                part.engine.end_batches()
