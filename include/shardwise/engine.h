@@ -51,7 +51,7 @@ typedef struct sw_param {
   size_t unit;
   /** The name of an earlier parameter that is the same tensor, in this unit or another. The two
    *  agree in type, shape, role and group, and the gradients given for them add up. Its `data` is
-   * `NULL` or the same. */
+   *  `NULL` or the same. */
   const char* tied_to;
   sw_role role;
   int32_t reserved; /**< 0. */
@@ -94,7 +94,7 @@ typedef struct sw_engine_options {
    *  the number of ranks. */
   int32_t weighted;
   /** If set, `sw_engine_backward_end` refuses once to end a pass that lacks a gradient, and names
-   * the parameter. */
+   *  the parameter. */
   int32_t strict;
   /** If set, every trained parameter is frozen, and there is no backward pass. Stages 0 and 3. */
   int32_t inference;
@@ -157,27 +157,27 @@ SW_API void sw_engine_destroy(sw_engine* engine);
 
 typedef enum sw_pass { SW_FORWARD = 0, SW_BACKWARD = 1, SW_PASS_32_BITS = 0x7FFFFFFF } sw_pass;
 
-/** Makes a unit's weights whole for work on `stream`, until the matching release. Acquires may
- *  nest and repeat, for one unit or for several.
+/** Makes a unit's weights whole for work on `stream`, until the matching release. Acquires may nest
+ *  and repeat, for one unit or for several.
  *
  *  At stage 3 it is collective, and it may block in the first step while the engine's pools grow.
  *  The weights go to `into`, which is `unit_bytes` of device memory (see `sw_engine_locate`),
  *  aligned to 8 bytes and needed until the release, or to the engine's pool if that is `NULL`.
- * `*address`, unless `address` is `NULL`, says where they are. At the other stages `into` must be
- * `NULL`, and `*address` becomes `NULL`. */
+ *  `*address`, unless `address` is `NULL`, says where they are. At the other stages `into` must be
+ *  `NULL`, and `*address` becomes `NULL`. */
 SW_API sw_status sw_engine_acquire(sw_engine* engine, size_t unit, sw_pass pass, void* into,
                                    void** address, sw_stream stream);
 
 /** Gives a unit back once the work now on `stream` is done. At stage 3 it is collective: the last
- * release frees its weights, and the last one for `SW_BACKWARD` reduces its gradients. */
+ *  release frees its weights, and the last one for `SW_BACKWARD` reduces its gradients. */
 SW_API sw_status sw_engine_release(sw_engine* engine, size_t unit, sw_pass pass, sw_stream stream);
 
 /** A parameter's whole weights, at a multiple of 64 elements in the engine's memory. Write to them
  *  only in a scope of `sw_engine_gather_begin`.
  *
- *  At stage 3 its unit must be acquired or in such a scope, and the address holds for that time.
- *  At the other stages it never changes, and reads outside an acquire must be ordered with the
- * stream of an update, before it or after it. */
+ *  At stage 3 its unit must be acquired or in such a scope, and the address holds for that time. At
+ *  the other stages it never changes, and reads outside an acquire must be ordered with the stream
+ *  of an update, before it or after it. */
 SW_API sw_status sw_engine_weights(sw_engine* engine, size_t param, void** weights);
 
 /** Where a parameter lies in its unit at stage 3. */
@@ -220,12 +220,12 @@ SW_API sw_status sw_engine_grad_order(const sw_engine* engine, size_t* order);
 
 /** With `sync` 0, passes add to whole gradients on this rank and reduce nothing, until a pass with
  *  `sync` 1, which may be empty and must come before the step. Call it between passes, on every
- * rank. */
+ *  rank. */
 SW_API sw_status sw_engine_set_sync(sw_engine* engine, int sync);
 
 /** For a `weighted` engine: adds to the number of samples or tokens that this step's losses were
- * summed over, for each pass or once for all. A step whose total over passes and ranks is zero is
- * skipped. */
+ *  summed over, for each pass or once for all. A step whose total over passes and ranks is zero is
+ *  skipped. */
 SW_API sw_status sw_engine_add_weight(sw_engine* engine, double weight);
 
 /** For ranks with different numbers of batches. Before each batch every rank says whether it has
@@ -251,7 +251,7 @@ SW_API sw_status sw_engine_unscale(sw_engine* engine, const float* scale, sw_str
 
 /** Changes a group's settings from the next update on, to the same on every rank. The algorithm is
  *  fixed at creation, and so is whether SGD has momentum. It is never captured in a CUDA graph, and
- * applies to the replays that are launched after it. */
+ *  applies to the replays that are launched after it. */
 SW_API sw_status sw_engine_set_optimizer(sw_engine* engine, size_t group,
                                          const sw_optimizer* optimizer);
 

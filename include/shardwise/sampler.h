@@ -114,8 +114,8 @@ typedef struct sw_sampler_state {
   { sizeof(sw_sampler_state), 0, 0, 0, 0, 0, 0 }
 
 /** The state after each rank has consumed `batches` of its batches of `epoch`, or all that it has.
- * Count those that were trained on, not those that a loader has read ahead. `epoch` is the current
- * one or, since a loader may have moved on, the one that was set before it. */
+ *  Count those that were trained on, not those that a loader has read ahead. `epoch` is the current
+ *  one or, since a loader may have moved on, the one that was set before it. */
 SW_API sw_status sw_sampler_save(const sw_sampler* sampler, uint64_t epoch, size_t batches,
                                  sw_sampler_state* state);
 
@@ -128,8 +128,8 @@ SW_API sw_status sw_sampler_resume(sw_sampler* sampler, const sw_sampler_state* 
  *  results for the indices below `samples`; of a repeated one, the lowest rank's first.
  *
  *  If `missing` is `NULL` on such a rank, a sample without a result is an error on all. Otherwise
- * its place is left as it is, and `*missing` counts those. Collective and blocking, on host memory
- * whatever the device. */
+ *  its place is left as it is, and `*missing` counts those. Collective and blocking, on host memory
+ *  whatever the device. */
 SW_API sw_status sw_gather_results(const int64_t* indices, const void* results, size_t count,
                                    size_t bytes_each, void* ordered, size_t samples,
                                    size_t* missing, sw_comm* comm);

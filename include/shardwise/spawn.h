@@ -42,7 +42,7 @@ typedef struct sw_spawn_options {
  *
  *  Workers have the caller's memory but not its threads, so they must not need a lock that another
  *  thread may hold at the time, such as an interpreter's. Once CUDA has been initialized in the
- * caller this fails with `SW_ERROR_ORDER`. */
+ *  caller this fails with `SW_ERROR_ORDER`. */
 SW_API sw_status sw_spawn(sw_spawn_function function, void* context, int workers,
                           const sw_spawn_options* options, sw_bytes** result, int* exit_status);
 

@@ -39,7 +39,7 @@ typedef struct sw_shard {
   { sizeof(sw_shard), NULL, 0, 0, SW_F32, SW_DEVICE_HOST }
 
 /** This rank's shard of a tensor, in the engine's memory. The address never changes. Write to it
- * only between `sw_engine_clip` and the update, alike on every replica, and never to "weights". */
+ *  only between `sw_engine_clip` and the update, alike on every replica, and never to "weights". */
 SW_API sw_status sw_engine_shard(sw_engine* engine, size_t param, const char* tensor,
                                  sw_shard* shard);
 
@@ -76,8 +76,8 @@ SW_API sw_status sw_engine_local_bytes(sw_engine* engine, size_t* bytes);
 SW_API sw_status sw_engine_export(sw_engine* engine, void* state, size_t bytes, sw_stream stream);
 
 /** Forgets any gradients, and restores what the ranks exported at one moment, from an engine with
- * the same shards. If any rank's state does not fit, all get an error and nothing changes.
- * Collective and blocking. */
+ *  the same shards. If any rank's state does not fit, all get an error and nothing changes.
+ *  Collective and blocking. */
 SW_API sw_status sw_engine_import(sw_engine* engine, const void* state, size_t bytes,
                                   sw_stream stream);
 
