@@ -5,6 +5,7 @@
 
 #include "core/error.hpp"
 #include "core/host/cores.hpp"
+#include "core/host/host_device.hpp"
 
 namespace shardwise {
 namespace {
@@ -52,20 +53,28 @@ class TorchShuffle final : public Shuffle {
 // Inside out, where the last draw can still change the first position.
 class WideTorchShuffle final : public Shuffle {
  public:
-  WideTorchShuffle(uint64_t count, uint32_t seed) : order_(count) {
+  WideTorchShuffle(uint64_t count, uint32_t seed)
+      : memory_(allocate_on_host(count * sizeof(uint64_t))), order_(memory_.data<uint64_t>()) {
     std::mt19937 generator(seed);
-    for (uint64_t i = 0; i < count; ++i) {
+    // Places are drawn ahead, so that their cache misses overlap.
+    std::array<uint64_t, 32> places{};
+    for (uint64_t i = 0; i < count + places.size(); ++i) {
+      uint64_t& place = places[i % places.size()];
+      if (i >= places.size()) {
+        order_[i - places.size()] = order_[place];
+        order_[place] = i - places.size();
+      }
       const uint64_t high = generator();
-      const uint64_t place = (high << 32 | generator()) % (i + 1);
-      order_[i] = order_[place];
-      order_[place] = i;
+      place = (high << 32 | generator()) % std::min(i + 1, count);
+      __builtin_prefetch(order_ + place, 1);
     }
   }
 
   uint64_t at(uint64_t position) override { return order_[position]; }
 
  private:
-  std::vector<uint64_t> order_;
+  Memory memory_;
+  uint64_t* order_;
 };
 
 // The swap-or-not shuffle of Hoang, Morris and Rogaway. Each round pairs x with pivot - x, and

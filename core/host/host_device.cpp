@@ -73,15 +73,15 @@ constexpr size_t kHugePage = size_t{2} << 20;
 
 }  // namespace
 
-Memory HostDevice::allocate(size_t bytes) {
+Memory allocate_on_host(size_t bytes) {
   if (bytes < kHugePage) {
-    constexpr std::align_val_t kAligned{kAlignment};
+    constexpr std::align_val_t kAligned{Device::kAlignment};
     void* data = std::memset(operator new(bytes, kAligned), 0, bytes);
     return {Owner(data, [](void* memory) { operator delete(memory, kAligned); }), bytes};
   }
   // Arrays that a kernel walks together must not all start in the same cache set.
   static std::atomic<size_t> allocations = 0;
-  const size_t stagger = allocations++ % 16 * 5 * kAlignment;
+  const size_t stagger = allocations++ % 16 * 5 * Device::kAlignment;
   const size_t mapped = plus(bytes, stagger);
   void* base = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (base == MAP_FAILED) fail_system(cat("allocate ", bytes, " bytes"));

@@ -5,6 +5,9 @@
 
 namespace shardwise {
 
+// As Device::allocate, on huge pages if it is large.
+Memory allocate_on_host(size_t bytes);
+
 class HostDevice final : public Device {
  public:
   explicit HostDevice(int threads) : pool_(std::make_shared<ThreadPool>(threads)) {}
@@ -14,7 +17,7 @@ class HostDevice final : public Device {
 
   DeviceKind kind() const override { return DeviceKind::kHost; }
   int index() const override { return -1; }
-  Memory allocate(size_t bytes) override;
+  Memory allocate(size_t bytes) override { return allocate_on_host(bytes); }
   Memory allocate_pinned(size_t bytes) override { return allocate(bytes); }
   void copy_now(void* to, const void* from, size_t bytes) override;
   void copy(void* to, const void* from, size_t bytes, Stream stream) override;
