@@ -1,11 +1,16 @@
 #include "tests/support/numbers.hpp"
 
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <random>
 
 namespace shardwise::test {
 namespace {
+
+// As ldexp and ilogb, which would take most of the time of some tests.
+double power_of_two(int exponent) { return std::bit_cast<double>(int64_t{exponent + 1023} << 52); }
+int exponent_of(double value) { return (std::bit_cast<int64_t>(value) >> 52 & 0x7FF) - 1023; }
 
 // A 16-bit float.
 struct Format {
@@ -19,8 +24,8 @@ struct Format {
     if (std::isnan(value)) return 0x7FFF;
     const int sign = std::signbit(value) ? 0x8000 : 0;
     if (std::isinf(value)) return sign | infinity();
-    const int exponent = value == 0 ? 1 - bias : std::max(std::ilogb(value), 1 - bias);
-    const double steps = std::nearbyint(std::ldexp(std::abs(value), fraction_bits - exponent));
+    const int exponent = std::max(exponent_of(value), 1 - bias);
+    const double steps = std::rint(std::abs(value) * power_of_two(fraction_bits - exponent));
     const int code = ((exponent + bias - 1) << fraction_bits) + static_cast<int>(steps);
     return sign | std::min(code, infinity());
   }
@@ -29,7 +34,7 @@ struct Format {
     const int code = bits & 0x7FFF;
     const int exponent = std::max(code >> fraction_bits, 1);
     const int steps = code - ((exponent - 1) << fraction_bits);
-    const double finite = std::ldexp(steps, exponent - bias - fraction_bits);
+    const double finite = steps * power_of_two(exponent - bias - fraction_bits);
     const double magnitude = code > infinity() ? NAN : code == infinity() ? INFINITY : finite;
     return bits >= 0x8000 ? -magnitude : magnitude;
   }
@@ -52,7 +57,9 @@ void encode_one(sw_dtype dtype, double value, std::byte* to) {
   if (dtype == SW_F32) return put(to, static_cast<float>(value));
   if (is_float(dtype)) return put(to, Format::of(dtype).encode(value));
   const auto integer = static_cast<int64_t>(value);
-  std::memcpy(to, &integer, width_of(dtype));
+  if (dtype == SW_I64) return put(to, integer);
+  if (dtype == SW_I32) return put(to, static_cast<int32_t>(integer));
+  put(to, static_cast<uint8_t>(integer));
 }
 
 double decode_one(sw_dtype dtype, const std::byte* from) {
