@@ -18,6 +18,8 @@ override TEXT := $(value TEXT)
 override PREFIX := $(value PREFIX)
 override CHECKPOINTS := $(value CHECKPOINTS)
 export TEXT PREFIX CHECKPOINTS
+# tools/python-env leaves each module to be compiled by its first import, which must keep the result.
+unexport PYTHONDONTWRITEBYTECODE
 
 # $(call configure,OPTIONS). What an earlier target switched on stays on.
 configure = ccache=$$(command -v ccache); \

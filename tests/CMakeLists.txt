@@ -101,6 +101,8 @@ add_test(NAME interchange COMMAND ${PROJECT_BINARY_DIR}/venv/bin/python
 add_test(NAME examples.host COMMAND ${scripts}/examples_test.sh ${bin} ${PROJECT_SOURCE_DIR})
 add_cuda_test(examples.cuda 2 ${bin}/shardwise run -n 2 -- ${bin}/train_cuda)
 add_test(NAME install COMMAND ${scripts}/install_test.sh ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR})
+add_test(NAME subproject COMMAND ${scripts}/cmake_client_test.sh ${PROJECT_SOURCE_DIR}/examples/minimal.c
+  "add_subdirectory(\"${PROJECT_SOURCE_DIR}\" shardwise)" -DSHARDWISE_CUDA=OFF -DSHARDWISE_MPI=OFF)
 
 set(mpi_headers "")
 if(SHARDWISE_MPI_FAMILIES)
@@ -127,5 +129,11 @@ endif()
 # These repeat the others at length, or on another transport. `make test-slow` runs them.
 get_property(slow DIRECTORY PROPERTY TESTS)
 list(FILTER slow INCLUDE REGEX
-  "^(training\\.|insight\\.cuda|ptx|gpu-kit|python\\.(examples|machines)|(openmpi|mpich)($|\\.))|\\.(p2p\\.[^2]|machines)")
+  "^(training\\.|insight\\.cuda|ptx|gpu-kit|subproject|python\\.(examples|machines)|(openmpi|mpich)($|\\.))|\\.(p2p\\.[^2]|machines)")
 set_tests_properties(${slow} PROPERTIES LABELS slow)
+
+# The longest start first, so that none runs alone at the end.
+get_property(long DIRECTORY PROPERTY TESTS)
+list(FILTER long INCLUDE REGEX
+  "^(python\\.(shard|lightning|examples)|(engine|training)\\.cuda|comm\\.host|openmpi\\.machines|subproject)$")
+set_tests_properties(${long} PROPERTIES COST 100)

@@ -15,22 +15,8 @@ flags=$(PKG_CONFIG_PATH=$(dirname "$library")/pkgconfig pkg-config --cflags --li
 cc -std=c99 -pedantic -Werror "$example" $flags -o "$work/by-pkg-config" || fail "builds by pkg-config"
 expect "runs by pkg-config" 0 'w = 0\.50' "$prefix/bin/shardwise" run -n 2 -- "$work/by-pkg-config"
 
-# try_cmake NAME COMMAND OPTION...
-try_cmake() {
-  mkdir "$work/$1"
-  cat >"$work/$1/CMakeLists.txt" <<EOF
-cmake_minimum_required(VERSION 3.20)
-project(client C)
-$2
-add_executable(client "$example")
-target_link_libraries(client shardwise::shardwise)
-EOF
-  expect "configures by $1" 0 . cmake -G Ninja -S "$work/$1" -B "$work/$1/build" "${@:3}"
-  output=$(cmake --build "$work/$1/build" --target client 2>&1) || fail "builds by $1"
-  expect "runs by $1" 0 'w = 0\.00' "$work/$1/build/client"
-}
-try_cmake find_package 'find_package(shardwise 1.0 REQUIRED)' -DCMAKE_PREFIX_PATH="$prefix"
-try_cmake add_subdirectory "add_subdirectory(\"$2\" shardwise)" -DSHARDWISE_CUDA=OFF -DSHARDWISE_MPI=OFF
+"$(dirname "$0")/cmake_client_test.sh" "$example" 'find_package(shardwise 1.0 REQUIRED)' \
+  -DCMAKE_PREFIX_PATH="$prefix" || fail "serves find_package"
 
 # A module that it finds says why it has no GPU, or names one.
 for module in "$1"/bin/libshardwise-{cuda,openmpi,mpich}-*; do
