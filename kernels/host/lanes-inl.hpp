@@ -225,8 +225,8 @@ HWY_INLINE void for_run(size_t first, const Step& step) {
 
 // Calls step(index, width) over `count` elements, in an order that only `count` and `lead` decide.
 //
-// One core gets half as much again out of memory if it walks several arrays at once, so a loop that
-// has few cuts them into `strands`. Their odd length keeps them in different cache sets.
+// Some cores get half as much again out of memory if they walk several arrays at once, so a loop
+// that has few cuts them into `strands`. Their odd length keeps them in different cache sets.
 template <class Step>
 HWY_INLINE void for_each_vector(size_t count, size_t lead, size_t strands, const Step& step) {
   lead = std::min(lead, count);
@@ -234,7 +234,8 @@ HWY_INLINE void for_each_vector(size_t count, size_t lead, size_t strands, const
   const size_t length = (runs - (strands > 1 && runs > 0 && runs % 2 == 0)) * kRun;
   const size_t end = lead + strands * length;
   for (size_t i = lead; i < lead + length; i += kRun) {
-    for (size_t first = i; first < end; first += length) for_run(first, step);
+#pragma GCC unroll 1
+    for (size_t strand = 0; strand < strands; ++strand) for_run(i + strand * length, step);
   }
   for (auto [i, stop] : {std::pair(size_t{0}, lead), std::pair(end, count)}) {
     for (; i + kLanes <= stop; i += kLanes) step(i, Whole());

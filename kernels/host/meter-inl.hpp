@@ -13,21 +13,34 @@ namespace shardwise::host::HWY_NAMESPACE {
 
 class Meter {
  public:
-  HWY_INLINE Meter() : largest_(hn::Zero(IntTag())) {
-    for (Doubles& sum : sums_) sum = hn::Zero(DoubleTag());
-  }
+  HWY_INLINE Meter()
+      : sum0_(hn::Zero(DoubleTag())),
+        sum1_(sum0_),
+        sum2_(sum0_),
+        sum3_(sum0_),
+        largest_(hn::Zero(IntTag())) {}
 
   HWY_INLINE void add(NormKind kind, Floats x) {
     if (kind == NormKind::kMax) {
       // As integers, magnitudes are in order, with NaN above infinity.
       largest_ = hn::Max(largest_, hn::BitCast(IntTag(), hn::Abs(x)));
     } else if (kind == NormKind::kOne) {
-      // A product with 1 keeps the adders free for the conversions.
-      add_products(low(hn::Abs(x)), hn::Set(DoubleTag(), 1), high(hn::Abs(x)),
-                   hn::Set(DoubleTag(), 1));
+      add_wide(kind, low(hn::Abs(x)), high(hn::Abs(x)));
     } else if (kind == NormKind::kTwo) {
-      add_products(low(x), low(x), high(x), high(x));
+      add_wide(kind, low(x), high(x));
     }
+  }
+
+  // Adds a vector as it lies in memory.
+  template <class Width>
+  HWY_INLINE void add(NormKind kind, const void* from, Dtype dtype, Width width) {
+#if SW_IS_X86
+    if (kind != NormKind::kMax && !std::is_same_v<Width, Part>) {
+      return add_wide(kind, widen(kind, load_half(from, dtype, 0)),
+                      widen(kind, load_half(from, dtype, 1)));
+    }
+#endif
+    add(kind, load(from, dtype, width));
   }
 
   HWY_INLINE double norm(NormKind kind) const {
@@ -35,7 +48,7 @@ class Meter {
       return hn::GetLane(hn::BitCast(FloatTag(), hn::MaxOfLanes(IntTag(), largest_)));
     }
     const double total =
-        hn::GetLane(hn::SumOfLanes(DoubleTag(), (sums_[0] + sums_[1]) + (sums_[2] + sums_[3])));
+        hn::GetLane(hn::SumOfLanes(DoubleTag(), (sum0_ + sum1_) + (sum2_ + sum3_)));
     return kind == NormKind::kTwo ? std::sqrt(total) : total;
   }
 
@@ -56,18 +69,43 @@ class Meter {
   }
 #endif
 
-  // A product of floats is exact in a double, so fusing it changes nothing. The sums take turns,
-  // so that an addition does not wait for the one before it.
-  HWY_INLINE void add_products(Doubles a, Doubles b, Doubles c, Doubles d) {
-    const Doubles first = hn::MulAdd(a, b, sums_[0]);
-    const Doubles second = hn::MulAdd(c, d, sums_[1]);
-    sums_[0] = sums_[2];
-    sums_[1] = sums_[3];
-    sums_[2] = first;
-    sums_[3] = second;
+#if SW_IS_X86  // Loading two halves is quicker than taking a whole vector apart.
+  using NarrowTag = hn::Half<FloatTag>;
+  using Narrow = hn::Vec<NarrowTag>;
+
+  // Of bf16, the halves are the even and the odd elements.
+  static HWY_INLINE Narrow load_half(const void* from, Dtype dtype, size_t half) {
+    if (dtype == Dtype::kBF16) {
+      const hn::RebindToUnsigned<NarrowTag> tag;
+      const auto pairs = hn::LoadU(tag, static_cast<const uint32_t*>(from));
+      return hn::BitCast(NarrowTag(),
+                         half == 0 ? hn::ShiftLeft<16>(pairs) : pairs & hn::Set(tag, 0xFFFF0000));
+    }
+    const void* first = element(from, half * kLanes / 2, dtype);
+    if (dtype == Dtype::kF32) return hn::LoadU(NarrowTag(), static_cast<const float*>(first));
+    return hn::PromoteTo(NarrowTag(),
+                         hn::LoadU(hn::Half<F16Tag>(), static_cast<const hwy::float16_t*>(first)));
+  }
+  static HWY_INLINE Doubles widen(NormKind kind, Narrow x) {
+    return hn::PromoteTo(DoubleTag(), kind == NormKind::kOne ? hn::Abs(x) : x);
+  }
+#endif
+
+  // A product of floats is exact in a double, so fusing it changes nothing, and a product with 1
+  // keeps the adders free for the conversions. The sums take turns, so that an addition does not
+  // wait for the one before it.
+  HWY_INLINE void add_wide(NormKind kind, Doubles a, Doubles b) {
+    const Doubles one = hn::Set(DoubleTag(), 1);
+    const Doubles first = hn::MulAdd(a, kind == NormKind::kTwo ? a : one, sum0_);
+    const Doubles second = hn::MulAdd(b, kind == NormKind::kTwo ? b : one, sum1_);
+    sum0_ = sum2_;
+    sum1_ = sum3_;
+    sum2_ = first;
+    sum3_ = second;
   }
 
-  Doubles sums_[4];  // On Arm, std::array cannot construct vectors.
+  // GCC would keep an array of these in memory, at half the speed.
+  Doubles sum0_, sum1_, sum2_, sum3_;
   hn::Vec<IntTag> largest_;
 };
 

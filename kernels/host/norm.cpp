@@ -10,18 +10,27 @@
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::host::HWY_NAMESPACE {
 
-template <NormKind kKind, class Term>
-HWY_INLINE double measure(ConstBuffer values, const Term& term) {
+// The quickest on an EPYC with AVX-512, and on a CPU with AVX2.
+constexpr size_t kNormStrands = HWY_TARGET == HWY_AVX3 ? 1 : 4;
+
+template <NormKind kKind, class Add>
+HWY_INLINE double measure(ConstBuffer values, const Add& add) {
   return with_constant(values.dtype, [&](auto dtype) SW_LAMBDA {
     Meter meter;
-    for_each_vector(values.count, 0, 4, [&](size_t i, auto width) SW_LAMBDA {
-      meter.add(kKind, term(load_ahead(element(values.data, i, dtype), dtype, width)));
+    for_each_vector(values.count, 0, kNormStrands, [&](size_t i, auto width) SW_LAMBDA {
+      const void* from = element(values.data, i, dtype);
+      look_ahead(from, width);
+      add(meter, from, dtype, width);
     });
     return meter.norm(kKind);
   });
 }
 
-HWY_INLINE Floats itself(Floats x) { return x; }
+template <NormKind kKind>
+HWY_INLINE double measure(ConstBuffer values) {
+  return measure<kKind>(values,
+                        [](Meter& meter, auto... at) SW_LAMBDA { meter.add(kKind, at...); });
+}
 
 HWY_INLINE Floats by_multiplying(Floats x, int exponent) {
   Floats result = x;
@@ -35,15 +44,16 @@ HWY_INLINE Floats by_logarithm(Floats x, float exponent) {
 }
 
 double norm_of(ConstBuffer values, double p) {
-  if (norm_kind(p) == NormKind::kOne) return measure<NormKind::kOne>(values, itself);
-  if (norm_kind(p) == NormKind::kTwo) return measure<NormKind::kTwo>(values, itself);
-  const double largest = measure<NormKind::kMax>(values, itself);
+  if (norm_kind(p) == NormKind::kOne) return measure<NormKind::kOne>(values);
+  if (norm_kind(p) == NormKind::kTwo) return measure<NormKind::kTwo>(values);
+  const double largest = measure<NormKind::kMax>(values);
   if (norm_is_largest(largest, p)) return largest;
 
   const Floats unit = splat(static_cast<float>(largest));
   const auto sum_of = [&](const auto& raise, auto exponent) SW_LAMBDA {
-    return measure<NormKind::kOne>(
-        values, [&](Floats x) SW_LAMBDA { return raise(hn::Abs(x) / unit, exponent); });
+    return measure<NormKind::kOne>(values, [&](Meter& meter, auto... at) SW_LAMBDA {
+      meter.add(NormKind::kOne, raise(hn::Abs(load(at...)) / unit, exponent));
+    });
   };
   const double total = p <= 8 && p == std::floor(p)
                            ? sum_of(by_multiplying, static_cast<int>(p))
