@@ -7,11 +7,23 @@
 namespace shardwise::python {
 namespace {
 
-// The library reports only the status, so the exception is shown here.
-template <class Table, class Body>
-sw_status with_target(void* context, const Body& body) noexcept {
+template <class Body>
+sw_status with_store(void* context, const Body& body) noexcept {
   const nb::gil_scoped_acquire gil;
-  const nb::object& target = static_cast<Callbacks<Table>*>(context)->target;
+  auto& store = *static_cast<Callbacks<sw_store>*>(context);
+  try {
+    return body(store.target);
+  } catch (...) {
+    if (!store.raised) store.raised = std::current_exception();
+    return SW_ERROR_SYSTEM;
+  }
+}
+
+// Any thread may call it, and the library reports only the status, so the exception is shown here.
+template <class Body>
+sw_status with_transport(void* context, const Body& body) noexcept {
+  const nb::gil_scoped_acquire gil;
+  const nb::object& target = static_cast<Callbacks<sw_transport>*>(context)->target;
   try {
     return body(target);
   } catch (nb::python_error& error) {
@@ -24,17 +36,18 @@ sw_status with_target(void* context, const Body& body) noexcept {
 }
 
 sw_status set(void* context, const char* key, const void* value, size_t bytes) {
-  return with_target<sw_store>(context, [&](const nb::object& store) {
+  return with_store(context, [&](const nb::object& store) {
     store.attr("set")(key, nb::bytes(value, bytes));
     return SW_OK;
   });
 }
 
 sw_status get(void* context, const char* key, void* value, size_t bytes) {
-  return with_target<sw_store>(context, [&](const nb::object& store) {
+  return with_store(context, [&](const nb::object& store) {
     const nb::object found = store.attr("get")(key);
     if (found.is_none()) return SW_PENDING;
-    const auto stored = nb::cast<nb::bytes>(found);
+    require(nb::isinstance<nb::bytes>(found), "the store's get must return bytes or None");
+    const auto stored = nb::borrow<nb::bytes>(found);
     require(stored.size() == bytes, "the store's value has another size than was set");
     std::memcpy(value, stored.data(), bytes);
     return SW_OK;
@@ -46,7 +59,7 @@ using Request = std::shared_ptr<std::atomic<sw_status>>;
 
 sw_status start(void* context, const char* method, void* data, size_t bytes, int peer, int tag,
                 void** request) {
-  return with_target<sw_transport>(context, [&](const nb::object& transport) {
+  return with_transport(context, [&](const nb::object& transport) {
     const Request status = std::make_shared<std::atomic<sw_status>>(SW_PENDING);
     const nb::object future = transport.attr(method)(view(data, {bytes}, SW_U8, {}, {}), peer, tag);
     future.attr("add_done_callback")(nb::cpp_function([status](nb::handle done) {
@@ -79,7 +92,7 @@ sw_status test(void* /*context*/, void* request) {
 
 template <class Table>
 std::shared_ptr<Callbacks<Table>> with_context(const Table& table, const nb::object& target) {
-  auto callbacks = std::make_shared<Callbacks<Table>>(Callbacks<Table>{table, target});
+  auto callbacks = std::make_shared<Callbacks<Table>>(Callbacks<Table>{table, target, {}});
   callbacks->table.context = callbacks.get();
   return callbacks;
 }

@@ -75,6 +75,8 @@ template <class Table>
 struct Callbacks {
   Table table;
   nb::object target;
+  // The first exception of a store, for the call that it has made fail.
+  std::exception_ptr raised;
 };
 std::shared_ptr<Callbacks<sw_store>> wrap(const StoreObject& store);
 std::shared_ptr<Callbacks<sw_transport>> wrap(const TransportObject& transport);

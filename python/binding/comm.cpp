@@ -30,7 +30,9 @@ void create_comm(Communicator* self, const std::string& device, std::optional<in
                                 store ? &store_calls->table : nullptr,
                                 transport ? &transport_calls->table : nullptr};
   sw_comm* raw = nullptr;
-  check(unchecked([&] { return sw_comm_create(&options, &raw); }));
+  const sw_status status = unchecked([&] { return sw_comm_create(&options, &raw); });
+  if (status != SW_OK && store && store_calls->raised) std::rethrow_exception(store_calls->raised);
+  check(status);
   new (self) Communicator(raw, transport_calls);
 }
 

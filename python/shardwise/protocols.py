@@ -16,7 +16,10 @@ class Array(Protocol):
 
 
 class Store(Protocol):
-    """A framework's key-value store, through which the ranks find each other."""
+    """A framework's key-value store, through which the ranks find each other.
+
+    What its methods raise is raised by the constructor of the communicator.
+    """
 
     def set(self, key: str, value: bytes) -> None: ...
 

@@ -198,6 +198,28 @@ def test_a_store_and_a_transport_of_the_callers_form_a_job():
     assert totals == [3] * 4
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("kind", [ConnectionError, KeyboardInterrupt])
+def test_what_a_store_raises_reaches_the_caller(rank, kind):
+    class Store:
+        def get(self, *_):
+            raise kind("from the store")
+
+        set = get
+
+    with pytest.raises(kind, match="from the store"):
+        sw.Communicator(rank=rank, size=2, store=Store())
+
+
+def test_a_store_must_give_bytes():
+    class Store:
+        def get(self, key):
+            return "text"
+
+    with pytest.raises(sw.ArgumentError, match="bytes or None"):
+        sw.Communicator(rank=1, size=2, store=Store())
+
+
 def test_kernels_flatten_clip_and_update():
     context = sw.Context(threads=1)
     grads, params = [floats(3), floats(0, -4)], [floats(1), floats(1, 1)]
