@@ -1,6 +1,7 @@
 #include "api/bytes.hpp"
 #include "api/handles.hpp"
 #include "comm/rpc/worker.hpp"
+#include "core/environment.hpp"
 #include "core/host/cores.hpp"
 
 using namespace shardwise;
@@ -12,6 +13,8 @@ struct sw_rpc_future {
 };
 
 namespace {
+
+constexpr int kMaxPort = 65535;
 
 std::string to_short_name(const char* name, const char* what) {
   return to_name(name, what, rpc::kMaxNameBytes);
@@ -25,9 +28,15 @@ rpc::Settings to_settings(const sw_rpc_options* options, int rank) {
   require(o.threads >= 1 && o.threads <= kMaxThreads, "threads must be from 1 to ", kMaxThreads,
           ", but is ", o.threads);
   require(o.timeout > 0, "timeout must be above 0, but is ", o.timeout);
+  require(o.port >= -1 && o.port <= kMaxPort, "port must be from -1 to ", kMaxPort, ", but is ",
+          o.port);
+  std::optional<int> port;
+  if (o.port > 0) port = static_cast<int>(o.port);
+  if (o.port == 0 && rank == 0) port = env_integer("RPC_MASTER_PORT", 1, kMaxPort);
   return {o.name != nullptr ? to_short_name(o.name, "name") : cat("worker", rank),
           static_cast<int>(o.threads),
           o.timeout,
+          port,
           {}};
 }
 

@@ -2,7 +2,6 @@
 
 #include "comm/cluster/site.hpp"
 #include "comm/failure_note.hpp"
-#include "core/environment.hpp"
 
 namespace shardwise::rpc {
 namespace {
@@ -20,11 +19,10 @@ struct Card {
 };
 
 // Local sockets, unless the job spans machines or a port is asked for.
-net::Address own_address(const Communicator& comm) {
+net::Address own_address(const Communicator& comm, std::optional<int> port) {
   const cluster::Site* site = comm.membership().site.get();
   const net::Address host = site != nullptr ? site->door.host : net::Address();
-  const std::optional<int> port = env_integer("RPC_MASTER_PORT", 1, 65535);
-  if (!port || comm.rank() != 0) return host;
+  if (!port) return host;
   return host.is_local() ? net::resolve({"127.0.0.1", *port}).value() : host.with_port(*port);
 }
 
@@ -36,7 +34,7 @@ void Worker::open(Communicator& comm, const std::function<Settings()>& read) {
   comm.all_or_none(kCreate, [&] {
     settings_ = read();
     settings_.name.copy(own.name.data(), kMaxNameBytes);
-    network_ = std::make_unique<net::Network>(own_address(comm));
+    network_ = std::make_unique<net::Network>(own_address(comm, settings_.port));
     own.address = network_->address();
     crew_ = std::make_unique<Crew>(settings_.threads);
   });

@@ -19,6 +19,7 @@ struct Settings {
   std::string name;
   int threads = 0;
   double timeout = 0;
+  std::optional<int> port;
   std::map<std::string, Handler, std::less<>> handlers;
 };
 

@@ -47,10 +47,13 @@ typedef struct sw_rpc_options {
   int64_t threads;
   /** Of calls that name none; 0 is 60 s. */
   double timeout;
+  /** The TCP port where this worker listens. -1: the system chooses a socket. 0: the same, except
+   *  that rank 0 takes `RPC_MASTER_PORT` if that is set. */
+  int64_t port;
 } sw_rpc_options;
 
 #define SW_RPC_OPTIONS_INIT \
-  { sizeof(sw_rpc_options), NULL, 8, 60.0 }
+  { sizeof(sw_rpc_options), NULL, 8, 60.0, 0 }
 
 /** Makes a worker of each rank of `comm`, which serves `functions`. Collective and blocking; each
  *  rank has its own functions and options. The result may outlive `comm`, and works while `comm`

@@ -51,11 +51,12 @@ int serve(void* context, const sw_rpc_request* request, sw_bytes* reply) {
 }
 
 void create_worker(Worker* self, Communicator& comm, std::map<std::string, Handler> handlers,
-                   const std::optional<std::string>& name, int threads, double timeout) {
+                   const std::optional<std::string>& name, int threads, double timeout,
+                   int64_t port) {
   const auto served = std::make_shared<Served>(Served{comm.needs, std::move(handlers)});
   std::vector<sw_rpc_function> table;
   for (auto& [key, handler] : served->handlers) table.push_back({c_text(key), serve, &handler});
-  const sw_rpc_options options{sizeof options, c_text(name), threads, timeout};
+  const sw_rpc_options options{sizeof options, c_text(name), threads, timeout, port};
   sw_rpc* raw = nullptr;
   Handle<sw_rpc> handle;
   try {
@@ -125,7 +126,7 @@ void bind_rpc(nb::module_& module) {
   nb::class_<Call>(module, "RpcCall").def("wait", wait, timeout);
   nb::class_<Worker>(module, "RpcWorker")
       .def("__init__", create_worker, "comm"_a, "handlers"_a, "name"_a.none(), "threads"_a,
-           "timeout"_a)
+           "timeout"_a, "port"_a)
       .def_prop_ro("names", names_of)
       .def("call", call, "worker"_a, "function"_a, "data"_a, timeout)
       .def("start", start_call, "worker"_a, "function"_a, "data"_a, timeout)

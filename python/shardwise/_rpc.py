@@ -55,6 +55,9 @@ class Rpc:
 
     Arguments and results are pickled. Any thread may use it, handlers too. At the end of a `with`
     block it is shut down, unless the block has failed, and closed.
+
+    With a `port` of -1 the system chooses this worker's socket. So it does with 0, except that rank
+    0 takes RPC_MASTER_PORT if that is set.
     """
 
     name: str
@@ -68,11 +71,12 @@ class Rpc:
         name: str | None = None,
         threads: int = 8,
         timeout: float = 60.0,
+        port: int = 0,
     ) -> None:
         self._is_made = threading.Event()
         handlers = {key: self._handler(function) for key, function in functions.items()}
         try:
-            self._worker = _core.RpcWorker(comm, handlers, name, threads, timeout)
+            self._worker = _core.RpcWorker(comm, handlers, name, threads, timeout, port)
             self.workers = self._worker.names
             self.name = self.workers[comm.rank]
         finally:

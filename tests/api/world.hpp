@@ -56,7 +56,7 @@ class World {
     return made(list_, sw_tensor_list_create, context(), tensor(), 1, sizeof(sw_tensor), 0);
   }
   sw_rpc* rpc() {
-    const sw_rpc_options options{sizeof options, "w", 1, 100};
+    const sw_rpc_options options{sizeof options, "w", 1, 100, 0};
     return made(rpc_, sw_rpc_create, comm(), function(), 1, sizeof(sw_rpc_function), &options);
   }
   sw_engine* engine() {

@@ -172,7 +172,7 @@ static int echo(void* context, const sw_rpc_request* request, sw_bytes* reply) {
 static void use_rpc(sw_comm* comm) {
   const sw_rpc_function function = {.name = "echo", .handler = echo};
   sw_rpc_options options = SW_RPC_OPTIONS_INIT;
-  options.struct_size = 32;
+  options.struct_size = 40;
   sw_rpc* rpc = NULL;
   sw_bytes* reply = NULL;
   TRY(sw_rpc_create(comm, &function, 1, 24, &options, &rpc));

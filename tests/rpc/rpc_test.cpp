@@ -26,7 +26,7 @@ class Peer {
     std::vector<sw_rpc_function> table;
     table.reserve(functions_.size());
     for (auto& [key, function] : functions_) table.push_back({key.c_str(), serve, &function});
-    const sw_rpc_options options{sizeof options, name, threads, 120};
+    const sw_rpc_options options{sizeof options, name, threads, 120, 0};
     rpc_ = sw::make_rpc(comm, table, &options);
   }
   operator sw_rpc*() const { return rpc_.get(); }  // NOLINT(google-explicit-constructor)
@@ -240,7 +240,7 @@ TEST(Rpc, GivesTheCallerTheReasonAndKeepsServing) {
 TEST(Rpc, TellsEveryRankWhyItCannotStart) {
   run_connected({}, [](const Rank& rank, sw_comm* comm) {
     sw_rpc* rpc = nullptr;
-    const sw_rpc_options twins{sizeof twins, "twin", 1, 1};
+    const sw_rpc_options twins{sizeof twins, "twin", 1, 1, 0};
     EXPECT_TRUE(fails(sw_rpc_create(comm, nullptr, 0, 0, &twins, &rpc), SW_ERROR_ARGUMENT,
                       {"both named \"twin\""}));
     const sw_rpc_function broken{"f", nullptr, nullptr};
@@ -251,7 +251,7 @@ TEST(Rpc, TellsEveryRankWhyItCannotStart) {
 
 TEST(Rpc, TakesZerosAsItsDefaults) {
   run_connected({.size = 1}, [](const Rank& /*rank*/, sw_comm* comm) {
-    const sw_rpc_options zeros{sizeof zeros, nullptr, 0, 0};
+    const sw_rpc_options zeros{sizeof zeros, nullptr, 0, 0, 0};
     const sw_rpc_function f{"f", [](void*, const sw_rpc_request*, sw_bytes*) { return 0; },
                             nullptr};
     const auto rpc = sw::make<sw::Rpc>(sw_rpc_create, comm, &f, 1, sizeof f, &zeros);
@@ -346,6 +346,25 @@ TEST(Rpc, ListensOnTheMasterPortIfOneIsSet) {
     EXPECT_TRUE(fails(sw_rpc_create(comm, nullptr, 0, 0, nullptr, &second), SW_ERROR_UNAVAILABLE,
                       {"cannot listen", cat(port.number())}));
     peer.shut_down();
+  });
+}
+
+TEST(Rpc, TakesThePortOfItsOptionsBeforeTheMasterPort) {
+  const ReservedPort port;
+  run_connected({.size = 1}, [&](const Rank& /*rank*/, sw_comm* comm) {
+    std::vector<sw::Rpc> workers;
+    const auto create = [&](int64_t number) {
+      const sw_rpc_options options{sizeof options, nullptr, 0, 0, number};
+      sw_rpc* rpc = nullptr;
+      const sw_status status = sw_rpc_create(comm, nullptr, 0, 0, &options, &rpc);
+      workers.emplace_back(rpc);
+      return status;
+    };
+    EXPECT_EQ(create(port.number()), SW_OK);
+    setenv("RPC_MASTER_PORT", cat(port.number()).c_str(), 1);
+    EXPECT_TRUE(fails(create(0), SW_ERROR_UNAVAILABLE, {"cannot listen", cat(port.number())}));
+    EXPECT_EQ(create(-1), SW_OK);
+    EXPECT_TRUE(fails(create(65536), SW_ERROR_ARGUMENT, {"port must be", "65536"}));
   });
 }
 
