@@ -1,6 +1,8 @@
 """The backend "shardwise" of torch.distributed."""
 
 import datetime
+import os
+import socket
 import subprocess
 import sys
 import threading
@@ -167,6 +169,43 @@ def test_sends_and_receives_do_not_hold_each_other_up():
         assert all(work.wait() for work in dist.batch_isend_irecv(ops)) and got == after
         with pytest.raises(shardwise.UnavailableError, match="named"):
             dist.recv(got)
+
+
+@pytest.mark.parametrize("tag", [0, 100])
+def test_two_ranks_can_connect_after_the_one_that_serves_the_store_has_left(tag):
+    def store_is_gone():
+        with socket.socket() as caller:
+            return caller.connect_ex(("127.0.0.1", int(os.environ["MASTER_PORT"]))) != 0
+
+    @in_group(3)
+    def _(rank):
+        assert not store_is_gone()
+        dist.barrier()
+        if rank > 0:
+            wait_until(store_is_gone)
+            value = torch.tensor(rank)
+            dist.send(value, 2, tag=tag) if rank == 1 else dist.recv(value, 1, tag=tag)
+            assert value == 1
+
+
+@pytest.mark.parametrize("transfer", [dist.isend, dist.irecv])
+@pytest.mark.parametrize("leave", [dist.destroy_process_group, lambda: os._exit(0)])
+def test_a_first_message_fails_when_the_other_rank_is_gone(transfer, leave):
+    @on_ranks(2)
+    def _(rank):
+        dist.init_process_group("shardwise", timeout=datetime.timedelta(days=1))
+        work = transfer(torch.ones(1), 1) if rank == 0 else None
+        dist.barrier()
+        if rank == 1:
+            return leave()
+        with pytest.raises(shardwise.PeerError, match="(?s)left the group or died.*, rank 1"):
+            work.wait(datetime.timedelta(seconds=60))
+
+
+def test_groups_leave_the_port_for_rpc_to_the_program(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setenv("RPC_MASTER_PORT", str(taken.getsockname()[1]))
+        in_group(2)(lambda rank: (dist.send, dist.recv)[rank](torch.ones(1), 1 - rank))
 
 
 def test_objects_subgroups_and_functional_collectives():

@@ -46,9 +46,9 @@ def test_a_c_program_meets_in_torchruns_store():
 def test_gloo_carries_the_leg_between_machines():
     output = torchrun(29502, __file__)
     assert output.count("matches one process") == 3
-    assert (
-        "over the caller's transport, with 2 on its machine" in output and "over tcp" not in output
-    )
+    assert "over the caller's transport, with 2 on its machine" in output
+    # Only a sender and its receiver use our own sockets.
+    assert output.count("over tcp") == output.count("of 2 is on the host, over tcp") == 4
 
 
 def act_as_a_rank():
@@ -61,6 +61,9 @@ def act_as_a_rank():
     rank = dist.get_rank()
     dist.all_reduce(total := torch.full([1 << 20], rank + 1.0))
     assert (total == 6).all()
+    send = dist.isend(torch.tensor(rank), (rank + 1) % 3)
+    dist.recv(got := torch.tensor(-1), (rank - 1) % 3)
+    assert send.wait() and got == (rank - 1) % 3
 
     plain, model = seeded(Net), seeded(Net, rank)
     train(plain, adamw(plain), range(3))

@@ -58,9 +58,11 @@ class ProcessGroupShardwise(dist.ProcessGroup):
         self._store = store
         self._name = ""
         self._lanes: dict[torch.device, Lane] = {}
-        self._pairs = Pairs(store, rank, size, self.timeout)
         self._coalesced: list[Work] | None = None
-        self._lane(_HOST).run(lambda _: None, [], in_background=False)  # The ranks meet now.
+        self._lane(_HOST).run(self._open_pairs, [], in_background=False)  # The ranks meet now.
+
+    def _open_pairs(self, collectives: Collectives) -> None:
+        self._pairs = Pairs(collectives.comm, self.timeout)
 
     def _lane(self, device: torch.device) -> Lane:
         if device not in self._lanes:

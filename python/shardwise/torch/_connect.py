@@ -83,17 +83,11 @@ def _spans_machines() -> bool:
 
 
 def connect(
-    store: dist.Store,
-    rank: int,
-    size: int,
-    device: torch.device,
-    timeout: float | None = None,
-    *,
-    may_use_gloo: bool = True,
+    store: dist.Store, rank: int, size: int, device: torch.device, timeout: float | None
 ) -> Communicator:
     """Collective. A store can be used again, for one communicator after another."""
     own = dist.PrefixStore(f"shardwise/{store.add(f'shardwise/count/{rank}', 1)}", store)
-    uses_gloo = may_use_gloo and device.type == "cpu" and size > 1 and _spans_machines()
+    uses_gloo = device.type == "cpu" and size > 1 and _spans_machines()
     return Communicator(
         str(device),
         rank=rank,

@@ -7,21 +7,23 @@ receiver and tag has a lane of its own.
 from collections import Counter
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from .._core import Communicator
 from ..errors import ArgumentError
 from ._collectives import Collectives
-from ._connect import connect
 from ._lane import Lane, Work
+from ._matchmaker import Matchmaker
 
 # Other tags get a lane for each message, since a program may count them up without end.
 _LASTING_TAGS = range(16)
 
 
 class Pairs:
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-        self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
+    def __init__(self, comm: Communicator, timeout: float) -> None:
+        """Collective."""
+        self._rank, self._size = comm.rank, comm.size
+        self._matchmaker = Matchmaker(comm, timeout)
         self._lanes: dict[tuple[int, int, str], Lane] = {}
         self._passing: list[tuple[int, int, str]] = []
         self._counts: Counter[tuple[int, int, int]] = Counter()
@@ -66,10 +68,9 @@ class Pairs:
     def _lane(self, key: tuple[int, int, str], device: torch.device) -> Lane:
         if key not in self._lanes:
             source, to, _ = key
-            store, rank = dist.PrefixStore(str(key), self._store), int(self._rank == to)
-            timeout = self._timeout
+            peer, rank = (source, 1) if self._rank == to else (to, 0)
             self._lanes[key] = lane = Lane(
-                lambda: connect(store, rank, 2, device, timeout, may_use_gloo=False),
+                lambda: self._matchmaker.connect(str(key), peer, rank, device),
                 f"\nHere rank 0 is the sender, rank {source}, and rank 1 the receiver, rank {to}.",
             )
             if device.type == "cuda":  # A send lasts until it is received.
@@ -82,3 +83,4 @@ class Pairs:
                 lane.abort()
         for lane in self._lanes.values():
             lane.close()
+        self._matchmaker.close()
