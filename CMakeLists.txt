@@ -8,6 +8,7 @@ project(shardwise VERSION ${version} LANGUAGES C CXX
 
 set(SHARDWISE_CUDA AUTO CACHE STRING "Build the CUDA module: ON, OFF, or AUTO (if there is a toolkit)")
 set(SHARDWISE_MPI AUTO CACHE STRING "Build the MPI modules: ON, OFF, or AUTO (for each MPI there is)")
+option(SHARDWISE_ALL_GPUS "Compile for every GPU from sm_75 on, and not only for this machine's" ON)
 option(SHARDWISE_EXAMPLES "Build the examples" OFF)
 option(SHARDWISE_PYTHON "Build the Python package" OFF)
 option(SHARDWISE_TESTS "Build the tests and the examples" OFF)
@@ -39,10 +40,19 @@ if(NOT SKBUILD)  # A wheel has no symbolic links.
   set_target_properties(shardwise PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 1)
 endif()
 shardwise_export_only(shardwise api/exports.map)
+target_link_options(shardwise PRIVATE LINKER:-z,nodelete)  # It has an exit handler.
 
 if(SHARDWISE_HAS_CUDA)
   shardwise_module(cuda)
-  target_link_libraries(shardwise_cuda PRIVATE CUDA::cudart ${CMAKE_DL_LIBS})
+  target_link_libraries(shardwise_cuda PRIVATE CUDA::cudart ${CMAKE_DL_LIBS} Threads::Threads)
+  if(SHARDWISE_ALL_GPUS)
+    target_compile_options(shardwise_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--threads=0>)
+  endif()
+  if(NCCL_LIBRARY)  # The module looks there too when it loads NCCL.
+    cmake_path(GET NCCL_LIBRARY PARENT_PATH nccl_folder)
+    set_target_properties(shardwise_cuda PROPERTIES
+      BUILD_RPATH ${nccl_folder} INSTALL_RPATH ${nccl_folder})
+  endif()
 endif()
 
 foreach(layer core kernels samplers comm sharding checkpoint api)

@@ -63,6 +63,10 @@ inline DeviceChoice to_choice(const sw_device& device, int index) {
 // The size of a struct in the release that it came with. One that grows needs that number here.
 template <class T>
 constexpr size_t kFirstSize = sizeof(T);
+template <>
+inline constexpr size_t kFirstSize<sw_comm_options> = offsetof(sw_comm_options, lightweight);
+template <>
+inline constexpr size_t kFirstSize<sw_engine_options> = offsetof(sw_engine_options, allocator);
 
 template <class T>
 void check_size(size_t size, const char* name, const char* measure) {

@@ -59,7 +59,42 @@ class CallbackWire final : public Wire {
   std::mutex mutex_;
 };
 
+class CallbackAllocator final : public Allocator {
+ public:
+  explicit CallbackAllocator(const sw_allocator& allocator) : a_(allocator) {
+    require(a_.allocate != nullptr && a_.release != nullptr,
+            "the allocator's allocate or release is NULL");
+  }
+
+  void* allocate(size_t bytes, size_t unit, Stream stream) override {
+    void* data = nullptr;
+    if (a_.allocate(a_.context, bytes, unit, stream.handle, &data) != SW_OK || data == nullptr) {
+      fail(Status::kMemory, "the allocator could not give ", bytes, " bytes");
+    }
+    if (reinterpret_cast<uintptr_t>(data) % 16 == 0) return data;
+    release(data, unit, stream);
+    fail(Status::kArgument, "the allocator gave memory that is not aligned to 16 bytes");
+  }
+
+  void release(void* data, size_t unit, Stream stream) override {
+    a_.release(a_.context, data, unit, stream.handle);
+  }
+
+  void trim() override {
+    if (a_.trim != nullptr) a_.trim(a_.context);
+  }
+
+ private:
+  sw_allocator a_;
+};
+
 }  // namespace
+
+std::shared_ptr<Allocator> to_allocator(const sw_allocator* allocator) {
+  static_assert(Allocator::kNoUnit == SW_NO_UNIT);
+  if (allocator == nullptr) return nullptr;
+  return std::make_shared<CallbackAllocator>(checked(allocator, "allocator"));
+}
 
 std::unique_ptr<launch::Store> to_store(const sw_store* store) {
   return store != nullptr ? std::make_unique<CallbackStore>(checked(store, "store")) : nullptr;

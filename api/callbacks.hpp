@@ -7,6 +7,7 @@
 namespace shardwise {
 
 std::unique_ptr<launch::Store> to_store(const sw_store* store);
+std::shared_ptr<Allocator> to_allocator(const sw_allocator* allocator);
 std::shared_ptr<Wire> to_wire(const sw_transport* transport);
 
 }  // namespace shardwise

@@ -58,6 +58,7 @@ sw_status sw_comm_create(const sw_comm_options* options, sw_comm** comm) {
       kernels = open_kernels(choice);
     };
     Membership membership = launch::join(std::move(request));
+    if (o.lightweight != 0) membership.workload = Workload::kLight;
     result = new sw_comm(std::move(membership), std::move(kernels));
   });
 }
@@ -77,7 +78,8 @@ int sw_comm_device_index(const sw_comm* comm) {
 sw_status sw_comm_split(sw_comm* comm, int color, int key, sw_comm** out) {
   return guarded([&] {
     sw_comm*& result = cleared(out, "out");
-    result = deref(comm, "comm").split<sw_comm>(color, key).release();
+    Communicator& whole = deref(comm, "comm");
+    result = whole.split<sw_comm>(color, key, whole.membership().workload).release();
   });
 }
 

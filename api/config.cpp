@@ -1,6 +1,8 @@
 // An engine's parameters, options and presets.
 #include "api/config.hpp"
 
+#include "api/callbacks.hpp"
+
 namespace shardwise {
 namespace {
 
@@ -70,7 +72,8 @@ Config to_config(const sw_param* params, size_t count, size_t stride, const sw_e
                 .bucket_bytes = o.bucket_bytes,
                 .write_back = o.write_back != 0,
                 .prefetch = o.prefetch != 0,
-                .poison = o.poison != 0};
+                .poison = o.poison != 0,
+                .allocator = to_allocator(o.allocator)};
   if (o.scaler != nullptr) {
     const sw_scaler scaler = checked(o.scaler, "scaler");
     config.scaler = {scaler.initial, scaler.growth, scaler.backoff, scaler.interval};

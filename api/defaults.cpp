@@ -26,6 +26,7 @@ sw_status sw_defaults(const char* name, void* options, size_t size) {
         SW_GIVE(sw_consolidate_options, SW_CONSOLIDATE_OPTIONS_INIT) ||
         SW_GIVE(sw_store, SW_STORE_INIT) || SW_GIVE(sw_transport, SW_TRANSPORT_INIT) ||
         SW_GIVE(sw_comm_options, SW_COMM_OPTIONS_INIT) || SW_GIVE(sw_scaler, SW_SCALER_INIT) ||
+        SW_GIVE(sw_allocator, SW_ALLOCATOR_INIT) ||
         SW_GIVE(sw_engine_options, SW_ENGINE_OPTIONS_INIT) ||
         SW_GIVE(sw_step_report, SW_STEP_REPORT_INIT) ||
         SW_GIVE(sw_memory_report, SW_MEMORY_REPORT_INIT) ||

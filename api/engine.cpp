@@ -81,6 +81,21 @@ sw_status sw_engine_grad_ready(sw_engine* engine, size_t param, sw_stream stream
   return guarded([&] { deref(engine, "engine").grad_ready(param, {stream}); });
 }
 
+sw_status sw_engine_add_grads(sw_engine* engine, const sw_gradient* grads, size_t count,
+                              size_t stride, sw_stream stream) {
+  return guarded([&] {
+    const auto to_gradient = [](const sw_gradient& given) {
+      return Gradient{given.param, given.data, to_dtype(given.dtype), given.is_ready != 0};
+    };
+    deref(engine, "engine")
+        .add_grads(read_array(grads, count, stride, "grads", to_gradient), {stream});
+  });
+}
+
+sw_status sw_engine_grad_bucket(const sw_engine* engine, size_t param, size_t* bucket) {
+  return guarded([&] { deref(bucket, "bucket") = deref(engine, "engine").grad_bucket(param); });
+}
+
 sw_status sw_engine_backward_end(sw_engine* engine, sw_stream stream) {
   return guarded([&] { deref(engine, "engine").backward_end({stream}); });
 }
@@ -141,6 +156,10 @@ sw_status sw_engine_update(sw_engine* engine, const sw_clipping* clipping, sw_st
 
 sw_status sw_engine_skip(sw_engine* engine, sw_stream stream) {
   return guarded([&] { deref(engine, "engine").skip({stream}); });
+}
+
+sw_status sw_engine_join(sw_engine* engine, sw_stream stream) {
+  return guarded([&] { deref(engine, "engine").join({stream}); });
 }
 
 sw_status sw_engine_wait(sw_engine* engine, sw_step_report* report) {

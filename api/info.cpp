@@ -52,9 +52,7 @@ std::string describe_mpi() {
 std::string describe_nccl() {
   asked_transport();
   describe_gpus();
-  std::string version;
-  SW_MODULE_FUNCTION("nccl", shardwise_nccl_version)(version);
-  return cat("CUDA buffers, between the GPUs of any machines, with NCCL ", version);
+  return cat("CUDA buffers, between the GPUs of any machines, with NCCL ", nccl_version());
 }
 
 std::string describe_p2p() {
@@ -66,7 +64,7 @@ std::string describe_p2p() {
 
 std::string describe_choice(bool share_a_gpu) {
   describe_gpus();
-  const GpuChoice choice = choose_gpu_transport(asked_transport(), share_a_gpu);
+  const GpuChoice choice = choose_gpu_transport(asked_transport(), share_a_gpu, has_nccl());
   return cat(choice.tries_p2p ? "p2p, if its self-check passes" : "nccl", ": ", choice.reason);
 }
 

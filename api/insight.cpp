@@ -62,7 +62,7 @@ sw_status sw_plan(const sw_param* params, size_t count, size_t stride,
                               with_defaults(options, SW_ENGINE_OPTIONS_INIT, "options"), kind);
     config.complete(ranks);
     const Layout layout(config, ranks);
-    sent = plan_traffic(config, layout);
+    sent = plan_traffic(config, layout, kind);
     fill_in(memory, to_c(plan_memory(config, layout, kind)));
   });
 }

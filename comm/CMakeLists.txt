@@ -9,13 +9,8 @@ shardwise_sources(
   rpc/crew.cpp rpc/meetings.cpp rpc/worker.cpp
   shm/collectives.cpp shm/group.cpp shm/local_socket.cpp shm/rendezvous.cpp shm/segment.cpp
   shm/send_recv.cpp shm/shm_transport.cpp
-  CUDA p2p/heap.cpp p2p/kernels.cu p2p/p2p_transport.cpp)
-
-# Apart, so that a machine without NCCL can still use its GPUs.
-if(SHARDWISE_HAS_CUDA)
-  shardwise_module(nccl nccl/nccl_transport.cpp nccl/session.cpp)
-  target_link_libraries(shardwise_nccl PRIVATE CUDA::cudart NCCL::nccl ${CMAKE_DL_LIBS} Threads::Threads)
-endif()
+  CUDA nccl/carrier.cu nccl/library.cpp nccl/nccl_transport.cpp nccl/session.cpp
+  p2p/heap.cpp p2p/kernels.cu p2p/p2p_transport.cpp)
 
 foreach(family IN LISTS SHARDWISE_MPI_FAMILIES)
   shardwise_module(${family} mpi/mpi_wire.cpp)

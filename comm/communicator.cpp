@@ -2,6 +2,7 @@
 
 #include "comm/cluster/cluster_transport.hpp"
 #include "comm/cluster/site.hpp"
+#include "comm/nccl/memory.hpp"
 #include "comm/shm/board.hpp"
 #include "comm/shm/shm_transport.hpp"
 #include "comm/solo.hpp"
@@ -36,10 +37,13 @@ Watchdog::Call watched(const Exchange& exchange) {
 
 uint64_t Communicator::all_calls() { return calls_in_process; }
 
-size_t staging_bytes(DeviceKind device, int ranks, ConstBuffer flat) {
+size_t transport_bytes(DeviceKind device, bool is_p2p, int ranks, size_t narrow_count) {
   if (ranks == 1) return 0;
   if (device == DeviceKind::kHost) return sizeof(shm::Seat);
-  return std::max(kGpuStagingBytes, size_of(flat.dtype) == 2 ? flat.bytes() : 0);
+  if (is_p2p) return kGpuStagingBytes;
+  const nccl::WideningRoom room(narrow_count, ranks);
+  return kGpuStagingBytes + nccl::connection_bytes(ranks, Workload::kEngine) + room.chunk_bytes +
+         room.sum_bytes;
 }
 
 Communicator::Communicator(Membership membership, std::shared_ptr<Kernels> kernels)
@@ -48,8 +52,13 @@ Communicator::Communicator(Membership membership, std::shared_ptr<Kernels> kerne
       last_call_(device().make_event(EventKind::kLasting)) {
   if (size() == 1) {
     transport_ = std::make_shared<SoloTransport>(device());
-    return;
+  } else {
+    connect();
   }
+  if (!device().has_host_memory()) at_exit_.emplace([this](int status) { finish_at_exit(status); });
+}
+
+void Communicator::connect() {
   const bool on_host = device().kind() == DeviceKind::kHost;
   const std::shared_ptr<Kernels> host = on_host ? kernels_ : open_kernels({.threads = 1});
   const cluster::Site* site = membership_.site.get();
@@ -84,6 +93,19 @@ Communicator::~Communicator() {
   }
 }
 
+// CUDA drops queued work at exit, and the peers would then fail in calls that this rank has made.
+// A program that is failing does not wait for them. The watchdog must not outlive CUDA.
+void Communicator::finish_at_exit(int status) {
+  despite_errors([&] {
+    if (status == 0) return wait();
+    if (!watchdog_ || last_call_->wait(0)) return;
+    host_transport_->roster().fail_all(
+        Status::kPeer, cat("rank ", rank(), " exited with status ", status, " during a call"));
+    transport_->abort();
+  });
+  if (watchdog_) watchdog_->stop();
+}
+
 void Communicator::check_origin() const {
   if (!is_inherited() || size() == 1) return;
   fail(Status::kOrder, "this communicator belongs to the process that this one was forked from");
@@ -112,9 +134,18 @@ void Communicator::exchange(const Exchange& exchange, Stream stream) {
   in_order(exchange, stream, [&] { transport_->exchange(exchange, stream); });
 }
 
-void Communicator::gather(const Collective& call, Stream stream) {
-  validate(call);
-  in_order(call, stream, [&] { transport_->gather(call, stream); });
+// Over NCCL a send would connect the two ranks, which takes memory. A broadcast needs only the
+// ring.
+void Communicator::deliver(Buffer buffer, int from, int to, const std::string& label,
+                           Stream stream) {
+  if (has_local_windows()) return run(broadcast_in_place(buffer, from, label), stream);
+  if (rank() == from) exchange({buffer, to, {}, Exchange::kNobody}, stream);
+  if (rank() == to) exchange({{}, Exchange::kNobody, buffer, from}, stream);
+}
+
+void Communicator::gather(std::span<const Collective> calls, Stream stream) {
+  for (const Collective& call : calls) validate(call);
+  in_order(calls.front(), stream, [&] { transport_->gather(calls, stream); });
 }
 
 void Communicator::agree(const std::string& label, Stream stream) {

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "comm/watchdog.hpp"
+#include "core/host/at_exit.hpp"
 #include "core/host/fork.hpp"
 
 namespace shardwise {
@@ -27,8 +28,10 @@ class Communicator {
 
   void run(const Collective& call, Stream stream);
   void exchange(const Exchange& exchange, Stream stream);
-  // As Transport::gather.
-  void gather(const Collective& call, Stream stream);
+  // Collective. Copies `buffer` from one rank to another. On the rest it may be overwritten.
+  void deliver(Buffer buffer, int from, int to, const std::string& label, Stream stream);
+  // As Transport::gather. There is at least one call, and none is empty.
+  void gather(std::span<const Collective> calls, Stream stream);
   void agree(const std::string& label, Stream stream);
 
   // These are collective and blocking. The first four are on host memory, whatever the device, and
@@ -49,8 +52,9 @@ class Communicator {
   void all_or_none(const std::string& label, const std::function<void()>& attempt);
   // Null for a negative color.
   template <class Part = Communicator>
-  std::unique_ptr<Part> split(int color, int key) {
+  std::unique_ptr<Part> split(int color, int key, Workload workload) {
     Membership part = vote(color, key);
+    part.workload = workload;
     return color < 0 ? nullptr : std::make_unique<Part>(std::move(part), kernels_);
   }
   // All the ranks, on the host whatever the device.
@@ -62,7 +66,8 @@ class Communicator {
 
   // Windows, as Transport describes them. `use` queues a kernel on `stream`.
   using WindowUser = std::function<void(const Flats&)>;
-  void reserve_sources(ConstBuffer flat) { transport_->reserve_sources(flat); }
+  bool has_local_windows() const { return transport_->has_local_windows(); }
+  void reserve_sources(size_t count) { transport_->reserve_sources(count); }
   void with_sources(Buffer flat, const std::string& label, Stream stream, const WindowUser& use);
   void with_destinations(Buffer flat, const std::string& label, Stream stream,
                          const WindowUser& use);
@@ -87,7 +92,9 @@ class Communicator {
     size_t number;
   };
 
+  void connect();
   void connect_gpus();
+  void finish_at_exit(int status);
   Membership vote(int color, int key);
   void validate(const Collective& call) const;
   void validate(const Exchange& exchange) const;
@@ -107,9 +114,12 @@ class Communicator {
   size_t allocation_count_ = 0;
   uint64_t calls_ = 0;
   bool is_p2p_ = false;
+  // On a GPU.
+  std::optional<AtExit> at_exit_;
 };
 
-// The device memory that a rank's transport takes, with a window of sources on `flat`.
-size_t staging_bytes(DeviceKind device, int ranks, ConstBuffer flat = {});
+// The device memory that a rank's transport takes for one of an engine's communicators, with
+// windows of sources on 16-bit buffers of up to `narrow_count` elements.
+size_t transport_bytes(DeviceKind device, bool is_p2p, int ranks, size_t narrow_count = 0);
 
 }  // namespace shardwise

@@ -16,22 +16,39 @@ std::string asked_transport() {
   return asked;
 }
 
+std::string nccl_version() {
+  std::string version;
+  SW_MODULE_FUNCTION("cuda", shardwise_nccl_version)(version);
+  return version;
+}
+
+bool has_nccl() {
+  try {
+    return !nccl_version().empty();
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 void Communicator::connect_gpus() {
   const std::string asked = asked_transport();
   const bool insists = asked == "p2p";
   const std::string label =
-      cat("sw_comm_create on CUDA",
+      cat("sw_comm_create on CUDA", membership_.workload == Workload::kLight ? ", lightweight" : "",
           insists || asked == "nccl" ? cat(" with SHARDWISE_TRANSPORT=", asked) : "");
   const std::vector<uint64_t> gpus = share(fingerprint(device().identity()), label);
   const bool share_a_gpu = std::set(gpus.begin(), gpus.end()).size() < gpus.size();
+  // NCCL is large, and is not loaded for a job that will not use it.
+  const uint8_t lacks_nccl = !insists && !share_a_gpu && !has_nccl();
+  const bool all_have_nccl = std::ranges::max(share(lacks_nccl, label)) == 0;
   const HostLink link{*host_transport_, host_transport_->roster()};
 
-  if (choose_gpu_transport(asked, share_a_gpu).tries_p2p) {
+  if (choose_gpu_transport(asked, share_a_gpu, all_have_nccl).tries_p2p) {
     try {
       require(membership_.site == nullptr, "the ranks are on several machines");
       require(size() <= kMaxP2pRanks, size(), " ranks are past its limit of ", kMaxP2pRanks);
       all_or_none(label, [&] {
-        SW_MODULE_FUNCTION("cuda", shardwise_connect_p2p)(membership_, link, *kernels_, transport_);
+        SW_MODULE_FUNCTION("cuda", shardwise_connect_p2p)(membership_, link, device(), transport_);
       });
       is_p2p_ = true;
       return;
@@ -43,9 +60,9 @@ void Communicator::connect_gpus() {
       log(LogLevel::kError, cat(complaint, ". Trying NCCL."));
     }
   }
-  decltype(&shardwise_connect_nccl) connect = nullptr;
-  all_or_none(label, [&] { connect = SW_MODULE_FUNCTION("nccl", shardwise_connect_nccl); });
-  connect(membership_, link, *kernels_, transport_);
+  all_or_none(label, [] { nccl_version(); });
+  SW_MODULE_FUNCTION("cuda", shardwise_connect_nccl)(membership_, link, device(), transport_);
+  run_on_host(barrier(label));  // No rank may leave while another is still connecting.
 }
 
 }  // namespace shardwise

@@ -18,6 +18,15 @@ namespace cluster {
 struct Site;
 }
 
+// What a communicator is for. Over NCCL that decides how many connections it makes, and when.
+enum class Workload : uint8_t {
+  kAny,
+  // An engine's: collectives, but no sends or receives.
+  kEngine,
+  // As sw_comm_options::lightweight.
+  kLight
+};
+
 struct Membership {
   int rank = 0;
   int size = 1;
@@ -28,6 +37,7 @@ struct Membership {
   std::shared_ptr<cluster::Site> site = nullptr;
   // Called now and then while the ranks come together. Throws if it knows that one never will.
   std::function<void()> patrol = [] {};
+  Workload workload = Workload::kAny;
 };
 
 inline std::vector<int> all_ranks(int size) {

@@ -16,6 +16,7 @@ class SoloTransport final : public Transport {
     device_.copy(exchange.recv.data, exchange.send.data, exchange.send.bytes(), stream);
   }
   Memory allocate(size_t bytes) override { return device_.allocate(bytes); }
+  bool has_local_windows() const override { return true; }
   Flats open_sources(Buffer flat, const std::string& /*label*/, Stream /*stream*/) override {
     return {{flat.data}, flat.dtype};
   }

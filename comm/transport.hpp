@@ -8,7 +8,7 @@
 
 namespace shardwise {
 
-// What a transport keeps on a GPU for data on its way, unless a window of NCCL's needs more.
+// What a transport keeps on a GPU for data on its way.
 constexpr size_t kGpuStagingBytes = size_t{16} << 20;
 constexpr int kMaxP2pRanks = 16;
 
@@ -27,14 +27,19 @@ class Transport {
   // No rank will touch this result of allocate again.
   virtual void discard(const Memory& /*memory*/) {}
 
-  // An all-gather whose input is at the same place, in memory from allocate, on every rank.
-  virtual void gather(const Collective& call, Stream stream) { run(call, stream); }
+  // All-gathers whose inputs are at the same places, in memory from allocate, on every rank.
+  virtual void gather(std::span<const Collective> calls, Stream stream) {
+    for (const Collective& call : calls) run(call, stream);
+  }
 
   // A window is on a flat buffer from allocate, with an equal slice for each rank. Between its
   // opening and closing, a kernel on the same stream may use the pointers that it gave.
 
-  // Set-up for open_sources on a buffer of this size and type.
-  virtual void reserve_sources(ConstBuffer /*flat*/) {}
+  // Whether no peer ever addresses a window's buffer. Any memory of the device will then do, and
+  // the kernel that writes to a window of destinations may as well run before it opens.
+  virtual bool has_local_windows() const { return false; }
+  // Set-up, once, for open_sources on 16-bit buffers of up to `count` elements.
+  virtual void reserve_sources(size_t /*count*/) {}
   // Buffers whose sum, in order, is the sum over the ranks of this rank's slice. May overwrite
   // `flat`.
   virtual Flats open_sources(Buffer flat, const std::string& label, Stream stream) = 0;
@@ -63,10 +68,11 @@ struct HostLink {
 };
 
 SW_MODULE_API void shardwise_connect_nccl(const Membership& membership, const HostLink& host,
-                                          Kernels& kernels, std::shared_ptr<Transport>& transport);
+                                          Device& device, std::shared_ptr<Transport>& transport);
 // Collective. If it throws on any rank, the transport is of no use on the others.
 SW_MODULE_API void shardwise_connect_p2p(const Membership& membership, const HostLink& host,
-                                         Kernels& kernels, std::shared_ptr<Transport>& transport);
+                                         Device& device, std::shared_ptr<Transport>& transport);
+// Throws kUnavailable if NCCL cannot be loaded.
 SW_MODULE_API void shardwise_nccl_version(std::string& version);
 
 }  // namespace shardwise

@@ -28,13 +28,13 @@ Watchdog::Watchdog(const Membership& membership, HostTransport& host, Transport&
       graph_vigil_(host.roster(), Vigil::Leavers::kHaveDoneTheirPart),
       thread_([this] { serve(); }) {}
 
-Watchdog::~Watchdog() {
+void Watchdog::stop() {
   {
     const std::lock_guard lock(mutex_);
     is_stopping_ = true;
   }
   stopped_.notify_one();
-  thread_.join();
+  if (thread_.joinable()) thread_.join();
 }
 
 Stream Watchdog::comparing() {

@@ -14,7 +14,9 @@ namespace shardwise {
 class Watchdog {
  public:
   Watchdog(const Membership& membership, HostTransport& host, Transport& watched, Device& device);
-  ~Watchdog();
+  ~Watchdog() { stop(); }
+  // Ends its thread.
+  void stop();
 
   // Before a call is launched. With SHARDWISE_CHECK_CALLS they wait for the peers' hosts.
   void compare(const std::string& call);

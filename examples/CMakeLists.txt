@@ -6,10 +6,14 @@ target_link_libraries(minimal PRIVATE shardwise)
 add_executable(rpc_train rpc_train.c)
 target_link_libraries(rpc_train PRIVATE shardwise m)
 
-add_executable(train_lm lm/model.c lm/train.c)
+add_executable(train_lm lm/model.c lm/ops_host.c lm/train.c)
 target_link_libraries(train_lm PRIVATE shardwise PkgConfig::OpenBLAS m)
 
 if(SHARDWISE_HAS_CUDA)
+  add_executable(train_lm_cuda lm/model.c lm/ops_cuda.cu lm/train.c)
+  target_compile_options(train_lm_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--extended-lambda>)
+  target_link_libraries(train_lm_cuda PRIVATE shardwise CUDA::cudart m)
+
   add_executable(train_cuda train_cuda.cu)
   target_link_libraries(train_cuda PRIVATE shardwise CUDA::cudart)
 endif()

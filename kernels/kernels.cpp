@@ -4,6 +4,12 @@
 
 namespace shardwise {
 
+TensorTable Kernels::make_table(std::vector<TableEntry> entries) const {
+  size_t elements = 0;
+  for (const TableEntry& entry : entries) elements = plus(elements, entry.tensor.count);
+  return {*device_, std::move(entries), piece_size(elements)};
+}
+
 std::shared_ptr<Kernels> open_kernels(const DeviceChoice& choice) {
   const std::shared_ptr<Device> device = open_device(choice);
   if (choice.kind == DeviceKind::kHost) {

@@ -57,16 +57,11 @@ struct Update {
   Flats flat_copies = {};
 };
 
-// A collective's reduction: `sources` combined in order, for any type, into each of `results`. A
-// result may be one of the sources.
-struct Combination {
-  std::span<const void* const> sources;
-  std::span<void* const> results;
-  size_t count = 0;
-  Dtype dtype = Dtype::kF32;
-  Op op = Op::kSum;
-  // What an average divides by.
-  int ranks = 1;
+// One of many conversions that share a launch: to = from, or to += from.
+struct Conversion {
+  ConstBuffer from;
+  Buffer to;
+  bool accumulate = false;
 };
 
 class Kernels {
@@ -75,19 +70,18 @@ class Kernels {
   virtual ~Kernels() = default;
 
   Device& device() const { return *device_; }
-  TensorTable make_table(std::vector<TableEntry> entries) const {
-    return {*device_, std::move(entries), piece_size()};
-  }
+  TensorTable make_table(std::vector<TableEntry> entries) const;
   virtual size_t block_count(const TensorTable& table) const = 0;
 
   // Of any type, if it only copies.
   virtual void convert(ConstBuffer from, Buffer to, Blend blend, Stream stream) = 0;
+  // No two of them write to the same memory.
+  virtual void convert_each(std::span<const Conversion> conversions, Stream stream) = 0;
   // Unless it accumulates, it zeroes from the end of each tensor to the next multiple of
   // `alignment`.
   virtual void flatten(const TensorTable& from, Buffer flat, size_t alignment, Blend blend,
                        Stream stream) = 0;
   virtual void reduce(const Reduction& reduction, Stream stream) = 0;
-  virtual void combine(const Combination& combination, Stream stream) = 0;
 
   virtual void measure(const TensorTable& table, BlockNorms blocks, Stream stream) = 0;
   // The norm of `count` norms, added in a fixed order.
@@ -101,7 +95,8 @@ class Kernels {
   virtual void reconcile(ConstBuffer weights, Buffer master, Stream stream) = 0;
 
  private:
-  virtual size_t piece_size() const = 0;
+  // For a table of so many elements.
+  virtual size_t piece_size(size_t elements) const = 0;
 
   std::shared_ptr<Device> device_;
 };

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/allocator.hpp"
 #include "kernels/optimizer.hpp"
 
 namespace shardwise {
@@ -60,6 +61,8 @@ struct Config {
   std::vector<bool> reshards = {};
   bool prefetch = true;
   bool poison = false;
+  // The caller's, or null.
+  std::shared_ptr<Allocator> allocator = nullptr;
 
   // The stages are presets of these switches.
   int shard_count(int ranks) const {

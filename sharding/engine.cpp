@@ -7,7 +7,8 @@ Engine::Engine(Communicator& comm, Config config, Stream stream)
       layout_(config_, comm.size()),
       mesh_(comm, layout_.shard_count()),
       profiler_(mesh_),
-      setting_{config_, layout_, mesh_, profiler_},
+      passing_(mesh_, config_.allocator.get(), stream),
+      setting_{config_, layout_, mesh_, profiler_, passing_},
       weights_(setting_),
       gatherer_(setting_, weights_),
       sums_(setting_),
@@ -26,9 +27,16 @@ Engine::Engine(Communicator& comm, Config config, Stream stream)
     settle();
     throw;
   }
+  if (mesh_.device().has_host_memory()) return;
+  at_exit_.emplace([this](int status) {
+    if (status == 0) settle();
+  });
 }
 
-Engine::~Engine() { settle(); }
+Engine::~Engine() {
+  settle();
+  despite_errors([this] { passing_.begin_call({}); });  // The last call's stream may be gone.
+}
 
 void Engine::wait() {
   attempt({}, [&] { mesh_.finish(mesh_.stream()); });
@@ -53,6 +61,7 @@ void Engine::attempt(Stream stream, const Work& work) {
   mesh_.device().check(stream);
   try {
     mesh_.check();
+    passing_.begin_call(stream);
     before_call(stream);
     work();
     after_call();
@@ -92,6 +101,7 @@ void Engine::between_passes(Stream stream, const Work& work) {
 
 void Engine::note_change(Stream stream) {
   ++changes_;
+  weights_.finish_publishing(stream);
   changed_->record(stream);
   gatherer_.invalidate();
 }

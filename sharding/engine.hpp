@@ -21,6 +21,9 @@ class Engine {
 
   // engine.cpp: life and insight.
   void wait();
+  void join(Stream stream) {
+    between_passes(stream, [] {});
+  }
   // After wait.
   StepReport report(uint8_t* stepped) const;
   MemoryUse memory() const;
@@ -40,6 +43,8 @@ class Engine {
   Reducer::Destination grad_buffer(size_t param, bool zero, Stream stream);
   void add_grad(size_t param, const void* grad, Dtype dtype, Stream stream);
   void grad_ready(size_t param, Stream stream);
+  void add_grads(std::span<const Gradient> gradients, Stream stream);
+  size_t grad_bucket(size_t param) const;
   void backward_end(Stream stream);
   const std::vector<size_t>& grad_order() const;
   void set_sync(bool sync);
@@ -120,6 +125,7 @@ class Engine {
   void send_settings();
 
   void expect_gradient(const char* call, size_t param) const;
+  ConstBuffer checked_gradient(size_t param, const void* grad, Dtype dtype) const;
   void expect_all_gradients(const char* call);
   void expect_intact(const char* call) const;
   void expect_weight(const char* call) const;
@@ -136,6 +142,7 @@ class Engine {
   Layout layout_;
   Mesh mesh_;
   Profiler profiler_;
+  PassingMemory passing_;
   Setting setting_;
   Weights weights_;
   Gatherer gatherer_;
@@ -161,6 +168,8 @@ class Engine {
   std::optional<double> weight_;
   bool has_report_ = false;
   std::optional<Error> failure_;
+  // CUDA would drop the work that is queued when the program ends.
+  std::optional<AtExit> at_exit_;
 };
 
 }  // namespace shardwise

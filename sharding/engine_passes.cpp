@@ -52,6 +52,7 @@ void Engine::release(size_t unit, Pass pass, Stream stream) {
     if (is_last) profiler_.end(activity_of(pass), unit, 0, stream);
     mesh_.follow(stream);
     if (config_.keeps_weights()) return;
+    gatherer_.note_use(unit, stream);
     if (!order_.is_held(unit)) gatherer_.retire(unit);
     if (is_last && pass == Pass::kBackward) reducer_.close_unit(unit);
   });
@@ -104,9 +105,7 @@ Reducer::Destination Engine::grad_buffer(size_t param, bool zero, Stream stream)
 
 void Engine::add_grad(size_t param, const void* grad, Dtype dtype, Stream stream) {
   expect_gradient("sw_engine_add_grad", param);
-  require(is_trainable(dtype), "a gradient must be f32, bf16 or f16, but is ", name_of(dtype));
-  const ConstBuffer from{grad, layout_.placement(param).count, dtype};
-  mesh_.device().check(from, "grad");
+  const ConstBuffer from = checked_gradient(param, grad, dtype);
   attempt(stream, [&] {
     if (discards_) return;
     const Reducer::Destination to = reducer_.destination(param, stream);
@@ -124,6 +123,29 @@ void Engine::grad_ready(size_t param, Stream stream) {
     reducer_.mark_ready(param);
   });
   order_.enter(Phase::kBackward);
+}
+
+void Engine::add_grads(std::span<const Gradient> gradients, Stream stream) {
+  constexpr const char* kCall = "sw_engine_add_grads";
+  std::set<size_t> ready;
+  for (const auto& [param, data, dtype, is_ready] : gradients) {
+    expect_gradient(kCall, param);
+    if (data != nullptr) checked_gradient(param, data, dtype);
+    if (ready.contains(param)) {
+      out_of_order(kCall, config_.params[param].title(), " is declared ready by an earlier item");
+    }
+    if (is_ready) ready.insert(param);
+  }
+  if (gradients.empty()) return;
+  commit(stream, [&] { reducer_.add(gradients, discards_, stream); });
+  order_.enter(Phase::kBackward);
+}
+
+size_t Engine::grad_bucket(size_t param) const {
+  config_.check_param(param);
+  const Param& given = config_.params[param];
+  require(given.role == Role::kTrained, given.title(), " takes no gradient");
+  return layout_.placement(param).unit;
 }
 
 void Engine::backward_end(Stream stream) {
@@ -190,6 +212,13 @@ void Engine::expect_gradient(const char* call, size_t param) const {
   if (!reducer_.ledger().is_ready(param)) return;
   out_of_order(call, given.title(), " was declared ready in this pass: call ",
                config_.keeps_weights() ? "sw_engine_backward_end" : "sw_engine_release", " first");
+}
+
+ConstBuffer Engine::checked_gradient(size_t param, const void* grad, Dtype dtype) const {
+  require(is_trainable(dtype), "a gradient must be f32, bf16 or f16, but is ", name_of(dtype));
+  const ConstBuffer values{grad, layout_.placement(param).count, dtype};
+  mesh_.device().check(values, "grad");
+  return values;
 }
 
 // Only once in a pass: by now it may be too late to give the gradient, and the other ranks wait.

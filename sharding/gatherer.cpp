@@ -3,12 +3,20 @@
 #include <utility>
 
 namespace shardwise {
+namespace {
+
+PoolShape own_pool(const Setting& setting, bool resharded) {
+  if (setting.passing.has_allocator()) return {};
+  return gather_pool(setting.config, setting.layout, resharded);
+}
+
+}  // namespace
 
 Gatherer::Gatherer(const Setting& setting, Weights& weights)
     : s_(setting),
       weights_(weights),
-      rotating_(s_.device(), local(s_.device()), gather_pool(s_.config, s_.layout, true)),
-      kept_(s_.device(), local(s_.device()), gather_pool(s_.config, s_.layout, false)),
+      rotating_(s_.device(), local(s_.device()), own_pool(s_, true)),
+      kept_(s_.device(), local(s_.device()), own_pool(s_, false)),
       forecast_(s_.layout.units().size(), !s_.config.inference),
       units_(s_.config.keeps_weights() ? 0 : s_.layout.units().size()) {
   for (State& state : units_) state.whole = s_.device().make_event();
@@ -41,6 +49,13 @@ void Gatherer::acquire(size_t unit, Pass pass, void* into, Stream stream) {
   }
 }
 
+void Gatherer::note_use(size_t unit, Stream stream) {
+  const State& state = units_[unit];
+  if (state.borrowed.data() == nullptr) return;
+  state.whole->hold(stream);
+  state.whole->record(stream);
+}
+
 void Gatherer::retire(size_t unit) {
   units_[unit].in_use = false;
   units_[unit].address = nullptr;
@@ -63,18 +78,22 @@ void Gatherer::gather(size_t unit, std::byte* into) {
   size_t sent = 0;
   for (const Member& member : members) sent += sent_to_gather(s_.layout, member.bucket);
   s_.profiler.measure(Activity::kGather, unit, sent, stream, [&] {
-    for (const Member& member : members) {
-      weights_.gather(member.bucket, into + member.offset, cat("the gather of unit ", unit),
-                      stream);
-    }
+    weights_.gather(members, into, cat("the gather of unit ", unit), stream);
   });
   units_[unit].whole->record(stream);
 }
 
 void Gatherer::gather_to_pool(size_t unit) {
-  if (units_[unit].pooled != nullptr || s_.layout.units()[unit].members.empty()) return;
-  units_[unit].pooled = pool_of(unit).take_in_rotation(unit, 0).data;
-  gather(unit, units_[unit].pooled);
+  State& state = units_[unit];
+  const Unit& shape = s_.layout.units()[unit];
+  if (state.pooled != nullptr || shape.bytes == 0) return;
+  if (s_.passing.has_allocator()) {
+    state.borrowed = s_.passing.for_unit(unit, shape.bytes);
+    state.pooled = state.borrowed.data();
+  } else {
+    state.pooled = pool_of(unit).take_in_rotation(unit, 0).data;
+  }
+  gather(unit, state.pooled);
 }
 
 void Gatherer::drop_if_unwanted(size_t unit) {
@@ -82,9 +101,23 @@ void Gatherer::drop_if_unwanted(size_t unit) {
 }
 
 void Gatherer::drop(size_t unit) {
-  if (units_[unit].pooled == nullptr) return;
-  s_.poison(std::exchange(units_[unit].pooled, nullptr), s_.layout.units()[unit].bytes);
-  pool_of(unit).give_back(unit);
+  State& state = units_[unit];
+  if (state.pooled == nullptr) return;
+  std::byte* data = std::exchange(state.pooled, nullptr);
+  const size_t bytes = s_.layout.units()[unit].bytes;
+  if (!s_.passing.has_allocator()) {
+    s_.poison(data, bytes, s_.mesh.stream());
+    return pool_of(unit).give_back(unit);
+  }
+  const Stream stream = s_.passing.callers_stream();
+  state.whole->hold(stream);  // A gather that was a wrong guess may still be running.
+  s_.poison(data, bytes, stream);
+  state.borrowed = {};
+}
+
+void Gatherer::count_memory(MemoryUse& use) const {
+  use.buffers += rotating_.bytes() + kept_.bytes();
+  for (const State& state : units_) use.buffers += state.borrowed.bytes();
 }
 
 }  // namespace shardwise

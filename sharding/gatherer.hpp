@@ -1,7 +1,8 @@
 // Stage 3: makes units whole on the engine's stream, ahead of their use if it can.
 //
 // That stream follows the caller's at each release, so a space is free by the time that the next
-// gather into it runs. What is gathered when does not depend on where a rank wants it.
+// gather into it runs. What is gathered when does not depend on where a rank wants it. With an
+// allocator there are no pools: each gather borrows the unit's memory, and each drop returns it.
 #pragma once
 
 #include "sharding/forecast.hpp"
@@ -16,6 +17,8 @@ class Gatherer {
 
   // Collective, unless the unit is in use already. `into` may be null.
   void acquire(size_t unit, Pass pass, void* into, Stream stream);
+  // At each release, with the stream that has used the weights.
+  void note_use(size_t unit, Stream stream);
   // After the last release.
   void retire(size_t unit);
   // Null unless the unit is in use.
@@ -27,14 +30,16 @@ class Gatherer {
   // The same, but its guesses go on.
   void drop_all();
 
-  void count_memory(MemoryUse& use) const { use.buffers += rotating_.bytes() + kept_.bytes(); }
+  void count_memory(MemoryUse& use) const;
 
  private:
   struct State {
     bool in_use = false;
     std::byte* address = nullptr;
-    // Its copy in a pool, if it has one.
+    // Its copy in a pool or in `borrowed`, if it has one.
     std::byte* pooled = nullptr;
+    Memory borrowed;
+    // Follows the gather, and all use of borrowed memory.
     std::unique_ptr<Event> whole;
   };
 

@@ -16,13 +16,12 @@ std::shared_ptr<void> engine_token() {
 GradientBuffers::GradientBuffers(const Setting& setting)
     : s_(setting),
       casts_(casts_gradients(s_.layout)),
-      slots_(s_.device(), shared(s_.mesh.all()), slot_pool(s_.config, s_.layout)),
-      landings_(s_.device(), local(s_.device()), landing_pool(s_.config, s_.layout)),
+      slots_(s_.device(), s_.passing.source_for_windows(s_.mesh.all()),
+             slot_pool(s_.config, s_.layout)),
+      landings_(s_.device(), s_.passing.source(), landing_pool(s_.config, s_.layout)),
       in_use_(s_.layout.units().size()),
       engines_(engine_token()) {
-  for (const Bucket& bucket : s_.layout.buckets()) {
-    if (bucket.role == Role::kTrained) s_.mesh.all().reserve_sources(bucket.on_wire(nullptr));
-  }
+  if (const size_t count = largest_narrow_bucket(s_.layout)) s_.mesh.all().reserve_sources(count);
 }
 
 // With no slot to spare, each unit would wait for the reduction of the one before it.
@@ -30,12 +29,11 @@ void GradientBuffers::reserve(size_t unit) {
   if (!casts_) slots_.take_in_rotation(unit, 1);
 }
 
-Buffer GradientBuffers::open(size_t param, Stream stream) {
-  const Placement& place = s_.layout.placement(param);
-  const Pool::Space*& space = in_use_[place.unit];
-  if (space == nullptr) space = &choose(place.unit);
+std::byte* GradientBuffers::open(size_t unit, Stream stream) {
+  const Pool::Space*& space = in_use_[unit];
+  if (space == nullptr) space = &choose(unit);
   space->free->hold(stream);
-  return {space->data + place.unit_offset, place.count, s_.config.params[param].dtype};
+  return space->data;
 }
 
 // At stage 2 a space may be waiting for a reduction that a peer, whose gradients came in another
@@ -73,7 +71,7 @@ Buffer GradientBuffers::scrap(size_t param) {
       const Param& each = s_.config.params[i];
       if (each.role == Role::kTrained) bytes = std::max(bytes, each.count() * size_of(each.dtype));
     }
-    scrap_ = s_.device().allocate(bytes);
+    scrap_ = s_.passing.source()(bytes);
   }
   return {scrap_.data(), s_.layout.placement(param).count, s_.config.params[param].dtype};
 }
@@ -119,7 +117,7 @@ void GradientBuffers::shed_landings() {
 }
 
 void GradientBuffers::release(Pool& pool, size_t unit, size_t bytes) {
-  s_.poison(pool.of(unit)->data, bytes);
+  s_.poison(pool.of(unit)->data, bytes, s_.mesh.stream());
   pool.of(unit)->free->record(s_.mesh.stream());
   pool.of(unit)->pass = pass_;
   pool.give_back(unit);

@@ -19,9 +19,9 @@ class GradientBuffers {
   bool try_reserve(size_t unit) { return casts_ || slots_.try_take(unit); }
   void reserve(size_t unit);
 
-  // A parameter's gradient, ready for work on `stream`.
-  Buffer open(size_t param, Stream stream);
-  // The same for a gradient that is to be thrown away.
+  // The memory of a unit's gradients, ready for work on `stream`.
+  std::byte* open(size_t unit, Stream stream);
+  // For a parameter's gradient that is to be thrown away.
   Buffer scrap(size_t param);
 
   // On the engine's stream, moves a unit into its slot, has `reduce` queue its work for each

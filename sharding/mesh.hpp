@@ -16,9 +16,9 @@ class Mesh {
       : rank_(world.rank()),
         shard_count_(shard_count),
         replica_count_(world.size() / shard_count),
-        all_(world.split(0, slice_of(rank_))),
-        shards_(replica_count_ == 1 ? all_ : world.split(replica_of(rank_), shard_of(rank_))),
-        replicas_(shard_count == 1 ? all_ : world.split(shard_of(rank_), replica_of(rank_))),
+        all_(split(world, 0, slice_of(rank_))),
+        shards_(replica_count_ == 1 ? all_ : split(world, replica_of(rank_), shard_of(rank_))),
+        replicas_(shard_count == 1 ? all_ : split(world, shard_of(rank_), replica_of(rank_))),
         handoff_(device().make_event()),
         stream_(device().make_stream()) {}
 
@@ -67,6 +67,10 @@ class Mesh {
   }
 
  private:
+  static std::shared_ptr<Communicator> split(Communicator& world, int color, int key) {
+    return world.split(color, key, Workload::kEngine);
+  }
+
   template <class Count>
   Count total(Count (Communicator::*count)() const) const {
     return (all().*count)() + (shards_ != all_ ? (shards().*count)() : 0) +

@@ -142,24 +142,33 @@ size_t transfer_bytes(const Layout& layout) {
   return std::min(kTransferBytes, round_up(count * sizeof(double), Device::kAlignment));
 }
 
-size_t transport_bytes(const Layout& layout, DeviceKind device, bool is_p2p) {
-  size_t bytes = staging_bytes(device, layout.ranks());
+size_t largest_narrow_bucket(const Layout& layout) {
+  size_t count = 0;
   for (const Bucket& bucket : layout.buckets()) {
-    if (bucket.role != Role::kTrained || is_p2p) continue;
-    bytes = std::max(bytes, staging_bytes(device, layout.ranks(), bucket.on_wire(nullptr)));
+    const bool is_narrow = bucket.role == Role::kTrained && size_of(bucket.wire) == 2;
+    if (is_narrow) count = std::max(count, bucket.count);
   }
-  const int replicas = layout.ranks() / layout.shard_count();
-  if (replicas == 1 || layout.shard_count() == 1) return bytes;
-  return bytes + staging_bytes(device, replicas) + staging_bytes(device, layout.shard_count());
+  return count;
 }
 
-size_t sent_to_reduce(const Layout& layout, size_t unit) {
+size_t transport_bytes(const Layout& layout, DeviceKind device, bool is_p2p) {
+  const size_t bytes =
+      transport_bytes(device, is_p2p, layout.ranks(), largest_narrow_bucket(layout));
+  const int replicas = layout.ranks() / layout.shard_count();
+  if (replicas == 1 || layout.shard_count() == 1) return bytes;
+  return bytes + transport_bytes(device, is_p2p, replicas) +
+         transport_bytes(device, is_p2p, layout.shard_count());
+}
+
+size_t sent_to_reduce(const Layout& layout, size_t unit, DeviceKind device, bool is_p2p) {
+  const bool is_widened = device == DeviceKind::kCuda && !is_p2p;
   const size_t other_replicas = layout.ranks() / layout.shard_count() - 1;
   size_t bytes = 0;
   for (const Member& member : layout.units()[unit].trained()) {
     const Bucket& bucket = layout.buckets()[member.bucket];
+    const size_t width = is_widened ? sizeof(float) : size_of(bucket.wire);
     bytes += bucket.count / layout.ranks() *
-             (size_of(bucket.wire) * (layout.ranks() - 1) + sizeof(float) * other_replicas);
+             (width * (layout.ranks() - 1) + sizeof(float) * other_replicas);
   }
   return bytes;
 }
@@ -192,7 +201,7 @@ MemoryUse plan_memory(const Config& config, const Layout& layout, DeviceKind dev
   return use;
 }
 
-size_t plan_traffic(const Config& config, const Layout& layout) {
+size_t plan_traffic(const Config& config, const Layout& layout, DeviceKind device) {
   size_t bytes = 0;
   for (size_t index = 0; index < layout.units().size(); ++index) {
     const Unit& unit = layout.units()[index];
@@ -202,7 +211,7 @@ size_t plan_traffic(const Config& config, const Layout& layout) {
       const bool stays = config.prefetch && index + 1 == layout.units().size();
       gathers = config.inference || stays || !config.reshards[index] ? 1 : 2;
     }
-    bytes = plus(bytes, sent_to_reduce(layout, index));
+    bytes = plus(bytes, sent_to_reduce(layout, index, device));
     for (const Member& member : unit.members) {
       bytes = plus(bytes, gathers * sent_to_gather(layout, member.bucket));
     }

@@ -43,10 +43,13 @@ Buffer flat_buffers(const Layout& layout, size_t bucket);
 size_t transit_bytes(const Config& config, const Layout& layout);
 // For tensors on their way to or from one rank.
 size_t transfer_bytes(const Layout& layout);
+// The elements of the largest bucket whose gradients travel in 16 bits, or 0.
+size_t largest_narrow_bucket(const Layout& layout);
 size_t transport_bytes(const Layout& layout, DeviceKind device, bool is_p2p = false);
 
 // What a rank sends to sum a unit's gradients, and to make a bucket's weights whole.
-size_t sent_to_reduce(const Layout& layout, size_t unit);
+// NCCL sums 16-bit gradients as fp32.
+size_t sent_to_reduce(const Layout& layout, size_t unit, DeviceKind device, bool is_p2p = false);
 size_t sent_to_gather(const Layout& layout, size_t bucket);
 
 // As sw_memory_report.
@@ -60,6 +63,6 @@ struct MemoryUse {
 
 MemoryUse plan_memory(const Config& config, const Layout& layout, DeviceKind device);
 // In a step of one pass.
-size_t plan_traffic(const Config& config, const Layout& layout);
+size_t plan_traffic(const Config& config, const Layout& layout, DeviceKind device);
 
 }  // namespace shardwise

@@ -1,5 +1,8 @@
 #include "sharding/reducer.hpp"
 
+#include <map>
+#include <set>
+
 namespace shardwise {
 
 Reducer::Reducer(const Setting& setting, GradientSums& sums)
@@ -14,12 +17,50 @@ Reducer::Reducer(const Setting& setting, GradientSums& sums)
 }
 
 Reducer::Destination Reducer::destination(size_t param, Stream stream) {
-  const Buffer buffer = buffers_.open(param, stream);
+  return destination_in(buffers_.open(s_.layout.placement(param).unit, stream), param);
+}
+
+Reducer::Destination Reducer::destination_in(std::byte* unit, size_t param) {
+  const Placement& place = s_.layout.placement(param);
+  const Buffer buffer{unit + place.unit_offset, place.count, s_.config.params[param].dtype};
   return {buffer, ledger_.note_gradient(param)};
+}
+
+// The copies wait in a batch, which is launched when a unit is complete, so that its buffer can be
+// reduced and passed on before the next unit needs one.
+void Reducer::add(std::span<const Gradient> gradients, bool discards, Stream stream) {
+  std::vector<Conversion> batch;
+  std::set<size_t> sites_in_batch;
+  std::map<size_t, std::byte*> open_units;
+  const auto launch = [&] {
+    s_.kernels().convert_each(batch, stream);
+    s_.mesh.follow(stream);
+    reduce_complete_units();
+    batch.clear();
+    sites_in_batch.clear();
+    open_units.clear();
+  };
+  for (const Gradient& gradient : gradients) {
+    const Placement& place = s_.layout.placement(gradient.param);
+    if (gradient.data != nullptr && !discards) {
+      if (sites_in_batch.contains(place.site)) launch();  // The two copies would race.
+      sites_in_batch.insert(place.site);
+      const auto [unit, is_new] = open_units.try_emplace(place.unit);
+      if (is_new) unit->second = buffers_.open(place.unit, stream);
+      const Destination to = destination_in(unit->second, gradient.param);
+      batch.push_back({{gradient.data, place.count, gradient.dtype}, to.buffer, to.add});
+    }
+    if (gradient.is_ready) ledger_.note_ready(gradient.param);
+    if (&gradient == &gradients.back() || ledger_.is_complete(place.unit)) launch();
+  }
 }
 
 void Reducer::mark_ready(size_t param) {
   ledger_.note_ready(param);
+  reduce_complete_units();
+}
+
+void Reducer::reduce_complete_units() {
   while (sync_ && reduced_ < order_.size() && ledger_.is_complete(order_[reduced_])) reduce_next();
 }
 
@@ -97,7 +138,9 @@ void Reducer::reduce(size_t unit) {
   const Stream stream = s_.mesh.stream();
   const std::string label =
       cat("the reduction of gradient ", s_.config.keeps_weights() ? "bucket " : "unit ", unit);
-  s_.profiler.measure(Activity::kReduce, unit, sent_to_reduce(s_.layout, unit), stream, [&] {
+  const Communicator& all = s_.mesh.all();
+  const size_t sent = sent_to_reduce(s_.layout, unit, all.device().kind(), all.is_p2p());
+  s_.profiler.measure(Activity::kReduce, unit, sent, stream, [&] {
     buffers_.drain(unit, [&](size_t bucket, Buffer whole) {
       for (const size_t param : s_.layout.units()[unit].params) {
         const Placement& place = s_.layout.placement(param);

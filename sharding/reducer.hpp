@@ -10,6 +10,14 @@
 
 namespace shardwise {
 
+// As sw_gradient.
+struct Gradient {
+  size_t param;
+  const void* data;
+  Dtype dtype;
+  bool is_ready;
+};
+
 class Reducer {
  public:
   // Collective.
@@ -27,6 +35,9 @@ class Reducer {
   Destination destination(size_t param, Stream stream);
   Destination scrap(size_t param) { return {buffers_.scrap(param), false}; }
 
+  // Adds gradients, unless it `discards` them, and reduces the units that they complete.
+  void add(std::span<const Gradient> gradients, bool discards, Stream stream);
+
   // These may reduce, after the work that the engine's stream has followed.
   void mark_ready(size_t param);
   void open_unit(size_t unit);
@@ -42,6 +53,8 @@ class Reducer {
   void count_memory(MemoryUse& use) const;
 
  private:
+  Destination destination_in(std::byte* unit, size_t param);
+  void reduce_complete_units();
   void follow_order(const std::vector<size_t>& params);
   void learn_order();
   void reserve_ahead();

@@ -13,7 +13,7 @@ Scope::Scope(const Setting& setting, size_t unit, bool writable)
       cat("sw_engine_gather_begin(", unit == kAllUnits ? "all units" : cat("unit ", unit),
           writable ? ", writable)" : ")");
   s_.mesh.all().all_or_none(label, [&] {
-    memory_ = s_.arena(local(s_.device()), [&](size_t bucket) {
+    memory_ = s_.arena(s_.passing.source(), [&](size_t bucket) {
       const bool needed = covers_[bucket] && !s_.config.keeps_weights();
       return needed ? s_.layout.buckets()[bucket].at(nullptr) : Buffer{};
     });
@@ -25,7 +25,8 @@ void Scope::gather(Weights& weights, Stream stream) {
     if (!covers_[bucket]) continue;
     wholes_[bucket] = (s_.config.keeps_weights() ? weights.held(bucket) : memory_[bucket]).data;
     if (s_.config.keeps_weights()) continue;
-    weights.gather(bucket, wholes_[bucket], cat("the gather of bucket ", bucket), stream);
+    const Member whole{bucket, 0, 0};
+    weights.gather({&whole, 1}, wholes_[bucket], cat("the gather of bucket ", bucket), stream);
   }
 }
 

@@ -1,8 +1,7 @@
 // What every part of an engine works with.
 #pragma once
 
-#include "sharding/arena.hpp"
-#include "sharding/mesh.hpp"
+#include "sharding/passing_memory.hpp"
 #include "sharding/plan.hpp"
 #include "sharding/profiler.hpp"
 
@@ -13,6 +12,7 @@ struct Setting {
   const Layout& layout;
   const Mesh& mesh;
   Profiler& profiler;
+  PassingMemory& passing;
 
   Device& device() const { return mesh.device(); }
   Kernels& kernels() const { return mesh.kernels(); }
@@ -30,8 +30,8 @@ struct Setting {
     return layout.fragments(bucket, mesh.shards().rank(), mesh.shards().size());
   }
   // Marks memory that nothing may read any more. All ones is a NaN of every type.
-  void poison(void* data, size_t bytes) const {
-    if (config.poison) device().fill(data, 0xFF, bytes, mesh.stream());
+  void poison(void* data, size_t bytes, Stream stream) const {
+    if (config.poison) device().fill(data, 0xFF, bytes, stream);
   }
 };
 

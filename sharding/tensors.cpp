@@ -80,27 +80,26 @@ void Tensors::get(size_t param, const std::string& name, void* values, int root,
   if (mesh.replica_of(mesh.rank()) != mesh.replica_of(root)) return;
   const Holding own = shard(param, name);
   const Dtype dtype = own.values.dtype;
-  const auto deliver = [&](ConstBuffer part, size_t first) {
+  const auto hand_out = [&](ConstBuffer part, size_t first) {
     mesh.finish(stream);
     s_.device().copy_now(element(values, first, dtype), part.data, part.bytes());
   };
-  if (mesh.rank() == root) deliver(own.values, own.first);
+  if (mesh.rank() == root) hand_out(own.values, own.first);
 
   const size_t chunk = transfer_.bytes() / size_of(dtype);
   const int reader = mesh.shard_of(root);
+  const std::string label = cat("the getting of ", s_.config.params[param].title());
   for (int holder = 0; is_sharded(param, name) && holder < mesh.shards().size(); ++holder) {
     const bool sends = holder == mesh.shards().rank();
-    if (holder == reader || (!sends && mesh.rank() != root)) continue;
+    if (holder == reader) continue;
     const Fragment part = s_.layout.fragment(param, holder, mesh.shards().size());
     for (size_t done = 0; done < part.count; done += chunk) {
       const Buffer moving{transfer_.data(), std::min(chunk, part.count - done), dtype};
       if (sends) {
         s_.device().copy(moving.data, own.values.slice(done, 0).data, moving.bytes(), stream);
-        mesh.shards().exchange({moving, reader, {}, Exchange::kNobody}, stream);
-      } else {
-        mesh.shards().exchange({{}, Exchange::kNobody, moving, holder}, stream);
-        deliver(moving, part.first + done);
       }
+      mesh.shards().deliver(moving, holder, reader, label, stream);
+      if (mesh.rank() == root) hand_out(moving, part.first + done);
     }
   }
 }

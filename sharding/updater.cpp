@@ -51,14 +51,19 @@ void Updater::update(const Verdict* verdict, const double* uses, bool clipped, S
   if (offload_) s_.mesh.finish(stream);
   for (Task& task : tasks_) {
     const size_t sent = s_.config.keeps_weights() ? sent_to_gather(s_.layout, task.bucket) : 0;
-    s_.profiler.measure(Activity::kUpdate, task.bucket, sent, stream, [&] { run(task, stream); });
+    s_.profiler.begin(Activity::kUpdate, task.bucket, stream);
+    const Stream last = run(task, stream);
+    s_.profiler.end(Activity::kUpdate, task.bucket, sent, last);
   }
 }
 
-void Updater::run(Task& task, Stream stream) {
+Stream Updater::run(Task& task, Stream stream) {
   const size_t bucket = task.bucket;
-  if (offload_) return offload_->update(bucket, task.update, state_.master(bucket), stream);
-  weights_.publish(bucket, stream, [&](const Flats& peers) {
+  if (offload_) {
+    offload_->update(bucket, task.update, state_.master(bucket), stream);
+    return stream;
+  }
+  return weights_.publish(bucket, stream, [&](const Flats& peers) {
     task.update.flat_copies = peers;
     if (state_.has_master(bucket))
       task.update.flat_copies.data.push_back(weights_.shard(bucket).data);

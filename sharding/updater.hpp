@@ -29,7 +29,8 @@ class Updater {
     TensorTable sums;
   };
 
-  void run(Task& task, Stream stream);
+  // Returns the stream on which it ends.
+  Stream run(Task& task, Stream stream);
 
   Setting s_;
   const GradientSums& sums_;

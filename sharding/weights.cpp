@@ -20,10 +20,18 @@ Buffer Weights::shard(size_t bucket) const {
   return part_of(held(bucket), s_.mesh.shards().rank(), s_.mesh.shards().size());
 }
 
-void Weights::gather(size_t bucket, void* whole, const std::string& label, Stream stream) {
-  const Buffer own = shard(bucket);
-  s_.mesh.shards().gather(
-      {{Kind::kAllGather, own.dtype, Op::kSum, 0, own.count}, own.data, whole, label}, stream);
+void Weights::gather(std::span<const Member> members, void* whole, const std::string& label,
+                     Stream stream) {
+  std::vector<Collective> calls;
+  for (const Member& member : members) {
+    const Buffer own = shard(member.bucket);
+    if (own.count == 0) continue;
+    calls.push_back({{Kind::kAllGather, own.dtype, Op::kSum, 0, own.count},
+                     own.data,
+                     element(whole, member.offset, Dtype::kU8),
+                     label});
+  }
+  if (!calls.empty()) s_.mesh.shards().gather(calls, stream);
 }
 
 void Weights::adopt(size_t bucket, void* whole, Stream stream) {
@@ -34,12 +42,36 @@ void Weights::adopt(size_t bucket, void* whole, Stream stream) {
   write_back(bucket, values, stream);
 }
 
-void Weights::publish(size_t bucket, Stream stream, const Communicator::WindowUser& write) {
+// Where the kernel cannot write to the peers itself, an all-gather must follow it. That goes on the
+// engine's stream, and so runs beside the kernel of the next bucket.
+bool Weights::gathers_in_background() const {
+  const Communicator& shards = s_.mesh.shards();
+  return s_.config.keeps_weights() && shards.size() > 1 && shards.has_local_windows();
+}
+
+Stream Weights::publish(size_t bucket, Stream stream, const Communicator::WindowUser& write) {
+  const Flats no_peers{{}, held(bucket).dtype};
   // No peer reads a shard except in a gather, and those are over.
-  if (!s_.config.keeps_weights()) return write({{}, held(bucket).dtype});
-  s_.mesh.shards().with_destinations(held(bucket), cat("the update of bucket ", bucket), stream,
-                                     write);
+  if (!s_.config.keeps_weights()) {
+    write(no_peers);
+    return stream;
+  }
+  Communicator& shards = s_.mesh.shards();
+  const std::string label = cat("the update of bucket ", bucket);
+  if (gathers_in_background()) {
+    write(no_peers);
+    s_.mesh.follow(stream);
+    stream = s_.mesh.stream();
+    shards.run(all_gather_in_place(held(bucket), shards.rank(), shards.size(), label), stream);
+  } else {
+    shards.with_destinations(held(bucket), label, stream, write);
+  }
   write_back(bucket, held(bucket), stream);
+  return stream;
+}
+
+void Weights::finish_publishing(Stream stream) {
+  if (gathers_in_background()) s_.mesh.lead(stream);
 }
 
 void Weights::publish(size_t bucket, ConstBuffer values, Stream stream) {

@@ -15,21 +15,25 @@ class Weights {
   Buffer shard(size_t bucket) const;
 
   // These are collective.
-  // Copies every rank's shard to `whole`.
-  void gather(size_t bucket, void* whole, const std::string& label, Stream stream);
+  // Copies every rank's shard of each member to its place in `whole`.
+  void gather(std::span<const Member> members, void* whole, const std::string& label,
+              Stream stream);
   // Takes rank 0's values in `whole`, which it overwrites on the others.
   void adopt(size_t bucket, void* whole, Stream stream);
   // Has `write` queue new values for the shard, there and in the buffers that it is given, and then
-  // brings every rank's whole weights up to date.
-  void publish(size_t bucket, Stream stream, const Communicator::WindowUser& write);
+  // brings every rank's whole weights up to date. Returns the stream on which that ends.
+  Stream publish(size_t bucket, Stream stream, const Communicator::WindowUser& write);
   // The same for new values in `values`, which may be the shard.
   void publish(size_t bucket, ConstBuffer values, Stream stream);
+  // Makes `stream` wait for the publications so far.
+  void finish_publishing(Stream stream);
   // Gives the caller's buffers rank 0's values.
   void sync_buffers(Stream stream);
 
   void count_memory(MemoryUse& use) const;
 
  private:
+  bool gathers_in_background() const;
   void write_back(size_t bucket, Buffer from, Stream stream);
 
   Setting s_;

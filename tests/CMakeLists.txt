@@ -1,7 +1,7 @@
 include(${PROJECT_SOURCE_DIR}/third_party/googletest.cmake)
 
 set(simulator none)
-if(SHARDWISE_HAS_CUDA AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 13)
+if(TARGET NCCL::nccl AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 13)
   set(GPUSIM_BUILD_TESTS ON)
   add_subdirectory(gpusim)
   set(simulator $<TARGET_FILE:gpusim::run>)
@@ -22,7 +22,7 @@ target_link_libraries(test_support PUBLIC shardwise_objects GTest::gtest)
 if(SHARDWISE_HAS_CUDA)
   target_compile_definitions(test_support PRIVATE SHARDWISE_TEST_CUDA)
   target_link_libraries(test_support PUBLIC CUDA::cudart)
-  add_dependencies(test_support shardwise_cuda shardwise_nccl)
+  add_dependencies(test_support shardwise_cuda)
 endif()
 
 # add_suite(NAME GPUS FILE...) is a test program, run as NAME.host and, if GPUS > 0, NAME.cuda.
@@ -65,7 +65,8 @@ set_target_properties(fake_driver PROPERTIES
 target_compile_definitions(spawn_objects PRIVATE FAKE_DRIVER="$<TARGET_FILE:fake_driver>")
 add_dependencies(spawn_tests fake_driver)
 add_suite(engine 4
-  engine/cases_test.cpp engine/gathering_test.cpp engine/gradients_test.cpp engine/layout_test.cpp
+  engine/allocator_test.cpp engine/batches_test.cpp engine/cases_test.cpp
+  engine/gathering_test.cpp engine/gradients_test.cpp engine/layout_test.cpp
   engine/misuse_test.cpp engine/state_test.cpp engine/streams_test.cpp)
 add_suite(insight 4 engine/memory_test.cpp engine/profile_test.cpp)
 if(SHARDWISE_HAS_CUDA)
@@ -129,7 +130,7 @@ endif()
 # These repeat the others at length, or on another transport. `make test-slow` runs them.
 get_property(slow DIRECTORY PROPERTY TESTS)
 list(FILTER slow INCLUDE REGEX
-  "^(training\\.|insight\\.cuda|ptx|gpu-kit|subproject|python\\.(examples|machines)|(openmpi|mpich)($|\\.))|\\.(p2p\\.[^2]|machines)")
+  "^(training\\.|(insight|demo)\\.cuda|ptx|gpu-kit|subproject|python\\.(examples|machines)|(openmpi|mpich)($|\\.))|\\.(p2p\\.[^2]|machines)")
 set_tests_properties(${slow} PROPERTIES LABELS slow)
 
 # The longest start first, so that none runs alone at the end.

@@ -26,10 +26,7 @@ class ClusterTransport final : public HostTransport {
 
   Memory allocate(size_t bytes) override { return kernels_->device().allocate(bytes); }
 
-  void reserve_sources(ConstBuffer flat) override {
-    const size_t bytes = flat.count / size_ * sizeof(float);
-    if (flat.dtype != Dtype::kF32 && bytes > sums_.bytes()) sums_ = allocate(bytes);
-  }
+  void reserve_sources(size_t count) override { sums_ = allocate(count / size_ * sizeof(float)); }
 
   Flats open_sources(Buffer flat, const std::string& label, Stream stream) override {
     const size_t count = flat.count / size_;

@@ -2,6 +2,8 @@
 // collective has one exchange between the machines' leaders, which compares the call.
 #include "comm/cluster/collectives.hpp"
 
+#include "kernels/host/host_kernels.hpp"
+
 #include <cstring>
 
 namespace shardwise::cluster {
@@ -237,7 +239,8 @@ void Collectives::fold(std::vector<void*>& sources, Dtype from, Op op, Buffer re
     return;
   }
   void* total = from == result.dtype ? result.data : sources[0];
-  kernels_.combine({sources, {&total, 1}, result.count, from, op, size_}, {});
+  host::combine(*static_cast<HostDevice&>(kernels_.device()).pool(),
+                {sources, {&total, 1}, result.count, from, op, size_});
   if (from != result.dtype) kernels_.convert({total, result.count, from}, result, {}, {});
 }
 

@@ -14,6 +14,7 @@
 #include "comm/launch/fleet.hpp"
 #include "comm/launch/report.hpp"
 #include "core/deadline.hpp"
+#include "core/host/at_exit.hpp"
 
 namespace shardwise::launch {
 namespace {
@@ -156,6 +157,7 @@ class Keeper {
     }
     std::fflush(nullptr);
     if (status != 0) return report.write(result), status % 256 != 0 ? status : 1;
+    AtExit::run_all(0);
     Farewell::say(false);
     report.set(Report::kHasReturned);
     kill(keeper, SIGCHLD);

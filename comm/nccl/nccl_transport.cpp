@@ -1,54 +1,63 @@
 // Collectives on CUDA buffers, over NCCL.
 //
-// NCCL rounds a 16-bit sum after each addition, loses NaN in a minimum or maximum, and wraps the
-// sum behind an integer average. For those it only moves the slices, as many bytes as its ring
-// would, and our kernel combines them in rank order.
+// NCCL makes a connection at its first use. That takes GPU memory, and blocks the host until the
+// peer makes its call, which can deadlock a program that is right on any other transport. So the
+// constructor makes the connections, by running small calls of each kind.
+//
+// Reductions are always NCCL's own rings and trees, in a carrier type if need be. Sends and
+// receives need a connection with every peer, so they have a second NCCL communicator with fewer
+// channels. The Communicator runs one call at a time, so the two never overlap.
+#include "comm/nccl/carrier.hpp"
+#include "comm/nccl/memory.hpp"
 #include "comm/nccl/session.hpp"
 
 namespace shardwise {
 namespace nccl {
 namespace {
 
-ncclDataType_t nccl_type(Dtype dtype) {
-  constexpr std::array kTypes = {ncclFloat64, ncclFloat32, ncclFloat16, ncclBfloat16,
-                                 ncclInt64,   ncclInt32,   ncclUint8};
-  return kTypes.at(static_cast<size_t>(dtype));
-}
-
-// An average is a sum that we divide afterwards: NCCL would round 1 / size to the element type.
-ncclRedOp_t nccl_op(Op op) {
-  constexpr std::array kOps = {ncclSum, ncclSum, ncclProd, ncclMin, ncclMax};
-  return kOps.at(static_cast<size_t>(op));
-}
-
-bool nccl_reduces_well(Dtype dtype, Op op) {
-  if (is_integer(dtype)) return op != Op::kAvg;
-  return size_of(dtype) >= 4 && op != Op::kMin && op != Op::kMax;
-}
+// With more ranks, connecting all pairs would take too long, and a pair connects at its first use.
+constexpr int kMaxRanksConnectedAtOnce = 64;
 
 class NcclTransport final : public Transport {
  public:
-  NcclTransport(const Membership& membership, const HostLink& host, Kernels& kernels)
+  NcclTransport(const Membership& membership, const HostLink& host, Device& device)
       : rank_(membership.rank),
         size_(membership.size),
-        kernels_(kernels),
-        device_(kernels.device()),
-        staging_(device_.allocate(kGpuStagingBytes)),
-        session_(membership, host, device_.index()) {}
+        device_(device),
+        staging_(device.allocate(kGpuStagingBytes)),
+        greetings_(device.allocate(size_)),
+        setup_stream_(device.make_stream()),
+        is_connected_(size_) {
+    const int channels = collective_channels(membership.workload);
+    const bool connects_pairs = membership.workload == Workload::kAny;
+    collectives_ = messages_ = std::make_shared<Session>(membership, host, device, channels);
+    if (connects_pairs && message_channels(size_) != channels) {
+      messages_ = std::make_shared<Session>(membership, host, device, message_channels(size_));
+    }
+    connect_collectives();
+    is_connected_[rank_] = true;
+    if (connects_pairs && size_ <= kMaxRanksConnectedAtOnce) {
+      connect_peers(all_ranks(size_));
+      messages_->finish(setup_stream());
+    }
+  }
 
   void run(const Collective& call, Stream stream) override {
     if (call.kind == Kind::kBarrier) {
       void* token = staging_.data();
-      return native({{Kind::kAllReduce, Dtype::kU8, Op::kMax, 0, 1}, token, token}, stream);
+      return collectives_->run({{Kind::kAllReduce, Dtype::kU8, Op::kMax, 0, 1}, token, token},
+                               stream);
     }
     if (call.count == 0) return;
-    if (call.pattern().reduces && !nccl_reduces_well(call.dtype, call.op)) {
-      return reduce_ourselves(call, stream);
-    }
-    if (call.pattern().reduces || call.kind == Kind::kAllGather || call.kind == Kind::kBroadcast) {
-      return native(call, stream);
+    if (call.pattern().reduces) return reduce(call, stream);
+    if (call.kind == Kind::kAllGather || call.kind == Kind::kBroadcast) {
+      return collectives_->run(call, stream);
     }
     move_slices(call, stream);
+  }
+
+  void gather(std::span<const Collective> calls, Stream stream) override {
+    collectives_->run(calls, stream);
   }
 
   void exchange(const Exchange& e, Stream stream) override {
@@ -57,55 +66,118 @@ class NcclTransport final : public Transport {
   }
 
   Memory allocate(size_t bytes) override { return device_.allocate(bytes); }
+  bool has_local_windows() const override { return true; }
 
-  void reserve_sources(ConstBuffer flat) override {
-    if (!nccl_reduces_well(flat.dtype, Op::kSum) && flat.bytes() > staging_.bytes()) {
-      staging_ = device_.allocate(flat.bytes());
-    }
+  void reserve_sources(size_t count) override {
+    const WideningRoom room(count, size_);
+    widened_ = device_.allocate(room.chunk_bytes);
+    sums_ = device_.allocate(room.sum_bytes);
   }
 
   Flats open_sources(Buffer flat, const std::string& /*label*/, Stream stream) override {
     const size_t count = flat.count / size_;
-    const auto slice = [&](int rank) { return flat.slice(rank * count, count); };
-    if (!nccl_reduces_well(flat.dtype, Op::kSum)) return collect(slice, stream);
-    native({{Kind::kReduceScatter, flat.dtype, Op::kSum, 0, count}, flat.data, slice(rank_).data},
-           stream);
-    return {{slice(rank_).data}, flat.dtype};
+    const Signature sum{Kind::kReduceScatter, flat.dtype, Op::kSum, 0, count};
+    if (flat.dtype == Dtype::kF32) {
+      void* own = flat.slice(rank_ * count, count).data;
+      collectives_->run({sum, flat.data, own}, stream);
+      return {{own}, Dtype::kF32};
+    }
+    encode_in_chunks({sum, flat.data}, widened_, stream, [&](size_t first, Collective chunk) {
+      chunk.recv = sums_.data<float>() + first;
+      collectives_->run(chunk, stream);
+    });
+    return {{sums_.data()}, Dtype::kF32};
   }
 
   void close_destinations(Buffer flat, const std::string& /*label*/, Stream stream) override {
     run(all_gather_in_place(flat, rank_, size_), stream);
   }
 
-  void check() override { session_.check(); }
-  void abort() override { session_.abort(); }
+  void check() override {
+    try {
+      collectives_->check();
+      messages_->check();
+    } catch (const Error&) {
+      abort();
+      throw;
+    }
+  }
+
+  void abort() override {
+    collectives_->abort();
+    messages_->abort();
+  }
 
  private:
   using Outgoing = std::function<ConstBuffer(int peer)>;
   using Incoming = std::function<Buffer(int peer)>;
 
-  void native(const Collective& c, Stream stream) {
-    session_.launch(stream, [&](ncclComm_t comm, const Session::Note& note) {
-      const ncclDataType_t type = nccl_type(c.dtype);
-      const ncclRedOp_t op = nccl_op(c.op);
-      cudaStream_t on = cuda::native(stream);
-      switch (c.kind) {
-        case Kind::kAllReduce:
-          return note(ncclAllReduce(c.send, c.recv, c.count, type, op, comm, on));
-        case Kind::kReduceScatter:
-          return note(ncclReduceScatter(c.send, c.recv, c.count, type, op, comm, on));
-        case Kind::kReduce:
-          return note(ncclReduce(c.send, c.receives(rank_) ? c.recv : nullptr, c.count, type, op,
-                                 c.root, comm, on));
-        case Kind::kAllGather:
-          return note(ncclAllGather(c.send, c.recv, c.count, type, comm, on));
-        default:
-          return note(ncclBroadcast(c.sends(rank_) ? c.send : c.recv, c.recv, c.count, type, c.root,
-                                    comm, on));
-      }
+  Stream setup_stream() const { return {setup_stream_.get()}; }
+
+  // NCCL chooses among its algorithms by the kind and size of a call. A broadcast always takes the
+  // ring, small gathers may take PAT, small all-reduces the tree, and large ones NVLS.
+  void connect_collectives() {
+    const auto rehearse = [&](Kind kind, size_t bytes) {
+      const Signature call{kind, Dtype::kF32, Op::kSum, 0, bytes / sizeof(float)};
+      collectives_->run({call, staging_.data(), staging_.data() + kGpuStagingBytes / 2},
+                        setup_stream());
+    };
+    for (const Kind kind :
+         {Kind::kBroadcast, Kind::kAllGather, Kind::kReduceScatter, Kind::kAllReduce}) {
+      rehearse(kind, sizeof(float));
+    }
+    rehearse(Kind::kAllReduce, size_t{128} << 10);
+    if (size_ > 2) rehearse(Kind::kAllReduce, size_t{4} << 20);
+    collectives_->finish(setup_stream());
+  }
+
+  // Swaps a byte with each of `peers` that is new. Both directions are connected together, so the
+  // two ends agree on it whichever of them sends first.
+  void connect_peers(const std::vector<int>& peers) {
+    std::vector<Session::Message> greetings;
+    for (const int peer : peers) {
+      if (is_connected_[peer]) continue;
+      is_connected_[peer] = true;
+      greetings.push_back({peer, {greetings_.data() + rank_, 1}, {greetings_.data() + peer, 1}});
+    }
+    if (!greetings.empty()) messages_->exchange(greetings, setup_stream());
+  }
+
+  void reduce(const Collective& call, Stream stream) {
+    const cuda::OnDevice scope(device_.index());
+    const Carrier carrier(call.dtype, call.op);
+    if (carrier.is_original()) {
+      collectives_->run(call, stream);
+      if (call.op != Op::kAvg || !call.receives(rank_)) return;
+      return carrier.decode(call.recv, call.count, size_, call.recv, stream);
+    }
+    encode_in_chunks(call, staging_, stream, [&](size_t first, const Collective& chunk) {
+      collectives_->run(chunk, stream);
+      if (!call.receives(rank_)) return;
+      carrier.decode(chunk.recv, chunk.count / carrier.words, size_,
+                     element(call.recv, first, call.dtype), stream);
     });
-    if (c.op == Op::kAvg && c.receives(rank_)) {
-      kernels_.combine({{&c.recv, 1}, {&c.recv, 1}, c.count, c.dtype, c.op, size_}, stream);
+  }
+
+  // Encodes as much of a reduction's input as fits in `room`, again and again. Each time it gives
+  // `use` the index of the first value, and the call that reduces the chunk in place.
+  void encode_in_chunks(const Collective& call, const Memory& room, Stream stream,
+                        const std::function<void(size_t first, const Collective&)>& use) {
+    constexpr size_t kAlignedValues = 64;
+    const cuda::OnDevice scope(device_.index());
+    const Carrier carrier(call.dtype, call.op);
+    const bool scatters = call.kind == Kind::kReduceScatter;
+    const size_t rows = scatters ? size_ : 1;
+    const size_t most =
+        room.bytes() / rows / carrier.bytes_per_value() / kAlignedValues * kAlignedValues;
+    for (size_t first = 0; first < call.count; first += most) {
+      const size_t count = std::min(most, call.count - first);
+      carrier.encode(element(call.send, first, call.dtype), count, rows, call.count, room.data(),
+                     stream);
+      const size_t own_row = scatters ? rank_ * count * carrier.bytes_per_value() : 0;
+      use(first, {{call.kind, carrier.dtype, call.op, call.root, count * carrier.words},
+                  room.data(),
+                  room.data() + own_row});
     }
   }
 
@@ -113,102 +185,61 @@ class NcclTransport final : public Transport {
   void swap(const Outgoing& outgoing, const Incoming& incoming, Stream stream) {
     const Buffer own = incoming(rank_);
     device_.copy(own.data, outgoing(rank_).data, own.bytes(), stream);
-    session_.launch(stream, [&](ncclComm_t comm, const Session::Note& note) {
-      cudaStream_t on = cuda::native(stream);
-      for (int peer = 0; peer < size_; ++peer) {
-        if (peer == rank_) continue;
-        const ConstBuffer out = outgoing(peer);
-        const Buffer in = incoming(peer);
-        if (out.count > 0)
-          note(ncclSend(out.data, out.count, nccl_type(out.dtype), peer, comm, on));
-        if (in.count > 0) note(ncclRecv(in.data, in.count, nccl_type(in.dtype), peer, comm, on));
-      }
-    });
-  }
-
-  // Sends each peer its part, and returns every rank's part for us, evenly spaced in staging_.
-  Flats collect(const Outgoing& outgoing, Stream stream) {
-    const ConstBuffer own = outgoing(rank_);
-    Flats parts{{}, own.dtype};
+    std::vector<int> peers;
+    std::vector<Session::Message> messages;
     for (int peer = 0; peer < size_; ++peer) {
-      parts.data.push_back(staging_.data() + peer * round_up(own.bytes(), 16));
+      const Session::Message message{peer, outgoing(peer), incoming(peer)};
+      if (peer == rank_ || message.outgoing.count + message.incoming.count == 0) continue;
+      peers.push_back(peer);
+      messages.push_back(message);
     }
-    swap(
-        outgoing,
-        [&](int peer) {
-          return Buffer{parts.data[peer], own.count, own.dtype};
-        },
-        stream);
-    return parts;
-  }
-
-  // The elements of each rank that staging_ holds at once.
-  size_t chunk_count(Dtype dtype) const {
-    return kGpuStagingBytes / size_ / 16 * 16 / size_of(dtype);
+    connect_peers(peers);
+    if (!messages.empty()) messages_->exchange(messages, stream);
   }
 
   // Gather, scatter and all-to-all, which NCCL has had only since 2.28.
   void move_slices(const Collective& call, Stream stream) {
-    const bool staged = call.kind == Kind::kAllToAll && call.send == call.recv;
-    const size_t chunk = staged ? chunk_count(call.dtype) : call.count;
-    for (size_t first = 0; first < call.count; first += chunk) {
-      const size_t count = std::min(chunk, call.count - first);
+    const bool is_staged = call.kind == Kind::kAllToAll && call.send == call.recv;
+    const size_t room_per_peer = kGpuStagingBytes / size_ / 16 * 16;
+    const size_t most = is_staged ? room_per_peer / size_of(call.dtype) : call.count;
+    for (size_t first = 0; first < call.count; first += most) {
+      const size_t count = std::min(most, call.count - first);
       const auto outgoing = [&](int peer) { return call.outgoing(rank_, peer, first, count); };
       const auto incoming = [&](int peer) { return call.incoming(rank_, peer, first, count); };
-      if (!staged) return swap(outgoing, incoming, stream);
-      const Flats parts = collect(outgoing, stream);
-      for (int peer = 0; peer < size_; ++peer) {
-        device_.copy(incoming(peer).data, parts.data[peer], incoming(peer).bytes(), stream);
-      }
-    }
-  }
-
-  // Each rank collects and combines one slice. Unless that is all it is to get, it then sends it
-  // on.
-  void reduce_ourselves(const Collective& call, Stream stream) {
-    const bool scatters = call.kind == Kind::kReduceScatter;
-    const size_t total = scatters ? call.count * size_ : call.count;
-    const size_t each = scatters ? call.count : round_up(divide_up(total, size_), 16);
-    const size_t chunk = chunk_count(call.dtype);
-    for (size_t first = 0; first < each; first += chunk) {
-      const auto part = [&](const void* data, int rank) {
-        const size_t start = std::min(rank * each + first, total);
-        return Buffer{element(data, start, call.dtype),
-                      std::min({chunk, each - first, total - start}), call.dtype};
+      if (!is_staged) return swap(outgoing, incoming, stream);
+      const auto staged = [&](int peer) {
+        return Buffer{staging_.data() + peer * room_per_peer, count, call.dtype};
       };
-      const Flats parts = collect([&](int peer) { return part(call.send, peer); }, stream);
-      Buffer result = part(call.recv, rank_);
-      if (scatters) result.data = element(call.recv, first, call.dtype);
-      if (!call.receives(rank_)) result.data = parts.data[0];
-      kernels_.combine({parts.data, {&result.data, 1}, result.count, call.dtype, call.op, size_},
-                       stream);
-      if (scatters) continue;
-      swap([&](int peer) { return call.receives(peer) ? result : Buffer{}; },
-           [&](int peer) { return call.receives(rank_) ? part(call.recv, peer) : Buffer{}; },
-           stream);
+      swap(outgoing, staged, stream);
+      for (int peer = 0; peer < size_; ++peer) {
+        device_.copy(incoming(peer).data, staged(peer).data, staged(peer).bytes(), stream);
+      }
     }
   }
 
   int rank_;
   int size_;
-  Kernels& kernels_;
   Device& device_;
   Memory staging_;
-  Session session_;
+  Memory greetings_;
+  // For a window on a 16-bit bucket: see WideningRoom.
+  Memory widened_;
+  Memory sums_;
+  Owner setup_stream_;
+  std::vector<bool> is_connected_;
+  // They are one session if they need as many channels.
+  std::shared_ptr<Session> collectives_;
+  std::shared_ptr<Session> messages_;
 };
 
 }  // namespace
 }  // namespace nccl
 
-void shardwise_connect_nccl(const Membership& membership, const HostLink& host, Kernels& kernels,
+void shardwise_connect_nccl(const Membership& membership, const HostLink& host, Device& device,
                             std::shared_ptr<Transport>& transport) {
-  transport = std::make_shared<nccl::NcclTransport>(membership, host, kernels);
+  transport = std::make_shared<nccl::NcclTransport>(membership, host, device);
 }
 
-void shardwise_nccl_version(std::string& version) {
-  int code = 0;
-  ncclGetVersion(&code);
-  version = cat(code / 10000, ".", code / 100 % 100, ".", code % 100);
-}
+void shardwise_nccl_version(std::string& version) { version = nccl::Library::get().version_text(); }
 
 }  // namespace shardwise

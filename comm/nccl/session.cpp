@@ -1,86 +1,147 @@
 #include "comm/nccl/session.hpp"
 
-#include <future>
 #include <thread>
 #include <utility>
 
 namespace shardwise::nccl {
 namespace {
 
+// For this long a wait only yields its core, and after that it sleeps.
 constexpr double kEagerSeconds = 1e-3;
+
+DataType type_of(Dtype dtype) {
+  using enum DataType;
+  constexpr std::array kTypes = {kF64, kF32, kF16, kBF16, kI64, kI32, kU8};
+  return kTypes.at(static_cast<size_t>(dtype));
+}
+
+// NCCL's own average would round 1 / size to the element type.
+RedOp operation_of(Op op) {
+  using enum RedOp;
+  constexpr std::array kOperations = {kSum, kSum, kProd, kMin, kMax};
+  return kOperations.at(static_cast<size_t>(op));
+}
 
 }  // namespace
 
-Session::Session(const Membership& membership, const HostLink& host, int gpu)
-    : rank_(membership.rank), size_(membership.size), roster_(host.roster), gpu_(gpu) {
-  const cuda::OnDevice scope(gpu_);
-  ncclUniqueId id{};
-  if (membership.rank == 0) check_result(ncclGetUniqueId(&id));
+Session::Session(const Membership& membership, const HostLink& host, Device& device, int channels)
+    : rank_(membership.rank),
+      size_(membership.size),
+      roster_(host.roster),
+      device_(device),
+      own_stream_(device.make_stream()),
+      event_(device.make_event()) {
+  const cuda::OnDevice scope(device_.index());
+  UniqueId id{};
+  if (rank_ == 0) check_result(nccl_.get_unique_id(&id));
   host.transport.run(broadcast_in_place({&id, sizeof id}, 0, "sw_comm_create on CUDA"), {});
 
-  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  config.blocking = 0;
-  settle(ncclCommInitRankConfig(&comm_, membership.size, id, membership.rank, &config));
+  Config config{.blocking = nccl_.can_be_non_blocking() ? 0 : 1, .max_ctas = channels};
+  try {
+    wait_for_call(nccl_.comm_init_rank_config(&comm_, size_, id, rank_, &config));
+  } catch (const Error&) {
+    if (freed_.valid()) freed_.wait_for(std::chrono::seconds(1));
+    throw;
+  }
+  is_initialized_ = true;
 }
 
 Session::~Session() {
-  if (comm_ == nullptr) return;
-  const cuda::OnDevice scope(gpu_);
-  // Destroying waits for the other ranks, unless finalizing is over.
-  ncclResult_t result = ncclCommFinalize(comm_);
-  for (const Deadline patience(1); result == ncclInProgress && !patience.passed();) {
-    std::this_thread::yield();
-    result = state();
+  const cuda::OnDevice scope(device_.index());
+  bool is_finalized = false;
+  if (!is_aborted_) {  // Destroying waits for the other ranks, unless finalizing is over.
+    Result result = nccl_.comm_finalize(comm_);
+    for (const Deadline patience(1); result == Result::kInProgress && !patience.passed();) {
+      std::this_thread::yield();
+      result = state();
+    }
+    is_finalized = result == Result::kSuccess;
   }
-  despite_errors([&] { end(result == ncclSuccess ? ncclCommDestroy : ncclCommAbort); });
-}
-
-// Both ways wait for the end of every graph that has captured a call, and only the program can
-// bring that about. By then an abort has stopped the kernels.
-void Session::end(ncclResult_t (*how)(ncclComm_t)) {
-  std::packaged_task<void()> task([how, gpu = gpu_, comm = std::exchange(comm_, nullptr)] {
-    const cuda::OnDevice scope(gpu);
-    how(comm);
+  despite_errors([&] {
+    if (comm_ != nullptr) free_in_background(is_finalized ? nccl_.comm_destroy : nccl_.comm_abort);
+    wait_until_freed();
   });
-  if (!was_captured_) return task();
-  const std::future<void> done = task.get_future();
-  std::thread(std::move(task)).detach();
-  done.wait_for(std::chrono::seconds(1));
 }
 
-void Session::launch(Stream stream, const std::function<void(ncclComm_t, const Note&)>& issue) {
-  const cuda::OnDevice scope(gpu_);
-  ncclResult_t first_error = ncclSuccess;
-  const Note note = [&](ncclResult_t result) {
-    if (first_error == ncclSuccess && result != ncclInProgress) first_error = result;
+void Session::run(std::span<const Collective> calls, Stream stream) {
+  launch(stream, [&](cudaStream_t on, const Note& note) {
+    for (const Collective& c : calls) {
+      const DataType type = type_of(c.dtype);
+      const RedOp op = operation_of(c.op);
+      if (c.kind == Kind::kAllReduce) {
+        note(nccl_.all_reduce(c.send, c.recv, c.count, type, op, comm_, on));
+      } else if (c.kind == Kind::kReduceScatter) {
+        note(nccl_.reduce_scatter(c.send, c.recv, c.count, type, op, comm_, on));
+      } else if (c.kind == Kind::kReduce) {
+        void* recv = c.receives(rank_) ? c.recv : nullptr;
+        note(nccl_.reduce(c.send, recv, c.count, type, op, c.root, comm_, on));
+      } else if (c.kind == Kind::kAllGather) {
+        note(nccl_.all_gather(c.send, c.recv, c.count, type, comm_, on));
+      } else {
+        const void* send = c.sends(rank_) ? c.send : c.recv;
+        note(nccl_.broadcast(send, c.recv, c.count, type, c.root, comm_, on));
+      }
+    }
+  });
+}
+
+void Session::exchange(std::span<const Message> messages, Stream stream) {
+  launch(stream, [&](cudaStream_t on, const Note& note) {
+    for (const auto& [peer, out, in] : messages) {
+      if (out.count > 0) note(nccl_.send(out.data, out.count, type_of(out.dtype), peer, comm_, on));
+      if (in.count > 0) note(nccl_.recv(in.data, in.count, type_of(in.dtype), peer, comm_, on));
+    }
+  });
+}
+
+void Session::launch(Stream stream, const std::function<void(cudaStream_t, const Note&)>& issue) {
+  // NCCL launches from a thread of its own, for which this handle would mean another stream.
+  if (cuda::native(stream) == cudaStreamPerThread) {
+    const Stream own{own_stream_.get()};
+    event_->relay(stream, own);
+    launch(own, issue);
+    return event_->relay(own, stream);
+  }
+
+  const cuda::OnDevice scope(device_.index());
+  Result first_error = Result::kSuccess;
+  const Note note = [&](Result result) {
+    if (first_error == Result::kSuccess && result != Result::kInProgress) first_error = result;
   };
   std::unique_lock lock(mutex_);
-  if (comm_ == nullptr) roster_.check();
+  if (is_aborted_) roster_.check();
   was_captured_ |= cuda::capture_of(stream) != 0;
-  note(ncclGroupStart());
-  issue(comm_, note);
-  const ncclResult_t result = ncclGroupEnd();
+  note(nccl_.group_start());
+  issue(cuda::native(stream), note);
+  const Result result = nccl_.group_end();
   lock.unlock();
-  settle(first_error != ncclSuccess ? first_error : result);
+  wait_for_call(first_error != Result::kSuccess ? first_error : result);
 }
 
-void Session::check() {
-  try {
-    roster_.check();
+void Session::finish(Stream stream) {
+  event_->record(stream);
+  wait_until([&] {
     check_result(state());
-  } catch (const Error&) {
-    abort();
-    throw;
-  }
+    return event_->wait(0);
+  });
 }
 
-// Until a call has settled, its kernel may not be on the stream, and no other call may follow.
-void Session::settle(ncclResult_t result) {
+// Until then the call's kernel may not be on the stream, and no other call may follow.
+void Session::wait_for_call(Result result) {
+  wait_until([&] {
+    check_result(result);
+    result = state();
+    check_result(result);
+    return result == Result::kSuccess;
+  });
+}
+
+void Session::wait_until(const std::function<bool()>& is_done) {
   const char* const what = "a call to NCCL";
   Vigil vigil(roster_, Vigil::Leavers::kHaveDoneTheirPart);
   try {
-    check_result(result);
-    for (const Stopwatch waited; (result = state()) == ncclInProgress;) {
+    for (const Stopwatch waited; !is_done();) {
+      std::this_thread::yield();  // NCCL's thread may have no other core.
       if (waited.seconds() < kEagerSeconds) continue;
       roster_.check();
       vigil.patrol(all_ranks(size_), [&] { return what; });
@@ -88,35 +149,74 @@ void Session::settle(ncclResult_t result) {
       if (waited.seconds() > roster_.timeout() + 1) roster_.raise_timeout({}, what);
       std::this_thread::sleep_for(std::chrono::microseconds(200));
     }
-    check_result(result);
   } catch (const Error&) {
+    despite_errors([this] {  // An error of CUDA's has not reached the other ranks yet.
+      const Error error = as_error(std::current_exception());
+      roster_.fail_all(Status::kSystem, cat("on rank ", rank_, ", ", error.what()));
+    });
     abort();
     throw;
   }
 }
 
-ncclResult_t Session::state() {
-  const std::lock_guard lock(mutex_);
-  if (comm_ == nullptr) roster_.check();
-  ncclResult_t state = ncclSuccess;
-  const ncclResult_t asked = ncclCommGetAsyncError(comm_, &state);
-  return asked != ncclSuccess ? asked : state;
+void Session::check() {
+  roster_.check();
+  check_result(state());
 }
 
-void Session::check_result(ncclResult_t result) {
-  if (result == ncclSuccess || result == ncclInProgress) return;
+Result Session::state() {
+  const std::lock_guard lock(mutex_);
+  if (is_aborted_) roster_.check();
+  Result state = Result::kSuccess;
+  const Result asked = nccl_.comm_get_async_error(comm_, &state);
+  return asked != Result::kSuccess ? asked : state;
+}
+
+void Session::check_result(Result result) {
+  if (result == Result::kSuccess || result == Result::kInProgress) return;
   // NCCL does not say which peer it has lost.
   for (int peer = 0; peer < size_; ++peer) {
     const std::optional<Absence> gone = roster_.absence(peer);
     if (gone && !gone->is_orderly) roster_.raise_absent(peer, *gone, "a call to NCCL");
   }
-  roster_.raise(Status::kSystem, cat("NCCL failed on rank ", rank_, ": ",
-                                     ncclGetErrorString(result), ": ", ncclGetLastError(nullptr)));
+  roster_.raise(Status::kSystem,
+                cat("NCCL failed on rank ", rank_, ": ", nccl_.get_error_string(result), ": ",
+                    nccl_.get_last_error(nullptr)));
 }
 
+// ncclCommAbort stops the kernels and then frees, which waits for all work on the GPU, perhaps for
+// another library's kernel that needs the same lost rank. ncclCommRevoke only stops them, but not
+// for good: a graph that is replayed later would wait for its peers again.
 void Session::abort() {
   const std::lock_guard lock(mutex_);
-  if (comm_ != nullptr) end(ncclCommAbort);
+  if (std::exchange(is_aborted_, true) || comm_ == nullptr) return;
+  if (nccl_.comm_revoke != nullptr && is_initialized_ && !was_captured_) {
+    const cuda::OnDevice scope(device_.index());
+    const Result result = nccl_.comm_revoke(comm_, 0);
+    if (result == Result::kSuccess || result == Result::kInProgress) return;
+  }
+  free_in_background(nccl_.comm_abort);
+}
+
+void Session::free_in_background(Result (*how)(Comm)) {
+  std::packaged_task<void()> task([how, gpu = device_.index(), comm = comm_] {
+    const cuda::OnDevice scope(gpu);
+    how(comm);
+  });
+  std::future<void> freed = task.get_future();
+  std::thread(std::move(task)).detach();
+  freed_ = std::move(freed);
+  comm_ = nullptr;
+}
+
+// NCCL waits for the end of every graph that has captured a call, and only the program can bring
+// that about.
+void Session::wait_until_freed() {
+  if (was_captured_) {
+    freed_.wait_for(std::chrono::seconds(1));
+  } else {
+    freed_.wait();
+  }
 }
 
 }  // namespace shardwise::nccl

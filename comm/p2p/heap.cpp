@@ -117,7 +117,8 @@ std::byte* Heap::allocate(size_t bytes) {
 
   Export own{};
   own.is_valid = succeeds([&] {
-    free_unused_remains(device_);
+    // Freeing waits for all work on the GPU, which making a communicator must not.
+    if (pad_ != nullptr) free_unused_remains(device_);
     made.own = device_.allocate(round_up(bytes, kPageBytes));
     cuda::check(cudaIpcGetMemHandle(&own.handle, made.own.data()), "share GPU memory");
     cuda::check(cudaDeviceGetPCIBusId(own.bus.data(), own.bus.size(), device_.index()),

@@ -7,8 +7,8 @@
 // An all-reduce reads as much in one shot, or 2 (N - 1) B / N in two, with one more meeting.
 #include "comm/p2p/kernels.hpp"
 
+#include "comm/p2p/combine.cuh"
 #include "comm/p2p/meeting.cuh"
-#include "kernels/cuda/combine.cuh"
 
 namespace shardwise::p2p {
 namespace {
@@ -18,7 +18,7 @@ using namespace shardwise::cuda;
 constexpr size_t kOneShotBytes = 256 << 10;
 constexpr size_t kBytesForABlock = 8 << 10;
 // In elements. Ranges start at multiples of it, so that they stay aligned and fill their warps.
-constexpr size_t kGrain = kWarp * kPack;
+constexpr size_t kGrain = kTile;
 // A send and a receive make progress together, so their blocks must fit on the GPU together.
 constexpr size_t kMaxBlocksOfALeg = 8;
 
@@ -41,7 +41,8 @@ SW_ELEMENT Range share_of(size_t count, unsigned block, unsigned blocks) {
 // Deals `count` elements out to the block's warps.
 template <class Step>
 SW_ELEMENT void for_each_piece(size_t count, const Step& step) {
-  const size_t each = min(round_up(divide_up(count, kPiecesPerBlock), kGrain), size_t{kPieceSize});
+  const size_t each =
+      min(round_up(divide_up(count, kPiecesPerBlock), kGrain), size_t{kMaxPieceSize});
   for (size_t first = threadIdx.x / kWarp * each; first < count; first += kPiecesPerBlock * each) {
     step(Piece{0, first, min(each, count - first)});
   }
@@ -104,7 +105,7 @@ struct CollectiveArgs {
 };
 
 template <class Combiner>
-SW_KERNEL(collective_kernel, CollectiveArgs) {
+SW_KERNEL(collective_kernel, CollectiveArgs, 2) {
   __shared__ Offer offers[kMaxP2pRanks];
   __shared__ const std::byte* inputs[kMaxP2pRanks];
   __shared__ const std::byte* results[2];

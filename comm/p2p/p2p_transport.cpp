@@ -47,7 +47,6 @@ class P2pTransport final : public Transport {
     team_ = {{}, rank_, size_, blocks, alarm_.data<Alarm>(), patience};
     const ByRank pads = heap_.counterparts(pad);
     for (int peer = 0; peer < size_; ++peer) team_.pads[peer] = reinterpret_cast<Pad*>(pads[peer]);
-    cuda::load_kernels();
     check_self();
     team_.patience_nanoseconds = nanoseconds(roster_.timeout() + kHeadStartOnTimeout);
   }
@@ -72,15 +71,17 @@ class P2pTransport final : public Transport {
   void discard(const Memory& memory) override { heap_.free(memory.data()); }
 
   // The copy engines do it, which leaves the whole GPU to the caller's kernels.
-  void gather(const Collective& call, Stream stream) override {
-    if (call.count == 0) return;
-    fence_on({call.send, call.count, call.dtype}, call.label,
-             stream);  // Every rank's shard is ready.
-    const ByRank shards = heap_.counterparts(call.send);
-    for (int k = 0; k < size_; ++k) {
-      const int from = (rank_ + k) % size_;
-      device_.copy(element(call.recv, from * call.count, call.dtype), shards[from], call.bytes(),
-                   stream);
+  void gather(std::span<const Collective> calls, Stream stream) override {
+    const Collective& first = calls.front();
+    // Every rank's shards are ready.
+    fence_on({first.send, first.count, first.dtype}, first.label, stream);
+    for (const Collective& call : calls) {
+      const ByRank shards = heap_.counterparts(call.send);
+      for (int k = 0; k < size_; ++k) {
+        const int from = (rank_ + k) % size_;
+        device_.copy(element(call.recv, from * call.count, call.dtype), shards[from], call.bytes(),
+                     stream);
+      }
     }
     fence("the end of a gather", stream);  // Every rank has read ours.
   }
@@ -179,7 +180,8 @@ class P2pTransport final : public Transport {
     const auto unit = [](size_t i) { return static_cast<int32_t>(i % kCount + 1); };
     std::vector<int32_t> values(kCount * size_);
     for (size_t i = 0; i < kCount; ++i) values[i] = unit(i) << rank_;
-    const Memory memory = device_.allocate_copy(values);
+    check_values_ = device_.allocate_copy(values);
+    const Memory& memory = check_values_;
     const Owner stream = device_.make_stream();
     const std::unique_ptr<Event> end = device_.make_event();
     // The second sum reads the same addresses again, and the copy engines then pass on the result.
@@ -189,8 +191,9 @@ class P2pTransport final : public Transport {
     }
     std::byte* staging = team_.staging(rank_, 0);
     device_.copy(staging, memory.data(), kCount * sizeof(int32_t), {stream.get()});
-    gather({{Kind::kAllGather, Dtype::kI32, Op::kSum, 0, kCount}, staging, memory.data()},
-           {stream.get()});
+    const Collective spread{
+        {Kind::kAllGather, Dtype::kI32, Op::kSum, 0, kCount}, staging, memory.data()};
+    gather({&spread, 1}, {stream.get()});
     end->record({stream.get()});
     Vigil vigil(roster_, Vigil::Leavers::kHaveDoneTheirPart);
     try {
@@ -216,6 +219,8 @@ class P2pTransport final : public Transport {
   Roster& roster_;
   Device& device_;
   Memory alarm_;
+  // Kept, since freeing it would wait for all work on the GPU, which may be waiting for this rank.
+  Memory check_values_;
   Heap heap_;
   Team team_{};
 };
@@ -223,9 +228,9 @@ class P2pTransport final : public Transport {
 }  // namespace
 }  // namespace p2p
 
-void shardwise_connect_p2p(const Membership& membership, const HostLink& host, Kernels& kernels,
+void shardwise_connect_p2p(const Membership& membership, const HostLink& host, Device& device,
                            std::shared_ptr<Transport>& transport) {
-  const auto made = std::make_shared<p2p::P2pTransport>(membership, host, kernels.device());
+  const auto made = std::make_shared<p2p::P2pTransport>(membership, host, device);
   transport = made;  // It stays until all ranks know the outcome.
   made->start();
 }

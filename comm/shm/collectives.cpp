@@ -223,7 +223,7 @@ void Collectives::deliver(const Collective& call, size_t offset, size_t bytes) {
 
 void Collectives::combine(const Collective& call, std::span<void* const> results, size_t bytes) {
   const size_t width = size_of(call.dtype);
-  const Combination all{sources_, results, bytes / width, call.dtype, call.op, size_};
+  const host::Combination all{sources_, results, bytes / width, call.dtype, call.op, size_};
   host::for_each_range(*pool_, all.count, width, [&](size_t first, size_t count) {
     host::combine(all, first, count, output_);
   });

@@ -22,7 +22,10 @@ Owner create_stream(int index) {
 
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(int index) : index_(index), setup_stream_(create_stream(index)) {}
+  explicit CudaDevice(int index) : index_(index), setup_stream_(create_stream(index)) {
+    const OnDevice scope(index_);
+    load_kernels();
+  }
 
   DeviceKind kind() const override { return DeviceKind::kCuda; }
   int index() const override { return index_; }

@@ -14,11 +14,11 @@ inline const void* const kKnown =
 
 // Launches `blocks` blocks of kThreads on the current GPU. A kernel takes one struct.
 template <auto kKernel, class Args>
-void launch(size_t blocks, Stream stream, Args args) {
+void launch(size_t blocks, Stream stream, const Args& args) {
   static_assert(std::is_same_v<decltype(kKernel), void (*)(Args)>);
   if (blocks == 0) return;
   require(blocks <= INT_MAX, "a kernel of ", blocks, " blocks is past CUDA's limit");
-  void* arguments[] = {&args};
+  void* arguments[] = {const_cast<Args*>(&args)};
   check(cudaLaunchKernel(kKnown<kKernel>, static_cast<unsigned>(blocks), kThreads, arguments, 0,
                          native(stream)),
         "launch a kernel");

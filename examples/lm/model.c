@@ -1,10 +1,8 @@
 #include "model.h"
 
-#include <cblas.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 static size_t unit_of(size_t param) { return (param + 1) / 2; }
 static size_t matrix_of(int layer) { return 1 + 2 * (size_t)layer; }
@@ -20,15 +18,12 @@ void check(sw_status status) {
 
 float random_fraction(void) { return (float)(lrand48() >> 7) / (1 << 24); }
 
-static float* allocate(size_t count) {
-  float* values = calloc(count, sizeof *values);
-  if (values == NULL) abort();
-  return values;
-}
+static float* allocate(size_t count) { return ops_allocate(count * sizeof(float)); }
 
 /* One tensor at a time, so that no rank ever holds the whole model. */
 static void initialize(Model* model, size_t param, size_t count, float scale) {
-  float* values = allocate(count);
+  float* values = malloc(count * sizeof *values);
+  if (values == NULL) abort();
   for (size_t i = 0; i < count; ++i) values[i] = scale * (2 * random_fraction() - 1);
   check(sw_engine_set_tensor(model->engine, param, "master", values, count * sizeof *values, 0,
                              NULL));
@@ -38,8 +33,10 @@ static void initialize(Model* model, size_t param, size_t count, float scale) {
 static void make_wide(Model* model, size_t param, size_t count) {
   const sw_tensor tensor = {model->wide_weights[param] = allocate(count), count, SW_F32, 0};
   model->wide_grads[param] = allocate(count);
+  sw_context_options options = SW_CONTEXT_OPTIONS_INIT;
+  options.device = ops_device();
   sw_context* context = NULL;
-  check(sw_context_create(NULL, &context));
+  check(sw_context_create(&options, &context));
   check(sw_tensor_list_create(context, &tensor, 1, sizeof tensor, 1, &model->wide_lists[param]));
   sw_context_destroy(context);
 }
@@ -72,16 +69,28 @@ void model_create(Model* model, sw_comm* comm, sw_dtype dtype, const sw_engine_o
     model->counts[i] = count;
     model->param_count += count;
   }
-  openblas_set_num_threads(1); /* The other cores have ranks of their own. */
+  for (int i = 0; i <= kLayers; ++i) {
+    model->values[i] = allocate((size_t)kMaxBatch * kWidths[i]);
+    model->grads[i] = allocate((size_t)kMaxBatch * kWidths[i]);
+  }
+  model->examples = ops_allocate(kMaxBatch * sizeof(Example));
+  model->loss = allocate(1);
+  ops_zero(model->loss, sizeof(float));
 }
 
 void model_destroy(Model* model) {
   sw_engine_destroy(model->engine);
   for (size_t i = 0; i < kParams; ++i) {
     sw_tensor_list_destroy(model->wide_lists[i]);
-    free(model->wide_weights[i]);
-    free(model->wide_grads[i]);
+    ops_free(model->wide_weights[i]);
+    ops_free(model->wide_grads[i]);
   }
+  for (int i = 0; i <= kLayers; ++i) {
+    ops_free(model->values[i]);
+    ops_free(model->grads[i]);
+  }
+  ops_free(model->examples);
+  ops_free(model->loss);
 }
 
 /* Those of a parameter's unit. At stage 3 its weights exist only between the two. */
@@ -104,7 +113,8 @@ static const float* weights(const Model* model, size_t param) {
  */
 static float* begin_gradient(const Model* model, size_t param) {
   if (model->dtype != SW_F32) {
-    return memset(model->wide_grads[param], 0, model->counts[param] * sizeof(float));
+    ops_zero(model->wide_grads[param], model->counts[param] * sizeof(float));
+    return model->wide_grads[param];
   }
   void* data = NULL;
   check(sw_engine_grad_buffer(model->engine, param, &data, NULL, NULL));
@@ -119,84 +129,54 @@ static void end_gradient(const Model* model, size_t param) {
   check(sw_engine_grad_ready(model->engine, param, NULL));
 }
 
-static void softmax(float* row) {
-  float largest = row[0];
-  float total = 0;
-  for (int i = 0; i < kVocabulary; ++i) largest = row[i] > largest ? row[i] : largest;
-  for (int i = 0; i < kVocabulary; ++i) total += row[i] = expf(row[i] - largest);
-  for (int i = 0; i < kVocabulary; ++i) row[i] /= total;
+static Shape shape_of(const Model* model, int layer) {
+  return (Shape){model->rows, kWidths[layer], kWidths[layer + 1]};
 }
 
 const float* model_forward(Model* model, const Example* examples, int count) {
+  ops_copy(model->examples, examples, count * sizeof *examples);
+  model->rows = count;
   acquire(model, 0, SW_FORWARD);
-  const float* embedding = weights(model, 0);
-  for (size_t i = 0; i < (size_t)count * kContext; ++i) {
-    const size_t byte = examples[i / kContext].context[i % kContext];
-    memcpy(&model->values[0][i * kEmbedding], &embedding[byte * kEmbedding],
-           sizeof(float) * kEmbedding);
-  }
+  embed(model->examples, count, weights(model, 0), model->values[0]);
   release(model, 0, SW_FORWARD);
   for (int layer = 0; layer < kLayers; ++layer) {
-    acquire(model, matrix_of(layer), SW_FORWARD);
-    const int in = kWidths[layer];
-    const int out = kWidths[layer + 1];
-    const float* bias = weights(model, bias_of(layer));
     float* y = model->values[layer + 1];
-    for (size_t row = 0; row < (size_t)count; ++row) memcpy(&y[row * out], bias, sizeof *y * out);
-    cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, count, out, in, 1, model->values[layer],
-                in, weights(model, matrix_of(layer)), out, 1, y, out);
+    acquire(model, matrix_of(layer), SW_FORWARD);
+    dense(shape_of(model, layer), model->values[layer], weights(model, matrix_of(layer)),
+          weights(model, bias_of(layer)), y);
     release(model, matrix_of(layer), SW_FORWARD);
-    for (int i = 0; layer + 1 < kLayers && i < count * out; ++i) y[i] = y[i] > 0 ? y[i] : 0;
+    if (layer + 1 < kLayers) rectify(count * kWidths[layer + 1], y, y);
   }
-  for (size_t row = 0; row < (size_t)count; ++row)
-    softmax(&model->values[kLayers][row * kVocabulary]);
+  softmax(count, model->values[kLayers]);
   return model->values[kLayers];
 }
 
 static void layer_backward(Model* model, int layer) {
-  const int in = kWidths[layer];
-  const int out = kWidths[layer + 1];
+  const Shape shape = shape_of(model, layer);
   const float* x = model->values[layer];
   const float* dy = model->grads[layer + 1];
   float* dx = model->grads[layer];
 
   acquire(model, matrix_of(layer), SW_BACKWARD);
-  float* db = begin_gradient(model, bias_of(layer));
-  for (size_t row = 0; row < kBatch; ++row) cblas_saxpy(out, 1, &dy[row * out], 1, db, 1);
+  dense_bias_backward(shape, dy, begin_gradient(model, bias_of(layer)));
   end_gradient(model, bias_of(layer));
-
-  float* dw = begin_gradient(model, matrix_of(layer));
-  cblas_sgemm(CblasRowMajor, CblasTrans, CblasNoTrans, in, out, kBatch, 1, x, in, dy, out, 1, dw,
-              out);
+  dense_matrix_backward(shape, x, dy, begin_gradient(model, matrix_of(layer)));
   end_gradient(model, matrix_of(layer));
-
-  cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, kBatch, in, out, 1, dy, out,
-              weights(model, matrix_of(layer)), out, 0, dx, in);
+  dense_input_backward(shape, weights(model, matrix_of(layer)), dy, dx);
   release(model, matrix_of(layer), SW_BACKWARD);
-  for (int i = 0; layer > 0 && i < kBatch * in; ++i) dx[i] = x[i] > 0 ? dx[i] : 0;
+  if (layer > 0) rectify(shape.rows * shape.in, x, dx);
 }
 
-float model_backward(Model* model, const Example* examples) {
-  const float* odds = model->values[kLayers];
+void model_backward(Model* model) {
   const float* scale = NULL;
   check(sw_engine_loss_scale(model->engine, &scale));
-  float loss = 0;
-  for (int i = 0; i < kBatch * kVocabulary; ++i) {
-    const int is_next = i % kVocabulary == examples[i / kVocabulary].next;
-    if (is_next) loss -= logf(odds[i] + 1e-30F) / kBatch;
-    model->grads[kLayers][i] = *scale * (odds[i] - (float)is_next) / kBatch;
-  }
+  cross_entropy(model->examples, model->rows, model->values[kLayers], scale, model->grads[kLayers],
+                model->loss);
   for (int layer = kLayers - 1; layer >= 0; --layer) layer_backward(model, layer);
 
   acquire(model, 0, SW_BACKWARD);
-  float* embedding = begin_gradient(model, 0);
-  for (size_t i = 0; i < (size_t)kBatch * kContext; ++i) {
-    const size_t byte = examples[i / kContext].context[i % kContext];
-    cblas_saxpy(kEmbedding, 1, &model->grads[0][i * kEmbedding], 1, &embedding[byte * kEmbedding],
-                1);
-  }
+  embed_backward(model->examples, model->rows, model->grads[0], begin_gradient(model, 0));
   end_gradient(model, 0);
   release(model, 0, SW_BACKWARD);
   check(sw_engine_backward_end(model->engine, NULL));
-  return loss;
 }

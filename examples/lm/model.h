@@ -4,37 +4,35 @@
 #ifndef EXAMPLES_LM_MODEL_H_
 #define EXAMPLES_LM_MODEL_H_
 
-#include <shardwise/shardwise.h>
+#include "ops.h"
 
 enum {
-  kVocabulary = 256,
-  kContext = 16,
-  kEmbedding = 24,
   kHidden = 512,
   kLayers = 3,
-  kBatch = 128,
+  kMaxBatch = 128,
   /* The embedding, then the matrix and the bias of each layer. */
   kParams = 1 + 2 * kLayers
 };
 
-/* A context, and the byte that follows it. */
-typedef struct Example {
-  unsigned char context[kContext];
-  unsigned char next;
-} Example;
-
+/* Its arrays are on the device. */
 typedef struct Model {
   sw_engine* engine;
   sw_dtype dtype;
   size_t counts[kParams];
   size_t param_count;
-  /* BLAS takes fp32, so 16-bit weights and gradients pass through these. A list wraps each. */
+  /* The arithmetic is in fp32, so 16-bit weights and gradients pass through these. A list wraps
+   * each. */
   float* wide_weights[kParams];
   float* wide_grads[kParams];
   sw_tensor_list* wide_lists[kParams];
+  /* The batch of the latest forward pass. */
+  Example* examples;
+  int rows;
   /* The input of each layer and the output of the last, and their gradients. */
-  float values[kLayers + 1][kBatch * kHidden];
-  float grads[kLayers + 1][kBatch * kHidden];
+  float* values[kLayers + 1];
+  float* grads[kLayers + 1];
+  /* The sum of the losses of the backward passes since it was zeroed. */
+  float* loss;
 } Model;
 
 /* Exits with the library's message unless `status` is SW_OK. */
@@ -48,11 +46,10 @@ void model_create(Model* model, sw_comm* comm, sw_dtype dtype, const sw_engine_o
 void model_destroy(Model* model);
 
 /* Both passes are collective.
- * Returns, for each of at most kBatch examples, the probability of each next byte. */
+ * Returns on the device, for each of at most kMaxBatch examples, the probability of each byte. */
 const float* model_forward(Model* model, const Example* examples, int count);
 
-/* After a forward pass on kBatch examples, gives the engine the gradient of their mean loss, and
- * returns that loss. */
-float model_backward(Model* model, const Example* examples);
+/* Gives the engine the gradient of the mean loss of that batch, and adds the loss to `loss`. */
+void model_backward(Model* model);
 
 #endif /* EXAMPLES_LM_MODEL_H_ */

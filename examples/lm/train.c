@@ -1,8 +1,9 @@
 /* Trains the language model of model.h on a text file:
  *
- *     shardwise run -n 2 -- train_lm [--steps N] [--stage S] [--precision P] [--checkpoints DIR]
- * [FILE]
+ *     shardwise run -n 2 -- train_lm [--steps N] [--stage S] [--precision P] [--batch N]
+ *                                    [--sample BYTES] [--checkpoints DIR] [FILE]
  *
+ * train_lm_cuda is the same program on GPUs.
  * With a folder for checkpoints, it goes on from the latest, on any number of ranks. */
 #include <errno.h>
 #include <limits.h>
@@ -15,12 +16,14 @@
 #include "model.h"
 
 /* A run sees far less than this, so the rest of a longer file is not read. */
-enum { kMaxTextBytes = 16 << 20, kReports = 20, kSampleBytes = 400 };
+enum { kMaxTextBytes = 16 << 20, kReports = 20 };
 
 typedef struct Settings {
   const char* path;
   int steps;
   int stage;
+  int batch;
+  int sample_bytes;
   const char* precision;
   const char* checkpoints;
 } Settings;
@@ -42,8 +45,8 @@ static void quit(const char* subject, const char* problem) {
 
 static void usage(void) {
   quit("usage",
-       "train_lm [--steps N] [--stage 0..3] [--precision fp32|bf16|fp16] [--checkpoints DIR] "
-       "[FILE]");
+       "train_lm [--steps N] [--stage 0..3] [--precision fp32|bf16|fp16] [--batch 1..128] "
+       "[--sample BYTES] [--checkpoints DIR] [FILE]");
 }
 
 static int number(const char* text, long least) {
@@ -61,12 +64,17 @@ static sw_dtype dtype_of(const char* precision) {
 }
 
 static Settings read_settings(char** words) {
-  Settings settings = {"/usr/share/common-licenses/GPL-3", 1500, 2, "fp32", NULL};
+  Settings settings = {"/usr/share/common-licenses/GPL-3", 1500, 2, kMaxBatch, 400, "fp32", NULL};
   while (*++words != NULL) {
     if (strcmp(*words, "--steps") == 0) {
       settings.steps = number(*++words, 1);
     } else if (strcmp(*words, "--stage") == 0) {
       settings.stage = number(*++words, 0);
+    } else if (strcmp(*words, "--batch") == 0) {
+      settings.batch = number(*++words, 1);
+      if (settings.batch > kMaxBatch) usage();
+    } else if (strcmp(*words, "--sample") == 0) {
+      settings.sample_bytes = number(*++words, 0);
     } else if (strcmp(*words, "--precision") == 0 && words[1] != NULL) {
       settings.precision = *++words;
     } else if (strcmp(*words, "--checkpoints") == 0 && words[1] != NULL && *words[1] != '\0') {
@@ -163,6 +171,16 @@ static void schedule(Model* model, sw_optimizer* groups, int step, int steps) {
   }
 }
 
+/* The mean over the ranks of the losses since the last call. */
+static float take_loss(Model* model, sw_comm* comm) {
+  float loss = 0;
+  check(sw_all_reduce(model->loss, model->loss, 1, SW_F32, SW_OP_AVG, comm, NULL));
+  check(sw_comm_wait(comm));
+  ops_copy(&loss, model->loss, sizeof loss);
+  ops_zero(model->loss, sizeof loss);
+  return loss;
+}
+
 static void train(Model* model, sw_comm* comm, Data* data, sw_optimizer* groups,
                   const Settings* settings) {
   const int steps = settings->steps;
@@ -171,12 +189,11 @@ static void train(Model* model, sw_comm* comm, Data* data, sw_optimizer* groups,
   sw_clipping clipping = SW_CLIPPING_INIT;
   clipping.max_norm = 1;
   const double start = now();
-  float loss = 0;
   for (int step = done + 1, reported = done; step <= steps; ++step) {
-    Example batch[kBatch];
-    for (int i = 0; i < kBatch; ++i) batch[i] = next_example(data);
-    model_forward(model, batch, kBatch);
-    loss += model_backward(model, batch);
+    Example batch[kMaxBatch];
+    for (int i = 0; i < settings->batch; ++i) batch[i] = next_example(data);
+    model_forward(model, batch, settings->batch);
+    model_backward(model);
     schedule(model, groups, step, steps);
     check(sw_engine_step(model->engine, &clipping, NULL));
 
@@ -184,14 +201,13 @@ static void train(Model* model, sw_comm* comm, Data* data, sw_optimizer* groups,
       continue;
     sw_step_report report = SW_STEP_REPORT_INIT;
     check(sw_engine_wait(model->engine, &report));
-    check(sw_all_reduce(&loss, &loss, 1, SW_F32, SW_OP_AVG, comm, NULL));
+    const float loss = take_loss(model, comm);
     if (sw_comm_rank(comm) == 0) {
-      printf("step %4d/%d   loss %.3f   gradient norm %.2f   %6.0f tokens/s\n", step, steps,
+      printf("step %4d/%d   loss %.4f   gradient norm %.2f   %6.0f tokens/s\n", step, steps,
              loss / (float)(step - reported), report.norm,
-             (double)(step - done) * kBatch * sw_comm_size(comm) / (now() - start));
+             (double)(step - done) * settings->batch * sw_comm_size(comm) / (now() - start));
       fflush(stdout);
     }
-    loss = 0;
     reported = step;
     if (settings->checkpoints != NULL) save(model, data, settings->checkpoints, step);
   }
@@ -220,10 +236,12 @@ static unsigned char draw(const float* odds) {
 }
 
 /* A forward pass needs every rank, though only one speaks. */
-static void print_sample(Model* model, Example example, int speaks) {
+static void print_sample(Model* model, Example example, int bytes, int speaks) {
   if (speaks) printf("\nA sample:\n\n");
-  for (int i = 0; i < kSampleBytes; ++i) {
-    const unsigned char byte = draw(model_forward(model, &example, 1));
+  for (int i = 0; i < bytes; ++i) {
+    float odds[kVocabulary];
+    ops_copy(odds, model_forward(model, &example, 1), sizeof odds);
+    const unsigned char byte = draw(odds);
     if (speaks) putchar(byte >= ' ' || byte == '\n' ? byte : ' ');
     memmove(example.context, example.context + 1, kContext - 1);
     example.context[kContext - 1] = byte;
@@ -235,8 +253,12 @@ int main(int argc, char** argv) {
   if (argc == 0) usage();
   const Settings settings = read_settings(argv);
   const sw_dtype dtype = dtype_of(settings.precision);
+  sw_comm_options comm_options = SW_COMM_OPTIONS_INIT;
+  comm_options.device = ops_device();
+  comm_options.lightweight = 1; /* The engine does the heavy work. */
   sw_comm* comm = NULL;
-  check(sw_comm_create(NULL, &comm));
+  check(sw_comm_create(&comm_options, &comm));
+  ops_start(comm);
   const int speaks = sw_comm_rank(comm) == 0;
   Data data = read_data(settings.path, comm);
 
@@ -259,7 +281,7 @@ int main(int argc, char** argv) {
   }
   train(&model, comm, &data, groups, &settings);
   if (speaks) print_memory(&model);
-  print_sample(&model, next_example(&data), speaks);
+  print_sample(&model, next_example(&data), settings.sample_bytes, speaks);
 
   model_destroy(&model);
   sw_sampler_destroy(data.sampler);

@@ -88,10 +88,17 @@ typedef struct sw_comm_options {
   const int* mpi_comm;
   const sw_store* store;
   const sw_transport* transport;
+
+  /** Set it, on every rank, for a communicator that only creates engines and carries small values.
+   *  Over NCCL it then takes a sixteenth of the GPU memory, large calls are slow, and the first
+   *  send, receive, gather, scatter or all-to-all between two ranks blocks until both have called.
+   *  Its splits are lightweight too. Engines are as fast either way. */
+  int32_t lightweight;
+  int32_t reserved; /**< 0. */
 } sw_comm_options;
 
 #define SW_COMM_OPTIONS_INIT \
-  { sizeof(sw_comm_options), SW_DEVICE_HOST, -1, -1, -1, NULL, 0.0, NULL, NULL, NULL, NULL }
+  { sizeof(sw_comm_options), SW_DEVICE_HOST, -1, -1, -1, NULL, 0.0, NULL, NULL, NULL, NULL, 0, 0 }
 
 /** This process's rank and the number of ranks, as its launcher says, without joining them. */
 SW_API sw_status sw_job_place(int* rank, int* size);

@@ -70,6 +70,31 @@ typedef struct sw_scaler {
 #define SW_SCALER_INIT \
   { sizeof(sw_scaler), 65536.0, 2.0, 0.5, 2000 }
 
+/** Stands for memory that is not the weights of a unit. */
+#define SW_NO_UNIT ((size_t)-1)
+
+/** A framework's allocator of device memory. The engine takes its passing buffers from it, so that
+ *  neither holds free memory that the other lacks: gathered weights, whole gradients and scopes.
+ *
+ *  It is called on the thread and with the stream of the engine call that needs it, until
+ *  `sw_engine_destroy` returns. It must not call the engine. */
+typedef struct sw_allocator {
+  size_t struct_size;
+  void* context;
+  /** Gives memory, aligned to 16 bytes, that work on `stream` may use from now on. At stage 3
+   *  `unit` is the unit whose weights will be gathered there, ahead of its acquire or during it;
+   *  otherwise it is `SW_NO_UNIT`. A failure in the middle of a pass fails the engine. */
+  sw_status (*allocate)(void* context, size_t bytes, size_t unit, sw_stream stream, void** data);
+  /** Takes it back. Work that is queued on `stream` from now on may reuse it. */
+  void (*release)(void* context, void* data, size_t unit, sw_stream stream);
+  /** Returns cached memory to the device. It is called before the engine allocates memory that its
+   *  peers address, which it must do itself. May be `NULL`. */
+  void (*trim)(void* context);
+} sw_allocator;
+
+#define SW_ALLOCATOR_INIT \
+  { sizeof(sw_allocator), NULL, NULL, NULL, NULL }
+
 /** Stands for the type that each gradient has. */
 #define SW_OWN_DTYPE (-1)
 
@@ -88,7 +113,8 @@ typedef struct sw_engine_options {
   double norm_type;
   /** `NULL`: no loss scale. */
   const sw_scaler* scaler;
-  /** The `sw_dtype` in which gradients travel. They are summed in fp32 whatever it is. */
+  /** The `sw_dtype` in which gradients travel. They are summed in fp32 whatever it is, and so
+   *  NCCL carries them as fp32 once they are rounded to it. */
   int32_t wire_dtype;
   /** If set, the summed gradient is divided by the total from `sw_engine_add_weight`, and not by
    *  the number of ranks. */
@@ -125,12 +151,14 @@ typedef struct sw_engine_options {
   int32_t poison;
   /** The initial values are read after the work now on this stream. */
   sw_stream stream;
+  /** `NULL`: the engine keeps pools of its own. The struct is copied. */
+  const sw_allocator* allocator;
 } sw_engine_options;
 
 #define SW_ENGINE_OPTIONS_INIT                                                                  \
   {                                                                                             \
     sizeof(sw_engine_options), 2, 0, NULL, 0, 2.0, NULL, SW_OWN_DTYPE, 0, 0, 0, 0, 0, 25 << 20, \
-        NULL, 0, 1, NULL, 1, 0, NULL                                                            \
+        NULL, 0, 1, NULL, 1, 0, NULL, NULL                                                      \
   }
 
 /** A preset is a name for a stage and its settings. Both give `NULL` past the last one. */
@@ -143,9 +171,9 @@ SW_API sw_status sw_preset_apply(const char* name, sw_engine_options* options);
 /** Creates an engine on the communicator's device, with rank 0's initial values on every rank.
  *
  *  Collective and blocking. If the ranks' parameters or options differ, all get an error that names
- *  the first difference; only `strict`, `poison` and `write_back` are each rank's own. The engine
- *  communicates apart from `comm`, which stays free for the caller's collectives and for other
- *  engines, and may be destroyed first. */
+ *  the first difference; only `strict`, `poison`, `write_back` and `allocator` are each rank's own.
+ *  The engine communicates apart from `comm`, which stays free for the caller's collectives and for
+ *  other engines, and may be destroyed first. */
 SW_API sw_status sw_engine_create(sw_comm* comm, const sw_param* params, size_t count,
                                   size_t stride, const sw_engine_options* options,
                                   sw_engine** engine);
@@ -207,6 +235,25 @@ SW_API sw_status sw_engine_add_grad(sw_engine* engine, size_t param, const void*
  *  one needs this under each name. At stages 0 to 2, full buckets are reduced in the background
  *  while the backward pass goes on. Ranks may report their parameters in different orders. */
 SW_API sw_status sw_engine_grad_ready(sw_engine* engine, size_t param, sw_stream stream);
+
+/** An item for `sw_engine_add_grads`. */
+typedef struct sw_gradient {
+  size_t param;
+  /** `NULL` adds nothing, as for the further names of a tied parameter. */
+  const void* data;
+  sw_dtype dtype;
+  /** If set, the gradient is then declared ready. */
+  int32_t is_ready;
+} sw_gradient;
+
+/** Does what `sw_engine_add_grad` and `sw_engine_grad_ready` would for each item in turn, but with
+ *  one launch for each bucket and not for each tensor. `stride` is `sizeof(sw_gradient)`. */
+SW_API sw_status sw_engine_add_grads(sw_engine* engine, const sw_gradient* grads, size_t count,
+                                     size_t stride, sw_stream stream);
+
+/** Tells which gradients are reduced together, and so are best given together: those with the same
+ *  `*bucket`. At stage 3 it is the parameter's unit. */
+SW_API sw_status sw_engine_grad_bucket(const sw_engine* engine, size_t param, size_t* bucket);
 
 /** Ends a backward pass: every gradient is ready, and one that was not given counts as zero. A
  *  parameter for which no rank gives any is left out of the step.
@@ -275,6 +322,11 @@ SW_API sw_status sw_engine_update(sw_engine* engine, const sw_clipping* clipping
 /** Forgets the gradients and weights of this step, if there are any, between passes or in place of
  *  an update. Shards that were written since `sw_engine_clip` stay so. Collective. */
 SW_API sw_status sw_engine_skip(sw_engine* engine, sw_stream stream);
+
+/** Makes `stream` wait for the engine's work so far, and the engine's later work wait for what is
+ *  now on `stream`. On a GPU the host does not wait. Called before and after a collective of the
+ *  caller's, it keeps that from running beside the engine's, as NCCL asks of two communicators. */
+SW_API sw_status sw_engine_join(sw_engine* engine, sw_stream stream);
 
 typedef struct sw_step_report {
   size_t struct_size;

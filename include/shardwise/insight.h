@@ -17,7 +17,7 @@ typedef struct sw_memory_report {
   size_t gradients;
   /** Master weights, moments and added state. */
   size_t optimizer;
-  /** Units in flight, and the transport's staging. */
+  /** Units in flight, the transport's staging, and NCCL's connections. */
   size_t buffers;
   /** In pinned host memory. */
   size_t offloaded;

@@ -6,8 +6,19 @@
 namespace shardwise::cuda {
 
 // A warp takes one piece, so a small tensor does not occupy a whole block.
-constexpr size_t kPieceSize = 2048;
+constexpr size_t kMaxPieceSize = 2048;
 constexpr size_t kPiecesPerBlock = 8;
+// An H100's. The GPU at hand is not asked, since a norm's bits depend on the size of the pieces.
+constexpr size_t kSms = 132;
+
+// Pieces shrink until each SM has three blocks, or until looking one up would cost a share of its
+// traffic. A rank's slice of a 25 MiB bucket of fp32, on 8 ranks, then has 200 blocks.
+inline size_t piece_size_for(size_t elements) {
+  constexpr size_t kMinPieceSize = 512;
+  size_t size = kMaxPieceSize;
+  while (size > kMinPieceSize && elements < 3 * kSms * kPiecesPerBlock * size) size /= 2;
+  return size;
+}
 
 // Each method is defined beside its kernel.
 class CudaKernels final : public Kernels {
@@ -19,10 +30,10 @@ class CudaKernels final : public Kernels {
   }
 
   void convert(ConstBuffer from, Buffer to, Blend blend, Stream stream) override;
+  void convert_each(std::span<const Conversion> conversions, Stream stream) override;
   void flatten(const TensorTable& from, Buffer flat, size_t alignment, Blend blend,
                Stream stream) override;
   void reduce(const Reduction& reduction, Stream stream) override;
-  void combine(const Combination& combination, Stream stream) override;
   void measure(const TensorTable& table, BlockNorms blocks, Stream stream) override;
   void fold(BlockNorms parts, size_t count, double* norm, Stream stream) override;
   void judge(const Evidence& evidence, Verdict* verdict, Stream stream) override;
@@ -32,7 +43,7 @@ class CudaKernels final : public Kernels {
   void reconcile(ConstBuffer weights, Buffer master, Stream stream) override;
 
  private:
-  size_t piece_size() const override { return kPieceSize; }
+  size_t piece_size(size_t elements) const override { return piece_size_for(elements); }
   OnDevice on_device() const { return OnDevice(device().index()); }
 };
 

@@ -11,12 +11,13 @@ struct MeasureArgs {
 
 // Compiled apart, the other p do not take registers from 1, 2 and infinity.
 template <bool kOtherP>
-SW_KERNEL(measure_kernel, MeasureArgs) {
+SW_KERNEL(measure_kernel, MeasureArgs, 4) {
   const bool has_piece = warp_index() < args.table.pieces;
   const ConstBuffer values = has_piece ? locate(args.table).values : Buffer{};
   const auto for_each_pack = [&](const auto& use) {
-    walk(values.count, aligned(values.data),
-         [&](unsigned i, auto width) { use(decode(fetch(values, i, width))); });
+    walk<kOtherP ? 1 : 4>(
+        values.count, aligned(values.data), [&](auto at) { return fetch(values, at); },
+        [&](auto /*at*/, const auto& raw) { use(decode(raw)); });
   };
 
   const double p = args.blocks.p;
@@ -41,20 +42,40 @@ struct FoldArgs {
   double* norm;
 };
 
+// One block does all of it, so each thread must have many loads in flight.
+template <class Use>
+SW_ELEMENT void for_each_part(const FoldArgs& args, const Use& use) {
+  constexpr int kInFlight = 8;
+#pragma unroll 1
+  for (size_t first = threadIdx.x; first < args.count; first += kInFlight * kThreads) {
+    double parts[kInFlight] = {};
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) {
+      if (first + k * kThreads < args.count) parts[k] = args.parts.norms[first + k * kThreads];
+    }
+#pragma unroll
+    for (const double part : parts) use(part);
+  }
+}
+
 SW_KERNEL(fold_kernel, FoldArgs) {
   const double p = args.parts.p;
+  double total = 0;
   double norm = 0;
-  for (size_t i = threadIdx.x; i < args.count; i += kThreads) {
-    norm = max_or_nan(norm, args.parts.norms[i]);
-  }
-  norm = reduce_block(norm, true);
-  if (!norm_is_largest(norm, p)) {
-    const double unit = norm_unit(norm, p);
-    double total = 0;
-    for (size_t i = threadIdx.x; i < args.count; i += kThreads) {
-      total += power(args.parts.norms[i] / unit, p);
+  if (p == 1 || p == 2) {  // These sums cannot overflow, and carry inf and NaN by themselves.
+    for_each_part(args, [&](double part) { total += p == 1 ? part : part * part; });
+    total = reduce_block(total, false);
+    norm = p == 1 ? total : sqrt(total);
+  } else {
+    for_each_part(args, [&](double part) { norm = max_or_nan(norm, part); });
+    norm = reduce_block(norm, true);
+    if (!norm_is_largest(norm, p)) {
+#pragma unroll 1
+      for (size_t i = threadIdx.x; i < args.count; i += kThreads) {
+        total += pow(args.parts.norms[i] / norm, p);
+      }
+      norm *= root(reduce_block(total, false), p);
     }
-    norm = unit * root(reduce_block(total, false), p);
   }
   if (threadIdx.x == 0) *args.norm = norm;
 }
@@ -73,14 +94,15 @@ struct ClipArgs {
   const Verdict* verdict;
 };
 
-SW_KERNEL(clip_kernel, ClipArgs) {
+SW_KERNEL(clip_kernel, ClipArgs, 4) {
   const Verdict verdict = for_the_warp([&] { return *args.verdict; });
   if (warp_index() >= args.table.pieces || !verdict.changes_gradients()) return;
   const Buffer values = locate(args.table).values;
-  walk(values.count, aligned(values.data), [&](unsigned i, auto width) {
-    auto pack = decode(fetch(values, i, width));
+  const auto load = [&](auto at) { return fetch(values, at); };
+  walk<4>(values.count, aligned(values.data), load, [&](auto at, const auto& raw) {
+    auto pack = decode(raw);
     for (float& x : pack.values) x = clip_element(x, verdict.multiplier, verdict.limit);
-    store(pack, values, i);
+    store(pack, values, at);
   });
 }
 

@@ -1,4 +1,9 @@
-// How a warp walks a piece of a tensor, and moves packs of its elements in 16-byte accesses.
+// How a warp walks a piece of a tensor, and moves its elements in 16-byte accesses.
+//
+// A warp takes a *tile* of 256 elements at a time, of which each lane has a *pack* of eight: four
+// from each half of the tile. In fp32 that is two accesses, each of 512 adjacent bytes for the
+// warp. In a 16-bit type it is one such access: even lanes take eight elements of the first half,
+// odd lanes eight of the second, and neighbours swap four. So every access uses whole sectors.
 //
 // Types are run-time values: a branch on one is uniform and costs nothing beside the memory
 // traffic, and each kernel is compiled once for all types.
@@ -7,16 +12,12 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "core/cuda/launch.cuh"
-#include "kernels/cuda/cuda_kernels.hpp"
-
-#define SW_ELEMENT __device__ __forceinline__
+#include "kernels/cuda/warp.cuh"
 
 namespace shardwise::cuda {
 
-constexpr int kWarp = 32;
 constexpr int kPack = 8;
-static_assert(kThreads == kPiecesPerBlock * kWarp);
+constexpr unsigned kTile = kWarp * kPack;
 
 SW_ELEMENT float splat(float x) { return x; }
 SW_ELEMENT float square_root(float x) { return sqrtf(x); }
@@ -28,127 +29,39 @@ SW_ELEMENT T choose(bool condition, T yes, T no) {
 
 #include "kernels/element_math.inl"
 
-SW_ELEMENT size_t warp_index(size_t block = blockIdx.x) {
-  return block * kPiecesPerBlock + threadIdx.x / kWarp;
-}
-SW_ELEMENT unsigned lane_index() { return threadIdx.x % kWarp; }
-
-// One lane looks a value up for the whole warp.
-template <class LookUp>
-SW_ELEMENT auto for_the_warp(const LookUp& look_up) {
-  decltype(look_up()) value{};
-  if (lane_index() == 0) value = look_up();
-  uint32_t words[sizeof value / 4];
-  static_assert(sizeof words == sizeof value);
-  memcpy(words, &value, sizeof value);
-  for (uint32_t& word : words) word = __shfl_sync(~0U, word, 0);
-  memcpy(&value, words, sizeof value);
-  return value;
-}
-
-// This warp's piece of a table.
-struct Located {
-  Piece piece;
-  Buffer values;
-  size_t flat_offset;
+// The tile that starts at element `first`. Elements from `end` on read as 0, and are not written.
+struct Tile {
+  static constexpr int kWidth = kPack;
+  unsigned first;
+  unsigned end;
 };
 
-SW_ELEMENT Located locate(const TableView& table, size_t block = blockIdx.x) {
-  return for_the_warp([&] {
-    const Piece piece = table.piece(warp_index(block));
-    return Located{piece, table.slice(piece), table.flat_offset(piece)};
-  });
-}
-
-// This warp's piece of `count` elements that have no table. It may be empty.
-SW_ELEMENT Piece plain_piece(size_t count) {
-  const size_t first = min(warp_index() * kPieceSize, count);
-  return {0, first, min(count - first, size_t{kPieceSize})};
-}
-
-inline size_t plain_blocks(size_t count) { return divide_up(count, kPieceSize * kPiecesPerBlock); }
-
-template <class... Pointers>
-SW_HOST_DEVICE bool aligned(const Pointers*... pointers) {
-  return (reinterpret_cast<uintptr_t>(pointers) | ...) % 16 == 0;
-}
-
-// Several flat buffers as a kernel argument. More than fit in it must be evenly spaced.
-class FlatArray {
- public:
-  FlatArray(std::span<const void* const> bases, Dtype dtype)
-      : count_(static_cast<int>(bases.size())), dtype_(dtype) {
-    const auto address = [&](int k) { return static_cast<const std::byte*>(bases[k]); };
-    if (count_ > kListed) stride_ = address(1) - address(0);
-    for (int k = 0; k < count_; ++k) {
-      all_aligned_ &= aligned(bases[k]);
-      if (k < kListed) bases_[k] = address(k);
-      require(count_ <= kListed || address(k) == address(0) + k * stride_,
-              "a kernel takes at most ", kListed, " unevenly spaced buffers");
-    }
-  }
-
-  SW_ELEMENT int count() const { return count_; }
-  SW_ELEMENT Dtype dtype() const { return dtype_; }
-  SW_ELEMENT Buffer slice(int k, size_t first, size_t count) const {
-    const std::byte* base = count_ > kListed ? bases_[0] + k * stride_ : bases_[k];
-    return {element(base, first, dtype_), count, dtype_};
-  }
-  SW_ELEMENT bool aligned_at(size_t offset) const {
-    return count_ == 0 || (all_aligned_ && offset * size_of(dtype_) % 16 == 0);
-  }
-
- private:
-  static constexpr int kListed = 16;
-
-  const std::byte* bases_[kListed] = {};
-  ptrdiff_t stride_ = 0;
-  int count_;
-  Dtype dtype_;
-  bool all_aligned_ = true;
+// One element, for a lane.
+struct Single {
+  static constexpr int kWidth = 1;
+  unsigned index;
 };
 
-template <int kWidth>
-struct Width {
-  static constexpr int kValue = kWidth;
-};
-
-// Calls step(index, width) so that the warp covers `count` elements: in packs if every array that
-// the step touches is aligned, and one element a lane otherwise and at the ragged end.
-template <class Step>
-SW_ELEMENT void walk(size_t count, bool all_aligned, const Step& step) {
+// The warp covers `count` elements by calling use(at, load(at)), where `at` is a Tile if every
+// array that they touch is aligned, and a Single otherwise and for the last few. A stream of
+// accesses reaches the memory's speed only with about 32 KiB in flight on each SM. So it loads
+// kDepth tiles before it uses the first.
+template <int kDepth, class Load, class Use>
+SW_ELEMENT void walk(size_t count, bool all_aligned, const Load& load, const Use& use) {
   const unsigned end = count;
-  const unsigned packed = all_aligned ? end / kPack * kPack : 0;
-  for (unsigned i = lane_index() * kPack; i < packed; i += kWarp * kPack) step(i, Width<kPack>());
-  for (unsigned i = packed + lane_index(); i < end; i += kWarp) step(i, Width<1>());
-}
-
-// The warp copies words `first` to `end`, with several loads in flight before the first store.
-template <class Word>
-SW_ELEMENT void copy_words(const void* from, void* to, unsigned first, unsigned end) {
-  constexpr unsigned kInFlight = 4;
+  const unsigned tiled = all_aligned ? end / kPack * kPack : 0;
 #pragma unroll 1
-  for (unsigned i = first + lane_index(); i < end; i += kInFlight * kWarp) {
-    Word words[kInFlight];
+  for (unsigned first = 0; first < tiled; first += kDepth * kTile) {
+    decltype(load(Tile{})) loaded[kDepth];
 #pragma unroll
-    for (unsigned k = 0; k < kInFlight; ++k) {
-      if (i + k * kWarp < end) words[k] = static_cast<const Word*>(from)[i + k * kWarp];
-    }
+    for (int k = 0; k < kDepth; ++k) loaded[k] = load(Tile{first + k * kTile, tiled});
 #pragma unroll
-    for (unsigned k = 0; k < kInFlight; ++k) {
-      if (i + k * kWarp < end) static_cast<Word*>(to)[i + k * kWarp] = words[k];
+    for (int k = 0; k < kDepth; ++k) {
+      if (first + k * kTile < tiled) use(Tile{first + k * kTile, tiled}, loaded[k]);
     }
   }
-}
-
-// The warp copies a piece of any type, bit for bit.
-SW_ELEMENT void copy_piece(ConstBuffer from, void* to) {
-  const unsigned bytes = from.bytes();
-  const unsigned packed = aligned(from.data, to) ? bytes / 16 * 16 : 0;
-  copy_words<uint4>(from.data, to, 0, packed / 16);
-  if (size_of(from.dtype) >= 4) return copy_words<uint32_t>(from.data, to, packed / 4, bytes / 4);
-  if (size_of(from.dtype) == 2) return copy_words<uint16_t>(from.data, to, packed / 2, bytes / 2);
-  copy_words<uint8_t>(from.data, to, packed, bytes);
+#pragma unroll 1
+  for (unsigned i = tiled + lane_index(); i < end; i += kWarp) use(Single{i}, load(Single{i}));
 }
 
 template <int kWidth>
@@ -159,35 +72,83 @@ struct Pack {
   SW_ELEMENT float operator[](int i) const { return values[i]; }
 };
 
-// Elements as they were in memory. Fetching all of a step's arrays before decoding any keeps their
-// loads in flight together.
+// A lane's elements as they are in memory. Nothing waits for a load until it is decoded.
 template <int kWidth>
 struct Raw {
   uint32_t words[kWidth];
   Dtype dtype;
 };
 
-SW_ELEMENT Raw<kPack> fetch(ConstBuffer from, unsigned index, Width<kPack> /*width*/) {
-  const auto* at = reinterpret_cast<const uint4*>(element(from.data, index, from.dtype));
-  const uint4 a = at[0];
+// Two things that `walk` loads together.
+template <class First, class Second>
+struct RawPair {
+  First first;
+  Second second;
+};
+template <class First, class Second>
+RawPair(First, Second) -> RawPair<First, Second>;
+
+// The first element of a lane's first access in a tile.
+SW_ELEMENT unsigned place_in(Tile tile, Dtype dtype) {
+  const unsigned lane = lane_index();
+  return tile.first + (dtype == Dtype::kF32 ? 4 * lane : lane % 2 * (kTile / 2) + lane / 2 * kPack);
+}
+
+SW_ELEMENT uint4* words_at(const void* data, unsigned index, Dtype dtype) {
+  const unsigned offset = index << (dtype == Dtype::kF32 ? 2 : 1);
+  return reinterpret_cast<uint4*>(element(data, offset, Dtype::kU8));
+}
+
+// How many 16-byte words lie between the halves of a tile of fp32.
+constexpr unsigned kHalfTileWords = kTile / 2 / 4;
+
+// Without `is_wanted` it gives zeros.
+SW_ELEMENT Raw<kPack> fetch(ConstBuffer from, Tile tile, bool is_wanted = true) {
+  const unsigned index = place_in(tile, from.dtype);
+  const uint4* at = words_at(from.data, index, from.dtype);
+  uint4 a = {};
   uint4 b = {};
-  if (from.dtype == Dtype::kF32) b = at[1];
+  if (is_wanted && index < tile.end) a = at[0];
+  if (is_wanted && from.dtype == Dtype::kF32 && index + kTile / 2 < tile.end)
+    b = at[kHalfTileWords];
   return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, from.dtype};
 }
 
-SW_ELEMENT Raw<1> fetch(ConstBuffer from, unsigned index, Width<1> /*width*/) {
-  if (from.dtype == Dtype::kF32)
-    return {{static_cast<const uint32_t*>(from.data)[index]}, from.dtype};
-  return {{static_cast<const uint16_t*>(from.data)[index]}, from.dtype};
+SW_ELEMENT Raw<1> fetch(ConstBuffer from, Single at, bool is_wanted = true) {
+  Raw<1> raw{{}, from.dtype};
+  if (is_wanted && from.dtype == Dtype::kF32) {
+    raw.words[0] = static_cast<const uint32_t*>(from.data)[at.index];
+  } else if (is_wanted) {
+    raw.words[0] = static_cast<const uint16_t*>(from.data)[at.index];
+  }
+  return raw;
 }
 
+// Takes 16-bit elements from their order in memory to that of a pack, or back.
 template <int kWidth>
-SW_ELEMENT Pack<kWidth> decode(const Raw<kWidth>& raw) {
-  const auto half = [&](int i) { return static_cast<uint16_t>(raw.words[i / 2] >> i % 2 * 16); };
+SW_ELEMENT void swap_with_neighbour(Raw<kWidth>& raw) {
+  if constexpr (kWidth == kPack) {
+    const bool is_odd = lane_index() % 2 == 1;
+    uint32_t* w = raw.words;
+    for (int i = 0; i < 2; ++i) {
+      const uint32_t theirs = __shfl_xor_sync(~0U, is_odd ? w[i] : w[i + 2], 1);
+      w[i] = is_odd ? theirs : w[i];
+      w[i + 2] = is_odd ? w[i + 2] : theirs;
+    }
+  }
+}
+
+// For a tile, all lanes call this and `encode` together.
+template <int kWidth>
+SW_ELEMENT Pack<kWidth> decode(Raw<kWidth> raw) {
   Pack<kWidth> pack;
   if (raw.dtype == Dtype::kF32) {
     for (int i = 0; i < kWidth; ++i) pack[i] = __uint_as_float(raw.words[i]);
-  } else if (raw.dtype == Dtype::kBF16) {
+    return pack;
+  }
+  swap_with_neighbour(raw);
+  const auto half = [&](int i) { return static_cast<uint16_t>(raw.words[i / 2] >> i % 2 * 16); };
+  if (raw.dtype == Dtype::kBF16) {
     for (int i = 0; i < kWidth; ++i) pack[i] = __uint_as_float(uint32_t{half(i)} << 16);
   } else {
     for (int i = 0; i < kWidth; ++i) pack[i] = __half2float(__ushort_as_half(half(i)));
@@ -198,61 +159,46 @@ SW_ELEMENT Pack<kWidth> decode(const Raw<kWidth>& raw) {
 template <int kWidth>
 SW_ELEMENT Raw<kWidth> encode(const Pack<kWidth>& pack, Dtype dtype) {
   Raw<kWidth> raw{{}, dtype};
-  const auto put = [&](int i, uint32_t half) { raw.words[i / 2] |= half << i % 2 * 16; };
   if (dtype == Dtype::kF32) {
     for (int i = 0; i < kWidth; ++i) raw.words[i] = __float_as_uint(pack[i]);
-  } else if (dtype == Dtype::kBF16) {
-    for (int i = 0; i < kWidth; ++i) put(i, __bfloat16_as_ushort(__float2bfloat16_rn(pack[i])));
-  } else {
-    for (int i = 0; i < kWidth; ++i) put(i, __half_as_ushort(__float2half_rn(pack[i])));
+    return raw;
   }
+  // One instruction converts a pair.
+  for (int i = 0; i < kWidth; i += 2) {
+    const float second = pack[kWidth > 1 ? i + 1 : i];
+    if (dtype == Dtype::kBF16) {
+      const __nv_bfloat162 pair = __floats2bfloat162_rn(pack[i], second);
+      memcpy(&raw.words[i / 2], &pair, sizeof pair);
+    } else {
+      const __half2 pair = __floats2half2_rn(pack[i], second);
+      memcpy(&raw.words[i / 2], &pair, sizeof pair);
+    }
+  }
+  swap_with_neighbour(raw);
   return raw;
 }
 
-SW_ELEMENT void store(const Raw<kPack>& raw, void* to, unsigned index) {
-  auto* at = reinterpret_cast<uint4*>(element(to, index, raw.dtype));
+SW_ELEMENT void store(const Raw<kPack>& raw, void* to, Tile tile) {
+  const unsigned index = place_in(tile, raw.dtype);
+  uint4* at = words_at(to, index, raw.dtype);
   const uint32_t* w = raw.words;
-  at[0] = {w[0], w[1], w[2], w[3]};
-  if (raw.dtype == Dtype::kF32) at[1] = {w[4], w[5], w[6], w[7]};
+  if (index < tile.end) at[0] = {w[0], w[1], w[2], w[3]};
+  if (raw.dtype == Dtype::kF32 && index + kTile / 2 < tile.end) {
+    at[kHalfTileWords] = {w[4], w[5], w[6], w[7]};
+  }
 }
 
-SW_ELEMENT void store(const Raw<1>& raw, void* to, unsigned index) {
+SW_ELEMENT void store(const Raw<1>& raw, void* to, Single at) {
   if (raw.dtype == Dtype::kF32) {
-    static_cast<uint32_t*>(to)[index] = raw.words[0];
+    static_cast<uint32_t*>(to)[at.index] = raw.words[0];
   } else {
-    static_cast<uint16_t*>(to)[index] = raw.words[0];
+    static_cast<uint16_t*>(to)[at.index] = raw.words[0];
   }
 }
 
-template <int kWidth>
-SW_ELEMENT void store(const Pack<kWidth>& pack, Buffer to, unsigned index) {
-  store(encode(pack, to.dtype), to.data, index);
-}
-
-// Stores a pack at `offset + index` of every buffer.
-template <int kWidth, class Buffers>
-SW_ELEMENT void store_each(const Pack<kWidth>& pack, const Buffers& to, size_t offset,
-                           unsigned index) {
-  if (to.count() == 0) return;
-  const Raw<kWidth> raw = encode(pack, to.dtype());
-  for (int k = 0; k < to.count(); ++k) store(raw, to.slice(k, offset, 0).data, index);
-}
-
-// Combines the packs at `offset + index` of every buffer, in order.
-template <int kWidth, class Buffers>
-SW_ELEMENT Pack<kWidth> combine_packs(Op op, const Buffers& from, size_t offset, unsigned index,
-                                      Width<kWidth> width) {
-  const auto source = [&](int k) { return fetch(from.slice(k, offset, 0), index, width); };
-  const Raw<kWidth> first = source(0);
-  Raw<kWidth> next = from.count() > 1 ? source(1) : first;
-  Pack<kWidth> total = decode(first);
-  for (int k = 1; k < from.count(); ++k) {
-    const Raw<kWidth> current = next;
-    if (k + 1 < from.count()) next = source(k + 1);
-    const Pack<kWidth> values = decode(current);
-    for (int i = 0; i < kWidth; ++i) total[i] = combine_elements(op, total[i], values[i]);
-  }
-  return total;
+template <class At>
+SW_ELEMENT void store(const Pack<At::kWidth>& pack, Buffer to, At at) {
+  store(encode(pack, to.dtype), to.data, at);
 }
 
 }  // namespace shardwise::cuda

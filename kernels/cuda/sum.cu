@@ -1,37 +1,90 @@
 // Copies, casts and sums: flatten, unflatten and the first pass of a step.
+#include "kernels/cuda/flats.cuh"
 #include "kernels/cuda/meter.cuh"
 
 namespace shardwise::cuda {
 namespace {
 
-// Stores `pack`, scaled and accumulated, and returns that.
-template <int kWidth>
-SW_ELEMENT Pack<kWidth> blend_into(Pack<kWidth> pack, Blend blend, Buffer to, unsigned index) {
+// Stores `pack`, scaled and perhaps added to the `old` values, and returns that.
+template <class At>
+SW_ELEMENT Pack<At::kWidth> blend_into(Pack<At::kWidth> pack, const Raw<At::kWidth>& old,
+                                       Blend blend, Buffer to, At at) {
   for (float& x : pack.values) x *= blend.scale;
   if (blend.accumulate) {
-    const Pack<kWidth> old = decode(fetch(to, index, Width<kWidth>()));
-    for (int i = 0; i < kWidth; ++i) pack[i] += old[i];
+    const Pack<At::kWidth> addend = decode(old);
+    for (int i = 0; i < At::kWidth; ++i) pack[i] += addend[i];
   }
-  store(pack, to, index);
+  store(pack, to, at);
   return pack;
 }
 
 SW_ELEMENT void convert_piece(ConstBuffer from, Buffer to, Blend blend) {
   if (blend.is_copy(from.dtype, to.dtype)) return copy_piece(from, to.data);
-  walk(to.count, aligned(from.data, to.data),
-       [&](unsigned i, auto width) { blend_into(decode(fetch(from, i, width)), blend, to, i); });
+  walk<2>(
+      to.count, aligned(from.data, to.data),
+      [&](auto at) {
+        return RawPair{fetch(from, at), fetch(to, at, blend.accumulate)};
+      },
+      [&](auto at, const auto& raws) {
+        blend_into(decode(raws.first), raws.second, blend, to, at);
+      });
 }
 
+// Tensors whose addresses change from call to call, as a kernel argument.
+template <int kCapacity>
 struct ConvertArgs {
-  ConstBuffer from;
-  Buffer to;
-  Blend blend;
+  struct Item {
+    const void* from;
+    void* to;
+    size_t count;
+    uint32_t first_piece;
+    Dtype from_type;
+    Dtype to_type;
+    bool accumulate;
+  };
+
+  Item items[kCapacity];
+  unsigned item_count;
+  unsigned piece_size;
+  float scale;
 };
 
-SW_KERNEL(convert_kernel, ConvertArgs) {
-  const Piece piece = plain_piece(args.to.count);
-  convert_piece(args.from.slice(piece.first, piece.count), args.to.slice(piece.first, piece.count),
-                args.blend);
+// Before CUDA 12.1 a kernel's arguments had to fit in 4 KiB.
+constexpr int kManyTensors = CUDART_VERSION >= 12010 ? 1000 : 120;
+// A launch copies all of its arguments, so most take a shorter list.
+constexpr int kFewTensors = 32;
+
+template <int kCapacity>
+SW_KERNEL(convert_kernel, ConvertArgs<kCapacity>, 4) {
+  // The last item that starts at or before this warp's piece.
+  unsigned low = 0;
+  for (unsigned high = args.item_count; high - low > 1;) {
+    const unsigned middle = (low + high) / 2;
+    if (args.items[middle].first_piece <= warp_index()) {
+      low = middle;
+    } else {
+      high = middle;
+    }
+  }
+  const auto& item = args.items[low];
+  const Piece piece = Pieces{item.count, args.piece_size}.at(warp_index() - item.first_piece);
+  convert_piece({element(item.from, piece.first, item.from_type), piece.count, item.from_type},
+                {element(item.to, piece.first, item.to_type), piece.count, item.to_type},
+                {args.scale, item.accumulate});
+}
+
+template <int kCapacity>
+void launch_conversions(std::span<const Conversion> conversions, float scale, Stream stream) {
+  size_t elements = 0;
+  for (const Conversion& conversion : conversions) elements += conversion.to.count;
+  ConvertArgs<kCapacity> args{{}, 0, static_cast<unsigned>(piece_size_for(elements)), scale};
+  size_t pieces = 0;
+  for (const auto& [from, to, accumulate] : conversions) {
+    args.items[args.item_count++] = {from.data,  to.data,  to.count,  static_cast<uint32_t>(pieces),
+                                     from.dtype, to.dtype, accumulate};
+    pieces += divide_up(to.count, args.piece_size);
+  }
+  launch<convert_kernel<kCapacity>>(divide_up(pieces, kPiecesPerBlock), stream, args);
 }
 
 struct FlattenArgs {
@@ -41,7 +94,7 @@ struct FlattenArgs {
   Blend blend;
 };
 
-SW_KERNEL(flatten_kernel, FlattenArgs) {
+SW_KERNEL(flatten_kernel, FlattenArgs, 4) {
   if (warp_index() >= args.from.pieces) return;
   const auto [piece, values, offset] = locate(args.from);
   const Buffer into = args.flat.slice(offset, piece.count);
@@ -57,8 +110,6 @@ SW_KERNEL(flatten_kernel, FlattenArgs) {
   }
 }
 
-constexpr size_t kBlocksBesideOtherWork = 64;
-
 struct ReduceArgs {
   TableView into;
   FlatArray sources;
@@ -68,22 +119,24 @@ struct ReduceArgs {
   double* norms;
 };
 
+// It loads kBatch sources at a time.
+template <int kBatch>
 SW_ELEMENT void reduce_block_of(const ReduceArgs& args, size_t block) {
   Meter meter(args.measure);
   if (warp_index(block) < args.into.pieces) {
     const Located located = locate(args.into, block);
-    const Piece piece = located.piece;
     const Buffer into = located.values;
     const size_t offset = located.flat_offset;
-    if (args.sources.count() == 1 && args.copies.count() == 0 && args.measure == NormKind::kNone) {
-      return convert_piece(args.sources.slice(0, offset, piece.count), into, args.blend);
-    }
     const bool all_aligned =
         aligned(into.data) && args.sources.aligned_at(offset) && args.copies.aligned_at(offset);
-    walk(piece.count, all_aligned, [&](unsigned i, auto width) {
-      const auto sum = combine_packs(Op::kSum, args.sources, offset, i, width);
-      const auto result = blend_into(sum, args.blend, into, i);
-      store_each(result, args.copies, offset, i);
+    const auto load = [&](auto at) {
+      return RawPair{fetch_batch<kBatch>(args.sources, 0, offset, at),
+                     fetch(into, at, args.blend.accumulate)};
+    };
+    walk<2>(into.count, all_aligned, load, [&](auto at, const auto& raws) {
+      const auto sum = combine_packs(Op::kSum, raws.first, args.sources, offset, at);
+      const auto result = blend_into(sum, raws.second, args.blend, into, at);
+      store_each(result, args.copies, offset, at);
       meter.add(result);
     });
   }
@@ -92,21 +145,45 @@ SW_ELEMENT void reduce_block_of(const ReduceArgs& args, size_t block) {
   if (threadIdx.x == 0) args.norms[block] = norm;
 }
 
-SW_KERNEL(reduce_kernel, ReduceArgs, 4) { reduce_block_of(args, blockIdx.x); }
+SW_KERNEL(reduce_kernel, ReduceArgs, 3) { reduce_block_of<1>(args, blockIdx.x); }
 
-// Compiled apart, since the loop takes registers that only a small grid can spare.
-SW_KERNEL(narrow_reduce_kernel, ReduceArgs, 2) {
+// For sources on other GPUs, where a link is the limit. It has one block for each SM, so that the
+// backward pass can run beside it, and each block has many more loads in flight.
+SW_KERNEL(remote_reduce_kernel, ReduceArgs, 2) {
 #pragma unroll 1
   for (size_t block = blockIdx.x; block * kPiecesPerBlock < args.into.pieces; block += gridDim.x) {
-    reduce_block_of(args, block);
+    reduce_block_of<4>(args, block);
   }
+}
+
+struct UnflattenArgs {
+  TableView into;
+  ConstBuffer flat;
+  Blend blend;
+};
+
+SW_KERNEL(unflatten_kernel, UnflattenArgs, 4) {
+  if (warp_index() >= args.into.pieces) return;
+  const auto [piece, values, offset] = locate(args.into);
+  convert_piece(args.flat.slice(offset, piece.count), values, args.blend);
 }
 
 }  // namespace
 
 void CudaKernels::convert(ConstBuffer from, Buffer to, Blend blend, Stream stream) {
   const OnDevice scope = on_device();
-  launch<convert_kernel>(plain_blocks(to.count), stream, ConvertArgs{from, to, blend});
+  const Conversion conversion{from, to, blend.accumulate};
+  launch_conversions<kFewTensors>({&conversion, 1}, blend.scale, stream);
+}
+
+void CudaKernels::convert_each(std::span<const Conversion> conversions, Stream stream) {
+  const OnDevice scope = on_device();
+  while (conversions.size() > kFewTensors) {
+    const size_t count = std::min<size_t>(conversions.size(), kManyTensors);
+    launch_conversions<kManyTensors>(conversions.first(count), 1, stream);
+    conversions = conversions.subspan(count);
+  }
+  launch_conversions<kFewTensors>(conversions, 1, stream);
 }
 
 void CudaKernels::flatten(const TensorTable& from, Buffer flat, size_t alignment, Blend blend,
@@ -119,16 +196,15 @@ void CudaKernels::flatten(const TensorTable& from, Buffer flat, size_t alignment
 void CudaKernels::reduce(const Reduction& r, Stream stream) {
   const OnDevice scope = on_device();
   const NormKind kind = r.measure.norms != nullptr ? norm_kind(r.measure.p) : NormKind::kNone;
+  if (r.sources.data.size() == 1 && r.copies.data.empty() && kind == NormKind::kNone) {
+    const UnflattenArgs args{r.into.view(), {r.sources.data[0], 0, r.sources.dtype}, r.blend};
+    return launch<unflatten_kernel>(block_count(r.into), stream, args);
+  }
   const bool fused = kind != NormKind::kOther;
-  const ReduceArgs args{r.into.view(),
-                        FlatArray(r.sources.data, r.sources.dtype),
-                        FlatArray(r.copies.data, r.copies.dtype),
-                        r.blend,
-                        fused ? kind : NormKind::kNone,
-                        r.measure.norms};
+  const ReduceArgs args{r.into.view(), FlatArray(r.sources),           FlatArray(r.copies),
+                        r.blend,       fused ? kind : NormKind::kNone, r.measure.norms};
   if (r.sources.is_on_other_gpus) {
-    launch<narrow_reduce_kernel>(std::min(block_count(r.into), kBlocksBesideOtherWork), stream,
-                                 args);
+    launch<remote_reduce_kernel>(std::min(block_count(r.into), kSms), stream, args);
   } else {
     launch<reduce_kernel>(block_count(r.into), stream, args);
   }

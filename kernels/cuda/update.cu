@@ -1,5 +1,5 @@
 // The optimizers: the second pass of a step.
-#include "kernels/cuda/packs.cuh"
+#include "kernels/cuda/flats.cuh"
 
 namespace shardwise::cuda {
 namespace {
@@ -19,71 +19,107 @@ struct UpdateArgs {
   const Coefficients* coefficients;
 };
 
-SW_KERNEL(update_kernel, UpdateArgs) {
+// This warp's piece of every table, and its coefficients.
+struct UpdatePiece {
+  void* params;
+  void* grads;
+  void* moment1;
+  void* moment2;
+  void* copy;
+  size_t flat_offset;
+  unsigned count;
+  Dtype param_type;
+  Dtype grad_type;
+  Dtype copy_type;
+  Coefficients coefficients;
+};
+
+// In one look-up, so that the loads from the tables are in flight together.
+SW_ELEMENT UpdatePiece locate_update(const UpdateArgs& args) {
+  return for_the_warp([&] {
+    const Piece piece = args.params.piece(warp_index());
+    const Buffer params = args.params.slice(piece);
+    const Buffer grads = args.grads.slice(piece);
+    const Buffer copy = args.copies.slice(piece);
+    return UpdatePiece{params.data,
+                       grads.data,
+                       args.moment1.slice(piece).data,
+                       args.moment2.slice(piece).data,
+                       copy.data,
+                       args.params.flat_offset(piece),
+                       static_cast<unsigned>(piece.count),
+                       params.dtype,
+                       grads.dtype,
+                       copy.dtype,
+                       args.coefficients[args.params.entries[piece.entry].param]};
+  });
+}
+
+template <int kWidth>
+struct UpdateInputs {
+  Raw<kWidth> weight, gradient, moment1, moment2;
+};
+
+SW_KERNEL(update_kernel, UpdateArgs, 3) {
   if (warp_index() >= args.params.pieces) return;
-  const Located located = locate(args.params);
-  const Piece piece = located.piece;
-  const Coefficients c =
-      for_the_warp([&] { return args.coefficients[args.params.entries[piece.entry].param]; });
+  const UpdatePiece piece = locate_update(args);
+  const Coefficients& c = piece.coefficients;
   if (c.rule == Rule::kSkip) return;
+  const bool steps = c.rule != Rule::kPublish;
   const bool has1 = c.rule == Rule::kMomentum || c.rule == Rule::kAdam;
   const bool has2 = c.rule == Rule::kAdam;
 
-  const auto slice_of = [&](const TableView& table) {
-    return for_the_warp([&] { return table.slice(piece); });
-  };
-  const Buffer params = located.values;
-  const Buffer grads = slice_of(args.grads);
-  const Buffer first{has1 ? slice_of(args.moment1).data : nullptr, piece.count, Dtype::kF32};
-  const Buffer second{has2 ? slice_of(args.moment2).data : nullptr, piece.count, Dtype::kF32};
-  const Buffer copy = slice_of(args.copies);
-  const size_t offset = located.flat_offset;
+  const Buffer params{piece.params, piece.count, piece.param_type};
+  const Buffer grads{piece.grads, piece.count, piece.grad_type};
+  const Buffer first{has1 ? piece.moment1 : nullptr, piece.count, Dtype::kF32};
+  const Buffer second{has2 ? piece.moment2 : nullptr, piece.count, Dtype::kF32};
+  const Buffer copy{piece.copy, piece.count, piece.copy_type};
   const bool all_aligned = aligned(params.data, grads.data, first.data, second.data, copy.data) &&
-                           args.flat_copies.aligned_at(offset);
+                           args.flat_copies.aligned_at(piece.flat_offset);
 
-  if (c.rule == Rule::kPublish) {
-    return walk(piece.count, all_aligned, [&](unsigned i, auto width) {
-      store_each(decode(fetch(params, i, width)), args.flat_copies, offset, i);
-    });
-  }
-  walk(piece.count, all_aligned, [&]<int kWidth>(unsigned i, Width<kWidth> width) {
-    constexpr Raw<kWidth> kZeros{{}, Dtype::kF32};
-    const Raw<kWidth> raw_weight = fetch(params, i, width);
-    const Raw<kWidth> raw_gradient = fetch(grads, i, width);
-    Pack<kWidth> moment1 = decode(has1 ? fetch(first, i, width) : kZeros);
-    Pack<kWidth> moment2 = decode(has2 ? fetch(second, i, width) : kZeros);
-    Pack<kWidth> weight = decode(raw_weight);
-    const Pack<kWidth> gradient = decode(raw_gradient);
-
+  const auto load = [&]<class At>(At at) {
+    return UpdateInputs<At::kWidth>{fetch(params, at), fetch(grads, at, steps),
+                                    fetch(first, at, has1), fetch(second, at, has2)};
+  };
+  walk<1>(piece.count, all_aligned, load, [&]<class At>(At at, const auto& inputs) {
+    auto weight = decode(inputs.weight);
+    if (steps) {
+      const auto gradient = decode(inputs.gradient);
+      auto moment1 = decode(inputs.moment1);
+      auto moment2 = decode(inputs.moment2);
 #pragma unroll
-    for (int e = 0; e < kWidth; ++e) {
-      update_element(c.rule, c, gradient[e], weight[e], moment1[e], moment2[e]);
+      for (int e = 0; e < At::kWidth; ++e) {
+        update_element(c.rule, c, gradient[e], weight[e], moment1[e], moment2[e]);
+      }
+      store(weight, params, at);
+      if (has1) store(moment1, first, at);
+      if (has2) store(moment2, second, at);
+      if (copy.data != nullptr) store(weight, copy, at);
     }
-
-    store(weight, params, i);
-    if (has1) store(moment1, first, i);
-    if (has2) store(moment2, second, i);
-    if (copy.data != nullptr) store(weight, copy, i);
-    store_each(weight, args.flat_copies, offset, i);
+    store_each(weight, args.flat_copies, piece.flat_offset, at);
   });
 }
 
 struct ReconcileArgs {
   ConstBuffer weights;
   Buffer master;
+  Pieces pieces;
 };
 
 SW_KERNEL(reconcile_kernel, ReconcileArgs) {
-  const Piece piece = plain_piece(args.master.count);
+  const Piece piece = args.pieces.at(warp_index());
   const ConstBuffer weights = args.weights.slice(piece.first, piece.count);
   const Buffer master = args.master.slice(piece.first, piece.count);
-  walk(piece.count, aligned(weights.data, master.data), [&](unsigned i, auto width) {
-    const auto weight = decode(fetch(weights, i, width));
-    auto precise = decode(fetch(master, i, width));
+  const auto load = [&](auto at) { return RawPair{fetch(weights, at), fetch(master, at)}; };
+  const bool all_aligned = aligned(weights.data, master.data);
+  walk<1>(piece.count, all_aligned, load, [&]<class At>(At at, const auto& raws) {
+    const auto weight = decode(raws.first);
+    auto precise = decode(raws.second);
     const auto rounded = decode(encode(precise, weights.dtype));
-    for (int e = 0; e < width.kValue; ++e)
+    for (int e = 0; e < At::kWidth; ++e) {
       precise[e] = rounded[e] == weight[e] ? precise[e] : weight[e];
-    store(precise, master, i);
+    }
+    store(precise, master, at);
   });
 }
 
@@ -99,13 +135,13 @@ void CudaKernels::update(const Update& u, Stream stream) {
   launch<update_kernel>(
       block_count(u.params), stream,
       UpdateArgs{u.params.view(), u.grads.view(), u.moment1.view(), u.moment2.view(),
-                 u.copies.view(), FlatArray(u.flat_copies.data, u.flat_copies.dtype),
-                 u.coefficients});
+                 u.copies.view(), FlatArray(u.flat_copies), u.coefficients});
 }
 
 void CudaKernels::reconcile(ConstBuffer weights, Buffer master, Stream stream) {
   const OnDevice scope = on_device();
-  launch<reconcile_kernel>(plain_blocks(master.count), stream, ReconcileArgs{weights, master});
+  const Pieces pieces = pieces_of(master.count);
+  launch<reconcile_kernel>(pieces.blocks(), stream, ReconcileArgs{weights, master, pieces});
 }
 
 }  // namespace shardwise::cuda

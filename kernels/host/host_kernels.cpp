@@ -28,6 +28,10 @@ class HostKernels final : public Kernels {
     });
   }
 
+  void convert_each(std::span<const Conversion> conversions, Stream stream) override {
+    for (const Conversion& c : conversions) convert(c.from, c.to, {1, c.accumulate}, stream);
+  }
+
   void flatten(const TensorTable& from, Buffer flat, size_t alignment, Blend blend,
                Stream stream) override {
     for_each_piece(from, stream, [=](Piece piece, size_t /*index*/) {
@@ -51,17 +55,6 @@ class HostKernels final : public Kernels {
       const double block = sum({ranges_of(r.sources, offset), into, r.blend, output,
                                 ranges_of(r.copies, offset), fused ? kind : NormKind::kNone});
       if (kind != NormKind::kNone) r.measure.norms[index] = fused ? block : norm(into, r.measure.p);
-    });
-  }
-
-  void combine(const Combination& c, Stream stream) override {
-    submit(stream, [c, pool = pool_, sources = std::vector(c.sources.begin(), c.sources.end()),
-                    results = std::vector(c.results.begin(), c.results.end())] {
-      const Combination kept{sources, results, c.count, c.dtype, c.op, c.ranks};
-      const Output output = output_for(c.count * size_of(c.dtype));
-      for_each_range(*pool, c.count, size_of(c.dtype), [&](size_t first, size_t count) {
-        host::combine(kept, first, count, output);
-      });
     });
   }
 
@@ -127,7 +120,7 @@ class HostKernels final : public Kernels {
   }
 
  private:
-  size_t piece_size() const override { return kPieceSize; }
+  size_t piece_size(size_t /*elements*/) const override { return kPieceSize; }
 
   template <class Body>
   void for_each_piece(const TensorTable& table, Stream stream, Body body) {
@@ -141,6 +134,12 @@ class HostKernels final : public Kernels {
 };
 
 }  // namespace
+
+void combine(ThreadPool& pool, const Combination& c) {
+  const Output output = output_for(c.count * size_of(c.dtype));
+  for_each_range(pool, c.count, size_of(c.dtype),
+                 [&](size_t first, size_t count) { combine(c, first, count, output); });
+}
 
 std::shared_ptr<Kernels> make_kernels(const std::shared_ptr<HostDevice>& device) {
   return std::make_shared<HostKernels>(device);

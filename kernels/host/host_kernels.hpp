@@ -7,6 +7,9 @@ namespace shardwise::host {
 
 std::shared_ptr<Kernels> make_kernels(const std::shared_ptr<HostDevice>& device);
 
+// All of a combination, now, on the pool's threads.
+void combine(ThreadPool& pool, const Combination& combination);
+
 // The unit of work of a thread, and the block of a norm, in elements.
 constexpr size_t kPieceSize = 32768;
 

@@ -51,6 +51,18 @@ struct UpdateRange {
   Output output;
 };
 
+// A collective's reduction: `sources` combined in order, for any type, into each of `results`. A
+// result may be one of the sources.
+struct Combination {
+  std::span<const void* const> sources;
+  std::span<void* const> results;
+  size_t count = 0;
+  Dtype dtype = Dtype::kF32;
+  Op op = Op::kSum;
+  // What an average divides by.
+  int ranks = 1;
+};
+
 void copy(void* to, const void* from, size_t bytes, Output output);
 // Returns the norm that `range` asks for.
 double sum(const SumRange& range);

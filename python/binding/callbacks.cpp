@@ -1,4 +1,4 @@
-// Python objects as a communicator's store and transport.
+// Python objects as a communicator's store and transport, and as an engine's allocator.
 #include <atomic>
 #include <cstring>
 
@@ -7,14 +7,15 @@
 namespace shardwise::python {
 namespace {
 
-template <class Body>
-sw_status with_store(void* context, const Body& body) noexcept {
+// Keeps an exception for the call that it makes fail.
+template <class Table, class Body>
+sw_status with_target(void* context, const Body& body) noexcept {
   const nb::gil_scoped_acquire gil;
-  auto& store = *static_cast<Callbacks<sw_store>*>(context);
+  auto& callbacks = *static_cast<Callbacks<Table>*>(context);
   try {
-    return body(store.target);
+    return body(callbacks.target);
   } catch (...) {
-    if (!store.raised) store.raised = std::current_exception();
+    if (!callbacks.raised) callbacks.raised = std::current_exception();
     return SW_ERROR_SYSTEM;
   }
 }
@@ -36,14 +37,14 @@ sw_status with_transport(void* context, const Body& body) noexcept {
 }
 
 sw_status set(void* context, const char* key, const void* value, size_t bytes) {
-  return with_store(context, [&](const nb::object& store) {
+  return with_target<sw_store>(context, [&](const nb::object& store) {
     store.attr("set")(key, nb::bytes(value, bytes));
     return SW_OK;
   });
 }
 
 sw_status get(void* context, const char* key, void* value, size_t bytes) {
-  return with_store(context, [&](const nb::object& store) {
+  return with_target<sw_store>(context, [&](const nb::object& store) {
     const nb::object found = store.attr("get")(key);
     if (found.is_none()) return SW_PENDING;
     require(nb::isinstance<nb::bytes>(found), "the store's get must return bytes or None");
@@ -90,6 +91,38 @@ sw_status test(void* /*context*/, void* request) {
   return status;
 }
 
+std::optional<size_t> to_unit(size_t unit) {
+  return unit == SW_NO_UNIT ? std::nullopt : std::optional(unit);
+}
+
+sw_status allocate_memory(void* context, size_t bytes, size_t unit, sw_stream /*stream*/,
+                          void** data) {
+  return with_target<sw_allocator>(context, [&](const nb::object& allocator) {
+    const auto address = nb::cast<uintptr_t>(allocator.attr("allocate")(bytes, to_unit(unit)));
+    *data = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+    return SW_OK;
+  });
+}
+
+// For the calls of an allocator that cannot fail. An engine may outlive the interpreter's modules.
+template <class... Arguments>
+void notify(void* context, const char* method, Arguments... arguments) noexcept {
+  if (Py_IsInitialized() == 0) return;
+  const nb::gil_scoped_acquire gil;
+  const nb::object& allocator = static_cast<Callbacks<sw_allocator>*>(context)->target;
+  try {
+    allocator.attr(method)(arguments...);
+  } catch (nb::python_error& error) {
+    error.discard_as_unraisable(allocator);
+  }
+}
+
+void release_memory(void* context, void* data, size_t unit, sw_stream /*stream*/) {
+  notify(context, "release", reinterpret_cast<uintptr_t>(data), to_unit(unit));
+}
+
+void trim_memory(void* context) { notify(context, "trim"); }
+
 template <class Table>
 std::shared_ptr<Callbacks<Table>> with_context(const Table& table, const nb::object& target) {
   auto callbacks = std::make_shared<Callbacks<Table>>(Callbacks<Table>{table, target, {}});
@@ -106,6 +139,12 @@ std::shared_ptr<Callbacks<sw_store>> wrap(const StoreObject& store) {
 std::shared_ptr<Callbacks<sw_transport>> wrap(const TransportObject& transport) {
   return with_context(sw_transport{sizeof(sw_transport), nullptr, send, receive, test, 0, 0},
                       transport);
+}
+
+std::shared_ptr<Callbacks<sw_allocator>> wrap(const AllocatorObject& allocator) {
+  return with_context(
+      sw_allocator{sizeof(sw_allocator), nullptr, allocate_memory, release_memory, trim_memory},
+      allocator);
 }
 
 }  // namespace shardwise::python

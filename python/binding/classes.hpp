@@ -41,6 +41,41 @@ struct Param {
   sw_role role = SW_TRAINED;
 };
 
+// A Python store, transport or allocator as the C API's callbacks, which live as long as this.
+class StoreObject : public nb::object {
+  // NOLINTNEXTLINE(readability-redundant-member-init): it is in the macro.
+  NB_OBJECT_DEFAULT(StoreObject, nb::object, "shardwise.protocols.Store", is_not_none)
+};
+class TransportObject : public nb::object {
+  // NOLINTNEXTLINE(readability-redundant-member-init): it is in the macro.
+  NB_OBJECT_DEFAULT(TransportObject, nb::object, "shardwise.protocols.Transport", is_not_none)
+};
+class AllocatorObject : public nb::object {
+  // NOLINTNEXTLINE(readability-redundant-member-init): it is in the macro.
+  NB_OBJECT_DEFAULT(AllocatorObject, nb::object, "shardwise.protocols.Allocator", is_not_none)
+};
+template <class Table>
+struct Callbacks {
+  Table table;
+  nb::object target;
+  // The first exception of a store or an allocator, for the call that it has made fail.
+  std::exception_ptr raised;
+};
+std::shared_ptr<Callbacks<sw_store>> wrap(const StoreObject& store);
+std::shared_ptr<Callbacks<sw_transport>> wrap(const TransportObject& transport);
+std::shared_ptr<Callbacks<sw_allocator>> wrap(const AllocatorObject& allocator);
+
+// Makes a call, and raises what the allocator has if that is why it failed. There may be none.
+template <class Call>
+bool explained_by(const std::shared_ptr<Callbacks<sw_allocator>>& allocator, const Call& call) {
+  try {
+    return call();
+  } catch (const nb::python_error&) {
+    if (!allocator || !allocator->raised) throw;
+    std::rethrow_exception(std::exchange(allocator->raised, nullptr));
+  }
+}
+
 // A parameter's index or name.
 using ParamKey = std::variant<size_t, std::string>;
 
@@ -50,6 +85,10 @@ struct Engine : Handle<sw_engine> {
     return {params[param].shape.begin(), params[param].shape.end()};
   }
   size_t count_of(size_t param) const;
+  template <class Function, class... Arguments>
+  bool call(const Function& function, Arguments... arguments) {
+    return explained_by(allocator, [&] { return Handle::call(function, arguments...); });
+  }
   // Reports a save in the background that has failed.
   void close();
 
@@ -60,26 +99,8 @@ struct Engine : Handle<sw_engine> {
   // Set while weights lie in memory that sw_engine_gather_end frees. Their arrays share it.
   std::shared_ptr<std::shared_ptr<sw_engine>> scope;
   int stage = 0;
+  std::shared_ptr<Callbacks<sw_allocator>> allocator;
 };
-
-// A Python store or transport as the C API's callbacks, which live as long as this.
-class StoreObject : public nb::object {
-  // NOLINTNEXTLINE(readability-redundant-member-init): it is in the macro.
-  NB_OBJECT_DEFAULT(StoreObject, nb::object, "shardwise.protocols.Store", is_not_none)
-};
-class TransportObject : public nb::object {
-  // NOLINTNEXTLINE(readability-redundant-member-init): it is in the macro.
-  NB_OBJECT_DEFAULT(TransportObject, nb::object, "shardwise.protocols.Transport", is_not_none)
-};
-template <class Table>
-struct Callbacks {
-  Table table;
-  nb::object target;
-  // The first exception of a store, for the call that it has made fail.
-  std::exception_ptr raised;
-};
-std::shared_ptr<Callbacks<sw_store>> wrap(const StoreObject& store);
-std::shared_ptr<Callbacks<sw_transport>> wrap(const TransportObject& transport);
 
 inline sw_clipping to_clipping(std::optional<double> max_norm, std::optional<double> max_value) {
   require(max_norm != 0.0 && max_value != 0.0, "a limit for clipping must be above 0, or None");

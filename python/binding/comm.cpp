@@ -14,7 +14,7 @@ void create_comm(Communicator* self, const std::string& device, std::optional<in
                  std::optional<int> size, const std::optional<std::string>& job,
                  std::optional<double> timeout, const std::optional<std::string>& master,
                  std::optional<int> mpi_comm, const std::optional<StoreObject>& store,
-                 const std::optional<TransportObject>& transport) {
+                 const std::optional<TransportObject>& transport, bool lightweight) {
   const Place place = Place::parse(device);
   const auto store_calls = store ? wrap(*store) : nullptr;
   const auto transport_calls = transport ? wrap(*transport) : nullptr;
@@ -28,7 +28,9 @@ void create_comm(Communicator* self, const std::string& device, std::optional<in
                                 c_text(master),
                                 mpi_comm ? &*mpi_comm : nullptr,
                                 store ? &store_calls->table : nullptr,
-                                transport ? &transport_calls->table : nullptr};
+                                transport ? &transport_calls->table : nullptr,
+                                lightweight ? 1 : 0,
+                                0};
   sw_comm* raw = nullptr;
   const sw_status status = unchecked([&] { return sw_comm_create(&options, &raw); });
   if (status != SW_OK && store && store_calls->raised) std::rethrow_exception(store_calls->raised);
@@ -219,9 +221,10 @@ void bind_comm(nb::module_& module) {
       "The ranks of a job. Every rank makes the same collective calls, in the same order.");
   type.def("__init__", create_comm, "device"_a = "cpu", nb::kw_only(), "rank"_a = none,
            "size"_a = none, "job"_a = none, "timeout"_a = none, "master"_a = none,
-           "mpi_comm"_a = none, "store"_a = none, "transport"_a = none,
+           "mpi_comm"_a = none, "store"_a = none, "transport"_a = none, "lightweight"_a = false,
            "Joins the other ranks: by default the launcher's, or none if there is no launcher.\n"
-           "`mpi_comm` is mpi4py's `comm.py2f()`.")
+           "`mpi_comm` is mpi4py's `comm.py2f()`. A `lightweight` one takes little GPU memory,\n"
+           "and is for creating engines and for small values.")
       .def_ro("rank", &Communicator::rank)
       .def_ro("size", &Communicator::size)
       .def_prop_ro("device", [](const Communicator& comm) { return comm.place.name(); })

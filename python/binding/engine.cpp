@@ -44,6 +44,7 @@ void create_param(Param* self, const std::string& name, const std::optional<Arra
 // What the engine goes on using of the caller's.
 struct Lent {
   Needs transport;
+  Needs allocator;
   std::vector<Buffer> arrays;
 };
 
@@ -56,7 +57,7 @@ void create_engine(Engine* self, Communicator& comm, std::vector<Param> params,
                    std::optional<size_t> bucket_bytes,
                    const std::optional<std::vector<size_t>>& grad_order, bool write_back,
                    const std::optional<Reshard>& reshard_after_forward, Flag prefetch, bool poison,
-                   const AnyStream& stream) {
+                   const std::optional<AllocatorObject>& allocator, const AnyStream& stream) {
   sw_engine_options o = SW_ENGINE_OPTIONS_INIT;
   if (preset) check(sw_preset_apply(c_text(*preset), &o));
   o.stage = stage.value_or(o.stage);
@@ -79,6 +80,8 @@ void create_engine(Engine* self, Communicator& comm, std::vector<Param> params,
   o.prefetch = prefetch.value_or(o.prefetch);
   o.poison = poison;
   o.stream = Work(comm.place, stream).stream();
+  const auto allocator_calls = allocator ? wrap(*allocator) : nullptr;
+  o.allocator = allocator ? &allocator_calls->table : nullptr;
 
   std::vector<int32_t> reshards;
   if (const bool* all =
@@ -93,7 +96,7 @@ void create_engine(Engine* self, Communicator& comm, std::vector<Param> params,
     }
   }
 
-  const auto lent = std::make_shared<Lent>(Lent{comm.needs, {}});
+  const auto lent = std::make_shared<Lent>(Lent{comm.needs, allocator_calls, {}});
   std::vector<Buffer> initial;
   std::vector<sw_param> table;
   for (const Param& p : params) {
@@ -107,7 +110,9 @@ void create_engine(Engine* self, Communicator& comm, std::vector<Param> params,
                      data.data, p.group, p.unit, c_text(p.tied_to), p.role, 0});
   }
   sw_engine* raw = nullptr;
-  comm.call(sw_engine_create, table.data(), table.size(), sizeof(sw_param), &o, &raw);
+  explained_by(allocator_calls, [&] {
+    return comm.call(sw_engine_create, table.data(), table.size(), sizeof(sw_param), &o, &raw);
+  });
 
   std::unordered_map<std::string, size_t> indices;
   for (Param& param : params) {
@@ -119,7 +124,8 @@ void create_engine(Engine* self, Communicator& comm, std::vector<Param> params,
                     std::move(params),
                     std::move(indices),
                     {},
-                    o.stage};
+                    o.stage,
+                    allocator_calls};
 }
 
 std::optional<Array> acquire(Engine& engine, size_t unit, bool backward,
@@ -160,6 +166,23 @@ void add_grad(Engine& engine, const ParamKey& key, const Array& grad, const AnyS
   const Buffer buffer = work.read(grad, "grad");
   buffer.of_known_type().of(buffer.dtype, engine.count_of(param));
   engine.call(sw_engine_add_grad, param, buffer.data, buffer.dtype, work.stream());
+}
+
+void add_grads(Engine& engine, const std::vector<std::pair<ParamKey, std::optional<Array>>>& grads,
+               bool ready, const AnyStream& stream) {
+  const Work work(engine.place, stream);
+  std::vector<Buffer> buffers;
+  std::vector<sw_gradient> items;
+  for (const auto& [key, grad] : grads) {
+    const size_t param = engine.index_of(key);
+    const Buffer& buffer = buffers.emplace_back(work.read(grad, "grad"));
+    buffer.of_known_type().of(buffer.dtype, engine.count_of(param));
+    // An empty array may have no address, but counts as a gradient all the same.
+    if (grad && buffer.count == 0)
+      engine.call(sw_engine_add_grad, param, buffer.data, buffer.dtype, work.stream());
+    items.push_back({param, buffer.data, buffer.dtype, ready ? 1 : 0});
+  }
+  engine.call(sw_engine_add_grads, items.data(), items.size(), sizeof(sw_gradient), work.stream());
 }
 
 StepReport report(Engine& engine) {
@@ -262,6 +285,18 @@ void bind_passes(nb::class_<Engine>& type) {
            "Lends the gradient's buffer, and says whether to add to it or else to overwrite it.\n"
            "With `zero`, adding is always right.")
       .def("add_grad", add_grad, "param"_a, "grad"_a, nb::kw_only(), stream)
+      .def("add_grads", add_grads, "grads"_a, nb::kw_only(), "ready"_a = false, stream,
+           "As `add_grad` for each pair of a parameter and its gradient or None, and with `ready` "
+           "as\n"
+           "`grad_ready` too, but with one launch for each bucket.")
+      .def(
+          "grad_bucket",
+          [](Engine& e, const ParamKey& key) {
+            size_t bucket = 0;
+            e.call(sw_engine_grad_bucket, e.index_of(key), &bucket);
+            return bucket;
+          },
+          "param"_a, "Gradients with the same bucket are reduced together.")
       .def(
           "grad_ready",
           [](Engine& e, const ParamKey& key, On on) {
@@ -343,6 +378,8 @@ void bind_steps(nb::class_<Engine>& type) {
            "Updates every rank's weights, unless a gradient is inf or NaN. Collective.")
       .def("skip", on_stream<sw_engine_skip>, nb::kw_only(), stream,
            "Forgets this step's gradients. Collective.")
+      .def("join", on_stream<sw_engine_join>, nb::kw_only(), stream,
+           "Makes the stream and the engine each wait for the other's work so far.")
       .def(
           "wait", [](Engine& e) { e.call(sw_engine_wait, nullptr); },
           "Waits for the engine's work so far.")
@@ -380,7 +417,7 @@ nb::class_<Engine> bind_engine(nb::module_& module) {
            "inference"_a = false, "move_params_to_cpu"_a = none, "move_grads_to_cpu"_a = none,
            "bucket_bytes"_a = none, "grad_order"_a = none, "write_back"_a = false,
            "reshard_after_forward"_a = none, "prefetch"_a = none, "poison"_a = false,
-           "stream"_a = none,
+           "allocator"_a = none, "stream"_a = none,
            "Collective. Options that are None are the preset's, or else those of stage 2 with "
            "AdamW.")
       .def_ro("stage", &Engine::stage)

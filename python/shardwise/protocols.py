@@ -3,7 +3,23 @@
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-__all__ = ["Array", "Store", "Transport"]
+__all__ = ["Allocator", "Array", "Store", "Transport"]
+
+
+class Allocator(Protocol):
+    """A framework's allocator of device memory, for an engine's passing buffers.
+
+    It is called during the engine's calls, and must order its memory with their stream. What
+    `allocate` raises is raised by that call. `sw_allocator` in engine.h has the details.
+    """
+
+    def allocate(self, size: int, unit: int | None) -> int:
+        """Returns the address of `size` bytes. `unit` is set if they are for its weights."""
+
+    def release(self, address: int, unit: int | None) -> None: ...
+
+    def trim(self) -> None:
+        """Returns cached memory to the device."""
 
 
 class Array(Protocol):

@@ -12,13 +12,16 @@ safetensors() {
 }
 
 # 2^33 parameters in bf16 with AdamW: 2 bytes each of weights, 2 of gradients, 4 of their sums and
-# 12 of optimizer state. Stages 0 to 2 send 7/8 of 4 bytes each, or at stage 0 of 2 and 4.
+# 12 of optimizer state. Over NCCL a rank sends 7/8 of 4 bytes each to sum them, and then 7/8 of 2 for
+# the weights, or at stage 0 of 4 for the sums.
 count=8589934592
-plan "stage 0" 0 '^ddp +16.00 GiB +48.00 GiB +96.00 GiB .* 42.00 GiB$' -n 8 --params $count
-plan "stage 1" 0 '^zero1 +16.00 GiB +20.00 GiB +12.00 GiB .* 28.00 GiB$' -n 8 --params $count
-plan "stage 2" 0 '^zero2 +16.00 GiB +4.00 GiB +12.00 GiB .* 28.00 GiB$' -n 8 --params $count
-plan "stage 3" 0 '^zero3 +2.00 GiB +4.00 GiB +12.00 GiB +2.50 GiB +20.50 GiB' -n 8 --params $count
-plan "offload" 0 '^zero3_min_memory +2.00 GiB +0 B +0 B .* 18.00 GiB +42.00 GiB$' -n 8 --params $count
+plan "stage 0" 0 '^ddp +16.00 GiB +48.00 GiB +96.00 GiB .* 56.00 GiB$' -n 8 --params $count
+plan "stage 1" 0 '^zero1 +16.00 GiB +20.00 GiB +12.00 GiB .* 42.00 GiB$' -n 8 --params $count
+plan "stage 2" 0 '^zero2 +16.00 GiB +4.00 GiB +12.00 GiB .* 42.00 GiB$' -n 8 --params $count
+plan "stage 2 on the host, where gradients travel in bf16" 0 '^zero2 .* 28.00 GiB$' -n 8 --params $count --device host
+# Its buffers are four units of 512 MiB, and 913 MiB for NCCL and for tensors on their way.
+plan "stage 3" 0 '^zero3 +2.00 GiB +4.00 GiB +12.00 GiB +2.89 GiB +20.89 GiB' -n 8 --params $count
+plan "offload" 0 '^zero3_min_memory +2.00 GiB +0 B +0 B .* 18.00 GiB +56.00 GiB$' -n 8 --params $count
 plan "hybrid, fp32 and SGD" 0 '^zero3 +8.00 GiB +8.00 GiB +0 B' \
   -n 4096 --shard-ranks 4 --params $count --dtype fp32 --optimizer sgd
 plan "a count with a suffix" 0 '^1500000000 parameters' -n 2 --params 1.5B

@@ -51,6 +51,25 @@ TEST_P(Reductions, AverageIntegersWithoutOverflow) {
   });
 }
 
+// Over NCCL each of these values travels in 16 bytes, so they pass through its staging in two
+// parts.
+TEST_P(Reductions, AverageMoreLargeIntegersThanFitInStaging) {
+  run_connected({device(), 2}, [](const Rank& rank, sw_comm* comm) {
+    constexpr size_t kCount = (1 << 19) + 70;
+    const auto value = [](size_t i) { return (static_cast<double>(i) - 1000) * 0x1p42; };
+    Values own(2 * kCount);
+    Values expected(kCount);
+    for (size_t i = 0; i < own.size(); ++i) own[i] = value(i) + rank.rank * 0x1p32;
+    for (size_t i = 0; i < kCount; ++i) expected[i] = value(rank.rank * kCount + i) + 0x1p31;
+    const Array send(rank.device, SW_I64, own);
+    const Array recv(rank.device, SW_I64, Values(kCount));
+    sw::check(
+        sw_reduce_scatter(send.data(), recv.data(), kCount, SW_I64, SW_OP_AVG, comm, nullptr));
+    sw::check(sw_comm_wait(comm));
+    EXPECT_TRUE(same(recv.read(), expected));
+  });
+}
+
 // NCCL promises no order, as docs/failures.md says.
 TEST(SharedMemory, AddsInRankOrderOnEveryPath) {
   run_staggered({SW_DEVICE_HOST, 3}, [](const Rank& rank, sw_comm* comm) {

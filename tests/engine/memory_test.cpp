@@ -39,8 +39,10 @@ TEST(Plan, IsTheZeroFormulaPlusUnitsInFlight) {
   constexpr size_t kLayer = size_t{1} << 26;
   constexpr size_t kAll = 20 * kLayer;
   constexpr size_t kShard = kAll / kRanks;
-  // The buffers of a GPU: units of weights and gradients, NCCL's staging, and 1 MiB for transfers.
-  const auto buffers = [](size_t units) { return (units + 1) * 2 * kLayer + (1 << 20); };
+  // The buffers of a GPU: units of weights and gradients; 16 channels of NCCL's ring, tree and
+  // NVLS; staging; a widened chunk of a layer, and a slice of its sums; and 1 MiB for transfers.
+  constexpr size_t kNccl = ((16 * (12 + 12 + 16) + 16 + 128) << 20) + 4 * kLayer / kRanks;
+  const auto buffers = [](size_t units) { return units * 2 * kLayer + kNccl + (1 << 20); };
   const std::vector<Kinds> expected = {
       {2 * kAll, (2 + 4) * kAll, 12 * kAll, buffers(0), 0},
       {2 * kAll, 2 * kAll + 4 * kShard, 12 * kShard, buffers(0), 0},
@@ -108,7 +110,8 @@ TEST_P(Memory, MeasuredFromOutsideIsWithinATenthOfThePlan) {
       // Had a peer gone, its share of the pages would be ours.
       sw::check(sw_barrier(comm, nullptr));
       const auto planned = static_cast<double>(on_device(layers.plan().memory));
-      EXPECT_NEAR(static_cast<double>(peak - before), planned, planned / 10) << preset;
+      const double of_nccl = on_host() ? 0 : 16 * 12 << 20;  // It would dwarf any other error.
+      EXPECT_NEAR(static_cast<double>(peak - before), planned, (planned - of_nccl) / 10) << preset;
     });
   }
 }

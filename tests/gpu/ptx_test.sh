@@ -5,7 +5,7 @@ source "$(dirname "$0")/../cli/checks.sh"
 nvcc=$1
 cd "$(dirname "$0")/../.." || exit
 
-for source in core/cuda/*.cu kernels/cuda/*.cu comm/p2p/*.cu; do
+for source in core/cuda/*.cu kernels/cuda/*.cu comm/nccl/*.cu comm/p2p/*.cu; do
   ptx=$work/$(basename "$source" .cu).ptx
   "$nvcc" -std=c++20 -O3 -DNDEBUG --fmad=false -I. -arch=compute_80 --ptx "$source" -o "$ptx" ||
     fail "compiles $source"

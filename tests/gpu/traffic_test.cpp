@@ -1,55 +1,28 @@
 // What the kernels ask of memory, and the engine of the host, by the simulator's report.
-#include <fstream>
-#include <future>
-#include <nlohmann/json.hpp>
-
+#include "api/handles.hpp"
 #include "bench/gpt2.hpp"
-#include "tests/gpu/support.hpp"
+#include "tests/gpu/model.hpp"
+#include "tests/gpu/report.hpp"
 #include "tests/support/reference.hpp"
 
 namespace shardwise::test {
 namespace {
 
-using Lines = std::vector<nlohmann::json>;
-
-// It must be made before CUDA is used.
-class Report {
- public:
-  Report()
-      : file_(memfd_create("report", 0)),
-        path_("/proc/self/fd/" + std::to_string(file_.get())),
-        lines_(path_) {
-    setenv("GPUSIM_REPORT", path_.c_str(), 1);
-  }
-
-  // Since the last call.
-  Lines news() {
-    Lines lines;
-    for (std::string line; std::getline(lines_, line);)
-      lines.push_back(nlohmann::json::parse(line));
-    lines_.clear();
-    return lines;
-  }
-
- private:
-  Descriptor file_;
-  std::string path_;
-  std::ifstream lines_;
-};
-
 void expect_traffic(const Lines& lines, const std::string& kernel, size_t needed) {
   double moved = 0;
   double wide = 0;
-  for (const nlohmann::json& line : lines) {
-    if (line.value("kernel", "").find(kernel) == std::string::npos) continue;
+  double sectors = 0;
+  for (const nlohmann::json& line : launches_of(lines, kernel)) {
     const double bytes =
         line["global_bytes_read"].get<double>() + line["global_bytes_written"].get<double>();
     moved += bytes;
     wide += bytes * line["share_16_byte"].get<double>();
+    sectors += bytes / line["sector_efficiency"].get<double>();
   }
   EXPECT_GE(moved, needed) << kernel;
   EXPECT_LE(moved, 1.02 * static_cast<double>(needed)) << kernel;
   EXPECT_GE(wide, 0.95 * moved) << kernel;
+  EXPECT_GE(moved, 0.95 * sectors) << kernel;
 }
 
 // One layer has every shape but that of the token embedding. GPT2_LAYERS=12 has that too.
@@ -62,20 +35,7 @@ size_t total_of(const std::vector<size_t>& counts) {
   return std::accumulate(counts.begin(), counts.end(), size_t{0});
 }
 
-std::shared_ptr<char> zeros(size_t bytes) {
-  void* data = nullptr;
-  ok(cudaMalloc(&data, bytes));
-  ok(cudaMemset(data, 0, bytes));
-  ok(cudaDeviceSynchronize());
-  return {static_cast<char*>(data), cudaFree};
-}
-
-class Traffic : public OnEachDevice {
- protected:
-  void SetUp() override {
-    if (!is_simulated()) GTEST_SKIP() << "it needs the simulator's report";
-  }
-};
+using Traffic = OnTheSimulator;
 RUN_ON_GPUS(Traffic);
 
 TEST_P(Traffic, OfEachLocalKernelIsWhatItMustBe) {
@@ -110,57 +70,12 @@ TEST_P(Traffic, OfEachLocalKernelIsWhatItMustBe) {
     expect(sw_flatten(args.grads, flat.get(), SW_BF16, 1, 0, nullptr), "flatten_kernel", 2 + 2);
     expect(sw_flatten(args.grads, flat.get(), SW_F32, 0.5, 1, nullptr), "flatten_kernel",
            2 + 4 + 4);
-    expect(sw_unflatten(args.grads, flat.get(), SW_F32, 1, 0, nullptr), "reduce_kernel", 4 + 2);
+    expect(sw_unflatten(args.grads, flat.get(), SW_F32, 1, 0, nullptr), "unflatten_kernel", 4 + 2);
     expect(sw_clip_by_norm(args.grads, norm.data<double>(), 1, nullptr), "clip_kernel", 2 + 2);
     expect(sw_update(&args, &optimizer, &clip, nullptr), "update_kernel", 3 * 8 + 2 + 2);
     expect(sw_norm(args.grads, 2, norm.data<double>(), nullptr, nullptr), "measure_kernel", 2);
   });
 }
-
-// bf16 tensors with AdamW.
-class Model {
- public:
-  Model(sw_comm* comm, int stage, const std::vector<size_t>& counts, size_t per_unit)
-      : stream(SW_DEVICE_CUDA), shapes_(counts.begin(), counts.end()), names_(counts.size()) {
-    for (size_t i = 0; i < counts.size(); ++i) {
-      names_[i] = std::to_string(i);
-      params_.push_back({names_[i].c_str(), SW_BF16, 1, &shapes_[i], nullptr, 0, i / per_unit,
-                         nullptr, SW_TRAINED, 0});
-    }
-    sw_engine_options options = SW_ENGINE_OPTIONS_INIT;
-    options.stage = stage;
-    engine_ = sw::make_engine(comm, params_, &options);
-  }
-
-  // Without `gradient`, it stands for a program whose own kernels fill the engine's buffers.
-  void queue_step(const void* gradient = nullptr) const {
-    for (size_t unit = params_.back().unit + 1; unit-- > 0;) {
-      sw::check(sw_engine_acquire(engine(), unit, SW_BACKWARD, nullptr, nullptr, stream));
-      for (size_t i = params_.size(); i-- > 0;) {
-        if (params_[i].unit != unit) continue;
-        void* buffer = nullptr;
-        int add = 0;
-        sw::check(gradient != nullptr ? sw_engine_add_grad(engine(), i, gradient, SW_BF16, stream)
-                                      : sw_engine_grad_buffer(engine(), i, &buffer, &add, stream));
-        sw::check(sw_engine_grad_ready(engine(), i, stream));
-      }
-      sw::check(sw_engine_release(engine(), unit, SW_BACKWARD, stream));
-    }
-    const sw_clipping clip = clipping(1);
-    sw::check(sw_engine_backward_end(engine(), stream));
-    sw::check(sw_engine_step(engine(), &clip, stream));
-  }
-  void wait() const { sw::check(sw_engine_wait(engine(), nullptr)); }
-  sw_engine* engine() const { return engine_.get(); }
-
-  TestStream stream;
-
- private:
-  std::vector<int64_t> shapes_;
-  std::vector<std::string> names_;
-  std::vector<sw_param> params_;
-  sw::Engine engine_;
-};
 
 TEST_P(Traffic, OfAStepAndOfCollectivesOverP2pIsWhatItMustBe) {
   run_ranks({device()}, [](const Rank& rank) {
@@ -212,15 +127,53 @@ TEST_P(Traffic, OfTheRemainingKernelsIsWhatItMustBe) {
     sw::check(sw_engine_gather_end(model.engine(), nullptr));
     ok(cudaDeviceSynchronize());
     const Lines lines = report.news();
-    expect_traffic(lines, "combine_kernel", n * (2 * 2 + 2));
+    expect_traffic(lines, "recode_floats_kernel", 2 * n * (2 + 4 + 4 + 2));
     expect_traffic(lines, "exchange_kernel", n * (2 + 2));
     expect_traffic(lines, "reconcile_kernel", n * (2 + 4 + 4));
   });
 }
 
-size_t count_of(const Lines& lines, const char* type) {
-  return std::count_if(lines.begin(), lines.end(),
-                       [&](const auto& line) { return line["type"] == type; });
+// The engine's real launches: a bucket of 25 MiB, of which each of 8 ranks has a slice.
+TEST_P(Traffic, OfABucketOnEightRanksFillsAnH100) {
+  run_ranks({device(), 8}, [](const Rank& rank) {
+    Report report;
+    const sw::Comm comm = rank.connect();
+    constexpr size_t kCount = (25 << 20) / sizeof(float);
+    const int64_t shape = kCount;
+    const sw_param param{"w", SW_F32, 1, &shape, nullptr, 0, 0, nullptr, SW_TRAINED, 0};
+    const sw::Engine engine = sw::make_engine(comm.get(), {param});
+    void* zeros = nullptr;
+    sw::check(sw_engine_grad_buffer(engine.get(), 0, &zeros, nullptr, nullptr));
+    sw::check(sw_engine_backward_end(engine.get(), nullptr));
+    sw::check(sw_engine_step(engine.get(), nullptr, nullptr));
+    sw::check(sw_engine_wait(engine.get(), nullptr));
+
+    const Lines lines = report.news();
+    const size_t peers = comm->is_p2p() ? 7 : 0;
+    for (const auto& [kernel, bytes] : {std::pair{"reduce_kernel", 4 + 4 + 4 * peers},
+                                        {"update_kernel", 3 * 8 + 4 + 4 * peers}}) {
+      expect_traffic(lines, kernel, kCount / 8 * bytes);
+      EXPECT_GE(launches_of(lines, kernel).at(0)["grid"][0], 132) << kernel;
+    }
+  });
+}
+
+// A consumer GPU has one fp64 unit for every 64 of fp32.
+TEST_P(Traffic, OfANormHasFewerFp64InstructionsThanElements) {
+  run_ranks({device(), 1}, [](const Rank& /*rank*/) {
+    Report report;
+    constexpr size_t kCount = 1 << 16;
+    const Tensors tensors(make_context(device()).get(),
+                          {Array(device(), SW_BF16, random_values(1, kCount, SW_BF16))});
+    const Array norm(device(), SW_F64, {0});
+    for (const double p : {1, 2}) {
+      sw::check(sw_norm(tensors, p, norm.data<double>(), nullptr, nullptr));
+      ok(cudaDeviceSynchronize());
+      const size_t for_each_warp = kCount / 32;
+      EXPECT_LT(launches_of(report.news(), "measure_kernel").at(0)["fp64_instructions"],
+                for_each_warp);
+    }
+  });
 }
 
 // The stream is shut while the step is queued, so a host that waited, even by polling, would hang.
@@ -228,26 +181,24 @@ TEST_P(Traffic, OfASteadyStepHasNoWaitOrAllocationAndLaunchesByUnit) {
   run_ranks({device()}, [](const Rank& rank) {
     Report report;
     const sw::Comm comm = rank.connect();
+    const std::shared_ptr<char> gradient = zeros(2 * 768);
     const auto launches = [&](int stage, size_t units, size_t per_unit) {
       const Model model(comm.get(), stage, std::vector<size_t>(units * per_unit, 768), per_unit);
-      model.queue_step();
+      model.queue_step(gradient.get());
       model.wait();
       report.news();
-      std::promise<void> gate;
-      const auto wait = [](void* promise) {
-        static_cast<std::promise<void>*>(promise)->get_future().get();
-      };
-      ok(cudaLaunchHostFunc(native(model.stream), wait, &gate));
-      model.queue_step();
-      gate.set_value();
+      Gate gate(model.stream);
+      model.queue_step(gradient.get());
+      gate.open();
       model.wait();
       const Lines lines = report.news();
       EXPECT_EQ(count_of(lines, "sync") + count_of(lines, "malloc"), 0) << "at stage " << stage;
-      return count_of(lines, "launch") + count_of(lines, "memcpy") + count_of(lines, "nccl");
+      return count_of(lines, "launch") + count_of(lines, "memcpy") + count_of(lines, "nccl") +
+             count_of(lines, "event");
     };
     for (const int stage : {0, 1, 2, 3}) {
       const size_t few = launches(stage, 3, 1);
-      EXPECT_EQ(launches(stage, 3, 12), few) << "at stage " << stage;
+      EXPECT_EQ(launches(stage, 3, 40), few) << "at stage " << stage;
       if (stage == 3) {
         EXPECT_GT(launches(stage, 6, 1), few);
       }

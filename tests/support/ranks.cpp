@@ -65,6 +65,8 @@ void fork_ranks(const Job& job, const std::function<void(const Rank&)>& body) {
     options.rank = rank;
     if (const auto gpus = env_integer("TEST_GPUS", 1, 1024); gpus && job.device == SW_DEVICE_CUDA) {
       options.device_index = static_cast<int>(rank % *gpus);
+      // NCCL then takes ranks that share a GPU for ranks on different machines.
+      if (*gpus < job.size) setenv("NCCL_HOSTID", cat("rank ", rank).c_str(), 1);
     }
     // The machines' GPUs are all those of this one.
     if (options.master != nullptr) setenv("LOCAL_RANK", cat(rank).c_str(), 1);

@@ -38,4 +38,5 @@ target_link_options(gpusim_tests PRIVATE LINKER:--disable-new-dtags)
 add_dependencies(gpusim_tests gpusim_test_plugin gpusim_cudart gpusim_nccl)
 
 add_test(NAME gpusim COMMAND gpusim::run $<TARGET_FILE:gpusim_tests>)
-set_tests_properties(gpusim PROPERTIES TIMEOUT 300)
+# Some tests have kernels that wait for each other, which must be loaded beforehand on a GPU too.
+set_tests_properties(gpusim PROPERTIES TIMEOUT 300 ENVIRONMENT CUDA_MODULE_LOADING=EAGER)

@@ -2,20 +2,24 @@
 #pragma once
 
 #include "kernels/accumulator.hpp"
-#include "kernels/cuda/packs.cuh"
+#include "kernels/cuda/flats.cuh"
 
-namespace shardwise::cuda {
+namespace shardwise::p2p {
+
+using namespace shardwise::cuda;
 
 struct FloatCombiner {
   template <class Buffers>
   static SW_ELEMENT void combine(const Buffers& sources, const Buffers& results, Piece piece, Op op,
                                  int ranks) {
-    walk(piece.count, sources.aligned_at(0) && results.aligned_at(0), [&](unsigned i, auto width) {
-      auto total = combine_packs(op, sources, piece.first, i, width);
+    const auto load = [&](auto at) { return fetch_batch<4>(sources, 0, piece.first, at); };
+    const bool all_aligned = sources.aligned_at(0) && results.aligned_at(0);
+    walk<1>(piece.count, all_aligned, load, [&](auto at, const auto& batch) {
+      auto total = combine_packs(op, batch, sources, piece.first, at);
       if (op == Op::kAvg) {
         for (float& x : total.values) x /= static_cast<float>(ranks);
       }
-      store_each(total, results, piece.first, i);
+      store_each(total, results, piece.first, at);
     });
   }
 };
@@ -50,4 +54,4 @@ void with_combiner(Dtype dtype, Op op, const Visit& visit) {
   });
 }
 
-}  // namespace shardwise::cuda
+}  // namespace shardwise::p2p
