@@ -9,8 +9,9 @@ endfunction()
 
 add_python_test(package arrays rpc spawn)
 add_python_test(distributed backend samplers)
-add_python_test(shard cases checkpoints loops names optimizers released shard stage3 streams)
+add_python_test(shard
+  cases checkpoints compat costs loops names optimizers released shard stage3 streams)
 add_python_test(lightning lightning manual)
 add_python_test(examples examples)
-add_cuda_test(python.cuda 2 ${pytest} ${python_tests}/test_cuda.py)
+add_cuda_test(python.cuda 2 env TEST_DEVICE=cuda ${pytest} ${python_tests}/test_cuda.py)
 add_machines_test(python.machines 2 ${pytest} ${python_tests}/test_machines.py)

@@ -30,6 +30,7 @@ from .torch import (
     shard,
     unshard,
 )
+from .torch._compat import parameter_table, set_parameter_table
 from .torch._options import check, stage_of
 from .torch._shard import Sharding
 
@@ -196,21 +197,23 @@ class ShardwiseStrategy(DDPStrategy):
         """The plug-in stays Lightning's own, since the Trainer replaces any other."""
         if type(plugin).clip_grad_by_norm is Precision.clip_grad_by_norm:
             vars(plugin)["clip_grad_by_norm"] = _clip_in_the_update
-        if isinstance(plugin, MixedPrecision) and type(plugin.scaler) is ShardedGradScaler.__base__:
+        if isinstance(plugin, MixedPrecision) and type(plugin.scaler) is torch.amp.GradScaler:
             plugin.scaler.__class__ = ShardedGradScaler
 
     def model_to_device(self) -> None:
         """Moves all but the parameters that the engine has: metrics, for one."""
         module = self.lightning_module
         assert module is not None
-        hidden = {each: each._parameters for each in module.modules()} if self._sharding else {}
+        hidden = (
+            {each: parameter_table(each) for each in module.modules()} if self._sharding else {}
+        )
         try:
             for each in hidden:
-                each._parameters = {}
+                set_parameter_table(each, {})
             module.to(self.root_device)
         finally:
             for each, parameters in hidden.items():
-                each._parameters = parameters
+                set_parameter_table(each, parameters)
 
     @contextlib.contextmanager
     def _lending(self) -> Iterator[None]:

@@ -10,7 +10,13 @@ def on_ranks(count, body=None):
     """Runs `body(rank)` at once, also as a decorator, and returns rank 0's value."""
     if body is None:
         return lambda body: on_ranks(count, body)
-    return shardwise.spawn(body, count, start_method="fork")
+
+    def run(rank):
+        # All ranks share the first GPU, which NCCL allows if it takes them for different machines.
+        os.environ["NCCL_HOSTID"] = f"rank {rank}"
+        return body(rank)
+
+    return shardwise.spawn(run, count, start_method="fork")
 
 
 def wait_until(condition):

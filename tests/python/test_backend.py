@@ -23,9 +23,12 @@ from torch.testing import assert_close
 
 import shardwise
 from ranks import on_ranks, wait_until
-from training import Net, adamw, seeded, train
+from training import ANY_DEVICE, DEVICE, Net, adamw, seeded, train
 
 Op = dist.ReduceOp
+# Older releases of PyTorch have these under their first names.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def in_group(size, **options):
@@ -90,8 +93,8 @@ def test_collectives_take_tensors_however_they_lie_in_memory(layout, is_async):
         check(total, dist.all_reduce, own)
         check(inputs[1], lambda t, **how: dist.broadcast(t, 1, **how), own)
         check(total if rank == 2 else own, lambda t, **how: dist.reduce(t, 2, **how), own)
-        check(inputs.flatten(0, 1), lambda t, **how: dist.all_gather_single(t, lay(own), **how))
-        check(total[rows], lambda t, **how: dist.reduce_scatter_single(t, lay(own), **how))
+        check(inputs.flatten(0, 1), lambda t, **how: all_gather_single(t, lay(own), **how))
+        check(total[rows], lambda t, **how: reduce_scatter_single(t, lay(own), **how))
         check(total[rows], lambda t, **how: dist.reduce_scatter(t, list(lay(own).chunk(3)), **how))
         check(
             inputs[:, rows].flatten(0, 1),
@@ -124,7 +127,7 @@ def test_reductions_take_every_type_and_operation():
         for dtype in floats + integers:
             for op, expected in (arithmetic if dtype in floats else arithmetic | bitwise).items():
                 tensor, half = inputs[rank].to(dtype, copy=True), torch.empty(2, dtype=dtype)
-                dist.reduce_scatter_single(half, tensor, op)
+                reduce_scatter_single(half, tensor, op)
                 dist.all_reduce(tensor, op)
                 assert tensor.tolist() == expected and half.tolist() == expected[2 * rank :][:2]
         for op, expected in {Op.SUM: [True, True, False], Op.PRODUCT: [True, False, False]}.items():
@@ -232,9 +235,10 @@ def test_objects_subgroups_and_functional_collectives():
         assert torch.cat(tensors).tolist() == [4] * 5
 
 
-@pytest.mark.parametrize("kind", ["ddp", "views", "unused", "zero", "compiled"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param("ddp", marks=ANY_DEVICE), "views", "unused", "zero", "compiled"]
+)
 def test_ddp_matches_one_process(kind):
-    plain = trained_plainly(2, before_step=clip)
     options = {
         "views": {"gradient_as_bucket_view": True},
         "unused": {"find_unused_parameters": True},
@@ -242,7 +246,7 @@ def test_ddp_matches_one_process(kind):
 
     @in_group(2)
     def _(rank):
-        model = seeded(Net, rank)
+        plain, model = trained_plainly(2, before_step=clip), seeded(Net, rank)
         megabytes = 25 if kind == "compiled" else 0.002  # The compiler refuses small buckets.
         ddp = DistributedDataParallel(model, bucket_cap_mb=megabytes, **options.get(kind, {}))
         optimizer = adamw(model)
@@ -257,6 +261,27 @@ def test_ddp_matches_one_process(kind):
         if kind == "zero":
             optimizer.consolidate_state_dict()
             assert rank or len(optimizer.state_dict()["state"]) == len(list(model.parameters()))
+
+
+@ANY_DEVICE
+def test_an_asynchronous_call_keeps_its_input_and_lets_the_caller_compute():
+    @in_group(2)
+    def _(rank):
+        output = torch.empty(2 << 18, device=DEVICE)
+        torch.zeros(1 << 18, device=DEVICE).fill_(1).sum().item()  # CUDA loads these kernels now.
+        all_gather_single(output, output[: 1 << 18].clone())  # The ranks connect.
+        if rank == 1:
+            dist.recv(torch.empty(1), 0)
+        work = all_gather_single(
+            output, torch.full([1 << 18], rank + 1.0, device=DEVICE), async_op=True
+        )
+        # On a GPU this would get the input's memory, or wait for rank 1 behind the collective.
+        assert torch.zeros(1 << 18, device=DEVICE).sum().item() == 0
+        if rank == 0:
+            assert not work.is_completed()
+            dist.send(torch.empty(1), 1)
+        work.wait()
+        assert output.view(2, -1).mean(1).tolist() == [1, 2]
 
 
 def test_ddp_averages_sparse_gradients():

@@ -9,7 +9,18 @@ from torch.testing import assert_close
 import shardwise
 import shardwise.torch as swt
 from ranks import on_ranks
-from training import Net, Weights, adamw, expect_values, seeded, sgd, sharded, train
+from training import (
+    ANY_DEVICE,
+    Net,
+    Weights,
+    adamw,
+    expect_values,
+    expect_weights,
+    seeded,
+    sgd,
+    sharded,
+    train,
+)
 
 
 @pytest.mark.parametrize("saved_at, size, stage", [(2, 1, 0), (1, 3, 3), (3, 8, 1)])
@@ -40,6 +51,24 @@ def test_resumes_on_other_ranks_at_another_stage(saved_at, size, stage, tmp_path
         step(model, optimizer, scaler, [1, -1, 1, -1, 1])
         expect_values(model, w=[0.736282, 1.744621, 2.710099, 3.750416, 4.746478])
         assert (scaler.get_scale(), scaler.state_dict()["_growth_tracker"]) == (8, 3)
+
+
+@ANY_DEVICE
+@pytest.mark.parametrize("saved_at, stage", [(2, 3), (3, 1)])
+def test_training_that_is_saved_and_loaded_matches_one_process(saved_at, stage, tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        model, optimizer = sharded(Net, adamw, saved_at)
+        train(model, optimizer, [rank], range(2))
+        swt.save(tmp_path, model, optimizer, background=True)
+
+    @on_ranks(1)
+    def _(rank):
+        model, optimizer = sharded(Net, adamw, stage, seed=1)
+        swt.load(tmp_path, model, optimizer)
+        train(model, optimizer, range(2), range(2, 4))
+        train(plain := seeded(Net), adamw(plain), range(2), range(4))
+        expect_weights(model, plain, 1e-5)
 
 
 class Stateful(nn.Module):

@@ -15,10 +15,10 @@ from torch.utils.data import DataLoader
 import shardwise
 from ranks import on_ranks
 from shardwise.lightning import ShardwiseStrategy
-from training import Block, Net, adamw, loss_of, seeded, sgd, tokens
+from training import ANY_DEVICE, DEVICE, Block, Net, adamw, loss_of, seeded, sgd, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-SAMPLES = torch.cat([tokens(step, 0) for step in range(4)])
+SAMPLES = torch.cat([tokens(step, 0, "cpu") for step in range(4)])
 
 
 class Module(pl.LightningModule):
@@ -80,7 +80,7 @@ def trainer(strategy=None, **options):
         "enable_checkpointing": "callbacks" in options,
     }
     devices = {"strategy": strategy, "devices": 2} if strategy else {"devices": 1}
-    return pl.Trainer(accelerator="cpu", **{"max_epochs": 2, **quiet, **devices, **options})
+    return pl.Trainer(**{"accelerator": "cpu", "max_epochs": 2, **quiet, **devices, **options})
 
 
 def forking(stage, **options):
@@ -102,9 +102,26 @@ def expect_fit(strategy, tolerance=1e-5, **options):
     )
 
 
+@ANY_DEVICE
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_fit_with_clipping_accumulation_and_a_scheduler(stage):
-    expect_fit(forking(stage), gradient_clip_val=0.05, accumulate_grad_batches=3)
+    def fit(strategy=None):
+        torch.manual_seed(0)
+        module = Module()
+        options = {"gradient_clip_val": 0.05, "accumulate_grad_batches": 3}
+        (fitter := trainer(strategy, accelerator=DEVICE, devices=1, **options)).fit(module)
+        return module.state_dict(), {k: float(v) for k, v in fitter.callback_metrics.items()}
+
+    class Counting(ShardwiseStrategy):
+        def on_train_start(self):
+            assert self.world_size == 2
+
+    strategy = Counting(stage, start_method="fork", units=Block)
+    # Lightning's own option would not let two ranks share a GPU.
+    strategy.parallel_devices = [torch.device("cpu" if DEVICE == "cpu" else "cuda:0")] * 2
+    expected = on_ranks(1, lambda rank: fit())
+    assert expected[0]["temperature"] != 1
+    assert_close(fit(strategy), expected, rtol=1e-5, atol=1e-5, check_device=False)
 
 
 def test_it_clips_as_shard_does_too():

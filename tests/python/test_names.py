@@ -14,7 +14,7 @@ import shardwise.protocols
 RELEASED = Path(__file__).parents[1] / "release" / "names.txt"
 PACKAGE = Path(shardwise.__file__).parent
 STUB = ast.parse((PACKAGE / "_core.pyi").read_text())
-NOT_MADE_BY_USERS = {"RpcFuture", "RpcRequest", "ShardedOptimizer", "Array", "Store", "Transport"}
+NOT_MADE_BY_USERS = {"RpcFuture", "RpcRequest", "ShardedOptimizer", *shardwise.protocols.__all__}
 
 
 def parameters(function, qualified_name):

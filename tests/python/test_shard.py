@@ -19,6 +19,8 @@ import shardwise
 import shardwise.torch as swt
 from ranks import on_ranks
 from training import (
+    ANY_DEVICE,
+    DEVICE,
     STAGES,
     Block,
     Net,
@@ -35,8 +37,9 @@ from training import (
 )
 
 
+@ANY_DEVICE
 @STAGES
-@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("size", [1, 2, 3])
 def test_matches_one_process(stage, size):
     on_ranks(size, lambda rank: expect_parity(rank, size, stage) and None)
 
@@ -63,6 +66,19 @@ def test_options_change_no_result(stage, options):
     )
 
 
+@ANY_DEVICE
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("gradients_too", [False, True])
+def test_offload_changes_no_result(stage, gradients_too):
+    def clip(model, _):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.3)
+
+    options = {"move_params_to_cpu": True, "move_grads_to_cpu": gradients_too}
+    on_ranks(
+        2, lambda rank: expect_parity(rank, 2, stage, options=options, before_step=clip) and None
+    )
+
+
 @pytest.mark.parametrize("backend", ["gloo", "shardwise"])
 def test_follows_a_process_group(backend):
     @on_ranks(3)
@@ -86,7 +102,7 @@ CLIPS = {
     "method of another order": lambda m, o: clip_by_method(m, o, 0.3, 1),
     "method twice": lambda m, o: clip_by_method(m, o, 0.3, 2) + clip_by_method(m, o, 0.2, 2),
     "function": lambda m, o: nn.utils.clip_grad_norm_(m.parameters(), 0.3),
-    "foreach": lambda m, o: nn.utils.clip_grad_norm_(m.parameters(), 0.3, foreach=True),
+    "one by one": lambda m, o: nn.utils.clip_grad_norm_(m.parameters(), 0.3, foreach=False),
     "maximum": lambda m, o: nn.utils.clip_grad_norm_(m.parameters(), 0.03, math.inf),
     "some": lambda m, o: nn.utils.clip_grad_norm_(m.blocks[1].parameters(), 0.1),
     "value": lambda m, o: nn.utils.clip_grad_value_(m.parameters(), 0.01),
@@ -94,7 +110,7 @@ CLIPS = {
 }
 
 
-@pytest.mark.parametrize("stage", [0, 2, 3])
+@pytest.mark.parametrize("stage", [0, pytest.param(2, marks=ANY_DEVICE), 3])
 @pytest.mark.parametrize("kind", CLIPS)
 def test_clipping_is_never_silently_lost(stage, kind):
     @on_ranks(2)
@@ -140,7 +156,15 @@ def test_accumulates_with_and_without_no_sync(stage, unsynced):
 
 @STAGES
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("shape", ["each block", "two blocks", "one block twice", "inside a block"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        pytest.param("each block", marks=ANY_DEVICE),
+        "two blocks",
+        "one block twice",
+        "inside a block",
+    ],
+)
 def test_activation_checkpointing(stage, reentrant, shape):
     def saving(function, x):
         return checkpoint(function, x, use_reentrant=reentrant)
@@ -176,10 +200,11 @@ def test_reentrant_checkpoints_make_one_pass_even_if_they_come_first():
         assert optimizer.engine.phase("reduce").count == 1
 
 
+@ANY_DEVICE
 @STAGES
 def test_autocast(stage):
     def loss(model, batch):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16):
             return loss_of(model, batch) + loss_of(model, batch.flip(0))
 
     on_ranks(
@@ -187,6 +212,7 @@ def test_autocast(stage):
     )
 
 
+@ANY_DEVICE
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("scaler_class", [swt.ShardedGradScaler, torch.amp.GradScaler])
 def test_a_scaler_unscales_skips_and_grows(stage, scaler_class):
@@ -203,16 +229,16 @@ def test_a_scaler_unscales_skips_and_grows(stage, scaler_class):
             optimizer.zero_grad()
         return scaler.state_dict()
 
-    plain = seeded(Net)
-    expected = run(plain, sgd(plain), torch.amp.GradScaler("cpu", growth_interval=2), range(2))
-
     @on_ranks(2)
     def _(rank):
+        plain = seeded(Net)
+        expected = run(plain, sgd(plain), torch.amp.GradScaler(DEVICE, growth_interval=2), range(2))
         model, optimizer = sharded(Net, sgd, stage)
-        assert run(model, optimizer, scaler_class("cpu", growth_interval=2), [rank]) == expected
+        assert run(model, optimizer, scaler_class(DEVICE, growth_interval=2), [rank]) == expected
         expect_weights(model, plain)
 
 
+@ANY_DEVICE
 @pytest.mark.parametrize("stage", [1, 3])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_mixed_precision_keeps_master_weights(stage, dtype):
@@ -221,7 +247,7 @@ def test_mixed_precision_keeps_master_weights(stage, dtype):
         model = Weights(w=[1 + 2**-20])
         optimizer = torch.optim.SGD(model.parameters(), lr=2**-16)
         model, optimizer = swt.shard(model, optimizer, stage, compute_dtype=dtype, reduce_fp16=True)
-        scaler = swt.ShardedGradScaler("cpu", init_scale=4)
+        scaler = swt.ShardedGradScaler(DEVICE, init_scale=4)
         for _ in range(3):
             loss = model(w=torch.ones(1))
             assert loss.dtype == model.w.dtype == dtype
@@ -231,6 +257,29 @@ def test_mixed_precision_keeps_master_weights(stage, dtype):
             optimizer.zero_grad()
         state = swt.full_state_dict(model)
         assert rank or state["w"].item() == 1 + 2**-20 - 3 * 2**-16
+
+
+@ANY_DEVICE
+@STAGES
+def test_bf16_training_matches_plain_bf16_over_fp32_masters(stage):
+    def train_plainly():
+        masters, model = seeded(Net), seeded(Net).bfloat16()
+        optimizer = sgd(masters)
+        for step in range(2):
+            for rank in range(2):
+                loss = loss_of(model, tokens(step, rank))
+                gradients = torch.autograd.grad(loss, list(model.parameters()))
+                for master, gradient in zip(masters.parameters(), gradients, strict=True):
+                    master.grad = gradient.float() / 2 + (master.grad if rank else 0)
+            optimizer.step()
+            model.load_state_dict(masters.state_dict())
+        return masters
+
+    @on_ranks(2)
+    def _(rank):
+        model, optimizer = sharded(Net, sgd, stage, mixed_precision=True)
+        train(model, optimizer, [rank], range(2))
+        expect_weights(model, train_plainly(), 1e-4)
 
 
 def test_mixed_precision_leaves_buffers_and_running_means_their_precision():

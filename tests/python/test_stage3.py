@@ -1,5 +1,6 @@
 """Weights that are freed while autograd holds views of them."""
 
+import contextlib
 import signal
 
 import pytest
@@ -11,6 +12,8 @@ import shardwise
 import shardwise.torch as swt
 from ranks import on_ranks
 from training import (
+    ANY_DEVICE,
+    DEVICE,
     STAGES,
     Block,
     Net,
@@ -24,6 +27,10 @@ from training import (
     tokens,
     train,
 )
+
+# Before PyTorch 2.14, a build without CUDA can give only its own message.
+CAN_EXPLAIN = hasattr(torch._C, "_set_storage_data_ptr_access_error_msg")
+RELEASED = "Shardwise has released these weights" if CAN_EXPLAIN else "Cannot access data pointer"
 
 
 def parity(make=Net, options=(), **how):
@@ -122,6 +129,7 @@ def test_outputs_may_be_views_of_weights_or_be_changed_in_place():
     parity(Odd, {"units": [Block, Table, nn.Linear]})
 
 
+@ANY_DEVICE
 def test_parameters_may_be_used_outside_their_unit():
     class Borrowing(Net):
         def through(self, block, x):
@@ -158,6 +166,7 @@ def test_gradients_of_gradients(stage):
     )
 
 
+@ANY_DEVICE
 def test_reaching_freed_weights_is_an_error_and_not_a_crash_or_a_wrong_number():
     class Leaking(Block):
         def forward(self, x):
@@ -172,10 +181,10 @@ def test_reaching_freed_weights_is_an_error_and_not_a_crash_or_a_wrong_number():
     @on_ranks(2)
     def _(rank):
         model, optimizer = sharded(lambda: nn.Sequential(Leaking()), sgd, 3)
-        model(torch.ones(12, requires_grad=True))
-        with pytest.raises(RuntimeError, match="Shardwise has released these weights"):
+        model(torch.ones(12, requires_grad=True, device=DEVICE))
+        with pytest.raises(RuntimeError, match=RELEASED):
             model[0].kept.sum()
-        with pytest.raises(RuntimeError, match="released these weights"):
+        with pytest.raises(RuntimeError, match=RELEASED):
             model[0].extra[0].backward()
         optimizer.zero_grad()
         weight = model[0].up.weight
@@ -244,6 +253,22 @@ def test_gathered_weights_can_be_read_run_and_written(stage):
         train(plain, sgd(plain), range(2))
         train(model, optimizer, [rank])
         expect_weights(model, plain, 1e-5)
+
+
+@ANY_DEVICE
+def test_a_backward_pass_may_run_while_the_weights_are_gathered():
+    def run(model, optimizer, ranks, scope):
+        loss = sum(loss_of(model, tokens(0, rank)) for rank in ranks) / len(ranks)
+        with scope:
+            loss.backward()
+        optimizer.step()
+
+    @on_ranks(2)
+    def _(rank):
+        run(plain := seeded(Net), sgd(plain), range(2), contextlib.nullcontext())
+        model, optimizer = sharded(Net, sgd, 3)
+        run(model, optimizer, [rank], swt.gathered(model))
+        expect_weights(model, plain)
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -1,6 +1,7 @@
 """Small models, and plain PyTorch in one process as the reference for training them."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -9,6 +10,9 @@ from torch import nn
 
 import shardwise.torch as swt
 
+# The tests with this mark put their models on DEVICE, which may be "cuda".
+ANY_DEVICE = pytest.mark.any_device
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 STAGES = pytest.mark.parametrize("stage", [0, 1, 2, 3])
 SHARDED_STAGES = pytest.mark.parametrize("stage", [1, 2, 3])
 
@@ -46,11 +50,13 @@ class Net(nn.Module):
 
 def seeded(make, seed=0):
     torch.manual_seed(seed)
-    return make()
+    model = make()
+    return model if DEVICE == "cpu" else model.to(DEVICE)
 
 
-def tokens(step, rank):
-    return torch.randint(17, (4, 5), generator=torch.Generator().manual_seed(100 * step + rank))
+def tokens(step, rank, device=DEVICE):
+    generator = torch.Generator().manual_seed(100 * step + rank)
+    return torch.randint(17, (4, 5), generator=generator).to(device)
 
 
 def loss_of(model, batch):
@@ -88,7 +94,9 @@ def expect_weights(model, expected, tolerance=2e-6):
     state = swt.full_state_dict(model)
     if state:
         assert list(state) == list(expected.state_dict())
-        torch.testing.assert_close(state, expected.state_dict(), rtol=tolerance, atol=tolerance)
+        torch.testing.assert_close(
+            state, expected.state_dict(), rtol=tolerance, atol=tolerance, check_device=False
+        )
 
 
 def expect_parity(
@@ -113,14 +121,19 @@ class Weights(nn.Module):
         for name, value in values.items():
             value = value if torch.is_tensor(value) else torch.tensor(value, dtype=torch.float32)
             self.register_parameter(name, nn.Parameter(value, value.is_floating_point()))
+        if DEVICE != "cpu":
+            self.to(DEVICE)
 
     def forward(self, **gradients):
-        return sum((getattr(self, n) * torch.as_tensor(g)).sum() for n, g in gradients.items())
+        return sum(
+            (getattr(self, n) * torch.as_tensor(g, device=DEVICE)).sum()
+            for n, g in gradients.items()
+        )
 
 
 def expect_values(model, tolerance=1e-6, **expected):
     """On every rank."""
     with swt.gathered(model):
         for name, values in expected.items():
-            actual = model.get_parameter(name).detach().float()
+            actual = model.get_parameter(name).detach().float().cpu()
             torch.testing.assert_close(actual, torch.tensor(values).float(), rtol=0, atol=tolerance)

@@ -13,9 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import ArgumentError, UnavailableError
+from . import _compat
 from ._collectives import Collectives
 from ._connect import connect
-from ._lane import Call, Lane, Work, uncompiled
+from ._lane import Call, Lane, Work
 from ._pairs import Pairs
 
 _HOST = torch.device("cpu")
@@ -50,7 +51,7 @@ class _NoBackend:
     supports_coalescing = False
 
 
-@uncompiled
+@_compat.uncompiled_class
 class ProcessGroupShardwise(dist.ProcessGroup):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
@@ -80,8 +81,11 @@ class ProcessGroupShardwise(dist.ProcessGroup):
     ) -> Work:
         some = tensors or like
         device = some[0].device if some else _HOST
-        in_background = device.type == "cpu" and getattr(opts, "asyncOp", True)
-        work = self._lane(device).run(call, tensors, in_background=in_background)
+        lane, is_async = self._lane(device), getattr(opts, "asyncOp", True)
+        if is_async and device.type == "cuda":
+            work = lane.run_on_side_stream(call, tensors, device)
+        else:
+            work = lane.run(call, tensors, in_background=is_async)
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work
@@ -182,7 +186,7 @@ class ProcessGroupShardwise(dist.ProcessGroup):
     @property
     def _device_types(self) -> list[torch.device]:
         # While PyTorch sets a group up, it takes devices for a sign of a backend in C++.
-        if self not in dist.distributed_c10d._world.pg_map:
+        if not _compat.is_registered(self):
             return []
         return [_HOST, torch.device("cuda")] if torch.cuda.is_available() else [_HOST]
 

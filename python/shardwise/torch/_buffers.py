@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from .._core import Communicator, Param
+from .._core import Communicator, Engine, Param
 from ..errors import ArgumentError, MismatchError
+from . import _compat
 from ._inventory import Entry, has_statistics
 from ._tensors import dense, export, rebind, stream_of, unset, widened
 
@@ -31,16 +32,31 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
         target.copy_(values[tuple(slice(size) for size in target.shape)])
 
 
+def _overwrite_all(tensors: list[Tensor], rows: list[Tensor], flat: Tensor) -> None:
+    """`rows` are the bytes of each tensor, or of a dense copy. `flat` has new ones, end to end."""
+    targets, sources = [], []
+    for tensor, row, new in zip(tensors, rows, flat.split([len(row) for row in rows]), strict=True):
+        if row.data_ptr() == tensor.data_ptr():
+            targets.append(row.data)
+            sources.append(new)
+        else:
+            overwrite(tensor, new.view(tensor.dtype).view(tensor.shape))
+    if targets:
+        with torch.inference_mode():
+            _compat.foreach_copy_(targets, sources)
+
+
 class Buffers:
     def __init__(self, model: nn.Module, entries: list[Entry]) -> None:
         self._model = model
         self._taken = {id(entry.param) for entry in entries}
         self._slots: list[tuple[dict[str, Tensor | None], str]] = [
-            (table, key)  # type: ignore[misc]
+            (table, key)
             for module in model.modules()
-            for table in (module._buffers, module._parameters)
+            for table in (_compat.buffer_table(module), _compat.parameter_table(module))
             for key, value in table.items()
-            if id(value) not in self._taken and (value is not None or table is module._buffers)
+            if id(value) not in self._taken
+            and (value is not None or table is _compat.buffer_table(module))
         ]
         # What the engine saves and loads: the buffers themselves if they will do, or else copies.
         self._staged: dict[str, Tensor] = {}
@@ -95,8 +111,12 @@ class Buffers:
             if staged is not None and staged.data_ptr() != value.data_ptr():
                 overwrite(value, staged)
 
-    def sync(self, comm: Communicator) -> None:
-        """Gives every rank rank 0's values. Collective."""
+    def sync(self, comm: Communicator, engines: list[Engine]) -> None:
+        """Gives every rank rank 0's values. Collective.
+
+        Two communicators whose kernels run at the same time can deadlock a GPU. So the broadcast
+        waits for the engines' reductions, and their later work waits for the broadcast.
+        """
         tensors = [t for t in self.all() if t.numel() > 0] if comm.size > 1 else []
         if not tensors:
             return
@@ -104,14 +124,17 @@ class Buffers:
         rows = [dense(tensor.detach()).reshape(-1).view(torch.uint8) for tensor in tensors]
         device = torch.device(comm.device)
         flat = torch.cat([row.to(device) for row in rows])
+        stream = stream_of(device)
+        for engine in engines:
+            engine.join(stream=stream)
         try:
-            comm.broadcast(export(flat), stream=stream_of(device))
+            comm.broadcast(export(flat), stream=stream)
         except MismatchError as error:
             raise MismatchError(
                 f"{error}\nThis rank was taking rank 0's buffers. If their sizes differ between "
                 "ranks, as a cache's may, pass broadcast_buffers=False to shard()."
             ) from None
-        if comm.rank == 0:
-            return
-        for tensor, row in zip(tensors, flat.split([len(row) for row in rows]), strict=True):
-            overwrite(tensor, row.view(tensor.dtype).view(tensor.shape))
+        for engine in engines:
+            engine.join(stream=stream)
+        if comm.rank != 0:
+            _overwrite_all(tensors, rows, flat)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from .._core import Communicator
 from ..errors import ArgumentError
 from ..protocols import Array
+from . import _compat
 
 Group = dist.ProcessGroup | Communicator | None
 
@@ -83,7 +84,13 @@ def _spans_machines() -> bool:
 
 
 def connect(
-    store: dist.Store, rank: int, size: int, device: torch.device, timeout: float | None
+    store: dist.Store,
+    rank: int,
+    size: int,
+    device: torch.device,
+    timeout: float | None,
+    *,
+    lightweight: bool = False,
 ) -> Communicator:
     """Collective. A store can be used again, for one communicator after another."""
     own = dist.PrefixStore(f"shardwise/{store.add(f'shardwise/count/{rank}', 1)}", store)
@@ -95,6 +102,7 @@ def connect(
         timeout=timeout,
         store=None if uses_gloo else _Store(own),
         transport=_Gloo(own, rank, size, timeout) if uses_gloo else None,
+        lightweight=lightweight,
     )
 
 
@@ -103,10 +111,13 @@ def default_group() -> dist.ProcessGroup | None:
 
 
 def communicator(group: Group, device: torch.device) -> Communicator:
-    """A new one for the ranks of `group`, or of the default group, or of the launcher."""
+    """A new one for the ranks of `group`, or of the default group, or of the launcher.
+
+    It is for creating engines and for small values, so it takes little of a GPU's memory.
+    """
     group = default_group() if group is None else group
     if group is None:
-        return Communicator(str(device))
+        return Communicator(str(device), lightweight=True)
     if isinstance(group, Communicator):
         if torch.device(group.device) != device:
             raise ArgumentError(f"the communicator is on {group.device}, but is needed on {device}")
@@ -115,5 +126,5 @@ def communicator(group: Group, device: torch.device) -> Communicator:
         return own
     if not isinstance(group, dist.ProcessGroup):
         raise ArgumentError("this rank is not a member of process_group")
-    store = dist.distributed_c10d._get_process_group_store(group)
-    return connect(store, group.rank(), group.size(), device, getattr(group, "timeout", None))
+    store, timeout = _compat.store_of(group), getattr(group, "timeout", None)
+    return connect(store, group.rank(), group.size(), device, timeout, lightweight=True)

@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn, optim
-from torch.utils._pytree import tree_map_only
 
 from .._core import Checkpoint
 from ..errors import ArgumentError, OrderError
+from ._compat import tree_map_only
 from ._fused import States
 from ._inventory import Entry
 from ._part import Part
@@ -102,7 +102,7 @@ class ElementRule(_Rule):
     def step(self, max_value: float | None) -> None:
         entries = self._open(max_value)
         for entry in entries:
-            self._own[entry].grad = self._part.shard(entry, "grad")
+            self._own[entry].grad = self._part.grad_shards.of[entry]
         with watching(not self._is_sure) as found:
             self._step(entries)
         if found:

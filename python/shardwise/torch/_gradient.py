@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..errors import OrderError
+from . import _compat
 from ._inventory import Entry
 
 if TYPE_CHECKING:
@@ -19,8 +20,11 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 _ON_EACH_ELEMENT = (aten.mul_, aten.div_, aten.clamp_, aten.clamp_min_, aten.clamp_max_)
+_ON_EACH_TENSOR = (_compat.foreach_mul_, _compat.foreach_clamp_min_, _compat.foreach_clamp_max_)
+_KEEP_ZERO = (aten.mul_, aten.div_, _compat.foreach_mul_)
 
 
+@_compat.supports_foreach
 class ShardedGradient(Tensor):
     # Weak, since the collector does not see what a parameter holds as its gradient.
     part: "Part"
@@ -28,11 +32,11 @@ class ShardedGradient(Tensor):
     # Set by zero_grad(set_to_none=False).
     is_zeroed: bool
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _compat.no_torch_function
 
     def __new__(cls, part: "Part", index: int) -> Self:
         param = part.trained[index].param
-        self = Tensor._make_wrapper_subclass(
+        self: Self = _compat.make_wrapper_subclass(
             cls, param.shape, dtype=param.dtype, device=param.device
         )
         self.part, self.position, self.is_zeroed = weakref.proxy(part), index, False
@@ -41,12 +45,15 @@ class ShardedGradient(Tensor):
     def __init__(self, part: "Part", index: int) -> None:
         pass
 
-    @property
-    def entry(self) -> Entry:
+    def check_current(self) -> None:
         entry = self.part.trained[self.position]
         if self.part.stand_ins.get(entry) is not self:
             raise OrderError(f'this gradient of "{entry.name}" has been cleared')
-        return entry
+
+    @property
+    def entry(self) -> Entry:
+        self.check_current()
+        return self.part.trained[self.position]
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"ShardedGradient({self.part.trained[self.position].name!r})"
@@ -69,45 +76,93 @@ class ShardedGradient(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         op, first, rest, kwargs = func.overloadpacket, args[0], args[1:], kwargs or {}
-        if op is aten._amp_foreach_non_finite_check_and_unscale_:
-            found_inf, inverse = rest
+        if op is aten.zero_:
+            first.is_zeroed = True
+            return first
+        if op is _compat.foreach_unscale_:
+            return _unscale(first, *rest)
+        if op is _compat.foreach_zero_:
             for gradient in first:
-                found_inf.masked_fill_(~gradient.part.norm().isfinite(), 1)
-                gradient._apply(aten.mul_.Tensor, inverse)
+                gradient.zero_()
             return None
-        if op in (aten._foreach_zero_, aten.zero_):
-            for gradient in first if isinstance(first, list) else [first]:
-                gradient.is_zeroed = True
-            return None if isinstance(first, list) else first
-        if op is aten._foreach_norm:
-            return [gradient._norm(*rest, **kwargs) for gradient in first]
-        if op is aten._foreach_mul_ and not isinstance(rest[0], list):
-            for gradient in first:
-                gradient._apply(aten.mul_.Tensor, rest[0])
-            return None
+        if op is _compat.foreach_norm:
+            return _norms(first, *rest, **kwargs)
+        if op in _ON_EACH_TENSOR and not isinstance(rest[0], list):
+            return _change_each(func, first, rest[0])
         if isinstance(first, cls) and all(
             not isinstance(a, Tensor | list) or _is_scalar(a) for a in rest
         ):
             if op is aten.linalg_vector_norm and not any(rest[1:]):
-                return first._norm(rest[0] if rest else 2, kwargs.get("dtype"))
+                return _norms([first], rest[0] if rest else 2, kwargs.get("dtype"))[0]
             if op in _ON_EACH_ELEMENT:
-                return first._apply(func, *rest, **kwargs)
+                for shard in _writable_shards(op, [first]):
+                    func(shard, *(_beside(shard, each) for each in rest), **kwargs)
+                return first
         raise OrderError(
             f"{func} needs a whole gradient, but this one is sharded. It can be zeroed, scaled, "
             "clamped and measured by its norm; shardwise.torch.full_grad() gives all of it."
         )
 
-    def _norm(self, order: float = 2, dtype: torch.dtype | None = None) -> Tensor:
-        if self.is_zeroed:
-            return torch.zeros((), dtype=dtype or torch.float32, device=self.device)
-        return self.part.norm_of(self.entry, order).to(dtype or torch.float32)
 
-    def _apply(self, func: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if self.is_zeroed and func.overloadpacket in (aten.mul_, aten.div_):
-            return self
-        shard = self.part.writable_gradient(self.entry)
-        func(shard, *(a.to(shard.device) if isinstance(a, Tensor) else a for a in args), **kwargs)
-        return self
+# PyTorch's clipping and unscaling pass lists. Those take a few launches for each optimizer, and may
+# also hold plain gradients, which the program has assigned.
+
+
+def _by_part(gradients: list[Any]) -> list[list[ShardedGradient]]:
+    groups: dict[int, list[ShardedGradient]] = {}
+    for gradient in gradients:
+        if isinstance(gradient, ShardedGradient):
+            groups.setdefault(id(gradient.part), []).append(gradient)
+    return list(groups.values())
+
+
+def _plain(gradients: list[Any]) -> list[Tensor]:
+    return [gradient for gradient in gradients if not isinstance(gradient, ShardedGradient)]
+
+
+def _writable_shards(op: Any, gradients: list[ShardedGradient]) -> list[Tensor]:
+    """Of those gradients, all of one part, that the operation may change."""
+    entries = [each.entry for each in gradients if not (each.is_zeroed and op in _KEEP_ZERO)]
+    return gradients[0].part.writable_gradients(entries) if entries else []
+
+
+def _beside(shard: Tensor, operand: Any) -> Any:
+    return operand.to(shard.device) if isinstance(operand, Tensor) else operand
+
+
+def _change_each(func: Any, gradients: list[Any], operand: Any) -> None:
+    lists = [_writable_shards(func.overloadpacket, group) for group in _by_part(gradients)]
+    for tensors in filter(None, [*lists, _plain(gradients)]):
+        func(tensors, _beside(tensors[0], operand))
+
+
+def _unscale(gradients: list[Any], found_inf: Tensor, inverse: Tensor) -> None:
+    for group in _by_part(gradients):
+        found_inf.masked_fill_(~group[0].part.norm().isfinite(), 1)
+        _change_each(_compat.foreach_mul_.Tensor, group, inverse.view(()))
+    if plain := _plain(gradients):
+        _compat.foreach_unscale_(plain, found_inf, inverse)
+
+
+def _norms(
+    gradients: list[Any], order: float = 2, dtype: torch.dtype | None = None
+) -> list[Tensor]:
+    found: dict[int, Tensor] = {}
+    for group in _by_part(gradients):
+        measured = [each for each in group if not each.is_zeroed]
+        for each in measured:
+            each.check_current()
+        if measured:
+            norms = group[0].part.norms(order).to(dtype or torch.float32, copy=True)
+            found.update((id(each), norms[each.position]) for each in measured)
+    for plain in _plain(gradients):
+        found[id(plain)] = torch.linalg.vector_norm(plain, order, dtype=dtype)
+    return [
+        found[id(each)]
+        if id(each) in found
+        else torch.zeros((), dtype=dtype or torch.float32, device=each.device)
+        for each in gradients
+    ]
 
 
 def _is_scalar(value: object) -> bool:

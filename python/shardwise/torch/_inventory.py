@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..errors import ArgumentError, OrderError
+from ._compat import child_table, parameter_table
 from ._tensors import NATIVE, TRAINABLE
 
 UnitRule = Callable[[nn.Module], bool] | Sequence[type[nn.Module] | nn.Module] | type[nn.Module]
@@ -62,7 +63,9 @@ class Outsiders:
 
     def refuse_gradients(self) -> None:
         if self._list_members() != self._members:
-            self._tables = [t for m in self._model.modules() for t in (m._modules, m._parameters)]
+            self._tables = [
+                t for m in self._model.modules() for t in (child_table(m), parameter_table(m))
+            ]
             self._members = self._list_members()
             named = self._model.named_parameters()
             self._named = [(name, param) for name, param in named if id(param) not in self._trained]

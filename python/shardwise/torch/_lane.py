@@ -3,10 +3,9 @@
 import concurrent.futures
 import queue
 import threading
-import types
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,23 +13,14 @@ import torch.distributed as dist
 from .. import _core, _exit
 from ..errors import DeadlineError, FatalError, PeerError
 from ._collectives import Collectives
+from ._compat import uncompiled_class
+from ._side_stream import SideStream
 
-K = TypeVar("K", bound=type)
 Call = Callable[[Collectives], None]
 Progress = concurrent.futures.Future[None]
 
 
-def uncompiled(kind: K) -> K:
-    """Keeps torch.compile out of its methods. `torch.compiler.disable` takes seconds to load."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    for method in vars(kind).values():
-        if isinstance(method, types.FunctionType):
-            frames.set_code_exec_strategy(method.__code__, skip)
-    return kind
-
-
-@uncompiled
+@uncompiled_class
 class Work(dist.Work):
     """With no `progress` it is done, or queued on the current CUDA stream."""
 
@@ -80,8 +70,7 @@ class Work(dist.Work):
         gpus: list[Any] = list({tensor.device for tensor in tensors if tensor.is_cuda})
         done: torch.futures.Future[Any] = torch.futures.Future(devices=gpus)
         if progress is None:
-            self.wait()
-            done.set_result(tensors)
+            self._complete(done)
             self._future = done
         else:
             # DDP would take what set_exception stores for tensors, and crash. What a callback
@@ -89,6 +78,33 @@ class Work(dist.Work):
             self._future = done.then(lambda _: progress.result() or tensors)
             progress.add_done_callback(lambda _: done.set_result(None))
         return self._future
+
+    def _complete(self, future: torch.futures.Future[Any]) -> None:
+        self.wait()
+        future.set_result(self._tensors)
+
+
+@uncompiled_class
+class SideStreamWork(Work):
+    """It is queued on a side stream, which nothing else waits for until it is asked to."""
+
+    def __init__(
+        self, tensors: list[torch.Tensor], side: SideStream, end: torch.cuda.Event
+    ) -> None:
+        super().__init__([])
+        self._tensors, self._side, self._end = tensors, side, end
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._side.wait(self._end)
+        return True
+
+    def is_completed(self) -> bool:
+        return bool(self._end.query())
+
+    def _complete(self, future: torch.futures.Future[Any]) -> None:
+        # Whoever uses the future will wait for the stream that is current here.
+        with self._side.as_current():
+            future.set_result(self._tensors)
 
 
 class Lane:
@@ -102,6 +118,7 @@ class Lane:
         self._queue: queue.SimpleQueue[tuple[Call, Progress] | None] = queue.SimpleQueue()
         self._last: Progress | None = None
         self._thread: threading.Thread | None = None
+        self._side: SideStream | None = None
         _exit.on_exit(self, Lane.abort)
 
     @property
@@ -122,6 +139,15 @@ class Lane:
             self._queue.put((call, progress))
         self._serve_if_own_thread(progress)
         return Work(tensors, self, progress)
+
+    def run_on_side_stream(
+        self, call: Call, tensors: list[torch.Tensor], gpu: torch.device
+    ) -> Work:
+        with self._turn:
+            self._side = self._side or SideStream(gpu)
+            with self._side.after_current(holder=call) as end:
+                self.run(call, [], in_background=False)
+        return SideStreamWork(tensors, self._side, end)
 
     def wait(self, progress: Progress, timeout: timedelta | None) -> None:
         self._serve_if_own_thread(progress)

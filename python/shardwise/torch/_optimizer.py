@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from .._core import Engine, StepReport
 from ..errors import ArgumentError, OrderError
+from . import _compat
 from ._foreign import ElementRule, TensorRule
 from ._fused import FusedRule, States
 from ._part import Part, Phase
@@ -129,7 +130,7 @@ class Stepper:
         part.is_spent = True
         part.note_weights(part.trained)
         self.consolidated = None
-        self.plain._opt_called = True  # type: ignore[attr-defined]
+        _compat.note_step(self.plain)
         if part.device.type == "cpu" and not norm.isfinite():
             warnings.warn("a gradient is inf or NaN, so every rank skips this step", stacklevel=4)
 
@@ -166,10 +167,7 @@ class ShardedOptimizer(Optimizer):
         plain = stepper.plain
         self._stepper = stepper
         self.__setstate__({"defaults": plain.defaults})
-        for hooks in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
-            ours, theirs = getattr(self, hooks), getattr(plain, hooks)
-            setattr(self, hooks, theirs)
-            setattr(plain, hooks, ours)
+        _compat.swap_step_hooks(self, plain)
         plain.register_step_pre_hook(stepper.refuse_plain_use)
         plain.register_state_dict_pre_hook(stepper.refuse_plain_use)
         plain.register_load_state_dict_pre_hook(stepper.refuse_plain_use)
@@ -257,22 +255,22 @@ class ShardedOptimizer(Optimizer):
         raise OrderError("a sharded optimizer cannot be copied or pickled: use its state_dict()")
 
 
-class ShardedGradScaler(torch.amp.GradScaler):
+class ShardedGradScaler(_compat.GradScalerBase):
     """As `torch.amp.GradScaler`, which works too, but it takes fp16 gradients, and unscales them
     inside the update.
     """
 
-    def _unscale_grads_(
-        self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
-    ) -> dict[torch.device, Tensor]:
+    def _takes_fp16(self, optimizer: Optimizer) -> bool:
+        return isinstance(optimizer, ShardedOptimizer)
+
+    def _unscale_in_update(self, optimizer: Optimizer, scale: Tensor) -> Tensor | None:
         if not isinstance(optimizer, ShardedOptimizer):
-            return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
+            return None
         stepper = optimizer._stepper
         part = stepper.part
         stepper.prepare()
         if part.phase >= Phase.MEASURED:
-            return super()._unscale_grads_(optimizer, inv_scale, found_inf, True)
-        assert self._scale is not None
+            return None
         stepper.passes.settle(part)
-        part.engine.unscale(export(self._scale.to(part.device)), stream=part.stream)
-        return {part.device: (~part.norm().isfinite()).float()}
+        part.engine.unscale(export(scale.to(part.device)), stream=part.stream)
+        return (~part.norm().isfinite()).float()

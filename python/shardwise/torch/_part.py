@@ -1,7 +1,9 @@
 """One engine, with the parameters of one optimizer, and the state of their gradients."""
 
+import contextlib
 import enum
-import math
+import functools
+import sys
 from typing import Any
 
 import torch
@@ -9,8 +11,11 @@ from torch import Tensor
 
 from .. import _exit
 from .._core import Communicator, Engine, Param
-from ..errors import OrderError
+from ..errors import FatalError, OrderError
+from . import _allocator, _compat
+from ._grad_shards import GradShards
 from ._gradient import ShardedGradient
+from ._handover import Handover
 from ._inventory import Entry
 from ._tensors import dense, export, name_of, stream_of
 
@@ -43,7 +48,12 @@ class Part:
         self.unit_numbers = unit_numbers
         self.norm_type: float = options["norm_type"]
         self.is_weighted: bool = options["weighted"]
+        self.allocator = None
+        if _allocator.is_needed(self.device, options["stage"]):
+            self.allocator = _allocator.Allocator(self.device)
+            self.allocator.trim()  # The engine's lasting memory is its own.
         self.engine = self._create(compute_dtype, buffers, options)
+        self.handover = Handover(self.engine, self.trained, self.device)
         self.phase = Phase.EMPTY
         # A limit on the norm that the update has yet to apply.
         self.max_norm: float | None = None
@@ -57,14 +67,21 @@ class Part:
         self.stand_ins: dict[Entry, ShardedGradient] = {}
         self._shown: dict[Entry, ShardedGradient] = {}
         self._norm = torch.zeros((), dtype=torch.float64, device=self.device)
-        self._norms: dict[float, dict[Entry, Tensor]] = {}
+        self._norms: dict[float, Tensor] = {}
         self._replicas = comm.size // (
             options["shard_ranks"] or (comm.size if self.engine.stage else 1)
         )
         self._seen: list[tuple[int, int]] = []
         # Completes the passes so far.
         self.settle: Any = None
-        _exit.on_exit(self, lambda part: part.engine.wait_for_save())
+        _exit.on_exit(self, Part._finish_at_exit)
+
+    def _finish_at_exit(self) -> None:
+        """The other ranks count on the work that is queued, unless the program has failed."""
+        self.engine.wait_for_save()
+        if not hasattr(sys, "last_value"):
+            with contextlib.suppress(FatalError):
+                self.engine.wait()
 
     def _create(
         self, compute_dtype: torch.dtype | None, buffers: list[Param], options: dict[str, Any]
@@ -88,7 +105,9 @@ class Part:
                         role="trained" if entry.is_trained else "frozen",
                     )
                 )
-        return Engine(self.comm, params + buffers, stream=self.stream, **options)
+        return Engine(
+            self.comm, params + buffers, allocator=self.allocator, stream=self.stream, **options
+        )
 
     @property
     def stream(self) -> int | None:
@@ -128,14 +147,14 @@ class Part:
 
     def note_weights(self, changed: list[Entry]) -> None:
         """The engine has written to them behind autograd's back."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with _compat.without_subclass_function():
             torch.autograd.graph.increment_version([entry.param for entry in changed])
             self._seen = self._look()
 
     def _look(self) -> list[tuple[int, int]]:
         if self.engine.stage == 3:
             return []
-        return [(entry.param.data_ptr(), entry.param._version) for entry in self.entries]
+        return [(entry.param.data_ptr(), _compat.version_of(entry.param)) for entry in self.entries]
 
     def is_edited(self) -> bool:
         now = self._look()
@@ -233,32 +252,30 @@ class Part:
         if self.phase is not Phase.OPEN:
             self.norm()
             self.engine.clip(max_norm=self.max_norm, max_value=max_value, stream=self.stream)
-            self.engine.wait()  # The shards may be offloaded.
+            if self.grad_shards.device != self.device:
+                self.engine.wait()  # The host is about to read what the GPU has sent it.
             self.phase, self.max_norm = Phase.OPEN, None
 
-    def writable_gradient(self, entry: Entry) -> Tensor:
+    @functools.cached_property
+    def grad_shards(self) -> GradShards:
+        return GradShards(self.engine, self.trained)
+
+    def writable_gradients(self, entries: list[Entry]) -> list[Tensor]:
         self.open()
         self._norms = {}
-        return self.shard(entry, "grad")
+        return [self.grad_shards.of[entry] for entry in entries]
 
-    def norm_of(self, entry: Entry, order: float) -> Tensor:
+    def norms(self, order: float) -> Tensor:
+        """Of each trained parameter's whole gradient, in fp64."""
         if order not in self._norms:
             if not order > 0:
                 raise OrderError(
                     f"the norm of a sharded gradient needs an order above 0, not {order}"
                 )
             self.open()
-            shards = [self.shard(each, "grad") for each in self.trained]
-            own = torch.stack([_norm(shard, order) for shard in shards]).to(self.device)
+            own = self.grad_shards.norms(order).to(self.device)
             rows = own.new_empty(self.comm.size, len(own))
             self.comm.all_gather(export(own), export(rows), stream=self.stream)
-            norms = torch.linalg.vector_norm(rows[: len(rows) // self._replicas], order, dim=0)
-            self._norms[order] = dict(zip(self.trained, norms, strict=True))
-        return self._norms[order][entry]
-
-
-def _norm(shard: Tensor, order: float) -> Tensor:
-    if order == math.inf and shard.numel() == 0:
-        return shard.new_zeros((), dtype=torch.float64)
-    norm: Tensor = torch.linalg.vector_norm(shard, order, dtype=torch.float64)
-    return norm
+            shard_group = rows[: len(rows) // self._replicas]
+            self._norms[order] = torch.linalg.vector_norm(shard_group, order, dim=0)
+        return self._norms[order]

@@ -6,13 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd import Variable
 
 from ..errors import OrderError
+from . import _compat
 from ._gradient import ShardedGradient
 from ._inventory import Entry
 from ._part import Part, Phase
-from ._tensors import dense, export
 
 
 def _weakly(method: Callable[..., None], *args: int) -> Callable[[object], None]:
@@ -60,7 +59,7 @@ class Passes:
 
     def enter(self, _: object = None) -> None:
         """For every hook of ours that autograd calls."""
-        task = torch._C._current_graph_task_id()
+        task = _compat.current_graph_task()
         if task in self._tasks:
             return
         if self._has_failed:
@@ -70,7 +69,7 @@ class Passes:
         self._tasks.add(task)
         leave = functools.partial(self._leave, task)
         weakref.finalize(leave, self._notice_failure, task).atexit = False
-        Variable._execution_engine.queue_callback(leave)
+        _compat.call_after_graph_task(leave)
 
     def _notice_failure(self, task: int) -> None:
         """A task that raises drops its callbacks. The program may then clear the gradients."""
@@ -101,7 +100,7 @@ class Passes:
 
     def _leave(self, task: int) -> None:
         self._tasks.discard(task)
-        outer = torch._C._current_autograd_node()
+        outer = _compat.current_node()
         if outer is None:
             return self.finish()
         if self.units:
@@ -130,16 +129,13 @@ class Passes:
             )
         if self.units and not self.units.takes_gradient(entry):
             return
-        stream = part.stream
-        part.engine.add_grad(entry.indices[0], export(dense(gradient)), stream=stream)
+        part.handover.add(entry, gradient)
         entry.param.grad = None
         part.ever_given.add(entry)
         part.with_gradient.add(entry)
         part.zeroed.discard(entry)
         if not self.units:
             self._ready.add(entry)
-            for index in entry.indices:
-                part.engine.grad_ready(index, stream=stream)
 
     def finish(self) -> None:
         """Also ends a pass that an exception has cut short."""
@@ -172,6 +168,7 @@ class Passes:
                 late = [entry for entry in part.trained if entry.param.grad is not None]
                 late = [entry for entry in late if not self._has_failed or _has_own_gradient(entry)]
                 self._sweep(part, late)
+                part.handover.end_pass()
                 try:
                     part.engine.backward_end(stream=part.stream)
                 except OrderError as missing:  # A strict engine says so once, and the others wait.

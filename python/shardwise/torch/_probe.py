@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from ._compat import TorchDispatchMode, tree_leaves, without_torch_function
 
 ELEMENTWISE = (
     *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
@@ -39,14 +39,14 @@ def _is_pointwise(func: Any) -> bool:
     return plain in _COPIES or (is_pointwise and plain not in ("max", "min"))
 
 
-class _Operations(TorchDispatchMode):
+class _Operations(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, found: list[str]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._found = found
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        with torch._C.DisableTorchFunction():
+        with without_torch_function():
             if _has_elements((args, result)) and not _is_pointwise(func):
                 self._found.append(str(func))
         return result

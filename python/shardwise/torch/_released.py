@@ -7,20 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from . import _compat
+from ._allocator import RELEASED, resize_unit
 from ._inventory import Entry
 from ._part import Part
 from ._tensors import rebind
 
-_GONE = (
-    "Shardwise has released these weights. A view of them has outlived its forward pass, or a "
-    "backward pass has reached them other than through the outputs of their unit."
-)
 _VALUES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _METADATA = {
     *("size", "dim", "ndimension", "numel", "nelement", "element_size", "stride", "__len__"),
     *("is_floating_point", "is_complex", "is_contiguous", "get_device", "requires_grad_"),
     *("register_hook", "register_post_accumulate_grad_hook", "__hash__", "__dir__"),
-    "_has_compatible_shallow_copy_type",
+    _compat.SHALLOW_COPY_QUERY,
     *("empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros", "new_ones", "new_tensor"),
 }
 
@@ -37,7 +35,7 @@ def _needs_values(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         and "copy" not in kwargs
         and not any(isinstance(a, Tensor | bool) for a in args[1:2])
     ):
-        device, dtype, _, layout = torch._C._nn._parse_to(*args[1:], **kwargs)
+        device, dtype, _, layout = _compat.parse_to_arguments(*args[1:], **kwargs)
         return (
             bool(layout)
             or device not in (None, args[0].device)
@@ -54,7 +52,7 @@ def released_class(kind: type, borrow: Borrow) -> type:
     def call(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _needs_values(func, args, kwargs or {}):
             return borrow(func, args, kwargs or {})
-        with torch._C.DisableTorchFunctionSubclass():
+        with _compat.without_subclass_function():
             return func(*args, **(kwargs or {}))
 
     def describe(param: Tensor) -> str:
@@ -67,7 +65,7 @@ def released_class(kind: type, borrow: Borrow) -> type:
 @functools.cache
 def _held_class(kind: type) -> type:
     """Its `data` shares its version counter, so that a write through it is noticed."""
-    data = property(Tensor.detach, vars(torch._C.TensorBase)["data"].__set__)
+    data = property(Tensor.detach, _compat.data_property.__set__)
     return type(kind.__name__, (kind,), {"data": data, "__slots__": ()})
 
 
@@ -75,20 +73,28 @@ class Piece:
     """The parameters of one unit in one engine.
 
     Autograd keeps views of them from the forward pass. So they stay views of one storage, and it
-    is the storage that gets the engine's memory, wherever that is, and loses it again.
+    is the storage that gets memory and loses it again. With an allocator the engine has it resized
+    and gathers into it. Otherwise it is pointed at the engine's pool.
     """
 
     def __init__(self, part: Part, unit: nn.Module, released: Callable[[type], type]) -> None:
+        _compat.require_access_errors()
         self.part = part
         self.number = part.unit_numbers[unit]
         self.entries = [entry for entry in part.entries if entry.unit is unit]
         self.bytes = part.engine.locate(self.entries[0].indices[0])[1]
         self._classes = [(type(e.param), released(type(e.param))) for e in self.entries]
         memory = torch.empty(self.bytes, dtype=torch.uint8, device=part.device)
-        self.storage: Any = memory.untyped_storage()
+        self.storage = memory.untyped_storage()
+        # Whether `copy_to_storage`, and not the engine, has given the storage its memory.
+        self._is_copy = False
+        self._gathered_into: Tensor | None = None
         self.views = self.cut(memory)
         for entry, view in self.views.items():
             rebind(entry.param, view)
+        if part.allocator:
+            part.allocator.unit_storages[self.number] = self.storage
+            resize_unit(self.storage, 0)
         self.unbind()
 
     def cut(self, memory: Tensor) -> dict[Entry, Tensor]:
@@ -101,21 +107,39 @@ class Piece:
             )
         return views
 
-    def bind(self, memory: Any) -> None:
-        torch._C._clear_storage_data_ptr_access_error_msg(self.storage._cdata)
-        if memory is not None:
-            self.storage._swap_data_ptr_(torch.from_dlpack(memory).untyped_storage())
+    def bind(self, memory: Any, *, is_callers: bool) -> None:
+        """`memory` is where the engine has gathered the unit, by its own choice or the caller's."""
+        if not self.part.allocator:
+            _compat.allow_access(self.storage)
+            if memory is not None:
+                _compat.swap_in_memory(self.storage, torch.from_dlpack(memory))
+        elif is_callers:
+            self._gathered_into = memory
+        else:
+            _compat.allow_access(self.storage)
         for entry, (whole, _) in zip(self.entries, self._classes, strict=True):
             entry.param.__class__ = _held_class(whole)
+
+    def copy_to_storage(self) -> None:
+        """For a graph from before the unit was gathered elsewhere, which still has the storage."""
+        elsewhere, self._gathered_into = self._gathered_into, None
+        if elsewhere is None:
+            return
+        self._is_copy = self.storage.nbytes() == 0
+        _compat.allow_access(self.storage)
+        if self._is_copy:
+            self.storage.resize_(self.bytes).copy_(elsewhere.untyped_storage())
 
     def restore_classes(self) -> None:
         for entry, (whole, _) in zip(self.entries, self._classes, strict=True):
             entry.param.__class__ = whole
 
     def unbind(self) -> None:
-        # It keeps its size, or autograd would complain of that before it comes to our message.
-        nothing = torch._C._construct_storage_from_data_pointer(0, self.part.device, self.bytes)
-        self.storage._swap_data_ptr_(nothing)
-        torch._C._set_storage_data_ptr_access_error_msg(self.storage._cdata, _GONE)
+        if self._is_copy:
+            resize_unit(self.storage, 0)
+        elif not self.part.allocator:
+            _compat.swap_out_memory(self.storage)
+        self._is_copy, self._gathered_into = False, None
+        _compat.forbid_access(self.storage, RELEASED)
         for entry, (_, released) in zip(self.entries, self._classes, strict=True):
             entry.param.__class__ = released

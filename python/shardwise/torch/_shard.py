@@ -8,11 +8,10 @@ from typing import Any, TypeVar, Unpack, overload
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
 from .. import _core
 from ..errors import ArgumentError, OrderError
-from . import _meta
+from . import _compat, _meta
 from ._buffers import Buffers
 from ._connect import communicator
 from ._foreign import choose_rule
@@ -124,7 +123,7 @@ class Sharding:
             if not entry.param.is_meta:
                 self._commit(entry)
         _meta.initialize(on_meta, options.get("param_init_fn"), self.entries, device, self._commit)
-        self.buffers.sync(self.comm)
+        self._sync_buffers()
         self.units = Units(model, modules, self.parts) if self.stage == 3 else None
         self.passes = Passes(self.parts)
         if self.units:
@@ -192,8 +191,11 @@ class Sharding:
 
     def _after_pass(self, has_reduced: bool) -> None:
         if has_reduced and self._options.get("broadcast_buffers", True):
-            self.buffers.sync(self.comm)
+            self._sync_buffers()
         self._outsiders.refuse_gradients()
+
+    def _sync_buffers(self) -> None:
+        self.buffers.sync(self.comm, [part.engine for part in self.parts])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A copy of the model is not sharded.
@@ -202,7 +204,7 @@ class Sharding:
         """Floats, for mixed precision."""
         if self._dtype is None:
             return inputs
-        return tree_map_only(
+        return _compat.tree_map_only(
             Tensor, lambda t: t.to(self._dtype) if t.is_floating_point() else t, inputs
         )
 
@@ -263,9 +265,8 @@ def _initial_states(optimizer: Optimizer) -> dict[int, dict[str, Any]]:
 
 
 def sharding_of(model: nn.Module) -> Sharding:
-    # torch.compile wraps the model.
-    sharding = vars(model).get("_shardwise") or getattr(
-        getattr(model, "_orig_mod", None), "_shardwise", None
+    sharding = vars(model).get("_shardwise") or vars(_compat.uncompiled_module(model)).get(
+        "_shardwise"
     )
     if not isinstance(sharding, Sharding):
         raise ArgumentError("the model has not been through shard()")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._core import Communicator
 from ..errors import ArgumentError
+from . import _compat
 
 TRAINABLE = (torch.float32, torch.bfloat16, torch.float16)
 NATIVE = (*TRAINABLE, torch.float64, torch.int64, torch.int32, torch.uint8)
@@ -27,9 +28,14 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.uint8 if dtype == torch.bool else torch.int64
 
 
+def current_stream(device: torch.device) -> torch.cuda.Stream | None:
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+
 def stream_of(device: torch.device) -> int | None:
-    """The current stream, on a GPU."""
-    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+    """The address of the current stream, on a GPU."""
+    stream = current_stream(device)
+    return None if stream is None else stream.cuda_stream
 
 
 def dense(tensor: Tensor) -> Tensor:
@@ -90,7 +96,7 @@ def rebind(tensor: Tensor, values: Tensor) -> None:
     if not tensor.is_meta:
         tensor.data = values
         return
-    other = Tensor._make_subclass(type(tensor), values, tensor.requires_grad)
+    other = _compat.make_subclass(type(tensor), values, tensor.requires_grad)
     other.__dict__.update(tensor.__dict__)
     torch.utils.swap_tensors(tensor, other)
 

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from ..errors import OrderError
+from ._compat import tree_map_only
 from ._shard import sharding_of
 from ._tensors import export, share, stream_of
 

@@ -14,13 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import MismatchError, OrderError
+from . import _compat
 from ._inventory import Entry
 from ._part import Part
 from ._passes import Passes
 from ._released import Piece, released_class
 from ._tensors import export
-
-_next_node = torch._C._autograd._get_sequence_nr
 
 
 def tensors_in(value: Any, seen: set[int]) -> Iterator[Tensor]:
@@ -72,23 +71,25 @@ class Unit:
                 ) from None
             self.backward_holds[part] += part in taking
             if self.holds == 0:
-                piece.bind(into[piece] if into else memory)
-        if self.holds == 0:
+                piece.bind(into[piece] if into else memory, is_callers=into is not None)
+        if self.holds == 0 and into is None:
             self.note_versions()
         self.holds += 1
 
     def _look(self) -> list[tuple[int, int]]:
-        return [(entry.param._version, entry.param.data_ptr()) for entry in self.entries]
+        return [(_compat.version_of(entry.param), entry.param.data_ptr()) for entry in self.entries]
 
     def note_versions(self) -> None:
         self._seen = self._look()
 
-    def release(self, taking: list[Part]) -> None:
+    def release(self, taking: list[Part], *, is_elsewhere: bool = False) -> None:
+        """With `is_elsewhere` the parameters have been given other memory than their storage."""
         self.holds -= 1
         written = []
         if self.holds == 0 and (now := self._look()) != self._seen:
             rows = zip(self.entries, now, self._seen, strict=True)
             written = [entry.name for entry, one, other in rows if one != other]
+        if written or is_elsewhere:
             for piece in self.pieces:
                 for entry, view in piece.views.items():
                     entry.param.data = view
@@ -96,6 +97,8 @@ class Unit:
             part = piece.part
             if self.holds == 0:
                 piece.unbind()
+            if part in taking:
+                part.handover.flush()
             self.backward_holds[part] -= part in taking
             part.engine.release(piece.number, backward=part in taking, stream=part.stream)
         if written:
@@ -111,19 +114,21 @@ class Call:
 
     module: nn.Module | None
     first_node: int
+    # How many scopes of `gathered` it was made in.
+    scopes: int
     units: list[Unit] = dataclasses.field(default_factory=list)
     # While its backward pass runs: the graph task, and the parts whose gradients it takes.
     task: int | None = None
     taking: list[Part] = dataclasses.field(default_factory=list)
 
 
-@torch._disable_dynamo
+@_compat.uncompiled_function
 def _before(units: "Units | None", module: nn.Module, _: object) -> None:
     if units:
         units.begin(module)
 
 
-@torch._disable_dynamo
+@_compat.uncompiled_function
 def _after(units: "Units | None", module: nn.Module, _: object, output: object) -> None:
     if units:
         units.end(module, output)
@@ -179,7 +184,7 @@ class Units:
     # Forward.
 
     def begin(self, module: nn.Module | None) -> None:
-        call = Call(module, _next_node())
+        call = Call(module, _compat.next_node_number(), self._scopes)
         self._calls.append(call)
         if module in self.all:
             self._hold(call, self.all[module])
@@ -194,16 +199,21 @@ class Units:
         call = self._calls.pop()
         if not call.units:
             return
-        storages = {piece.storage._cdata for unit in call.units for piece in unit.pieces}
+        storages = {
+            _compat.identity_of(piece.storage) for unit in call.units for piece in unit.pieces
+        }
         outputs = [t for t in tensors_in(output, set()) if id(t) not in self._of]
         for tensor in outputs + self._attributes(module) if torch.is_grad_enabled() else ():
             # If a view is changed in place, only the node of its base stays in the graph.
-            for each in (tensor, tensor._base):
+            for each in (tensor, _compat.base_of(tensor)):
                 node = None if each is None or id(each) in self._of else each.grad_fn
-                if node is not None and node._sequence_nr() >= call.first_node:
-                    node.register_prehook(functools.partial(self._reach, call, node._sequence_nr()))
+                if node is not None and (number := _compat.node_number(node)) >= call.first_node:
+                    node.register_prehook(functools.partial(self._reach, call, number))
         for tensor in outputs:
-            if torch._C._has_storage(tensor) and tensor.untyped_storage()._cdata in storages:
+            if (
+                _compat.has_storage(tensor)
+                and _compat.identity_of(tensor.untyped_storage()) in storages
+            ):
                 tensor.data = tensor.data.clone()
         for unit in call.units:
             unit.release([])
@@ -223,7 +233,7 @@ class Units:
         is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         is_alias = (
             name in ("detach", "__set__")
-            or getattr(func, "__self__", None) is torch._C.TensorBase.data
+            or getattr(func, "__self__", None) is _compat.data_property
         )
         if not units or (is_alone and (is_alias or not (is_recorded or self.lends))):
             entry = next((e for unit in units for e in unit.entries if e.param is params[0]), None)
@@ -248,17 +258,19 @@ class Units:
 
     def _reach(self, call: Call, node: int, _: object) -> None:
         self.passes.enter()
-        task = torch._C._current_graph_task_id()
+        task = _compat.current_graph_task()
         self._close([each for each in self._open if each.task == task and each.first_node > node])
         if call.task is not None:
             return
-        # It is false for `autograd.grad`, which leaves nothing in the parameters.
-        accumulates = torch.autograd._is_checkpoint_valid()
+        accumulates = _compat.is_accumulating()
         call.task, call.taking = task, list(self.passes.taking) if accumulates else []
         self.passes.is_real |= accumulates
         self._open.append(call)
         for unit in call.units:
             unit.acquire(call.taking)
+            if call.scopes < self._scopes:
+                for piece in unit.pieces:
+                    piece.copy_to_storage()
             if torch.is_grad_enabled():  # The graph that it creates has no hooks of ours.
                 unit.acquire([])
                 self._pinned.append(unit)
@@ -319,19 +331,20 @@ class Units:
                 for entry, view in wholes[piece].items():
                     entry.param.data = torch.from_dlpack(view)  # With a storage of its own.
                 piece.restore_classes()
+            unit.note_versions()
         self._scopes += 1
         try:
             yield
         finally:
             self._scopes -= 1
-            for piece in wholes:
-                for entry, view in piece.views.items():
-                    wholes[piece][entry], entry.param.data = entry.param.data, view
+            for views in wholes.values():
+                for entry, view in views.items():  # The program may have assigned other data.
+                    views[entry], entry.param.data = entry.param.data, view
             with contextlib.ExitStack() as releases:
                 for unit in units:
                     if writable:
                         unit.note_versions()
-                    releases.callback(unit.release, [])
+                    releases.callback(unit.release, [], is_elsewhere=True)
         for piece, views in wholes.items() if writable else ():
             engine, stream = piece.part.engine, piece.part.stream
             engine.gather_begin(piece.number, writable=True, stream=stream)

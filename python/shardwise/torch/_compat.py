@@ -1,0 +1,288 @@
+"""Every private name of PyTorch's that the package uses, and what differs between its releases.
+
+They are looked up on import, so a release that lacks one gives an error that names it.
+"""
+
+import ctypes
+import functools
+import pkgutil
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..errors import UnavailableError
+
+K = TypeVar("K", bound=type)
+F = TypeVar("F", bound=Callable[..., Any])
+
+_missing: list[str] = []
+
+
+def _optional(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (AttributeError, ImportError):
+        return None
+
+
+def _needed(path: str) -> Any:
+    """`path` is a module, a colon, and a dotted name in that module."""
+    found = _optional(path)
+    if found is None:
+        _missing.append(path.replace(":", "."))
+    return found
+
+
+def _needed_member(instance: object, name: str) -> str:
+    if not hasattr(instance, name):
+        _missing.append(f"{type(instance).__name__}.{name}")
+    return name
+
+
+# Containers of tensors.
+
+tree_leaves = _needed("torch.utils._pytree:tree_leaves")
+tree_map_only = _needed("torch.utils._pytree:tree_map_only")
+
+# Autograd.
+
+current_graph_task = _needed("torch:_C._current_graph_task_id")
+current_node = _needed("torch:_C._current_autograd_node")
+# Autograd numbers its nodes as it makes them.
+next_node_number = _needed("torch:_C._autograd._get_sequence_nr")
+# Whether the running pass accumulates into parameters, which `autograd.grad` does not.
+is_accumulating = _needed("torch.autograd:_is_checkpoint_valid")
+call_after_graph_task = _needed("torch.autograd:Variable._execution_engine.queue_callback")
+_needed("torch.autograd.graph:Node._sequence_nr")
+
+
+def node_number(node: Any) -> int:
+    return cast(int, node._sequence_nr())
+
+
+# Tensors and their subclasses.
+
+TorchDispatchMode = _needed("torch.utils._python_dispatch:TorchDispatchMode")
+without_torch_function = _needed("torch:_C.DisableTorchFunction")
+without_subclass_function = _needed("torch:_C.DisableTorchFunctionSubclass")
+no_torch_function = _needed("torch:_C._disabled_torch_function_impl")
+make_subclass = _needed("torch:Tensor._make_subclass")
+make_wrapper_subclass = _needed("torch:Tensor._make_wrapper_subclass")
+has_storage = _needed("torch:_C._has_storage")
+parse_to_arguments = _needed("torch:_C._nn._parse_to")
+data_property = _needed("torch:_C.TensorBase.data")
+_needed("torch:Tensor._version")
+_needed("torch:Tensor._base")
+# `Module.to` asks this of every parameter.
+SHALLOW_COPY_QUERY = _needed_member(torch, "_has_compatible_shallow_copy_type")
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+# Operations on lists of tensors.
+
+foreach_zero_ = _needed("torch:ops.aten._foreach_zero_")
+foreach_norm = _needed("torch:ops.aten._foreach_norm")
+foreach_mul_ = _needed("torch:ops.aten._foreach_mul_")
+foreach_clamp_min_ = _needed("torch:ops.aten._foreach_clamp_min_")
+foreach_clamp_max_ = _needed("torch:ops.aten._foreach_clamp_max_")
+foreach_copy_ = _needed("torch:ops.aten._foreach_copy_")
+foreach_unscale_ = _needed("torch:ops.aten._amp_foreach_non_finite_check_and_unscale_")
+_foreach_types = _needed("torch.utils._foreach_utils:_foreach_supported_types")
+
+
+def supports_foreach(kind: K) -> K:
+    """Has PyTorch's clipping functions pass tensors of this class in lists, and not one by one."""
+    _foreach_types.append(kind)
+    return kind
+
+
+# Modules and optimizers.
+
+for _name in ("_parameters", "_buffers", "_modules"):
+    _needed_member(nn.Module(), _name)
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
+    module._parameters = table
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def child_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def uncompiled_module(module: nn.Module) -> nn.Module:
+    """The module that `torch.compile` has wrapped, or the module itself."""
+    return getattr(module, "_orig_mod", module)
+
+
+def swap_step_hooks(one: Optimizer, other: Optimizer) -> None:
+    for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
+        first, second = getattr(one, name), getattr(other, name)
+        setattr(one, name, second)
+        setattr(other, name, first)
+
+
+def note_step(optimizer: Optimizer) -> None:
+    """Keeps a scheduler from warning that the optimizer has not been stepped."""
+    vars(optimizer)["_opt_called"] = True
+
+
+_needed("torch.amp:GradScaler._unscale_grads_")
+
+
+class GradScalerBase(torch.amp.GradScaler):
+    """A scaler whose subclass may take the unscaling of some optimizers over."""
+
+    def _unscale_in_update(self, optimizer: Optimizer, scale: Tensor) -> Tensor | None:
+        """Returns 1 if a gradient is inf or NaN and else 0, or None to have PyTorch unscale."""
+        raise NotImplementedError
+
+    def _takes_fp16(self, optimizer: Optimizer) -> bool:
+        raise NotImplementedError
+
+    def _unscale_grads_(
+        self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
+    ) -> dict[torch.device, Tensor]:
+        assert self._scale is not None
+        overflow = self._unscale_in_update(optimizer, self._scale)
+        if overflow is not None:
+            return {overflow.device: overflow}
+        allow_fp16 |= self._takes_fp16(optimizer)
+        return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
+
+
+# torch.compile.
+
+_disable_dynamo = _needed("torch:_disable_dynamo")
+_frame_strategy = _needed("torch:_C._dynamo.eval_frame._FrameExecStrategy")
+_skip_frame = _needed("torch:_C._dynamo.eval_frame._FrameAction.SKIP")
+_set_frame_strategy = _needed("torch:_C._dynamo.eval_frame.set_code_exec_strategy")
+
+
+def uncompiled_function(function: F) -> F:
+    return cast(F, _disable_dynamo(function))
+
+
+def uncompiled_class(kind: K) -> K:
+    """Keeps torch.compile out of its methods. `torch.compiler.disable` takes seconds to load."""
+    for method in vars(kind).values():
+        if isinstance(method, types.FunctionType):
+            _set_frame_strategy(method.__code__, _frame_strategy(_skip_frame, _skip_frame))
+    return kind
+
+
+# Process groups.
+
+store_of = _needed("torch.distributed.distributed_c10d:_get_process_group_store")
+_needed("torch.distributed.distributed_c10d:_world.pg_map")
+
+
+def is_registered(group: dist.ProcessGroup) -> bool:
+    return group in dist.distributed_c10d._world.pg_map
+
+
+# Storages, whose memory comes and goes at stage 3.
+
+_needed("torch:UntypedStorage._cdata")
+_storage_at = _needed("torch:_C._construct_storage_from_data_pointer")
+_set_access_error = _optional("torch:_C._set_storage_data_ptr_access_error_msg")
+_clear_access_error = _optional("torch:_C._clear_storage_data_ptr_access_error_msg")
+# From 2.12 on a storage can be pointed at the engine's memory.
+CAN_SWAP_MEMORY = _optional("torch:UntypedStorage._swap_data_ptr_") is not None
+
+
+def identity_of(storage: torch.UntypedStorage) -> int:
+    return cast(int, storage._cdata)
+
+
+def swap_in_memory(storage: Any, memory: Tensor) -> None:
+    storage._swap_data_ptr_(memory.untyped_storage())
+
+
+def swap_out_memory(storage: Any) -> None:
+    """The storage keeps its size."""
+    storage._swap_data_ptr_(_storage_at(0, storage.device, storage.nbytes()))
+
+
+class _StorageHead(ctypes.Structure):
+    """The start of c10::StorageImpl in the releases that have no `_clear_access_error`."""
+
+    _fields_ = (
+        ("counts_and_data", ctypes.c_void_p * 6),
+        ("size", ctypes.c_int64),
+        ("other_flags", ctypes.c_bool * 3),
+        ("checks_writes", ctypes.c_bool),
+        ("refuses_writes", ctypes.c_bool),
+        ("refuses_access", ctypes.c_bool),
+    )
+
+
+def _head_of(storage: torch.UntypedStorage) -> _StorageHead:
+    return _StorageHead.from_address(identity_of(storage))
+
+
+@functools.cache
+def require_access_errors() -> None:
+    """Checks that `forbid_access` will work. For `_StorageHead` it only reads."""
+    if _clear_access_error is not None:
+        return
+    refuse_writes = _optional("torch:_C._set_throw_on_mutable_data_ptr")
+    probe = torch.empty(123, dtype=torch.uint8, device="cpu")
+    head = _head_of(probe.untyped_storage())
+    before = (head.size, head.checks_writes, head.refuses_writes, head.refuses_access)
+    if refuse_writes is not None and before == (123, False, False, False):
+        refuse_writes(probe)
+        if (head.checks_writes, head.refuses_writes, head.refuses_access) == (True, True, False):
+            return
+    raise _unavailable(["torch._C._clear_storage_data_ptr_access_error_msg"], "stage 3")
+
+
+def forbid_access(storage: torch.UntypedStorage, message: str) -> None:
+    """Makes any use of the storage's memory an error, where it would be a crash or a wrong value.
+
+    Every release has that switch. But before 2.14 a build without CUDA has no function to turn it
+    on, and in 2.9 to 2.11 no build has one to turn it off. There the flag itself is written.
+    """
+    if _set_access_error is not None:
+        _set_access_error(identity_of(storage), message)
+    else:
+        head = _head_of(storage)
+        head.checks_writes = head.refuses_access = True
+
+
+def allow_access(storage: torch.UntypedStorage) -> None:
+    if _clear_access_error is not None:
+        _clear_access_error(identity_of(storage))
+    else:
+        _head_of(storage).refuses_access = False
+
+
+def _unavailable(names: list[str], user: str) -> UnavailableError:
+    return UnavailableError(
+        f"PyTorch {torch.__version__} lacks {', '.join(names)}, which {user} needs. Shardwise has "
+        "been tested with PyTorch 2.9 to 2.16: install one of those, or a later Shardwise."
+    )
+
+
+if _missing:
+    raise _unavailable(_missing, "shardwise.torch")
