@@ -8,11 +8,13 @@ MPI ?= AUTO
 RANKS ?= 2
 STAGE ?= 2
 PRECISION ?= fp32
+DEVICE ?= host
 FUZZ_SECONDS ?= 60
 ROUNDS ?= 200
 SEED ?= 1
 
 BIN := $(BUILD)/bin
+DEMO := train_lm$(if $(filter cuda,$(DEVICE)),_cuda)
 # Taken as they were typed and passed by the environment, so that any path is safe.
 override TEXT := $(value TEXT)
 override PREFIX := $(value PREFIX)
@@ -24,11 +26,12 @@ unexport PYTHONDONTWRITEBYTECODE
 # $(call configure,OPTIONS). What an earlier target switched on stays on.
 configure = ccache=$$(command -v ccache); \
 	cmake -S . -B $(BUILD) -G Ninja -DSHARDWISE_CUDA=$(CUDA) -DSHARDWISE_MPI=$(MPI) \
+	-DSHARDWISE_ALL_GPUS=OFF \
 	-DCMAKE_CXX_COMPILER_LAUNCHER=$$ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=$$ccache $(1) $(CMAKE_FLAGS)
 with_python = -DSHARDWISE_PYTHON=ON -DPython_EXECUTABLE="$$(realpath $(BUILD))/venv/bin/python"
 build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
 
-.PHONY: all demo test test-slow test-pip sanitize soak lint format bench gpu-kit fuzz install clean
+.PHONY: all demo test test-slow test-pip test-compat sanitize soak lint format bench gpu-kit fuzz install clean
 .NOTPARALLEL:
 
 all:
@@ -37,10 +40,11 @@ all:
 	@$(call build,shardwise_cli)
 
 demo:
+	$(if $(filter host cuda,$(DEVICE)),,$(error DEVICE must be host or cuda))
 	@tools/setup build examples
-	@$(call configure,-DSHARDWISE_EXAMPLES=ON)
-	@$(call build,shardwise_cli train_lm)
-	@$(BIN)/shardwise run -n $(RANKS) -- $(BIN)/train_lm --stage $(STAGE) \
+	@$(call configure,-DSHARDWISE_EXAMPLES=ON $(if $(filter cuda,$(DEVICE)),-DSHARDWISE_CUDA=ON))
+	@$(call build,shardwise_cli $(DEMO))
+	@$(BIN)/shardwise run -n $(RANKS) -- $(BIN)/$(DEMO) --stage $(STAGE) \
 		--precision $(PRECISION) $${CHECKPOINTS:+--checkpoints "$$CHECKPOINTS"} $${TEXT:+"$$TEXT"}
 
 test test-slow:
@@ -53,7 +57,13 @@ test test-slow:
 test-pip:
 	@tools/setup build python
 	@tools/python-env $(BUILD)/venv
-	@tests/python/pip_test.sh $(BUILD)/venv
+	@tools/conda-env $(BUILD)/python3.12 python=3.12 pip
+	@tools/conda-env $(BUILD)/python3.15 python=3.15
+	@tests/python/pip_test.sh $(BUILD)/venv $(BUILD)/python3.12 $(BUILD)/python3.15 $(CUDA)
+
+test-compat:
+	@tools/setup build examples tests bench python $(if $(filter OFF,$(MPI)),,mpi)
+	@tools/compat $(BUILD)/compat $(JOBS) -DSHARDWISE_CUDA=$(CUDA) -DSHARDWISE_MPI=$(MPI) $(CMAKE_FLAGS)
 
 sanitize:
 	@tools/setup build examples tests clang
@@ -87,11 +97,15 @@ bench:
 	@$(call build,host_benchmarks _core)
 	@bench/run $(BUILD) $(PARTS)
 
+# Its Python package is built for the stable ABI, in a folder of its own.
 gpu-kit:
 	@tools/setup build examples tests bench
-	@$(call configure,-DSHARDWISE_TESTS=ON -DSHARDWISE_BENCHMARKS=ON -DSHARDWISE_CUDA=ON)
-	@$(call build,gpu_kit_programs)
-	@tools/gpu-kit/pack $(BIN) $(BUILD)/gpu-kit
+	@tools/conda-env $(BUILD)/python3.12 python=3.12 pip
+	@$(BUILD)/python3.12/bin/pip install --quiet $$(grep -E '^(cloudpickle|nanobind)' tools/requirements.txt)
+	@$(call configure,-B $(BUILD)/kit -DSHARDWISE_TESTS=ON -DSHARDWISE_BENCHMARKS=ON -DSHARDWISE_CUDA=ON \
+		-DSHARDWISE_PYTHON=ON -DPython_EXECUTABLE="$$(realpath $(BUILD))/python3.12/bin/python")
+	@cmake --build $(BUILD)/kit -j $(JOBS) --target gpu_kit_programs
+	@tools/gpu-kit/pack $(BUILD)/kit $(BUILD)/gpu-kit
 
 fuzz:
 	@tools/setup build examples clang
@@ -99,7 +113,10 @@ fuzz:
 	@$(call build,shardwise_cli train_lm)
 	@tools/fuzz $(BUILD) $(FUZZ_SECONDS)
 
-install: all
+install:
+	@tools/setup build
+	@$(call configure,-DSHARDWISE_ALL_GPUS=ON)
+	@$(call build,shardwise_cli)
 	@cmake --install $(BUILD) --prefix "$$PREFIX"
 
 clean:

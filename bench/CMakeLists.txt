@@ -31,9 +31,12 @@ if(TARGET mpi::openmpi)
 endif()
 
 if(SHARDWISE_HAS_CUDA)
+  add_executable(gpu_engine_bench gpu/engine.cpp)
+  target_link_libraries(gpu_engine_bench PRIVATE shardwise CUDA::cudart Threads::Threads)
   add_executable(gpu_kernel_bench gpu/kernels.cu)
   target_link_libraries(gpu_kernel_bench PRIVATE shardwise CUDA::cudart)
-
+endif()
+if(TARGET NCCL::nccl)
   add_executable(gpu_collective_bench gpu/collectives.cpp)
   target_link_libraries(gpu_collective_bench PRIVATE shardwise CUDA::cudart NCCL::nccl ${CMAKE_DL_LIBS})
 endif()

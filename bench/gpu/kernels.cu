@@ -57,34 +57,12 @@ void race_cub(const Effort& effort) {
   print_row("norm_2/f32", times[0], "CUB", times[1], 0);
 }
 
-// bench/gpu/torch_step.py times the same in PyTorch, whose fused AdamW needs fp32 gradients.
-void time_step(const Effort& effort) {
-  Workspace w(kGpu, effort.counts());
-  const sw_update_args args{sizeof args,
-                            w.tensors(SW_F32).list,
-                            w.tensors(SW_F32).list,
-                            w.tensors(SW_F32).list,
-                            w.tensors(SW_F32, true).list,
-                            w.tensors(SW_BF16).list,
-                            w.steps,
-                            w.norm,
-                            w.loss_scale};
-  const sw_optimizer adamw = SW_ADAMW_INIT;
-  const sw_clipping clipping{sizeof clipping, 1, 0};
-  const auto times = effort.race({[&] {
-    sw::check(sw_norm(args.grads, 2, w.norm, nullptr, nullptr));
-    sw::check(sw_update(&args, &adamw, &clipping, nullptr));
-  }});
-  std::printf("step\t%g\n", times[0]);
-}
-
 }  // namespace
 }  // namespace shardwise::bench
 
 int main(int argc, char** argv) try {
   using namespace shardwise::bench;
   const Effort effort(argc, argv);
-  time_step(effort);
   race_cub(effort);
   race_copies(effort);
 } catch (const std::exception& error) {

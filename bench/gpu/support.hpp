@@ -1,4 +1,4 @@
-// Timing on a GPU. The programs print rows for the table of tools/gpu-kit/run.
+// Timing on a GPU. The programs print rows for the table of tools/gpu-kit.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -33,11 +33,13 @@ struct Effort {
 
   std::vector<size_t> counts() const { return is_tiny ? gpt2_counts(1, 100, 16) : gpt2_counts(); }
 
+  int turns() const { return is_tiny ? 1 : 7; }
+
   // The median seconds of a call of each, on the null stream. They take turns.
   std::vector<double> race(const std::vector<std::function<void()>>& rivals) const {
     const int calls = is_tiny ? 1 : 20;
     std::vector<std::vector<double>> times(rivals.size());
-    for (int turn = 0; turn < (is_tiny ? 1 : 7); ++turn) {
+    for (int turn = 0; turn < turns(); ++turn) {
       for (size_t k = 0; k < rivals.size(); ++k) {
         const auto run = [&](int count) {
           for (int call = 0; call < count; ++call) rivals[k]();

@@ -1,9 +1,11 @@
-"""Unscale, clip, AdamW and a cast to bf16 on GPT-2's tensors, in each of PyTorch's ways."""
+"""Unscale, clip, AdamW and a cast to bf16 on GPT-2's tensors, in our way and in PyTorch's."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+import shardwise as sw
 
 
 def gpt2_tensors(device: str, is_tiny: bool = False) -> list[Tensor]:
@@ -13,7 +15,7 @@ def gpt2_tensors(device: str, is_tiny: bool = False) -> list[Tensor]:
     return [torch.randn(count, device=device) for count in counts]
 
 
-def updates(
+def pytorchs_updates(
     params: list[Tensor], grads: list[Tensor], casts: list[Tensor]
 ) -> dict[str, Callable[[], None]]:
     for param, grad in zip(params, grads, strict=True):
@@ -37,3 +39,38 @@ def updates(
         step(fused, torch.maximum(norm, scale), (~norm.isfinite()).float())
 
     return {"foreach": lambda: plainly(foreach), "fused": lambda: plainly(fused), "folded": folded}
+
+
+def our_update(context: sw.Context, *lists: list[Tensor]) -> Callable[[], None]:
+    params, grads, copies, moment1, moment2 = (sw.TensorList(context, each) for each in lists)
+    first = lists[0][0]
+    steps = first.new_zeros(len(lists[0]), dtype=torch.int64)
+    norm, scale = first.new_zeros(1, dtype=torch.float64), first.new_ones(1)
+
+    def update() -> None:
+        grads.norm(norm)
+        state = {"moment1": moment1, "moment2": moment2, "copies": copies}
+        sw.update(
+            params, grads, sw.adamw(), steps, norm=norm, loss_scale=scale, max_norm=1, **state
+        )
+
+    return update
+
+
+def checked_updates(
+    device: str, is_tiny: bool = False, threads: int | None = None
+) -> dict[str, Callable[[], None]]:
+    """Ours and PyTorch's, once a step of each has given the same weights."""
+    params, grads = gpt2_tensors(device, is_tiny), gpt2_tensors(device, is_tiny)
+    own = [param.clone() for param in params]
+    casts, own_casts = ([param.bfloat16() for param in params] for _ in range(2))
+    moments = ([torch.zeros_like(param) for param in params] for _ in range(2))
+    context = sw.Context(device, threads=threads)
+    rivals = {"Shardwise": our_update(context, own, grads, own_casts, *moments)}
+    rivals |= pytorchs_updates(params, grads, casts)
+
+    rivals["Shardwise"]()
+    rivals["folded"]()
+    torch.testing.assert_close(own, params)
+    torch.testing.assert_close(own_casts, casts)
+    return rivals
