@@ -1,6 +1,7 @@
 // The kernels that are timed on each device, and their tensors. All run on the null stream.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <functional>
 #include <numeric>

@@ -1,6 +1,7 @@
 // shardwise._core. Like the command, it is a client of the C API and of nothing else.
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
@@ -65,6 +66,15 @@ void bind(nb::module_& module) {
   module.def("spawn", spawn, "body"_a, "workers"_a, "machines"_a, "machine"_a, "master"_a.none(),
              "timeout"_a.none(), "grace"_a);
   module.def("die_with_parent", [] { prctl(PR_SET_PDEATHSIG, SIGKILL); });
+  // Python's own os.memfd_create is missing from builds for an old C library, such as conda's.
+  module.def("memory_file", [] {
+    const int file = memfd_create("shardwise", MFD_CLOEXEC);
+    if (file < 0) {
+      PyErr_SetFromErrno(PyExc_OSError);
+      throw nb::python_error();
+    }
+    return file;
+  });
 
   nb::class_<Stream>(
       module, "Stream",

@@ -101,7 +101,7 @@ def _flush() -> None:
 
 
 def _memory_file() -> IO[bytes]:
-    return open(os.memfd_create("shardwise"), "w+b")
+    return open(_core.memory_file(), "w+b")
 
 
 def _run_fresh(job: _Job, answer: IO[bytes]) -> None:

@@ -58,7 +58,7 @@ next_node_number = _needed("torch:_C._autograd._get_sequence_nr")
 # Whether the running pass accumulates into parameters, which `autograd.grad` does not.
 is_accumulating = _needed("torch.autograd:_is_checkpoint_valid")
 call_after_graph_task = _needed("torch.autograd:Variable._execution_engine.queue_callback")
-_needed("torch.autograd.graph:Node._sequence_nr")
+_needed("torch:_C._functions.AccumulateGrad._sequence_nr")
 
 
 def node_number(node: Any) -> int:
