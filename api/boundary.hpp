@@ -52,7 +52,21 @@ Enum to_enum(const CEnum& given, CEnum last, const char* type) {
   return static_cast<Enum>(value);
 }
 
-inline Dtype to_dtype(const sw_dtype& dtype) { return to_enum<Dtype>(dtype, SW_U8, "sw_dtype"); }
+inline const ElementType& to_element_type(const sw_dtype& dtype) {
+  return kElementTypes[to_enum<size_t>(dtype, SW_C128, "sw_dtype")];
+}
+
+inline sw_dtype to_c(const ElementType& type) {
+  return static_cast<sw_dtype>(&type - kElementTypes.data());
+}
+
+inline Dtype to_dtype(const sw_dtype& dtype) {
+  const ElementType& type = to_element_type(dtype);
+  require(type.is_arithmetic, "the sw_dtype ", type.name,
+          " is only for frozen parameters and buffers: pass its bytes as SW_U8");
+  return type.carrier;
+}
+
 inline Op to_op(const sw_op& op) { return to_enum<Op>(op, SW_OP_MAX, "sw_op"); }
 
 inline DeviceChoice to_choice(const sw_device& device, int index) {
@@ -67,6 +81,10 @@ template <>
 inline constexpr size_t kFirstSize<sw_comm_options> = offsetof(sw_comm_options, lightweight);
 template <>
 inline constexpr size_t kFirstSize<sw_engine_options> = offsetof(sw_engine_options, allocator);
+template <>
+inline constexpr size_t kFirstSize<sw_save_options> = offsetof(sw_save_options, buffers);
+template <>
+inline constexpr size_t kFirstSize<sw_load_options> = offsetof(sw_load_options, skip);
 
 template <class T>
 void check_size(size_t size, const char* name, const char* measure) {
@@ -155,9 +173,10 @@ inline Clipping to_clipping(const sw_clipping* given) {
 
 // Each pair of enums is in the same order, and these hold their ends together.
 static_assert(static_cast<int>(Status::kArgument) == SW_ERROR_ARGUMENT);
-static_assert(static_cast<int>(Status::kWorker) == SW_ERROR_WORKER);
+static_assert(static_cast<int>(Status::kDiverged) == SW_ERROR_DIVERGED);
 static_assert(static_cast<int>(Status::kSystem) == SW_ERROR_SYSTEM);
 static_assert(static_cast<int>(Dtype::kU8) == SW_U8);
+static_assert(kElementTypes.size() == SW_C128 + 1);
 static_assert(static_cast<int>(Op::kMax) == SW_OP_MAX);
 static_assert(static_cast<int>(Algorithm::kExternal) == SW_EXTERNAL);
 static_assert(static_cast<int>(DeviceKind::kCuda) == SW_DEVICE_CUDA);

@@ -8,6 +8,7 @@ namespace {
 // Whether it is done.
 bool outcome_of(sw_status status, std::string_view callback) {
   if (status == SW_OK || status == SW_PENDING) return status == SW_OK;
+  if (status == SW_ERROR_PEER) fail(Status::kPeer, callback, " has lost the other rank");
   fail(Status::kSystem, callback, " returned status ", static_cast<int>(status));
 }
 

@@ -1,6 +1,8 @@
 #include "api/bytes.hpp"
+#include "api/config.hpp"
 #include "api/handles.hpp"
 #include "checkpoint/consolidation.hpp"
+#include "checkpoint/latest.hpp"
 #include "checkpoint/loader.hpp"
 
 using namespace shardwise;
@@ -42,9 +44,9 @@ Progress to_progress(sw_progress progress, void* context) {
   };
 }
 
-sw_param to_c(const Archive& archive, const StoredParam& param) {
+sw_param to_c_param(const Archive& archive, const StoredParam& param) {
   return {param.name.c_str(),
-          static_cast<sw_dtype>(param.type->dtype),
+          to_c(*param.type),
           static_cast<int32_t>(param.shape.size()),
           param.shape.data(),
           nullptr,
@@ -62,9 +64,10 @@ sw_status sw_checkpoint_save(sw_engine* engine, const char* path, const sw_save_
   return guarded([&] {
     const auto read = [&] {
       const sw_save_options o = with_defaults(options, SW_SAVE_OPTIONS_INIT, "options");
-      return SaveRequest{to_path(path, "path"),
-                         read_array(o.blobs, o.blob_count, o.blob_stride, "blobs", to_blob),
-                         o.background != 0, o.keep_last};
+      return SaveRequest{
+          to_path(path, "path"), read_array(o.blobs, o.blob_count, o.blob_stride, "blobs", to_blob),
+          o.background != 0, o.keep_last,
+          read_array(o.buffers, o.buffer_count, o.buffer_stride, "buffers", to_param)};
     };
     saver_of(engine).save(*engine, read, {stream});
   });
@@ -86,20 +89,33 @@ sw_status sw_checkpoint_load(sw_engine* engine, const char* path, const sw_load_
     BytesResult result(left_out, "left_out");
     const auto read = [&] {
       const sw_load_options o = with_defaults(options, SW_LOAD_OPTIONS_INIT, "options");
-      return LoadRequest{to_path(path, "path"), o.strict != 0, o.weights_only != 0,
-                         o.verify_first != 0};
+      const std::vector<std::string> skipped =
+          read_array(o.skip, o.skip_count, sizeof *o.skip, "skip",
+                     [](const char* name) { return to_name(name, "it"); });
+      return LoadRequest{.path = to_path(path, "path"),
+                         .strict = o.strict != 0,
+                         .weights_only = o.weights_only != 0,
+                         .verify_first = o.verify_first != 0,
+                         .dry_run = o.dry_run != 0,
+                         .skipped = {skipped.begin(), skipped.end()}};
     };
     saver_of(engine).wait();
     Loaded loaded = load(*engine, read, {stream});
     engine->saver.follow(loaded.time);
+    engine->saver.take_over(loaded.rotation);
     result.hand_over(std::move(loaded.differences));
   });
+}
+
+sw_status sw_checkpoint_check_path(const char* path) {
+  return guarded([&] { check_is_local(to_path(path, "path")); });
 }
 
 sw_status sw_checkpoint_latest(const char* parent, sw_bytes** path) {
   return guarded([&] {
     sw_bytes*& result = cleared(path, "path");
-    if (const auto latest = find_latest(to_path(parent, "parent"))) result = new sw_bytes{*latest};
+    check_is_local(to_path(parent, "parent"));
+    if (const auto latest = find_latest(parent)) result = new sw_bytes{*latest};
   });
 }
 
@@ -121,10 +137,19 @@ sw_status sw_checkpoint_params(sw_checkpoint* checkpoint, const sw_param** param
   return guarded([&] {
     std::vector<sw_param>& all = deref(checkpoint, "checkpoint").params;
     const std::vector<StoredParam>& stored = checkpoint->manifest().params;
-    while (all.size() < stored.size()) all.push_back(to_c(*checkpoint, stored[all.size()]));
+    while (all.size() < stored.size()) all.push_back(to_c_param(*checkpoint, stored[all.size()]));
     deref(params, "params") = all.data();
     deref(count, "count") = all.size();
     deref(stride, "stride") = sizeof(sw_param);
+  });
+}
+
+sw_status sw_checkpoint_read(sw_checkpoint* checkpoint, const char* name, void* values,
+                             size_t bytes) {
+  return guarded([&] {
+    require(values != nullptr || bytes == 0, "values is NULL");
+    deref(checkpoint, "checkpoint")
+        .read_whole(to_name(name, "name"), {static_cast<std::byte*>(values), bytes});
   });
 }
 

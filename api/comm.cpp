@@ -1,7 +1,10 @@
+#include "api/bytes.hpp"
 #include "api/callbacks.hpp"
 #include "api/handles.hpp"
+#include "comm/cluster/site.hpp"
 #include "comm/launch/join.hpp"
 #include "comm/launch/launcher.hpp"
+#include "comm/net/route.hpp"
 
 using namespace shardwise;
 
@@ -73,6 +76,14 @@ int sw_comm_size(const sw_comm* comm) { return comm != nullptr ? comm->size() : 
 
 int sw_comm_device_index(const sw_comm* comm) {
   return comm != nullptr ? comm->device().index() : -1;
+}
+
+sw_status sw_comm_interface(const sw_comm* comm, sw_bytes** name) {
+  return guarded([&] {
+    sw_bytes*& result = cleared(name, "name");
+    const cluster::Site* site = deref(comm, "comm").membership().site.get();
+    if (site != nullptr) result = new sw_bytes{net::interface_of(site->door.host)};
+  });
 }
 
 sw_status sw_comm_split(sw_comm* comm, int color, int key, sw_comm** out) {

@@ -6,22 +6,6 @@
 namespace shardwise {
 namespace {
 
-Param to_param(const sw_param& param) {
-  require(param.name != nullptr && *param.name != '\0', "it has no name");
-  require(param.ndim >= 0 && param.ndim <= kMaxDimensions, "ndim must be from 0 to ",
-          kMaxDimensions, ", but is ", param.ndim);
-  if (param.ndim > 0) deref(param.shape, "shape");
-  return {
-      to_name(param.name, "its name"),
-      to_dtype(param.dtype),
-      {param.shape, param.shape + param.ndim},
-      param.group,
-      param.data,
-      param.unit,
-      to_enum<Role>(param.role, SW_BUFFER, "sw_role"),
-      param.tied_to != nullptr ? std::optional(to_name(param.tied_to, "tied_to")) : std::nullopt};
-}
-
 std::vector<Optimizer> to_groups(const sw_engine_options& options) {
   if (options.groups == nullptr && options.group_count == 0) {
     const sw_optimizer defaults = SW_ADAMW_INIT;
@@ -56,6 +40,24 @@ constexpr std::array<Preset, 6> kPresets = {{
 
 }  // namespace
 
+Param to_param(const sw_param& param) {
+  require(param.name != nullptr && *param.name != '\0', "it has no name");
+  require(param.ndim >= 0 && param.ndim <= kMaxDimensions, "ndim must be from 0 to ",
+          kMaxDimensions, ", but is ", param.ndim);
+  if (param.ndim > 0) deref(param.shape, "shape");
+  const auto role = to_enum<sw_role>(param.role, SW_FROZEN_WITH_MASTER, "sw_role");
+  return {.name = to_name(param.name, "its name"),
+          .type = &to_element_type(param.dtype),
+          .shape = {param.shape, param.shape + param.ndim},
+          .group = param.group,
+          .data = param.data,
+          .unit = param.unit,
+          .role = role == SW_FROZEN_WITH_MASTER ? Role::kFrozen : static_cast<Role>(role),
+          .tied_to = param.tied_to != nullptr ? std::optional(to_name(param.tied_to, "tied_to"))
+                                              : std::nullopt,
+          .is_frozen_with_master = role == SW_FROZEN_WITH_MASTER};
+}
+
 Config to_config(const sw_param* params, size_t count, size_t stride, const sw_engine_options& o,
                  DeviceKind device) {
   const bool is_there_already = device == DeviceKind::kHost && o.move_params_to_cpu != 0;
@@ -74,6 +76,8 @@ Config to_config(const sw_param* params, size_t count, size_t stride, const sw_e
                 .prefetch = o.prefetch != 0,
                 .poison = o.poison != 0,
                 .allocator = to_allocator(o.allocator)};
+  if (o.max_skips != 0) config.max_skips = o.max_skips;
+  config.min_loss_scale = o.min_loss_scale;
   if (o.scaler != nullptr) {
     const sw_scaler scaler = checked(o.scaler, "scaler");
     config.scaler = {scaler.initial, scaler.growth, scaler.backoff, scaler.interval};

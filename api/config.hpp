@@ -5,6 +5,7 @@
 
 namespace shardwise {
 
+Param to_param(const sw_param& param);
 // The caller must still call Config::complete.
 Config to_config(const sw_param* params, size_t count, size_t stride,
                  const sw_engine_options& options, DeviceKind device);

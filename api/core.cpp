@@ -2,6 +2,7 @@
 
 #include "api/bytes.hpp"
 #include "comm/launch/spawn.hpp"
+#include "core/host/cores.hpp"
 #include "core/host/host_stream.hpp"
 #include "core/interruption.hpp"
 
@@ -36,6 +37,12 @@ using namespace shardwise;
 const char* sw_last_error(void) { return last_error.data(); }
 
 const char* sw_version(void) { return SHARDWISE_VERSION; }
+
+int sw_usable_cores(void) {
+  int cores = 1;
+  guarded([&] { cores = usable_cores(); });
+  return cores;
+}
 
 sw_status sw_bytes_append(sw_bytes* bytes, const void* data, size_t size) {
   return guarded([&] { deref(bytes, "bytes").value += to_view(data, size); });

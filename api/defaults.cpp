@@ -10,6 +10,9 @@ bool give(T defaults, void* options, size_t size) {
   check_size<T>(size, "options", "size");
   std::memset(options, 0, size);
   result->struct_size = size;
+  if constexpr (std::is_same_v<T, sw_save_options>) {
+    defaults.blob_stride = defaults.buffer_stride = 0;  // Only the caller knows its own sizes.
+  }
   fill_in(result, defaults);
   return true;
 }
@@ -40,8 +43,6 @@ sw_status sw_defaults(const char* name, void* options, size_t size) {
         SW_GIVE(sw_sampler_lengths, SW_SAMPLER_LENGTHS_INIT) ||
         SW_GIVE(sw_sampler_state, SW_SAMPLER_STATE_INIT) ||
         SW_GIVE(sw_spawn_options, SW_SPAWN_OPTIONS_INIT) || SW_GIVE(sw_shard, SW_SHARD_INIT);
-    // Only the caller knows the size of its own blobs.
-    if (wanted == "SW_SAVE_OPTIONS_INIT") static_cast<sw_save_options*>(options)->blob_stride = 0;
     require(is_known, "this library has no macro \"", wanted, "\"");
   });
 }

@@ -107,6 +107,10 @@ sw_status sw_engine_grad_order(const sw_engine* engine, size_t* order) {
   });
 }
 
+sw_status sw_engine_find_used(sw_engine* engine, uint8_t* used, sw_stream stream) {
+  return guarded([&] { deref(engine, "engine").find_used(&deref(used, "used"), {stream}); });
+}
+
 sw_status sw_engine_set_sync(sw_engine* engine, int sync) {
   return guarded([&] { deref(engine, "engine").set_sync(sync != 0); });
 }
@@ -166,6 +170,7 @@ sw_status sw_engine_wait(sw_engine* engine, sw_step_report* report) {
   return guarded([&] {
     if (report != nullptr) checked(report, "report");
     deref(engine, "engine").wait();
+    engine->check_replays();
     if (report == nullptr) return;
     const StepReport step = engine->report(report->stepped);
     fill_in(report, {0, step.verdict.norm, step.verdict.overflow ? 1 : 0, step.verdict.skip ? 1 : 0,

@@ -17,6 +17,10 @@ sw_status sw_engine_shard(sw_engine* engine, size_t param, const char* tensor, s
   });
 }
 
+sw_status sw_engine_reconcile(sw_engine* engine, sw_stream stream) {
+  return guarded([&] { deref(engine, "engine").reconcile({stream}); });
+}
+
 sw_status sw_engine_get_tensor(sw_engine* engine, size_t param, const char* tensor, void* values,
                                size_t bytes, int root, sw_stream stream) {
   return guarded([&] {

@@ -5,20 +5,24 @@
 #include "kernels/host/loops.hpp"
 
 namespace shardwise::checkpoint {
+namespace {
+
+constexpr size_t kMaxOpenFiles = 4;
+
+}  // namespace
 
 Archive::Archive(const Path& path) : path_(path) {
   if (path.filename() == kManifestName) path_ = parent_of(path);
   std::error_code ignored;
-  const auto exists = [&](const Path& other) { return std::filesystem::exists(other, ignored); };
   if (has_manifest(path_)) {
     manifest_ = read_manifest(path_);
     files_.resize(manifest_.seals.size());
   } else if (!std::filesystem::is_directory(path, ignored)) {
     path.extension() == ".json" ? open_index(path) : add_file(path);
-  } else if (exists(path / kModelName)) {
+  } else if (is_present(path / kModelName)) {
     add_file(path / kModelName);
   } else {
-    demand(exists(path / kIndexName), path.native(), ": it is not a checkpoint: it has no ",
+    demand(is_present(path / kIndexName), path.native(), ": it is not a checkpoint: it has no ",
            kManifestName, ", ", kModelName, " or ", kIndexName);
     open_index(path / kIndexName);
   }
@@ -28,12 +32,13 @@ Archive::Archive(const Path& path) : path_(path) {
 void Archive::add_file(const Path& path) {
   files_.push_back(
       std::make_unique<TensorReader>(File::open(path, File::Links::kFollow), std::nullopt));
+  note_open(files_.size() - 1);
   for (const Entry& entry : files_.back()->entries()) {
     demand(!entry.name.empty() && entry.name.find('\0') == std::string::npos, path.native(),
            ": a tensor's name is empty, or has a NUL");
     StoredParam& param = manifest_.params.emplace_back(
         StoredParam{entry.name, entry.type, entry.shape,
-                    entry.type->is_castable() ? Role::kTrained : Role::kFrozen});
+                    entry.type->is_trainable() ? Role::kTrained : Role::kFrozen});
     param.pieces = {{files_.size() - 1, param.count()}};
   }
 }
@@ -65,7 +70,17 @@ const TensorReader& Archive::file(size_t index) {
     files_[index] = std::make_unique<TensorReader>(File::open(path, File::Links::kRefuse),
                                                    manifest_.seals[index]);
   }
+  files_[index]->resume();
+  note_open(index);
   return *files_[index];
+}
+
+void Archive::note_open(size_t index) {
+  if (std::ranges::count(open_, index) > 0) return;
+  open_.push_back(index);
+  if (open_.size() <= kMaxOpenFiles) return;
+  files_[open_.front()]->suspend();
+  open_.pop_front();
 }
 
 const ElementType& Archive::stored_type(const StoredParam& param) const {
@@ -74,8 +89,8 @@ const ElementType& Archive::stored_type(const StoredParam& param) const {
 
 void Archive::read(const StoredParam& param, const std::string& tensor, size_t first, size_t count,
                    std::byte* into) {
-  const ElementType& type = stored_type(param);
-  const size_t width = size_of(type.dtype);
+  const ElementType& type = is_checkpoint() ? type_in_shard(stored_type(param)) : *param.type;
+  const size_t width = size_of(stored_type(param).carrier);
   const std::string key = is_checkpoint() ? tensor_key(tensor, param.name) : param.name;
   size_t start = 0;
   for (const Piece& piece : param.pieces) {
@@ -99,7 +114,7 @@ void Archive::read(const StoredParam& param, const std::string& tensor, size_t f
 
 void Archive::read_as(const StoredParam& param, const std::string& tensor, size_t first,
                       Buffer into) {
-  const Dtype stored = stored_type(param).dtype;
+  const Dtype stored = stored_type(param).carrier;
   if (stored == into.dtype)
     return read(param, tensor, first, into.count, static_cast<std::byte*>(into.data));
   uncast_.resize(std::max(uncast_.size(), into.count * size_of(stored)));
@@ -113,6 +128,21 @@ void Archive::read_as(const StoredParam& param, const std::string& tensor, size_
          ", which fp16 cannot hold");
   }
   host::sum({{{&from, 1}, 0, stored}, into, {}, host::Output::kToCache});
+}
+
+void Archive::read_whole(const std::string& name, std::span<std::byte> into) {
+  if (by_name_.empty()) {
+    for (const StoredParam& param : manifest_.params) by_name_.emplace(param.name, &param);
+  }
+  const auto found = by_name_.find(name);
+  require(found != by_name_.end(), path_.native(), " has no tensor ", in_quotes(name));
+  const StoredParam& param = owner(*found->second);
+  const Buffer whole{into.data(), param.count(), param.type->carrier};
+  require(into.size() == whole.bytes(), in_quotes(name), " has ", whole.bytes(),
+          " bytes, but values has ", into.size());
+  for (size_t first = 0; first < whole.count; first += kChunkBytes) {
+    read_as(param, kWeights, first, whole.slice(first, std::min(kChunkBytes, whole.count - first)));
+  }
 }
 
 std::optional<std::vector<std::byte>> Archive::blob(const std::string& name,
@@ -132,7 +162,7 @@ uint64_t Archive::sample(const StoredParam& param, size_t count) {
   count = std::min(count, param.count());
   std::string bytes = param.describe();
   const size_t start = bytes.size();
-  bytes.resize(start + count * size_of(stored_type(param).dtype));
+  bytes.resize(start + count * size_of(stored_type(param).carrier));
   read(param, kWeights, 0, count, reinterpret_cast<std::byte*>(&bytes[start]));
   return checksum(std::as_bytes(std::span(bytes)));
 }
@@ -148,11 +178,12 @@ void Archive::verify(const Progress& progress) {
   }
   std::vector<std::byte> chunk(kChunkBytes);
   uint64_t done = 0;
-  for (const auto& reader : files_) {
-    for (const Entry& entry : reader->entries()) {
+  for (size_t index = 0; index < files_.size(); ++index) {
+    const TensorReader& reader = file(index);
+    for (const Entry& entry : reader.entries()) {
       for (uint64_t offset = 0; offset < entry.bytes(); offset += kChunkBytes) {
         const size_t length = std::min<uint64_t>(kChunkBytes, entry.bytes() - offset);
-        reader->read(entry, offset, std::span(chunk).first(length));
+        reader.read(entry, offset, std::span(chunk).first(length));
         progress(done += length, total);
       }
     }

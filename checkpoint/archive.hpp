@@ -1,6 +1,7 @@
 // A checkpoint, or ordinary safetensors weights, open for reading by parameter.
 #pragma once
 
+#include <deque>
 #include <memory>
 
 #include "checkpoint/folder.hpp"
@@ -15,7 +16,7 @@ constexpr size_t kMaxBlobBytes = size_t{1} << 30;
 // Is told of the bytes done so far, and in all.
 using Progress = std::function<void(uint64_t done, uint64_t total)>;
 
-// A checkpoint's shards are opened only when they are needed.
+// A checkpoint's shards are opened only when they are needed, and only a few files stay open.
 class Archive {
  public:
   // A checkpoint's folder, a safetensors file, an index, or a folder with either of those.
@@ -29,6 +30,7 @@ class Archive {
     return param.tie ? manifest_.params[*param.tie] : param;
   }
   size_t file_count() const { return files_.size(); }
+  // It can read until the next call.
   const TensorReader& file(size_t index);
 
   // A checkpoint has fp32 master weights.
@@ -39,6 +41,9 @@ class Archive {
             std::byte* into);
   // The same, into elements of another float type if need be.
   void read_as(const StoredParam& param, const std::string& tensor, size_t first, Buffer into);
+
+  // All weights of a parameter, in its own type.
+  void read_whole(const std::string& name, std::span<std::byte> into);
 
   // A checksum of an owner's shape and of at most `count` of its first weights.
   uint64_t sample(const StoredParam& param, size_t count);
@@ -51,10 +56,14 @@ class Archive {
  private:
   void open_index(const Path& index);
   void add_file(const Path& path);
+  void note_open(size_t index);
 
   Path path_;
   Manifest manifest_;
   std::vector<std::unique_ptr<TensorReader>> files_;
+  // The files that have a descriptor, the oldest first.
+  std::deque<size_t> open_;
+  std::unordered_map<std::string_view, const StoredParam*> by_name_;
   std::vector<std::byte> uncast_;
 };
 

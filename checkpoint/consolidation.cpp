@@ -10,7 +10,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kStep = "step";
-// A reader keeps them all open.
 constexpr size_t kMaxFiles = 512;
 
 struct Output {
@@ -22,10 +21,19 @@ struct Output {
 
 const ElementType& weights_type(const Archive& archive, const StoredParam& param,
                                 const Consolidation& how) {
-  if (!param.type->is_castable() || param.role == Role::kBuffer) return *param.type;
+  if (!param.type->is_trainable() || param.role == Role::kBuffer) return *param.type;
   return how.casts_to_own ? *param.type
          : how.dtype      ? element_type(*how.dtype)
                           : archive.stored_type(param);
+}
+
+// A complex type that safetensors lacks becomes a last dimension of two floats.
+Entry weights_entry(const Archive& archive, const StoredParam& param, const Consolidation& how) {
+  Entry entry{param.name, &weights_type(archive, param, how), param.shape};
+  if (entry.type->is_in_safetensors) return entry;
+  entry.type = &element_type(entry.type->bits == 128 ? Dtype::kF64 : Dtype::kF16);
+  entry.shape.push_back(2);
+  return entry;
 }
 
 // No tensor is split between files. A tied one is written under each name, so that any reader finds
@@ -38,7 +46,7 @@ std::vector<Output> plan_files(const Archive& archive, const Consolidation& how)
   files[0].entries.reserve(most);
   files[0].sources.reserve(most);
   const auto add = [&](Entry entry, const StoredParam& owner, const char* tensor) {
-    const uint64_t bytes = element_count(entry.shape) * size_of(entry.type->dtype);
+    const uint64_t bytes = byte_count(*entry.type, entry.shape);
     if (how.max_file_bytes > 0 && files.back().bytes > 0 &&
         files.back().bytes + bytes > how.max_file_bytes) {
       files.emplace_back();
@@ -48,7 +56,7 @@ std::vector<Output> plan_files(const Archive& archive, const Consolidation& how)
     files.back().bytes = plus(files.back().bytes, bytes);
   };
   for (const StoredParam& p : archive.manifest().params) {
-    add({p.name, &weights_type(archive, p, how), p.shape}, archive.owner(p), kWeights);
+    add(weights_entry(archive, p, how), archive.owner(p), kWeights);
   }
   for (const StoredParam& p : archive.manifest().params) {
     if (!how.with_optimizer || p.tie || p.role != Role::kTrained) continue;
@@ -103,6 +111,7 @@ void check_destination(const Path& out, bool is_folder, size_t files) {
 }  // namespace
 
 void consolidate(Archive& archive, const Path& out, const Consolidation& how) {
+  check_is_local(out);
   require(!how.with_optimizer || archive.is_checkpoint(), archive.path().native(),
           " has weights only, and no optimizer state");
   // A shard that is missing or cut is found before anything is written.
@@ -128,7 +137,8 @@ void consolidate(Archive& archive, const Path& out, const Consolidation& how) {
     write_tensors(new_draft(), file.entries, metadata, false,
                   [&](size_t index, uint64_t offset, size_t bytes) {
                     const auto [param, tensor] = file.sources[index];
-                    const Dtype dtype = file.entries[index].type->dtype;
+                    const Dtype dtype =
+                        param->type->is_arithmetic ? file.entries[index].type->carrier : Dtype::kU8;
                     buffer.resize(std::max(buffer.size(), bytes));
                     if (tensor == nullptr) {
                       std::memcpy(buffer.data(), &param->step, sizeof param->step);
@@ -143,9 +153,9 @@ void consolidate(Archive& archive, const Path& out, const Consolidation& how) {
 
   if (is_folder) {
     const std::string text = format_index(index_of(files), total);
-    const File index = new_draft();
-    index.write(0, std::as_bytes(std::span(text)));
-    index.sync();
+    File index = new_draft();
+    index.append(std::as_bytes(std::span(text)));
+    index.finish();
     // An old index must not lead to a mixture of old and new files.
     unlink((out / kIndexName).c_str());
     for (size_t i = 0; i < files.size(); ++i) drafts[i].rename_to(out / part_name(i, files.size()));

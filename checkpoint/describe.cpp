@@ -22,7 +22,7 @@ struct Summary {
 Summary summarize(Archive& archive) {
   Summary summary;
   for (const StoredParam& param : archive.manifest().params)
-    summary.elements += param.tie ? 0 : param.count();
+    summary.elements += param.tie ? 0 : element_count(param.shape);
   for (size_t rank = 0; rank < archive.file_count(); ++rank) {
     for (const Entry& entry : archive.file(rank).entries()) {
       summary.bytes += entry.bytes();
@@ -79,7 +79,7 @@ std::string as_text(const Archive& archive, const Summary& summary) {
 using OrderedJson = nlohmann::ordered_json;
 
 OrderedJson param_json(const Archive& archive, const StoredParam& p) {
-  OrderedJson json = {{"name", p.name}, {"dtype", p.type->name}, {"shape", p.shape}};
+  OrderedJson json = {{"name", p.name}, {"dtype", p.type->file_name}, {"shape", p.shape}};
   if (!archive.is_checkpoint()) return json;
   const StoredParam& owner = archive.owner(p);
   json["role"] = name_of(p.role);

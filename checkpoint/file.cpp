@@ -5,10 +5,23 @@
 #include <sys/stat.h>
 
 #include <random>
+#include <thread>
 
+#include "core/deadline.hpp"
 #include "core/host/listing.hpp"
 
 namespace shardwise::checkpoint {
+namespace {
+
+// Twice as long as NFS caches a look-up by default.
+constexpr double kLookUpSeconds = 120;
+
+// Some file systems have no such operation.
+bool sync_if_possible(const Descriptor& file) {
+  return fsync(file.get()) == 0 || errno == EINVAL || errno == ENOTSUP;
+}
+
+}  // namespace
 
 void fail_on(const Path& path, std::string_view action) {
   const int code = errno;
@@ -19,17 +32,36 @@ void fail_on(const Path& path, std::string_view action) {
 File File::open(const Path& path, Links links) {
   const int flags = O_RDONLY | O_CLOEXEC | O_NONBLOCK | (links == Links::kRefuse ? O_NOFOLLOW : 0);
   Descriptor descriptor(::open(path.c_str(), flags));
+  if (!descriptor && errno == ENOENT) {
+    is_present(path);
+    descriptor = Descriptor(::open(path.c_str(), flags));
+  }
   demand(descriptor || errno != ELOOP || links == Links::kFollow, path.native(),
          ": it is a symbolic link, which could lead out of the checkpoint; copy the file instead");
   struct stat status {};
   if (!descriptor || fstat(descriptor.get(), &status) != 0) fail_on(path, "open it");
   demand(S_ISREG(status.st_mode), path.native(), ": it is not a regular file");
-  return {path, std::move(descriptor)};
+  File file(path, std::move(descriptor));
+  file.version_ = {status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
+  return file;
+}
+
+void File::resume() {
+  if (descriptor_) return;
+  File again = open(path_, Links::kFollow);
+  demand(again.version_ == version_, path_.native(), ": it has changed while it was being read");
+  descriptor_ = std::move(again.descriptor_);
 }
 
 File File::create(const Path& path) {
   Descriptor descriptor(::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (!descriptor) fail_on(path, "create it");
+  return {path, std::move(descriptor)};
+}
+
+File File::overwrite(const Path& path) {
+  Descriptor descriptor(::open(path.c_str(), O_WRONLY | O_TRUNC | O_NOFOLLOW | O_CLOEXEC));
+  if (!descriptor) fail_on(path, "open it");
   return {path, std::move(descriptor)};
 }
 
@@ -57,25 +89,29 @@ std::string File::read_all(uint64_t limit) const {
   return text;
 }
 
-void File::write(uint64_t offset, std::span<const std::byte> bytes) const {
+void File::append(std::span<const std::byte> bytes) {
   // Writing past this limit would get the process killed.
   rlimit limit{};
-  demand(getrlimit(RLIMIT_FSIZE, &limit) != 0 || offset + bytes.size() <= limit.rlim_cur,
+  demand(getrlimit(RLIMIT_FSIZE, &limit) != 0 || written_ + bytes.size() <= limit.rlim_cur,
          path_.native(), ": cannot write it: `ulimit -f` allows too little");
   for (size_t done = 0; done < bytes.size();) {
-    const ssize_t put =
-        pwrite(descriptor_.get(), bytes.data() + done, bytes.size() - done, offset + done);
+    const ssize_t put = write(descriptor_.get(), bytes.data() + done, bytes.size() - done);
     if (put < 0 && errno != EINTR) fail_on(path_, "write it");
     done += std::max<ssize_t>(put, 0);
   }
+  written_ += bytes.size();
 }
 
-void File::start_writeback(uint64_t offset, uint64_t bytes) const {
-  sync_file_range(descriptor_.get(), offset, bytes, SYNC_FILE_RANGE_WRITE);
+void File::start_writeback() {
+  sync_file_range(descriptor_.get(), written_back_, written_ - written_back_,
+                  SYNC_FILE_RANGE_WRITE);
+  written_back_ = written_;
 }
 
-void File::sync() const {
-  if (fsync(descriptor_.get()) != 0) fail_on(path_, "write it to disk");
+void File::finish() {
+  if (!sync_if_possible(descriptor_) || close(descriptor_.release()) != 0) {
+    fail_on(path_, "write it to disk");
+  }
 }
 
 Provisional::~Provisional() {
@@ -87,17 +123,45 @@ void Provisional::rename_to(const Path& to) {
   keep();
 }
 
+bool is_present(const Path& path) {
+  const Path named = path.has_filename() ? path : path.parent_path();
+  const Path parent = named.has_parent_path() ? named.parent_path() : ".";
+  struct stat status {};
+  for (const Deadline deadline(kLookUpSeconds); lstat(named.c_str(), &status) != 0;) {
+    if (errno != ENOENT || parent == named || !is_present(parent)) return false;
+    std::error_code ignored;
+    const std::vector<std::string> names = names_in(parent.c_str(), ignored);
+    if (std::ranges::find(names, named.filename().native()) == names.end()) return false;
+    // An attempt to create the name makes Linux look it up anew. This one can never succeed.
+    if (link("/", named.c_str()) != 0 && lstat(named.c_str(), &status) == 0) return true;
+    demand(!deadline.passed(), named.native(), ": its folder lists it, but it cannot be looked up");
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
+  return true;
+}
+
+void check_is_local(const Path& path) {
+  const std::string& text = path.native();
+  const size_t slash = text.find('/');
+  const char* cause = nullptr;
+  if (text.starts_with('~') || text.starts_with('$')) {
+    cause = "starts with something that only a shell expands: expand it first";
+  } else if (slash != text.npos && slash > 0 && text[slash - 1] == ':') {
+    cause = "is a URL, but checkpoints need a mounted file system";
+  }
+  if (cause == nullptr) return;
+  fail(Status::kArgument, "the path \"", text, "\" ", cause,
+       ". For a folder that really has this name, put \"./\" in front.");
+}
+
 void sync_folder(const Path& folder) {
   const Descriptor descriptor(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  // Some file systems have no such operation.
-  if (!descriptor || (fsync(descriptor.get()) != 0 && errno != EINVAL)) {
-    fail_on(folder, "write it to disk");
-  }
+  if (!descriptor || !sync_if_possible(descriptor)) fail_on(folder, "write it to disk");
 }
 
 void make_folder(const Path& folder) {
   std::error_code ignored;
-  if (std::filesystem::is_directory(folder, ignored)) return;
+  if (is_present(folder) && std::filesystem::is_directory(folder, ignored)) return;
   const Path parent = folder.parent_path().empty() ? "." : folder.parent_path();
   if (parent != folder && !std::filesystem::exists(parent, ignored)) make_folder(parent);
   if (mkdir(folder.c_str(), 0777) != 0 &&

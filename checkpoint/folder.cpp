@@ -1,108 +1,36 @@
 #include "checkpoint/folder.hpp"
 
-#include <fcntl.h>
 #include <fnmatch.h>
-#include <sys/file.h>
-
-#include <algorithm>
-
-#include "checkpoint/json.hpp"
 
 namespace shardwise::checkpoint {
 namespace {
 
-namespace fs = std::filesystem;
+constexpr size_t kGenerationDigits = 16;
 
-std::string repeated(const char* pattern, int times) {
+std::string repeated(const char* pattern, size_t times) {
   std::string all;
-  for (int i = 0; i < times; ++i) all += pattern;
+  for (size_t i = 0; i < times; ++i) all += pattern;
   return all;
 }
 
-bool has_generation(const std::string& name) {
-  const std::string tag = repeated("[0-9a-f]", 16);
+// The generation in the name of a shard, a draft or a tombstone.
+std::optional<std::string> generation_of(const std::string& name) {
+  const std::string tag = repeated("[0-9a-f]", kGenerationDigits);
   const std::string number = repeated("[0-9]", 5);
   const std::string shard = cat("shard-", number, "-of-", number, "-", tag, ".safetensors");
-  return fnmatch(shard.c_str(), name.c_str(), 0) == 0 ||
-         fnmatch(draft_name(tag).c_str(), name.c_str(), 0) == 0;
-}
-
-struct Survey {
-  // Oldest first.
-  std::vector<std::pair<int64_t, Path>> whole;
-  std::vector<std::pair<Path, Error>> damaged;
-  std::vector<Path> without_manifest;
-};
-
-// A link to a checkpoint is not one.
-Survey survey(const Path& parent) {
-  std::error_code error;
-  const std::vector<Path> folders = contents(parent, error);
-  demand(!error || error == std::errc::no_such_file_or_directory, parent.native(),
-         ": cannot list it: ", error.message());
-  Survey found;
-  for (const Path& folder : folders) {
-    if (!fs::is_directory(fs::symlink_status(folder, error))) continue;
-    try {
-      found.whole.emplace_back(read_manifest(folder).time, folder);
-    } catch (const Error& why) {
-      if (has_manifest(folder)) {
-        found.damaged.emplace_back(folder, why);
-      } else {
-        found.without_manifest.push_back(folder);
-      }
-    }
+  for (const std::string& pattern : {shard, draft_name(tag), tombstone_name(tag)}) {
+    if (fnmatch(pattern.c_str(), name.c_str(), 0) != 0) continue;
+    return name.substr(name.rfind('.') - kGenerationDigits, kGenerationDigits);
   }
-  std::sort(found.whole.begin(), found.whole.end());
-  return found;
+  return std::nullopt;
 }
 
-// The PyTorch package saves a checkpoint for each optimizer, in folders that this file lists.
-constexpr const char* kSetName = "optimizers.json";
-
-void add_sets(Survey& found) {
-  for (const Path& folder : found.without_manifest) {
-    const Path list = folder / kSetName;
-    if (std::error_code ignored; !fs::exists(list, ignored)) continue;
-    try {
-      const std::string text = File::open(list, File::Links::kRefuse).read_all(kMaxJsonBytes);
-      Path first;
-      about(list.native(), [&] {
-        as_file_errors([&] { first = parse_tree(text).at("folders").at(0).get<std::string>(); });
-      });
-      found.whole.emplace_back(read_manifest(folder / first.filename()).time, folder);
-    } catch (const Error& why) {
-      found.damaged.emplace_back(folder, why);
-    }
-  }
-  std::sort(found.whole.begin(), found.whole.end());
-}
-
-// Only a lock tells a save that was killed from one that is running.
-void remove_if_abandoned(const Path& folder) {
-  std::error_code ignored;
-  const std::vector<Path> files = contents(folder, ignored);
-  if (std::none_of(files.begin(), files.end(),
-                   [](const Path& p) { return has_generation(p.filename()); }))
-    return;
+std::optional<std::string> committed_generation(const Path& folder) {
   try {
-    const FolderLock lock(folder);
-    if (!lock.is_real() || !lacks_manifest(folder)) return;
-    remove_strays(folder, "none");
-    rmdir(folder.c_str());
+    return read_manifest(folder).generation;
   } catch (const Error&) {
-    // It is running.
+    return std::nullopt;
   }
-}
-
-// The manifest goes first, so that a crash leaves no checkpoint that lacks a shard.
-void remove_checkpoint(const Path& folder) {
-  const FolderLock lock(folder);
-  const Path manifest = folder / kManifestName;
-  if (unlink(manifest.c_str()) != 0) fail_on(manifest, "remove it");
-  sync_folder(folder);
-  remove_strays(folder, "none");
-  rmdir(folder.c_str());
 }
 
 }  // namespace
@@ -118,7 +46,13 @@ std::string draft_name(const std::string& generation) {
   return cat("shardwise-", generation, ".draft");
 }
 
-bool is_own_name(const std::string& name) { return name == kManifestName || has_generation(name); }
+std::string tombstone_name(const std::string& generation) {
+  return cat("shardwise-", generation, ".removed");
+}
+
+bool is_own_name(const std::string& name) {
+  return name == kManifestName || name == kLockName || generation_of(name);
+}
 
 // A tensor's own name has no slash, and is not empty.
 std::string tensor_key(const std::string& tensor, const std::string& param) {
@@ -129,15 +63,7 @@ std::string blob_key(const std::string& name, bool per_rank) {
   return cat(per_rank ? "/rank-blob/" : "/blob/", name);
 }
 
-bool has_manifest(const Path& folder) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(folder / kManifestName, ignored));
-}
-
-bool lacks_manifest(const Path& folder) {
-  std::error_code ignored;
-  return fs::symlink_status(folder / kManifestName, ignored).type() == fs::file_type::not_found;
-}
+bool has_manifest(const Path& folder) { return is_present(folder / kManifestName); }
 
 Manifest read_manifest(const Path& folder) {
   const File file = File::open(folder / kManifestName, File::Links::kRefuse);
@@ -147,45 +73,54 @@ Manifest read_manifest(const Path& folder) {
   return manifest;
 }
 
-FolderLock::FolderLock(const Path& folder)
-    : folder_(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)) {
-  if (!folder_) fail_on(folder, "open it");
-  is_real_ = flock(folder_.get(), LOCK_EX | LOCK_NB) == 0;
-  demand(is_real_ || errno != EWOULDBLOCK, folder.native(), ": another save is writing to it");
+Generations::Generations(const Path& folder) {
+  std::error_code error;
+  for (const Path& path : contents(folder, error)) {
+    const std::string name = path.filename();
+    has_manifest |= name == kManifestName;
+    const std::optional<std::string> generation = generation_of(name);
+    if (!generation) continue;
+    auto& kind = name == draft_name(*generation)       ? with_draft
+                 : name == tombstone_name(*generation) ? with_tombstone
+                                                       : with_shards;
+    kind.insert(*generation);
+  }
+  demand(!error || error == std::errc::no_such_file_or_directory, folder.native(),
+         ": cannot list it: ", error.message());
 }
 
-// Closing would not be enough, if the process has forked since.
-FolderLock::~FolderLock() { flock(folder_.get(), LOCK_UN); }
+void abandon(const Path& folder, const std::string& generation) {
+  const Path draft = folder / draft_name(generation);
+  if (rename(draft.c_str(), (folder / tombstone_name(generation)).c_str()) != 0 &&
+      errno != ENOENT) {
+    fail_on(draft, "put it aside");
+  }
+}
 
-void remove_strays(const Path& folder, const std::string& generation) {
+// Without locks another save may commit meanwhile. It has a draft until then and the manifest from
+// then on, so the manifest is read last.
+void remove_strays(const Path& folder) {
+  const Generations found(folder);
+  std::set<std::string> strays = found.with_shards;
+  std::erase_if(strays, [&](const std::string& g) { return is_present(folder / draft_name(g)); });
+  const std::optional<std::string> committed = committed_generation(folder);
+  std::erase_if(strays, [&](const std::string& g) {
+    return committed ? g == *committed : !found.with_tombstone.contains(g);
+  });
+
   std::error_code ignored;
   for (const Path& path : contents(folder, ignored)) {
-    const std::string name = path.filename();
-    if (has_generation(name) && name.find(generation) == name.npos) unlink(path.c_str());
+    const std::optional<std::string> generation = generation_of(path.filename());
+    if (generation && strays.contains(*generation) && path.extension() == ".safetensors") {
+      unlink(path.c_str());
+    }
   }
+  for (const std::string& g : found.with_tombstone) unlink((folder / tombstone_name(g)).c_str());
 }
 
-std::optional<Path> find_latest(const Path& parent) {
-  Survey found = survey(parent);
-  add_sets(found);
-  const auto written = [](const Path& folder) {
-    std::error_code ignored;
-    return fs::last_write_time(folder / (has_manifest(folder) ? kManifestName : kSetName), ignored);
-  };
-  for (const auto& [folder, why] : found.damaged) {
-    demand(!found.whole.empty() && written(folder) < written(found.whole.back().second), why.what(),
-           ". It may be the latest checkpoint; to go on without it, move its folder away.");
-  }
-  return found.whole.empty() ? std::nullopt : std::optional(found.whole.back().second);
-}
-
-void keep_last(const Path& folder, size_t count) {
-  Survey found = survey(parent_of(folder));
-  std::error_code ignored;
-  std::erase_if(found.whole,
-                [&](const auto& other) { return fs::equivalent(other.second, folder, ignored); });
-  for (size_t i = 0; count <= found.whole.size() - i; ++i) remove_checkpoint(found.whole[i].second);
-  for (const Path& other : found.without_manifest) remove_if_abandoned(other);
+void remove_unfinished_saves(const Path& folder) {
+  for (const std::string& generation : Generations(folder).with_draft) abandon(folder, generation);
+  remove_strays(folder);
 }
 
 }  // namespace shardwise::checkpoint

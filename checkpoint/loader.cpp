@@ -19,11 +19,15 @@ class Loader {
         request_(std::move(request)),
         archive_(request_.path),
         weights_only_(request_.weights_only || !archive_.is_checkpoint()),
-        match_(archive_, engine.setting.config, engine.optimizer, weights_only_) {
+        match_(archive_, engine.setting.config, engine.optimizer, weights_only_, request_.skipped) {
     if (request_.strict && !match_.misfits.empty()) {
       fail(Status::kArgument, request_.path.native(),
            " does not fit the engine, so nothing is loaded. ",
            "A load that is not strict takes what does fit.\n", match_.differences(kNamesInError));
+    }
+    if (match_.pairs.empty() && !match_.misfits.empty()) {
+      fail(Status::kArgument, "nothing in ", request_.path.native(), " fits the engine.\n",
+           match_.differences(kNamesInError));
     }
     for_each_shard([&](const StoredParam& stored, const std::string& tensor, const Holding& shard) {
       archive_.read(stored, tensor, shard.first, shard.values.count, nullptr);
@@ -32,8 +36,8 @@ class Loader {
 
   // What the ranks must have alike. Ordinary weights have no generation, so a sample stands in.
   uint64_t identity() {
-    std::string text =
-        cat(archive_.manifest().generation, int{weights_only_}, int{request_.verify_first});
+    std::string text = cat(archive_.manifest().generation, int{weights_only_},
+                           int{request_.verify_first}, int{request_.dry_run});
     for (const Match::Pair& pair : match_.pairs) {
       text += cat(" ", pair.param, " ",
                   archive_.is_checkpoint() ? 0 : archive_.sample(*pair.stored, 256));
@@ -48,8 +52,12 @@ class Loader {
     return all;
   }
 
-  bool verifies_first() const { return request_.verify_first; }
-  Loaded outcome() const { return {match_.differences(SIZE_MAX), archive_.manifest().time}; }
+  const LoadRequest& request() const { return request_; }
+  Loaded outcome() const {
+    const bool resumes = !weights_only_ && !request_.dry_run && match_.misfits.empty();
+    return {match_.differences(SIZE_MAX), archive_.manifest().time,
+            resumes ? archive_.manifest().rotation : std::vector<uint64_t>()};
+  }
 
   // Without `keep`, it only checks the data.
   void read_shards(bool keep) {
@@ -97,8 +105,12 @@ class Loader {
     for (const Match::Pair& pair : match_.pairs) {
       const std::vector<std::string> names = engine_.tensors.lasting_names(pair.param);
       for (size_t i = 0; i < (pair.has_state ? names.size() : 1); ++i) {
-        visit(*pair.stored, i == 0 ? kWeights : names[i],
-              engine_.tensors.shard(pair.param, names[i]));
+        Holding shard = engine_.tensors.shard(pair.param, names[i]);
+        if (!pair.stored->type->is_arithmetic) {  // The archive counts its bytes.
+          shard.first *= size_of(shard.values.dtype);
+          shard.values = {shard.values.data, shard.values.bytes()};
+        }
+        visit(*pair.stored, i == 0 ? kWeights : names[i], shard);
       }
     }
   }
@@ -130,7 +142,11 @@ Loaded load(Engine& engine, const std::function<LoadRequest()>& read, Stream str
   require(std::count(identities.begin(), identities.end(), identities[0]) == all.size(),
           "the ranks have different checkpoints or options, so nothing is loaded: all must share "
           "the path");
-  if (loader->verifies_first()) all.all_or_none(kLoad, [&] { loader->read_shards(false); });
+  const LoadRequest& request = loader->request();
+  if (request.verify_first || request.dry_run) {
+    all.all_or_none(kLoad, [&] { loader->read_shards(false); });
+  }
+  if (request.dry_run) return loader->outcome();
 
   const std::set<size_t> spoiled = engine.spoiled();
   engine.spoil(loader->params());

@@ -10,13 +10,17 @@ struct LoadRequest {
   Path path;
   bool strict = true;
   bool weights_only = false;
-  bool verify_first = false;
+  bool verify_first = true;
+  bool dry_run = false;
+  std::set<std::string> skipped = {};
 };
 
 struct Loaded {
   // What did not fit.
   std::string differences;
   int64_t time;
+  // The manifest's, if the engine now goes on with that training.
+  std::vector<uint64_t> rotation;
 };
 
 // Each rank reads its own shards, and nothing changes until all have found theirs. Collective; an

@@ -125,17 +125,22 @@ Optimizer to_group(const Json& json) {
   return group;
 }
 
+// A manifest counts the elements that a shard has, and one of those may be several of its carrier.
+size_t piece_unit(const ElementType& type) { return carrier_count(type_in_shard(type), 1); }
+
 Json to_json(const StoredParam& param, const Manifest& manifest) {
   Json json = {{"name", param.name}};
   if (param.tie) {
     json["tied_to"] = manifest.params[*param.tie].name;
     return json;
   }
-  json["dtype"] = param.type->name;
+  json["dtype"] = param.type->file_name;
   json["shape"] = param.shape;
   json["role"] = name_of(param.role);
   Json& pieces = json["pieces"] = Json::array();
-  for (const Piece& piece : param.pieces) pieces.push_back({piece.file, piece.count});
+  for (const Piece& piece : param.pieces) {
+    pieces.push_back({piece.file, piece.count / piece_unit(*param.type)});
+  }
   if (param.role != Role::kTrained) return json;
   json["group"] = param.group;
   json["step"] = param.step;
@@ -144,13 +149,14 @@ Json to_json(const StoredParam& param, const Manifest& manifest) {
 }
 
 void read_pieces(const Json& json, StoredParam& param) {
-  size_t left = param.count();
+  const size_t unit = piece_unit(*param.type);
+  size_t left = param.count() / unit;
   std::set<size_t> files;
   for (const Json& pair : list(json)) {
     const size_t file = whole(pair.at(0), "a piece's rank", 0, kMaxRanks - 1);
     const size_t count = whole(pair.at(1), "a piece's count", 1, static_cast<int64_t>(left));
     demand(files.insert(file).second, "it has two pieces in one file");
-    param.pieces.push_back({file, count});
+    param.pieces.push_back({file, count * unit});
     left -= count;
   }
   demand(left == 0, "its pieces lack ", left, " elements");
@@ -158,14 +164,14 @@ void read_pieces(const Json& json, StoredParam& param) {
 
 StoredParam to_param(const Json& json, std::string name) {
   StoredParam param{std::move(name),
-                    &element_type(json.at("dtype").get<std::string>()),
+                    &type_named(json.at("dtype").get<std::string>()),
                     {},
                     choice<Role>(json.at("role"), kRoles, "role")};
   for (const Json& extent : list(json.at("shape")))
     param.shape.push_back(whole(extent, "an extent", 0, INT64_MAX));
   read_pieces(json.at("pieces"), param);
   if (param.role != Role::kTrained) return param;
-  demand(param.type->is_castable(), "its type cannot be trained");
+  demand(param.type->is_trainable(), "its type cannot be trained");
   param.group = whole(json.at("group"), "its group", 0, kMaxGroups);
   param.step = whole(json.at("step"), "its step", 0, INT64_MAX - 1);
   for (const Json& state : list(json.at("states"))) param.states.push_back(name_in(state));
@@ -249,6 +255,9 @@ Manifest to_manifest(std::string_view text) {
         whole(root["scaler"].at("good_steps"), "good_steps", 0, INT32_MAX - 1);
     manifest.scaler = {static_cast<float>(scale), static_cast<int32_t>(good_steps)};
   }
+  if (root.contains("rotation")) {
+    for (const Json& mark : list(root["rotation"])) manifest.rotation.push_back(from_hex(mark));
+  }
   demand(list(root.at("parameters")).empty(), "each of its parameters must be an object");
   manifest.params = params.finish(manifest);
 
@@ -259,7 +268,9 @@ Manifest to_manifest(std::string_view text) {
 
 }  // namespace
 
-std::string StoredParam::describe() const { return cat(type->name, "[", joined(shape, ", "), "]"); }
+std::string StoredParam::describe() const {
+  return cat(type->file_name, "[", joined(shape, ", "), "]");
+}
 
 const char* name_of(Role role) { return kRoles[static_cast<size_t>(role)]; }
 
@@ -278,6 +289,7 @@ std::string format_manifest(const Manifest& manifest) {
     root["scaler"] = {{"scale", manifest.scaler->scale},
                       {"good_steps", manifest.scaler->good_steps}};
   }
+  for (const uint64_t mark : manifest.rotation) root["rotation"].push_back(hex(mark));
   demand(manifest.groups.size() <= kMaxGroups, "a checkpoint is limited to ", kMaxGroups,
          " groups");
 

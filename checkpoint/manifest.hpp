@@ -8,7 +8,7 @@ namespace shardwise::checkpoint {
 
 constexpr int kFormatVersion = 1;
 
-// The next `count` elements of a parameter, in each of its tensors.
+// The next `count` elements of a parameter, as Param::count has them, in each of its tensors.
 struct Piece {
   size_t file;
   size_t count;
@@ -28,7 +28,8 @@ struct StoredParam {
   std::vector<std::string> states = {};
   std::vector<Piece> pieces = {};
 
-  size_t count() const { return element_count(shape); }
+  // As Param::count.
+  size_t count() const { return byte_count(*type, shape) / size_of(type->carrier); }
   // As "F32[2, 3]".
   std::string describe() const;
 };
@@ -43,6 +44,8 @@ struct Manifest {
   std::vector<StoredParam> params;
   std::vector<Optimizer> groups;
   std::optional<Scaler::Progress> scaler;
+  // The marks of the checkpoints that a training which resumes from this one may rotate away.
+  std::vector<uint64_t> rotation;
 };
 
 std::string format_manifest(const Manifest& manifest);

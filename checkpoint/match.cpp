@@ -6,10 +6,14 @@
 namespace shardwise::checkpoint {
 namespace {
 
-// Floats are cast. Other types must be the same, or be integers of the same size.
-bool converts(const ElementType& from, Dtype to) {
-  if (from.is_castable()) return is_trainable(to);
-  return from.dtype == to && (from.is_exact || is_integer(to));
+// The trainable floats are cast. A caller may also keep the bits of a type that the library does
+// not compute with in an integer of that size.
+bool converts(const ElementType& from, const ElementType& to) {
+  using Kind = ElementType::Kind;
+  if (from.is_trainable()) return to.is_trainable();
+  const bool is_raw = !from.is_arithmetic && from.kind != Kind::kComplex;
+  return &from == &to ||
+         (is_raw && to.is_arithmetic && to.kind == Kind::kInteger && to.bits == from.bits);
 }
 
 std::string listed(const std::vector<std::string>& items, size_t limit = SIZE_MAX) {
@@ -24,11 +28,13 @@ std::string listed(const std::vector<std::string>& items, size_t limit = SIZE_MA
 }  // namespace
 
 // For each owner. A tied tensor may be stored under any of its names, or under several.
-std::vector<const StoredParam*> Match::find_sources(Archive& archive, const Config& config) {
+std::vector<const StoredParam*> Match::find_sources(Archive& archive, const Config& config,
+                                                    const std::set<std::string>& skipped) {
   constexpr size_t kCompared = size_t{1} << 16;
   std::unordered_map<std::string_view, const StoredParam*> unclaimed;
-  for (const StoredParam& stored : archive.manifest().params)
-    unclaimed.emplace(stored.name, &stored);
+  for (const StoredParam& stored : archive.manifest().params) {
+    if (!skipped.contains(stored.name)) unclaimed.emplace(stored.name, &stored);
+  }
   std::vector<const StoredParam*> sources(config.params.size());
   for (size_t i = 0; i < sources.size(); ++i) {
     const auto claimed = unclaimed.extract(config.params[i].name);
@@ -69,16 +75,16 @@ void Match::match_groups(const Archive& archive, const Config& config,
 }
 
 Match::Match(Archive& archive, const Config& config, const OptimizerState& optimizer,
-             bool weights_only) {
-  const std::vector<const StoredParam*> sources = find_sources(archive, config);
+             bool weights_only, const std::set<std::string>& skipped) {
+  const std::vector<const StoredParam*> sources = find_sources(archive, config, skipped);
   for (size_t i = 0; i < sources.size(); ++i) {
     const Param& param = config.params[i];
     const StoredParam* stored = sources[i];
-    if (param.tie) continue;
+    if (param.tie || skipped.contains(param.name)) continue;
     if (stored == nullptr) {
       misfits["missing"].push_back(in_quotes(param.name));
-    } else if (stored->shape != param.shape || !converts(*stored->type, param.dtype)) {
-      const StoredParam wanted{"", &element_type(param.dtype), param.shape};
+    } else if (stored->shape != param.shape || !converts(*stored->type, *param.type)) {
+      const StoredParam wanted{"", param.type, param.shape};
       misfits["another shape or type"].push_back(cat(in_quotes(param.name), " (",
                                                      stored->describe(), " there, ",
                                                      wanted.describe(), " here)"));

@@ -15,7 +15,9 @@ struct Match {
     bool has_state;
   };
 
-  Match(Archive& archive, const Config& config, const OptimizerState& optimizer, bool weights_only);
+  // The names in `skipped` count as being on neither side.
+  Match(Archive& archive, const Config& config, const OptimizerState& optimizer, bool weights_only,
+        const std::set<std::string>& skipped);
 
   // A line for each kind of difference, with at most `limit` names. Empty if everything fits.
   std::string differences(size_t limit) const;
@@ -27,7 +29,8 @@ struct Match {
   std::map<std::string, std::vector<std::string>> misfits;
 
  private:
-  std::vector<const StoredParam*> find_sources(Archive& archive, const Config& config);
+  std::vector<const StoredParam*> find_sources(Archive& archive, const Config& config,
+                                               const std::set<std::string>& skipped);
   void match_groups(const Archive& archive, const Config& config,
                     const std::vector<Optimizer>& own);
 };

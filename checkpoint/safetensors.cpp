@@ -13,27 +13,6 @@ static_assert(std::endian::native == std::endian::little, "files hold memory as 
 
 constexpr std::string_view kMetadata = "__metadata__";
 
-// Ours first, in the order of Dtype.
-constexpr std::array<ElementType, 17> kTypes = {{
-    {"F64", Dtype::kF64, true},
-    {"F32", Dtype::kF32, true},
-    {"F16", Dtype::kF16, true},
-    {"BF16", Dtype::kBF16, true},
-    {"I64", Dtype::kI64, true},
-    {"I32", Dtype::kI32, true},
-    {"U8", Dtype::kU8, true},
-    {"U64", Dtype::kI64, false},
-    {"U32", Dtype::kI32, false},
-    {"I16", Dtype::kF16, false},
-    {"U16", Dtype::kF16, false},
-    {"I8", Dtype::kU8, false},
-    {"BOOL", Dtype::kU8, false},
-    {"F8_E4M3", Dtype::kU8, false},
-    {"F8_E5M2", Dtype::kU8, false},
-    {"F8_E8M0", Dtype::kU8, false},
-    {"C64", Dtype::kF64, false},
-}};
-
 // Takes the parser's events one by one, since a tree of a large header would take hundreds of MiB.
 class HeaderReader final : public nlohmann::json_sax<nlohmann::json> {
  public:
@@ -57,7 +36,7 @@ class HeaderReader final : public nlohmann::json_sax<nlohmann::json> {
   }
   bool string(std::string& text) override {
     if (depth_ != 2) return unexpected("text");
-    if (!in_metadata() && field_ == "dtype") entries.back().type = &element_type(text);
+    if (!in_metadata() && field_ == "dtype") entries.back().type = &type_named(text);
     return true;
   }
   bool start_array(size_t /*size*/) override {
@@ -105,8 +84,7 @@ class HeaderReader final : public nlohmann::json_sax<nlohmann::json> {
     entry.shape = *shape;
     entry.begin = offsets->front();
     entry.end = offsets->back();
-    demand(entry.end >= entry.begin &&
-               entry.bytes() == element_count(entry.shape) * size_of(entry.type->dtype),
+    demand(entry.end >= entry.begin && entry.bytes() == byte_count(*entry.type, entry.shape),
            "its data_offsets do not fit its type and shape");
   }
 
@@ -127,11 +105,13 @@ void check_names(size_t count, const std::function<const Entry&(size_t)>& entry)
 
 }  // namespace
 
-const ElementType& element_type(Dtype dtype) { return kTypes[static_cast<size_t>(dtype)]; }
+const ElementType& type_in_shard(const ElementType& type) {
+  return type.is_in_safetensors && type.bits % 8 == 0 ? type : element_type(Dtype::kU8);
+}
 
-const ElementType& element_type(std::string_view name) {
-  for (const ElementType& type : kTypes) {
-    if (name == type.name) return type;
+const ElementType& type_named(std::string_view name) {
+  for (const ElementType& type : kElementTypes) {
+    if (name == type.file_name) return type;
   }
   fail(Status::kFile, "the type ", in_quotes(std::string(name.substr(0, 32))), " is not known");
 }
@@ -146,6 +126,12 @@ size_t element_count(const std::vector<int64_t>& shape) {
            "a shape is negative, or past the limit of 2^53 elements");
   }
   return count;
+}
+
+size_t byte_count(const ElementType& type, const std::vector<int64_t>& shape) {
+  const size_t bits = element_count(shape) * type.bits;
+  demand(bits % 8 == 0, "its values of ", type.file_name, " are not whole bytes");
+  return bits / 8;
 }
 
 std::vector<Entry> parse_header(std::string_view json, uint64_t data_bytes) {
@@ -180,9 +166,10 @@ std::string format_header(const std::vector<const Entry*>& entries, const Metada
   for (const Entry* each : entries) {
     const Entry& entry = *each;
     const uint64_t begin = next;
-    next = plus(next, element_count(entry.shape) * size_of(entry.type->dtype));
-    header += cat(",", in_quotes(entry.name), R"(:{"dtype":")", entry.type->name, R"(","shape":[)",
-                  joined(entry.shape, ","), R"(],"data_offsets":[)", begin, ",", next, "]}");
+    next = plus(next, byte_count(*entry.type, entry.shape));
+    header +=
+        cat(",", in_quotes(entry.name), R"(:{"dtype":")", entry.type->file_name, R"(","shape":[)",
+            joined(entry.shape, ","), R"(],"data_offsets":[)", begin, ",", next, "]}");
   }
   header += '}';
   header.resize(round_up(header.size(), 8), ' ');

@@ -12,20 +12,14 @@ namespace shardwise::checkpoint {
 // The format's own limit, which we keep for all JSON.
 constexpr uint64_t kMaxJsonBytes = 100'000'000;
 
-struct ElementType {
-  const char* name;
-  // Ours, or for a type that we lack, one of the same size.
-  Dtype dtype;
-  bool is_exact;
-
-  bool is_castable() const { return is_exact && is_trainable(dtype); }
-};
-
-const ElementType& element_type(Dtype dtype);
-const ElementType& element_type(std::string_view name);
+// By its name in files.
+const ElementType& type_named(std::string_view name);
+// A shard cuts tensors anywhere, so it holds packed types, and those that safetensors lacks, as U8.
+const ElementType& type_in_shard(const ElementType& type);
 
 // It throws for a shape past the limits.
 size_t element_count(const std::vector<int64_t>& shape);
+size_t byte_count(const ElementType& type, const std::vector<int64_t>& shape);
 
 struct Entry {
   std::string name;

@@ -1,48 +1,64 @@
 #include "checkpoint/saver.hpp"
 
+#include "checkpoint/folder_lock.hpp"
 #include "core/deadline.hpp"
+#include "core/log.hpp"
 
 namespace shardwise::checkpoint {
 namespace {
 
 constexpr const char* kCall = "sw_checkpoint_save";
 
-// Failed saves may have left files, and the disk may need their room.
-void remove_leftovers(const Path& folder) {
-  try {
-    remove_strays(folder, lacks_manifest(folder) ? "none" : read_manifest(folder).generation);
-  } catch (const Error&) {
-    // With a damaged manifest, nothing says which shards are worth keeping.
-  }
-}
-
 // Rank 0's part: the manifest, which is a draft until all shards are on disk.
 class Commit {
  public:
-  Commit(const Path& folder, const std::string& generation)
-      : folder_(folder), lock_(folder), draft_(folder / draft_name(generation)) {
-    remove_leftovers(folder);
-    file_.emplace(File::create(draft_.path()));
+  Commit(const Path& folder, std::string generation)
+      : folder_(folder), generation_(std::move(generation)), lock_(folder) {
+    // The disk may need their room. Where there are no locks, this also makes a rival save fail.
+    remove_unfinished_saves(folder);
+    File::create(draft());
+  }
+
+  ~Commit() {
+    despite_errors([this] {
+      if (!is_committed_) abandon(folder_, generation_);
+      remove_strays(folder_);
+    });
   }
 
   void finish(const Manifest& manifest) {
     const std::string text = format_manifest(manifest);
-    file_->write(0, std::as_bytes(std::span(text)));
-    file_->sync();
+    demand(is_present(draft()), folder_.native(), ": another save has taken the folder over");
+    File file = File::overwrite(draft());
+    file.append(std::as_bytes(std::span(text)));
+    file.finish();
     sync_folder(folder_);  // The shards' names must be on disk before a manifest that needs them.
-    draft_.rename_to(folder_ / kManifestName);
+    const Path path = folder_ / kManifestName;
+    if (rename(draft().c_str(), path.c_str()) != 0) fail_on(path, "put it in place");
+    is_committed_ = true;
     sync_folder(folder_);
-    remove_strays(folder_, manifest.generation);
   }
 
  private:
+  Path draft() const { return folder_ / draft_name(generation_); }
+
   Path folder_;
+  std::string generation_;
   FolderLock lock_;
-  Provisional draft_;
-  std::optional<File> file_;
+  bool is_committed_ = false;
 };
 
-void write_checkpoint(Communicator& comm, Snapshot& snapshot, const SaveRequest& request) try {
+// An earlier run may have been killed before it could tidy up, and the disk may have no room for
+// what it left beside one more checkpoint. What fails here is tried again after the save.
+void make_room(const SaveRequest& request, Rotation& rotation) {
+  despite_errors([&] {
+    remove_killed_saves(request.folder);
+    rotation.keep_beside(request.folder, request.keep_last);
+  });
+}
+
+void write_checkpoint(Communicator& comm, Snapshot& snapshot, const SaveRequest& request,
+                      Rotation& rotation) try {
   const Path& folder = request.folder;
   Manifest& manifest = snapshot.manifest();
   manifest.generation = comm.text_from(0, random_tag(), kCall);
@@ -51,15 +67,18 @@ void write_checkpoint(Communicator& comm, Snapshot& snapshot, const SaveRequest&
     if (comm.rank() != 0) return;
     make_folder(folder);
     commit.emplace(folder, manifest.generation);
+    if (request.keep_last > 0) {
+      make_room(request, rotation);
+      rotation.add(folder, manifest.generation, request.keep_last);
+    }
+    manifest.rotation = rotation.marks();
   });
 
   Provisional shard(folder / shard_name(manifest.generation, comm.rank(), comm.size()));
   Seal seal;
   comm.all_or_none(kCall, [&] {
-    std::error_code ignored;
-    demand(std::filesystem::exists(folder / draft_name(manifest.generation), ignored),
-           folder.native(),
-           ": it is not the folder that rank 0 writes to: all ranks must share it");
+    demand(is_present(folder / draft_name(manifest.generation)), folder.native(),
+           ": rank 0's draft is not there. All ranks must share the folder, and no other job.");
     seal = snapshot.write(File::create(shard.path()));
   });
 
@@ -73,7 +92,7 @@ void write_checkpoint(Communicator& comm, Snapshot& snapshot, const SaveRequest&
     commit.reset();
     if (request.keep_last == 0) return;
     about("the checkpoint is saved, but older ones are not removed",
-          [&] { keep_last(folder, request.keep_last); });
+          [&] { rotation.keep_beside(folder, request.keep_last - 1); });
   });
 } catch (const Error& error) {
   if (error.status() != Status::kTimeout) throw;
@@ -88,11 +107,14 @@ void Saver::save(Engine& engine, const std::function<SaveRequest()>& read, Strea
   SaveRequest request;
   std::shared_ptr<Snapshot> snapshot;
   all.all_or_none(kCall, [&] {
-    about("nothing is saved, because the save before this one failed", [&] { take_outcome(); });
     request = read();
+    check_is_local(request.folder);
+    wait();
+    // A program that never asks would otherwise not learn that all its saves fail.
+    if (drop_outcome()) request.in_background = false;
     // The program may change its folder while we write.
     request.folder = std::filesystem::absolute(request.folder);
-    snapshot = std::make_shared<Snapshot>(state, request.blobs);
+    snapshot = std::make_shared<Snapshot>(state, request.blobs, request.buffers);
     if (request.in_background) snapshot->detach();
   });
   connect(state.setting.mesh);
@@ -100,11 +122,39 @@ void Saver::save(Engine& engine, const std::function<SaveRequest()>& read, Strea
       std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
   snapshot->manifest().time = latest_time_ = std::max(now, latest_time_ + 1);
 
-  if (!request.in_background) return write_checkpoint(*comm_, *snapshot, request);
+  if (!request.in_background) return write_checkpoint(*comm_, *snapshot, request, rotation_);
+  if (!at_exit_) {
+    at_exit_.emplace([this](int status) {
+      if (status == 0) finish_unasked();
+    });
+  }
   running_ = std::async(std::launch::async, [this, request, kept = std::move(snapshot)]() mutable {
-    // The future would keep the copy until the next save.
-    write_checkpoint(*comm_, *std::exchange(kept, nullptr), request);
+    try {
+      // The future would keep the copy until the next save.
+      write_checkpoint(*comm_, *std::exchange(kept, nullptr), request, rotation_);
+    } catch (const std::exception& error) {
+      if (comm_->rank() == 0) {
+        log(LogLevel::kError, cat("the save to ", request.folder.native(),
+                                  " in the background has failed: ", error.what()));
+      }
+      throw;
+    }
   });
+}
+
+bool Saver::drop_outcome() noexcept {
+  try {
+    if (running_.valid()) running_.get();
+    return false;
+  } catch (const std::exception&) {
+    return true;
+  }
+}
+
+void Saver::finish_unasked() noexcept {
+  if (!drop_outcome()) return;
+  log(LogLevel::kError, "the last save has failed, so this process will not end with status 0");
+  AtExit::fail();
 }
 
 // A slow disk may have made the last save time out, and that need not be the end of saving.

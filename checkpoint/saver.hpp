@@ -3,6 +3,7 @@
 
 #include <future>
 
+#include "checkpoint/rotation.hpp"
 #include "checkpoint/snapshot.hpp"
 
 namespace shardwise::checkpoint {
@@ -13,10 +14,15 @@ struct SaveRequest {
   std::vector<Blob> blobs;
   bool in_background = false;
   size_t keep_last = 0;
+  std::vector<Param> buffers = {};
 };
 
 class Saver {
  public:
+  // Waits for a save in the background. If that has failed and the program was not told, the
+  // process will not end with status 0. So it is if the process ends first.
+  ~Saver() { finish_unasked(); }
+
   // Collective. An error of `read` on any rank is one on all.
   void save(Engine& engine, const std::function<SaveRequest()>& read, Stream stream);
 
@@ -29,14 +35,22 @@ class Saver {
 
   // Later saves count as later than this, even if the clock disagrees.
   void follow(int64_t time) { latest_time_ = std::max(latest_time_, time); }
+  // For a training that resumes from a checkpoint with these marks.
+  void take_over(const std::vector<uint64_t>& marks) { rotation_.adopt(marks); }
 
  private:
   void connect(const Mesh& mesh);
+  // Waits for a save in the background, and returns whether it has failed.
+  bool drop_outcome() noexcept;
+  void finish_unasked() noexcept;
 
   // On the host, and apart from the engine's, so that a save can go on while training does.
   std::unique_ptr<Communicator> comm_;
   int64_t latest_time_ = 0;
+  // Only rank 0's is used.
+  Rotation rotation_;
   std::future<void> running_;
+  std::optional<AtExit> at_exit_;
 };
 
 }  // namespace shardwise::checkpoint

@@ -22,7 +22,8 @@ std::vector<Piece> pieces_of(const Setting& s, size_t param) {
 
 }  // namespace
 
-Snapshot::Snapshot(const EngineState& engine, const std::vector<Blob>& blobs)
+Snapshot::Snapshot(const EngineState& engine, const std::vector<Blob>& blobs,
+                   const std::vector<Param>& buffers)
     : device_(engine.setting.device()) {
   const Setting& s = engine.setting;
   for (size_t param = 0; param < s.layout.param_count(); ++param) {
@@ -33,16 +34,35 @@ Snapshot::Snapshot(const EngineState& engine, const std::vector<Blob>& blobs)
     const std::string key = blob_key(blob.name, blob.per_rank);
     require(keys.insert(key).second, "two blobs are named \"", blob.name, "\"");
     if (blob.per_rank || s.mesh.rank() == 0)
-      add(key, {{blob.bytes.data(), blob.bytes.size()}, true});
+      add(key, element_type(Dtype::kU8), {{blob.bytes.data(), blob.bytes.size()}, true});
   }
-  if (s.mesh.rank() == 0) describe(engine);
+  if (s.mesh.rank() != 0) return;
+  describe(engine);
+  add_buffers(s.config, buffers);
 }
 
-void Snapshot::add(std::string key, Part part) {
-  entries_.push_back({std::move(key),
-                      &element_type(part.values.dtype),
-                      {static_cast<int64_t>(part.values.count)}});
+void Snapshot::add(std::string key, const ElementType& type, Part part) {
+  const ElementType& stored = type_in_shard(type);
+  const auto count = static_cast<int64_t>(part.values.bytes() / (stored.bits / 8));
+  entries_.push_back({std::move(key), &stored, {count}});
   parts_.push_back(part);
+}
+
+void Snapshot::add_buffers(const Config& config, const std::vector<Param>& buffers) {
+  std::set<std::string_view> names;
+  for (const Param& param : config.params) names.insert(param.name);
+  for (const Param& buffer : buffers) {
+    const ConstBuffer values{buffer.data, buffer.count(), buffer.dtype()};
+    require(names.insert(buffer.name).second, "two parameters or buffers are named \"", buffer.name,
+            "\"");
+    require(values.data != nullptr || values.count == 0, "the data of buffer \"", buffer.name,
+            "\" is NULL");
+    StoredParam& stored = manifest_.params.emplace_back(
+        StoredParam{buffer.name, buffer.type, buffer.shape, Role::kBuffer});
+    if (values.count == 0) continue;
+    stored.pieces = {{0, values.count}};
+    add(tensor_key(kWeights, buffer.name), *buffer.type, {values, true});
+  }
 }
 
 void Snapshot::add_tensors(const EngineState& engine, size_t param) {
@@ -54,6 +74,7 @@ void Snapshot::add_tensors(const EngineState& engine, size_t param) {
   for (const std::string& name : engine.tensors.lasting_names(param)) {
     const Holding shard = engine.tensors.shard(param, name);
     add(tensor_key(name == "master" ? kWeights : name, given.name),
+        name == "weights" ? *given.type : element_type(Dtype::kF32),
         {shard.values.slice(own.first - shard.first, own.count), shard.is_on_host});
   }
 }
@@ -64,8 +85,9 @@ void Snapshot::describe(const EngineState& engine) {
   device_.copy_now(steps.data(), engine.optimizer.steps().data, engine.optimizer.steps().bytes());
   for (size_t i = 0; i < steps.size(); ++i) {
     const Param& p = s.config.params[i];
-    manifest_.params.push_back({p.name, &element_type(p.dtype), p.shape, p.role, p.tie, p.group,
-                                steps[i], engine.optimizer.names(i), pieces_of(s, i)});
+    const ElementType* type = p.is_frozen_with_master ? &element_type(Dtype::kF32) : p.type;
+    manifest_.params.push_back({p.name, type, p.shape, p.role, p.tie, p.group, steps[i],
+                                engine.optimizer.names(i), pieces_of(s, i)});
   }
   manifest_.groups = engine.optimizer.groups();
   if (!s.config.scaler) return;
@@ -85,9 +107,9 @@ void Snapshot::detach() {
   }
 }
 
-Seal Snapshot::write(const File& file) const {
+Seal Snapshot::write(File file) const {
   std::vector<std::byte> staged;
-  return write_tensors(file, entries_, {{"format", "pt"}}, true,
+  return write_tensors(std::move(file), entries_, {{"format", "pt"}}, true,
                        [&](size_t index, uint64_t offset, size_t bytes) -> const std::byte* {
                          const std::byte* from =
                              element(parts_[index].values.data, offset, Dtype::kU8);

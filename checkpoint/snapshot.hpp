@@ -15,12 +15,13 @@ struct Blob {
 
 class Snapshot {
  public:
-  // It refers to the engine's memory and to the blobs, until `detach`.
-  Snapshot(const EngineState& engine, const std::vector<Blob>& blobs);
+  // It refers to the engine's memory and to the caller's blobs and buffers, until `detach`.
+  Snapshot(const EngineState& engine, const std::vector<Blob>& blobs,
+           const std::vector<Param>& buffers);
   // Copies them.
   void detach();
 
-  Seal write(const File& file) const;
+  Seal write(File file) const;
   // Only rank 0 has one, which lacks the generation, the time and the seals.
   Manifest& manifest() { return manifest_; }
 
@@ -30,7 +31,8 @@ class Snapshot {
     bool is_on_host;
   };
 
-  void add(std::string key, Part part);
+  void add(std::string key, const ElementType& type, Part part);
+  void add_buffers(const Config& config, const std::vector<Param>& buffers);
   void add_tensors(const EngineState& engine, size_t param);
   void describe(const EngineState& engine);
 

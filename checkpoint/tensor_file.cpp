@@ -16,36 +16,36 @@ constexpr const char* kChecksums = "/checksums";
 // A multiple of a chunk.
 constexpr size_t kRequestBytes = size_t{4} << 20;
 
-// Writes a file from some point on, gathering small pieces into few writes.
+// Gathers small pieces into few writes.
 class Appender {
  public:
-  Appender(const File& file, uint64_t offset) : file_(file), offset_(offset), started_(offset) {}
+  explicit Appender(File& file) : file_(file) {}
 
   void append(std::span<const std::byte> bytes) {
     if (pending_.size() + bytes.size() >= kChunkBytes) flush();
     if (bytes.size() >= kChunkBytes / 4 && pending_.empty()) return write(bytes);
     pending_.insert(pending_.end(), bytes.begin(), bytes.end());
   }
-  // Returns the end of what it has written.
+  // Returns how much it has written.
   uint64_t flush() {
     write(pending_);
     pending_.clear();
-    return offset_;
+    return written_;
   }
 
  private:
   void write(std::span<const std::byte> bytes) {
     if (bytes.empty()) return;
-    file_.write(offset_, bytes);
-    offset_ += bytes.size();
-    if (offset_ - started_ < 2 * kRequestBytes) return;
-    file_.start_writeback(started_, offset_ - started_);
-    started_ = offset_;
+    file_.append(bytes);
+    written_ += bytes.size();
+    if (written_ - written_back_ < 2 * kRequestBytes) return;
+    file_.start_writeback();
+    written_back_ = written_;
   }
 
-  const File& file_;
-  uint64_t offset_;
-  uint64_t started_;
+  File& file_;
+  uint64_t written_ = 0;
+  uint64_t written_back_ = 0;
   std::vector<std::byte> pending_;
 };
 
@@ -126,11 +126,11 @@ void TensorReader::read(const Entry& entry, uint64_t offset, std::span<std::byte
   }
 }
 
-Seal write_tensors(const File& file, const std::vector<Entry>& entries, const Metadata& metadata,
+Seal write_tensors(File file, const std::vector<Entry>& entries, const Metadata& metadata,
                    bool sealed, const TensorSource& source) {
-  const auto width = [&](size_t index) { return size_of(entries[index].type->dtype); };
+  const auto width = [&](size_t index) { return entries[index].type->bits; };
   const auto bytes_of = [&](size_t index) {
-    return element_count(entries[index].shape) * width(index);
+    return byte_count(*entries[index].type, entries[index].shape);
   };
   std::vector<size_t> order(entries.size());
   std::iota(order.begin(), order.end(), 0);
@@ -144,23 +144,30 @@ Seal write_tensors(const File& file, const std::vector<Entry>& entries, const Me
   for (const size_t index : order) laid_out.push_back(&entries[index]);
   std::string prefix = format_header(laid_out, metadata);
 
-  Appender data(file, prefix.size() + chunks * sizeof(uint64_t));
-  for (const size_t index : order) {
-    const uint64_t total = bytes_of(index);
-    for (uint64_t offset = 0; offset < total; offset += kRequestBytes) {
-      const size_t length = std::min<uint64_t>(kRequestBytes, total - offset);
-      const std::byte* given = source(index, offset, length);
-      for (size_t done = 0; done < length; done += kChunkBytes) {
-        const std::span chunk(given + done, std::min(kChunkBytes, length - done));
-        const uint64_t sum = sealed ? checksum(chunk) : 0;
-        if (sealed) prefix.append(reinterpret_cast<const char*>(&sum), sizeof sum);
-        data.append(chunk);
+  const auto for_each_chunk = [&](const auto& visit) {
+    for (const size_t index : order) {
+      const uint64_t total = bytes_of(index);
+      for (uint64_t offset = 0; offset < total; offset += kRequestBytes) {
+        const size_t length = std::min<uint64_t>(kRequestBytes, total - offset);
+        const std::byte* given = source(index, offset, length);
+        for (size_t done = 0; done < length; done += kChunkBytes) {
+          visit(std::span(given + done, std::min(kChunkBytes, length - done)));
+        }
       }
     }
+  };
+  if (sealed) {
+    for_each_chunk([&](std::span<const std::byte> chunk) {
+      const uint64_t sum = checksum(chunk);
+      prefix.append(reinterpret_cast<const char*>(&sum), sizeof sum);
+    });
   }
-  const Seal seal{data.flush(), checksum(std::as_bytes(std::span(prefix)))};
-  file.write(0, std::as_bytes(std::span(prefix)));
-  file.sync();
+
+  Appender out(file);
+  out.append(std::as_bytes(std::span(prefix)));
+  for_each_chunk([&](std::span<const std::byte> chunk) { out.append(chunk); });
+  const Seal seal{out.flush(), checksum(std::as_bytes(std::span(prefix)))};
+  file.finish();
   return seal;
 }
 

@@ -33,6 +33,9 @@ class TensorReader {
   // Null if there is none.
   const Entry* find(const std::string& name) const;
   void read(const Entry& entry, uint64_t offset, std::span<std::byte> into) const;
+  // As File's.
+  void suspend() { file_.suspend(); }
+  void resume() { file_.resume(); }
 
  private:
   void read_checksums(std::string prefix, const Seal& seal);
@@ -49,8 +52,9 @@ class TensorReader {
 // Gives `bytes` of the tensor `index`, from `offset` on. They stay valid until it is called again.
 using TensorSource = std::function<const std::byte*(size_t index, uint64_t offset, size_t bytes)>;
 
-// Writes a whole file and syncs it. The widest types go first, so that every tensor is aligned.
-Seal write_tensors(const File& file, const std::vector<Entry>& entries, const Metadata& metadata,
+// Writes a whole file and finishes it. The widest types go first, so that every tensor is aligned.
+// For a sealed file it goes through the source twice, since the checksums come before the data.
+Seal write_tensors(File file, const std::vector<Entry>& entries, const Metadata& metadata,
                    bool sealed, const TensorSource& source);
 
 }  // namespace shardwise::checkpoint

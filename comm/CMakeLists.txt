@@ -5,7 +5,7 @@ shardwise_sources(
   launch/descendants.cpp launch/fleet.cpp launch/join.cpp launch/keeper.cpp launch/launcher.cpp
   launch/master_rendezvous.cpp launch/rendezvous.cpp launch/report.cpp launch/spawn.cpp
   launch/store_rendezvous.cpp launch/torchrun_store.cpp launch/wire_rendezvous.cpp
-  net/address.cpp net/frame.cpp net/network.cpp
+  net/address.cpp net/frame.cpp net/handshake.cpp net/network.cpp net/route.cpp net/token.cpp
   rpc/crew.cpp rpc/meetings.cpp rpc/worker.cpp
   shm/collectives.cpp shm/group.cpp shm/local_socket.cpp shm/rendezvous.cpp shm/segment.cpp
   shm/send_recv.cpp shm/shm_transport.cpp

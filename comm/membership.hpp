@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "comm/timeouts.hpp"
 #include "core/text.hpp"
 
 namespace shardwise {

@@ -32,6 +32,22 @@ class Roster {
 
   double timeout() const { return timeout_; }
 
+  // While it lives, it names the call that is being launched, for a transport that waits in it.
+  class Launch {
+   public:
+    Launch(Roster& roster, const std::string& call)
+        : roster_(roster), outer_(std::exchange(roster.launching_, call.c_str())) {}
+    ~Launch() { roster_.launching_ = outer_; }
+    Launch(const Launch&) = delete;
+    Launch& operator=(const Launch&) = delete;
+
+   private:
+    Roster& roster_;
+    const char* outer_;
+  };
+  // That name, or null. Only the thread that launches may ask.
+  const char* launching() const { return launching_; }
+
   [[noreturn]] void raise(Status status, const std::string& message) {
     throw fail_all(status, message);
   }
@@ -52,7 +68,7 @@ class Roster {
                                  : cat(name_ranks(found.late), " did not arrive"),
               " within ", timeout_, " s while rank ", own_rank_, " waited in ", what, ". ",
               found.silent.empty()
-                  ? "If it is only slow, raise SHARDWISE_TIMEOUT."
+                  ? cat("If it is only slow, raise ", name_timeout(timeout_), ".")
                   : cat("There is no answer from ", name_ranks(found.silent),
                         ": the process is stopped, or the link to its machine is cut.")));
   }
@@ -72,6 +88,7 @@ class Roster {
  private:
   int own_rank_;
   double timeout_;
+  const char* launching_ = nullptr;
   // The library's, also when a module asks.
   bool (*is_interrupted_)() = is_interrupted;
 };

@@ -48,8 +48,8 @@ Membership Communicator::vote(int color, int key) {
   const auto own = std::find(members.begin(), members.end(), rank());
   const std::string secret = net::pack(ballots[0].token, color);
   Membership part{static_cast<int>(own - members.begin()), static_cast<int>(members.size()),
-                  cat("split ", net::Token::from(secret + "name").caller[0]), timeout()};
-  if (membership_.site) part.site = site_of(*this, members, net::Token::from(secret));
+                  cat("split ", ballots[0].token.sign(cat(color)).id()), timeout()};
+  if (membership_.site) part.site = site_of(*this, members, net::Token::of_job(secret));
   if (size() == 1) return part;
   Roster& roster = host_transport_->roster();
   part.patrol = [members, &roster,

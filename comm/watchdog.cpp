@@ -73,7 +73,10 @@ void Watchdog::watch(Call call, Stream stream, const std::function<void()>& laun
     launch();
     return mark(outer, stream);
   }
-  launch();
+  {
+    const Roster::Launch named(host_.roster(), call.name);
+    launch();
+  }
   try {
     const std::lock_guard lock(mutex_);
     if (spare_events_.empty()) spare_events_.push_back(device_.make_event());

@@ -1,40 +1,13 @@
-// Element types, typed ranges of memory, and arithmetic on their sizes.
+// Typed ranges of memory, and arithmetic on their sizes.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
+#include "core/dtype.hpp"
 #include "core/error.hpp"
-
-#ifdef __CUDACC__
-#define SW_HOST_DEVICE __host__ __device__
-#else
-#define SW_HOST_DEVICE
-#endif
 
 namespace shardwise {
 
-// As sw_dtype and sw_op.
-enum class Dtype : uint8_t { kF64, kF32, kF16, kBF16, kI64, kI32, kU8 };
+// As sw_op.
 enum class Op : uint8_t { kSum, kAvg, kProd, kMin, kMax };
-
-SW_HOST_DEVICE constexpr size_t size_of(Dtype dtype) {
-  if (dtype == Dtype::kF16 || dtype == Dtype::kBF16) return 2;
-  if (dtype == Dtype::kF32 || dtype == Dtype::kI32) return 4;
-  return dtype == Dtype::kU8 ? 1 : 8;
-}
-
-// The types that kernels compute with: those that fp32 holds exactly.
-SW_HOST_DEVICE constexpr bool is_trainable(Dtype dtype) {
-  return dtype == Dtype::kF32 || dtype == Dtype::kF16 || dtype == Dtype::kBF16;
-}
-
-constexpr bool is_integer(Dtype dtype) { return dtype >= Dtype::kI64; }
-
-inline const char* name_of(Dtype dtype) {
-  constexpr std::array kNames = {"f64", "f32", "f16", "bf16", "i64", "i32", "u8"};
-  return kNames.at(static_cast<size_t>(dtype));
-}
 
 inline const char* name_of(Op op) {
   constexpr std::array kNames = {"sum", "avg", "prod", "min", "max"};
@@ -55,6 +28,14 @@ inline size_t plus(size_t a, size_t b) {
   require(a <= kMaxCount && b <= kMaxCount - a, "a size of ", a, " + ", b,
           " is past the limit of 2^56");
   return a + b;
+}
+
+// How many elements of its carrier hold so many `values` of a type.
+inline size_t carrier_count(const ElementType& type, size_t values) {
+  if (type.is_arithmetic) return values;
+  if (type.bits % 8 == 0) return times(values, type.bits / 8);
+  require(values * type.bits % 8 == 0, values, " values of ", type.name, " are not whole bytes");
+  return values * type.bits / 8;
 }
 
 SW_HOST_DEVICE constexpr size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }

@@ -18,6 +18,7 @@ enum class Status : int32_t {
   kMemory,
   kFile,
   kWorker,
+  kDiverged,
   kMismatch = 64,
   kTimeout,
   kPeer,

@@ -55,6 +55,9 @@ struct Update {
   // Either receives the new weights.
   TensorTable copies = {};
   Flats flat_copies = {};
+  // The 16-bit weights that were last rounded from fp32 `params`, laid out as `flat_copies`.
+  // Wherever the program has written another value there, the step starts from that value.
+  ConstBuffer published = {};
 };
 
 // One of many conversions that share a launch: to = from, or to += from.

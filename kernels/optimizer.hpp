@@ -4,6 +4,7 @@
 
 #include "kernels/norm_math.hpp"
 #include "kernels/scaler.hpp"
+#include "kernels/skip_count.hpp"
 
 namespace shardwise {
 
@@ -66,14 +67,21 @@ struct Evidence {
   Clipping clipping;
   // Is moved on, after `loss_scale` is read.
   Scaler* scaler = nullptr;
+  // Counts this step.
+  SkipCount* skips = nullptr;
 
   SW_HOST_DEVICE Verdict judge() const {
-    const double divisor =
-        (weight != nullptr ? *weight : 1) * (loss_scale != nullptr ? *loss_scale : 1);
+    const double scale = loss_scale != nullptr ? *loss_scale : 1;
+    const double divisor = (weight != nullptr ? *weight : 1) * scale;
     const double stored = norm != nullptr ? *norm : 0;
     const bool overflow = !is_finite(stored);
     const bool skip = overflow || !is_finite(divisor) || divisor <= 0;
     if (scaler != nullptr && (overflow || !skip)) scaler->advance(overflow);
+    if (skips != nullptr) {
+      skips->note_step(skip, scale);
+      skips->divisor = divisor;
+      skips->overflow = overflow;
+    }
 
     const double true_norm = overflow ? stored : skip ? 0 : stored / divisor;
     const double factor = clipping.max_norm > 0 ? clipping.max_norm / (true_norm + 1e-6) : 1;

@@ -23,7 +23,7 @@ nanobind_add_stub(core_stub MODULE shardwise._core OUTPUT ${package}/_core.pyi
 if(NOT SKBUILD)
   return()
 endif()
-# In a wheel the package is the prefix of an ordinary install, with the two libraries that ours needs.
+# In a wheel the package is the prefix of an ordinary install, with the libraries that ours needs.
 set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN/${CMAKE_INSTALL_LIBDIR})
 set_target_properties(shardwise PROPERTIES INSTALL_RPATH $ORIGIN)
 install(TARGETS _core LIBRARY DESTINATION .)
@@ -31,7 +31,7 @@ install(FILES ${package}/_core.pyi DESTINATION .)
 install(CODE "set(folder \${CMAKE_INSTALL_PREFIX}/${CMAKE_INSTALL_LIBDIR})")
 install(CODE [[
   file(GET_RUNTIME_DEPENDENCIES LIBRARIES $<TARGET_FILE:shardwise> RESOLVED_DEPENDENCIES_VAR needed
-    PRE_INCLUDE_REGEXES "^lib(hwy|xxhash)" PRE_EXCLUDE_REGEXES ".")
+    PRE_INCLUDE_REGEXES "^lib(hwy|sodium|xxhash)" PRE_EXCLUDE_REGEXES ".")
   foreach(library IN LISTS needed)
     cmake_path(GET library FILENAME name)
     file(COPY_FILE ${library} ${folder}/${name})

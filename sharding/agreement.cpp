@@ -10,7 +10,7 @@ void check_kept_data(const Config& config, const Device& device) {
   for (const Param& param : config.params) {
     const bool is_buffer = param.role == Role::kBuffer;
     if (param.tie || (!is_buffer && !config.write_back)) continue;
-    device.check({param.data, param.count(), param.dtype},
+    device.check({param.data, param.count(), param.dtype()},
                  is_buffer ? cat(param.title(), " is a buffer, but its data")
                            : cat("write_back is set, but the data of ", param.title()));
   }

@@ -72,7 +72,7 @@ inline TensorTable callers_tensors(Kernels& kernels, const Config& config, const
   for (const size_t param : layout.buckets()[bucket].params) {
     const Placement& place = layout.placement(param);
     const Param& given = config.params[param];
-    entries.push_back({{given.data, place.count, given.dtype}, place.offset});
+    entries.push_back({{given.data, place.count, given.dtype()}, place.offset});
   }
   return kernels.make_table(std::move(entries));
 }

@@ -13,6 +13,8 @@ void check_values(const Config& c, int ranks) {
           "shard_ranks must be 0 or divide the ", ranks, " ranks, but is ", c.shard_ranks);
   require(c.bucket_bytes > 0, "bucket_bytes must be at least 1");
   check_norm_type(c.norm_type);
+  require(c.max_skips > 0, "max_skips must be at least 0, but is ", c.max_skips);
+  require(c.min_loss_scale >= 0, "min_loss_scale must be at least 0, but is ", c.min_loss_scale);
   require(!c.wire_dtype || is_trainable(*c.wire_dtype), "wire_dtype must be f32, bf16 or f16");
   if (c.scaler) about("scaler", [&] { c.scaler->validate(); });
   require(!c.params.empty(), "an engine needs at least one parameter");
@@ -56,12 +58,13 @@ size_t Param::count() const {
     require(extent >= 0, "its shape has an extent of ", extent);
     count = times(count, extent);
   }
-  return count;
+  return carrier_count(*type, count);
 }
 
 std::string Param::describe() const {
-  return cat(name_of(dtype), "[", joined(shape, ", "), "] ",
+  return cat(type->name, "[", joined(shape, ", "), "] ",
              role == Role::kTrained  ? cat("in group ", group)
+             : is_frozen_with_master ? "frozen with a master"
              : role == Role::kFrozen ? "frozen"
                                      : "as a buffer");
 }
@@ -97,12 +100,14 @@ void Config::complete(int ranks) {
     about(param.title(), [&] {
       times(param.count(), sizeof(double));
       if (param.role == Role::kTrained) {
-        require(is_trainable(param.dtype), "its type is ", name_of(param.dtype),
+        require(param.type->is_trainable(), "its type is ", param.type->name,
                 ", but must be f32, bf16 or f16 unless it is frozen or a buffer");
         require(param.group < groups.size(), "its group is ", param.group, ", but there are only ",
                 groups.size());
       } else {
         param.group = 0;
+        require(!param.is_frozen_with_master || param.type->is_trainable(), "its type is ",
+                param.type->name, ", but only f32, bf16 and f16 can have a master");
       }
       if (!param.tied_to) return;
       const auto other = earlier.find(*param.tied_to);
@@ -132,6 +137,8 @@ std::vector<std::string> Config::describe() const {
       cat("move_params_to_cpu ", int{move_params_to_cpu}),
       cat("move_grads_to_cpu ", int{move_grads_to_cpu}),
       cat("bucket_bytes ", bucket_bytes),
+      cat("max_skips ", max_skips),
+      cat("min_loss_scale ", min_loss_scale),
       cat("prefetch ", int{prefetch})};
   for (const Optimizer& group : groups) lines.push_back(cat("a group with ", group.describe()));
   for (const Param& param : params) {

@@ -23,7 +23,7 @@ inline const char* name_of(Pass pass) {
 
 struct Param {
   std::string name;
-  Dtype dtype = Dtype::kF32;
+  const ElementType* type = &element_type(Dtype::kF32);
   std::vector<int64_t> shape;
   size_t group = 0;
   // The caller's own tensor, or null.
@@ -31,10 +31,16 @@ struct Param {
   size_t unit = 0;
   Role role = Role::kTrained;
   std::optional<std::string> tied_to = {};
+  // As SW_FROZEN_WITH_MASTER.
+  bool is_frozen_with_master = false;
   // The first parameter that is the same tensor, unless this is it. Set by Config::complete.
   std::optional<size_t> tie = {};
 
+  // The engine holds it as `count` elements of `dtype`, which is its type's carrier.
+  Dtype dtype() const { return type->carrier; }
   size_t count() const;
+  // Whether it has the tensor "master", which may be the weights themselves.
+  bool has_master() const { return role == Role::kTrained || is_frozen_with_master; }
   std::string title() const { return cat("parameter \"", name, "\""); }
   // Its type, shape, role and group.
   std::string describe() const;
@@ -63,6 +69,8 @@ struct Config {
   bool poison = false;
   // The caller's, or null.
   std::shared_ptr<Allocator> allocator = nullptr;
+  int64_t max_skips = 20;
+  double min_loss_scale = 0;
 
   // The stages are presets of these switches.
   int shard_count(int ranks) const {

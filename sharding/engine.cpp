@@ -14,6 +14,7 @@ Engine::Engine(Communicator& comm, Config config, Stream stream)
       sums_(setting_),
       reducer_(setting_, sums_),
       tally_(setting_),
+      skips_(setting_, tally_.skip_count()),
       state_(setting_, weights_),
       updater_(setting_, sums_, weights_, state_),
       tensors_(setting_, weights_, state_, updater_),
@@ -40,12 +41,18 @@ Engine::~Engine() {
 
 void Engine::wait() {
   attempt({}, [&] { mesh_.finish(mesh_.stream()); });
+  skips_.log_all();
+}
+
+void Engine::check_replays() {
+  if (graphs_) skips_.check_now();
 }
 
 void Engine::settle() noexcept {
   try {
     if (graphs_) graphs_->edge->hold(mesh_.stream());
     mesh_.finish(mesh_.stream());
+    skips_.log_all();
   } catch (const std::exception&) {
     // Failed work is over too.
   }

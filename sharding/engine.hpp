@@ -8,6 +8,7 @@
 #include "sharding/local_state.hpp"
 #include "sharding/reducer.hpp"
 #include "sharding/scope.hpp"
+#include "sharding/skip_watch.hpp"
 #include "sharding/tally.hpp"
 
 namespace shardwise {
@@ -26,6 +27,8 @@ class Engine {
   }
   // After wait.
   StepReport report(uint8_t* stepped) const;
+  // After wait. Throws kDiverged for steps that graphs have replayed.
+  void check_replays();
   MemoryUse memory() const;
   void set_profiling(bool on) { profiler_.set_timing(on); }
   // Waits, so that it is up to date.
@@ -47,6 +50,7 @@ class Engine {
   size_t grad_bucket(size_t param) const;
   void backward_end(Stream stream);
   const std::vector<size_t>& grad_order() const;
+  void find_used(uint8_t* used, Stream stream);
   void set_sync(bool sync);
   void add_weight(double weight);
   bool next_batch(bool has_batch);
@@ -66,7 +70,8 @@ class Engine {
 
   // engine_state.cpp
   void add_state(const std::string& name);
-  Holding shard(size_t param, const std::string& name) const;
+  Holding shard(size_t param, const std::string& name);
+  void reconcile(Stream stream);
   void get_tensor(size_t param, const std::string& name, Buffer values, int root, Stream stream);
   void set_tensor(size_t param, const std::string& name, ConstBuffer values, int root,
                   Stream stream);
@@ -132,10 +137,17 @@ class Engine {
   void expect_fused(const char* call) const;
   void measure(Stream stream);
   void apply(const Clipping& clipping, Stream stream);
+  void check_skips(Stream stream);
+  // Whether the caller may write to master shards in this step, and whether it may be doing so now.
+  // Then a master that differs from the weights is newer than they are.
+  bool lends_masters() const;
+  bool are_masters_open() const { return order_.phase() == Phase::kClipped && lends_masters(); }
+  void reconcile_all(Stream stream);
   void publish_masters(Stream stream);
   void end_step();
   void check_transfer(const char* call, size_t param, const std::string& name, ConstBuffer values,
                       bool is_input, int root, Stream stream);
+  EngineState pause(Stream stream);
   EngineState state() { return {setting_, tensors_, state_, &tally_.scaler()->progress}; }
 
   Config config_;
@@ -149,6 +161,7 @@ class Engine {
   GradientSums sums_;
   Reducer reducer_;
   Tally tally_;
+  SkipWatch skips_;
   OptimizerState state_;
   Updater updater_;
   Tensors tensors_;
@@ -167,6 +180,7 @@ class Engine {
   bool has_real_pass_ = false;
   std::optional<double> weight_;
   bool has_report_ = false;
+  bool has_lent_masters_ = false;
   std::optional<Error> failure_;
   // CUDA would drop the work that is queued when the program ends.
   std::optional<AtExit> at_exit_;

@@ -64,9 +64,9 @@ void* Engine::weights(size_t param) const {
   const Placement& place = layout_.placement(param);
   if (given.role == Role::kBuffer) return config_.params[config_.owner(param)].data;
   if (config_.keeps_weights())
-    return element(weights_.held(place.bucket).data, place.offset, given.dtype);
+    return element(weights_.held(place.bucket).data, place.offset, given.dtype());
   if (scope_ && scope_->whole(place.bucket) != nullptr) {
-    return element(scope_->whole(place.bucket), place.offset, given.dtype);
+    return element(scope_->whole(place.bucket), place.offset, given.dtype());
   }
   if (!order().is_held(place.unit)) {
     out_of_order("sw_engine_weights", given.title(), " is sharded: call ",
@@ -172,6 +172,11 @@ const std::vector<size_t>& Engine::grad_order() const {
                  "no pass has been reduced yet: call sw_engine_backward_end first");
   }
   return reducer_.learned_order();
+}
+
+void Engine::find_used(uint8_t* used, Stream stream) {
+  order().expect_no_backward("sw_engine_find_used");
+  commit(stream, [&] { tally_.find_used(reducer_.ledger().uses(), used); });
 }
 
 void Engine::set_sync(bool sync) {

@@ -9,10 +9,17 @@ void Engine::add_state(const std::string& name) {
   attempt({}, [&] { state_.add(name); });
 }
 
-Holding Engine::shard(size_t param, const std::string& name) const {
+Holding Engine::shard(size_t param, const std::string& name) {
   tensors_.shape(param, name);
   require(name != "step", "\"step\" has no shards: use sw_engine_get_tensor");
+  has_lent_masters_ |= name == "master";
   return tensors_.shard(param, name);
+}
+
+void Engine::reconcile(Stream stream) {
+  order().expect_no_backward("sw_engine_reconcile");
+  expect_intact("sw_engine_reconcile");
+  between_passes(stream, [&] { reconcile_all(stream); });
 }
 
 void Engine::check_transfer(const char* call, size_t param, const std::string& name,
@@ -46,7 +53,10 @@ void Engine::get_tensor(size_t param, const std::string& name, Buffer values, in
                         Stream stream) {
   expect_intact("sw_engine_get_tensor");
   check_transfer("sw_engine_get_tensor", param, name, values, false, root, stream);
-  between_passes(stream, [&] { tensors_.get(param, name, values.data, root, stream); });
+  between_passes(stream, [&] {
+    if (name == "master" && !are_masters_open()) state_.reconcile_param(param, stream);
+    tensors_.get(param, name, values.data, root, stream);
+  });
   wait();
 }
 
@@ -90,6 +100,7 @@ void Engine::gather_end(Stream stream) {
 }
 
 void Engine::export_state(Buffer to, Stream stream) {
+  order().expect("sw_engine_export", {Phase::kEmpty});
   const LocalState local(pause_to_read("sw_engine_export", stream));
   require(to.data != nullptr, "state is NULL");
   require(to.count == local.bytes(), "the local state has ", local.bytes(),
@@ -105,16 +116,22 @@ void Engine::import_state(ConstBuffer from, Stream stream) {
 }
 
 EngineState Engine::pause_to_read(const char* call, Stream stream) {
-  order().expect(call, {Phase::kEmpty});
+  order().expect_no_backward(call);
   expect_intact(call);
-  between_passes(stream, [&] { mesh_.finish(stream); });
-  return state();
+  return pause(stream);
 }
 
 EngineState Engine::pause_to_replace(const char* call, Stream stream) {
   order().expect_no_backward(call);
   order().expect_released(call);
-  between_passes(stream, [&] { mesh_.finish(stream); });
+  return pause(stream);
+}
+
+EngineState Engine::pause(Stream stream) {
+  between_passes(stream, [&] {
+    if (!are_masters_open()) reconcile_all(stream);
+    mesh_.finish(stream);
+  });
   return state();
 }
 
@@ -131,6 +148,7 @@ void Engine::restore(const std::vector<size_t>& params, Stream stream,
   for (const size_t param : params) spoiled_.erase(param);
   end_step();
   wait();
+  skips_.forgive();
 }
 
 void Engine::expect_intact(const char* call) const {

@@ -25,6 +25,7 @@ void Engine::step(const Clipping& clipping, Stream stream) {
   expect_weight(kCall);
   expect_fused(kCall);
   clipping.validate();
+  check_skips(stream);
   between_passes(stream, [&] {
     measure(stream);
     apply(clipping, stream);
@@ -38,6 +39,7 @@ void Engine::norm(double* norm, Stream stream) {
   expect_intact("sw_engine_norm");
   expect_weight("sw_engine_norm");
   if (norm != nullptr) mesh_.device().check({norm, 1, Dtype::kF64}, "norm");
+  check_skips(stream);
   between_passes(stream, [&] {
     measure(stream);
     if (norm != nullptr) mesh_.device().copy(norm, tally_.norm(), sizeof *norm, stream);
@@ -51,6 +53,7 @@ void Engine::clip(const Clipping& clipping, Stream stream) {
   clipping.validate();
   between_passes(stream, [&] {
     mesh_.all().agree(cat("sw_engine_clip with ", describe(clipping)), stream);
+    if (lends_masters()) reconcile_all(stream);
     updater_.clip(tally_.judge(clipping, stream), stream);
   });
   order_.enter(Phase::kClipped);
@@ -80,7 +83,12 @@ void Engine::skip(Stream stream) {
   const bool may_be_written = order_.phase() == Phase::kClipped;
   if (may_be_written) order_.expect_released(kCall);
   commit(stream, [&] { mesh_.all().agree(kCall, mesh_.stream()); });
-  if (may_be_written) between_passes(stream, [&] { publish_masters(stream); });
+  if (may_be_written) {
+    between_passes(stream, [&] {
+      if (!lends_masters()) reconcile_all(stream);
+      publish_masters(stream);
+    });
+  }
   end_step();
   end_captured_step(stream);
 }
@@ -88,15 +96,34 @@ void Engine::skip(Stream stream) {
 // Without weights, a rank that has no batch still counts.
 void Engine::measure(Stream stream) {
   tally_.take(sums_, config_.weighted ? weight_.value_or(0) : 1, reducer_.ledger().uses(), stream);
+  if (!is_captured()) skips_.record(stream);
   has_report_ = true;
+}
+
+void Engine::check_skips(Stream stream) {
+  attempt(stream, [&] {
+    if (!is_captured()) skips_.check(stream);
+  });
+}
+
+bool Engine::lends_masters() const {
+  const auto is_external = [](const Optimizer& o) { return o.algorithm == Algorithm::kExternal; };
+  return has_lent_masters_ || std::ranges::any_of(config_.groups, is_external);
+}
+
+void Engine::reconcile_all(Stream stream) {
+  for (size_t bucket = 0; bucket < layout_.buckets().size(); ++bucket) {
+    state_.reconcile(bucket, stream);
+  }
 }
 
 void Engine::apply(const Clipping& clipping, Stream stream) {
   std::string settings = cat("an update with ", describe(clipping));
   for (const Optimizer& group : state_.groups()) settings += cat(", ", group.describe());
   mesh_.all().agree(settings, stream);
-  updater_.update(tally_.judge(clipping, stream), tally_.uses(), order_.phase() == Phase::kClipped,
-                  stream);
+  updater_.update(
+      tally_.judge(clipping, stream), tally_.uses(),
+      {.is_clipped = order_.phase() == Phase::kClipped, .reconciles = !are_masters_open()}, stream);
   note_change(stream);
 }
 

@@ -69,11 +69,12 @@ Buffer GradientBuffers::scrap(size_t param) {
     size_t bytes = 1;
     for (size_t i = 0; i < s_.layout.param_count(); ++i) {
       const Param& each = s_.config.params[i];
-      if (each.role == Role::kTrained) bytes = std::max(bytes, each.count() * size_of(each.dtype));
+      if (each.role == Role::kTrained)
+        bytes = std::max(bytes, each.count() * size_of(each.dtype()));
     }
     scrap_ = s_.passing.source()(bytes);
   }
-  return {scrap_.data(), s_.layout.placement(param).count, s_.config.params[param].dtype};
+  return {scrap_.data(), s_.layout.placement(param).count, s_.config.params[param].dtype()};
 }
 
 void GradientBuffers::drain(size_t unit, const std::function<void(size_t, Buffer)>& reduce) {

@@ -21,6 +21,10 @@ class GradientBuffers {
 
   // The memory of a unit's gradients, ready for work on `stream`.
   std::byte* open(size_t unit, Stream stream);
+  // That memory, or null if the unit has had no gradient.
+  std::byte* in_use(size_t unit) const {
+    return in_use_[unit] != nullptr ? in_use_[unit]->data : nullptr;
+  }
   // For a parameter's gradient that is to be thrown away.
   Buffer scrap(size_t param);
 

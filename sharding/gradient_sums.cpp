@@ -39,11 +39,22 @@ void GradientSums::add(size_t bucket, Buffer whole, const std::string& label) {
   s_.mesh.all().with_sources(whole, label, stream, [&](const Flats& sources) {
     s_.mesh.replicas().with_destinations(sum, label, stream, [&](const Flats& copies) {
       const BlockNorms blocks{s_.config.norm_type, norms(bucket)};
-      s_.kernels().reduce({slices_[bucket], sources, {1, accumulate}, copies, blocks}, stream);
+      s_.kernels().reduce(
+          {slices_[bucket], in_rank_order(sources), {1, accumulate}, copies, blocks}, stream);
     });
   });
   copy_across(bucket, shards_[bucket], sum);
   started_[bucket] = true;
+}
+
+// With hybrid sharding a window lists the ranks by their slices.
+Flats GradientSums::in_rank_order(const Flats& sources) const {
+  Flats ordered = sources;
+  if (std::ssize(sources.data) != s_.layout.ranks()) return ordered;
+  for (int rank = 0; rank < s_.layout.ranks(); ++rank) {
+    ordered.data[rank] = sources.data[s_.mesh.slice_of(rank)];
+  }
+  return ordered;
 }
 
 void GradientSums::copy_across(size_t bucket, Buffer to, Buffer from) {

@@ -26,6 +26,7 @@ class GradientSums {
   // Where a reduction leaves its result.
   Buffer on_device(size_t bucket) const;
   Buffer own_slice(Buffer shard) const;
+  Flats in_rank_order(const Flats& sources) const;
   void copy_across(size_t bucket, Buffer to, Buffer from);
   double* norms(size_t bucket) const { return norms_.data<double>() + first_blocks_[bucket]; }
 

@@ -12,18 +12,19 @@ namespace shardwise {
 Layout::Layout(const Config& config, int ranks)
     : ranks_(ranks), shard_count_(config.shard_count(ranks)), placements_(config.params.size()) {
   if (config.keeps_weights()) {
-    group_by_size(config, Role::kTrained);
-    group_by_size(config, Role::kFrozen);
+    group_by_size(config, Role::kTrained, /*has_master=*/true);
+    group_by_size(config, Role::kFrozen, /*has_master=*/true);
+    group_by_size(config, Role::kFrozen, /*has_master=*/false);
   } else {
     group_by_units(config);
   }
   units_.resize(config.keeps_weights() ? buckets_.size() : config.unit_count());
-  group_by_size(config, Role::kBuffer);
+  group_by_size(config, Role::kBuffer, /*has_master=*/false);
   place_in_buckets(config);
   place_in_units(config);
 }
 
-void Layout::group_by_size(const Config& config, Role role) {
+void Layout::group_by_size(const Config& config, Role role, bool has_master) {
   // A tied weight is complete when the last of its names is.
   const std::vector<size_t> arrivals = config.arrivals();
   std::vector<size_t> turn(arrivals.size());
@@ -33,9 +34,10 @@ void Layout::group_by_size(const Config& config, Role role) {
   std::vector<Buffer> shapes;
   for (size_t i = 0; i < arrivals.size(); ++i) {
     const size_t owner = config.owner(arrivals[i]);
-    if (turn[owner] != i || config.params[owner].role != role) continue;
+    const Param& param = config.params[owner];
+    if (turn[owner] != i || param.role != role || param.has_master() != has_master) continue;
     owners.push_back(owner);
-    shapes.push_back({nullptr, config.params[owner].count(), config.params[owner].dtype});
+    shapes.push_back({nullptr, param.count(), param.dtype()});
   }
   const std::vector<size_t> assigned = assign_buckets(shapes, config.bucket_bytes);
   const size_t first = buckets_.size();
@@ -52,11 +54,11 @@ void Layout::group_by_units(const Config& config) {
   std::vector<std::set<size_t>> users(config.params.size());
   for (size_t i = 0; i < users.size(); ++i) users[config.owner(i)].insert(config.params[i].unit);
 
-  std::map<std::tuple<std::set<size_t>, Role, Dtype>, std::vector<size_t>> alike;
+  std::map<std::tuple<std::set<size_t>, Role, bool, Dtype>, std::vector<size_t>> alike;
   for (size_t i = 0; i < users.size(); ++i) {
     const Param& param = config.params[i];
     if (param.tie || param.role == Role::kBuffer) continue;
-    alike[{std::move(users[i]), param.role, param.dtype}].push_back(i);
+    alike[{std::move(users[i]), param.role, param.has_master(), param.dtype()}].push_back(i);
   }
   for (auto& [key, params] : alike) buckets_.push_back({.params = std::move(params)});
 }
@@ -64,7 +66,8 @@ void Layout::group_by_units(const Config& config) {
 void Layout::place_in_buckets(const Config& config) {
   for (size_t index = 0; index < buckets_.size(); ++index) {
     Bucket& bucket = buckets_[index];
-    bucket.dtype = config.params[bucket.params[0]].dtype;
+    bucket.dtype = config.params[bucket.params[0]].dtype();
+    bucket.has_master = config.params[bucket.params[0]].has_master();
     bucket.role = config.params[bucket.params[0]].role;
     bucket.wire = config.wire_dtype.value_or(bucket.dtype);
     for (const size_t param : bucket.params) {

@@ -13,6 +13,8 @@ namespace shardwise {
 struct Bucket {
   Dtype dtype = Dtype::kF32;
   Role role = Role::kTrained;
+  // As Param::has_master, for all of its parameters.
+  bool has_master = true;
   // The type in which its gradients travel.
   Dtype wire = Dtype::kF32;
   size_t count = 0;
@@ -93,7 +95,7 @@ class Layout {
   std::vector<Fragment> fragments(size_t bucket, int part, int parts) const;
 
  private:
-  void group_by_size(const Config& config, Role role);
+  void group_by_size(const Config& config, Role role, bool has_master);
   void group_by_units(const Config& config);
   void place_in_buckets(const Config& config);
   void place_in_units(const Config& config);

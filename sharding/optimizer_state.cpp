@@ -26,6 +26,18 @@ Buffer OptimizerState::master(size_t bucket) const {
   return has_master(bucket) ? masters_[bucket] : weights_.shard(bucket);
 }
 
+void OptimizerState::reconcile(size_t bucket, Stream stream) {
+  if (may_lag(bucket)) s_.kernels().reconcile(weights_.shard(bucket), masters_[bucket], stream);
+}
+
+void OptimizerState::reconcile_param(size_t param, Stream stream) {
+  const size_t bucket = s_.layout.placement(param).bucket;
+  if (!may_lag(bucket)) return;
+  const Fragment own = s_.fragment(param);
+  s_.kernels().reconcile(weights_.shard(bucket).slice(own.offset, own.count),
+                         masters_[bucket].slice(own.offset, own.count), stream);
+}
+
 std::vector<std::string> OptimizerState::names(size_t param) const {
   if (s_.config.params[param].role != Role::kTrained) return {};
   const size_t moments = groups_[s_.config.params[param].group].moments();

@@ -12,6 +12,11 @@ class OptimizerState {
   // It is the shard of the weights, unless has_master.
   Buffer master(size_t bucket) const;
   bool has_master(size_t bucket) const { return masters_[bucket].count > 0; }
+  // Whether the program can write to the bucket's weights behind the back of their master.
+  bool may_lag(size_t bucket) const { return has_master(bucket) && s_.config.keeps_weights(); }
+  // Takes such writes into the master: of a bucket, or of one parameter.
+  void reconcile(size_t bucket, Stream stream);
+  void reconcile_param(size_t param, Stream stream);
   Buffer moment(int index, size_t bucket) const { return named_[index].shards[bucket]; }
 
   // The names of a parameter's tensors besides the master, and the shard that has one.

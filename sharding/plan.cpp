@@ -104,8 +104,9 @@ Buffer reduced_gradient(const Layout& layout, size_t bucket) {
 
 // On the device, fp32 weights are their own master.
 Buffer master_weights(const Config& config, const Layout& layout, size_t bucket) {
-  return fp32_shard(layout, bucket,
-                    config.move_params_to_cpu || layout.buckets()[bucket].dtype != Dtype::kF32);
+  const Bucket& shape = layout.buckets()[bucket];
+  const bool is_apart = config.move_params_to_cpu || shape.dtype != Dtype::kF32;
+  return {nullptr, shape.has_master && is_apart ? layout.shard_length(bucket) : 0, Dtype::kF32};
 }
 
 Buffer moment(const Config& config, const Layout& layout, size_t bucket, int index) {

@@ -9,6 +9,7 @@ Reducer::Reducer(const Setting& setting, GradientSums& sums)
     : s_(setting),
       sums_(sums),
       buffers_(setting),
+      local_sums_(setting),
       ledger_(s_.config, s_.layout),
       owed_(s_.layout.units().size()) {
   if (!s_.config.keeps_weights()) return;
@@ -22,7 +23,7 @@ Reducer::Destination Reducer::destination(size_t param, Stream stream) {
 
 Reducer::Destination Reducer::destination_in(std::byte* unit, size_t param) {
   const Placement& place = s_.layout.placement(param);
-  const Buffer buffer{unit + place.unit_offset, place.count, s_.config.params[param].dtype};
+  const Buffer buffer{unit + place.unit_offset, place.count, s_.config.params[param].dtype()};
   return {buffer, ledger_.note_gradient(param)};
 }
 
@@ -52,12 +53,15 @@ void Reducer::add(std::span<const Gradient> gradients, bool discards, Stream str
     }
     if (gradient.is_ready) ledger_.note_ready(gradient.param);
     if (&gradient == &gradients.back() || ledger_.is_complete(place.unit)) launch();
+    if (!sync_ && ledger_.is_complete(place.unit)) sum_locally(place.unit);
   }
 }
 
 void Reducer::mark_ready(size_t param) {
   ledger_.note_ready(param);
   reduce_complete_units();
+  const size_t unit = s_.layout.placement(param).unit;
+  if (!sync_ && ledger_.is_complete(unit)) sum_locally(unit);
 }
 
 void Reducer::reduce_complete_units() {
@@ -73,6 +77,7 @@ void Reducer::open_unit(size_t unit) {
 void Reducer::close_unit(size_t unit) {
   ledger_.reopen(unit);
   if (sync_ && owed_[unit]) reduce(unit);
+  if (!sync_) sum_locally(unit);
 }
 
 void Reducer::end_pass() {
@@ -84,6 +89,8 @@ void Reducer::end_pass() {
     if (s_.config.keeps_weights() && learned_.empty()) learn_order();
     reduced_ = reserved_ = 0;
     reserve_ahead();
+  } else {
+    for (size_t unit = 0; unit < owed_.size(); ++unit) sum_locally(unit);
   }
   ledger_.end_pass();
   buffers_.end_pass();
@@ -92,6 +99,7 @@ void Reducer::end_pass() {
 void Reducer::forget() {
   for (size_t unit = 0; unit < owed_.size(); ++unit) {
     buffers_.discard(unit);
+    local_sums_.forget(unit);
     ledger_.note_reduced(unit);
     owed_[unit] = false;
   }
@@ -142,21 +150,40 @@ void Reducer::reduce(size_t unit) {
   const size_t sent = sent_to_reduce(s_.layout, unit, all.device().kind(), all.is_p2p());
   s_.profiler.measure(Activity::kReduce, unit, sent, stream, [&] {
     buffers_.drain(unit, [&](size_t bucket, Buffer whole) {
-      for (const size_t param : s_.layout.units()[unit].params) {
-        const Placement& place = s_.layout.placement(param);
-        if (place.bucket != bucket || ledger_.is_written(param)) continue;
-        const Buffer absent = whole.slice(place.offset, place.count);
-        s_.device().zero(absent.data, absent.bytes(), stream);
-      }
+      zero_absent(unit, bucket, whole);
+      local_sums_.add_to(whole, unit, bucket);
       sums_.add(bucket, whole, label);
     });
   });
+  local_sums_.forget(unit);
   ledger_.note_reduced(unit);
   owed_[unit] = false;
 }
 
+void Reducer::sum_locally(size_t unit) {
+  std::byte* gradients = buffers_.in_use(unit);
+  if (gradients == nullptr || !local_sums_.is_needed(unit)) return;
+  for (const Member& member : s_.layout.units()[unit].trained()) {
+    zero_absent(unit, member.bucket,
+                s_.layout.buckets()[member.bucket].at(gradients + member.offset));
+  }
+  local_sums_.add(unit, gradients);
+  buffers_.discard(unit);
+  ledger_.note_reduced(unit);
+}
+
+void Reducer::zero_absent(size_t unit, size_t bucket, Buffer whole) {
+  for (const size_t param : s_.layout.units()[unit].params) {
+    const Placement& place = s_.layout.placement(param);
+    if (place.bucket != bucket || ledger_.is_written(param)) continue;
+    const Buffer absent = whole.slice(place.offset, place.count);
+    s_.device().zero(absent.data, absent.bytes(), s_.mesh.stream());
+  }
+}
+
 void Reducer::count_memory(MemoryUse& use) const {
-  (s_.config.keeps_gradients() ? use.gradients : use.buffers) += buffers_.bytes();
+  (s_.config.keeps_gradients() ? use.gradients : use.buffers) +=
+      buffers_.bytes() + local_sums_.bytes();
 }
 
 }  // namespace shardwise

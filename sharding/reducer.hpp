@@ -7,6 +7,7 @@
 #include "sharding/gradient_buffers.hpp"
 #include "sharding/gradient_sums.hpp"
 #include "sharding/ledger.hpp"
+#include "sharding/local_sums.hpp"
 
 namespace shardwise {
 
@@ -23,7 +24,7 @@ class Reducer {
   // Collective.
   Reducer(const Setting& setting, GradientSums& sums);
 
-  // Without it, gradients stay in their buffers.
+  // Without it, gradients stay on this rank.
   void set_sync(bool sync) { sync_ = sync; }
   bool syncs() const { return sync_; }
 
@@ -60,10 +61,13 @@ class Reducer {
   void reserve_ahead();
   void reduce_next();
   void reduce(size_t unit);
+  void sum_locally(size_t unit);
+  void zero_absent(size_t unit, size_t bucket, Buffer whole);
 
   Setting s_;
   GradientSums& sums_;
   GradientBuffers buffers_;
+  LocalSums local_sums_;
   Ledger ledger_;
   bool sync_ = true;
 

@@ -8,7 +8,8 @@ Tally::Tally(const Setting& setting)
           s_.device().allocate((s_.layout.ranks() + 1 + s_.layout.param_count()) * sizeof(double))),
       totals_(s_.device().allocate(own_.bytes())),
       scalars_(s_.device().allocate_copy(std::vector<Scalars>{
-          {0, {}, {}, Scaler::starting(s_.config.scaler.value_or(ScalerRule{})), 1}})) {}
+          {0, {}, {}, Scaler::starting(s_.config.scaler.value_or(ScalerRule{})), 1, {}}})),
+      used_(s_.device().allocate(s_.layout.param_count())) {}
 
 void Tally::take(GradientSums& sums, double own_weight, const std::vector<double>& uses,
                  Stream stream) {
@@ -32,7 +33,7 @@ void Tally::take(GradientSums& sums, double own_weight, const std::vector<double
                       &scalars()->raw_norm, stream);
     const float* scale =
         uses_callers_scale_ ? &scalars()->callers_scale : &scaler()->progress.scale;
-    s_.kernels().judge({&scalars()->raw_norm, weight(totals_), scale, {}, scaler()},
+    s_.kernels().judge({&scalars()->raw_norm, weight(totals_), scale, {}, scaler(), skip_count()},
                        &scalars()->unclipped, stream);
   });
 }
@@ -42,6 +43,30 @@ const Verdict* Tally::judge(const Clipping& clipping, Stream stream) {
   s_.kernels().judge({&scalars()->raw_norm, &scalars()->unclipped.divisor, nullptr, clipping},
                      &scalars()->clipped, stream);
   return &scalars()->clipped;
+}
+
+void Tally::find_used(const std::vector<double>& uses, uint8_t* used) {
+  std::vector<uint8_t> known(uses.size());
+  bool is_in_doubt = false;
+  for (size_t param = 0; param < known.size(); ++param) {
+    known[param] = uses[s_.config.owner(param)] != 0 ? 1 : 0;
+    is_in_doubt |= used[param] != 0 && known[param] == 0;
+  }
+  if (s_.mesh.all().size() > 1) {
+    const Stream stream = s_.mesh.stream();
+    s_.device().upload(used_.data(), std::as_bytes(std::span(known)), stream);
+    s_.mesh.all().run({{Kind::kAllReduce, Dtype::kU8, Op::kMax, 0, known.size()},
+                       used_.data(),
+                       used_.data(),
+                       "the end of a backward pass"},
+                      stream);
+    if (!is_in_doubt) return;
+    s_.mesh.finish(stream);
+    s_.device().copy_now(known.data(), used_.data(), known.size());
+  }
+  for (size_t param = 0; param < known.size(); ++param) {
+    if (known[param] == 0) used[param] = 0;
+  }
 }
 
 StepReport Tally::report(uint8_t* stepped) const {

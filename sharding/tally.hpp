@@ -30,12 +30,15 @@ class Tally {
   // Adds up the ranks' norms, weights and uses, and adjusts the loss scale. Collective.
   void take(GradientSums& sums, double weight, const std::vector<double>& uses, Stream stream);
   const Verdict* judge(const Clipping& clipping, Stream stream);
+  // As sw_engine_find_used, on the engine's stream. `uses` are this rank's.
+  void find_used(const std::vector<double>& uses, uint8_t* used);
 
   // These point to device memory.
   const double* norm() const { return &scalars()->unclipped.norm; }
   // For each owner, how many ranks had a gradient for it.
   const double* uses() const { return weight(totals_) + 1; }
   Scaler* scaler() const { return &scalars()->scaler; }
+  SkipCount* skip_count() const { return &scalars()->skips; }
 
   // Once the work is done. `stepped` may be null.
   StepReport report(uint8_t* stepped) const;
@@ -47,6 +50,7 @@ class Tally {
     Verdict clipped;
     Scaler scaler;
     float callers_scale;
+    SkipCount skips;
   };
 
   Scalars* scalars() const { return scalars_.data<Scalars>(); }
@@ -58,6 +62,8 @@ class Tally {
   Memory own_;
   Memory totals_;
   Memory scalars_;
+  // A byte for each parameter.
+  Memory used_;
   bool uses_callers_scale_ = false;
   bool always_uploads_ = false;
   // What own_ has. It rarely changes.

@@ -11,7 +11,8 @@ Tensors::Tensors(const Setting& setting, const Weights& weights, const Optimizer
       transfer_(s_.device().allocate(transfer_bytes(s_.layout))) {}
 
 std::vector<std::string> Tensors::names(size_t param) const {
-  if (s_.config.params[param].role != Role::kTrained) return {"weights"};
+  if (!s_.config.params[param].has_master()) return {"weights"};
+  if (s_.config.params[param].role != Role::kTrained) return {"weights", "master"};
   std::vector<std::string> names = state_.names(param);
   names.insert(names.begin(), {"weights", "master", "grad", "step"});
   return names;
@@ -19,8 +20,7 @@ std::vector<std::string> Tensors::names(size_t param) const {
 
 std::vector<std::string> Tensors::lasting_names(size_t param) const {
   std::vector<std::string> names = state_.names(param);
-  names.insert(names.begin(),
-               s_.config.params[param].role == Role::kTrained ? "master" : "weights");
+  names.insert(names.begin(), s_.config.params[param].has_master() ? "master" : "weights");
   return names;
 }
 
@@ -33,7 +33,7 @@ Buffer Tensors::shape(size_t param, const std::string& name) const {
   }
   if (name == "step") return {nullptr, 1, Dtype::kI64};
   return {nullptr, s_.layout.placement(param).count,
-          name == "weights" ? s_.config.params[param].dtype : Dtype::kF32};
+          name == "weights" ? s_.config.params[param].dtype() : Dtype::kF32};
 }
 
 bool Tensors::is_sharded(size_t param, const std::string& name) const {
@@ -45,7 +45,7 @@ Holding Tensors::shard(size_t param, const std::string& name) const {
   if (name == "step") return {state_.steps().slice(owner, 1)};
   if (!is_sharded(param, name)) {
     const Param& buffer = s_.config.params[owner];
-    return {{buffer.data, buffer.count(), buffer.dtype}, 0, s_.device().has_host_memory()};
+    return {{buffer.data, buffer.count(), buffer.dtype()}, 0, s_.device().has_host_memory()};
   }
   const size_t bucket = s_.layout.placement(param).bucket;
   const Buffer whole = name == "weights"  ? weights_.shard(bucket)
@@ -69,7 +69,7 @@ std::vector<Holding> Tensors::holdings(size_t param, const std::string& name) co
   if (state_.has_master(place.bucket)) all.push_back(shard(param, "master"));
   if (s_.config.write_back) {
     const Param& owner = s_.config.params[s_.config.owner(param)];
-    all.push_back({{owner.data, place.count, owner.dtype}});
+    all.push_back({{owner.data, place.count, owner.dtype()}});
   }
   return all;
 }

@@ -39,8 +39,12 @@ void Updater::clip(const Verdict* verdict, Stream stream) {
   if (offload_) offload_->fetch(stream);
 }
 
-void Updater::update(const Verdict* verdict, const double* uses, bool clipped, Stream stream) {
+void Updater::update(const Verdict* verdict, const double* uses, Mode mode, Stream stream) {
+  const bool clipped = mode.is_clipped;
   if (offload_ && !clipped) offload_->fetch(stream);
+  if (offload_ && mode.reconciles) {
+    for (const Task& task : tasks_) state_.reconcile(task.bucket, stream);
+  }
   // An offloaded update copies whole shards up, so it needs the resting weights too. So do the
   // replicas, if the caller may have changed them.
   s_.kernels().prepare(
@@ -52,12 +56,12 @@ void Updater::update(const Verdict* verdict, const double* uses, bool clipped, S
   for (Task& task : tasks_) {
     const size_t sent = s_.config.keeps_weights() ? sent_to_gather(s_.layout, task.bucket) : 0;
     s_.profiler.begin(Activity::kUpdate, task.bucket, stream);
-    const Stream last = run(task, stream);
+    const Stream last = run(task, mode.reconciles, stream);
     s_.profiler.end(Activity::kUpdate, task.bucket, sent, last);
   }
 }
 
-Stream Updater::run(Task& task, Stream stream) {
+Stream Updater::run(Task& task, bool reconciles, Stream stream) {
   const size_t bucket = task.bucket;
   if (offload_) {
     offload_->update(bucket, task.update, state_.master(bucket), stream);
@@ -67,6 +71,8 @@ Stream Updater::run(Task& task, Stream stream) {
     task.update.flat_copies = peers;
     if (state_.has_master(bucket))
       task.update.flat_copies.data.push_back(weights_.shard(bucket).data);
+    const bool compares = reconciles && state_.may_lag(bucket);
+    task.update.published = compares ? weights_.shard(bucket) : Buffer{};
     s_.kernels().update(task.update, stream);
   });
 }

@@ -16,8 +16,14 @@ class Updater {
 
   // Applies the verdict to the gradients themselves. Pointers are to device memory.
   void clip(const Verdict* verdict, Stream stream);
-  // Collective. With `clipped`, the verdict has been applied already.
-  void update(const Verdict* verdict, const double* uses, bool clipped, Stream stream);
+  struct Mode {
+    // The verdict has been applied already.
+    bool is_clipped;
+    // What the program has written to the weights is taken into the masters first.
+    bool reconciles;
+  };
+  // Collective.
+  void update(const Verdict* verdict, const double* uses, Mode mode, Stream stream);
 
   void count_memory(MemoryUse& use) const;
 
@@ -30,7 +36,7 @@ class Updater {
   };
 
   // Returns the stream on which it ends.
-  Stream run(Task& task, Stream stream);
+  Stream run(Task& task, bool reconciles, Stream stream);
 
   Setting s_;
   const GradientSums& sums_;

@@ -67,7 +67,8 @@ add_dependencies(spawn_tests fake_driver)
 add_suite(engine 4
   engine/allocator_test.cpp engine/batches_test.cpp engine/cases_test.cpp
   engine/gathering_test.cpp engine/gradients_test.cpp engine/layout_test.cpp
-  engine/misuse_test.cpp engine/state_test.cpp engine/streams_test.cpp)
+  engine/misuse_test.cpp engine/precision_test.cpp engine/skips_test.cpp engine/state_test.cpp
+  engine/streams_test.cpp)
 add_suite(insight 4 engine/memory_test.cpp engine/profile_test.cpp)
 if(SHARDWISE_HAS_CUDA)
   add_library(nvtx_printer MODULE support/nvtx_printer.cpp)
@@ -83,9 +84,11 @@ add_suite(sampler 0 samplers/dealing_test.cpp samplers/resuming_test.cpp sampler
 add_suite(checkpoint 5
   checkpoint/consolidation_test.cpp checkpoint/crash_test.cpp checkpoint/damage_test.cpp
   checkpoint/fuzz_test.cpp checkpoint/fuzz_targets.cpp checkpoint/loading_test.cpp
-  checkpoint/resharding_test.cpp)
+  checkpoint/resharding_test.cpp checkpoint/rotation_test.cpp checkpoint/types_test.cpp)
+target_compile_definitions(checkpoint_objects PRIVATE
+  RELEASED_CHECKPOINT="${CMAKE_CURRENT_SOURCE_DIR}/release/checkpoint")
 # So that crash_test.cpp can watch these calls, and make them fail.
-target_link_options(checkpoint_tests PRIVATE LINKER:--wrap=pwrite,--wrap=fsync,--wrap=rename,--wrap=pread)
+target_link_options(checkpoint_tests PRIVATE LINKER:--wrap=write,--wrap=fsync,--wrap=rename,--wrap=pread)
 
 if(SHARDWISE_SANITIZER)
   include(${CMAKE_CURRENT_SOURCE_DIR}/sanitizers.cmake)

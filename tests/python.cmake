@@ -7,10 +7,15 @@ function(add_python_test name)
   add_test(NAME python.${name} COMMAND ${pytest} ${ARGN})
 endfunction()
 
-add_python_test(package arrays rpc spawn)
+include(${PROJECT_SOURCE_DIR}/third_party/fuse.cmake)
+add_executable(odd_mount checkpoint/odd_mount.c)
+target_link_libraries(odd_mount PRIVATE PkgConfig::Fuse)
+
+add_python_test(package arrays file_systems rpc spawn)
 add_python_test(distributed backend samplers)
 add_python_test(shard
   cases checkpoints compat costs loops names optimizers released shard stage3 streams)
+add_python_test(guards buffers jobs mixed_precision saving silent_faults)
 add_python_test(lightning lightning manual)
 add_python_test(examples examples)
 add_cuda_test(python.cuda 2 env TEST_DEVICE=cuda ${pytest} ${python_tests}/test_cuda.py)

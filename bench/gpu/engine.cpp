@@ -45,7 +45,7 @@ using Timer = std::function<double(const std::function<void()>&)>;
 class Buckets {
  public:
   // What a phase reads and writes for each element.
-  static constexpr std::array<size_t, kPhases> kBytes = {2 + 2, 2 + 4, 4 + 3 * 8 + 2};
+  static constexpr std::array<size_t, kPhases> kBytes = {2 + 2, 2 + 4, 4 + 3 * 8 + 2 + 2};
 
   Buckets(sw_comm* comm, size_t buckets, size_t elements)
       : buckets_(buckets),

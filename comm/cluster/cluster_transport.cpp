@@ -63,7 +63,8 @@ class ClusterTransport final : public HostTransport {
       call();
     } catch (const std::exception&) {
       control_.check();
-      control_.raise(Status::kSystem, as_error(std::current_exception()).what());
+      const Error error = as_error(std::current_exception());
+      control_.raise(error.is_fatal() ? error.status() : Status::kSystem, error.what());
     }
   }
 

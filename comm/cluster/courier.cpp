@@ -35,6 +35,10 @@ auto Courier::with_peer(int peer, const Call& call) {
   try {
     return call();
   } catch (const Error& error) {
+    if (error.status() == Status::kPeer) {
+      fail(Status::kPeer, "rank ", peer, " died or cannot be reached, says the transport of rank ",
+           rank_);
+    }
     fail(Status::kSystem, "a message between rank ", rank_, " and rank ", peer,
          " failed: ", error.what());
   }

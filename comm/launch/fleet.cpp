@@ -28,7 +28,7 @@ Fleet::Fleet(const SpawnRequest& request, std::function<void()> patrol)
     cards = rendezvous->share(Card{request.workers, net::Token::random(), net::this_machine()});
     const bool is_spread = std::any_of(
         cards.begin(), cards.end(), [&](const Card& card) { return card.place != cards[0].place; });
-    network_ = std::make_unique<net::Network>(is_spread ? net::outward_address(master.host)
+    network_ = std::make_unique<net::Network>(is_spread ? rendezvous->compare_routes(master)()
                                                         : net::Address());
     plan_.addresses = rendezvous->share(network_->address());
   });
@@ -38,9 +38,9 @@ Fleet::Fleet(const SpawnRequest& request, std::function<void()> patrol)
     ranks_ += std::clamp(cards[machine].workers, 1, kMaxLocalRanks);
   }
   require(ranks_ <= kMaxRanks, ranks_, " ranks are past the limit of ", kMaxRanks);
-  token_ = cat(cards[0].token.caller[0], cards[0].token.callee[0]);
+  run_name_ = cat(cards[0].token.id());
   plan_.rank = machine_;
-  plan_.token = net::Token::from(net::pack(cards[0].token));
+  plan_.token = net::Token::of_job(net::pack(cards[0].token));
   plan_.max_body = kMaxMessageBytes + 64;
   plan_.patience = request.timeout;
 }

@@ -18,8 +18,8 @@ class Fleet {
 
   int first_rank() const { return first_rank_; }
   int ranks() const { return ranks_; }
-  // A secret for the workers. Empty on one machine.
-  const std::string& token() const { return token_; }
+  // Tells the workers of this run from those of others. Empty on one machine.
+  const std::string& run_name() const { return run_name_; }
 
   // `wake` is called, on another thread, when what follows has changed.
   void start(std::function<void()> wake);
@@ -44,7 +44,7 @@ class Fleet {
   int machines_;
   int first_rank_ = 0;
   int ranks_;
-  std::string token_;
+  std::string run_name_;
   net::Network::Plan plan_;
   std::unique_ptr<net::Network> network_;
 

@@ -12,8 +12,6 @@
 namespace shardwise::launch {
 namespace {
 
-constexpr double kDefaultTimeout = 600;
-
 // The two families of MPI differ in ABI. The module must be of the program's family, if that has
 // one loaded, and else of the launcher's.
 const char* choose_mpi_module(const Launcher& launcher) {
@@ -99,6 +97,7 @@ class Joining {
     r_.master = launcher_.master();
     if (launcher_.is_mpirun() && (on_host_ || !r_.master)) return connect_mpi(), true;
     require(r_.master.has_value(), "the job spans machines, but MASTER_PORT is not set");
+    launcher_.check_master();
     m_.job += launcher_.run_name();
     if (launcher_.has_store()) r_.store = connect_to_torchrun(*r_.master, m_.timeout);
     return true;
@@ -114,7 +113,7 @@ class Joining {
     const std::vector<Arrival> arrivals =
         rendezvous.share(Arrival{net::this_machine(), pretended_machine, net::Token::random()});
     const std::string secret = net::pack(arrivals[0].token);
-    m_.job = cat(net::Token::from(secret + "name").caller[0]);
+    m_.job = cat(arrivals[0].token.id());
 
     std::vector<std::pair<uint64_t, int>> places;
     bool is_spread = false;
@@ -123,6 +122,9 @@ class Joining {
       is_spread |= arrival.machine != arrivals[0].machine;
     }
     cluster::Machines machines(places);
+    std::function<net::Address()> own_address = [] { return net::Address(); };
+    if (is_spread)
+      own_address = rendezvous.compare_routes(r_.master ? r_.master : launcher_.hint());
     cluster::Door door;
     FailureNote excuse;
     try {
@@ -132,7 +134,7 @@ class Joining {
       if (r_.wire_is_for_all && on_host_ && (!mpi_.wire || machines.count() == 1)) {
         machines = cluster::Machines::apart(m_.size);
       }
-      if (machines.count() > 1) door = open_door(is_spread);
+      if (machines.count() > 1) door = open_door(own_address());
     } catch (const Error& error) {
       excuse = FailureNote::of(error.status(), cat("on rank ", m_.rank, ", ", error.what()));
     }
@@ -142,13 +144,11 @@ class Joining {
         std::move(machines), std::move(door), std::move(contacts), net::Token::of_job(secret)});
   }
 
-  cluster::Door open_door(bool is_spread) const {
+  cluster::Door open_door(const net::Address& host) const {
     if (on_host_) check_crossing();
     if (on_host_ && mpi_.wire) shm::while_asleep = mpi_.make_progress;
-    const auto hint = r_.master ? r_.master->host : env_text("MASTER_ADDR");
     // A GPU's host side carries little, so its threads stay out of MPI and out of the callbacks.
-    return cluster::Door::open(is_spread ? net::outward_address(hint) : net::Address(),
-                               on_host_ ? r_.wire : nullptr, m_.rank);
+    return cluster::Door::open(host, on_host_ ? r_.wire : nullptr, m_.rank);
   }
 
   void check_crossing() const {

@@ -134,7 +134,7 @@ class Keeper {
     set("MASTER_ADDR", master.host);
     set("MASTER_PORT", master.port);
     set(kReportVariable, report);
-    if (!fleet_->token().empty()) set("SHARDWISE_TOKEN", fleet_->token());
+    set("SHARDWISE_RUN_ID", fleet_->run_name().empty() ? cat(master.port) : fleet_->run_name());
     unsetenv("TORCHELASTIC_USE_AGENT_STORE");
   }
 
@@ -150,6 +150,9 @@ class Keeper {
     int status = 1;
     try {
       status = request_.body(local, result);
+      if (status == 0 && AtExit::run_all(0) != 0) {
+        fail(Status::kFile, "its last save has failed in the background");
+      }
       if (status == 0) report.write(local == 0 ? result : std::string_view());
     } catch (...) {
       status = 1;
@@ -157,7 +160,6 @@ class Keeper {
     }
     std::fflush(nullptr);
     if (status != 0) return report.write(result), status % 256 != 0 ? status : 1;
-    AtExit::run_all(0);
     Farewell::say(false);
     report.set(Report::kHasReturned);
     kill(keeper, SIGCHLD);

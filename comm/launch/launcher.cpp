@@ -1,5 +1,6 @@
 #include "comm/launch/launcher.hpp"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <climits>
@@ -41,6 +42,35 @@ pid_t mpich_proxy() {
                                                                                     : getppid();
 }
 
+// Process ids are unique only within their namespace.
+uint64_t pid_namespace() {
+  struct stat status {};
+  stat("/proc/self/ns/pid", &status);
+  return status.st_ino;
+}
+
+// Each is set for the ranks of a launcher, or of a mode of one, that gives no rank or size we know.
+constexpr std::array kForeignVariables = {"PMIX_RANK",      "PMI_RANK",           "PMI_PORT",
+                                          "PMI_ID",         "PALS_RANKID",        "ALPS_APP_PE",
+                                          "FLUX_TASK_RANK", "MV2_COMM_WORLD_RANK"};
+
+// What has started this process, apart from RANK and WORLD_SIZE.
+Launcher::Kind cluster_launcher() {
+  using Kind = Launcher::Kind;
+  if (env_text("OMPI_COMM_WORLD_SIZE")) return Kind::kOpenMpi;
+  // srun may set PMI's names too.
+  if (env_text("PMI_SIZE") && (env_text("MPI_LOCALNRANKS") || !env_text("SLURM_STEP_ID"))) {
+    return Kind::kMpich;
+  }
+  const bool is_inside_foreign = env_text("PMI_ID").has_value() && env_text("MPI_LOCALNRANKS");
+  return env_text("SLURM_STEP_NUM_TASKS") && !is_inside_foreign ? Kind::kSlurm : Kind::kVariables;
+}
+
+std::optional<std::string> master_host() {
+  const auto host = env_text("MASTER_ADDR");
+  return host ? std::optional(net::Endpoint::bare_host(*host)) : std::nullopt;
+}
+
 // Below the ports that the kernel hands out. Steps that run at once get different ones.
 int slurm_port() {
   const int64_t job = env_integer("SLURM_JOB_ID", 0, INT_MAX).value_or(0);
@@ -50,30 +80,44 @@ int slurm_port() {
 
 }  // namespace
 
-Launcher::Launcher() {
-  if (env_text("RANK") || env_text("WORLD_SIZE")) return;
-  if (env_text("OMPI_COMM_WORLD_SIZE")) {
-    kind_ = Kind::kOpenMpi;
-  } else if (env_text("PMI_SIZE") && (env_text("MPI_LOCALNRANKS") || !env_text("SLURM_STEP_ID"))) {
-    kind_ = Kind::kMpich;  // srun may set PMI's names too.
-  } else if (env_text("SLURM_STEP_NUM_TASKS")) {
-    kind_ = Kind::kSlurm;
-  }
-}
+// Job scripts often export one of the two variables for programs that need it.
+Launcher::Launcher()
+    : kind_(env_text("RANK") && env_text("WORLD_SIZE") ? Kind::kVariables : cluster_launcher()) {}
 
 std::pair<int, int> Launcher::place() const {
   const Names& names = names_of(kind_);
   const auto size = env_integer(names.size, 1, INT_MAX);
   const auto rank = env_integer(names.rank, 0, size.value_or(INT_MAX) - 1);
-  if (!size && !rank) {
-    // Going on as one rank would make each process of the job train alone, and nobody would know.
-    require(!env_text("PMIX_RANK"), "PMIX_RANK is set by a launcher that Shardwise does not know. ",
-            "Set RANK and WORLD_SIZE, or pass an MPI communicator in sw_comm_options.");
-    return {0, 1};
-  }
-  require(size && rank, size ? names.size : names.rank, " is set, but ",
+  require(size.has_value() == rank.has_value(), size ? names.size : names.rank, " is set, but ",
           size ? names.rank : names.size, " is not");
-  return {*rank, *size};
+  check_nesting(size.value_or(1));
+  return {rank.value_or(0), size.value_or(1)};
+}
+
+// Going on in any of these cases would make processes of one job train apart, unnoticed.
+void Launcher::check_nesting(int size) const {
+  if (kind_ != Kind::kVariables) {
+    const int exported = env_integer("WORLD_SIZE", 1, INT_MAX).value_or(size);
+    require(exported <= size, "WORLD_SIZE is ", exported, ", but ", names_of(kind_).size, " is ",
+            size, ". Start that many ranks, or set RANK too, or unset WORLD_SIZE.");
+    return;
+  }
+  // These two start ranks of their own, whatever has started them.
+  if (env_text("TORCHELASTIC_RUN_ID") || env_text("SHARDWISE_RUN_ID")) return;
+  if (const Kind outer = cluster_launcher(); outer != Kind::kVariables) {
+    const char* name = names_of(outer).size;
+    const int started = env_integer(name, 1, INT_MAX).value_or(1);
+    require(started <= size, "WORLD_SIZE is ", size, ", but ", name, " is ", started,
+            ". For one job of all those processes, unset RANK and WORLD_SIZE. For separate jobs, "
+            "unset ",
+            name, ".");
+    return;
+  }
+  for (const char* name : kForeignVariables) {
+    require(size > 1 || !env_text(name), name,
+            " is set by a launcher that Shardwise does not know. Set RANK and WORLD_SIZE for each "
+            "rank, or pass an MPI communicator in sw_comm_options. To run alone, unset it.");
+  }
 }
 
 std::optional<int> Launcher::local_rank() const {
@@ -88,18 +132,21 @@ std::optional<int> Launcher::local_size() const {
 
 bool Launcher::may_span_machines(int size) const {
   if (const auto here = local_size()) return *here < size;
-  const auto address = env_text("MASTER_ADDR");
+  const auto address = master_host();
   return is_mpirun() || (address && !net::names_loopback(*address));
 }
 
 std::string Launcher::job() const {
   if (kind_ == Kind::kOpenMpi) {
-    // A namespace alone has only 16 random bits.
-    return cat(
-        "mpirun ", text("PMIX_NAMESPACE"), " ",
-        fingerprint(text("OMPI_MCA_orte_precondition_transports") + text("OMPI_MCA_orte_hnp_uri")));
+    // Its namespace has only a process id, or 16 random bits. A server's URI has its port too.
+    std::string server;
+    for (const char* name : {"OMPI_MCA_orte_precondition_transports", "OMPI_MCA_orte_hnp_uri",
+                             "PMIX_SERVER_URI41", "PMIX_SERVER_URI4", "PMIX_SERVER_URI2"}) {
+      server += text(name);
+    }
+    return cat("mpirun ", text("PMIX_NAMESPACE"), " ", fingerprint(server));
   }
-  if (kind_ == Kind::kMpich) return cat("mpirun ", mpich_proxy());
+  if (kind_ == Kind::kMpich) return cat("mpirun ", mpich_proxy(), " in ", pid_namespace());
   if (kind_ == Kind::kSlurm) return cat("srun ", text("SLURM_JOB_ID"), ".", text("SLURM_STEP_ID"));
   const std::optional<net::Endpoint> endpoint = master();
   require(endpoint.has_value(), "MASTER_PORT is not set, so the ranks cannot tell their job from ",
@@ -109,11 +156,11 @@ std::string Launcher::job() const {
 }
 
 std::string Launcher::run_name() const {
-  return kind_ == Kind::kSlurm ? job() : text("TORCHELASTIC_RUN_ID");
+  return kind_ == Kind::kSlurm ? job() : text("TORCHELASTIC_RUN_ID") + text("SHARDWISE_RUN_ID");
 }
 
 std::optional<net::Endpoint> Launcher::master() const {
-  const auto host = env_text("MASTER_ADDR");
+  const auto host = master_host();
   const auto port = env_integer("MASTER_PORT", 1, 65535);
   if (kind_ == Kind::kSlurm) {
     return net::Endpoint{host ? *host : first_slurm_host(text("SLURM_STEP_NODELIST")),
@@ -121,6 +168,26 @@ std::optional<net::Endpoint> Launcher::master() const {
   }
   if (!port || (!host && is_mpirun())) return std::nullopt;
   return net::Endpoint{host.value_or("127.0.0.1"), *port};
+}
+
+void Launcher::check_master() const {
+  if (kind_ != Kind::kSlurm || master_host()) return;
+  constexpr const char* kCure = ". Export MASTER_ADDR with the address of rank 0's machine.";
+  const std::string first = first_slurm_host(text("SLURM_STEP_NODELIST"));
+  require(net::resolve({first, 1}).has_value(), "Slurm's node name \"", first,
+          "\" is not a known host name", kCure);
+  const auto node = env_integer("SLURM_NODEID", 0, INT_MAX);
+  const auto local_ranks = env_text("SLURM_GTIDS");
+  const bool has_rank_0 = place().first == 0 ||
+                          cat(",", local_ranks.value_or(""), ",").find(",0,") != std::string::npos;
+  const bool is_misplaced = has_rank_0 ? node > 0 : node == 0 && local_ranks;
+  require(!is_misplaced, "rank 0 is not on the step's first node, \"", first, "\"", kCure);
+}
+
+std::optional<net::Endpoint> Launcher::hint() const {
+  const auto host = master_host();
+  if (!host) return std::nullopt;
+  return net::Endpoint{*host, env_integer("MASTER_PORT", 1, 65535).value_or(1)};
 }
 
 bool Launcher::has_store() const { return text("TORCHELASTIC_USE_AGENT_STORE") == "True"; }

@@ -27,10 +27,16 @@ class Launcher {
   // What its processes on all machines know it by, besides the master. It may be empty.
   std::string run_name() const;
   std::optional<net::Endpoint> master() const;
+  // Throws if Slurm's first machine, which `master` has assumed, cannot be the master.
+  void check_master() const;
+  // MASTER_ADDR, for ranks that meet in another way and need only a route.
+  std::optional<net::Endpoint> hint() const;
   // Whether torchrun itself listens there.
   bool has_store() const;
 
  private:
+  void check_nesting(int size) const;
+
   Kind kind_ = Kind::kVariables;
 };
 

@@ -5,6 +5,7 @@
 
 #include "comm/launch/rendezvous.hpp"
 #include "comm/net/network.hpp"
+#include "comm/net/route.hpp"
 
 namespace shardwise::launch {
 namespace {
@@ -75,10 +76,14 @@ class MasterRendezvous final : public Rendezvous {
 
   // Rank 0 may not listen yet, and its name may not even be known yet.
   bool ask(const Card& card, Answer& answer) override {
-    if (!network_) {
-      const std::optional<net::Address> address = net::resolve(master_);
+    if (!network_ || has_failed_to_connect()) {
+      const std::optional<net::Address> address = net::reachable_address(master_);
       if (!address) return false;
-      start(std::nullopt, {*address});
+      if (!network_ || address->describe() != address_.describe()) {
+        network_.reset();
+        address_ = *address;
+        start(std::nullopt, {address_});
+      }
     }
     const std::lock_guard lock(mutex_);
     if (!answer_) {
@@ -92,6 +97,11 @@ class MasterRendezvous final : public Rendezvous {
     answer_.reset();
     is_asking_ = false;
     return true;
+  }
+
+  bool has_failed_to_connect() const {
+    const std::lock_guard lock(mutex_);
+    return !has_connected_ && !is_asking_;
   }
 
   std::string trouble() const override {
@@ -111,6 +121,7 @@ class MasterRendezvous final : public Rendezvous {
   std::vector<Card> cards_;
   std::set<int> guests_;
   // The others'.
+  net::Address address_;
   bool is_asking_ = false;
   bool has_connected_ = false;
   std::string last_attempt_;

@@ -1,5 +1,7 @@
 #include "comm/launch/rendezvous.hpp"
 
+#include "comm/net/route.hpp"
+
 namespace shardwise::launch {
 namespace {
 
@@ -34,6 +36,17 @@ std::vector<Rendezvous::Payload> Rendezvous::share_payload(const Payload& own,
   return std::move(answer.payloads);
 }
 
+std::function<net::Address()> Rendezvous::compare_routes(std::optional<net::Endpoint> master) {
+  std::array<char, sizeof(Payload)> name{};
+  net::host_name().copy(name.data(), name.size() - 1);
+  name = share(name)[0];
+  name.back() = '\0';
+  // Nothing need listen at the port, since a refusal is an answer too.
+  if (!master) master = {name.data(), 1};
+  const net::Address own = net::reachable_address(*master).value_or(net::Address());
+  return [own, views = share(own)] { return net::outward_address(own, views); };
+}
+
 void Rendezvous::gather(Answer& answer) {
   RollCall roll(member);
   for (const Stopwatch waited; true; pause(waited)) {
@@ -50,8 +63,8 @@ void Rendezvous::gather(Answer& answer) {
 
 void Rendezvous::fail_absent(const std::vector<int>& ranks, double timeout) const {
   fail(Status::kTimeout, name_ranks(ranks), " of ", member.size, " did not join ", place_,
-       " within ", timeout, " s. ", trouble(),
-       "Check that every rank was started, or raise SHARDWISE_TIMEOUT.");
+       " within ", timeout, " s. ", trouble(), "Check that every rank was started, or raise ",
+       name_timeout(timeout), ".");
 }
 
 }  // namespace shardwise::launch

@@ -37,6 +37,10 @@ class Rendezvous {
     return all;
   }
 
+  // Collective. Returns what gives this machine's address for the others, and may throw. Without a
+  // `master`, rank 0's host name stands for one.
+  std::function<net::Address()> compare_routes(std::optional<net::Endpoint> master);
+
  protected:
   struct Answer {
     FailureNote verdict;

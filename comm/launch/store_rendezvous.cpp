@@ -4,6 +4,7 @@
 
 #include "comm/launch/rendezvous.hpp"
 #include "comm/net/frame.hpp"
+#include "comm/net/token.hpp"
 
 namespace shardwise::launch {
 namespace {
@@ -23,7 +24,7 @@ class StoreRendezvous final : public Rendezvous {
 
   std::vector<Card> collect() override {
     if (round_ == 0) {
-      round_ = net::Token::random().caller[0] | 1;
+      round_ = net::Token::random().id() | 1;
       absent_ = all_ranks(member.size);
       absent_.erase(absent_.begin());
       store_->set(key("round"), bytes_of(round_));

@@ -2,6 +2,7 @@
 // after their 64-bit lengths.
 #include "comm/launch/rendezvous.hpp"
 #include "comm/net/frame.hpp"
+#include "comm/net/route.hpp"
 #include "core/host/descriptor.hpp"
 #include "core/interruption.hpp"
 
@@ -15,7 +16,7 @@ class TorchrunStore final : public Store {
  public:
   TorchrunStore(const net::Endpoint& endpoint, double timeout)
       : name_(cat("torchrun's store at ", endpoint.describe())), timeout_(timeout + 1) {
-    const std::optional<net::Address> address = net::resolve(endpoint);
+    const std::optional<net::Address> address = net::reachable_address(endpoint);
     if (!address) fail(Status::kUnavailable, "cannot find ", name_, ": the name is not known");
     socket_ = Descriptor(socket(address->family(), SOCK_STREAM | SOCK_CLOEXEC, 0));
     const timeval limit{0, 50'000};

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <vector>
 
+#include "comm/timeouts.hpp"
 #include "comm/wire.hpp"
 #include "core/error.hpp"
 
@@ -97,7 +98,7 @@ Result together(double timeout, const Begin& begin) {
     enter(), has_abandoned = true;
     static_cast<void>(result.release());  // MPI may still write it.
     fail(Status::kTimeout, "some rank of the MPI communicator did not call sw_comm_create within ",
-         timeout, " s. If it is only slow, raise SHARDWISE_TIMEOUT.");
+         timeout, " s. If it is only slow, raise ", name_timeout(timeout), ".");
   }
   return *result;
 }

@@ -137,7 +137,7 @@ void Session::wait_for_call(Result result) {
 }
 
 void Session::wait_until(const std::function<bool()>& is_done) {
-  const char* const what = "a call to NCCL";
+  const char* const what = roster_.launching() != nullptr ? roster_.launching() : "a call to NCCL";
   Vigil vigil(roster_, Vigil::Leavers::kHaveDoneTheirPart);
   try {
     for (const Stopwatch waited; !is_done();) {

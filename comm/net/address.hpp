@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace shardwise::net {
 
@@ -17,6 +18,8 @@ struct Endpoint {
 
   // "host:port", or "[host]:port" for IPv6.
   static Endpoint parse(const std::string& text);
+  // Takes the brackets off an IPv6 address.
+  static std::string bare_host(const std::string& host);
   std::string describe() const;
 };
 
@@ -40,17 +43,12 @@ class Address {
   socklen_t size_;
 };
 
-// Prefers IPv4. Absent if the name is not known, or not yet.
+// IPv4 first. Empty if the name is not known, or not yet.
+std::vector<Address> resolve_all(const Endpoint& endpoint);
 std::optional<Address> resolve(const Endpoint& endpoint);
 
 // Whether `host` says "this machine" on every machine. It looks up no name.
 bool names_loopback(const std::string& host);
-
-// What rank 0 binds so that the others find it at `master`.
-Address master_address(const Endpoint& master);
-
-// This machine's address for the others, with no port. `master` is a host that all can reach.
-Address outward_address(const std::optional<std::string>& master);
 
 // The same for processes that can reach each other's local sockets, and for no others.
 uint64_t this_machine();

@@ -8,6 +8,7 @@
 #include <asio/write.hpp>
 #include <deque>
 
+#include "comm/net/handshake.hpp"
 #include "comm/net/network.hpp"
 #include "core/host/fork.hpp"
 
@@ -19,6 +20,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
  public:
   class Owner {
    public:
+    // Both ends have proved the token.
+    virtual void on_greeted(Connection& connection) = 0;
     virtual void on_frame(Connection& connection, Frame frame) = 0;
     virtual void on_end(Connection& connection, const std::string& how) = 0;
 
@@ -26,25 +29,27 @@ class Connection : public std::enable_shared_from_this<Connection> {
     ~Owner() = default;
   };
 
-  Connection(Owner& owner, Protocol::socket socket, FrameParser parser, double patience)
+  Connection(Owner& owner, Protocol::socket socket, const Handshake& handshake, size_t max_body,
+             double patience)
       : owner_(owner),
         socket_(std::move(socket)),
         timer_(socket_.get_executor()),
-        parser_(std::move(parser)),
+        handshake_(handshake),
+        max_body_(max_body),
         patience_(patience) {}
 
   // The rank at the other end, or -1 while that has yet to say.
-  int peer = -1;
-  bool is_greeted = false;
+  int peer() const { return handshake_.peer(); }
 
   // For a socket that was accepted. The caller has `seconds` to say who it is.
   void answer(int seconds) {
     adopt();
     timer_.expires_after(std::chrono::seconds(seconds));
     timer_.async_wait([self = shared_from_this()](std::error_code cancelled) {
-      if (!cancelled && !self->is_greeted) self->end({});
+      if (!cancelled && !self->handshake_.is_done()) self->end({});
     });
-    begin();
+    write_first(handshake_.challenge());
+    read();
   }
 
   void call(const Address& address) {
@@ -55,7 +60,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     adopt();
     socket_.async_connect(Protocol::endpoint(address.data(), address.size()),
                           [self = shared_from_this()](std::error_code failed) {
-                            failed ? self->end_for(failed) : self->begin();
+                            failed ? self->end_for(failed) : self->read();
                           });
   }
 
@@ -103,10 +108,21 @@ class Connection : public std::enable_shared_from_this<Connection> {
     set(IPPROTO_TCP, TCP_USER_TIMEOUT, seconds * 1000);
   }
 
-  void begin() {
-    is_open_ = true;
-    read();
+  // A caller sends nothing until it has answered the challenge.
+  void write_first(Frame frame) {
+    std::string header = header_of(frame);
+    queue_.insert(may_write_ ? queue_.end() : queue_.begin(),
+                  {std::move(header), std::move(frame.body), nullptr});
+    may_write_ = true;
     write_next();
+  }
+
+  void receive(Frame frame) {
+    if (handshake_.is_done() && frame.type != 0) return owner_.on_frame(*this, std::move(frame));
+    if (std::optional<Frame> answer = handshake_.take(frame)) write_first(std::move(*answer));
+    if (!handshake_.is_done()) return;
+    parser_.set_max_body(max_body_);
+    owner_.on_greeted(*this);
   }
 
   void end_for(std::error_code error) {
@@ -128,7 +144,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void take(size_t bytes) {
     if (has_ended_) return;
     try {
-      if (auto frame = parser_.advance(bytes)) owner_.on_frame(*this, std::move(*frame));
+      if (auto frame = parser_.advance(bytes)) receive(std::move(*frame));
       read();
     } catch (const std::exception& error) {
       end(cat("sent a message that was refused (", error.what(), ")"));
@@ -138,7 +154,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void write_next() {
     if (is_writing_) return;
     while (has_ended_ && !queue_.empty()) pop();
-    if (has_ended_ || !is_open_) return;
+    if (has_ended_ || !may_write_) return;
     if (queue_.empty()) {
       std::error_code ignored;
       if (is_finishing_) socket_.shutdown(Protocol::socket::shutdown_send, ignored);
@@ -167,11 +183,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Owner& owner_;
   Protocol::socket socket_;
   asio::steady_timer timer_;
-  FrameParser parser_;
+  Handshake handshake_;
+  FrameParser parser_{Handshake::kMaxBytes};
+  size_t max_body_;
   double patience_;
   std::string where_;
   std::deque<Outgoing> queue_;
-  bool is_open_ = false;
+  bool may_write_ = false;
   bool is_writing_ = false;
   bool is_finishing_ = false;
   bool has_ended_ = false;

@@ -1,11 +1,6 @@
 #include "comm/net/frame.hpp"
 
-#include <xxhash.h>
-
-#include <random>
 #include <utility>
-
-#include "core/environment.hpp"
 
 namespace shardwise::net {
 namespace {
@@ -16,27 +11,11 @@ struct Header {
   uint32_t bytes = 0;
 };
 
+static_assert(sizeof(Header) == kHeaderBytes);
+
 constexpr size_t kFirstBytes = size_t{256} << 10;
 
 }  // namespace
-
-Token Token::random() {
-  std::random_device entropy;
-  const auto word = [&] { return uint64_t{entropy()} << 32 | entropy(); };
-  return {{word(), word()}, {word(), word()}};
-}
-
-Token Token::from(std::string_view text) {
-  const auto key = [&](uint64_t seed) {
-    const XXH128_hash_t hash = XXH3_128bits_withSeed(text.data(), text.size(), seed);
-    return Key{hash.low64, hash.high64};
-  };
-  return {key(1), key(2)};
-}
-
-Token Token::of_job(std::string_view known) {
-  return from(pack(known, env_text("SHARDWISE_TOKEN").value_or("")));
-}
 
 std::string header_of(const Frame& frame) {
   return pack(Header{.type = frame.type, .bytes = static_cast<uint32_t>(frame.body.size())});
@@ -52,13 +31,6 @@ std::optional<Frame> FrameParser::advance(size_t bytes) {
   filled_ += bytes;
   if (filled_ < wanted_) return std::nullopt;
   std::string whole = std::exchange(bytes_, {});
-  if (part_ == Part::kKey) {
-    const auto shown = Unpacker(whole).take<Key>();
-    // Without a branch between the words, whose timing would tell that one was right.
-    require(((shown[0] ^ key_[0]) | (shown[1] ^ key_[1])) == 0, "it lacks the job's token");
-    expect(Part::kHeader, sizeof(Header));
-    return std::nullopt;
-  }
   if (part_ == Part::kHeader) {
     const auto header = Unpacker(whole).take<Header>();
     require(header.mark == Header().mark, "it is not a frame");

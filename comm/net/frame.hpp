@@ -1,4 +1,4 @@
-// What goes over a socket: a key, and then frames. No I/O is done here.
+// The frames that go over a socket. No I/O is done here.
 #pragma once
 
 #include <cstring>
@@ -9,33 +9,22 @@
 
 namespace shardwise::net {
 
-using Key = std::array<uint64_t, 2>;
-
-// A job's secret. Each end of a connection shows its own half, so neither can just echo the other.
-struct Token {
-  Key caller{};
-  Key callee{};
-
-  static Token random();
-  static Token from(std::string_view text);
-  // From what the ranks all know, and SHARDWISE_TOKEN.
-  static Token of_job(std::string_view known);
-};
-
 struct Frame {
   // Type 0 is the network's own.
   uint8_t type = 0;
   std::string body;
 };
 
-// The 8 bytes before a body.
+// What comes before a body.
+constexpr size_t kHeaderBytes = 8;
 std::string header_of(const Frame& frame);
 
-// Turns a connection's bytes into frames. It takes no more than a key's length until the key has
-// been compared, and its memory grows with the bytes that have come, not with what a header claims.
+// Turns a connection's bytes into frames. Its memory grows with the bytes that have come, not with
+// what a header claims.
 class FrameParser {
  public:
-  FrameParser(const Key& key, size_t max_body) : key_(key), max_body_(max_body) {}
+  explicit FrameParser(size_t max_body) : max_body_(max_body) {}
+  void set_max_body(size_t bytes) { max_body_ = bytes; }
 
   // Where the next bytes go. Never empty.
   std::span<char> room();
@@ -43,14 +32,13 @@ class FrameParser {
   std::optional<Frame> advance(size_t bytes);
 
  private:
-  enum class Part : uint8_t { kKey, kHeader, kBody };
+  enum class Part : uint8_t { kHeader, kBody };
 
   void expect(Part part, size_t bytes);
 
-  Key key_;
   size_t max_body_;
-  Part part_ = Part::kKey;
-  size_t wanted_ = sizeof(Key);
+  Part part_ = Part::kHeader;
+  size_t wanted_ = kHeaderBytes;
   size_t filled_ = 0;
   uint8_t type_ = 0;
   std::string bytes_;
@@ -89,7 +77,7 @@ class Unpacker {
   // One of the library's errors.
   Status status() {
     const auto status = take<Status>();
-    require((status >= Status::kArgument && status <= Status::kWorker) ||
+    require((status >= Status::kArgument && status <= Status::kDiverged) ||
                 (status >= Status::kMismatch && status <= Status::kSystem),
             "its status is unknown");
     return status;

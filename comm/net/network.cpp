@@ -2,6 +2,7 @@
 
 #include <asio/basic_socket_acceptor.hpp>
 #include <asio/io_context.hpp>
+#include <asio/ip/v6_only.hpp>
 #include <asio/post.hpp>
 #include <condition_variable>
 #include <map>
@@ -32,6 +33,7 @@ class Network::Loop final : Connection::Owner {
     try {
       acceptor_.open(endpoint.protocol());
       acceptor_.set_option(asio::socket_base::reuse_address(true));
+      if (address->family() == AF_INET6) acceptor_.set_option(asio::ip::v6_only(false));
       acceptor_.bind(endpoint);
       acceptor_.listen();
     } catch (const std::system_error& error) {
@@ -117,18 +119,17 @@ class Network::Loop final : Connection::Owner {
     post([this] {
       is_closing_ = true;
       for (const auto& connection : all()) {
-        connection->peer >= 0 ? connection->finish() : connection->end({});
+        connection->peer() >= 0 ? connection->finish() : connection->end({});
       }
       count(open_, -1);
     });
     await_zero(open_, kLingerSeconds);
   }
 
-  std::shared_ptr<Connection> make_connection(Protocol::socket socket, const Key& expected) {
+  std::shared_ptr<Connection> make_connection(Protocol::socket socket, const Handshake& handshake) {
     count(open_, 1);
-    return std::make_shared<Connection>(static_cast<Owner&>(*this), std::move(socket),
-                                        FrameParser(expected, plan_.max_body),
-                                        plan_.patience + kExtraPatience);
+    return std::make_shared<Connection>(static_cast<Owner&>(*this), std::move(socket), handshake,
+                                        plan_.max_body, plan_.patience + kExtraPatience);
   }
 
   void accept() {
@@ -139,7 +140,8 @@ class Network::Loop final : Connection::Owner {
         retry_.expires_after(std::chrono::milliseconds(50));
         return retry_.async_wait([this](std::error_code /*cancelled*/) { accept(); });
       }
-      strangers_.push_back(make_connection(std::move(socket), plan_.token.caller));
+      strangers_.push_back(
+          make_connection(std::move(socket), Handshake::of_callee(plan_.token, plan_.rank)));
       strangers_.back()->answer(kGreetingSeconds);
       accept();
     });
@@ -148,43 +150,39 @@ class Network::Loop final : Connection::Owner {
   std::shared_ptr<Connection> route_to(int peer) {
     if (const auto known = peers_.find(peer); known != peers_.end()) return known->second.route;
     if (peer < 0 || peer >= std::ssize(plan_.addresses)) return nullptr;
-    auto connection = make_connection(Protocol::socket(io_), plan_.token.callee);
-    greet(connection, peer, plan_.token.caller);
+    auto connection =
+        make_connection(Protocol::socket(io_), Handshake::of_caller(plan_.token, plan_.rank, peer));
+    enlist(connection);
     connection->call(plan_.addresses[peer]);
     return connection;
   }
 
-  void greet(const std::shared_ptr<Connection>& connection, int peer, const Key& key) {
-    connection->peer = peer;
-    Peer& entry = peers_[peer];
+  void enlist(const std::shared_ptr<Connection>& connection) {
+    Peer& entry = peers_[connection->peer()];
     if (entry.connections.empty()) entry.route = connection;
     entry.connections.push_back(connection);
-    const Frame hello{0, pack(plan_.rank)};
-    connection->write(pack(key) + header_of(hello), hello.body);
+  }
+
+  void on_greeted(Connection& connection) override {
+    const std::shared_ptr<Connection> known = connection.shared_from_this();
+    if (std::erase(strangers_, known) > 0) {
+      enlist(known);
+      if (is_closing_) known->finish();
+    }
+    plan_.connected(known->peer());
   }
 
   void on_frame(Connection& connection, Frame frame) override {
-    require((frame.type == 0) != connection.is_greeted, "it is out of turn");
-    if (connection.is_greeted) return plan_.received(connection.peer, std::move(frame));
-    const int peer = Unpacker(frame.body).take<int>();
-    require(peer >= 0 && (connection.peer < 0 || connection.peer == peer), "its rank is wrong");
-    connection.is_greeted = true;
-    if (connection.peer < 0) {
-      const std::shared_ptr<Connection> known = connection.shared_from_this();
-      std::erase(strangers_, known);
-      greet(known, peer, plan_.token.callee);
-      if (is_closing_) known->finish();
-    }
-    plan_.connected(peer);
+    plan_.received(connection.peer(), std::move(frame));
   }
 
   void on_end(Connection& connection, const std::string& how) override {
     const std::shared_ptr<Connection> ended = connection.shared_from_this();
     std::erase(strangers_, ended);
     count(open_, -1);
-    if (ended->peer < 0) return;
-    std::erase(peers_[ended->peer].connections, ended);
-    acceptor_.is_open() ? settle(ended->peer, how, kMaxSettlings) : lose(ended->peer, how);
+    if (ended->peer() < 0) return;
+    std::erase(peers_[ended->peer()].connections, ended);
+    acceptor_.is_open() ? settle(ended->peer(), how, kMaxSettlings) : lose(ended->peer(), how);
   }
 
   // The peer's last frames may be on a connection of its own that we have yet to accept or read.

@@ -8,6 +8,7 @@
 
 #include "comm/net/address.hpp"
 #include "comm/net/frame.hpp"
+#include "comm/net/token.hpp"
 
 namespace shardwise::net {
 

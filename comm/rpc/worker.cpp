@@ -40,8 +40,13 @@ void Worker::open(Communicator& comm, const std::function<Settings()>& read) {
   });
 
   const std::vector<Card> cards = comm.share(own, kCreate);
-  net::Network::Plan plan{rank_, {}, cards[0].token, kMaxPayloadBytes + 4096, comm.timeout(),
-                          {},    {}};
+  net::Network::Plan plan{rank_,
+                          {},
+                          net::Token::of_job(net::pack(cards[0].token)),
+                          kMaxPayloadBytes + 4096,
+                          comm.timeout(),
+                          {},
+                          {}};
   for (const Card& card : cards) {
     const auto twin = std::find(names_.begin(), names_.end(), card.name.data());
     require(twin == names_.end(), "ranks ", twin - names_.begin(), " and ", names_.size(),

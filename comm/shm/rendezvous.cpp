@@ -7,6 +7,7 @@
 
 #include "comm/failure_note.hpp"
 #include "comm/net/frame.hpp"
+#include "comm/net/token.hpp"
 #include "comm/roll_call.hpp"
 #include "comm/shm/local_socket.hpp"
 #include "core/interruption.hpp"
@@ -27,13 +28,14 @@ struct Party : Membership {
   std::vector<int> names;
   // After the names of some of them.
   std::string of_all;
-  net::Key key = net::Token::of_job(job).caller;
+  // It goes only over a local socket, to a process of the same user.
+  net::Token key = net::Token::of_job(job);
 
   [[noreturn]] void fail_absent(std::vector<int> ranks, double seconds) const {
     for (int& absent : ranks) absent = names[absent];
     fail(Status::kTimeout, name_ranks(ranks), of_all, " did not join job \"", job, "\" within ",
          seconds, " s. Check that every rank was started on this machine by the ",
-         "same user, or raise SHARDWISE_TIMEOUT.");
+         "same user, or raise ", name_timeout(seconds), ".");
   }
 
   int wait(const std::vector<int>& sockets, const Deadline& deadline) const {
@@ -105,7 +107,7 @@ class Host {
   }
 
   void admit(std::vector<Guest>::iterator guest, const Segment& segment) {
-    net::Key key{};
+    net::Token key;
     guest->has_key = receive_message(guest->socket, bytes_of(key)) && key == membership_.key;
     if (!guest->has_key) return static_cast<void>(guests_.erase(guest));
     uint64_t version = Hello::kVersion;
@@ -150,7 +152,7 @@ Segment join(const Party& membership) {
            file != nullptr ? ", or has another SHARDWISE_TOKEN" : "");
     }
   };
-  send_message(socket, std::as_bytes(std::span(membership.key)));
+  send_message(socket, std::as_bytes(std::span(membership.key.bytes)));
   uint64_t version = 0;
   Descriptor file;
   receive(bytes_of(version), &file);

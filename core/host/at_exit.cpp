@@ -1,11 +1,14 @@
 #include "core/host/at_exit.hpp"
 
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdio>
 #include <cstdlib>
 #include <mutex>
 #include <vector>
 
 #include "core/error.hpp"
-#include "core/host/fork.hpp"
 
 namespace shardwise {
 namespace {
@@ -13,7 +16,7 @@ namespace {
 struct ExitList {
   std::mutex mutex;
   std::vector<AtExit*> waiting;
-  Origin origin;
+  std::atomic<pid_t> failing_process = 0;
 };
 
 // Never freed: it is used during exit.
@@ -22,12 +25,18 @@ ExitList& exit_list() {
   return list;
 }
 
+void on_process_exit(int status, void* /*context*/) {
+  const int final_status = AtExit::run_all(status);
+  if (final_status == status) return;
+  std::fflush(nullptr);
+  _exit(final_status);
+}
+
 }  // namespace
 
 AtExit::AtExit(Work work) : work_(std::move(work)) {
   static std::once_flag registered;
-  std::call_once(
-      registered, on_exit, [](int status, void*) { run_all(status); }, nullptr);
+  std::call_once(registered, on_exit, on_process_exit, nullptr);
   const std::lock_guard lock(exit_list().mutex);
   exit_list().waiting.push_back(this);
 }
@@ -37,13 +46,17 @@ AtExit::~AtExit() {
   std::erase(exit_list().waiting, this);
 }
 
-void AtExit::run_all(int status) {
+int AtExit::run_all(int status) {
   ExitList& list = exit_list();
-  if (list.origin.is_inherited()) return;  // A forked child cannot use its parent's GPU.
   const std::lock_guard lock(list.mutex);
   for (; !list.waiting.empty(); list.waiting.pop_back()) {
-    despite_errors([&] { list.waiting.back()->work_(status); });
+    const AtExit& next = *list.waiting.back();
+    // A forked child has neither its parent's threads nor its GPU.
+    if (!next.origin_.is_inherited()) despite_errors([&] { next.work_(status); });
   }
+  return status == 0 && list.failing_process == getpid() ? 1 : status;
 }
+
+void AtExit::fail() { exit_list().failing_process = getpid(); }
 
 }  // namespace shardwise

@@ -3,6 +3,8 @@
 
 #include <functional>
 
+#include "core/host/fork.hpp"
+
 namespace shardwise {
 
 // The C library runs its exit handlers from the latest to the earliest. So one that is made after
@@ -16,11 +18,15 @@ class AtExit {
   ~AtExit();
   AtExit(const AtExit&) = delete;
 
-  // Runs each that exists, the latest first, at most once. For a process that will end by _exit.
-  static void run_all(int status);
+  // Runs each that this process has made, the latest first, at most once, and returns the status
+  // to end with. For a process that will end by _exit.
+  static int run_all(int status);
+  // Turns this process's status of 0 into 1, for a loss that the program was never told of.
+  static void fail();
 
  private:
   Work work_;
+  Origin origin_;
 };
 
 }  // namespace shardwise

@@ -8,6 +8,7 @@
 #include <fstream>
 
 #include "core/environment.hpp"
+#include "core/text.hpp"
 
 namespace shardwise {
 namespace {
@@ -17,16 +18,44 @@ int cores_of(pid_t process) {
   return sched_getaffinity(process, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : get_nprocs();
 }
 
-// A container's CPU limit leaves every core visible.
-int quota_cores() {
-  std::ifstream limits("/sys/fs/cgroup/cpu.max");
+// Version 2 has both numbers in one file. No limit is "max" there, and -1 in version 1.
+int quota_of(const std::string& group) {
   long quota = 0;
   long period = 0;
-  if (!(limits >> quota >> period) || period <= 0) return kMaxThreads;
+  if (!(std::ifstream(group + "/cpu.max") >> quota >> period)) {
+    std::ifstream(group + "/cpu.cfs_quota_us") >> quota;
+    std::ifstream(group + "/cpu.cfs_period_us") >> period;
+  }
+  if (quota <= 0 || period <= 0) return kMaxThreads;
   return static_cast<int>(std::clamp<long>(quota / period, 1, kMaxThreads));
 }
 
+// A container may have its own group mounted as the top, so that the lower levels are missing.
+int least_quota_from(const std::string& top, std::string path) {
+  int cores = quota_of(top);
+  for (; path.starts_with('/'); path.erase(path.rfind('/'))) {
+    cores = std::min(cores, quota_of(top + path));
+  }
+  return cores;
+}
+
 }  // namespace
+
+int quota_cores(const std::string& root) {
+  const std::string top = root + "/sys/fs/cgroup";
+  int cores = std::min(quota_of(top), quota_of(top + "/cpu"));
+  std::ifstream groups(root + "/proc/self/cgroup");
+  // Each line is "number:controllers:path". Version 2 names no controllers.
+  for (std::string controllers, path; std::getline(groups, controllers, ':') &&
+                                      std::getline(groups, controllers, ':') &&
+                                      std::getline(groups, path);) {
+    if (controllers.empty()) cores = std::min(cores, least_quota_from(top, path));
+    if (cat(",", controllers, ",").find(",cpu,") == std::string::npos) continue;
+    cores = std::min({cores, least_quota_from(top + "/cpu", path),
+                      least_quota_from(cat(top, "/", controllers), path)});
+  }
+  return cores;
+}
 
 int usable_cores() { return std::min(cores_of(0), quota_cores()); }
 

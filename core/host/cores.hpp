@@ -2,12 +2,17 @@
 #pragma once
 
 #include <cstddef>
+#include <string>
 
 namespace shardwise {
 
 constexpr int kMaxThreads = 1024;
 
-// The cores that this process may run on.
+// The least CPU quota of this process's cgroups and of those above them, in whole cores. A quota
+// leaves every core visible. /proc and /sys are looked for in `root`.
+int quota_cores(const std::string& root = "");
+
+// The cores that this process may run on, within that quota.
 int usable_cores();
 
 // SHARDWISE_THREADS, or this process's share of the cores among `local_size` ranks.

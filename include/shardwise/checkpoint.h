@@ -27,29 +27,38 @@ typedef struct sw_save_options {
   const sw_blob* blobs;
   size_t blob_count;
   size_t blob_stride;
-  /** Unless 0, only this many checkpoints stay in the parent of `path`, this one and the latest. */
+  /** Unless 0, the checkpoint is saved under rotation. Of those in the parent of `path` that were
+   *  saved so, by this engine or by the training that it has resumed, only this many stay. */
   size_t keep_last;
   /** If set, the call returns once it has copied all to host memory. See `sw_checkpoint_wait`. */
   int32_t background;
   int32_t reserved; /**< 0. */
+  /** Buffers that the engine does not know, such as those whose shape changes. Rank 0's are saved,
+   *  from `data` in host memory, under names that no parameter has. */
+  const sw_param* buffers;
+  size_t buffer_count;
+  size_t buffer_stride;
 } sw_save_options;
 
 #define SW_SAVE_OPTIONS_INIT \
-  { sizeof(sw_save_options), NULL, 0, sizeof(sw_blob), 0, 0, 0 }
+  { sizeof(sw_save_options), NULL, 0, sizeof(sw_blob), 0, 0, 0, NULL, 0, sizeof(sw_param) }
 
 /** Saves weights, optimizer state, step counts, group settings, the loss scaler, rank 0's buffers
- *  and the blobs to the folder `path`, which all ranks share, and makes it if need be.
+ *  and the blobs to the folder `path`, which all ranks share, and makes it if need be. Gradients
+ * are neither saved nor lost. A URL, and a path that starts with `~` or `$`, are refused.
  *
  *  Whenever a save stops, the folder holds the whole of the checkpoint that was there or of the new
  *  one. `SW_ERROR_FILE` may thus follow a whole save, as when older ones cannot be removed; it is
- *  also the error if a rank's write outlasts the timeout. Collective and blocking, between steps,
+ *  also the error if a rank's write outlasts the timeout. Collective and blocking, between passes,
  *  after the work now on `stream`. */
 SW_API sw_status sw_checkpoint_save(sw_engine* engine, const char* path,
                                     const sw_save_options* options, sw_stream stream);
 
 /** Waits up to `seconds` for the engine's save in the background, and returns its outcome, or
- *  `SW_PENDING`. The next save returns a failure that this call has not. A load and
- *  `sw_engine_destroy` wait too, but do not report it. */
+ *  `SW_PENDING`. A load, `sw_engine_destroy` and the end of the process wait too.
+ *
+ *  A failure is logged at once. If this call does not return it, the next save is made in the
+ *  foreground, and if there is none the process ends with status 1 in place of 0. */
 SW_API sw_status sw_checkpoint_wait(sw_engine* engine, double seconds);
 
 typedef struct sw_load_options {
@@ -62,25 +71,35 @@ typedef struct sw_load_options {
   /** Reads the data twice, so that damage is found before anything changes. */
   int32_t verify_first;
   int32_t reserved; /**< 0. */
+  /** Names that are neither loaded nor missed, such as those of `sw_save_options.buffers`. */
+  const char* const* skip;
+  size_t skip_count;
+  /** If set, all is checked and read as for a load, but nothing changes. */
+  int64_t dry_run;
 } sw_load_options;
 
 #define SW_LOAD_OPTIONS_INIT \
-  { sizeof(sw_load_options), 1, 0, 0, 0 }
+  { sizeof(sw_load_options), 1, 0, 1, 0, NULL, 0, 0 }
 
 /** Loads what `sw_checkpoint_open` takes, by name, and forgets any gradients. Floats are cast.
  *  Collective and blocking, with no unit acquired.
  *
  *  What does not fit is listed by name: in the error, or if the load is not strict in `*left_out`,
- *  unless that is `NULL`. A load that is refused changes nothing. If one meets damaged data midway,
- *  the engine does not step or save until a load has succeeded. */
+ *  unless that is `NULL`. It is an error if nothing fits. A load that is refused changes nothing.
+ *  If one fails midway, as it can without `verify_first`, the engine does not step or save until a
+ * load has succeeded. */
 SW_API sw_status sw_checkpoint_load(sw_engine* engine, const char* path,
                                     const sw_load_options* options, sw_bytes** left_out,
                                     sw_stream stream);
 
 /* The rest needs no ranks and no GPU. */
 
-/** The path of the checkpoint in the folder `parent` that was saved last, or `NULL` if there is
- *  none or no such folder. A damaged manifest that may be the latest is an error. */
+/** Gives the error that a save would for the spelling of `path`, without touching any file. */
+SW_API sw_status sw_checkpoint_check_path(const char* path);
+
+/** The path of the checkpoint that was saved last, among `parent` itself and the folders in it, or
+ *  `NULL` if there is none or no such folder. It is an error if that one lacks a shard, or if one
+ *  that cannot be read may be later. */
 SW_API sw_status sw_checkpoint_latest(const char* parent, sw_bytes** path);
 
 typedef struct sw_checkpoint sw_checkpoint;
@@ -96,9 +115,14 @@ SW_API void sw_checkpoint_destroy(sw_checkpoint* checkpoint);
 SW_API int sw_checkpoint_ranks(const sw_checkpoint* checkpoint);
 
 /** Its parameters, without `data` or `unit`; `stride` is `sizeof(sw_param)` in this library. In
- *  ordinary weights, a type that cannot be trained counts as frozen, in a type of its size. */
+ *  ordinary weights, a type that cannot be trained counts as frozen. */
 SW_API sw_status sw_checkpoint_params(sw_checkpoint* checkpoint, const sw_param** params,
                                       size_t* count, size_t* stride);
+
+/** Reads the whole weights of one of those parameters, in its `dtype`, into exactly its `bytes` of
+ *  host memory. */
+SW_API sw_status sw_checkpoint_read(sw_checkpoint* checkpoint, const char* name, void* values,
+                                    size_t bytes);
 
 #define SW_SHARED (-1)
 

@@ -55,7 +55,8 @@ typedef struct sw_transport {
   void* context;
   sw_status (*send)(void* context, const void* data, size_t bytes, int to, int tag, void** request);
   sw_status (*receive)(void* context, void* data, size_t bytes, int from, int tag, void** request);
-  /** `SW_PENDING`, or `SW_OK`, which ends the request. */
+  /** `SW_PENDING`, or `SW_OK`, which ends the request. Any of the three may return
+   *  `SW_ERROR_PEER` if the other rank is gone. */
   sw_status (*test)(void* context, void* request);
   /** Non-zero: it is also used in place of shared memory, between the ranks of one machine. */
   int32_t within_machines;
@@ -117,6 +118,10 @@ SW_API int sw_comm_size(const sw_comm* comm);
 
 /** The index of the communicator's GPU, for `cudaSetDevice`; -1 on the host. */
 SW_API int sw_comm_device_index(const sw_comm* comm);
+
+/** The name of the network interface on which this rank talks to other machines. `*name` is `NULL`
+ *  if shared memory reaches all the ranks. */
+SW_API sw_status sw_comm_interface(const sw_comm* comm, sw_bytes** name);
 
 /** Makes a communicator of the ranks that pass the same `color`, ordered by `key` and then by rank.
  *  A negative color gives `NULL`. Collective and blocking. The result may outlive `comm`. */

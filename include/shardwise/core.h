@@ -50,6 +50,7 @@ typedef enum sw_status {
   SW_ERROR_MEMORY = 5,      /**< There is not enough memory. */
   SW_ERROR_FILE = 6,        /**< A file is missing or damaged, or cannot be written. */
   SW_ERROR_WORKER = 7,      /**< A spawned worker or a remote function failed. */
+  SW_ERROR_DIVERGED = 8,    /**< Training no longer advances: its steps are all skipped. */
 
   /* From 64 on: the communicator or engine has failed. Later calls repeat the error; destroy it.
    * RPC goes on, and so does a communicator if only the engines asked of it differ. */
@@ -62,6 +63,7 @@ typedef enum sw_status {
 } sw_status;
 
 typedef enum sw_dtype {
+  /* Kernels and collectives take these. */
   SW_F64 = 0,
   SW_F32 = 1,
   SW_F16 = 2,
@@ -69,6 +71,28 @@ typedef enum sw_dtype {
   SW_I64 = 4,
   SW_I32 = 5,
   SW_U8 = 6,
+
+  /* These are for frozen parameters and buffers, which keep their type and bits. */
+  SW_I8 = 7,
+  SW_I16 = 8,
+  SW_U16 = 9,
+  SW_U32 = 10,
+  SW_U64 = 11,
+  SW_BOOL = 12,
+  SW_F8_E4M3 = 13,
+  SW_F8_E5M2 = 14,
+  SW_F8_E4M3FNUZ = 15,
+  SW_F8_E5M2FNUZ = 16,
+  SW_F8_E8M0 = 17,
+  /* A shape counts the packed values of these three, which must fill whole bytes. */
+  SW_F6_E2M3 = 18,
+  SW_F6_E3M2 = 19,
+  SW_F4 = 20,
+  /* Complex numbers of so many bits. */
+  SW_C32 = 21,
+  SW_C64 = 22,
+  SW_C128 = 23,
+
   SW_DTYPE_32_BITS = 0x7FFFFFFF
 } sw_dtype;
 
@@ -105,6 +129,9 @@ SW_API const char* sw_last_error(void);
 
 /** The loaded library's version, as "major.minor.patch". */
 SW_API const char* sw_version(void);
+
+/** How many cores this process can keep busy, given its affinity and its cgroups' quotas. */
+SW_API int sw_usable_cores(void);
 
 /** For languages that cannot use the macros: fills a struct of `size` bytes as the macro `name`
  *  does, such as "SW_ADAMW_INIT". Strides are left 0, for the caller to set. */

@@ -32,6 +32,9 @@ typedef enum sw_role {
   /** A tensor of any type that the model itself changes, such as a running mean. It is not
    *  sharded, and stays in `data`, which is device memory that lives as long as the engine. */
   SW_BUFFER = 2,
+  /** As `SW_FROZEN`, for bf16 or fp16 weights that were rounded from fp32. The fp32 values stay as
+   *  a sharded "master", which is what checkpoints hold. */
+  SW_FROZEN_WITH_MASTER = 3,
   SW_ROLE_32_BITS = 0x7FFFFFFF
 } sw_role;
 
@@ -153,12 +156,19 @@ typedef struct sw_engine_options {
   sw_stream stream;
   /** `NULL`: the engine keeps pools of its own. The struct is copied. */
   const sw_allocator* allocator;
+
+  /** So many skipped steps in a row are `SW_ERROR_DIVERGED`. Those after which the loss scale falls
+   *  do not count. 0 is 20. */
+  int64_t max_skips;
+  /** So is an overflow once the loss scale has fallen to this. In a `weighted` engine the scale is
+   *  taken times a rank's mean weight. 0 is 1, or 1/256 of the first scale if that is less. */
+  double min_loss_scale;
 } sw_engine_options;
 
 #define SW_ENGINE_OPTIONS_INIT                                                                  \
   {                                                                                             \
     sizeof(sw_engine_options), 2, 0, NULL, 0, 2.0, NULL, SW_OWN_DTYPE, 0, 0, 0, 0, 0, 25 << 20, \
-        NULL, 0, 1, NULL, 1, 0, NULL, NULL                                                      \
+        NULL, 0, 1, NULL, 1, 0, NULL, NULL, 0, 0.0                                              \
   }
 
 /** A preset is a name for a stage and its settings. Both give `NULL` past the last one. */
@@ -200,8 +210,9 @@ SW_API sw_status sw_engine_acquire(sw_engine* engine, size_t unit, sw_pass pass,
  *  release frees its weights, and the last one for `SW_BACKWARD` reduces its gradients. */
 SW_API sw_status sw_engine_release(sw_engine* engine, size_t unit, sw_pass pass, sw_stream stream);
 
-/** A parameter's whole weights, at a multiple of 64 elements in the engine's memory. Write to them
- *  only in a scope of `sw_engine_gather_begin`.
+/** A parameter's whole weights, at a multiple of 64 elements in the engine's memory. Up to stage 2
+ *  what every rank writes to them between updates counts, for the master weights too. At stage 3
+ *  write to them only in a scope of `sw_engine_gather_begin`.
  *
  *  At stage 3 its unit must be acquired or in such a scope, and the address holds for that time. At
  *  the other stages it never changes, and reads outside an acquire must be ordered with the stream
@@ -265,9 +276,15 @@ SW_API sw_status sw_engine_backward_end(sw_engine* engine, sw_stream stream);
 /** That order: `order` gets every parameter's index, the same on all ranks. */
 SW_API sw_status sw_engine_grad_order(const sw_engine* engine, size_t* order);
 
-/** With `sync` 0, passes add to whole gradients on this rank and reduce nothing, until a pass with
- *  `sync` 1, which may be empty and must come before the step. Call it between passes, on every
- *  rank. */
+/** Tells which parameters have had a gradient on any rank in this step. `used` has a byte for each
+ *  parameter: set those that you ask about, and the call clears the ones that have had none.
+ *
+ *  Collective, between passes. It blocks only if this rank has had none for one of them. */
+SW_API sw_status sw_engine_find_used(sw_engine* engine, uint8_t* used, sw_stream stream);
+
+/** With `sync` 0, passes add to whole fp32 gradients on this rank and reduce nothing, until a pass
+ *  with `sync` 1, which may be empty and must come before the step. Call it between passes, on
+ *  every rank. */
 SW_API sw_status sw_engine_set_sync(sw_engine* engine, int sync);
 
 /** For a `weighted` engine: adds to the number of samples or tokens that this step's losses were
@@ -306,7 +323,10 @@ SW_API sw_status sw_engine_set_optimizer(sw_engine* engine, size_t group,
 SW_API sw_status sw_engine_step(sw_engine* engine, const sw_clipping* clipping, sw_stream stream);
 
 /** Completes the gradient's norm and, unless `norm` is NULL, stores it there in device memory.
- *  Adjusts the loss scale. Collective. An update or a skip must follow. */
+ *  Adjusts the loss scale. Collective. An update or a skip must follow.
+ *
+ *  It returns `SW_ERROR_DIVERGED` if an earlier step has reached `max_skips` or `min_loss_scale`:
+ *  the last step, or on a GPU or a host stream the eighth last, so that the host need not wait. */
 SW_API sw_status sw_engine_norm(sw_engine* engine, double* norm, sw_stream stream);
 
 /** After `sw_engine_norm`, makes the shards of "grad" (see state.h) the averaged, unscaled and
@@ -349,7 +369,8 @@ typedef struct sw_step_report {
   { sizeof(sw_step_report), 0.0, 0, 0, 0.0, 0.0, NULL }
 
 /** Waits, with the communicator's deadline, for the engine's work so far. Then, unless `report` is
- *  NULL, fills it in for the latest `sw_engine_step` or `sw_engine_norm`. */
+ *  NULL, fills it in for the latest `sw_engine_step` or `sw_engine_norm`. For steps that a graph
+ *  has replayed, it is this call that returns `SW_ERROR_DIVERGED`. */
 SW_API sw_status sw_engine_wait(sw_engine* engine, sw_step_report* report);
 
 #ifdef __cplusplus

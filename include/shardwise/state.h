@@ -8,7 +8,8 @@
  *     "grad"      fp32; between `sw_engine_clip` and the update
  *     "step"      one int64, how many steps it has taken; it has no shards
  *
- * and those from `sw_engine_add_state`. A frozen parameter or a buffer has only "weights". Calls
+ * and those from `sw_engine_add_state`. A frozen parameter or a buffer has only "weights", and
+ * with `SW_FROZEN_WITH_MASTER` "master" too. Calls
  * that take a stream do their work after what is now on it, and come between backward passes. Those
  * that change weights need every unit released. */
 #ifndef SHARDWISE_STATE_H_
@@ -24,7 +25,8 @@ extern "C" {
  *  sharded and placed like Adam's moments. Its name has no slash. Collective and blocking. */
 SW_API sw_status sw_engine_add_state(sw_engine* engine, const char* name);
 
-/** Elements `first` to `first + count` of a tensor. `count` may be 0. */
+/** Elements `first` to `first + count` of a tensor. `count` may be 0. A type after `SW_U8` is given
+ *  as its bytes. */
 typedef struct sw_shard {
   size_t struct_size;
   void* data;
@@ -42,6 +44,11 @@ typedef struct sw_shard {
  *  only between `sw_engine_clip` and the update, alike on every replica, and never to "weights". */
 SW_API sw_status sw_engine_shard(sw_engine* engine, size_t param, const char* tensor,
                                  sw_shard* shard);
+
+/** Takes what was written to the whole weights into the "master" shards. The engine does that by
+ *  itself, except between `sw_engine_clip` and the update once you may be writing to those shards.
+ *  If you write to the weights there too, call this before you step the shards. Not collective. */
+SW_API sw_status sw_engine_reconcile(sw_engine* engine, sw_stream stream);
 
 /** Copies a whole tensor to the root's `values`, which are exactly its `bytes` of host or device
  *  memory. The other ranks' `values` and `bytes` are ignored. Collective and blocking. */

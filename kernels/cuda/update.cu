@@ -17,7 +17,23 @@ struct UpdateArgs {
   TableView copies;
   FlatArray flat_copies;
   const Coefficients* coefficients;
+  ConstBuffer published;
 };
+
+// Gives `master` the value of `weights` wherever it does not round to that. Returns whether this
+// lane has such a place.
+template <int kWidth>
+SW_ELEMENT bool reconcile_pack(Pack<kWidth>& master, const Raw<kWidth>& weights) {
+  const auto weight = decode(weights);
+  const auto rounded = decode(encode(master, weights.dtype));
+  bool differs = false;
+#pragma unroll
+  for (int e = 0; e < kWidth; ++e) {
+    differs |= rounded[e] != weight[e];
+    master[e] = rounded[e] == weight[e] ? master[e] : weight[e];
+  }
+  return differs;
+}
 
 // This warp's piece of every table, and its coefficients.
 struct UpdatePiece {
@@ -57,7 +73,7 @@ SW_ELEMENT UpdatePiece locate_update(const UpdateArgs& args) {
 
 template <int kWidth>
 struct UpdateInputs {
-  Raw<kWidth> weight, gradient, moment1, moment2;
+  Raw<kWidth> weight, gradient, moment1, moment2, published;
 };
 
 SW_KERNEL(update_kernel, UpdateArgs, 3) {
@@ -74,15 +90,25 @@ SW_KERNEL(update_kernel, UpdateArgs, 3) {
   const Buffer first{has1 ? piece.moment1 : nullptr, piece.count, Dtype::kF32};
   const Buffer second{has2 ? piece.moment2 : nullptr, piece.count, Dtype::kF32};
   const Buffer copy{piece.copy, piece.count, piece.copy_type};
-  const bool all_aligned = aligned(params.data, grads.data, first.data, second.data, copy.data) &&
-                           args.flat_copies.aligned_at(piece.flat_offset);
+  // Spelled so that the compiler knows of its 16 bits, which take half the registers.
+  const Dtype narrow = args.published.dtype == Dtype::kF16 ? Dtype::kF16 : Dtype::kBF16;
+  const bool reconciles = args.published.count > 0;
+  const ConstBuffer published{
+      reconciles ? element(args.published.data, piece.flat_offset, narrow) : nullptr, piece.count,
+      narrow};
+  const bool all_aligned =
+      aligned(params.data, grads.data, first.data, second.data, copy.data, published.data) &&
+      args.flat_copies.aligned_at(piece.flat_offset);
 
   const auto load = [&]<class At>(At at) {
     return UpdateInputs<At::kWidth>{fetch(params, at), fetch(grads, at, steps),
-                                    fetch(first, at, has1), fetch(second, at, has2)};
+                                    fetch(first, at, has1), fetch(second, at, has2),
+                                    fetch(published, at, reconciles)};
   };
   walk<1>(piece.count, all_aligned, load, [&]<class At>(At at, const auto& inputs) {
     auto weight = decode(inputs.weight);
+    const bool was_written = reconciles && reconcile_pack(weight, inputs.published);
+    if (was_written && !steps) store(weight, {piece.params, piece.count, Dtype::kF32}, at);
     if (steps) {
       const auto gradient = decode(inputs.gradient);
       auto moment1 = decode(inputs.moment1);
@@ -109,17 +135,14 @@ struct ReconcileArgs {
 SW_KERNEL(reconcile_kernel, ReconcileArgs) {
   const Piece piece = args.pieces.at(warp_index());
   const ConstBuffer weights = args.weights.slice(piece.first, piece.count);
-  const Buffer master = args.master.slice(piece.first, piece.count);
+  const Buffer master{element(args.master.data, piece.first, Dtype::kF32), piece.count,
+                      Dtype::kF32};
   const auto load = [&](auto at) { return RawPair{fetch(weights, at), fetch(master, at)}; };
   const bool all_aligned = aligned(weights.data, master.data);
   walk<1>(piece.count, all_aligned, load, [&]<class At>(At at, const auto& raws) {
-    const auto weight = decode(raws.first);
     auto precise = decode(raws.second);
-    const auto rounded = decode(encode(precise, weights.dtype));
-    for (int e = 0; e < At::kWidth; ++e) {
-      precise[e] = rounded[e] == weight[e] ? precise[e] : weight[e];
-    }
-    store(precise, master, at);
+    // An offloaded master is across the bus, so only changes are written.
+    if (reconcile_pack(precise, raws.first)) store(precise, master, at);
   });
 }
 
@@ -135,7 +158,7 @@ void CudaKernels::update(const Update& u, Stream stream) {
   launch<update_kernel>(
       block_count(u.params), stream,
       UpdateArgs{u.params.view(), u.grads.view(), u.moment1.view(), u.moment2.view(),
-                 u.copies.view(), FlatArray(u.flat_copies), u.coefficients});
+                 u.copies.view(), FlatArray(u.flat_copies), u.coefficients, u.published});
 }
 
 void CudaKernels::reconcile(ConstBuffer weights, Buffer master, Stream stream) {

@@ -102,12 +102,14 @@ class HostKernels final : public Kernels {
     for_each_piece(u.params, stream, [=](Piece piece, size_t /*index*/) {
       const TableView& params = u.params.view();
       const ConstBuffer copy = u.copies.view().slice(piece);
-      host::update({params.slice(piece), u.grads.view().slice(piece), u.moment1.view().slice(piece),
-                    u.moment2.view().slice(piece),
-                    u.coefficients[params.entries[piece.entry].param],
-                    copy.count > 0 ? Ranges{{&copy.data, 1}, 0, copy.dtype}
-                                   : ranges_of(u.flat_copies, params.flat_offset(piece)),
-                    output});
+      host::update(
+          {params.slice(piece), u.grads.view().slice(piece), u.moment1.view().slice(piece),
+           u.moment2.view().slice(piece), u.coefficients[params.entries[piece.entry].param],
+           copy.count > 0 ? Ranges{{&copy.data, 1}, 0, copy.dtype}
+                          : ranges_of(u.flat_copies, params.flat_offset(piece)),
+           output,
+           u.published.count > 0 ? u.published.slice(params.flat_offset(piece), piece.count)
+                                 : ConstBuffer{}});
     });
   }
 

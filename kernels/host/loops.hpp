@@ -49,6 +49,7 @@ struct UpdateRange {
   Coefficients coefficients;
   Ranges copies;
   Output output;
+  ConstBuffer published = {};
 };
 
 // A collective's reduction: `sources` combined in order, for any type, into each of `results`. A

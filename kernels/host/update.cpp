@@ -12,6 +12,15 @@ namespace shardwise::host::HWY_NAMESPACE {
 // if they fill whole lines with no other store between them.
 constexpr size_t kStretch = 64;
 
+// Keeps `master` wherever it rounds to `weight`, which is of type `dtype`.
+HWY_INLINE Floats reconciled(Floats master, Floats weight, Dtype dtype) {
+  const Floats rounded = dtype == Dtype::kBF16
+                             ? as_floats(round_for_bf16(master) & bits(0xFFFF0000))
+                         : dtype == Dtype::kF16 ? from_f16(to_f16(master))
+                                                : master;
+  return choose(hn::AndNot(hn::IsNaN(master), rounded == weight), master, weight);
+}
+
 // The types are Dtypes, or constants where speed matters.
 template <Rule kRule, class ParamType, class GradType>
 HWY_NOINLINE void update_by(const UpdateRange r, ParamType param_type, GradType grad_type) {
@@ -21,6 +30,10 @@ HWY_NOINLINE void update_by(const UpdateRange r, ParamType param_type, GradType 
   const auto step = [&](size_t i, auto width) SW_LAMBDA {
     void* param = element(r.params.data, i, param_type);
     Floats weight = load_ahead(param, param_type, width);
+    if (const Dtype type = r.published.dtype; r.published.count > 0) {
+      weight =
+          reconciled(weight, load_ahead(element(r.published.data, i, type), type, width), type);
+    }
     Floats moment1 = kHas1 ? load_ahead(element(r.moment1.data, i, kF32), kF32, width) : splat(0);
     Floats moment2 = kHas2 ? load_ahead(element(r.moment2.data, i, kF32), kF32, width) : splat(0);
     const Floats gradient = load_ahead(element(r.grads.data, i, grad_type), grad_type, width);
@@ -86,10 +99,7 @@ void reconcile_range(ConstBuffer weights, Buffer master) {
     void* at = element(master.data, i, Dtype::kF32);
     const Floats precise = load(at, Dtype::kF32, width);
     const Floats weight = load(element(weights.data, i, weights.dtype), weights.dtype, width);
-    std::array<float, kLanes> rounded{};
-    store(precise, rounded.data(), weights.dtype, Whole());
-    const auto is_same = load(rounded.data(), weights.dtype, Whole()) == weight;
-    store(choose(is_same, precise, weight), at, Dtype::kF32, width);
+    store(reconciled(precise, weight, weights.dtype), at, Dtype::kF32, width);
   });
 }
 
@@ -104,6 +114,7 @@ HWY_EXPORT(reconcile_range);
 
 void update(const UpdateRange& range) {
   if (range.coefficients.rule != Rule::kPublish) return HWY_DYNAMIC_DISPATCH(update_range)(range);
+  if (range.published.count > 0) reconcile(range.published, range.params);
   const void* params = range.params.data;
   for (size_t k = 0; k < range.copies.bases.size(); ++k) {
     const Buffer into{range.copies.at(k, 0), range.params.count, range.copies.dtype};

@@ -7,19 +7,53 @@
 namespace shardwise::python {
 namespace {
 
-using Code = nb::dlpack::dtype_code;
+struct TypeInfo {
+  // As PyTorch names it.
+  const char* name;
+  // DLPack's DLDataTypeCode.
+  uint8_t code;
+  uint8_t bits;
+};
 
-constexpr nb::dlpack::dtype dlpack_type(Code code, uint8_t bits) {
-  return {static_cast<uint8_t>(code), bits, 1};
+// In the order of sw_dtype.
+constexpr auto kTypes = std::to_array<TypeInfo>({
+    {"float64", 2, 64},
+    {"float32", 2, 32},
+    {"float16", 2, 16},
+    {"bfloat16", 4, 16},
+    {"int64", 0, 64},
+    {"int32", 0, 32},
+    {"uint8", 1, 8},
+    {"int8", 0, 8},
+    {"int16", 0, 16},
+    {"uint16", 1, 16},
+    {"uint32", 1, 32},
+    {"uint64", 1, 64},
+    {"bool", 6, 8},
+    {"float8_e4m3fn", 10, 8},
+    {"float8_e5m2", 12, 8},
+    {"float8_e4m3fnuz", 11, 8},
+    {"float8_e5m2fnuz", 13, 8},
+    {"float8_e8m0fnu", 14, 8},
+    {"float6_e2m3fn", 15, 6},
+    {"float6_e3m2fn", 16, 6},
+    {"float4_e2m1fn", 17, 4},
+    {"complex32", 5, 32},
+    {"complex64", 5, 64},
+    {"complex128", 5, 128},
+});
+static_assert(kTypes.size() == SW_C128 + 1);
+
+nb::dlpack::dtype dlpack_type(sw_dtype dtype) {
+  return {kTypes[dtype].code, kTypes[dtype].bits, 1};
 }
 
-// Both in the order of sw_dtype.
-constexpr std::array kTypes = {dlpack_type(Code::Float, 64), dlpack_type(Code::Float, 32),
-                               dlpack_type(Code::Float, 16), dlpack_type(Code::Bfloat, 16),
-                               dlpack_type(Code::Int, 64),   dlpack_type(Code::Int, 32),
-                               dlpack_type(Code::UInt, 8)};
-constexpr auto kTypeNames = {"float64", "float32", "float16", "bfloat16",
-                             "int64",   "int32",   "uint8"};
+template <class Matches>
+std::optional<sw_dtype> find_type(const Matches& matches) {
+  const auto found = std::find_if(kTypes.begin(), kTypes.end(), matches);
+  if (found == kTypes.end()) return std::nullopt;
+  return static_cast<sw_dtype>(found - kTypes.begin());
+}
 
 bool is_contiguous(const nb::ndarray<nb::ro>& array) {
   int64_t expected = 1;
@@ -52,11 +86,15 @@ std::string Place::name() const {
 }
 
 sw_dtype to_dtype(const std::string& name) {
-  return static_cast<sw_dtype>(choose(name, kTypeNames, "dtype"));
+  if (const auto dtype = find_type([&](const TypeInfo& t) { return t.name == name; }))
+    return *dtype;
+  std::string known;
+  for (const TypeInfo& type : kTypes) known.append(known.empty() ? "" : ", ").append(type.name);
+  refuse("dtype", "is \"" + name + "\", but must be one of " + known);
 }
 
-const char* name_of(sw_dtype dtype) { return kTypeNames.begin()[dtype]; }
-size_t size_of(sw_dtype dtype) { return kTypes.at(dtype).bits / 8; }
+const char* name_of(sw_dtype dtype) { return kTypes.at(dtype).name; }
+size_t bytes_of(sw_dtype dtype, size_t count) { return count * kTypes.at(dtype).bits / 8; }
 
 Buffer::Buffer(const Array& given, const char* argument, Access access) : name(argument) {
   nb::ndarray<> writable;
@@ -74,10 +112,14 @@ Buffer::Buffer(const Array& given, const char* argument, Access access) : name(a
       !is_neg.is_none() && (nb::cast<bool>(is_neg()) || nb::cast<bool>(given.attr("is_conj")()))) {
     refuse(name, "is a negated or conjugated view: call resolve_neg() or resolve_conj() first");
   }
-  const auto known = std::find(kTypes.begin(), kTypes.end(), array.dtype());
-  has_known_type = known != kTypes.end();
-  if (has_known_type) dtype = static_cast<sw_dtype>(known - kTypes.begin());
-  count = has_known_type ? array.size() : array.nbytes();
+  // An element of a packed type has several lanes.
+  const nb::dlpack::dtype type = array.dtype();
+  stored_type = find_type([&](const TypeInfo& t) {
+    return t.code == type.code && t.bits == type.bits && (type.lanes == 1 || t.bits < 8);
+  });
+  has_known_type = stored_type && is_arithmetic(*stored_type);
+  if (has_known_type) dtype = *stored_type;
+  count = has_known_type ? array.size() : (array.size() * type.bits * type.lanes + 7) / 8;
   data = const_cast<void*>(array.data());
 }
 
@@ -113,7 +155,7 @@ Array view(void* data, const std::vector<size_t>& shape, sw_dtype dtype, const P
                            [](void* kept) noexcept { delete static_cast<Owner*>(kept); });
   const bool is_on_gpu = place.device == SW_DEVICE_CUDA;
   const nb::ndarray<nb::array_api> array(
-      data, shape.size(), shape.data(), keeper, nullptr, kTypes.at(dtype),
+      data, shape.size(), shape.data(), keeper, nullptr, dlpack_type(dtype),
       is_on_gpu ? nb::device::cuda::value : nb::device::cpu::value, is_on_gpu ? place.index : 0);
   return nb::borrow<Array>(nb::cast(array, nb::rv_policy::reference));
 }

@@ -30,11 +30,13 @@ struct Place {
 
 sw_dtype to_dtype(const std::string& name);
 const char* name_of(sw_dtype dtype);
-size_t size_of(sw_dtype dtype);
+size_t bytes_of(sw_dtype dtype, size_t count);
+// Whether kernels and collectives take it.
+inline bool is_arithmetic(sw_dtype dtype) { return dtype <= SW_U8; }
 
 enum class Access : uint8_t { kRead, kWrite };
 
-// A contiguous array of the caller's. One of a type that the library lacks counts as bytes.
+// A contiguous array of the caller's. One of a type that is not arithmetic counts as bytes.
 struct Buffer {
   Buffer() = default;
   Buffer(const Array& given, const char* argument, Access access);
@@ -50,6 +52,8 @@ struct Buffer {
   size_t count = 0;
   sw_dtype dtype = SW_U8;
   bool has_known_type = true;
+  // Its type as a frozen parameter, if it can be one.
+  std::optional<sw_dtype> stored_type;
 };
 
 // The library's memory as an array, which keeps `owner` alive.

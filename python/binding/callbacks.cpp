@@ -20,6 +20,12 @@ sw_status with_target(void* context, const Body& body) noexcept {
   }
 }
 
+// The library then names the lost rank, which says more than the exception.
+bool is_lost_peer(const nb::python_error& error) {
+  return error.matches(PyExc_ConnectionError) ||
+         error.matches(nb::module_::import_("shardwise.errors").attr("PeerError"));
+}
+
 // Any thread may call it, and the library reports only the status, so the exception is shown here.
 template <class Body>
 sw_status with_transport(void* context, const Body& body) noexcept {
@@ -28,6 +34,7 @@ sw_status with_transport(void* context, const Body& body) noexcept {
   try {
     return body(target);
   } catch (nb::python_error& error) {
+    if (is_lost_peer(error)) return SW_ERROR_PEER;
     error.discard_as_unraisable(target);
   } catch (const std::exception& error) {
     PyErr_SetString(PyExc_TypeError, error.what());
@@ -67,9 +74,10 @@ sw_status start(void* context, const char* method, void* data, size_t bytes, int
       try {
         done.attr("result")();
         *status = SW_OK;
-      } catch (const nb::python_error&) {
-        *status = SW_ERROR_SYSTEM;
-        throw;
+      } catch (const nb::python_error& error) {
+        const bool is_lost = is_lost_peer(error);
+        *status = is_lost ? SW_ERROR_PEER : SW_ERROR_SYSTEM;
+        if (!is_lost) throw;
       }
     }));
     *request = new Request(status);

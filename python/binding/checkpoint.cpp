@@ -8,6 +8,7 @@ namespace shardwise::python {
 namespace {
 
 using Path = std::filesystem::path;
+using Names = std::optional<std::vector<std::string>>;
 using Blobs = std::optional<std::map<std::string, nb::bytes>>;
 
 struct Checkpoint : Handle<sw_checkpoint> {};
@@ -17,7 +18,8 @@ int stop_if_interrupted(void* /*context*/, uint64_t /*done*/, uint64_t /*total*/
 }
 
 void save(Engine& engine, const Path& path, const Blobs& blobs, const Blobs& rank_blobs,
-          std::optional<size_t> keep_last, bool background, const AnyStream& stream) {
+          const std::optional<std::vector<Param>>& buffers, std::optional<size_t> keep_last,
+          bool background, const AnyStream& stream) {
   require(keep_last != size_t{0}, "keep_last must be at least 1, or None");
   std::vector<sw_blob> table;
   for (const Blobs* each : {&blobs, &rank_blobs}) {
@@ -26,13 +28,24 @@ void save(Engine& engine, const Path& path, const Blobs& blobs, const Blobs& ran
       table.push_back({c_text(name), data.data(), data.size(), each == &rank_blobs, 0});
     }
   }
+  std::vector<Buffer> arrays;
+  std::vector<sw_param> described;
+  for (size_t i = 0; buffers && i < buffers->size(); ++i) {
+    const Param& buffer = (*buffers)[i];
+    require(buffer.data.has_value(), "a buffer to save needs data");
+    arrays.emplace_back(*buffer.data, c_text(buffer.name), Access::kRead).on({});
+    described.push_back(buffer.to_c(arrays.back().data));
+  }
   const sw_save_options options{sizeof options,
                                 table.data(),
                                 table.size(),
                                 sizeof(sw_blob),
                                 keep_last.value_or(0),
                                 background,
-                                0};
+                                0,
+                                described.data(),
+                                described.size(),
+                                sizeof(sw_param)};
   engine.call(sw_checkpoint_save, c_text(path.native()), &options,
               Work(engine.place, stream).stream());
 }
@@ -43,8 +56,11 @@ bool wait_for_save(Engine& engine, std::optional<double> timeout) {
 }
 
 nb::str load(Engine& engine, const Path& path, bool strict, bool weights_only, bool verify_first,
-             const AnyStream& stream) {
-  const sw_load_options options{sizeof options, strict, weights_only, verify_first, 0};
+             const Names& skip, bool dry_run, const AnyStream& stream) {
+  std::vector<const char*> skipped;
+  for (size_t i = 0; skip && i < skip->size(); ++i) skipped.push_back(c_text((*skip)[i]));
+  const sw_load_options options{sizeof options, strict,         weights_only, verify_first, 0,
+                                skipped.data(), skipped.size(), dry_run};
   sw_bytes* left_out = nullptr;
   engine.call(sw_checkpoint_load, c_text(path.native()), &options, &left_out,
               Work(engine.place, stream).stream());
@@ -77,6 +93,12 @@ std::vector<Param> params_of(Checkpoint& checkpoint) {
                       p.role});
   }
   return params;
+}
+
+void read(Checkpoint& checkpoint, const std::string& name, const Array& values) {
+  const Buffer buffer(values, "values", Access::kWrite);
+  checkpoint.call(sw_checkpoint_read, c_text(name), buffer.on({}).data,
+                  bytes_of(buffer.dtype, buffer.count));
 }
 
 std::optional<nb::bytes> blob(Checkpoint& checkpoint, const std::string& name,
@@ -116,13 +138,14 @@ void bind_checkpoint(nb::module_& module, nb::class_<Engine>& engine) {
   const auto none = nb::none();
   engine
       .def("save", save, "path"_a, nb::kw_only(), "blobs"_a = none, "rank_blobs"_a = none,
-           "keep_last"_a = none, "background"_a = false, "stream"_a = none,
+           "buffers"_a = none, "keep_last"_a = none, "background"_a = false, "stream"_a = none,
            "Saves to a folder that all ranks share, with rank 0's `blobs` and each rank's\n"
-           "`rank_blobs`. Collective.")
+           "`rank_blobs`. Rank 0's `buffers`, on the host, are saved beside the engine's. "
+           "Collective.")
       .def("wait_for_save", wait_for_save, "timeout"_a = none,
            "Whether the save in the background is done. Raises its failure.")
       .def("load", load, "path"_a, nb::kw_only(), "strict"_a = true, "weights_only"_a = false,
-           "verify_first"_a = false, "stream"_a = none,
+           "verify_first"_a = true, "skip"_a = none, "dry_run"_a = false, "stream"_a = none,
            "Loads a checkpoint or ordinary weights, and says what it left out. Collective.");
 
   nb::class_<Checkpoint> type(module, "Checkpoint",
@@ -132,6 +155,8 @@ void bind_checkpoint(nb::module_& module, nb::class_<Engine>& engine) {
           "ranks", [](Checkpoint& c) { return sw_checkpoint_ranks(c.shared().get()); },
           "How many ranks saved it; 0 for ordinary weights.")
       .def_prop_ro("params", params_of)
+      .def("read", read, "name"_a, "values"_a,
+           "Fills an array on the host with the bytes of a parameter, in its own type.")
       .def("blob", blob, "name"_a, "rank"_a = none)
       .def(
           "describe",
@@ -150,8 +175,10 @@ void bind_checkpoint(nb::module_& module, nb::class_<Engine>& engine) {
            "Writes whole tensors to a safetensors file, or with `max_file_bytes` to a folder.\n"
            "`dtype` is stored, own, float32, bfloat16 or float16.");
   closable(type, "Closes its files.");
+  module.def("check_save_path",
+             [](const Path& path) { check(sw_checkpoint_check_path(c_text(path.native()))); });
   module.def("latest_checkpoint", latest, "parent"_a,
-             "The one in that folder that was saved last.");
+             "The checkpoint that was saved last: that folder itself, or one in it.");
 }
 
 }  // namespace shardwise::python

@@ -31,6 +31,10 @@ class CommUse {
 
 // As sw_param.
 struct Param {
+  size_t count() const;
+  // It points into this one.
+  sw_param to_c(void* values) const;
+
   std::string name;
   std::optional<Array> data;
   std::vector<int64_t> shape;
@@ -84,7 +88,7 @@ struct Engine : Handle<sw_engine> {
   std::vector<size_t> shape_of(size_t param) const {
     return {params[param].shape.begin(), params[param].shape.end()};
   }
-  size_t count_of(size_t param) const;
+  size_t count_of(size_t param) const { return params[param].count(); }
   template <class Function, class... Arguments>
   bool call(const Function& function, Arguments... arguments) {
     return explained_by(allocator, [&] { return Handle::call(function, arguments...); });

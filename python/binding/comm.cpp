@@ -196,11 +196,18 @@ std::optional<Communicator> split(Communicator& comm, std::optional<int> color, 
   return part != nullptr ? std::optional(Communicator(part, comm.needs)) : std::nullopt;
 }
 
+std::optional<std::string> interface_of(Communicator& comm) {
+  sw_bytes* name = nullptr;
+  check(sw_comm_interface(comm.shared().get(), &name));
+  return name != nullptr ? std::optional<std::string>(to_bytes(name).c_str()) : std::nullopt;
+}
+
 Array allocate(Communicator& comm, size_t count, const std::string& type) {
   const sw_dtype dtype = to_dtype(type);
-  require(count <= SIZE_MAX / size_of(dtype), "count is too large");
+  require(count <= SIZE_MAX / 128, "count is too large");
+  require(bytes_of(dtype, 1) > 0, "a packed type cannot be allocated: use uint8");
   void* data = nullptr;
-  comm.call(sw_comm_alloc, count * size_of(dtype), &data);
+  comm.call(sw_comm_alloc, bytes_of(dtype, count), &data);
   return view(data, {count}, dtype, comm.place, comm.shared());
 }
 
@@ -228,6 +235,9 @@ void bind_comm(nb::module_& module) {
       .def_ro("rank", &Communicator::rank)
       .def_ro("size", &Communicator::size)
       .def_prop_ro("device", [](const Communicator& comm) { return comm.place.name(); })
+      .def_prop_ro("interface", interface_of,
+                   "The network interface that leads to the other machines, or None if shared\n"
+                   "memory reaches all the ranks.")
       .def("split", split, "color"_a.none(), "key"_a = 0,
            "The ranks that pass the same color, ordered by key and then by rank. Collective.")
       .def("alloc", allocate, "count"_a, "dtype"_a = "float32",

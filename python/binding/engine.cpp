@@ -9,7 +9,7 @@
 namespace shardwise::python {
 namespace {
 
-constexpr auto kRoles = {"trained", "frozen", "buffer"};
+constexpr auto kRoles = {"trained", "frozen", "buffer", "frozen_with_master"};
 using Limit = std::optional<double>;
 using Flag = std::optional<bool>;
 using Reshard = std::variant<bool, std::vector<bool>>;
@@ -23,8 +23,8 @@ void create_param(Param* self, const std::string& name, const std::optional<Arra
                   const std::optional<std::vector<int64_t>>& shape,
                   const std::optional<std::string>& dtype, size_t group, size_t unit,
                   const std::optional<std::string>& tied_to, const std::string& role) {
-  require(data ? !shape && !dtype : shape.has_value(),
-          "a parameter takes either data, or a shape and perhaps a dtype");
+  require(data ? shape.has_value() == dtype.has_value() : shape.has_value(),
+          "a parameter takes either data, or a shape and perhaps a dtype, or all three");
   Param param{name,
               data,
               shape.value_or(std::vector<int64_t>()),
@@ -35,8 +35,17 @@ void create_param(Param* self, const std::string& name, const std::optional<Arra
               static_cast<sw_role>(choose(role, kRoles, "role"))};
   if (data) {
     const Buffer buffer(*data, c_text(name), Access::kRead);
-    param.dtype = buffer.of_known_type().dtype;
-    param.shape.assign(buffer.array.shape_ptr(), buffer.array.shape_ptr() + buffer.array.ndim());
+    if (!shape) {
+      require(buffer.stored_type.has_value(), "the library has no such type as that of data");
+      param.dtype = *buffer.stored_type;
+      param.shape.assign(buffer.array.shape_ptr(), buffer.array.shape_ptr() + buffer.array.ndim());
+      if (const int lanes = buffer.array.dtype().lanes; lanes > 1) {
+        if (param.shape.empty()) param.shape = {1};
+        param.shape.back() *= lanes;
+      }
+    } else {
+      buffer.of_known_type().of(SW_U8, bytes_of(param.dtype, param.count()));
+    }
   }
   new (self) Param(std::move(param));
 }
@@ -57,7 +66,9 @@ void create_engine(Engine* self, Communicator& comm, std::vector<Param> params,
                    std::optional<size_t> bucket_bytes,
                    const std::optional<std::vector<size_t>>& grad_order, bool write_back,
                    const std::optional<Reshard>& reshard_after_forward, Flag prefetch, bool poison,
-                   const std::optional<AllocatorObject>& allocator, const AnyStream& stream) {
+                   const std::optional<AllocatorObject>& allocator,
+                   std::optional<int64_t> max_skips, std::optional<double> min_loss_scale,
+                   const AnyStream& stream) {
   sw_engine_options o = SW_ENGINE_OPTIONS_INIT;
   if (preset) check(sw_preset_apply(c_text(*preset), &o));
   o.stage = stage.value_or(o.stage);
@@ -79,6 +90,10 @@ void create_engine(Engine* self, Communicator& comm, std::vector<Param> params,
   o.write_back = write_back;
   o.prefetch = prefetch.value_or(o.prefetch);
   o.poison = poison;
+  require(max_skips.value_or(1) > 0 && min_loss_scale.value_or(1) > 0,
+          "max_skips and min_loss_scale must be above 0, or None");
+  o.max_skips = max_skips.value_or(0);
+  o.min_loss_scale = min_loss_scale.value_or(0);
   o.stream = Work(comm.place, stream).stream();
   const auto allocator_calls = allocator ? wrap(*allocator) : nullptr;
   o.allocator = allocator ? &allocator_calls->table : nullptr;
@@ -106,8 +121,7 @@ void create_engine(Engine* self, Communicator& comm, std::vector<Param> params,
                : Buffer();
     if (p.data && (is_lent || comm.place.device == SW_DEVICE_HOST)) data.on(comm.place);
     (is_lent ? lent->arrays : initial).push_back(data);
-    table.push_back({c_text(p.name), p.dtype, static_cast<int32_t>(p.shape.size()), p.shape.data(),
-                     data.data, p.group, p.unit, c_text(p.tied_to), p.role, 0});
+    table.push_back(p.to_c(data.data));
   }
   sw_engine* raw = nullptr;
   explained_by(allocator_calls, [&] {
@@ -185,6 +199,14 @@ void add_grads(Engine& engine, const std::vector<std::pair<ParamKey, std::option
   engine.call(sw_engine_add_grads, items.data(), items.size(), sizeof(sw_gradient), work.stream());
 }
 
+std::vector<size_t> find_used(Engine& engine, std::vector<size_t> params, const AnyStream& stream) {
+  std::vector<uint8_t> used(engine.params.size());
+  for (const size_t param : params) used[engine.index_of(param)] = 1;
+  engine.call(sw_engine_find_used, used.data(), Work(engine.place, stream).stream());
+  std::erase_if(params, [&](size_t param) { return used[param] == 0; });
+  return params;
+}
+
 StepReport report(Engine& engine) {
   StepReport result;
   std::vector<uint8_t> stepped(engine.params.size());
@@ -210,7 +232,8 @@ void bind_values(nb::module_& module) {
   nb::class_<Param>(module, "Param", "A parameter of an engine.")
       .def("__init__", create_param, "name"_a, "data"_a = none, nb::kw_only(), "shape"_a = none,
            "dtype"_a = none, "group"_a = 0, "unit"_a = 0, "tied_to"_a = none, "role"_a = "trained",
-           "Without `data` it starts as zeros. `role` is trained, frozen or buffer.")
+           "Without `data` it starts as zeros. With a `shape` and a `dtype`, `data` is its bytes.\n"
+           "`role` is trained, frozen, frozen_with_master or buffer.")
       .def_ro("name", &Param::name)
       .def_ro("shape", &Param::shape)
       .def_ro("tied_to", &Param::tied_to)
@@ -305,6 +328,8 @@ void bind_passes(nb::class_<Engine>& type) {
           "param"_a, nb::kw_only(), stream, "Lets the gradient be reduced while the pass goes on.")
       .def("backward_end", on_stream<sw_engine_backward_end>, nb::kw_only(), stream,
            "Ends a backward pass. Collective.")
+      .def("find_used", find_used, "params"_a, nb::kw_only(), stream,
+           "Those of these indices that have had a gradient on any rank in this step. Collective.")
       .def(
           "grad_order",
           [](Engine& e) {
@@ -398,10 +423,23 @@ size_t Engine::index_of(const ParamKey& key) const {
            (name != nullptr ? '"' + *name + '"' : std::to_string(std::get<size_t>(key))));
 }
 
-size_t Engine::count_of(size_t param) const {
+size_t Param::count() const {
   size_t count = 1;
-  for (const int64_t extent : params[param].shape) count *= extent;
+  for (const int64_t extent : shape) count *= extent;
   return count;
+}
+
+sw_param Param::to_c(void* values) const {
+  return {c_text(name),
+          dtype,
+          static_cast<int32_t>(shape.size()),
+          shape.data(),
+          values,
+          group,
+          unit,
+          c_text(tied_to),
+          role,
+          0};
 }
 
 nb::class_<Engine> bind_engine(nb::module_& module) {
@@ -417,7 +455,7 @@ nb::class_<Engine> bind_engine(nb::module_& module) {
            "inference"_a = false, "move_params_to_cpu"_a = none, "move_grads_to_cpu"_a = none,
            "bucket_bytes"_a = none, "grad_order"_a = none, "write_back"_a = false,
            "reshard_after_forward"_a = none, "prefetch"_a = none, "poison"_a = false,
-           "allocator"_a = none, "stream"_a = none,
+           "allocator"_a = none, "max_skips"_a = none, "min_loss_scale"_a = none, "stream"_a = none,
            "Collective. Options that are None are the preset's, or else those of stage 2 with "
            "AdamW.")
       .def_ro("stage", &Engine::stage)

@@ -6,6 +6,8 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdio>
+#include <cstdlib>
 
 #include "python/binding/classes.hpp"
 
@@ -66,6 +68,15 @@ void bind(nb::module_& module) {
   module.def("spawn", spawn, "body"_a, "workers"_a, "machines"_a, "machine"_a, "master"_a.none(),
              "timeout"_a.none(), "grace"_a);
   module.def("die_with_parent", [] { prctl(PR_SET_PDEATHSIG, SIGKILL); });
+  module.def("usable_cores", sw_usable_cores);
+  // Python prints what an atexit function raises, but keeps the status.
+  module.def("fail_at_exit", [] {
+    const auto finish = [](int status, void* /*context*/) {
+      std::fflush(nullptr);
+      if (status == 0) _exit(1);
+    };
+    on_exit(finish, nullptr);
+  });
   // Python's own os.memfd_create is missing from builds for an old C library, such as conda's.
   module.def("memory_file", [] {
     const int file = memfd_create("shardwise", MFD_CLOEXEC);

@@ -8,13 +8,17 @@
 namespace shardwise::python {
 namespace {
 
-Array weights(Engine& engine, const ParamKey& key) {
+Array weights(Engine& engine, const ParamKey& key, bool as_bytes) {
   const size_t param = engine.index_of(key);
   void* data = nullptr;
   engine.call(sw_engine_weights, param, &data);
   const std::shared_ptr<const void> owner =
       engine.scope ? std::shared_ptr<const void>(engine.scope) : engine.shared();
-  return view(data, engine.shape_of(param), engine.params[param].dtype, engine.place, owner);
+  const sw_dtype dtype = engine.params[param].dtype;
+  if (as_bytes || bytes_of(dtype, 1) == 0) {
+    return view(data, {bytes_of(dtype, engine.count_of(param))}, SW_U8, engine.place, owner);
+  }
+  return view(data, engine.shape_of(param), dtype, engine.place, owner);
 }
 
 std::pair<Array, size_t> shard(Engine& engine, const ParamKey& key, const std::string& tensor) {
@@ -34,9 +38,12 @@ void transfer(Engine& engine, const ParamKey& key, const std::string& tensor,
                          : tensor == "step"  ? SW_I64
                                              : SW_F32;
   // The library checks the size, and tells all ranks.
-  buffer.of_known_type().of(dtype, buffer.count);
-  engine.call(kFunction, param, c_text(tensor), buffer.data, buffer.count * size_of(dtype), root,
-              Work(engine.place, stream).stream());
+  if (is_arithmetic(dtype)) buffer.of_known_type().of(dtype, buffer.count);
+  require(
+      is_arithmetic(dtype) || !values || buffer.stored_type == dtype || buffer.stored_type == SW_U8,
+      "values must have the parameter's type, or be its bytes as uint8");
+  engine.call(kFunction, param, c_text(tensor), buffer.data, bytes_of(buffer.dtype, buffer.count),
+              root, Work(engine.place, stream).stream());
 }
 
 void gather_begin(Engine& engine, std::optional<size_t> unit, bool writable,
@@ -95,9 +102,16 @@ void bind_state(nb::module_& module, nb::class_<Engine>& engine) {
 
   const auto stream = "stream"_a = nb::none();
   engine
-      .def("weights", weights, "param"_a,
+      .def("weights", weights, "param"_a, nb::kw_only(), "as_bytes"_a = false,
            "The whole weights, in the engine's memory. At stage 3 they are valid only while their\n"
-           "unit is acquired or gathered.")
+           "unit is acquired or gathered. A packed type comes as bytes.")
+      .def(
+          "reconcile",
+          [](Engine& e, const AnyStream& on) {
+            e.call(sw_engine_reconcile, Work(e.place, on).stream());
+          },
+          nb::kw_only(), stream,
+          "Takes writes to the weights into the master shards, between `clip` and `update`.")
       .def("shard", shard, "param"_a, "tensor"_a,
            "This rank's flat part of weights, master, moment1, moment2, grad or an added state, "
            "and\n"

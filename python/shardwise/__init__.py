@@ -35,6 +35,7 @@ from ._spawn import spawn
 from .errors import (
     ArgumentError,
     DeadlineError,
+    DivergedError,
     Error,
     FatalError,
     FileError,
@@ -54,6 +55,7 @@ __all__ = [
     "Communicator",
     "Context",
     "DeadlineError",
+    "DivergedError",
     "Engine",
     "Error",
     "FatalError",

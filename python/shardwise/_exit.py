@@ -2,9 +2,12 @@
 
 import atexit
 import os
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+from . import _core
 
 T = TypeVar("T")
 
@@ -22,5 +25,14 @@ def finish_all() -> None:
         finish(subject)
 
 
-atexit.register(finish_all)
+def _finish_at_exit() -> None:
+    while _duties:
+        try:
+            finish_all()
+        except Exception:
+            _core.fail_at_exit()
+            traceback.print_exc()
+
+
+atexit.register(_finish_at_exit)
 os.register_at_fork(after_in_child=_duties.clear)

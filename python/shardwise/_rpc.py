@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from . import _core, _exit, _outcome
+from ._secret import Signer
 from .errors import ArgumentError, DeadlineError, Error, OrderError
 
 
@@ -23,8 +24,9 @@ _request: ContextVar[RpcRequest] = ContextVar("request")
 class RpcFuture:
     """A call that has been started."""
 
-    def __init__(self, call: _core.RpcCall) -> None:
+    def __init__(self, call: _core.RpcCall, signer: Signer) -> None:
         self._call = call
+        self._signer = signer
         self._outcome: bytes | Error | None = None
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -47,14 +49,15 @@ class RpcFuture:
             raise DeadlineError(f"the call is still running after {timeout} s")
         if isinstance(self._outcome, Error):
             raise self._outcome
-        return _outcome.unpack(self._outcome)
+        return _outcome.unpack(self._signer.verified(self._outcome))
 
 
 class Rpc:
     """Makes a worker of each rank of `comm`, which serves `functions`. Collective.
 
-    Arguments and results are pickled. Any thread may use it, handlers too. At the end of a `with`
-    block it is shut down, unless the block has failed, and closed.
+    Arguments and results are pickled, so across machines the job needs a SHARDWISE_TOKEN. Any
+    thread may use it, handlers too. At the end of a `with` block it is shut down, unless the block
+    has failed, and closed.
 
     With a `port` of -1 the system chooses this worker's socket. So it does with 0, except that rank
     0 takes RPC_MASTER_PORT if that is set.
@@ -73,6 +76,8 @@ class Rpc:
         timeout: float = 60.0,
         port: int = 0,
     ) -> None:
+        self._signer = Signer(comm)
+        self._signer.require_trust("Rpc unpickles what other ranks send")
         self._is_made = threading.Event()
         handlers = {key: self._handler(function) for key, function in functions.items()}
         try:
@@ -93,12 +98,15 @@ class Rpc:
 
     def call(self, worker: str, function: str, *args: Any, timeout: float | None = None) -> Any:
         """Returns what that worker's function does, or raises its exception."""
-        return _outcome.unpack(self._worker.call(worker, function, _outcome.dumps(args), timeout))
+        data = self._signer.sign(_outcome.dumps(args))
+        reply = self._worker.call(worker, function, data, timeout)
+        return _outcome.unpack(self._signer.verified(reply))
 
     def start(
         self, worker: str, function: str, *args: Any, timeout: float | None = None
     ) -> RpcFuture:
-        return RpcFuture(self._worker.start(worker, function, _outcome.dumps(args), timeout))
+        data = self._signer.sign(_outcome.dumps(args))
+        return RpcFuture(self._worker.start(worker, function, data, timeout), self._signer)
 
     def barrier(
         self, name: str = "", workers: Sequence[str] | None = None, timeout: float | None = None
@@ -131,10 +139,12 @@ class Rpc:
             self._is_made.wait(1)
             token = _request.set(RpcRequest(self, caller))
             try:
-                return _outcome.pack_result(function(*pickle.loads(data)))
+                args = pickle.loads(self._signer.verified(data))
+                reply = _outcome.pack_result(function(*args))
             except BaseException as error:
-                return _outcome.pack_failure(error, f"raised on {self.name}")
+                reply = _outcome.pack_failure(error, f"raised on {self.name}")
             finally:
                 _request.reset(token)
+            return self._signer.sign(reply)
 
         return serve

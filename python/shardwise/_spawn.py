@@ -4,6 +4,7 @@ A launcher process, which has one thread, forks the workers. It is a new interpr
 the caller. The caller itself only waits, so its threads and signal handlers go on as usual.
 """
 
+import contextlib
 import gc
 import os
 import pickle
@@ -61,7 +62,7 @@ class _Job:
         os.environb.update(e.partition(b"=")[::2] for e in variables if e.find(b"=") > 0)
         rank = int(os.environ["RANK"])
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        threads = max(1, len(os.sched_getaffinity(0)) // self.workers)
+        threads = max(1, _core.usable_cores() // self.workers)
         os.environ.setdefault("OMP_NUM_THREADS", str(threads))
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)  # A forked OpenMP would wait for threads that are gone.
@@ -71,11 +72,12 @@ class _Job:
             result = _outcome.pack_result(value if local_rank == 0 else None)
             _exit.finish_all()
             gc.collect()  # An engine finishes its save as it goes.
+            _flush()
             return 0, result
         except BaseException as error:
+            with contextlib.suppress(Exception):  # The first exception is the one to report.
+                _flush()
             return 1, _outcome.pack_failure(error, f"raised on rank {rank}")
-        finally:
-            _flush()
 
 
 def _call_as_main(fn: Callable[..., T], *args: Any) -> T | None:
@@ -178,7 +180,7 @@ def spawn(
             raise WorkerError("the process that starts the workers has failed or was killed")
         answer.seek(0)
         status, message, outcome = pickle.load(answer)
-    if not outcome:
+    if not outcome.startswith(pickle.PROTO):  # The library itself has reported a failure.
         raise _BY_STATUS.get(status, WorkerError)(message or "the first worker exited by itself")
     result: T = _outcome.unpack(outcome)
     return result

@@ -29,6 +29,10 @@ class WorkerError(Error):
     """A spawned worker or a remote function failed, with no exception that can be raised here."""
 
 
+class DivergedError(Error):
+    """Training no longer advances: its steps are all skipped."""
+
+
 class FatalError(Error):
     """The communicator or engine has failed, and later calls repeat the error. RPC goes on."""
 
@@ -56,6 +60,7 @@ _BY_STATUS: dict[int, type[Error]] = {
     5: OutOfMemoryError,
     6: FileError,
     7: WorkerError,
+    8: DivergedError,
     64: MismatchError,
     65: DeadlineError,
     66: PeerError,

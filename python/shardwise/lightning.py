@@ -31,6 +31,7 @@ from .torch import (
     unshard,
 )
 from .torch._compat import parameter_table, set_parameter_table
+from .torch._objects import share
 from .torch._options import check, stage_of
 from .torch._shard import Sharding
 
@@ -227,7 +228,21 @@ class ShardwiseStrategy(DDPStrategy):
             if units:
                 units.lends = False
 
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """Lightning would round a mean of integers down, such as that of the ranks' batch sizes."""
+        is_mean = str(reduce_op).lower().endswith(("mean", "avg"))
+        if is_mean and isinstance(tensor, torch.Tensor) and not tensor.is_floating_point():
+            tensor = tensor if tensor.is_complex() else tensor.float()
+        return super().reduce(tensor, group, reduce_op)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        """The engine places the state itself."""
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            optimizer.load_state_dict(state)
+
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self._sharding is not None:
+            self._sharding.buffer_sync.before_forward(trains=True)
         with self._lending():
             return super().training_step(*self._cast(args), **kwargs)
 
@@ -240,6 +255,8 @@ class ShardwiseStrategy(DDPStrategy):
             return super().test_step(*self._cast(args), **kwargs)
 
     def on_validation_start(self) -> None:
+        if self._sharding is not None:
+            self._sharding.buffer_sync.before_forward(trains=False)
         trainer = self._trainer()
         self._check_even(
             trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
@@ -254,9 +271,9 @@ class ShardwiseStrategy(DDPStrategy):
 
     def _check_even(self, batches: object) -> None:
         if self._sharding is not None and self._sharding.units:
-            counts: list[object] = [None] * self.world_size
-            torch.distributed.all_gather_object(counts, batches)
-            if any(count != batches for count in counts):
+            comm = self._sharding.comm
+            if self.reduce_boolean_decision(share(comm, batches) != batches, all=False):
+                counts = [share(comm, batches, rank) for rank in range(comm.size)]
                 raise ArgumentError(
                     f"the ranks have {counts} batches, but at stage 3 they need as many each: use "
                     "a DistributedSampler, which pads"

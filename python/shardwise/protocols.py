@@ -47,7 +47,8 @@ class Transport(Protocol):
     """A framework's own messages, which then carry the host's collectives between machines.
 
     Messages are bytes, and those with the same two ranks and tag match in order. Any thread may
-    call these methods, which must not wait for the other rank.
+    call these methods, which must not wait for the other rank. If that rank is gone, they or their
+    futures raise `ConnectionError` or `PeerError`.
     """
 
     def send(self, data: Array, to: int, tag: int) -> Future[Any]: ...

@@ -29,13 +29,14 @@ std::filesystem::path path_of(int fd) {
 
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): the linker's names.
 extern "C" {
-decltype(pwrite) __real_pwrite;
+decltype(write) __real_write;
 decltype(pread) __real_pread;
 decltype(fsync) __real_fsync;
 decltype(rename) __real_rename;
 
-ssize_t __wrap_pwrite(int fd, const void* data, size_t bytes, off_t offset) {
-  return is_refused("write", path_of(fd)) ? -1 : __real_pwrite(fd, data, bytes, offset);
+ssize_t __wrap_write(int fd, const void* data, size_t bytes) {
+  const bool is_ours = watcher && path_of(fd).filename().native().starts_with("shard");
+  return is_ours && is_refused("write", path_of(fd)) ? -1 : __real_write(fd, data, bytes);
 }
 ssize_t __wrap_pread(int fd, void* data, size_t bytes, off_t offset) {
   bytes_read += bytes;
@@ -65,7 +66,11 @@ class Counter {
     model.step();
     const std::string text = std::to_string(++steps);
     const sw_blob blob = {"steps", text.data(), text.size(), 1, 0};
-    return save(model, path_, {sizeof(sw_save_options), &blob, 1, sizeof blob, 0, background, 0});
+    sw_save_options options = SW_SAVE_OPTIONS_INIT;
+    options.blobs = &blob;
+    options.blob_count = 1;
+    options.background = background ? 1 : 0;
+    return save(model, path_, options);
   }
 
   void load_whole() {
@@ -146,7 +151,8 @@ TEST(FullDisk, AtAnyCallFailsEveryRankAndLeavesAWholeCheckpoint) {
         counter.load_whole();
         EXPECT_TRUE(counter.steps == before + 1 || (status != SW_OK && counter.steps == before));
       }
-      EXPECT_GT(failures, culprit == 0 ? 8 : 3);
+      // A rank writes and syncs its shard, and rank 0 has five more calls for the manifest.
+      EXPECT_GT(failures, culprit == 0 ? 2 + 5 : 2);
     }
   });
   EXPECT_EQ(files_in(scratch).size(), 3);
@@ -210,17 +216,71 @@ TEST(Saving, InTheBackgroundLetsTrainingGoOnAndKeepsOthersOut) {
     counter.load_whole();
     EXPECT_EQ(counter.steps, 1);
 
-    // A failure that only one rank has collected stops the next save on both.
+    // After a failure that was not collected, a save reports its own outcome, and is made if it
+    // can.
     is_full = true;
     sw::check(counter.step_and_save(true));
-    if (rank.rank == 0) {
-      EXPECT_EQ(sw_checkpoint_wait(counter.model, INFINITY), SW_ERROR_FILE);
-    }
-    EXPECT_TRUE(
-        fails(counter.step_and_save(), SW_ERROR_FILE, {"the save before this one", "No space"}));
+    EXPECT_TRUE(fails(counter.step_and_save(true), SW_ERROR_FILE, {"No space"}));
+    sw::check(counter.step_and_save(true));
+    sw::check(load(counter.model, scratch));  // It waits for the failure.
     is_full = false;
     sw::check(counter.step_and_save());
+    EXPECT_EQ(blob_of(scratch, "steps", 1), std::to_string(counter.steps));
   });
+}
+
+TEST(Saving, InTheBackgroundIsFinishedAtTheEndAndDecidesTheStatus) {
+  for (const bool is_full : {false, true}) {
+    for (const bool destroys : {false, true}) {
+      const Scratch scratch;
+      const auto program = [&] {
+        const sw::Comm comm = sw::make_comm();
+        const Rank rank{0, 1, SW_DEVICE_HOST, false, SW_COMM_OPTIONS_INIT};
+        auto counter = std::make_unique<Counter>(rank, comm.get(), scratch);
+        watcher = [&](const std::string& call, const std::string& /*file*/) {
+          std::this_thread::sleep_for(std::chrono::milliseconds(5));
+          return is_full && call == "write";
+        };
+        sw::check(counter->step_and_save(true));
+        if (destroys) counter.reset();
+        std::exit(0);
+      };
+      EXPECT_EXIT(program(), testing::ExitedWithCode(is_full ? 1 : 0),
+                  is_full ? "in the background has failed.*No space" : "");
+      EXPECT_EQ(verify(scratch) == SW_OK, !is_full);
+    }
+  }
+}
+
+// The room that a save needs is that of the files at its first write.
+TEST(Crash, LeavesNothingThatTakesTheRoomOfLaterSaves) {
+  for (const std::string fatal_call : {"sync", "rename"}) {
+    for (int survived = 0; survived < (fatal_call == "sync" ? 5 : 2); ++survived) {
+      const Scratch scratch;
+      const auto run = [&](const char* name, const decltype(watcher)& watch) {
+        run_connected({.size = 1}, [&](const Rank& rank, sw_comm* comm) {
+          SmallModel model(rank, 2, {{"w", {0}}});
+          model.create(comm);
+          const auto latest = sw::make<sw::Bytes>(sw_checkpoint_latest, scratch.c_str());
+          if (latest != nullptr) sw::check(load(model, sw::view(latest.get())));
+          watcher = watch;
+          sw::check(save(model, scratch / name, keeping(1)));
+        });
+      };
+      run("first", nullptr);
+      run("second", [&, calls = 0](const std::string& call, const std::string&) mutable {
+        if (call == fatal_call && calls++ == survived) _exit(0);
+        return false;
+      });
+      run("third", [&](const std::string& call, const std::string& file) {
+        if (call != "write" || !file.starts_with("shard-")) return false;
+        const auto is_shard = [](const fs::path& p) { return p.extension() == ".safetensors"; };
+        EXPECT_EQ(std::count_if(fs::recursive_directory_iterator(scratch), {}, is_shard), 2)
+            << fatal_call << " " << survived;
+        return false;
+      });
+    }
+  }
 }
 
 TEST(Saving, GoesOnAfterOneSaveHasTimedOut) {
@@ -249,7 +309,7 @@ TEST(Reading, TakesOnlyARanksOwnShards) {
     SmallModel model(rank, 1, {{"w", Values(kCount)}}, {adamw(1, 0)});
     model.create(comm);
     bytes_read = 0;
-    sw::check(load(model, scratch));
+    sw::check(load(model, scratch, loading(1, 0, /*verify_first=*/0)));
     // Each end of each of the three shards may be in the middle of a chunk.
     EXPECT_LT(bytes_read, 3 * (4 * kCount / 3 + 2 * (256 << 10)));
     EXPECT_GT(bytes_read, 3 * (4 * kCount / 3 - 1000));

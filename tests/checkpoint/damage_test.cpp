@@ -65,8 +65,7 @@ TEST_P(Damage, MetMidwayStopsTheEngineUntilALoadSucceeds) {
     model.create(comm);
     const std::vector<std::string> words = {shard.filename(), "\"moment2/w\" is damaged"};
     EXPECT_TRUE(fails(load(model, scratch / "cut"), SW_ERROR_FILE, {"shard-00001", "cut short"}));
-    EXPECT_TRUE(fails(load(model, scratch / "flipped", {sizeof(sw_load_options), 1, 0, 1, 0}),
-                      SW_ERROR_FILE, words));
+    EXPECT_TRUE(fails(load(model, scratch / "flipped"), SW_ERROR_FILE, words));
     model.backward({});
     model.step();
     EXPECT_TRUE(same(model.tensor(0, "master"), Values(200, 1)));
@@ -77,7 +76,8 @@ TEST_P(Damage, MetMidwayStopsTheEngineUntilALoadSucceeds) {
     for (const int weights_only : {1, 0}) {
       model.backward({Values(200, 1e6)});
       if (weights_only == 0) sw::check(sw_engine_norm(model, nullptr, model.stream));
-      EXPECT_TRUE(fails(load(model, scratch / "flipped"), SW_ERROR_FILE, words));
+      EXPECT_TRUE(fails(load(model, scratch / "flipped", loading(1, 0, /*verify_first=*/0)),
+                        SW_ERROR_FILE, words));
       EXPECT_TRUE(asks_for_a_load(
           (weights_only == 0 ? sw_engine_update : sw_engine_step)(model, nullptr, nullptr)));
       EXPECT_TRUE(
@@ -86,7 +86,7 @@ TEST_P(Damage, MetMidwayStopsTheEngineUntilALoadSucceeds) {
         sw::check(sw_engine_skip(model, model.stream));
         EXPECT_TRUE(asks_for_a_load(save(model, scratch / "good")));
       }
-      sw::check(load(model, scratch / "good", {sizeof(sw_load_options), 1, weights_only, 0, 0}));
+      sw::check(load(model, scratch / "good", loading(1, weights_only)));
       model.backward({});
       EXPECT_EQ(model.step().norm, 0);
       EXPECT_TRUE(same(model.weights(0), Values(200, 5)));

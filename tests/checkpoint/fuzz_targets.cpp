@@ -35,7 +35,7 @@ bool fuzz_safetensors(std::string_view bytes) {
                               seal);
     for (const Entry& entry : reader.entries()) {
       insist(entry.end <= bytes.size() && reader.find(entry.name) == &entry);
-      std::vector<std::byte> data(element_count(entry.shape) * size_of(entry.type->dtype));
+      std::vector<std::byte> data(byte_count(*entry.type, entry.shape));
       reader.read(entry, 0, data);
       if (!data.empty()) reader.read(entry, 1, std::span(data).subspan(1));
     }

@@ -1,5 +1,4 @@
-// What does not fit, blobs, ordinary weights, and folders of checkpoints.
-#include "checkpoint/folder.hpp"
+// What does not fit, blobs, ordinary weights, and paths.
 #include "tests/checkpoint/support.hpp"
 
 namespace shardwise::test {
@@ -8,8 +7,8 @@ namespace {
 using Loading = EngineTest;
 RUN_ON_EACH_DEVICE(Loading);
 
-constexpr sw_load_options kLenient = {sizeof(sw_load_options), 0, 0, 0, 0};
-constexpr sw_load_options kWeightsOnly = {sizeof(sw_load_options), 1, 1, 0, 0};
+constexpr sw_load_options kLenient = loading(0, 0);
+constexpr sw_load_options kWeightsOnly = loading(1, 1);
 
 TEST_P(Loading, ListsWhatDoesNotFitAndTakesTheRestOnlyIfAsked) {
   const Scratch scratch;
@@ -131,6 +130,33 @@ TEST_P(Loading, TakesOrdinaryWeightsFromAFileOrAnIndex) {
   });
 }
 
+TEST_P(Loading, IsAnErrorIfNothingFits) {
+  const Scratch scratch;
+  save_one_step(scratch, 1, {1});
+  run_connected({device()}, [&](const Rank& rank, sw_comm* comm) {
+    SmallModel model(rank, 2, {{"module.w", {5}}}, {adamw(1, 0)});
+    model.create(comm);
+    EXPECT_TRUE(fails(load(model, scratch, kLenient), SW_ERROR_ARGUMENT, {"nothing", "module.w"}));
+  });
+}
+
+TEST_P(Loading, KeepsTheGradientsOfAnEngineThatSavesOrOnlyTriesALoad) {
+  const Scratch scratch;
+  at_each_stage(2, [&](const Rank& rank, sw_comm* comm, int stage) {
+    SmallModel model(rank, stage, {{"w", {5}}});
+    model.create(comm);
+    model.backward({{2}});
+    sw::check(save(model, scratch));
+    sw_load_options options = SW_LOAD_OPTIONS_INIT;
+    options.dry_run = 1;
+    sw::check(load(model, scratch, options));
+    model.step();
+    EXPECT_TRUE(same(model.weights(0), {3}));
+    sw::check(load(model, scratch));
+    EXPECT_TRUE(same(model.weights(0), {5}));
+  });
+}
+
 TEST(Blobs, OfAnySavedRankAreReadWithoutRanks) {
   const Scratch scratch;
   run_connected({SW_DEVICE_HOST, 3}, [&](const Rank& rank, sw_comm* comm) {
@@ -141,7 +167,8 @@ TEST(Blobs, OfAnySavedRankAreReadWithoutRanks) {
     std::vector<sw_blob> blobs = {{"../\"rng\"", own.data(), own.size(), 1, 0},
                                   {"plan", shared.data(), shared.size(), 0, 0},
                                   {"plan", nullptr, 0, 0, 0}};
-    sw_save_options options = {sizeof options, blobs.data(), 3, sizeof(sw_blob), 0, 1, 0};
+    sw_save_options options = {
+        sizeof options, blobs.data(), 3, sizeof(sw_blob), 0, 1, 0, nullptr, 0, 0};
     EXPECT_TRUE(fails(save(model, scratch, options), SW_ERROR_ARGUMENT, {"two blobs", "plan"}));
     options.blob_count = 2;
     sw::check(save(model, scratch, options));
@@ -153,73 +180,6 @@ TEST(Blobs, OfAnySavedRankAreReadWithoutRanks) {
   EXPECT_TRUE(blob_of(scratch, "../\"rng\"", 2) == std::string(600'000, 'c'));
   EXPECT_EQ(blob_of(scratch, "../\"rng\"", 3), std::nullopt);
   EXPECT_EQ(blob_of(scratch, "plan", 0), std::nullopt);
-}
-
-std::string latest_in(const fs::path& parent) {
-  const auto path = sw::make<sw::Bytes>(sw_checkpoint_latest, parent.c_str());
-  return path != nullptr ? fs::path(sw::view(path.get())).filename() : "none";
-}
-
-TEST(Folders, KeepTheLastCheckpointsAndAllThatIsNotOurs) {
-  const Scratch scratch;
-  const Scratch elsewhere;
-  save_one_step(elsewhere, 1, {1});
-  const fs::path parent = scratch / "runs" / "first";
-  EXPECT_EQ(latest_in(parent), "none");
-  run_connected({}, [&](const Rank& rank, sw_comm* comm) {
-    SmallModel model(rank, 2, {{"w", {0}}});
-    model.create(comm);
-    sw_save_options options = SW_SAVE_OPTIONS_INIT;
-    options.keep_last = 2;
-    for (const std::string name : {"step-8", "step-9/", "step-10", "best"}) {
-      sw::check(save(model, parent / name, options));
-      EXPECT_EQ(latest_in(parent) + (name.ends_with('/') ? "/" : ""), name);
-      if (rank.rank == 1 && name == "step-8") {
-        put(parent / name / "notes.txt", "mine");
-        fs::create_directory_symlink(elsewhere, parent / "link");
-        fs::create_directory(parent / "unfinished");
-        fs::create_directory(parent / "killed");
-        put(parent / "killed" / "shardwise-0123456789abcdef.draft", "");
-      }
-    }
-  });
-  EXPECT_EQ(files_in(parent), (std::vector{parent / "best", parent / "link", parent / "step-10",
-                                           parent / "step-8", parent / "unfinished"}));
-  EXPECT_EQ(files_in(parent / "step-8"), std::vector{parent / "step-8" / "notes.txt"});
-  EXPECT_EQ(verify(elsewhere), SW_OK);
-
-  put(parent / "step-10" / kManifest, "{");
-  sw_bytes* path = nullptr;
-  EXPECT_TRUE(
-      fails(sw_checkpoint_latest(parent.c_str(), &path), SW_ERROR_FILE, {"step-10", "move"}));
-  fs::last_write_time(parent / "step-10" / kManifest,
-                      fs::file_time_type::clock::now() - std::chrono::hours(1));
-  EXPECT_EQ(latest_in(parent), "best");
-}
-
-TEST(Folders, StayInOrderWhenTheClockGoesBackAndBehindALink) {
-  const Scratch scratch;
-  const fs::path parent = scratch / "disk";
-  save_one_step(scratch / "precious", 1, {1});
-  save_one_step(parent / "future", 1, {1});
-  checkpoint::Manifest manifest = checkpoint::read_manifest(parent / "future");
-  manifest.time += int64_t{3600} * 1'000'000;
-  put(parent / "future" / kManifest, checkpoint::format_manifest(manifest));
-  fs::create_directory(parent / "inner");
-  fs::create_directory_symlink(parent / "inner", scratch / "link");
-  run_connected({}, [&](const Rank& rank, sw_comm* comm) {
-    SmallModel model(rank, 2, {{"w", {0}}}, {adamw(1, 0)});
-    model.create(comm);
-    sw::check(load(model, parent / "future"));
-    sw_save_options options = SW_SAVE_OPTIONS_INIT;
-    options.keep_last = 2;
-    for (const char* name : {"b", "a"}) {
-      sw::check(save(model, scratch / "link" / ".." / name, options));
-      EXPECT_EQ(latest_in(parent), name);
-    }
-  });
-  EXPECT_EQ(files_in(parent), (std::vector{parent / "a", parent / "b", parent / "inner"}));
-  EXPECT_EQ(verify(scratch / "precious"), SW_OK);
 }
 
 TEST(Folders, ThatTheRanksDoNotShareAreNoticed) {
@@ -235,14 +195,17 @@ TEST(Folders, ThatTheRanksDoNotShareAreNoticed) {
     SmallModel model(rank, 2, {{"w", {0}}}, {adamw(1, 0)});
     model.create(comm);
     EXPECT_TRUE(fails(save(model, "new"), SW_ERROR_FILE, {"rank 1", "must share"}));
+    for (const char* path : {"s3://bucket/x", "gs:/bucket", "~/x", "$HOME/x"}) {
+      EXPECT_TRUE(fails(save(model, path), SW_ERROR_ARGUMENT, {path, "./"}));
+    }
     EXPECT_TRUE(fails(load(model, "old"), SW_ERROR_ARGUMENT, {"must share"}));
     EXPECT_TRUE(fails(load(model, "weights"), SW_ERROR_ARGUMENT, {"must share"}));
     EXPECT_TRUE(fails(load(model, "new"), SW_ERROR_FILE, {"not a checkpoint"}));
     EXPECT_TRUE(fails(save(model, "../file"), SW_ERROR_FILE, {"File exists"}));
     EXPECT_TRUE(fails(save(model, rank.pick({"new", ""})), SW_ERROR_ARGUMENT, {"rank 1", "empty"}));
     EXPECT_TRUE(same(model.weights(0), {0}));
-    model.backward({});
-    EXPECT_TRUE(fails(save(model, scratch), SW_ERROR_ORDER, {"sw_engine_step"}));
+    model.add(0, {1});
+    EXPECT_TRUE(fails(save(model, scratch), SW_ERROR_ORDER, {"sw_engine_backward_end"}));
   });
   EXPECT_TRUE(files_in(scratch / "0" / "new").empty());
 }

@@ -72,6 +72,16 @@ struct TensorFile {
   nlohmann::json header;
 };
 
+constexpr sw_load_options loading(int strict, int weights_only, int verify_first = 1) {
+  return {sizeof(sw_load_options), strict, weights_only, verify_first, 0, nullptr, 0, 0};
+}
+
+constexpr sw_save_options keeping(size_t last) {
+  sw_save_options options = SW_SAVE_OPTIONS_INIT;
+  options.keep_last = last;
+  return options;
+}
+
 inline sw_status save(const SmallModel& model, const fs::path& path,
                       const sw_save_options& options = SW_SAVE_OPTIONS_INIT) {
   return sw_checkpoint_save(model, path.c_str(), &options, model.stream);

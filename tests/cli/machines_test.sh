@@ -28,6 +28,32 @@ on_both "so are those of srun" 0 'w = 0\.50' \
 on_both "explains an address that the others cannot reach" 1 'SHARDWISE_INTERFACE|rank 1' \
   'SHARDWISE_INTERFACE=lo RANK=$0 WORLD_SIZE=2 MASTER_ADDR=m0 MASTER_PORT=29500 "$bin/minimal"'
 
+on_both "says at once that a node's name is no host name" 1 'not a known host name.*MASTER_ADDR' \
+  'SLURM_JOB_ID=7 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2 SLURM_PROCID=$0 \
+   SLURM_STEP_NODELIST="node[0-1]" "$bin/minimal"'
+
+# Each machine gets a first interface that leads nowhere, and an IPv6 address on the real one.
+for i in 0 1; do
+  ip -n m$i link add dead index 50 type bridge && ip -n m$i address add 10.8.0.$((10 + i))/24 dev dead &&
+    ip -n m$i link set dead up || fail "makes a second interface"
+  ip -n m$i address add fd77::$((1 + i))/64 dev eth0 nodad || has_no_ipv6=1
+done
+printf '127.0.1.1 head\n10.8.0.10 twice\n10.9.0.10 twice\n' >"$work/hosts0"
+printf '10.9.0.10 head\n10.8.0.10 twice\n10.9.0.10 twice\n' >"$work/hosts1"
+export work
+with_own_hosts() {
+  unshare -mu sh -c 'mount --bind "$work/hosts$0" /etc/hosts && hostname $(test $0 = 0 && echo head || echo tail) &&
+    exec "$@"' "$@"
+}
+export -f with_own_hosts
+for master in head twice $([ -n "${has_no_ipv6-}" ] || echo '[fd77::1]'); do
+  export master
+  on_both "starts at the master $master" 0 'w = 0\.50' \
+    'RANK=$0 WORLD_SIZE=2 MASTER_ADDR="$master" MASTER_PORT=29500 with_own_hosts $0 "$bin/minimal"'
+  on_both "so does shardwise run at $master" 0 'w = 0\.50' 'with_own_hosts $0 "$bin/shardwise" run -n 1 \
+    --machines 2 --machine $0 --master "$master:29500" -- "$bin/minimal"'
+done
+
 # torchrun keeps MASTER_PORT for its store. TORCHRUN may name the real one.
 if [ -n "${TORCHRUN-}" ]; then
   on_both "runs under torchrun" 0 "$(trained_by 4)" '"$TORCHRUN" --nnodes 2 --node-rank $0 \

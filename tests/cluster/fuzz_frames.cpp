@@ -22,8 +22,8 @@ void parse_body(const net::Frame& frame) {
 }  // namespace
 
 bool fuzz_frames(std::string_view bytes) {
-  net::FrameParser parser(kFuzzKey, rpc::kMaxPayloadBytes);
-  std::string again = net::pack(kFuzzKey);
+  net::FrameParser parser(rpc::kMaxPayloadBytes);
+  std::string again;
   size_t at = 0;
   try {
     while (at < bytes.size()) {
@@ -40,7 +40,6 @@ bool fuzz_frames(std::string_view bytes) {
       parse_body(*frame);
     }
   } catch (const Error&) {
-    insist(at == sizeof kFuzzKey || bytes.starts_with(net::pack(kFuzzKey)));
     return false;
   }
   return again == bytes;

@@ -6,10 +6,8 @@
 
 namespace shardwise::test {
 
-constexpr net::Key kFuzzKey = {0x6B65796B65796B65, 0x796B65796B65796B};
-
-// Feeds `bytes` to a parser that expects kFuzzKey, and its frames to the parsers of RPC. Returns
-// whether all was accepted, and aborts if the parser broke one of its promises.
+// Feeds `bytes` to a parser, and its frames to the parsers of RPC. Returns whether all was
+// accepted, and aborts if the parser broke one of its promises.
 bool fuzz_frames(std::string_view bytes);
 
 }  // namespace shardwise::test

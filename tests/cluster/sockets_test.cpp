@@ -6,6 +6,7 @@
 #include <future>
 #include <random>
 
+#include "comm/net/handshake.hpp"
 #include "comm/net/network.hpp"
 #include "comm/rpc/messages.hpp"
 #include "tests/cluster/fuzz_frames.hpp"
@@ -58,6 +59,21 @@ std::vector<Door> own_listeners() {
 
 std::string whole(const net::Frame& frame) { return net::header_of(frame) + frame.body; }
 
+// What a listener tells anybody.
+constexpr size_t kChallengeBytes = net::kHeaderBytes + sizeof(net::Token);
+
+// Reads the challenge on a new connection, and returns rank 1's answer to it.
+std::string answer_on(const Descriptor& socket, const net::Token& token, int callee = 0) {
+  std::string bytes(kChallengeBytes, '\0');
+  EXPECT_EQ(recv(socket.get(), bytes.data(), bytes.size(), MSG_WAITALL), kChallengeBytes);
+  net::Handshake handshake = net::Handshake::of_caller(token, 1, callee);
+  return whole(handshake.take({0, bytes.substr(net::kHeaderBytes)}).value());
+}
+
+void say(const Descriptor& socket, const std::string& bytes) {
+  send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+}
+
 class Listener {
  public:
   Listener() {
@@ -73,7 +89,16 @@ class Listener {
   ~Listener() { network_.close(); }
 
   Descriptor receive(const std::string& bytes) const { return call(network_.address(), bytes); }
-  std::string greeting() const { return net::pack(token.caller) + whole({0, net::pack(1)}); }
+  // The same from a caller that has proved the token. It reads the listener's proof, since closing
+  // a socket with unread bytes may discard what was sent.
+  Descriptor receive_from_member(const std::string& bytes) const {
+    Descriptor socket = receive("");
+    say(socket, answer_on(socket, token));
+    std::array<char, kChallengeBytes> proof{};
+    EXPECT_EQ(recv(socket.get(), proof.data(), proof.size(), MSG_WAITALL), proof.size());
+    say(socket, bytes);
+    return socket;
+  }
   std::string next_loss() { return losses_.at(told_++).get_future().get(); }
 
   const net::Token token = net::Token::random();
@@ -86,20 +111,66 @@ class Listener {
   net::Network network_{net::resolve({"127.0.0.1", 0})};
 };
 
-TEST(Sockets, DropACallerWithoutTheTokenUnheardAndUnanswered) {
+TEST(Sockets, DropACallerWithoutAFreshProofUnheardAndUnanswered) {
   run_ranks({.size = 1}, [](const Rank& /*rank*/) {
     Listener listener;
-    const std::string rest = whole({0, net::pack(1)}) + whole({1, "call"});
-    for (size_t byte = 0; byte < sizeof(net::Key); ++byte) {
-      std::string key = net::pack(listener.token.caller);
-      key[byte] ^= 1;
-      EXPECT_EQ(drain(listener.receive(key + rest)), 0);
+    const auto is_dropped = [&](const std::function<std::string(const Descriptor&)>& answer) {
+      const Descriptor socket = listener.receive("");
+      say(socket, answer(socket) + whole({1, "call"}));
+      return drain(socket) == 0;
+    };
+    for (size_t byte = net::kHeaderBytes; byte < net::kHeaderBytes + net::Handshake::kMaxBytes;
+         ++byte) {
+      EXPECT_TRUE(is_dropped([&](const Descriptor& socket) {
+        std::string answer = answer_on(socket, listener.token);
+        answer[byte] ^= 1;
+        return answer;
+      }));
     }
-    EXPECT_EQ(drain(listener.receive(net::pack(listener.token.callee) + rest)), 0);
+    EXPECT_TRUE(is_dropped([](const Descriptor& s) { return answer_on(s, net::Token::random()); }));
+    // A proof that was given to another rank, and one that was recorded on another connection.
+    EXPECT_TRUE(is_dropped([&](const Descriptor& s) { return answer_on(s, listener.token, 2); }));
+    std::string recorded;
+    {
+      const Descriptor socket = listener.receive("");
+      say(socket, recorded = answer_on(socket, listener.token));
+    }
+    listener.next_loss();
+    EXPECT_TRUE(is_dropped([&](const Descriptor& socket) {
+      answer_on(socket, listener.token);
+      return recorded;
+    }));
+    EXPECT_EQ(recorded.find(net::pack(listener.token)), std::string::npos);
+
     EXPECT_EQ(listener.frames, 0);
-    listener.receive(net::pack(listener.token.caller) + rest);
+    listener.receive_from_member(whole({1, "call"}));
     listener.next_loss();
     EXPECT_EQ(listener.frames, 1);
+  });
+}
+
+TEST(Handshake, NeedsTheCalleesProofToo) {
+  const net::Token token = net::Token::random();
+  for (const bool echoes : {false, true}) {
+    net::Handshake caller = net::Handshake::of_caller(token, 1, 0);
+    net::Handshake callee = net::Handshake::of_callee(token, 0);
+    const net::Frame answer = caller.take(callee.challenge()).value();
+    const net::Frame echo{0, answer.body.substr(answer.body.size() - sizeof token)};
+    if (echoes) {
+      EXPECT_THROW(caller.take(echo), Error);
+    } else {
+      caller.take(callee.take(answer).value());
+    }
+    EXPECT_EQ(caller.is_done(), !echoes);
+  }
+}
+
+// The second case of RFC 4231.
+TEST(Token, IsAnHmacUnderTheJobsSecret) {
+  run_ranks({.size = 1}, [](const Rank& /*rank*/) {
+    setenv("SHARDWISE_TOKEN", "Jefe", 1);
+    const net::Token token = net::Token::of_job("what do ya want for nothing?");
+    EXPECT_TRUE(net::pack(token).starts_with("\x5b\xdc\xc1\x46\xbf\x60\x75\x4e"));
   });
 }
 
@@ -111,10 +182,10 @@ TEST(Sockets, RefuseOversizedGarbledAndTruncatedFrames) {
          std::map<std::string, std::string>{{oversized, "past the limit"},
                                             {"GET / HTTP/1.1", "not a frame"},
                                             {whole({0, "again"}), "out of turn"}}) {
-      drain(listener.receive(listener.greeting() + bytes));
+      drain(listener.receive_from_member(bytes));
       EXPECT_NE(listener.next_loss().find(reason), std::string::npos) << reason;
     }
-    listener.receive(listener.greeting() + whole({1, "a whole body"}).substr(0, 12));
+    listener.receive_from_member(whole({1, "a whole body"}).substr(0, 12));
     listener.next_loss();
     EXPECT_EQ(listener.frames, 0);
   });
@@ -126,8 +197,8 @@ TEST(Sockets, TakeNoMemoryForBytesThatAreOnlyPromised) {
     const size_t before = bytes_in_use(SW_DEVICE_HOST);
     std::vector<Descriptor> callers(20);
     const std::string promise = std::string("SWF\1") + net::pack(uint32_t{1} << 30) + "some";
-    for (Descriptor& caller : callers) caller = listener.receive(listener.greeting() + promise);
-    callers.push_back(listener.receive(listener.greeting() + whole({1, {}})));
+    for (Descriptor& caller : callers) caller = listener.receive_from_member(promise);
+    callers.push_back(listener.receive_from_member(whole({1, {}})));
     while (listener.frames == 0) usleep(1000);
     EXPECT_LT(bytes_in_use(SW_DEVICE_HOST), before + (16 << 20));
   });
@@ -138,9 +209,9 @@ TEST(Sockets, KeepOnlySoManySilentCallers) {
     Listener listener;
     std::vector<Descriptor> silent(300);
     for (Descriptor& caller : silent) caller = listener.receive("");
-    listener.receive(listener.greeting());
+    listener.receive_from_member("");
     listener.next_loss();
-    pollfd first{silent.front().get(), POLLIN, 0};
+    pollfd first{silent.front().get(), POLLRDHUP, 0};
     EXPECT_EQ(poll(&first, 1, 0), 1);
   });
 }
@@ -152,7 +223,8 @@ TEST(Sockets, OfAJobOnOneMachineAreLocalAndShrugOffGarbage) {
     EXPECT_EQ(listeners.size(), 2) << "one for the communicator, and one for RPC";
     for (const Door& address : listeners) {
       ASSERT_TRUE(address.is_local());
-      EXPECT_EQ(drain(call(address, std::string(1 << 20, static_cast<char>(0xFF - rank.rank)))), 0);
+      EXPECT_LE(drain(call(address, std::string(1 << 20, static_cast<char>(0xFF - rank.rank)))),
+                kChallengeBytes);
     }
     sw::check(sw_barrier(comm, nullptr));
     sw::check(sw_rpc_shutdown(rpc.get(), 0));
@@ -190,7 +262,7 @@ TEST(Sockets, OfARendezvousShrugOffGarbageAndAreClosedAfterIt) {
 // `make fuzz` runs the same target under libFuzzer.
 TEST(Fuzzing, FindsNoBytesThatTheFrameParserNeitherAcceptsNorRefuses) {
   const std::string sample =
-      net::pack(kFuzzKey) + whole(rpc::CallMessage{1, false, "f", "data"}.frame()) +
+      whole(rpc::CallMessage{1, false, "f", "data"}.frame()) +
       whole(rpc::ReplyMessage{1, rpc::ReplyMessage::kResult, "reply"}.frame()) +
       whole(rpc::NoticeMessage{3, "word"}.frame()) + whole({rpc::kGoodbye, {}});
   ASSERT_TRUE(fuzz_frames(sample));

@@ -1,7 +1,13 @@
 // How a job forms, from options or from the environment.
+#include <sys/wait.h>
+
+#include <filesystem>
+#include <fstream>
 #include <map>
 
 #include "comm/launch/launcher.hpp"
+#include "core/hash.hpp"
+#include "core/host/cores.hpp"
 #include "tests/support/ranks.hpp"
 
 namespace shardwise::test {
@@ -49,6 +55,18 @@ TEST(Joining, RefusesAnEnvironmentThatMakesNoSense) {
       {{{"RANK", "0"}, {"WORLD_SIZE", "4"}, {"LOCAL_WORLD_SIZE", "2"}}, "spans machines"},
       {{{"OMPI_COMM_WORLD_SIZE", "2"}}, "OMPI_COMM_WORLD_RANK is not"},
       {{{"PMIX_RANK", "1"}}, "does not know"},
+      {{{"PMI_PORT", "m0:1"}, {"PMI_ID", "0"}, {"MPI_LOCALNRANKS", "2"}}, "does not know"},
+      {{{"RANK", "0"}, {"WORLD_SIZE", "1"}, {"OMPI_COMM_WORLD_SIZE", "2"}}, "unset RANK"},
+      {{{"RANK", "0"}, {"WORLD_SIZE", "1"}, {"PMI_SIZE", "2"}}, "unset RANK"},
+      {{{"RANK", "0"}, {"WORLD_SIZE", "1"}, {"SLURM_STEP_NUM_TASKS", "2"}}, "unset RANK"},
+      {{{"WORLD_SIZE", "8"}, {"SLURM_STEP_NUM_TASKS", "1"}, {"SLURM_PROCID", "0"}},
+       "Start that many"},
+      {{{"SLURM_STEP_NUM_TASKS", "2"},
+        {"SLURM_STEP_NUM_NODES", "2"},
+        {"SLURM_PROCID", "0"},
+        {"SLURM_STEP_NODELIST", "localhost,other"},
+        {"SLURM_NODEID", "1"}},
+       "Export MASTER_ADDR"},
       {{{"RANK", "0"}, {"WORLD_SIZE", "2"}, {"SHARDWISE_TRANSPORT", "mpi"}},
        "not started by mpirun"},
       {{{"SHARDWISE_TIMEOUT", "5s"}}, "SHARDWISE_TIMEOUT"},
@@ -74,9 +92,70 @@ TEST(Joining, TakesTheVariablesOfSrun) {
     set({{"SLURM_STEP_ID", std::to_string(step)},
          {"SLURM_STEP_NUM_TASKS", "2"},
          {"SLURM_STEP_NUM_NODES", "1"},
+         {"WORLD_SIZE", "2"},
          {"SLURM_PROCID", std::to_string(rank.rank % 2)}});
     EXPECT_EQ(sum_of(sw::make_comm().get(), step + 1), 2 * (step + 1));
   });
+}
+
+TEST(Joining, KeepsJobsApartWhoseMpirunsHaveOneProcessId) {
+  run_ranks({.size = 4}, [](const Rank& rank) {
+    const int job = rank.rank / 2;
+    set({{"OMPI_COMM_WORLD_RANK", std::to_string(rank.rank % 2)},
+         {"OMPI_COMM_WORLD_SIZE", "2"},
+         {"OMPI_COMM_WORLD_LOCAL_SIZE", "2"},
+         {"PMIX_NAMESPACE", cat("prterun-host-", getppid(), "@1")},
+         {"PMIX_SERVER_URI41", cat("prterun-host-2@0.0;tcp4://127.0.0.1:", 40000 + job)}});
+    for (int again = 0; again < 10; ++again) {
+      EXPECT_EQ(sum_of(sw::make_comm().get(), job + 1), 2 * (job + 1));
+    }
+  });
+  const auto names = make_visible_to_ranks<std::array<uint64_t, 2>>();
+  run_ranks({.size = 2}, [&](const Rank& rank) {
+    set({{"PMI_RANK", "0"}, {"PMI_SIZE", "2"}});
+    if (unshare(CLONE_NEWUSER | CLONE_NEWPID) != 0) return;
+    // The first process in the namespace stands for MPICH's proxy, and its child for a rank.
+    const auto in_child = [](const std::function<void()>& body) {
+      const pid_t child = fork();
+      if (child > 0) return static_cast<void>(waitpid(child, nullptr, 0));
+      body();
+      _exit(0);
+    };
+    in_child(
+        [&] { in_child([&] { (*names)[rank.rank] = fingerprint(launch::Launcher().job()); }); });
+  });
+  if ((*names)[0] == 0) GTEST_SKIP() << "this user may not make PID namespaces";
+  EXPECT_NE((*names)[0], (*names)[1]);
+}
+
+TEST(Cores, AreThoseOfTheLeastQuotaAboveAProcess) {
+  namespace fs = std::filesystem;
+  const auto quota_with = [](const Environment& files) {
+    const fs::path root = cat(testing::TempDir(), "cgroups ", getpid());
+    for (const auto& [name, text] : files) {
+      fs::create_directories((root / name).parent_path());
+      std::ofstream(root / name) << text;
+    }
+    const int cores = quota_cores(root);
+    fs::remove_all(root);
+    return cores;
+  };
+  EXPECT_EQ(quota_with({{"proc/self/cgroup", "0::/pods/a:b/task\n"},
+                        {"sys/fs/cgroup/pods/cpu.max", "800000 100000\n"},
+                        {"sys/fs/cgroup/pods/a:b/cpu.max", "300000 100000\n"},
+                        {"sys/fs/cgroup/pods/a:b/task/cpu.max", "max 100000\n"},
+                        {"sys/fs/cgroup/other/cpu.max", "100000 100000\n"}}),
+            3);
+  for (const std::string group : {"", "/docker/1"}) {
+    const std::string folder = "sys/fs/cgroup/cpu,cpuacct" + group;
+    EXPECT_EQ(quota_with({{"proc/self/cgroup", "5:cpuset:/\n4:cpu,cpuacct:/docker/1\n"},
+                          {folder + "/cpu.cfs_quota_us", "250000\n"},
+                          {folder + "/cpu.cfs_period_us", "50000\n"}}),
+              5);
+  }
+  EXPECT_EQ(quota_with({{"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n"},
+                        {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n"}}),
+            kMaxThreads);
 }
 
 TEST(Joining, FindsTheFirstMachineOfASlurmList) {
@@ -127,7 +206,11 @@ TEST(Joining, TakesTheTimeoutFromTheEnvironment) {
     options.size = 3;
     options.timeout = 0;
     sw_comm* comm = nullptr;
-    EXPECT_TRUE(fails(sw_comm_create(&options, &comm), SW_ERROR_TIMEOUT, {"ranks 1, 2", "0.05 s"}));
+    EXPECT_TRUE(fails(sw_comm_create(&options, &comm), SW_ERROR_TIMEOUT,
+                      {"ranks 1, 2", "0.05 s", "raise SHARDWISE_TIMEOUT"}));
+    options.timeout = 0.1;
+    EXPECT_TRUE(
+        fails(sw_comm_create(&options, &comm), SW_ERROR_TIMEOUT, {"0.1 s", "was made with"}));
   });
 }
 

@@ -1,4 +1,5 @@
 // Gradients that are scaled, rounded, missing, out of order or uneven between the ranks.
+#include "api/handles.hpp"
 #include "tests/engine/small_model.hpp"
 
 namespace shardwise::test {
@@ -62,7 +63,9 @@ TEST_P(Gradients, TravelInTheWireType) {
     model.step();
     // 257 is rounded to 256, but the sum of 256 and 1 is not.
     EXPECT_TRUE(same(model.weights(0), Values(128, -128.5)));
-    EXPECT_EQ(model.phase(SW_PHASE_REDUCE).bytes, 64 * (stage == 0 ? 2 + 4 : 2));
+    // NCCL adds on the way, so the values travel in fp32.
+    const size_t width = rank.device == SW_DEVICE_CUDA && !comm->is_p2p() ? 4 : 2;
+    EXPECT_EQ(model.phase(SW_PHASE_REDUCE).bytes, 64 * (stage == 0 ? width + 4 : width));
   });
 }
 

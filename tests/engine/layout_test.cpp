@@ -7,12 +7,16 @@
 namespace shardwise {
 namespace {
 
+constexpr const ElementType* kF32 = &element_type(Dtype::kF32);
+constexpr const ElementType* kF16 = &element_type(Dtype::kF16);
+constexpr const ElementType* kBF16 = &element_type(Dtype::kBF16);
+
 TEST(Layout, OrdersBucketsByWhenABackwardPassCompletesThem) {
-  const Config config{.params = {{"a", Dtype::kBF16, {10}},
-                                 {"b", Dtype::kF32, {10}},
-                                 {"c", Dtype::kF32, {10}},
-                                 {"d", Dtype::kF32, {10}},
-                                 {"e", Dtype::kBF16, {10}}},
+  const Config config{.params = {{"a", kBF16, {10}},
+                                 {"b", kF32, {10}},
+                                 {"c", kF32, {10}},
+                                 {"d", kF32, {10}},
+                                 {"e", kBF16, {10}}},
                       .groups = {},
                       .bucket_bytes = 80};
   std::vector<std::vector<size_t>> members;
@@ -29,7 +33,7 @@ TEST(Layout, GivesEveryElementToExactlyOneRank) {
     config.bucket_bytes = 1 + random() % 4000;
     for (size_t count = 1 + random() % 12; count > 0; --count) {
       const auto extent = static_cast<int64_t>(random() % 3 == 0 ? random() % 3 : random() % 900);
-      config.params.push_back({"", random() % 2 == 0 ? Dtype::kF32 : Dtype::kF16, {extent}});
+      config.params.push_back({"", random() % 2 == 0 ? kF32 : kF16, {extent}});
     }
     config.stage = trial % 2 == 0 ? 2 : 3;
     for (Param& param : config.params) param.unit = random() % config.params.size();
@@ -41,7 +45,7 @@ TEST(Layout, GivesEveryElementToExactlyOneRank) {
       for (int rank = 0; rank < ranks; ++rank) {
         for (const Fragment& fragment : layout.fragments(bucket, rank, ranks)) {
           const size_t start = rank * slice + fragment.offset;
-          ASSERT_EQ(config.params[fragment.param].dtype, layout.buckets()[bucket].dtype);
+          ASSERT_EQ(config.params[fragment.param].dtype(), layout.buckets()[bucket].dtype);
           ASSERT_EQ(start, layout.placement(fragment.param).offset + covered[fragment.param]);
           ASSERT_EQ(fragment.first, covered[fragment.param]);
           ASSERT_GE(start, end);

@@ -92,7 +92,7 @@ TEST_P(Traffic, OfAStepAndOfCollectivesOverP2pIsWhatItMustBe) {
     const Lines step = report.news();
     expect_traffic(step, "convert_kernel", n * (2 + 2));
     expect_traffic(step, "reduce_kernel", n / 2 * (2 * 2 + 4));
-    expect_traffic(step, "update_kernel", n / 2 * (3 * 8 + 4 + 2 * 2));
+    expect_traffic(step, "update_kernel", n / 2 * (3 * 8 + 4 + 2 + 2 * 2));
 
     const auto expect = [&](sw_status status, size_t bytes_each) {
       sw::check(status);
@@ -129,7 +129,7 @@ TEST_P(Traffic, OfTheRemainingKernelsIsWhatItMustBe) {
     const Lines lines = report.news();
     expect_traffic(lines, "recode_floats_kernel", 2 * n * (2 + 4 + 4 + 2));
     expect_traffic(lines, "exchange_kernel", n * (2 + 2));
-    expect_traffic(lines, "reconcile_kernel", n * (2 + 4 + 4));
+    expect_traffic(lines, "reconcile_kernel", n * (2 + 4));
   });
 }
 

@@ -143,9 +143,6 @@ def test_refuses_what_could_not_be_resumed(tmp_path):
     model, optimizer = sharded(Net, adamw, 2)
     with pytest.raises(shardwise.ArgumentError, match="weights_only=True"):
         swt.save(tmp_path, model, optimizer, extra=Net())
-    with pytest.raises(shardwise.OrderError, match="holds no gradients"):
-        train(model, optimizer, [0], before_step=lambda *both: swt.save(tmp_path, *both))
-    optimizer.zero_grad()
     swt.save(tmp_path, model, optimizer)
     with pytest.raises(shardwise.ArgumentError, match="state of AdamW.*this SGD"):
         swt.load(tmp_path, *sharded(Net, sgd, 2))

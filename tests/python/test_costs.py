@@ -156,7 +156,9 @@ def test_a_unit_has_pytorchs_memory_only_from_its_prefetch_to_its_release(as_on_
     @on_ranks(2)
     def _(rank):
         model, optimizer = sharded(lambda: Net(layers=4), sgd, 3)
-        storages = [model._shardwise.units.all[block].pieces[0].storage for block in model.blocks]
+        storages = [
+            model._shardwise.units.all[id(block)].pieces[0].storage for block in model.blocks
+        ]
         train(model, optimizer, [rank], range(1))
         assert [storage.nbytes() for storage in storages] == [0] * 4
         seen = []

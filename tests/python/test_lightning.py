@@ -283,3 +283,27 @@ def test_uneven_validation_at_stage_3_is_an_error():
     loader = DataLoader(SAMPLES, sampler=shardwise.torch.UnrepeatedDistributedSampler(range(3)))
     with pytest.raises(shardwise.ArgumentError, match=r"\[\[2\], \[1\]\] batches"):
         trainer(forking(3)).validate(Module(), loader)
+
+
+def test_a_mean_over_uneven_ranks_is_that_of_the_samples():
+    class Constant(Module):
+        def validation_step(self, batch):
+            self.log("loss", 1.0, sync_dist=True, batch_size=len(batch))
+
+    loader = DataLoader(SAMPLES, sampler=shardwise.torch.UnrepeatedDistributedSampler(range(5)))
+    assert trainer(forking(2)).validate(Constant(), loader, verbose=False) == [{"loss": 1}]
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+def test_averaged_weights_in_bf16_are_the_ones_that_are_saved(stage, tmp_path):
+    class Halving(pl.Callback):
+        """As WeightAveraging, it copies through `data`."""
+
+        def on_train_epoch_end(self, trainer, module):
+            module.temperature.data.copy_(torch.tensor(0.5))
+
+    saver = ModelCheckpoint(tmp_path, save_on_train_epoch_end=True)
+    module, _ = fitted(forking(stage), precision="bf16-true", callbacks=[Halving(), saver])
+    assert (
+        module.temperature == torch.load(saver.best_model_path)["state_dict"]["temperature"] == 0.5
+    )

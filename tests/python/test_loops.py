@@ -144,8 +144,9 @@ def test_loops_that_would_differ_from_plain_pytorch_are_errors():
     ]:
         with pytest.raises(shardwise.OrderError, match=message):
             misuse(*begun())
+    model, *_ = begun(strict=True)
     with pytest.raises(shardwise.OrderError, match='"b" has no gradient'):
-        begun(strict=True)[0](a=1.0).backward()
+        model(a=1.0).backward()
 
 
 def fails_in_backward(model, optimizer, back):

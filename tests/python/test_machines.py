@@ -1,6 +1,11 @@
 """The real torchrun, on the two machines of tests/on-machines."""
 
+import ctypes
+import gc
+import multiprocessing
 import os
+import pickle
+import signal
 import subprocess
 import sys
 import tempfile
@@ -49,6 +54,81 @@ def test_gloo_carries_the_leg_between_machines():
     assert "over the caller's transport, with 2 on its machine" in output
     # Only a sender and its receiver use our own sockets.
     assert output.count("over tcp") == output.count("of 2 is on the host, over tcp") == 4
+
+
+def on_two_machines(body, port, **environment):
+    """Forks a rank into each, with the variables of torchrun. Returns their exit statuses."""
+
+    def enter(rank):
+        with open(f"/run/netns/m{rank}") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+        os.environ.pop("GLOO_SOCKET_IFNAME")
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+        os.environ.update(MASTER_ADDR="m0", MASTER_PORT=str(port), **environment)
+        body(rank)
+
+    context = multiprocessing.get_context("fork")
+    ranks = [context.Process(target=enter, args=[rank]) for rank in range(2)]
+    for action in (context.Process.start, context.Process.join):
+        for rank in ranks:
+            action(rank)
+    return [rank.exitcode for rank in ranks]
+
+
+def test_rpc_across_machines_needs_a_secret():
+    def refused(rank):
+        with pytest.raises(shardwise.ArgumentError, match="SHARDWISE_TOKEN"):
+            shardwise.Rpc(shardwise.Communicator(), {"abs": abs})
+
+    def served(rank):
+        with shardwise.Rpc(shardwise.Communicator(), {"abs": abs}) as rpc:
+            assert rpc.call(f"worker{1 - rank}", "abs", -3) == 3
+
+    assert on_two_machines(refused, 29503) == [0, 0]
+    assert on_two_machines(served, 29504, SHARDWISE_TOKEN="a long random text") == [0, 0]
+
+
+class Bomb:
+    def __reduce__(self):
+        return os._exit, (9,)
+
+
+def test_a_process_groups_listener_unpickles_nothing():
+    import torch
+    import torch.distributed as dist
+
+    from shardwise.torch._matchmaker import Matchmaker
+
+    def body(rank):
+        dist.init_process_group("shardwise")
+        matchmaker = next(each for each in gc.get_objects() if type(each) is Matchmaker)
+        with pytest.raises(shardwise.WorkerError):
+            matchmaker._rpc.call(f"worker{1 - rank}", "deliver", pickle.dumps(Bomb()), None)
+        (dist.recv if rank else dist.send)(value := torch.tensor(rank + 7), 1 - rank)
+        assert value == 7
+        dist.barrier()
+
+    assert on_two_machines(body, 29505) == [0, 0]
+
+
+@pytest.mark.parametrize("environment", [{}, {"SHARDWISE_INTERFACE": "eth0"}])
+def test_a_killed_rank_on_another_machine_is_named(environment):
+    import torch
+    import torch.distributed as dist
+
+    import shardwise.torch
+
+    def body(rank):
+        if environment:
+            os.environ["GLOO_SOCKET_IFNAME"] = "absent"
+        dist.init_process_group("shardwise")
+        dist.all_reduce(torch.ones(1))
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(shardwise.PeerError, match="rank 1"):
+            dist.all_reduce(torch.ones(1))
+
+    assert on_two_machines(body, 29506 + len(environment), **environment) == [0, -signal.SIGKILL]
 
 
 def act_as_a_rank():

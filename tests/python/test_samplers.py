@@ -104,3 +104,19 @@ def test_a_sampler_may_be_made_before_the_ranks_are_started():
     def _(rank):
         assert list(batches) == [[[0, 2], [4]], [[1, 3], [0]]][rank]
         assert batches.state_dict(consumed=2) == batches.state_dict()
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("make", [Padded, swt.DistributedSamplerWrapper])
+def test_loses_no_sample_that_a_loaders_workers_have_read_ahead(make, persistent):
+    def loader_of(sampler):
+        return data.DataLoader(
+            range(1000), 32, sampler=sampler, num_workers=2, persistent_workers=persistent
+        )
+
+    for batches in (1, 30, 32):
+        sampler, resumed = make(range(1000), 1, 0), make(range(1000), 1, 0)
+        loader = iter(loader_of(sampler))
+        seen = list(itertools.islice(loader, batches))
+        resumed.load_state_dict(sampler.state_dict())
+        assert sorted(torch.cat(seen).tolist() + list(resumed)) == list(range(1000))

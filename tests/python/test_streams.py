@@ -18,7 +18,18 @@ import shardwise.torch as swt
 from ranks import on_ranks
 from shardwise.torch._lane import Lane
 from shardwise.torch._tensors import stream_of
-from training import ANY_DEVICE, DEVICE, STAGES, Net, adamw, expect_parity, seeded, sharded, train
+from training import (
+    ANY_DEVICE,
+    DEVICE,
+    STAGES,
+    Net,
+    adamw,
+    expect_parity,
+    seeded,
+    sharded,
+    tokens,
+    train,
+)
 
 
 def test_the_stream_of_a_gpu_is_its_current_one(monkeypatch):
@@ -121,7 +132,8 @@ def test_buffers_are_broadcast_after_the_reductions_and_before_later_work():
         for name in ("backward_end", "join", "norm"):
             record(shardwise.Engine, name)
         train(model, optimizer, [rank], range(1))
-        assert calls == ["backward_end", "join", "broadcast", "join", "norm"]
+        assert calls == ["backward_end", "norm", "join", "broadcast", "join"]
+        model.eval()(tokens(0, rank))
         rank_0s = seeded(make)
         train(rank_0s, adamw(rank_0s), [0], range(1))
         torch.testing.assert_close(model[1].running_mean, rank_0s[1].running_mean)

@@ -2,7 +2,8 @@
 
 import _shardwise_autoload
 
-from ._checkpoint import load, save, wait_for_save
+from ._checkpoint import save, wait_for_save
+from ._loading import load
 from ._optimizer import ShardedGradScaler, ShardedOptimizer
 from ._options import Options
 from ._samplers import (

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..errors import ArgumentError, UnavailableError
 from . import _compat
 from ._collectives import Collectives
-from ._connect import connect
+from ._connect import choose_timeout, connect
 from ._lane import Call, Lane, Work
 from ._pairs import Pairs
 
@@ -55,7 +55,7 @@ class _NoBackend:
 class ProcessGroupShardwise(dist.ProcessGroup):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
-        self.timeout = timeout.total_seconds()
+        self.timeout_seconds = choose_timeout(timeout)
         self._store = store
         self._name = ""
         self._lanes: dict[torch.device, Lane] = {}
@@ -63,7 +63,7 @@ class ProcessGroupShardwise(dist.ProcessGroup):
         self._lane(_HOST).run(self._open_pairs, [], in_background=False)  # The ranks meet now.
 
     def _open_pairs(self, collectives: Collectives) -> None:
-        self._pairs = Pairs(collectives.comm, self.timeout)
+        self._pairs = Pairs(collectives.comm, self.timeout_seconds)
 
     def _lane(self, device: torch.device) -> Lane:
         if device not in self._lanes:
@@ -72,7 +72,9 @@ class ProcessGroupShardwise(dist.ProcessGroup):
                     f"a tensor is on {device}, but must be on the CPU or a CUDA GPU"
                 )
             store = dist.PrefixStore(device.type, self._store)
-            join = functools.partial(connect, store, self.rank(), self.size(), device, self.timeout)
+            join = functools.partial(
+                connect, store, self.rank(), self.size(), device, self.timeout_seconds
+            )
             self._lanes.setdefault(device, Lane(join))
         return self._lanes[device]
 

@@ -3,15 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from .._core import Communicator, Engine, Param
-from ..errors import ArgumentError, MismatchError
 from . import _compat
 from ._inventory import Entry, has_statistics
-from ._tensors import dense, export, rebind, stream_of, unset, widened
-
-
-def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+from ._tensors import TRAINABLE, copyable, is_plain, rebind, unset
 
 
 def _distinct(tensor: Tensor) -> Tensor:
@@ -19,36 +13,16 @@ def _distinct(tensor: Tensor) -> Tensor:
     return tensor[tuple(slice(1 if step == 0 else None) for step in tensor.stride())]
 
 
-def _is_plain(value: object) -> bool:
-    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
-
-
 def overwrite(tensor: Tensor, values: Tensor) -> None:
     """Autograd does not notice, as it does not when a module updates its statistics."""
-    if tensor.is_complex() and not values.is_complex():
-        values = torch.view_as_complex(values)
     target = _distinct(tensor.data)
+    values = values[tuple(slice(size) for size in target.shape)]
     with torch.inference_mode():
-        target.copy_(values[tuple(slice(size) for size in target.shape)])
-
-
-def _overwrite_all(tensors: list[Tensor], rows: list[Tensor], flat: Tensor) -> None:
-    """`rows` are the bytes of each tensor, or of a dense copy. `flat` has new ones, end to end."""
-    targets, sources = [], []
-    for tensor, row, new in zip(tensors, rows, flat.split([len(row) for row in rows]), strict=True):
-        if row.data_ptr() == tensor.data_ptr():
-            targets.append(row.data)
-            sources.append(new)
-        else:
-            overwrite(tensor, new.view(tensor.dtype).view(tensor.shape))
-    if targets:
-        with torch.inference_mode():
-            _compat.foreach_copy_(targets, sources)
+        copyable(target).copy_(copyable(values.to(target.dtype)))
 
 
 class Buffers:
     def __init__(self, model: nn.Module, entries: list[Entry]) -> None:
-        self._model = model
         self._taken = {id(entry.param) for entry in entries}
         self._slots: list[tuple[dict[str, Tensor | None], str]] = [
             (table, key)
@@ -58,83 +32,62 @@ class Buffers:
             if id(value) not in self._taken
             and (value is not None or table is _compat.buffer_table(module))
         ]
-        # What the engine saves and loads: the buffers themselves if they will do, or else copies.
-        self._staged: dict[str, Tensor] = {}
+        # As they were given, by their names in the state dict.
+        given = {k: v for k, v in self.lasting(model).items() if isinstance(v, Tensor)}
+        self._first_shapes = {key: value.shape for key, value in given.items()}
+        self.dtypes = {id(buffer): buffer.dtype for buffer in self.all()}
+
+    def __bool__(self) -> bool:
+        """Whether the model has any, or a place for one."""
+        return bool(self._slots)
 
     def all(self) -> list[Tensor]:
         found = {id(table.get(key)): table.get(key) for table, key in self._slots}
-        return [tensor for tensor in found.values() if tensor is not None and _is_plain(tensor)]
+        return [tensor for tensor in found.values() if tensor is not None and is_plain(tensor)]
 
-    def move(self, device: torch.device, float_dtype: torch.dtype | None) -> None:
+    def move(self, model: nn.Module, device: torch.device, float_dtype: torch.dtype | None) -> None:
         """Those on the meta device get memory, which is marked as not yet set."""
-        modules = filter(has_statistics, self._model.modules())
+        self._device = device
+        modules = filter(has_statistics, model.modules())
         kept = {id(buffer) for module in modules for buffer in module.buffers(recurse=False)}
         for tensor in self.all():
-            is_cast = tensor.is_floating_point() and id(tensor) not in kept
+            is_cast = tensor.dtype in (*TRAINABLE, torch.float64) and id(tensor) not in kept
             dtype = float_dtype if float_dtype and is_cast else tensor.dtype
             if tensor.is_meta:
                 rebind(tensor, unset(tensor.shape, dtype, device))
             elif tensor.device != device or tensor.dtype != dtype:
                 tensor.data = tensor.data.to(device, dtype)
 
-    def describe(self) -> list[Param]:
-        for name, tensor in self.lasting().items():
-            if _is_plain(tensor):
-                values = dense(_real(tensor.detach()))
-                self._staged[name] = values.to(widened(values.dtype))
-        return [Param(name, values, role="buffer") for name, values in self._staged.items()]
-
-    def lasting(self) -> dict[str, Tensor]:
+    def lasting(self, model: nn.Module) -> dict[str, Tensor]:
         """The model's state apart from the engine's parameters. Not all of it need be tensors."""
-        state = self._model.state_dict(keep_vars=True)
+        state = model.state_dict(keep_vars=True)
         return {key: value for key, value in state.items() if id(value) not in self._taken}
 
-    def stage(self) -> dict[str, object]:
-        """Readies the buffers for the engine, and returns the state that it has no place for."""
-        rest: dict[str, object] = {}
-        for name, value in self.lasting().items():
-            staged = self._staged.get(name)
-            if staged is None:
-                rest[name] = value
-            elif staged.shape != _real(value).shape:
-                raise ArgumentError(
-                    f'buffer "{name}" has had its shape changed since shard(), so a checkpoint has '
-                    "no place for it. Register it with persistent=False."
-                )
-            elif staged.data_ptr() != value.data_ptr():
-                overwrite(staged, _real(value.detach()))
-        return rest
+    def is_elastic(self, name: str, value: Tensor) -> bool:
+        """Whether its module gives it other shapes, as an observer for quantization does."""
+        return value.shape != self._first_shapes.get(name)
 
-    def unstage(self) -> None:
-        for name, value in self.lasting().items():
-            staged = self._staged.get(name)
-            if staged is not None and staged.data_ptr() != value.data_ptr():
-                overwrite(value, staged)
+    @staticmethod
+    def has_place(model: nn.Module, name: str) -> bool:
+        """Whether a buffer of that name is registered, but is None."""
+        path, _, key = name.rpartition(".")
+        module = dict(model.named_modules(remove_duplicate=False)).get(path)
+        return module is not None and _compat.buffer_table(module).get(key, 0) is None
 
-    def sync(self, comm: Communicator, engines: list[Engine]) -> None:
-        """Gives every rank rank 0's values. Collective.
-
-        Two communicators whose kernels run at the same time can deadlock a GPU. So the broadcast
-        waits for the engines' reductions, and their later work waits for the broadcast.
-        """
-        tensors = [t for t in self.all() if t.numel() > 0] if comm.size > 1 else []
-        if not tensors:
-            return
-        tensors.sort(key=lambda tensor: -tensor.element_size())  # Each then starts aligned.
-        rows = [dense(tensor.detach()).reshape(-1).view(torch.uint8) for tensor in tensors]
-        device = torch.device(comm.device)
-        flat = torch.cat([row.to(device) for row in rows])
-        stream = stream_of(device)
-        for engine in engines:
-            engine.join(stream=stream)
-        try:
-            comm.broadcast(export(flat), stream=stream)
-        except MismatchError as error:
-            raise MismatchError(
-                f"{error}\nThis rank was taking rank 0's buffers. If their sizes differ between "
-                "ranks, as a cache's may, pass broadcast_buffers=False to shard()."
-            ) from None
-        for engine in engines:
-            engine.join(stream=stream)
-        if comm.rank != 0:
-            _overwrite_all(tensors, rows, flat)
+    def restore(self, model: nn.Module, state: dict[str, object]) -> None:
+        """Loads some of `lasting`. A buffer takes the shape of its new values."""
+        present, rest = self.lasting(model), {}
+        registered = {id(buffer) for buffer in model.buffers() if is_plain(buffer)}
+        for name, values in state.items():
+            buffer = present.get(name)
+            if buffer is None and isinstance(values, Tensor) and self.has_place(model, name):
+                path, _, key = name.rpartition(".")
+                setattr(model.get_submodule(path), key, values.to(self._device))
+            elif buffer is None or id(buffer) not in registered or not isinstance(values, Tensor):
+                rest[name] = values
+            elif buffer.shape == values.shape:
+                overwrite(buffer, values)
+            else:
+                buffer.data = values.to(buffer.device, buffer.dtype, copy=True)
+        if rest:  # A module would take a buffer that is absent for one of an old version.
+            model.load_state_dict({**self.lasting(model), **rest}, strict=False)

@@ -10,7 +10,7 @@ from torch.distributed import ReduceOp
 
 from .._core import Communicator
 from ..errors import ArgumentError
-from ._tensors import NATIVE, dense, export, store, stream_of, widened
+from ._tensors import NATIVE, copyable, dense, export, store, stream_of, widened
 
 _NAMES: dict[Any, str] = {
     ReduceOp.SUM: "sum",
@@ -28,7 +28,7 @@ _BITWISE: dict[Any, Any] = {
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([dense(tensor).detach().reshape(-1) for tensor in tensors])
+    return torch.cat([copyable(dense(tensor).detach()).reshape(-1) for tensor in tensors])
 
 
 def _deal(joined: Tensor, tensors: Sequence[Tensor]) -> None:

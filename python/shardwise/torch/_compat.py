@@ -6,8 +6,10 @@ They are looked up on import, so a release that lacks one gives an error that na
 import ctypes
 import functools
 import pkgutil
+import sys
 import types
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
@@ -108,6 +110,23 @@ def supports_foreach(kind: K) -> K:
     return kind
 
 
+_needed("torch.nn.utils.clip_grad:_group_tensors_by_device_and_dtype")
+
+
+@functools.cache
+def watch_clipping(check: Callable[[list[Tensor]], None]) -> None:
+    """From now on PyTorch's clipping functions first show `check` the gradients that they take."""
+    module: Any = torch.nn.utils.clip_grad
+    group = module._group_tensors_by_device_and_dtype
+
+    def checked(lists: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            check(lists[0])
+        return group(lists, *args, **kwargs)
+
+    module._group_tensors_by_device_and_dtype = checked
+
+
 # Modules and optimizers.
 
 for _name in ("_parameters", "_buffers", "_modules"):
@@ -183,6 +202,16 @@ def uncompiled_function(function: F) -> F:
     return cast(F, _disable_dynamo(function))
 
 
+def may_break_graph() -> bool:
+    """False while torch.compile traces with `fullgraph`. It runs this, and does not trace it."""
+    tracing = sys.modules.get("torch._dynamo.symbolic_convert")
+    tracer = getattr(getattr(tracing, "tls", None), "current_tx", None)
+    return not getattr(tracer, "one_graph", False) and not torch.compiler.is_exporting()
+
+
+vars(may_break_graph)["_dynamo_marked_constant"] = True
+
+
 def uncompiled_class(kind: K) -> K:
     """Keeps torch.compile out of its methods. `torch.compiler.disable` takes seconds to load."""
     for method in vars(kind).values():
@@ -199,6 +228,54 @@ _needed("torch.distributed.distributed_c10d:_world.pg_map")
 
 def is_registered(group: dist.ProcessGroup) -> bool:
     return group in dist.distributed_c10d._world.pg_map
+
+
+def chosen_timeout(group: Any) -> float | None:
+    """Of a group of one of PyTorch's backends, unless it is that backend's default."""
+    for device in group._device_types:
+        backend = group._get_backend(device)
+        timeout = getattr(getattr(backend, "options", None), "_timeout", None)
+        is_nccl = "NCCL" in type(backend).__name__
+        default = timedelta(minutes=10) if is_nccl else dist.default_pg_timeout
+        if timeout not in (None, default):
+            return cast(timedelta, timeout).total_seconds()
+    return None
+
+
+# Data loaders.
+
+_LoaderWithWorkers = _needed("torch.utils.data.dataloader:_MultiProcessingDataLoaderIter")
+_needed("torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._try_put_index")
+
+
+class LoaderProgress:
+    """Of a DataLoader with workers. It outlasts the loader's iterator, and does not keep it."""
+
+    def __init__(self, iterator: object) -> None:
+        self._members = vars(iterator)
+
+    @classmethod
+    def of_caller(cls) -> "LoaderProgress | None":
+        """For a sampler, if such a loader is what is drawing from it now."""
+        frame: types.FrameType | None = sys._getframe()
+        while frame is not None:
+            is_drawing = frame.f_code.co_name == "_try_put_index"
+            if is_drawing and isinstance(frame.f_locals["self"], _LoaderWithWorkers):
+                return cls(frame.f_locals["self"])
+            frame = frame.f_back
+        return None
+
+    @property
+    def batches_drawn(self) -> int:
+        return cast(int, self._members["_send_idx"])
+
+    @property
+    def batches_given(self) -> int:
+        return cast(int, self._members["_num_yielded"])
+
+    @property
+    def is_in_order(self) -> bool:
+        return cast(bool, self._members["_in_order"])
 
 
 # Storages, whose memory comes and goes at stage 3.

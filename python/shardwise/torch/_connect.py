@@ -1,8 +1,11 @@
 """Communicators for the ranks of a torch.distributed group."""
 
+import contextlib
 import os
 import queue
+import secrets
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
@@ -11,9 +14,10 @@ import torch
 import torch.distributed as dist
 
 from .._core import Communicator
-from ..errors import ArgumentError
+from ..errors import ArgumentError, PeerError
 from ..protocols import Array
 from . import _compat
+from ._tensors import export
 
 Group = dist.ProcessGroup | Communicator | None
 
@@ -29,31 +33,64 @@ class _Store:
         return self._store.get(key) if self._store.check([key]) else None
 
 
+def _timeout_in_environment() -> float | None:
+    text = os.environ.get("SHARDWISE_TIMEOUT", "").strip()
+    try:
+        return float(text) if text else None
+    except ValueError:
+        raise ArgumentError(f'SHARDWISE_TIMEOUT is "{text}", which is not a number') from None
+
+
+def choose_timeout(given: timedelta) -> float:
+    """Of a group of our backend. PyTorch passes its default if the user has set none."""
+    is_default = given == dist.default_pg_timeout
+    return (is_default and _timeout_in_environment()) or given.total_seconds()
+
+
+@contextlib.contextmanager
+def _gloo_on(interface: str | None) -> Iterator[None]:
+    """Left to itself, Gloo takes the address of the host's name, which may be loopback."""
+    before = os.environ.get("GLOO_SOCKET_IFNAME")
+    if interface and (not before or os.environ.get("SHARDWISE_INTERFACE")):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+    try:
+        yield
+    finally:
+        os.environ.pop("GLOO_SOCKET_IFNAME", None)
+        if before is not None:
+            os.environ["GLOO_SOCKET_IFNAME"] = before
+
+
 class _Gloo:
     """Gloo's messages end only in a blocking wait, so each one in flight has a thread."""
 
     _IDLE_SECONDS = 5.0
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float | None) -> None:
-        # Gloo connects before there is a communicator to ask.
-        text = os.environ.get("SHARDWISE_TIMEOUT") or "600"
-        try:
-            limit = timeout or float(text)
-        except ValueError:
-            raise ArgumentError(f'SHARDWISE_TIMEOUT is "{text}", which is not a number') from None
-        self._gloo: Any = dist.ProcessGroupGloo(
-            store, rank, size, timedelta(seconds=min(limit, 1e8))
-        )
+    def __init__(self, store: dist.Store, comm: Communicator, timeout: float | None) -> None:
+        # The store may still have the keys of an attempt that torchrun has restarted.
+        prefix = torch.tensor(secrets.randbits(63), device="cpu")
+        comm.broadcast(export(prefix))
+        own = dist.PrefixStore(f"shardwise/gloo/{int(prefix)}", store)
+        seconds = min(timeout or _timeout_in_environment() or 600, 1e8)
+        with _gloo_on(comm.interface):
+            self._gloo: Any = dist.ProcessGroupGloo(
+                own, comm.rank, comm.size, timedelta(seconds=seconds)
+            )
         self._messages: queue.SimpleQueue[tuple[Any, Future[None]]] = queue.SimpleQueue()
         self._idle = threading.Semaphore(0)
 
     def send(self, data: Array, to: int, tag: int) -> Future[None]:
-        return self._await(self._gloo.send([torch.from_dlpack(data)], to, tag))
+        return self._start(self._gloo.send, data, to, tag)
 
     def receive(self, data: Array, source: int, tag: int) -> Future[None]:
-        return self._await(self._gloo.recv([torch.from_dlpack(data)], source, tag))
+        return self._start(self._gloo.recv, data, source, tag)
 
-    def _await(self, work: Any) -> Future[None]:
+    def _start(self, method: Any, data: Array, peer: int, tag: int) -> Future[None]:
+        tensors = [torch.from_dlpack(data)]
+        try:
+            work = method(tensors, peer, tag)
+        except RuntimeError as error:  # Gloo has no other kind for a connection that is closed.
+            raise PeerError(str(error)) from error
         future: Future[None] = Future()
         if not self._idle.acquire(blocking=False):
             threading.Thread(target=self._serve, name="shardwise-gloo", daemon=True).start()
@@ -71,7 +108,7 @@ class _Gloo:
             try:
                 work.wait(timedelta(days=365))  # The deadline is ours, which names the late rank.
             except Exception as error:
-                future.set_exception(error)
+                future.set_exception(PeerError(str(error)))
             else:
                 future.set_result(None)
             del work, future
@@ -93,17 +130,13 @@ def connect(
     lightweight: bool = False,
 ) -> Communicator:
     """Collective. A store can be used again, for one communicator after another."""
-    own = dist.PrefixStore(f"shardwise/{store.add(f'shardwise/count/{rank}', 1)}", store)
-    uses_gloo = device.type == "cpu" and size > 1 and _spans_machines()
-    return Communicator(
-        str(device),
-        rank=rank,
-        size=size,
-        timeout=timeout,
-        store=None if uses_gloo else _Store(own),
-        transport=_Gloo(own, rank, size, timeout) if uses_gloo else None,
-        lightweight=lightweight,
-    )
+    options: dict[str, Any] = dict(rank=rank, size=size, timeout=timeout, lightweight=lightweight)
+    comm = Communicator(str(device), store=_Store(store), **options)
+    if device.type != "cpu" or size == 1 or not _spans_machines():
+        return comm
+    with comm:
+        gloo = _Gloo(store, comm, timeout)
+        return Communicator("cpu", transport=gloo, **options)
 
 
 def default_group() -> dist.ProcessGroup | None:
@@ -126,5 +159,6 @@ def communicator(group: Group, device: torch.device) -> Communicator:
         return own
     if not isinstance(group, dist.ProcessGroup):
         raise ArgumentError("this rank is not a member of process_group")
-    store, timeout = _compat.store_of(group), getattr(group, "timeout", None)
+    store = _compat.store_of(group)
+    timeout = getattr(group, "timeout_seconds", None) or _compat.chosen_timeout(group)
     return connect(store, group.rank(), group.size(), device, timeout, lightweight=True)

@@ -2,7 +2,10 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+import hashlib
+import numbers
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import torch
@@ -11,29 +14,78 @@ from torch import Tensor, nn, optim
 from .._core import Checkpoint
 from ..errors import ArgumentError, OrderError
 from ._compat import tree_map_only
-from ._fused import States
+from ._fused import States, settings_in
 from ._inventory import Entry
+from ._objects import from_bytes, share, to_bytes
 from ._part import Part
 from ._probe import ELEMENTWISE, probe, watching
-from ._tensors import from_bytes, share, to_bytes
 
 Partition = Literal["elements", "tensors", "none"]
 Blobs = tuple[dict[str, bytes], dict[str, bytes]]
 
 
+def common_state_in(state: Mapping[Any, Any]) -> dict[str, Any]:
+    """What an optimizer keeps beside the states of its parameters, such as one count of steps."""
+    return {key: value for key, value in state.items() if isinstance(key, str)}
+
+
+def _spelled(value: object) -> str | None:
+    if isinstance(value, tuple | list):
+        return f"({', '.join(str(_spelled(each)) for each in value)})"
+    if isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1):
+        return repr(float(value))
+    return value if isinstance(value, str) else None
+
+
 class _Rule:
+    keeps_state = True
+
     def __init__(self, part: Part, optimizer: optim.Optimizer) -> None:
         self._part = part
         self._optimizer = optimizer
         self._own: dict[Entry, nn.Parameter] = {}
+        # The optimizer's `state` while it steps.
+        self._states: defaultdict[Any, Any] = defaultdict(dict)
+        self.forget_settings()
+
+    def common_state(self) -> dict[str, Any]:
+        return common_state_in(self._states)
+
+    def set_common_state(self, state: dict[str, Any]) -> None:
+        self._states.update(state)
+
+    def forget_settings(self) -> None:
+        # As the latest step left them, and as the program last set them. An optimizer may keep its
+        # own numbers there, and need not be stepped on every rank.
+        self._left: dict[str, str] = {}
+        self._given: dict[str, str] = {}
 
     def send_settings(self) -> None:
         pass
+
+    def _settings(self) -> dict[str, str]:
+        return {
+            f"{key} of group {number}": text
+            for number, group in enumerate(settings_in(self._optimizer.param_groups))
+            for key, value in group.items()
+            if (text := _spelled(value)) is not None
+        }
+
+    def _compare_settings(self) -> None:
+        """Collective. Ranks that differ would step the parts of one tensor differently."""
+        self._given.update(self._settings().items() - self._left.items())
+        texts = [f"{name} {text}" for name, text in sorted(self._given.items())]
+        digest = hashlib.sha256(repr(texts).encode()).hexdigest()[:8]
+        rates = ", ".join(text for text in texts if text.startswith("lr "))[:200]
+        comm = self._part.comm
+        comm.barrier(f"an update with {rates} (all settings: {digest})", stream=self._part.stream)
+        comm.wait()
 
     def _open(self, max_value: float | None) -> list[Entry]:
         """The parameters that take this step."""
         self._part.open(max_value)
         stepped = self._part.engine.report().stepped
+        self._compare_settings()
         return [entry for entry in self._part.trained if stepped[entry.indices[0]]]
 
     @contextlib.contextmanager
@@ -44,9 +96,11 @@ class _Rule:
         originals = [group["params"] for group in groups]
         for group in groups:
             group["params"] = [own[id(param)] for param in group["params"] if id(param) in own]
+        guard, self._optimizer.state = self._optimizer.state, self._states
         try:
             yield
         finally:
+            self._states, self._optimizer.state = self._optimizer.state, guard
             for group, params in zip(groups, originals, strict=True):
                 group["params"] = params
 
@@ -58,6 +112,7 @@ class _Rule:
             param.grad = None
 
     def _publish(self) -> None:
+        self._left = self._settings()
         if self._part.is_edited():
             raise OrderError(
                 f"{type(self._optimizer).__name__} writes to parameters that it does not take from "
@@ -66,7 +121,7 @@ class _Rule:
         self._part.engine.update(stream=self._part.stream)
 
     def _state(self, entry: Entry) -> dict[str, Any]:
-        state: dict[str, Any] = self._optimizer.state.get(self._own[entry], {})
+        state: dict[str, Any] = self._states.get(self._own[entry], {})
         return state
 
     def _placed(self, entry: Entry, key: object, value: Any) -> Any:
@@ -84,7 +139,7 @@ class ElementRule(_Rule):
         self, part: Part, optimizer: optim.Optimizer, keys: set[str], is_sure: bool
     ) -> None:
         super().__init__(part, optimizer)
-        self._masters = {entry: part.shard(entry, "master") for entry in part.trained}
+        self._masters = {entry: part.master_shard(entry)[0] for entry in part.trained}
         self._own = {entry: nn.Parameter(master) for entry, master in self._masters.items()}
         self._is_sure = is_sure
         self._shards: dict[str, dict[Entry, Tensor]] = {}
@@ -134,9 +189,9 @@ class ElementRule(_Rule):
         return isinstance(value, Tensor) and (key in self._shards or value.ndim > 0)
 
     def import_states(self, states: States) -> None:
-        dict.clear(self._optimizer.state)
+        self._states.clear()
         for entry, given in states.items():
-            state = self._optimizer.state[self._own[entry]]
+            state = self._states[self._own[entry]]
             for key, value in given.items():
                 if self._is_shard(key, value):
                     state[key] = self._shards_of(key)[entry]
@@ -165,7 +220,7 @@ class ElementRule(_Rule):
                 if entry.name in saved:
                     keys, rest = saved[entry.name]
                     state = {key: self._placed(entry, key, value) for key, value in rest.items()}
-                    self._optimizer.state[param] = state | {k: self._shards[k][entry] for k in keys}
+                    self._states[param] = state | {k: self._shards[k][entry] for k in keys}
 
         return finish
 
@@ -184,7 +239,7 @@ class TensorRule(_Rule):
         for entry in sorted(part.trained, key=lambda entry: -entry.param.numel()):
             self._owners[entry] = loads.index(min(loads))
             loads[self._owners[entry]] += entry.param.numel()
-        self._device = part.shard(part.trained[0], "master").device
+        self._device = part.master_shard(part.trained[0])[0].device
         mine = [entry for entry in part.trained if self._owners[entry] == part.comm.rank]
         self._own = {entry: nn.Parameter(torch.empty(0, device=self._device)) for entry in mine}
 
@@ -219,13 +274,13 @@ class TensorRule(_Rule):
         return states
 
     def import_states(self, states: States) -> None:
-        dict.clear(self._optimizer.state)
+        self._states.clear()
         self._adopt({entry: copy.deepcopy(states[entry]) for entry in self._own if entry in states})
 
     def _adopt(self, states: States) -> None:
         for entry, state in states.items():
             placed = {key: self._placed(entry, key, value) for key, value in state.items()}
-            self._optimizer.state[self._own[entry]] = placed
+            self._states[self._own[entry]] = placed
 
     def blobs(self) -> Blobs:
         owners = {entry.name: owner for entry, owner in self._owners.items()}

@@ -13,6 +13,12 @@ from ._part import Part
 States = dict[Entry, dict[str, Any]]
 
 
+def settings_in(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A function among them is the program's, and is neither saved nor loaded."""
+    members = ("params", "param_names")
+    return [{k: v for k, v in g.items() if k not in members and not callable(v)} for g in groups]
+
+
 def settings_of(optimizer: Optimizer) -> list[_core.Optimizer] | None:
     """None unless the engine computes just what this optimizer would. A subclass may not."""
     groups = optimizer.param_groups
@@ -47,6 +53,19 @@ class FusedRule:
         self._part = part
         self._optimizer = optimizer
         self._has_momentum = [bool(group.get("momentum")) for group in optimizer.param_groups]
+
+    @property
+    def keeps_state(self) -> bool:
+        return type(self._optimizer) is not SGD or any(self._has_momentum)
+
+    def common_state(self) -> dict[str, Any]:
+        return {}
+
+    def set_common_state(self, state: dict[str, Any]) -> None:
+        pass
+
+    def forget_settings(self) -> None:
+        pass
 
     def send_settings(self) -> None:
         settings = settings_of(self._optimizer)

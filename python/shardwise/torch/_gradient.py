@@ -138,8 +138,14 @@ def _change_each(func: Any, gradients: list[Any], operand: Any) -> None:
 
 def _unscale(gradients: list[Any], found_inf: Tensor, inverse: Tensor) -> None:
     for group in _by_part(gradients):
-        found_inf.masked_fill_(~group[0].part.norm().isfinite(), 1)
-        _change_each(_compat.foreach_mul_.Tensor, group, inverse.view(()))
+        part = group[0].part
+        if not part.is_measured:  # The engine then knows how low the scale has fallen.
+            part.unscale(inverse.reciprocal())
+            part.unscaled = set(part.trained)
+        found_inf.masked_fill_(~part.norm().isfinite(), 1)
+        scaled = [each for each in group if each.entry not in part.unscaled]
+        part.unscaled -= {each.entry for each in group}
+        _change_each(_compat.foreach_mul_.Tensor, scaled, inverse.view(()))
     if plain := _plain(gradients):
         _compat.foreach_unscale_(plain, found_inf, inverse)
 

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..errors import ArgumentError, OrderError
-from ._compat import child_table, parameter_table
-from ._tensors import NATIVE, TRAINABLE
+from ..errors import ArgumentError
+from ._tensors import TRAINABLE, is_plain
 
 UnitRule = Callable[[nn.Module], bool] | Sequence[type[nn.Module] | nn.Module] | type[nn.Module]
 
@@ -26,8 +24,8 @@ class Entry:
     # Which optimizer trains it, if any, and in which of its groups.
     optimizer: int | None = None
     group: int = 0
-    # The module whose calls gather it at stage 3.
-    unit: nn.Module | None = None
+    # Which of the chosen modules gathers it at stage 3.
+    unit: int = 0
     # Mixed precision leaves it alone.
     keeps_dtype: bool = False
     # In its engine, one for each name.
@@ -47,38 +45,8 @@ def has_statistics(module: nn.Module) -> bool:
     return bool(getattr(module, "track_running_stats", False))
 
 
-class Outsiders:
-    """The model's parameters that no optimizer trains, also those that are added later."""
-
-    def __init__(self, model: nn.Module, entries: list[Entry]) -> None:
-        self._model = model
-        self._trained = {id(entry.param) for entry in entries if entry.is_trained}
-        self._tables: list[dict[str, Any]] = []
-        self._members: list[int] | None = None
-        self._named: list[tuple[str, nn.Parameter]] = []
-
-    def _list_members(self) -> list[int]:
-        """It is several times as fast as a walk through the model."""
-        return [id(member) for table in self._tables for member in table.values()]
-
-    def refuse_gradients(self) -> None:
-        if self._list_members() != self._members:
-            self._tables = [
-                t for m in self._model.modules() for t in (child_table(m), parameter_table(m))
-            ]
-            self._members = self._list_members()
-            named = self._model.named_parameters()
-            self._named = [(name, param) for name, param in named if id(param) not in self._trained]
-        for name, param in self._named:
-            if param.requires_grad and param.grad is not None:
-                raise OrderError(
-                    f'"{name}" has a gradient, but was frozen or absent at shard(), so the ranks '
-                    "do not average it. To train it only later, freeze it after shard()."
-                )
-
-
 def take_inventory(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Entry]:
-    """Frozen parameters of a type that the library lacks are left out, and count as buffers."""
+    """Frozen parameters that are sparse or quantized are left out, and count as buffers."""
     entries: dict[int, Entry] = {}
     for name, param in model.named_parameters():
         _check_kind(name, param)
@@ -121,7 +89,7 @@ def take_inventory(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[En
                 f'"{entry.name}" is {entry.dtype}, but only dense float32, bfloat16 and float16 '
                 "parameters can be trained"
             )
-    taken = [e for e in entries.values() if e.dtype in NATIVE and e.param.layout == torch.strided]
+    taken = [e for e in entries.values() if is_plain(e.param)]
     if not taken:
         raise ArgumentError("the model has no parameters")
     _check_apart(taken)
@@ -159,7 +127,7 @@ def _size(module: nn.Module) -> int:
     return sum(param.numel() for param in module.parameters())
 
 
-def _is_callable(module: nn.Module) -> bool:
+def is_callable(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
@@ -170,7 +138,7 @@ def _by_size(module: nn.Module, smallest: int, largest: float) -> Iterator[nn.Mo
         if size == 0 or size < smallest:
             continue
         inner = list(_by_size(child, smallest, largest))
-        if not _is_callable(child) or (inner and size > largest):
+        if not is_callable(child) or (inner and size > largest):
             yield from inner
         else:
             yield child
@@ -190,22 +158,20 @@ def choose_units(model: nn.Module, rule: UnitRule | None, smallest: int) -> list
         chosen = {module for module in model.modules() if rule(module)}
     return [
         model,
-        *(m for m in model.modules() if m in chosen and m is not model and _is_callable(m)),
+        *(m for m in model.modules() if m in chosen and m is not model and is_callable(m)),
     ]
 
 
 def assign_units(model: nn.Module, units: list[nn.Module], entries: list[Entry]) -> None:
     """A parameter belongs to the innermost unit that encloses all of its uses."""
-    known = set(units)
-    enclosing: dict[int, list[nn.Module]] = {}
-
-    def visit(module: nn.Module, path: list[nn.Module]) -> None:
-        path = [*path, module] if module in known else path
+    numbers = {unit: number for number, unit in enumerate(units)}
+    enclosing: dict[int, list[int]] = {}
+    waiting: list[tuple[nn.Module, list[int]]] = [(model, [])]
+    while waiting:
+        module, path = waiting.pop()
+        path = [*path, numbers[module]] if module in numbers else path
         for param in module.parameters(recurse=False):
             enclosing[id(param)] = [unit for unit in enclosing.get(id(param), path) if unit in path]
-        for child in module.children():
-            visit(child, path)
-
-    visit(model, [])
+        waiting += [(child, path) for child in module.children()]
     for entry in entries:
         entry.unit = enclosing[id(entry.param)][-1]

@@ -2,10 +2,9 @@
 
 import copy
 import warnings
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,42 +13,11 @@ from torch.optim import Optimizer
 from .._core import Engine, StepReport
 from ..errors import ArgumentError, OrderError
 from . import _compat
-from ._foreign import ElementRule, TensorRule
-from ._fused import FusedRule, States
+from ._foreign import ElementRule, TensorRule, common_state_in
+from ._fused import FusedRule, States, settings_in
 from ._part import Part, Phase
 from ._passes import Passes
-from ._tensors import export
-
-_MEMBERS = ("params", "param_names")
-
-
-def settings_in(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [{key: value for key, value in g.items() if key not in _MEMBERS} for g in groups]
-
-
-class _GuardedState(defaultdict[Any, Any]):
-    """An optimizer's `state`, which has nothing for the model's own parameters."""
-
-    def __init__(self, params: list[Tensor], items: Any = ()) -> None:
-        super().__init__(dict, items)
-        self._guarded = {id(param) for param in params}
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise OrderError(
-            "the optimizer's state is sharded: use consolidate_state_dict(), state_dict() and "
-            "load_state_dict()"
-        )
-
-    def __missing__(self, key: object) -> Any:
-        return self._refuse() if id(key) in self._guarded else self.setdefault(key, {})
-
-    def __setitem__(self, key: object, value: object) -> None:
-        self._refuse() if id(key) in self._guarded else super().__setitem__(key, value)
-
-    def get(self, key: object, default: Any = None) -> Any:
-        return self._refuse() if id(key) in self._guarded else super().get(key, default)
-
-    clear = _refuse
+from ._state_guard import StateGuard
 
 
 @dataclass(eq=False)
@@ -62,9 +30,9 @@ class Stepper:
     rule: FusedRule | ElementRule | TensorRule
     max_norm: float | None
     max_value: float | None
-    is_stepping: bool = False
+    guard: StateGuard = field(default_factory=StateGuard)
     is_detached: bool = False
-    consolidated: dict[int, Any] | None = None
+    consolidated: dict[Any, Any] | None = None
 
     def __post_init__(self) -> None:
         self._members = self._list_members()
@@ -77,9 +45,12 @@ class Stepper:
     def _list_members(self) -> list[list[int]]:
         return [[id(param) for param in group["params"]] for group in self.plain.param_groups]
 
-    def refuse_plain_use(self, *_: object) -> None:
-        if not self.is_stepping:
-            raise OrderError("this optimizer has been sharded: use the one that shard() returned")
+    def detach(self) -> None:
+        self.is_detached, self.guard.has_state = True, False
+
+    def note_change(self) -> None:
+        """Of the optimizer's state."""
+        self.consolidated, self.guard.has_state = None, self.rule.keeps_state
 
     def clip(self, max_norm: float, order: float) -> Tensor:
         part = self.part
@@ -110,8 +81,11 @@ class Stepper:
                 "the optimizer has parameters that it lacked, or that were frozen, at shard(). To "
                 "train them only later, have requires_grad on at shard() and turn it off after."
             )
+        if cast(object, self.plain.state) is not self.guard:
+            self.guard.refuse()
         self.rule.send_settings()
         norm = part.norm()
+        self.passes.buffer_sync.at_step()
         part.adopt_edits()
         if self.passes.units:
             self.passes.units.release_all()
@@ -121,15 +95,15 @@ class Stepper:
         if part.phase is Phase.OPEN and max_value is not None:
             torch.nn.utils.clip_grad_value_([e.param for e in part.trained], max_value)
             max_value = None
-        self.is_stepping = True
+        self.guard.is_stepping = True
         try:
             self.rule.step(max_value)
         finally:
-            self.is_stepping = False
+            self.guard.is_stepping = False
         part.end_step()
-        part.is_spent = True
+        part.is_spent = bool(part.with_gradient)
         part.note_weights(part.trained)
-        self.consolidated = None
+        self.note_change()
         _compat.note_step(self.plain)
         if part.device.type == "cpu" and not norm.isfinite():
             warnings.warn("a gradient is inf or NaN, so every rank skips this step", stacklevel=4)
@@ -137,6 +111,7 @@ class Stepper:
     def load_settings(self, groups: list[dict[str, Any]]) -> None:
         for own, given in zip(self.plain.param_groups, settings_in(groups), strict=True):
             own.update(copy.deepcopy(given))
+        self.rule.forget_settings()
 
     def import_states(self, by_param: dict[int, dict[str, Any]]) -> None:
         """The states are by the `id` of each parameter."""
@@ -155,7 +130,8 @@ class Stepper:
                         f"parameter has {tuple(entry.param.shape)}"
                     )
         self.rule.import_states(states)
-        self.consolidated = None
+        self.note_change()
+        self.guard.has_state &= bool(states)
 
 
 class ShardedOptimizer(Optimizer):
@@ -168,11 +144,24 @@ class ShardedOptimizer(Optimizer):
         self._stepper = stepper
         self.__setstate__({"defaults": plain.defaults})
         _compat.swap_step_hooks(self, plain)
-        plain.register_step_pre_hook(stepper.refuse_plain_use)
-        plain.register_state_dict_pre_hook(stepper.refuse_plain_use)
-        plain.register_load_state_dict_pre_hook(stepper.refuse_plain_use)
-        self.state = _GuardedState(stepper.params())
-        plain.state = _GuardedState(stepper.params(), plain.state)
+        plain.register_step_pre_hook(stepper.guard.refuse_plain_use)
+        plain.register_state_dict_pre_hook(stepper.guard.refuse_plain_use)
+        plain.register_load_state_dict_pre_hook(stepper.guard.refuse_plain_use)
+        vars(plain)["state"] = stepper.guard
+
+    def __getattr__(self, name: str) -> Any:
+        """What the plain optimizer's class adds. A method that uses the state is an error."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._stepper.plain, name)
+
+    @property
+    def state(self) -> Any:
+        return self._stepper.guard
+
+    @state.setter
+    def state(self, state: object) -> None:
+        self._stepper.guard.refuse()
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -230,6 +219,7 @@ class ShardedOptimizer(Optimizer):
         if stepper.part.comm.rank == to:
             numbered = enumerate(stepper.params())
             stepper.consolidated = {i: states[id(p)] for i, p in numbered if id(p) in states}
+            stepper.consolidated.update(copy.deepcopy(stepper.rule.common_state()))
 
     def state_dict(self) -> dict[str, Any]:
         """What the plain optimizer's would be, on the rank that it was consolidated to."""
@@ -239,7 +229,12 @@ class ShardedOptimizer(Optimizer):
                 "the optimizer's state is sharded: first call consolidate_state_dict() on every "
                 "rank, and then this on the one that it names"
             )
-        return {**super().state_dict(), "state": states}
+        guard = self._stepper.guard
+        has_state, guard.has_state = guard.has_state, False
+        try:
+            return {**super().state_dict(), "state": states}
+        finally:
+            guard.has_state = has_state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes that of the plain optimizer, which every rank passes."""
@@ -249,6 +244,7 @@ class ShardedOptimizer(Optimizer):
         keys = [key for group in groups for key in group["params"]]
         pairs = zip(stepper.params(), keys, strict=True)
         stepper.import_states({id(param): state_dict["state"].get(key) for param, key in pairs})
+        stepper.rule.set_common_state(copy.deepcopy(common_state_in(state_dict["state"])))
         stepper.load_settings(groups)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -269,8 +265,7 @@ class ShardedGradScaler(_compat.GradScalerBase):
         stepper = optimizer._stepper
         part = stepper.part
         stepper.prepare()
-        if part.phase >= Phase.MEASURED:
+        if part.is_measured:
             return None
-        stepper.passes.settle(part)
-        part.engine.unscale(export(scale.to(part.device)), stream=part.stream)
+        part.unscale(scale)
         return (~part.norm().isfinite()).float()

@@ -43,6 +43,8 @@ class Options(TypedDict, total=False):
     weighted: bool
     strict: bool
     poison: bool
+    max_skips: int | None
+    min_loss_scale: float | None
 
 
 def stage_of(stage: int | None, options: Options) -> int:
@@ -94,6 +96,8 @@ def engine_settings(
         "move_params_to_cpu",
         "move_grads_to_cpu",
         "prefetch",
+        "max_skips",
+        "min_loss_scale",
     )
     settings: dict[str, Any] = {name: options.get(name) for name in passed}
     settings.update({name: options.get(name, False) for name in ("weighted", "strict", "poison")})

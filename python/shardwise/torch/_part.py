@@ -4,6 +4,8 @@ import contextlib
 import enum
 import functools
 import sys
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from ._grad_shards import GradShards
 from ._gradient import ShardedGradient
 from ._handover import Handover
 from ._inventory import Entry
-from ._tensors import dense, export, name_of, stream_of
+from ._tensors import NATIVE, TRAINABLE, bytes_of, dense, export, stored_as, stream_of
 
 
 class Phase(enum.IntEnum):
@@ -31,14 +33,32 @@ class Phase(enum.IntEnum):
     OPEN = enum.auto()
 
 
+def _as_array(values: Tensor) -> Any:
+    return export(values if values.dtype in NATIVE else bytes_of(values))
+
+
+_live: "weakref.WeakSet[Part]" = weakref.WeakSet()
+
+
+def _refuse_own_gradients(gradients: list[Tensor]) -> None:
+    plain = {id(each) for each in gradients if not isinstance(each, ShardedGradient)}
+    for part in _live if plain else ():
+        for entry in part.trained if part.comm.size > 1 else ():
+            if id(entry.param.grad) in plain:
+                raise OrderError(
+                    f'the gradient that was assigned to "{entry.name}" is still this rank\'s own, '
+                    "and is averaged only in the step. To clip the average, use "
+                    "optimizer.clip_grad_norm_(), or max_grad_norm or max_grad_value in shard()."
+                )
+
+
 class Part:
     def __init__(
         self,
         comm: Communicator,
         entries: list[Entry],
         compute_dtype: torch.dtype | None,
-        unit_numbers: dict[Any, int],
-        buffers: list[Param],
+        unit_numbers: dict[int, int],
         options: dict[str, Any],
     ) -> None:
         self.comm = comm
@@ -52,7 +72,7 @@ class Part:
         if _allocator.is_needed(self.device, options["stage"]):
             self.allocator = _allocator.Allocator(self.device)
             self.allocator.trim()  # The engine's lasting memory is its own.
-        self.engine = self._create(compute_dtype, buffers, options)
+        self.engine = self._create(compute_dtype, options)
         self.handover = Handover(self.engine, self.trained, self.device)
         self.phase = Phase.EMPTY
         # A limit on the norm that the update has yet to apply.
@@ -62,19 +82,34 @@ class Part:
         # Parameters whose gradient is zero rather than None if they go unused.
         self.zeroed: set[Entry] = set()
         self.ever_given: set[Entry] = set()
-        # Those that would have a `grad` in plain PyTorch, as far as all ranks know.
+        # Those that would have a `grad` in plain PyTorch.
         self.with_gradient: set[Entry] = set()
+        # Those that may have one on some rank, in passes that have not been reduced.
+        self._in_doubt: set[Entry] = set()
+        # Those that PyTorch's scaler has yet to come to, though the engine has unscaled them all.
+        self.unscaled: set[Entry] = set()
+        self._lends_masters = False
         self.stand_ins: dict[Entry, ShardedGradient] = {}
         self._shown: dict[Entry, ShardedGradient] = {}
         self._norm = torch.zeros((), dtype=torch.float64, device=self.device)
         self._norms: dict[float, Tensor] = {}
-        self._replicas = comm.size // (
-            options["shard_ranks"] or (comm.size if self.engine.stage else 1)
-        )
+        sharers = options["shard_ranks"] or (comm.size if self.engine.stage else 1)
+        first = comm.rank // sharers * sharers
+        # The ranks that have all the shards between them, this one among them.
+        self.shard_group = range(first, first + sharers)
         self._seen: list[tuple[int, int]] = []
         # Completes the passes so far.
-        self.settle: Any = None
+        self.settle: Callable[[Part], None]
         _exit.on_exit(self, Part._finish_at_exit)
+        _live.add(self)
+        _compat.watch_clipping(_refuse_own_gradients)
+
+    def detach(self) -> None:
+        """The parameters are no longer the engine's."""
+        self.with_gradient.clear()
+        self._in_doubt.clear()
+        self.hide()
+        _live.discard(self)
 
     def _finish_at_exit(self) -> None:
         """The other ranks count on the work that is queued, unless the program has failed."""
@@ -83,31 +118,32 @@ class Part:
             with contextlib.suppress(FatalError):
                 self.engine.wait()
 
-    def _create(
-        self, compute_dtype: torch.dtype | None, buffers: list[Param], options: dict[str, Any]
-    ) -> Engine:
+    def _create(self, compute_dtype: torch.dtype | None, options: dict[str, Any]) -> Engine:
         params: list[Param] = []
         self.dtypes: dict[Entry, torch.dtype] = {}
         for entry in self.entries:
-            param = entry.param
-            is_cast = param.is_floating_point() and not entry.keeps_dtype
-            dtype = self.dtypes[entry] = compute_dtype if compute_dtype and is_cast else param.dtype
+            is_cast = entry.dtype in TRAINABLE and not entry.keeps_dtype
+            self.dtypes[entry] = compute_dtype if compute_dtype and is_cast else entry.dtype
+            dtype, shape = stored_as(self.dtypes[entry], entry.param.shape)
+            frozen = "frozen_with_master" if self.is_rounded(entry) else "frozen"
             for name in entry.names:
                 entry.indices.append(len(params))
                 params.append(
                     Param(
                         name,
-                        shape=param.shape,
-                        dtype=name_of(dtype),
+                        shape=shape,
+                        dtype=dtype,
                         group=entry.group,
                         unit=self.unit_numbers[entry.unit],
                         tied_to=None if name == entry.name else entry.name,
-                        role="trained" if entry.is_trained else "frozen",
+                        role="trained" if entry.is_trained else frozen,
                     )
                 )
-        return Engine(
-            self.comm, params + buffers, allocator=self.allocator, stream=self.stream, **options
-        )
+        return Engine(self.comm, params, allocator=self.allocator, stream=self.stream, **options)
+
+    def is_rounded(self, entry: Entry) -> bool:
+        """Whether mixed precision has taken bits from its parameter."""
+        return self.dtypes[entry] not in (entry.dtype, torch.float32)
 
     @property
     def stream(self) -> int | None:
@@ -121,7 +157,7 @@ class Part:
             dtype = {"weights": self.dtypes[entry], "step": torch.int64}.get(tensor, torch.float32)
             shape = () if tensor == "step" else entry.param.shape
             values = torch.empty(shape, dtype=dtype, device=device)
-        array = None if values is None else export(values)
+        array = None if values is None else _as_array(values)
         self.engine.get_tensor(entry.indices[0], tensor, array, root=root, stream=self.stream)
         return values
 
@@ -129,19 +165,35 @@ class Part:
         array = None
         if values is not None and self.comm.rank == root:
             dtype = {"weights": self.dtypes[entry], "step": torch.int64}.get(tensor, torch.float32)
-            array = export(dense(values.detach().to(self.device, dtype)))
+            array = _as_array(dense(values.detach().to(self.device, dtype)))
         self.engine.set_tensor(entry.indices[0], tensor, array, root=root, stream=self.stream)
 
     def fetch_weights(self, entry: Entry, root: int = 0) -> Tensor | None:
         """In the type that the parameter was given in."""
-        values = self.fetch(entry, "master" if entry.is_trained else "weights", root)
+        values = self.fetch(entry, self._most_precise(entry), root)
         return None if values is None else values.to(entry.dtype)
 
     def assign_weights(self, entry: Entry, values: Tensor | None) -> None:
-        self.assign(entry, "master" if entry.is_trained else "weights", values)
+        self.assign(entry, self._most_precise(entry), values)
+
+    def _most_precise(self, entry: Entry) -> str:
+        return "master" if entry.is_trained or self.is_rounded(entry) else "weights"
+
+    # The engine's own memory.
 
     def shard(self, entry: Entry, tensor: str) -> Tensor:
         return torch.from_dlpack(self.engine.shard(entry.indices[0], tensor)[0])
+
+    def master_shard(self, entry: Entry) -> tuple[Tensor, int]:
+        """With the position of its first element."""
+        self._lends_masters = True
+        array, first = self.engine.shard(entry.indices[0], "master")
+        return torch.from_dlpack(array), first
+
+    def weights(self, entry: Entry) -> Tensor:
+        raw = torch.from_dlpack(self.engine.weights(entry.indices[0], as_bytes=True))
+        dtype, shape = self.dtypes[entry], entry.param.shape
+        return raw.view(dtype).view(shape) if len(raw) else raw.new_empty(shape, dtype=dtype)
 
     # The weights, which up to stage 2 the program can reach.
 
@@ -171,24 +223,38 @@ class Part:
     def adopt_edits(self, *, surely: bool = False) -> None:
         """Makes rank 0's writes to the weights those of all ranks, and of the master weights."""
         for entry in self.entries if surely else ():
-            home = torch.from_dlpack(self.engine.weights(entry.indices[0]))
+            home = self.weights(entry)
             if entry.param.data_ptr() != home.data_ptr():
                 entry.param.data = home.copy_(entry.param.detach())
         if self.is_edited() or surely:
             self.engine.gather_begin(writable=True, stream=self.stream)
             self.engine.gather_end(stream=self.stream)
             self.note_weights([])
+        elif self.phase is Phase.OPEN:
+            self._reconcile()
+
+    def _reconcile(self) -> None:
+        """The engine finds writes through `data` by itself, but for this phase."""
+        if self._lends_masters:
+            self.engine.reconcile(stream=self.stream)
 
     # What `param.grad` shows.
 
     def note_pass(self) -> None:
-        self.with_gradient.update(entry for entry in self.trained if entry.param.requires_grad)
+        self._in_doubt.update(entry for entry in self.trained if entry.param.requires_grad)
+
+    def note_reduction(self) -> None:
+        """Collective. Only a rank that has left a parameter unused waits for the others."""
+        asked = {entry.indices[0]: entry for entry in self._in_doubt - self.with_gradient}
+        used = self.engine.find_used(list(asked), stream=self.stream)
+        self.with_gradient.update(asked[index] for index in used)
+        self._in_doubt.clear()
 
     def show(self, *, mid_pass: bool = False) -> None:
         is_zero = self.phase is Phase.EMPTY and not self.is_spent and not mid_pass
         for index, entry in enumerate(self.trained):
             if (
-                entry in self.with_gradient
+                (entry in self.with_gradient or entry in self._in_doubt)
                 and entry not in self._shown
                 and entry.param.grad is None
             ):
@@ -221,8 +287,11 @@ class Part:
         self.hide()
         self.zeroed = zeroed & self.ever_given
         self.ever_given &= zeroed
-        self.with_gradient &= zeroed
+        self.with_gradient = (self.with_gradient | self._in_doubt) & zeroed
+        self._in_doubt.clear()
         self.stand_ins = {entry: each for entry, each in self.stand_ins.items() if entry in zeroed}
+        if self.phase is Phase.OPEN:
+            self._reconcile()
         if self.phase is not Phase.EMPTY:
             self.engine.skip(stream=self.stream)
         self.end_step()
@@ -231,9 +300,13 @@ class Part:
 
     def end_step(self) -> None:
         self.phase, self.max_norm = Phase.EMPTY, None
-        self._norms = {}
+        self._norms, self.unscaled = {}, set()
 
     # The reduced gradient. All of this is collective.
+
+    @property
+    def is_measured(self) -> bool:
+        return self.phase >= Phase.MEASURED
 
     def norm(self) -> Tensor:
         """As it was reduced, before anything has clipped or scaled it."""
@@ -242,6 +315,11 @@ class Part:
             self.engine.norm(export(self._norm), stream=self.stream)
             self.phase = Phase.MEASURED
         return self._norm
+
+    def unscale(self, scale: Tensor) -> None:
+        """Before the norm."""
+        self.settle(self)
+        self.engine.unscale(export(scale.to(self.device)), stream=self.stream)
 
     def open(self, max_value: float | None = None) -> None:
         if self.is_spent and self.phase is Phase.EMPTY:
@@ -276,6 +354,6 @@ class Part:
             own = self.grad_shards.norms(order).to(self.device)
             rows = own.new_empty(self.comm.size, len(own))
             self.comm.all_gather(export(own), export(rows), stream=self.stream)
-            shard_group = rows[: len(rows) // self._replicas]
+            shard_group = rows[: len(self.shard_group)]
             self._norms[order] = torch.linalg.vector_norm(shard_group, order, dim=0)
         return self._norms[order]

@@ -9,15 +9,20 @@ import torch
 
 from ..errors import OrderError
 from . import _compat
+from ._buffer_sync import BufferSync
 from ._gradient import ShardedGradient
 from ._inventory import Entry
 from ._part import Part, Phase
 
 
-def _weakly(method: Callable[..., None], *args: int) -> Callable[[object], None]:
-    """The collector does not see a parameter's hooks, so a cycle through one would never end."""
+def weakly(method: Callable[..., None], *first: int) -> Callable[..., None]:
+    """Does nothing once the method's object is gone.
+
+    A cycle of references would keep an engine's memory until the collector runs, or through a
+    parameter's hooks for good.
+    """
     reference = weakref.WeakMethod(method)
-    return lambda _: alive(*args) if (alive := reference()) else None
+    return lambda *rest: alive(*first, *rest) if (alive := reference()) else None
 
 
 def _has_own_gradient(entry: Entry) -> bool:
@@ -27,18 +32,16 @@ def _has_own_gradient(entry: Entry) -> bool:
 class Passes:
     """A pass is one call of `backward`, with the calls that reentrant checkpoints nest in it."""
 
-    def __init__(self, parts: list[Part]) -> None:
+    def __init__(self, parts: list[Part], buffer_sync: BufferSync) -> None:
         self.syncs = True
         # Those that take gradients in this pass. Ranks may differ in what they use, so all of
         # them end it.
         self.taking: list[Part] = []
         # Whether any engine has been told of it. One for `autograd.grad` need not concern them.
         self.is_real = False
-        # At stage 3: gives back the units of one graph task or of all, says whether a parameter's
-        # unit is acquired for backward, and holds it for a gradient that has come too late.
-        self.units: Any = None
-        # Is told whether the pass has reduced.
-        self.after_pass: Callable[[bool], None] = lambda _: None
+        self.find_units: Callable[[], Any] = lambda: None
+        self.after_pass: Callable[[], None] = lambda: None
+        self.buffer_sync = buffer_sync
         self._parts = parts
         self._is_active = self._has_failed = False
         self._tasks: set[int] = set()
@@ -47,11 +50,18 @@ class Passes:
         self._hooks: list[Any] = []
         self._takers: list[Any] = []
         for number, part in enumerate(parts):
-            part.settle = self.settle
+            part.settle = weakly(self.settle)
             for index, entry in enumerate(part.trained):
-                take = _weakly(self._take_by_number, number, index)
-                self._hooks.append(entry.param.register_hook(_weakly(self.enter)))
+                take = weakly(self._take_by_number, number, index)
+                self._hooks.append(entry.param.register_hook(weakly(self.enter)))
                 self._takers.append(entry.param.register_post_accumulate_grad_hook(take))
+
+    @property
+    def units(self) -> Any:
+        """At stage 3: gives back the units of one graph task or of all, says whether a parameter's
+        unit is acquired for backward, and holds it for a gradient that has come too late.
+        """
+        return self.find_units()
 
     def remove(self) -> None:
         for hook in self._hooks + self._takers:
@@ -110,7 +120,7 @@ class Passes:
             following = [node for node, _ in outer.next_functions if node is not None]
             self._relays += [node.register_prehook(self.enter) for node in following]
 
-    def _take_by_number(self, number: int, index: int) -> None:
+    def _take_by_number(self, number: int, index: int, _: object) -> None:
         self._take(self._parts[number], self._parts[number].trained[index])
 
     def _take(self, part: Part, entry: Entry) -> None:
@@ -129,10 +139,10 @@ class Passes:
             )
         if self.units and not self.units.takes_gradient(entry):
             return
+        self.buffer_sync.before_reduction()
         part.handover.add(entry, gradient)
         entry.param.grad = None
         part.ever_given.add(entry)
-        part.with_gradient.add(entry)
         part.zeroed.discard(entry)
         if not self.units:
             self._ready.add(entry)
@@ -157,6 +167,7 @@ class Passes:
 
     def _end(self) -> None:
         complaint = None
+        self.buffer_sync.before_reduction()
         for part in self.taking:
             part.note_pass()
             for entry in part.zeroed - self._ready if not self._has_failed else ():
@@ -179,7 +190,11 @@ class Passes:
                 if all(entry.param.grad is None for entry in late):
                     break
                 self._ready.difference_update(part.trained)
-        self.after_pass(self._syncs_now)
+            if self._syncs_now:
+                part.note_reduction()
+        if self._syncs_now:
+            self.buffer_sync.after_reduction()
+        self.after_pass()
         if complaint:
             raise OrderError(complaint)
 

@@ -86,7 +86,7 @@ def probe(optimizer: optim.Optimizer) -> Verdict:
     params = [param for group in optimizer.param_groups for param in group["params"]]
     memo: dict[int, Any] = {id(param): nn.Parameter(torch.ones(2)) for param in params}
     for param, state in optimizer.state.items():
-        for key, value in state.items() if isinstance(state, dict) else ():
+        for key, value in state.items() if isinstance(param, Tensor) else ():
             if isinstance(value, Tensor) and value.shape == param.shape and key != "step":
                 memo[id(value)] = torch.ones(2)
             elif isinstance(value, Tensor) and value.is_meta:

@@ -5,13 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from ..errors import OrderError
 from . import _compat
 from ._allocator import RELEASED, resize_unit
+from ._exports import copy_on_export
 from ._inventory import Entry
 from ._part import Part
-from ._tensors import rebind
+from ._tensors import rebind, store
 
 _VALUES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _METADATA = {
@@ -59,7 +61,11 @@ def released_class(kind: type, borrow: Borrow) -> type:
         return f"Parameter(sharded, shape={tuple(param.shape)}, dtype={param.dtype})"
 
     members = {"__torch_function__": classmethod(call), "__repr__": describe, "__slots__": ()}
-    return type(f"Sharded{kind.__name__}", (kind,), members)
+    return type(f"Sharded{kind.__name__}", (kind,), {**members, "is_released": True})
+
+
+def is_released(param: Tensor) -> bool:
+    return hasattr(type(param), "is_released")
 
 
 @functools.cache
@@ -77,15 +83,16 @@ class Piece:
     and gathers into it. Otherwise it is pointed at the engine's pool.
     """
 
-    def __init__(self, part: Part, unit: nn.Module, released: Callable[[type], type]) -> None:
+    def __init__(self, part: Part, unit: int, released: Callable[[type], type]) -> None:
         _compat.require_access_errors()
         self.part = part
         self.number = part.unit_numbers[unit]
-        self.entries = [entry for entry in part.entries if entry.unit is unit]
+        self.entries = [entry for entry in part.entries if entry.unit == unit]
         self.bytes = part.engine.locate(self.entries[0].indices[0])[1]
         self._classes = [(type(e.param), released(type(e.param))) for e in self.entries]
         memory = torch.empty(self.bytes, dtype=torch.uint8, device=part.device)
         self.storage = memory.untyped_storage()
+        copy_on_export(self.storage)
         # Whether `copy_to_storage`, and not the engine, has given the storage its memory.
         self._is_copy = False
         self._gathered_into: Tensor | None = None
@@ -129,6 +136,18 @@ class Piece:
         _compat.allow_access(self.storage)
         if self._is_copy:
             self.storage.resize_(self.bytes).copy_(elsewhere.untyped_storage())
+
+    def write(self, values: dict[Entry, Tensor]) -> None:
+        """Makes rank 0's values the weights. Collective, with no unit held."""
+        part = self.part
+        for entry, whole in values.items():
+            if whole.shape != self.views[entry].shape:
+                raise OrderError(f'"{entry.name}" has been given another shape, which is fixed')
+        part.engine.gather_begin(self.number, writable=True, stream=part.stream)
+        for entry, whole in values.items():
+            store(part.weights(entry), whole.detach().to(part.dtypes[entry]))
+        part.engine.gather_end(stream=part.stream)
+        part.note_weights(self.entries)
 
     def restore_classes(self) -> None:
         for entry, (whole, _) in zip(self.entries, self._classes, strict=True):

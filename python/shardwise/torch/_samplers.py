@@ -8,7 +8,8 @@ import torch
 import torch.utils.data
 
 from .. import _core
-from ..errors import ArgumentError
+from ..errors import ArgumentError, OrderError
+from ._compat import LoaderProgress
 from ._connect import Group, communicator, default_group
 
 _CHUNK = 4096
@@ -47,6 +48,9 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
         self._given = 0
         self._has_ended = False
         self._order: list[int] | None = None
+        # A loader that draws ahead, and how far the iterator had come before each of its batches.
+        self._loader: LoaderProgress | None = None
+        self._batch_starts: dict[int, int] = {}
         if rank is not None and num_replicas is not None:
             self._plain(0)  # It checks them.
 
@@ -85,6 +89,10 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
 
     def _forget(self) -> None:
         self._start, self._order, self._given, self._has_ended = None, None, 0, False
+        self._loader = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_loader": None}
 
     def _begin(self) -> None:
         if self._has_ended:
@@ -94,8 +102,11 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
     def __iter__(self) -> Iterator[int]:
         self._begin()
         sampler = self._dealt()
+        self._loader, self._batch_starts = LoaderProgress.of_caller(), {}
         for first in range(0, sampler.lengths.samples, _CHUNK):
             for index in sampler.indices(first, _CHUNK):
+                if self._loader is not None:
+                    self._batch_starts.setdefault(self._loader.batches_drawn, self._given)
                 self._given += 1
                 yield index
         self._has_ended = True
@@ -121,18 +132,29 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
         self.epoch = epoch
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
-        """The place after each rank has consumed so many samples; by default, all that were drawn.
-
-        A DataLoader with workers draws ahead of the training, so then pass the number. It counts
-        from the start of this iteration, which after a resume is not that of the epoch.
+        """The place after each rank has consumed so many samples; by default, those that its
+        DataLoader has handed out. If something of yours reads ahead of the training, pass the
+        number. It counts from the start of this iteration, which after a resume is not that of the
+        epoch.
         """
         sampler = self._dealt()
         if consumed is None:
-            consumed = sampler.lengths.longest_samples if self._has_ended else self._given
+            consumed = self._handed_out(sampler)
         state: dict[str, Any] = dict(sampler.save(self.epoch, consumed))
         if self._order is not None:
             state["order"] = torch.tensor(self._order, dtype=torch.int64)
         return state
+
+    def _handed_out(self, sampler: _core.Sampler) -> int:
+        loader = self._loader
+        if loader is None or loader.batches_given >= loader.batches_drawn:
+            return sampler.lengths.longest_samples if self._has_ended else self._given
+        if not loader.is_in_order or loader.batches_given not in self._batch_starts:
+            raise OrderError(
+                "the loader does not hand out samples in the sampler's order, so no place in that "
+                "order divides them. Save at the end of the epoch, or pass `consumed`."
+            )
+        return self._batch_starts[loader.batches_given]
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next iteration deals out the rest of that epoch. Every rank loads the same state."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar, Unpack, overload
 
@@ -12,15 +13,20 @@ from torch.optim import Optimizer
 from .. import _core
 from ..errors import ArgumentError, OrderError
 from . import _compat, _meta
+from ._buffer_sync import BufferSync
 from ._buffers import Buffers
 from ._connect import communicator
-from ._foreign import choose_rule
+from ._foreign import choose_rule, common_state_in
 from ._fused import FusedRule, settings_of
-from ._inventory import Entry, Outsiders, assign_units, choose_units, take_inventory
+from ._inputs import Inputs
+from ._inventory import Entry, assign_units, choose_units, take_inventory
+from ._masters import Masters
 from ._optimizer import ShardedOptimizer, Stepper
 from ._options import Options, check, engine_settings, stage_of
+from ._outsiders import Outsiders
 from ._part import Part
-from ._passes import Passes
+from ._passes import Passes, weakly
+from ._state_guard import StateGuard
 from ._tensors import rebind
 from ._units import Units
 
@@ -46,8 +52,8 @@ def _do_nothing() -> None:
     pass
 
 
-def _cast_inputs(sharding: "Sharding | None", _: nn.Module, args: Any, kwargs: Any) -> Any:
-    return sharding.cast((args, kwargs)) if sharding else None
+def _refuse_half_loaded(*_: object) -> None:
+    raise OrderError("a load has stopped midway: load a whole checkpoint before using the model")
 
 
 @contextlib.contextmanager
@@ -63,6 +69,8 @@ def _no_sync(sharding: "Sharding | None") -> Iterator[None]:
 
 
 class Sharding:
+    """The model owns it, and nothing in it owns the model: dropping that frees the engines."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -71,9 +79,10 @@ class Sharding:
         max_grad_norm: float | None,
         options: Options,
     ) -> None:
-        self.model = model
+        self._model = weakref.ref(model)
         self._options = options
         self.uneven_loop: object = None
+        self._refusal: Any = None
         self.stage = stage_of(stage, options)
         if not optimizers and self.stage in (1, 2):
             self.stage = 0
@@ -91,6 +100,7 @@ class Sharding:
         for number in range(len(optimizers)):
             if all(entry.optimizer != number for entry in self.entries):
                 raise ArgumentError(f"no parameter of optimizer {number} requires a gradient")
+        states = [_initial_states(optimizer) for optimizer in optimizers]
         fused = [settings_of(optimizer) for optimizer in optimizers]
         rules = [
             functools.partial(FusedRule, optimizer=each)
@@ -98,7 +108,6 @@ class Sharding:
             else choose_rule(each, options.get("partition"))
             for each, settings in zip(optimizers, fused, strict=True)
         ]
-        states = [_initial_states(optimizer) for optimizer in optimizers]
         on_meta = _meta.modules_to_initialize(model, options.get("param_init_fn"))
 
         device = _device_of(model, options.get("compute_device"))
@@ -107,8 +116,7 @@ class Sharding:
             torch.bfloat16 if options.get("mixed_precision") else None
         )
         self.buffers = Buffers(model, self.entries)
-        self.buffer_dtypes = {id(buffer): buffer.dtype for buffer in self.buffers.all()}
-        self.buffers.move(device, options.get("buffer_dtype"))
+        self.buffers.move(model, device, options.get("buffer_dtype"))
         groups = [
             f or [_core.external()] * len(o.param_groups)
             for f, o in zip(fused, optimizers, strict=True)
@@ -123,20 +131,22 @@ class Sharding:
             if not entry.param.is_meta:
                 self._commit(entry)
         _meta.initialize(on_meta, options.get("param_init_fn"), self.entries, device, self._commit)
-        self._sync_buffers()
+        self.buffer_sync = BufferSync(self.buffers, self.comm, [p.engine for p in self.parts])
+        self.buffer_sync.now()
         self.units = Units(model, modules, self.parts) if self.stage == 3 else None
-        self.passes = Passes(self.parts)
+        self.passes = Passes(self.parts, self.buffer_sync)
         if self.units:
-            self.units.passes, self.passes.units = self.passes, self.units
+            self.units.passes, self.passes.find_units = self.passes, weakref.ref(self.units)
+        if optimizers and options.get("broadcast_buffers", True):
+            self.buffer_sync.start(model)
         self._outsiders = Outsiders(model, self.entries)
-        self.passes.after_pass = self._after_pass
+        self.passes.after_pass = weakly(self._outsiders.refuse_gradients)
         self._recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
         for module in self._recurrent:  # cuDNN would move the weights into memory of its own.
             vars(module)["flatten_parameters"] = _do_nothing
-        self._dtype, self._cast_hook = dtype, None
-        if dtype is not None:
-            cast = functools.partial(_cast_inputs, self)
-            self._cast_hook = model.register_forward_pre_hook(cast, with_kwargs=True)
+        self._inputs = Inputs(model, dtype) if dtype else None
+        rounded = {entry: part for entry, part in self.part_of.items() if part.is_rounded(entry)}
+        self.masters = Masters(model, rounded) if rounded else None
         for part in self.parts:
             part.note_weights(part.entries)
 
@@ -144,6 +154,7 @@ class Sharding:
         for optimizer, part, rule, state in zip(
             optimizers, self.parts, rules, states, strict=False
         ):
+            common_state = common_state_in(optimizer.state)
             optimizer.state.clear()
             stepper = Stepper(
                 optimizer,
@@ -155,8 +166,15 @@ class Sharding:
             )
             if state:
                 stepper.import_states(state)
+            stepper.rule.set_common_state(common_state)
             self.steppers.append(stepper)
         vars(model).update(_shardwise=self, no_sync=functools.partial(_no_sync, self))
+
+    @property
+    def model(self) -> nn.Module:
+        model = self._model()
+        assert model is not None
+        return model
 
     def _make_part(
         self,
@@ -167,15 +185,12 @@ class Sharding:
     ) -> Part:
         """The first also has what no optimizer trains."""
         entries = [entry for entry in self.entries if (entry.optimizer or 0) == number]
-        used = {entry.unit for entry in entries}
-        units = [module for module in modules if module in used]
+        used = sorted({entry.unit for entry in entries})
+        units = [modules[unit] for unit in used]
         settings = engine_settings(
             self._options, self.stage, groups, units, self.model, self.comm.device
         )
-        buffers = self.buffers.describe() if number == 0 else []
-        return Part(
-            self.comm, entries, dtype, {unit: i for i, unit in enumerate(units)}, buffers, settings
-        )
+        return Part(self.comm, entries, dtype, {unit: i for i, unit in enumerate(used)}, settings)
 
     def _commit(self, entry: Entry) -> None:
         part, param = self.part_of[entry], entry.param
@@ -187,26 +202,14 @@ class Sharding:
                 param.shape
             )
         else:
-            param.data = torch.from_dlpack(part.engine.weights(entry.indices[0]))
-
-    def _after_pass(self, has_reduced: bool) -> None:
-        if has_reduced and self._options.get("broadcast_buffers", True):
-            self._sync_buffers()
-        self._outsiders.refuse_gradients()
-
-    def _sync_buffers(self) -> None:
-        self.buffers.sync(self.comm, [part.engine for part in self.parts])
+            param.data = part.weights(entry)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A copy of the model is not sharded.
 
     def cast(self, inputs: Any) -> Any:
-        """Floats, for mixed precision."""
-        if self._dtype is None:
-            return inputs
-        return _compat.tree_map_only(
-            Tensor, lambda t: t.to(self._dtype) if t.is_floating_point() else t, inputs
-        )
+        """Prepares floats for mixed precision, as a call of the model does."""
+        return self._inputs.mark(inputs) if self._inputs else inputs
 
     def prepare(self) -> None:
         """Before the state is read or replaced. Collective."""
@@ -216,6 +219,20 @@ class Sharding:
         for part in self.parts:
             part.notice_clearing()
             part.adopt_edits()
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """If it fails, the weights may differ between the ranks, and the model refuses to run."""
+        if self._refusal is None:
+            self._refusal = self.model.register_forward_pre_hook(_refuse_half_loaded)
+        try:
+            yield
+        finally:
+            for part in self.parts:
+                part.note_weights(part.entries)
+        self._refusal.remove()
+        self._refusal = None
+        self.buffer_sync.forget()
 
     def remove(self) -> None:
         self.prepare()
@@ -231,37 +248,36 @@ class Sharding:
         self._detach({e: e.param.detach().to("cpu", e.dtype, copy=True) for e in self.entries})
 
     def _detach(self, wholes: dict[Entry, Tensor]) -> None:
-        self.passes.remove()
-        if self.units:
-            self.units.remove()
-        if self._cast_hook:
-            self._cast_hook.remove()
+        hooked = self.passes, self.units, self.buffer_sync, self._outsiders, self._inputs
+        for each in (*hooked, self.masters):
+            if each is not None:
+                each.remove()
         for module in self._recurrent:
             del vars(module)["flatten_parameters"]
         for part in self.parts:
-            part.with_gradient.clear()
-            part.hide()
+            part.detach()
         for entry, values in wholes.items():
             entry.param.grad = None
             rebind(entry.param, values)
         for buffer in self.buffers.all():
-            buffer.data = buffer.data.to("cpu", self.buffer_dtypes.get(id(buffer), buffer.dtype))
+            buffer.data = buffer.data.to("cpu", self.buffers.dtypes.get(id(buffer), buffer.dtype))
         for stepper in self.steppers:
-            stepper.is_detached = True
+            stepper.detach()
         del vars(self.model)["_shardwise"], vars(self.model)["no_sync"]
 
 
 def _initial_states(optimizer: Optimizer) -> dict[int, dict[str, Any]]:
     """What it has from its constructor or from earlier steps."""
-    if isinstance(optimizer, ShardedOptimizer):
+    if isinstance(optimizer, ShardedOptimizer) or isinstance(optimizer.state, StateGuard):
         raise OrderError("this optimizer is sharded already")
-    for state in optimizer.state.values():
+    states = {id(key): state for key, state in optimizer.state.items() if isinstance(key, Tensor)}
+    for state in states.values():
         if any(isinstance(value, Tensor) and value.is_meta for value in state.values()):
             raise ArgumentError(
                 f"{type(optimizer).__name__} has made its state on the meta device, where it has "
                 "no values"
             )
-    return {id(param): state for param, state in optimizer.state.items()}
+    return states
 
 
 def sharding_of(model: nn.Module) -> Sharding:

@@ -1,22 +1,46 @@
 """Tensors as the library takes them."""
 
-import io
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core import Communicator
 from ..errors import ArgumentError
 from . import _compat
 
 TRAINABLE = (torch.float32, torch.bfloat16, torch.float16)
 NATIVE = (*TRAINABLE, torch.float64, torch.int64, torch.int32, torch.uint8)
 _MARK = 0xA5
+# PyTorch has few kernels for these, or DLPack has no code, so they are copied and sent as bytes.
+_OPAQUE = {
+    dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and dtype.itemsize == 1
+} - {torch.uint8, torch.int8, torch.bool}
 
 
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def stored_as(dtype: torch.dtype, shape: torch.Size) -> tuple[str, list[int]]:
+    """The library's type and shape for a tensor. Bits that have no meaning count as unsigned."""
+    name = name_of(dtype)
+    if dtype == torch.float4_e2m1fn_x2:
+        return "float4_e2m1fn", [*shape[:-1], 2 * shape[-1]] if shape else [2]
+    if name.startswith("bits") or (dtype in _OPAQUE and not dtype.is_floating_point):
+        name = f"uint{8 * dtype.itemsize}"
+    return name, list(shape)
+
+
+def copyable(tensor: Tensor) -> Tensor:
+    """The same memory, in a type that every release of PyTorch copies and exports."""
+    return tensor.view(torch.uint8) if tensor.dtype in _OPAQUE else tensor
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    """A flat view, if the tensor is dense."""
+    return copyable(dense(tensor.detach())).reshape(-1).view(torch.uint8)
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
@@ -38,13 +62,18 @@ def stream_of(device: torch.device) -> int | None:
     return None if stream is None else stream.cuda_stream
 
 
+def is_plain(value: object) -> bool:
+    """Whether it is a tensor whose elements lie in its own memory."""
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
+
+
 def dense(tensor: Tensor) -> Tensor:
     """The tensor itself if its memory is its values in order, or else such a copy."""
     if tensor.layout != torch.strided:
         return tensor.detach().to_dense().contiguous()
     if tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj():
         return tensor
-    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return copyable(tensor.detach().resolve_conj().resolve_neg()).contiguous().view(tensor.dtype)
 
 
 def export(tensor: Tensor) -> Any:
@@ -53,7 +82,7 @@ def export(tensor: Tensor) -> Any:
         raise ArgumentError(
             f"a {type(tensor).__name__} has no memory of its own: pass a plain tensor"
         )
-    return torch.utils.dlpack.to_dlpack(tensor)
+    return torch.utils.dlpack.to_dlpack(copyable(tensor))
 
 
 def store(target: Tensor, values: Tensor) -> None:
@@ -61,34 +90,9 @@ def store(target: Tensor, values: Tensor) -> None:
     if values is target:
         return
     with torch.inference_mode():
+        if values.dtype in (target.dtype, torch.uint8):
+            target, values = copyable(target), copyable(values)
         target.copy_(values.reshape(target.shape))
-
-
-def to_bytes(value: object) -> bytes:
-    file = io.BytesIO()
-    torch.save(value, file)
-    return file.getvalue()
-
-
-def from_bytes(data: bytes, *, trusted: bool = False) -> Any:
-    """Unless it is trusted, as a peer is and a file is not, it can hold only plain data."""
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=not trusted)
-
-
-def share(comm: Communicator, value: Any, root: int = 0) -> Any:
-    """The root's object, on every rank."""
-    device = torch.device(comm.device)
-    data = bytearray(to_bytes(value) if comm.rank == root else b"")
-    size = torch.tensor(len(data), device=device)
-    comm.broadcast(export(size), root=root, stream=stream_of(device))
-    comm.wait()
-    data.extend(bytes(int(size) - len(data)))
-    on_host = torch.frombuffer(data, dtype=torch.uint8)
-    moving = on_host.to(device)
-    comm.broadcast(export(moving), root=root, stream=stream_of(device))
-    comm.wait()
-    store(on_host, moving)
-    return value if comm.rank == root else from_bytes(bytes(data), trusted=True)
 
 
 def rebind(tensor: Tensor, values: Tensor) -> None:
@@ -103,13 +107,13 @@ def rebind(tensor: Tensor, values: Tensor) -> None:
 
 def unset(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Memory for a meta tensor: NaN, or for other types a pattern that is as unlikely."""
-    if dtype.is_floating_point:
+    if dtype.is_floating_point and dtype not in _OPAQUE:
         return torch.full(shape, torch.nan, dtype=dtype, device=device)
     marks = torch.full([shape.numel() * dtype.itemsize], _MARK, dtype=torch.uint8, device=device)
     return marks.view(dtype).view(shape)
 
 
 def is_unset(tensor: Tensor) -> bool:
-    if tensor.is_floating_point():
+    if tensor.is_floating_point() and tensor.dtype not in _OPAQUE:
         return bool(tensor.isnan().any())
-    return tensor.numel() > 0 and bool((dense(tensor).reshape(-1).view(torch.uint8) == _MARK).all())
+    return tensor.numel() > 0 and bool((bytes_of(tensor) == _MARK).all())

@@ -9,8 +9,9 @@ from torch import nn
 
 from ..errors import OrderError
 from ._compat import tree_map_only
+from ._objects import share
 from ._shard import sharding_of
-from ._tensors import export, share, stream_of
+from ._tensors import export, stream_of
 
 T = TypeVar("T")
 _NONE: Any = object()

@@ -7,6 +7,7 @@ node of its outputs on, and no longer once a node from before the call has its t
 import contextlib
 import dataclasses
 import functools
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,7 +20,7 @@ from ._inventory import Entry
 from ._part import Part
 from ._passes import Passes
 from ._released import Piece, released_class
-from ._tensors import export
+from ._tensors import bytes_of, export
 
 
 def tensors_in(value: Any, seen: set[int]) -> Iterator[Tensor]:
@@ -104,7 +105,7 @@ class Unit:
         if written:
             raise OrderError(
                 f'"{written[0]}" was written to while it was gathered, and that is lost at stage '
-                "3. Write to it in shardwise.torch.gathered(model, writable=True)."
+                "3. Write to it in shardwise.torch.gathered(model), outside any forward pass."
             )
 
 
@@ -112,7 +113,8 @@ class Unit:
 class Call:
     """A call of a module, or one operation on released parameters."""
 
-    module: nn.Module | None
+    # The `id` of the module.
+    module: int | None
     first_node: int
     # How many scopes of `gathered` it was made in.
     scopes: int
@@ -125,16 +127,25 @@ class Call:
 @_compat.uncompiled_function
 def _before(units: "Units | None", module: nn.Module, _: object) -> None:
     if units:
-        units.begin(module)
+        units.begin(id(module))
 
 
 @_compat.uncompiled_function
 def _after(units: "Units | None", module: nn.Module, _: object, output: object) -> None:
     if units:
-        units.end(module, output)
+        units.end(id(module), output)
+
+
+def _borrow_from(units: "weakref.ref[Units]", *operation: Any) -> Any:
+    alive = units()
+    if alive is None:
+        raise OrderError("this parameter was sharded, and its model is gone")
+    return alive.borrow(*operation)
 
 
 class Units:
+    """Its modules keep it alive by their hooks, so it knows them only by their `id`."""
+
     def __init__(self, model: nn.Module, modules: list[nn.Module], parts: list[Part]) -> None:
         self.passes: Passes
         # Whether any operation may gather a parameter, and not only one that autograd records.
@@ -142,18 +153,22 @@ class Units:
         names = {
             module: f'"{name}"' if name else "the root" for name, module in model.named_modules()
         }
-        released = functools.cache(lambda kind: released_class(kind, self._borrow))
+        borrow = functools.partial(_borrow_from, weakref.ref(self))
+        released = functools.cache(lambda kind: released_class(kind, borrow))
         self.all = {
-            module: Unit(
+            id(module): Unit(
                 names[module],
-                [Piece(p, module, released) for p in parts if module in p.unit_numbers],
+                [Piece(p, number, released) for p in parts if number in p.unit_numbers],
             )
-            for module in modules
-            if any(module in part.unit_numbers for part in parts)
+            for number, module in enumerate(modules)
+            if any(number in part.unit_numbers for part in parts)
         }
         self._of = {id(entry.param): unit for unit in self.all.values() for entry in unit.entries}
         self._parts = {entry: part for part in parts for entry in part.entries}
-        self._inside: dict[object, list[nn.Module]] = {m: list(m.modules()) for m in self.all}
+        self._inside: dict[int | None, list[weakref.ref[nn.Module]]] = {
+            id(module): [weakref.ref(each) for each in module.modules()] for module in modules
+        }
+        self._comm = parts[0].comm
         self._scopes = 0
         self._calls: list[Call] = []
         self._open: list[Call] = []
@@ -183,7 +198,7 @@ class Units:
 
     # Forward.
 
-    def begin(self, module: nn.Module | None) -> None:
+    def begin(self, module: int | None) -> None:
         call = Call(module, _compat.next_node_number(), self._scopes)
         self._calls.append(call)
         if module in self.all:
@@ -193,8 +208,8 @@ class Units:
         unit.acquire([])
         call.units.append(unit)
 
-    def end(self, module: nn.Module | None, output: object) -> None:
-        if not self._calls or self._calls[-1].module is not module:
+    def end(self, module: int | None, output: object) -> None:
+        if not self._calls or self._calls[-1].module != module:
             return  # A hook before ours has failed.
         call = self._calls.pop()
         if not call.units:
@@ -218,12 +233,13 @@ class Units:
         for unit in call.units:
             unit.release([])
 
-    def _attributes(self, module: nn.Module | None) -> list[Tensor]:
+    def _attributes(self, module: int | None) -> list[Tensor]:
         """A module may keep a result there, such as an auxiliary loss."""
-        values = (value for each in self._inside.get(module, ()) for value in vars(each).values())
-        return [value for value in values if type(value) is Tensor]
+        modules = (each() for each in self._inside.get(module, ()))
+        values = (value for each in modules if each is not None for value in vars(each).values())
+        return [v for v in values if isinstance(v, Tensor) and not isinstance(v, nn.Parameter)]
 
-    def _borrow(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def borrow(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For a parameter that is used outside its unit."""
         tensors = list(tensors_in((args, kwargs), set()))
         params = [tensor for tensor in tensors if id(tensor) in self._of]
@@ -317,8 +333,8 @@ class Units:
         self.unpin()
         wanted = {self._of.get(id(param)) for param in module.parameters()}
         units = [unit for unit in self.all.values() if unit in wanted and unit.holds == 0]
-        if writable and (self._calls or any(unit.holds for unit in self.all.values())):
-            raise OrderError("weights cannot be made writable while any are gathered")
+        if writable:
+            self._check_writable()
         wholes: dict[Piece, dict[Entry, Tensor]] = {}
         for unit in units:
             into = {
@@ -329,7 +345,8 @@ class Units:
             for piece, memory in into.items():
                 wholes[piece] = piece.cut(memory)
                 for entry, view in wholes[piece].items():
-                    entry.param.data = torch.from_dlpack(view)  # With a storage of its own.
+                    own = torch.from_dlpack(export(bytes_of(view)))  # With a storage of its own.
+                    entry.param.data = own.view(view.dtype).view(view.shape) if len(own) else view
                 piece.restore_classes()
             unit.note_versions()
         self._scopes += 1
@@ -342,13 +359,40 @@ class Units:
                     views[entry], entry.param.data = entry.param.data, view
             with contextlib.ExitStack() as releases:
                 for unit in units:
-                    if writable:
-                        unit.note_versions()
+                    unit.note_versions()
                     releases.callback(unit.release, [], is_elsewhere=True)
-        for piece, views in wholes.items() if writable else ():
-            engine, stream = piece.part.engine, piece.part.stream
-            engine.gather_begin(piece.number, writable=True, stream=stream)
-            for entry, view in views.items():
-                torch.from_dlpack(engine.weights(entry.indices[0])).copy_(view)
-            engine.gather_end(stream=stream)
-            piece.part.note_weights(piece.entries)
+        for unit in units if writable else self._find_written(units, wholes):
+            self._check_writable()
+            for piece in unit.pieces:
+                piece.write(wholes[piece])
+
+    def _check_writable(self) -> None:
+        if self._calls or any(unit.holds for unit in self.all.values()):
+            raise OrderError(
+                "weights cannot be written to in gathered() while others are gathered, as they are "
+                "in a forward pass and in another gathered()"
+            )
+
+    def _find_written(
+        self, units: list[Unit], wholes: dict[Piece, dict[Entry, Tensor]]
+    ) -> list[Unit]:
+        """On any rank. Only a comparison shows a write through `data`, so each is gathered anew."""
+        if not units:
+            return []
+        flags = []
+        for unit in units:
+            unit.acquire([])
+            pairs = [(p.views[e], wholes[p][e]) for p in unit.pieces for e in p.entries]
+            flags.append(not all(_are_same(old, new) for old, new in pairs))
+            unit.release([])
+        part = units[0].pieces[0].part
+        for each in dict.fromkeys(self._parts.values()):
+            each.engine.wait()  # No two communicators may run on a GPU at the same time.
+        written = torch.tensor(flags, dtype=torch.uint8, device=part.device)
+        self._comm.all_reduce(export(written), op="max", stream=part.stream)
+        self._comm.wait()
+        return [unit for unit, flag in zip(units, written.tolist(), strict=True) if flag]
+
+
+def _are_same(old: Tensor, new: Tensor) -> bool:
+    return new.device == old.device and torch.equal(bytes_of(old), bytes_of(new))

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import ArgumentError
+from ._objects import share
 from ._shard import sharding_of
-from ._tensors import share
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -24,7 +24,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
         if id(value) in wholes:
             state[key] = wholes[id(value)]
         elif isinstance(value, Tensor):
-            dtype = sharding.buffer_dtypes.get(id(value), value.dtype)
+            dtype = sharding.buffers.dtypes.get(id(value), value.dtype)
             state[key] = value.detach().to("cpu", dtype, copy=True)
     return state
 
@@ -38,7 +38,8 @@ def load_full_state_dict(
     own = sharding.model.state_dict(keep_vars=True)
     given = state or {}
     shapes = {key: tuple(v.shape) if isinstance(v, Tensor) else None for key, v in given.items()}
-    rest = {key: given[key] for key in sharding.buffers.lasting() if key in given}
+    others = sharding.buffers.lasting(sharding.model)
+    rest = {key: given[key] for key in others if key in given}
     shapes, rest = share(sharding.comm, (shapes, rest))
 
     covered = {name for e in sharding.entries if shapes.keys() & e.names for name in e.names}
@@ -49,23 +50,26 @@ def load_full_state_dict(
     faults += [
         f"{key} has shape {shapes[key]}, but the model's has {tuple(value.shape)}"
         for key, value in own.items()
-        if isinstance(value, Tensor) and key in shapes and shapes[key] != tuple(value.shape)
+        if isinstance(value, Tensor)
+        and key in shapes
+        and shapes[key] != tuple(value.shape)
+        and not (key in others and (value.numel() <= 1 or sharding.buffers.is_elastic(key, value)))
     ]
+    if not strict and shapes.keys().isdisjoint(own):
+        found = f'"{next(iter(shapes))}"' if shapes else "nothing"
+        faults.append(f'no name matches: it has {found} where the model has "{next(iter(own))}"')
     if faults:
         raise ArgumentError(f"the state does not fit: {'; '.join(faults)}")
     for entry, part in sharding.part_of.items():
         if name := next((name for name in entry.names if name in shapes), None):
             part.assign_weights(entry, given.get(name))
-    load_rest(sharding.model, rest)
+    sharding.buffers.restore(sharding.model, rest)
+    sharding.buffer_sync.forget()
     for part in sharding.parts:
         part.note_weights(part.entries)
-
-
-def load_rest(model: nn.Module, rest: Mapping[str, Any]) -> None:
-    """Loads buffers and extra state. A module would take a buffer that is absent for an old one."""
-    if rest:
-        present = sharding_of(model).buffers.lasting()
-        model.load_state_dict({**present, **rest}, strict=False)
+    if sharding.masters:  # From now on any rank may read the others' shards.
+        sharding.comm.barrier(stream=sharding.parts[0].stream)
+        sharding.comm.wait()
 
 
 @contextlib.contextmanager
@@ -74,7 +78,8 @@ def gathered(
 ) -> Iterator[None]:
     """In it the parameters of the model, or of one of its modules, are whole at every stage.
 
-    If they are writable, rank 0's values become those of all ranks at the end.
+    What all ranks write to them stays. With `writable` it is enough that rank 0 writes, and its
+    values become those of all ranks at the end.
     """
     sharding = sharding_of(model)
     if sharding.units:

@@ -1,0 +1,98 @@
+// Element types, and the one table of their traits.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define SW_HOST_DEVICE __host__ __device__
+#else
+#define SW_HOST_DEVICE
+#endif
+
+namespace shardwise {
+
+// The types that kernels and collectives compute with: the first values of sw_dtype.
+enum class Dtype : uint8_t { kF64, kF32, kF16, kBF16, kI64, kI32, kU8 };
+
+// The types that fp32 holds exactly, and so can be trained and cast to one another.
+SW_HOST_DEVICE constexpr bool is_trainable(Dtype dtype) {
+  return dtype == Dtype::kF32 || dtype == Dtype::kF16 || dtype == Dtype::kBF16;
+}
+
+// Any sw_dtype. One that is not arithmetic is only stored and moved, as bytes.
+struct ElementType {
+  enum class Kind : uint8_t { kFloat, kInteger, kBool, kComplex };
+
+  const char* name;
+  // In manifests, and in safetensors files unless `is_in_safetensors` is false.
+  const char* file_name;
+  size_t bits;
+  Kind kind;
+  bool is_arithmetic = false;
+  // The type of the buffers that hold it.
+  Dtype carrier = Dtype::kU8;
+  bool is_in_safetensors = true;
+
+  constexpr bool is_trainable() const { return shardwise::is_trainable(carrier); }
+};
+
+// In the order of sw_dtype.
+inline constexpr auto kElementTypes = [] {
+  using Kind = ElementType::Kind;
+  return std::to_array<ElementType>({
+      {"f64", "F64", 64, Kind::kFloat, true, Dtype::kF64},
+      {"f32", "F32", 32, Kind::kFloat, true, Dtype::kF32},
+      {"f16", "F16", 16, Kind::kFloat, true, Dtype::kF16},
+      {"bf16", "BF16", 16, Kind::kFloat, true, Dtype::kBF16},
+      {"i64", "I64", 64, Kind::kInteger, true, Dtype::kI64},
+      {"i32", "I32", 32, Kind::kInteger, true, Dtype::kI32},
+      {"u8", "U8", 8, Kind::kInteger, true, Dtype::kU8},
+      {"i8", "I8", 8, Kind::kInteger},
+      {"i16", "I16", 16, Kind::kInteger},
+      {"u16", "U16", 16, Kind::kInteger},
+      {"u32", "U32", 32, Kind::kInteger},
+      {"u64", "U64", 64, Kind::kInteger},
+      {"bool", "BOOL", 8, Kind::kBool},
+      {"f8_e4m3", "F8_E4M3", 8, Kind::kFloat},
+      {"f8_e5m2", "F8_E5M2", 8, Kind::kFloat},
+      {"f8_e4m3fnuz", "F8_E4M3FNUZ", 8, Kind::kFloat},
+      {"f8_e5m2fnuz", "F8_E5M2FNUZ", 8, Kind::kFloat},
+      {"f8_e8m0", "F8_E8M0", 8, Kind::kFloat},
+      {"f6_e2m3", "F6_E2M3", 6, Kind::kFloat},
+      {"f6_e3m2", "F6_E3M2", 6, Kind::kFloat},
+      {"f4", "F4", 4, Kind::kFloat},
+      {"c32", "C32", 32, Kind::kComplex, false, Dtype::kU8, false},
+      {"c64", "C64", 64, Kind::kComplex},
+      {"c128", "C128", 128, Kind::kComplex, false, Dtype::kU8, false},
+  });
+}();
+
+constexpr const ElementType& element_type(Dtype dtype) {
+  return kElementTypes[static_cast<size_t>(dtype)];
+}
+
+constexpr const char* name_of(Dtype dtype) { return element_type(dtype).name; }
+constexpr bool is_integer(Dtype dtype) {
+  return element_type(dtype).kind == ElementType::Kind::kInteger;
+}
+
+// Kernels cannot read the table, so this repeats its sizes.
+SW_HOST_DEVICE constexpr size_t size_of(Dtype dtype) {
+  if (dtype == Dtype::kF16 || dtype == Dtype::kBF16) return 2;
+  if (dtype == Dtype::kF32 || dtype == Dtype::kI32) return 4;
+  return dtype == Dtype::kU8 ? 1 : 8;
+}
+
+constexpr bool table_agrees_with_dtype() {
+  bool agrees = true;
+  for (const ElementType& type : kElementTypes) {
+    if (!type.is_arithmetic) continue;
+    agrees &= &element_type(type.carrier) == &type && type.bits == 8 * size_of(type.carrier);
+  }
+  return agrees;
+}
+static_assert(table_agrees_with_dtype());
+
+}  // namespace shardwise
