@@ -26,7 +26,7 @@ install() {
   expect "from $1, works without PyTorch" 0 "^2 $work/$1/" "$bin/shardwise" run -n 2 -- "$bin/python" -c \
     'import shardwise; print(f"{shardwise.Communicator().size} {shardwise.__file__}")'
   site=$("$bin/python" -c 'import site; print(site.getsitepackages()[0])')
-  output=$(ldd "$site"/shardwise/_core*.so | grep -E 'hwy|xxhash|shardwise' | grep -v "=> $site/") &&
+  output=$(ldd "$site"/shardwise/_core*.so | grep -E 'hwy|sodium|xxhash|shardwise' | grep -v "=> $site/") &&
     fail "from $1, has its own libraries"
   [ -f "$site/shardwise/_core.pyi" ] && [ -f "$site/shardwise/py.typed" ] || fail "from $1, is typed"
   output=$(diff -r -x __pycache__ "$checkout/python/shardwise/torch" "$site/shardwise/torch" | grep '^Only') &&

@@ -7,9 +7,10 @@ import torch
 
 import shardwise.torch as swt
 from ranks import on_ranks
-from training import Weights, expect_values
+from training import STAGES, Weights, expect_values
 
-SAVED = Path(__file__).parents[1] / "release" / "torch-checkpoint"
+RELEASE = Path(__file__).parents[1] / "release"
+WIDENED = [torch.bool, torch.int8, torch.int16, torch.uint16, torch.float8_e4m3fn, torch.complex64]
 
 
 def make(start):
@@ -30,10 +31,22 @@ def train(model, optimizers, steps):
             optimizer.zero_grad()
 
 
+def with_widened_types(start):
+    """It saved these in wider types, and frozen weights under mixed precision in 16 bits."""
+    model = Weights(w=[start], frozen=[start + 0.5])
+    model.frozen.requires_grad_(False)
+    for number, dtype in enumerate(WIDENED):
+        values = (torch.arange(6.0).view(2, 3) * start).to(dtype)
+        model.register_buffer(f"b{number}", values * 1j if dtype.is_complex else values)
+        model.register_parameter(f"p{number}", torch.nn.Parameter(values.clone(), False))
+    return model, torch.optim.SGD([model.w], 1)
+
+
 def save(rank, folder):
+    swt.save(folder / "torch-widened", *swt.shard(*with_widened_types(3), mixed_precision=True))
     model, optimizers = swt.shard(*make(1))
     train(model, optimizers, [0, 1])
-    swt.save(folder, model, optimizers, extra={"step": 2})
+    swt.save(folder / "torch-checkpoint", model, optimizers, extra={"step": 2})
 
 
 def test_a_checkpoint_of_the_first_release_resumes():
@@ -43,11 +56,21 @@ def test_a_checkpoint_of_the_first_release_resumes():
     @on_ranks(3)
     def _(rank):
         model, optimizers = swt.shard(*make(7), 3)
-        assert swt.load(SAVED, model, optimizers) == {"step": 2}
+        assert swt.load(RELEASE / "torch-checkpoint", model, optimizers) == {"step": 2}
         train(model, optimizers, [2])
         expect_values(model, **{name: p.tolist() for name, p in plain.named_parameters()})
         assert model.turns == 1j
 
 
+@STAGES
+def test_types_that_the_first_release_widened_load_as_they_were(stage):
+    @on_ranks(3)
+    def _(rank):
+        model, optimizer = swt.shard(*with_widened_types(0), stage, mixed_precision=True)
+        swt.load(RELEASE / "torch-widened", model, optimizer)
+        state, expected = swt.full_state_dict(model), with_widened_types(3)[0].state_dict()
+        assert rank or torch.testing.assert_close(state, expected, rtol=0, atol=0) is None
+
+
 if __name__ == "__main__":
-    on_ranks(2, lambda rank: save(rank, sys.argv[1]))
+    on_ranks(2, lambda rank: save(rank, Path(sys.argv[1])))

@@ -125,7 +125,7 @@ def save(
         )
         for number, name in enumerate(share(comm, names)):
             save_part(number, os.path.join(folder, name))
-        all_or_none(comm, lambda: (new.commit(), new.close()) if comm.rank == 0 else None)
+        all_or_none(comm, lambda: new.commit() if comm.rank == 0 else None)
 
 
 def wait_for_save(model: nn.Module) -> None:

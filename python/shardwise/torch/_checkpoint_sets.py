@@ -101,3 +101,4 @@ class NewSet(contextlib.ExitStack):
                 raise
         finally:
             os.close(descriptor)
+        self.close()

@@ -37,7 +37,7 @@ class WatchedTensor(Tensor):
         return plain(self.detach()).requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._for_copying().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self._for_copying().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return copy.deepcopy(self._for_copying(), memo)
