@@ -75,6 +75,17 @@ def test_rank_0_may_evaluate_alone_between_steps(stage):
         assert router.counts.tolist() == [3, rank]
 
 
+def test_a_buffer_that_is_registered_later_is_shared_too():
+    @on_ranks(2)
+    def _(rank):
+        router = Router()
+        model, optimizer = swt.shard(router, SGD(router.parameters(), 1))
+        router.register_buffer("late", torch.tensor(rank + 1))
+        for _ in range(2):
+            model(torch.zeros(2)).backward()
+        assert router.late == 1
+
+
 def bits(dtype, seed):
     generator = torch.Generator().manual_seed(seed)
     limit = 2 if dtype == torch.bool else 256

@@ -22,7 +22,7 @@ def sharded():
 
 
 def test_the_attempt_after_a_restart_trains():
-    """The store outlives the attempts, in which the ranks have come differently far."""
+    """As under torchrun, the store outlives the attempts, whose ranks came differently far."""
 
     def attempt(rank, port, dies_at):
         def come_to(place):
@@ -30,7 +30,6 @@ def test_the_attempt_after_a_restart_trains():
                 time.sleep(0.2)  # Rank 0 goes on meanwhile.
                 os._exit(3)
 
-        # As under torchrun, whose later attempts get a prefix for PyTorch's own keys only.
         dist.init_process_group(
             "shardwise", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=2
         )

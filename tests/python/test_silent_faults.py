@@ -265,3 +265,37 @@ def test_a_copy_of_a_model_with_every_hook_is_plain(stage):
         if rank == 0:
             other(torch.eye(2).bfloat16()).sum().backward()
             assert type(other[0].weight.grad) is type(other.state_dict()["0.bias"]) is torch.Tensor
+
+
+EDITS = {
+    "number": lambda params, value: [param.grad.div_(value) for param in params],
+    "tensor": lambda params, value: [param.grad.mul_(torch.tensor(value)) for param in params],
+    "keyword": lambda params, value: [param.grad.clamp_(max=value) for param in params],
+    "norm": nn.utils.clip_grad_norm_,
+    "value": nn.utils.clip_grad_value_,
+}
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize("edit", EDITS)
+def test_ranks_cannot_scale_their_shards_of_a_gradient_differently(stage, edit):
+    @on_ranks(2)
+    def _(rank):
+        model, optimizer = sharded_weights(stage, w=[0.0] * 200)
+        model(w=4.0).backward()
+        EDITS[edit]([model.w], 2.0 + rank)
+        with pytest.raises(shardwise.MismatchError, match="different numbers"):
+            optimizer.step()
+        optimizer.zero_grad()
+        model(w=4.0).backward()
+        model.w.grad.div_(2)
+        optimizer.step()
+        expect_values(model, w=[-2] * 200)
+
+
+def test_a_write_that_rank_0_has_not_made_while_gathered_is_an_error():
+    @on_ranks(2)
+    def _(rank):
+        model, _ = sharded_weights(3)
+        with pytest.raises(shardwise.OrderError, match="not on rank 0"), swt.gathered(model):
+            model.w.data.fill_(rank)

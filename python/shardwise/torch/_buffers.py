@@ -24,13 +24,13 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
 class Buffers:
     def __init__(self, model: nn.Module, entries: list[Entry]) -> None:
         self._taken = {id(entry.param) for entry in entries}
-        self._slots: list[tuple[dict[str, Tensor | None], str]] = [
+        self._tables = [_compat.buffer_table(module) for module in model.modules()]
+        # Parameters that no engine can hold, such as sparse ones, count as buffers.
+        self._slots = [
             (table, key)
-            for module in model.modules()
-            for table in (_compat.buffer_table(module), _compat.parameter_table(module))
+            for table in map(_compat.parameter_table, model.modules())
             for key, value in table.items()
-            if id(value) not in self._taken
-            and (value is not None or table is _compat.buffer_table(module))
+            if value is not None and id(value) not in self._taken
         ]
         # As they were given, by their names in the state dict.
         given = {k: v for k, v in self.lasting(model).items() if isinstance(v, Tensor)}
@@ -39,10 +39,12 @@ class Buffers:
 
     def __bool__(self) -> bool:
         """Whether the model has any, or a place for one."""
-        return bool(self._slots)
+        return bool(self._slots) or any(self._tables)
 
     def all(self) -> list[Tensor]:
-        found = {id(table.get(key)): table.get(key) for table, key in self._slots}
+        tensors = [tensor for table in self._tables for tensor in table.values()]
+        tensors += [table.get(key) for table, key in self._slots]
+        found = {id(tensor): tensor for tensor in tensors if id(tensor) not in self._taken}
         return [tensor for tensor in found.values() if tensor is not None and is_plain(tensor)]
 
     def move(self, model: nn.Module, device: torch.device, float_dtype: torch.dtype | None) -> None:

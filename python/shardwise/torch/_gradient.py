@@ -95,7 +95,7 @@ class ShardedGradient(Tensor):
             if op is aten.linalg_vector_norm and not any(rest[1:]):
                 return _norms([first], rest[0] if rest else 2, kwargs.get("dtype"))[0]
             if op in _ON_EACH_ELEMENT:
-                for shard in _writable_shards(op, [first]):
+                for shard in _writable_shards(op, [first], (*rest, *kwargs.values())):
                     func(shard, *(_beside(shard, each) for each in rest), **kwargs)
                 return first
         raise OrderError(
@@ -120,10 +120,15 @@ def _plain(gradients: list[Any]) -> list[Tensor]:
     return [gradient for gradient in gradients if not isinstance(gradient, ShardedGradient)]
 
 
-def _writable_shards(op: Any, gradients: list[ShardedGradient]) -> list[Tensor]:
+def _writable_shards(op: Any, gradients: list[ShardedGradient], operands: Any) -> list[Tensor]:
     """Of those gradients, all of one part, that the operation may change."""
-    entries = [each.entry for each in gradients if not (each.is_zeroed and op in _KEEP_ZERO)]
-    return gradients[0].part.writable_gradients(entries) if entries else []
+    changed = [each for each in gradients if not (each.is_zeroed and op in _KEEP_ZERO)]
+    if not changed:
+        return []
+    part = changed[0].part
+    shards = part.writable_gradients([each.entry for each in changed])
+    part.grad_edits.note((each.position for each in changed), operands)
+    return shards
 
 
 def _beside(shard: Tensor, operand: Any) -> Any:
@@ -131,7 +136,9 @@ def _beside(shard: Tensor, operand: Any) -> Any:
 
 
 def _change_each(func: Any, gradients: list[Any], operand: Any) -> None:
-    lists = [_writable_shards(func.overloadpacket, group) for group in _by_part(gradients)]
+    lists = [
+        _writable_shards(func.overloadpacket, group, [operand]) for group in _by_part(gradients)
+    ]
     for tensors in filter(None, [*lists, _plain(gradients)]):
         func(tensors, _beside(tensors[0], operand))
 

@@ -95,6 +95,8 @@ class Stepper:
         if part.phase is Phase.OPEN and max_value is not None:
             torch.nn.utils.clip_grad_value_([e.param for e in part.trained], max_value)
             max_value = None
+        if part.phase is Phase.OPEN:
+            part.grad_edits.compare()
         self.guard.is_stepping = True
         try:
             self.rule.step(max_value)

@@ -15,6 +15,7 @@ from .. import _exit
 from .._core import Communicator, Engine, Param
 from ..errors import FatalError, OrderError
 from . import _allocator, _compat
+from ._grad_edits import GradEdits
 from ._grad_shards import GradShards
 from ._gradient import ShardedGradient
 from ._handover import Handover
@@ -74,6 +75,7 @@ class Part:
             self.allocator.trim()  # The engine's lasting memory is its own.
         self.engine = self._create(compute_dtype, options)
         self.handover = Handover(self.engine, self.trained, self.device)
+        self.grad_edits = GradEdits(comm)
         self.phase = Phase.EMPTY
         # A limit on the norm that the update has yet to apply.
         self.max_norm: float | None = None
@@ -301,6 +303,7 @@ class Part:
     def end_step(self) -> None:
         self.phase, self.max_norm = Phase.EMPTY, None
         self._norms, self.unscaled = {}, set()
+        self.grad_edits.clear()
 
     # The reduced gradient. All of this is collective.
 

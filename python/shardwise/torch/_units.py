@@ -388,10 +388,18 @@ class Units:
         part = units[0].pieces[0].part
         for each in dict.fromkeys(self._parts.values()):
             each.engine.wait()  # No two communicators may run on a GPU at the same time.
-        written = torch.tensor(flags, dtype=torch.uint8, device=part.device)
+        # 2 if rank 0 has written, and 1 if only others have.
+        mark = 2 if self._comm.rank == 0 else 1
+        written = torch.tensor([mark * f for f in flags], dtype=torch.uint8, device=part.device)
         self._comm.all_reduce(export(written), op="max", stream=part.stream)
         self._comm.wait()
-        return [unit for unit, flag in zip(units, written.tolist(), strict=True) if flag]
+        marks = dict(zip(units, written.tolist(), strict=True))
+        if lost := [unit.name for unit in units if marks[unit] == 1]:
+            raise OrderError(
+                f"the weights of {lost[0]} were written to in gathered(), but not on rank 0, whose "
+                "values are the ones that stay. Write them there too."
+            )
+        return [unit for unit in units if marks[unit]]
 
 
 def _are_same(old: Tensor, new: Tensor) -> bool:
