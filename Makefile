@@ -78,7 +78,8 @@ soak:
 lint:
 	@tools/setup build examples tests mpi bench lint python
 	@tools/python-env $(BUILD)/venv
-	@$(call configure,-DSHARDWISE_TESTS=ON -DSHARDWISE_BENCHMARKS=ON -DSHARDWISE_WERROR=ON $(with_python))
+	@$(call configure,-DSHARDWISE_TESTS=ON -DSHARDWISE_BENCHMARKS=ON -DSHARDWISE_WERROR=ON $(with_python) \
+		-DCMAKE_EXPORT_COMPILE_COMMANDS=ON)
 	@$(call build,)
 	@$(call configure,-DSHARDWISE_TESTS=ON -DSHARDWISE_BENCHMARKS=ON $(with_python) -B $(BUILD)/apart \
 		-DSHARDWISE_UNITY=OFF -DCMAKE_EXPORT_COMPILE_COMMANDS=ON) >/dev/null

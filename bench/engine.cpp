@@ -66,9 +66,10 @@ void compare(sw_comm* comm, sw_dtype dtype) {
   const sw::Engine engine = make_model(comm, dtype, weights.data());
 
   // For each element of a shard: every rank's gradient and their sum; then that sum, the master
-  // and two moments in and out, and every rank's weight, of which an fp32 master is one.
+  // and two moments in and out, and every rank's weight, of which an fp32 master is one. A 16-bit
+  // weight is also read, to notice a write to it.
   const size_t everywhere = ranks * width_of(dtype);
-  const size_t each = everywhere + 4 + 4 + 24 + everywhere - (dtype == SW_F32 ? 4 : 0);
+  const size_t each = everywhere + 4 + 4 + 24 + everywhere + (dtype == SW_F32 ? -4 : 2);
   const size_t traffic = each * kTensors * kEach / ranks;
   const std::array buffers = {allocate(traffic / 2), allocate(traffic / 2)};
   std::memset(buffers[0].get(), 1, traffic / 2);

@@ -1,8 +1,8 @@
 // What `inspect` shows.
 #include <ctime>
-#include <nlohmann/json.hpp>
 
 #include "checkpoint/archive.hpp"
+#include "checkpoint/json.hpp"
 
 namespace shardwise::checkpoint {
 namespace {
@@ -78,32 +78,38 @@ std::string as_text(const Archive& archive, const Summary& summary) {
 
 using OrderedJson = nlohmann::ordered_json;
 
+OrderedJson object(std::initializer_list<std::pair<const char*, OrderedJson>> members) {
+  return object_of<OrderedJson>(members);
+}
+
 OrderedJson param_json(const Archive& archive, const StoredParam& p) {
-  OrderedJson json = {{"name", p.name}, {"dtype", p.type->file_name}, {"shape", p.shape}};
+  OrderedJson json = object({{"name", p.name}, {"dtype", p.type->file_name}, {"shape", p.shape}});
   if (!archive.is_checkpoint()) return json;
   const StoredParam& owner = archive.owner(p);
   json["role"] = name_of(p.role);
   if (p.tie) json["tied_to"] = owner.name;
   if (p.role == Role::kTrained) {
-    json.update({{"group", owner.group}, {"step", owner.step}, {"states", owner.states}});
+    json.update(object({{"group", owner.group}, {"step", owner.step}, {"states", owner.states}}));
   }
   return json;
 }
 
 std::string as_json(const Archive& archive, const Summary& summary) {
   const Manifest& m = archive.manifest();
-  OrderedJson json = {{"format", archive.is_checkpoint() ? "shardwise" : "safetensors"}};
+  OrderedJson json = object({{"format", archive.is_checkpoint() ? "shardwise" : "safetensors"}});
   if (archive.is_checkpoint()) {
-    json.update(
-        {{"version", kFormatVersion}, {"time", date_of(m.time)}, {"ranks", m.seals.size()}});
+    json.update(object(
+        {{"version", kFormatVersion}, {"time", date_of(m.time)}, {"ranks", m.seals.size()}}));
   }
-  json.update({{"elements", summary.elements}, {"bytes", summary.bytes}});
+  json.update(object({{"elements", summary.elements}, {"bytes", summary.bytes}}));
   json["groups"] = OrderedJson::parse(format_groups(m.groups));
-  if (m.scaler) json["scaler"] = {{"scale", m.scaler->scale}, {"good_steps", m.scaler->good_steps}};
+  if (m.scaler) {
+    json["scaler"] = object({{"scale", m.scaler->scale}, {"good_steps", m.scaler->good_steps}});
+  }
   for (const char* list : {"blobs", "parameters"}) json[list] = OrderedJson::array();
   for (const BlobInfo& blob : summary.blobs) {
     const OrderedJson rank = blob.rank ? OrderedJson(*blob.rank) : OrderedJson();
-    json["blobs"].push_back({{"name", blob.name}, {"rank", rank}, {"bytes", blob.bytes}});
+    json["blobs"].push_back(object({{"name", blob.name}, {"rank", rank}, {"bytes", blob.bytes}}));
   }
   for (const StoredParam& p : m.params) json["parameters"].push_back(param_json(archive, p));
   return json.dump(1, ' ', false, OrderedJson::error_handler_t::replace) + "\n";

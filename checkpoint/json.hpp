@@ -13,6 +13,14 @@ constexpr int kMaxDepth = 16;
 constexpr size_t kMaxGroups = size_t{1} << 14;
 constexpr size_t kMaxValues = size_t{1} << 21;
 
+// The library's own constructor from a list leaks if memory runs out midway.
+template <class Tree = Json>
+Tree object_of(std::initializer_list<std::pair<const char*, std::type_identity_t<Tree>>> members) {
+  Tree object = Tree::object();
+  for (const auto& [key, value] : members) object[key] = value;
+  return object;
+}
+
 // Bounds the tree, so that it takes little memory and nothing that walks it runs out of stack.
 // `take` gets each object in the list "parameters" as soon as it is parsed, and the tree does not.
 inline Json parse_tree(std::string_view text,

@@ -129,7 +129,7 @@ Optimizer to_group(const Json& json) {
 size_t piece_unit(const ElementType& type) { return carrier_count(type_in_shard(type), 1); }
 
 Json to_json(const StoredParam& param, const Manifest& manifest) {
-  Json json = {{"name", param.name}};
+  Json json = object_of({{"name", param.name}});
   if (param.tie) {
     json["tied_to"] = manifest.params[*param.tie].name;
     return json;
@@ -277,17 +277,18 @@ const char* name_of(Role role) { return kRoles[static_cast<size_t>(role)]; }
 std::string format_groups(const std::vector<Optimizer>& groups) { return to_json(groups).dump(); }
 
 std::string format_manifest(const Manifest& manifest) {
-  Json root = {{"format", "shardwise"},
-               {"version", kFormatVersion},
-               {"generation", manifest.generation},
-               {"time", manifest.time},
-               {"groups", to_json(manifest.groups)}};
+  Json root = object_of({{"format", "shardwise"},
+                         {"version", kFormatVersion},
+                         {"generation", manifest.generation},
+                         {"time", manifest.time},
+                         {"groups", to_json(manifest.groups)}});
   for (const Seal& seal : manifest.seals) {
-    root["files"].push_back({{"bytes", seal.file_bytes}, {"checksum", hex(seal.checksum)}});
+    root["files"].push_back(
+        object_of({{"bytes", seal.file_bytes}, {"checksum", hex(seal.checksum)}}));
   }
   if (manifest.scaler) {
-    root["scaler"] = {{"scale", manifest.scaler->scale},
-                      {"good_steps", manifest.scaler->good_steps}};
+    root["scaler"] =
+        object_of({{"scale", manifest.scaler->scale}, {"good_steps", manifest.scaler->good_steps}});
   }
   for (const uint64_t mark : manifest.rotation) root["rotation"].push_back(hex(mark));
   demand(manifest.groups.size() <= kMaxGroups, "a checkpoint is limited to ", kMaxGroups,

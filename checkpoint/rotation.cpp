@@ -1,5 +1,7 @@
 #include "checkpoint/rotation.hpp"
 
+#include <algorithm>
+
 #include "checkpoint/folder_lock.hpp"
 
 namespace shardwise::checkpoint {

@@ -139,5 +139,5 @@ set_tests_properties(${slow} PROPERTIES LABELS slow)
 # The longest start first, so that none runs alone at the end.
 get_property(long DIRECTORY PROPERTY TESTS)
 list(FILTER long INCLUDE REGEX
-  "^(python\\.(shard|lightning|examples)|(engine|training)\\.cuda|comm\\.host|openmpi\\.machines|subproject)$")
+  "^(python\\.(shard|guards|lightning|examples)|(engine|training)\\.cuda|comm\\.host|openmpi\\.machines|subproject)$")
 set_tests_properties(${long} PROPERTIES COST 100)

@@ -58,6 +58,7 @@ class _Job:
             os._exit(status)
 
     def _work(self, local_rank: int, variables: Sequence[bytes]) -> tuple[int, bytes]:
+        gc.freeze()  # A collection would copy every page of the objects that a fork has shared.
         os.environb.clear()
         os.environb.update(e.partition(b"=")[::2] for e in variables if e.find(b"=") > 0)
         rank = int(os.environ["RANK"])

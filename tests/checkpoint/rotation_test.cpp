@@ -135,6 +135,7 @@ TEST(Latest, IsFoundOrIsAnError) {
   run_ranks({.size = 1}, [&](const Rank& /*rank*/) {
     if (geteuid() == 0 && seteuid(65534) != 0) return;  // Root reads anything.
     EXPECT_TRUE(is_refused("Permission denied"));
+    EXPECT_EQ(seteuid(getuid()), 0);
   });
   fs::permissions(run / "closed", fs::perms::owner_all);
 }

@@ -8,6 +8,7 @@
 #include "comm/launch/launcher.hpp"
 #include "core/hash.hpp"
 #include "core/host/cores.hpp"
+#include "core/text.hpp"
 #include "tests/support/ranks.hpp"
 
 namespace shardwise::test {

@@ -1,5 +1,6 @@
 #include "tests/engine/scenario.hpp"
 
+#include <algorithm>
 #include <map>
 #include <numeric>
 #include <random>
@@ -43,14 +44,29 @@ class RankBuffers {
   RankBuffers(const Scenario& s, std::vector<std::optional<Values>>& sums) : s_(s), sums_(sums) {}
 
   void add(size_t param, const Values& gradient) {
-    Values& buffer = buffers_[{s_.stage == 3 ? s_.params[param].unit : 0, s_.owner(param)}];
-    buffer.resize(gradient.size());
-    for (size_t e = 0; e < gradient.size(); ++e) {
-      buffer[e] = round_to(s_.params[param].dtype, buffer[e] + gradient[e]);
-    }
+    const size_t unit = s_.stage == 3 ? s_.params[param].unit : 0;
+    add_to(buffers_[{unit, s_.owner(param)}], s_.params[param].dtype, gradient);
+  }
+
+  // In a pass that does not reduce, the buffers of a unit with 16-bit gradients go to sums in fp32.
+  void keep(std::optional<size_t> unit) {
+    std::erase_if(buffers_, [&](const auto& entry) {
+      const auto& [place, buffer] = entry;
+      if ((unit && place.first != *unit) || !has_16_bits(place)) return false;
+      add_to(kept_[place], SW_F32, buffer);
+      return true;
+    });
   }
 
   void reduce(std::optional<size_t> unit) {
+    std::erase_if(kept_, [&](const auto& entry) {
+      const auto& [place, sum] = entry;
+      if (unit && place.first != *unit) return false;
+      const sw_dtype travels = s_.wire.value_or(s_.params[place.second].dtype);
+      buffers_[place] = round_to(travels, buffers_[place]);
+      add_to(buffers_[place], travels, sum);
+      return true;
+    });
     std::erase_if(buffers_, [&](const auto& entry) {
       const auto& [place, buffer] = entry;
       if (unit && place.first != *unit) return false;
@@ -63,8 +79,21 @@ class RankBuffers {
   }
 
  private:
+  bool has_16_bits(std::pair<size_t, size_t> place) const {
+    if (s_.stage < 3) return s_.params[place.second].dtype != SW_F32;
+    return std::ranges::any_of(s_.params, [&](const ParamShape& param) {
+      return param.unit == place.first && param.role == SW_TRAINED && param.dtype != SW_F32;
+    });
+  }
+
+  static void add_to(Values& sum, sw_dtype dtype, const Values& values) {
+    sum.resize(values.size());
+    for (size_t e = 0; e < sum.size(); ++e) sum[e] = round_to(dtype, sum[e] + values[e]);
+  }
+
   const Scenario& s_;
   std::vector<std::optional<Values>>& sums_;
+  std::map<std::pair<size_t, size_t>, Values> kept_;
   std::map<std::pair<size_t, size_t>, Values> buffers_;
 };
 
@@ -76,6 +105,9 @@ double contribute(const Scenario& s, Moment at, int ranks,
   double weight = s.weighted ? 0 : 1;
   for (at.pass = 0; at.pass < s.passes; ++at.pass) {
     const bool syncs = !s.no_sync || at.pass + 1 == s.passes;
+    const auto finish = [&](std::optional<size_t> unit) {
+      syncs ? buffers.reduce(unit) : buffers.keep(unit);
+    };
     std::vector<int> holds(s.unit_count());
     for (const Action& action : backward_actions(s, at)) {
       if (action.kind == Action::kGive && has_batch(s, at, ranks)) {
@@ -85,10 +117,10 @@ double contribute(const Scenario& s, Moment at, int ranks,
           buffers.add(action.index, *g);
       } else if (action.kind != Action::kGive && action.pass == SW_BACKWARD) {
         holds[action.index] += action.kind == Action::kAcquire ? 1 : -1;
-        if (s.stage == 3 && syncs && holds[action.index] == 0) buffers.reduce(action.index);
+        if (s.stage == 3 && holds[action.index] == 0) finish(action.index);
       }
     }
-    if (syncs) buffers.reduce(std::nullopt);
+    finish(std::nullopt);
     if (s.weighted && has_batch(s, at, ranks)) weight += weight_of(s, at);
   }
   return weight;

@@ -52,8 +52,9 @@ def test_gloo_carries_the_leg_between_machines():
     output = torchrun(29502, __file__)
     assert output.count("matches one process") == 3
     assert "over the caller's transport, with 2 on its machine" in output
-    # Only a sender and its receiver use our own sockets.
-    assert output.count("over tcp") == output.count("of 2 is on the host, over tcp") == 4
+    # Our own sockets serve a sender and its receiver, and each of the three setups of Gloo.
+    assert output.count("of 2 is on the host, over tcp") == 4
+    assert output.count("over tcp") == 4 + 3 * 3
 
 
 def on_two_machines(body, port, **environment):
