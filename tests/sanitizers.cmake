@@ -14,9 +14,10 @@ set_source_files_properties(${loops} TARGET_DIRECTORY shardwise_objects
 
 # These measure memory, which a sanitizer inflates, or only repeat the same paths at length.
 set(left_out "HugeCounts.*:CutLink.*:*NotGrow*:*TakeNoMemory*:*NeedsNoRoom*:*LittleMemory*")
+string(APPEND left_out ":HostResharding.*")
 
 if(SHARDWISE_SANITIZER STREQUAL thread)  # These are long, and have no threads that the rest lack.
-  string(APPEND left_out ":Collectives.*:SharedMemory.*:HostDamage.*:HostResharding.*:Fuzzing.*:Consolidation.*")
+  string(APPEND left_out ":Collectives.*:SharedMemory.*:HostDamage.*:Fuzzing.*:Consolidation.*")
 endif()
 
 # add_sanitized_test(SUITE [FILTER]): the filter names more tests to leave out.

@@ -189,9 +189,12 @@ void try_every_path(const Rank& rank, sw_comm* comm, const std::vector<size_t>& 
 
 TEST_P(Collectives, WorkInAndOutOfPlaceAtEverySizeOnAnyMemory) {
   const size_t large = on_host() ? 140'001 : 4'099;
+  // Under a sanitizer the reference for large messages on many ranks would take minutes.
+  const char* asked = std::getenv("LARGE_RANKS");
+  const int large_ranks = asked != nullptr ? std::stoi(asked) : 4;
   for (const int size : {1, 2, 3, 4}) {
     run_connected({device(), size}, [&](const Rank& rank, sw_comm* comm) {
-      try_every_path(rank, comm, {0, 1, 3, 11, 2'501, large});
+      try_every_path(rank, comm, {0, 1, 3, 11, 2'501, size <= large_ranks ? large : 4'099});
     });
   }
 }
