@@ -31,7 +31,7 @@ configure = ccache=$$(command -v ccache); \
 with_python = -DSHARDWISE_PYTHON=ON -DPython_EXECUTABLE="$$(realpath $(BUILD))/venv/bin/python"
 build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
 
-.PHONY: all demo test test-slow test-pip test-compat sanitize soak lint format bench gpu-kit fuzz install clean
+.PHONY: all demo environments test test-slow test-pip test-compat sanitize soak lint format bench gpu-kit fuzz install clean
 .NOTPARALLEL:
 
 all:
@@ -46,6 +46,11 @@ demo:
 	@$(call build,shardwise_cli $(DEMO))
 	@$(BIN)/shardwise run -n $(RANKS) -- $(BIN)/$(DEMO) --stage $(STAGE) \
 		--precision $(PRECISION) $${CHECKPOINTS:+--checkpoints "$$CHECKPOINTS"} $${TEXT:+"$$TEXT"}
+
+# Each install keeps only one core busy, so CI makes both at once.
+environments:
+	@tools/setup python
+	@tools/python-env $(BUILD)/venv & first=$$!; tools/compat $(BUILD)/compat --install && wait $$first
 
 test test-slow:
 	@tools/setup build examples tests python $(if $(filter OFF,$(MPI)),,mpi)

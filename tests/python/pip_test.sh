@@ -16,7 +16,6 @@ unset PYTHONPATH
 
 # This is about packaging, so it skips the optimizer. The second build is in the first one's cache.
 quickly="-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CXX_FLAGS_RELEASE=-O0"
-quickly+=" -DCMAKE_CUDA_FLAGS_RELEASE=--Ofast-compile=max"
 export CCACHE_BASEDIR=$work CCACHE_NOHASHDIR=1 TMPDIR=$work SKBUILD_BUILD_DIR=build
 
 # install NAME PYTHON REQUIREMENT sets $bin and $site.

@@ -1,5 +1,6 @@
 """Loops that could give a wrong number in silence. Each gives the right one, or an error."""
 
+import contextlib
 import copy
 import gc
 import weakref
@@ -220,11 +221,15 @@ def test_packed_floats_arrive_whole():
     @on_ranks(2)
     def _(rank):
         dist.init_process_group("shardwise")
-        comm, own = shardwise.Communicator(), packed(1 + 8 * rank)
-        for broadcast in (comm.broadcast, lambda tensor: dist.broadcast(tensor, 0)):
+        own = packed(1 + 8 * rank)
+        calls = [(lambda t: dist.broadcast(t, 0), lambda a, b: dist.all_gather_into_tensor(b, a))]
+        with contextlib.suppress(BufferError):  # Old releases of PyTorch do not export the type.
+            own.__dlpack__(max_version=(1, 1))
+            comm = shardwise.Communicator()
+            calls.append((comm.broadcast, comm.all_gather))
+        for broadcast, gather in calls:
             broadcast(values := packed(1 + 8 * rank))
             assert bytes_in(values) == list(range(1, 9))
-        for gather in (comm.all_gather, lambda a, b: dist.all_gather_into_tensor(b, a)):
             gather(own, both := torch.zeros(16, dtype=torch.uint8).view(own.dtype))
             assert bytes_in(both) == list(range(1, 17))
         (dist.recv if rank else dist.send)(own, 1 - rank)

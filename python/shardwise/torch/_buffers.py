@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from . import _compat
 from ._inventory import Entry, has_statistics
-from ._tensors import TRAINABLE, copyable, is_plain, rebind, unset
+from ._tensors import TRAINABLE, copy_of, copyable, is_plain, rebind, unset
 
 
 def _distinct(tensor: Tensor) -> Tensor:
@@ -90,6 +90,6 @@ class Buffers:
             elif buffer.shape == values.shape:
                 overwrite(buffer, values)
             else:
-                buffer.data = values.to(buffer.device, buffer.dtype, copy=True)
+                buffer.data = copy_of(values, buffer.device, buffer.dtype)
         if rest:  # A module would take a buffer that is absent for one of an old version.
             model.load_state_dict({**self.lasting(model), **rest}, strict=False)

@@ -27,7 +27,7 @@ from ._outsiders import Outsiders
 from ._part import Part
 from ._passes import Passes, weakly
 from ._state_guard import StateGuard
-from ._tensors import rebind
+from ._tensors import copy_of, rebind
 from ._units import Units
 
 M = TypeVar("M", bound=nn.Module)
@@ -245,7 +245,7 @@ class Sharding:
 
     def abandon(self) -> None:
         """As `remove`, up to stage 2, from this rank's weights alone."""
-        self._detach({e: e.param.detach().to("cpu", e.dtype, copy=True) for e in self.entries})
+        self._detach({e: copy_of(e.param, "cpu", e.dtype) for e in self.entries})
 
     def _detach(self, wholes: dict[Entry, Tensor]) -> None:
         hooked = self.passes, self.units, self.buffer_sync, self._outsiders, self._inputs

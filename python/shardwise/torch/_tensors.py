@@ -38,6 +38,12 @@ def copyable(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.dtype in _OPAQUE else tensor
 
 
+def copy_of(tensor: Tensor, device: torch.device | str, dtype: torch.dtype) -> Tensor:
+    if dtype in _OPAQUE and tensor.dtype == dtype and is_plain(tensor):
+        return copyable(tensor.detach()).to(device, copy=True).view(dtype)
+    return tensor.detach().to(device, dtype, copy=True)
+
+
 def bytes_of(tensor: Tensor) -> Tensor:
     """A flat view, if the tensor is dense."""
     return copyable(dense(tensor.detach())).reshape(-1).view(torch.uint8)

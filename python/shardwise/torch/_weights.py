@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..errors import ArgumentError
 from ._objects import share
 from ._shard import sharding_of
+from ._tensors import copy_of
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -25,7 +26,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
             state[key] = wholes[id(value)]
         elif isinstance(value, Tensor):
             dtype = sharding.buffers.dtypes.get(id(value), value.dtype)
-            state[key] = value.detach().to("cpu", dtype, copy=True)
+            state[key] = copy_of(value, "cpu", dtype)
     return state
 
 
