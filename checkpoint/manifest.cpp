@@ -108,8 +108,8 @@ uint64_t checksum_of(const Json& root, const std::string& params) {
 Json to_json(const std::vector<Optimizer>& groups) {
   Json all = Json::array();
   for (const Optimizer& group : groups) {
-    Json& one =
-        all.emplace_back(Json{{"algorithm", kAlgorithms[static_cast<size_t>(group.algorithm)]}});
+    Json& one = all.emplace_back(
+        object_of({{"algorithm", kAlgorithms[static_cast<size_t>(group.algorithm)]}}));
     for (const auto& [name, setting] : settings_of(group.algorithm)) one[name] = group.*setting;
     if (group.algorithm == Algorithm::kSgd) one["nesterov"] = group.nesterov != 0;
   }
@@ -139,7 +139,7 @@ Json to_json(const StoredParam& param, const Manifest& manifest) {
   json["role"] = name_of(param.role);
   Json& pieces = json["pieces"] = Json::array();
   for (const Piece& piece : param.pieces) {
-    pieces.push_back({piece.file, piece.count / piece_unit(*param.type)});
+    pieces.push_back(std::array{piece.file, piece.count / piece_unit(*param.type)});
   }
   if (param.role != Role::kTrained) return json;
   json["group"] = param.group;
@@ -282,6 +282,9 @@ std::string format_manifest(const Manifest& manifest) {
                          {"generation", manifest.generation},
                          {"time", manifest.time},
                          {"groups", to_json(manifest.groups)}});
+  // A null that turns into a list is left broken if memory runs out, so each starts as one.
+  root["files"] = Json::array();
+  if (!manifest.rotation.empty()) root["rotation"] = Json::array();
   for (const Seal& seal : manifest.seals) {
     root["files"].push_back(
         object_of({{"bytes", seal.file_bytes}, {"checksum", hex(seal.checksum)}}));
