@@ -133,7 +133,7 @@ endif()
 # These repeat the others at length, or on another transport. `make test-slow` runs them.
 get_property(slow DIRECTORY PROPERTY TESTS)
 list(FILTER slow INCLUDE REGEX
-  "^(training\\.|(insight|demo)\\.cuda|ptx|gpu-kit|subproject|python\\.(examples|machines)|(openmpi|mpich)($|\\.))|\\.(p2p\\.[^2]|machines)")
+  "^(training\\.|(insight|demo)\\.cuda|ptx|gpu-kit|subproject|python\\.(examples|lightning|machines)|(openmpi|mpich)($|\\.))|\\.(p2p\\.[^2]|machines)")
 set_tests_properties(${slow} PROPERTIES LABELS slow)
 
 # The longest start first, so that none runs alone at the end.
