@@ -56,7 +56,7 @@ if(SHARDWISE_HAS_CUDA)
   endif()
 endif()
 
-foreach(layer core kernels samplers comm sharding checkpoint api)
+foreach(layer core kernels samplers net comm bootstrap rpc launch sharding checkpoint api)
   add_subdirectory(${layer})
 endforeach()
 add_subdirectory(cli)

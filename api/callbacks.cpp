@@ -12,7 +12,7 @@ bool outcome_of(sw_status status, std::string_view callback) {
   fail(Status::kSystem, callback, " returned status ", static_cast<int>(status));
 }
 
-class CallbackStore final : public launch::Store {
+class CallbackStore final : public bootstrap::Store {
  public:
   explicit CallbackStore(const sw_store& store) : store_(store) {
     require(store.set != nullptr && store.get != nullptr, "the store's set or get is NULL");
@@ -97,7 +97,7 @@ std::shared_ptr<Allocator> to_allocator(const sw_allocator* allocator) {
   return std::make_shared<CallbackAllocator>(checked(allocator, "allocator"));
 }
 
-std::unique_ptr<launch::Store> to_store(const sw_store* store) {
+std::unique_ptr<bootstrap::Store> to_store(const sw_store* store) {
   return store != nullptr ? std::make_unique<CallbackStore>(checked(store, "store")) : nullptr;
 }
 

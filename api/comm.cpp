@@ -1,10 +1,10 @@
 #include "api/bytes.hpp"
 #include "api/callbacks.hpp"
 #include "api/handles.hpp"
-#include "comm/cluster/site.hpp"
-#include "comm/launch/join.hpp"
-#include "comm/launch/launcher.hpp"
-#include "comm/net/route.hpp"
+#include "bootstrap/join.hpp"
+#include "bootstrap/launch_env.hpp"
+#include "comm/multinode/topology.hpp"
+#include "net/route.hpp"
 
 using namespace shardwise;
 
@@ -23,8 +23,8 @@ int to_peer(int rank) {
   return rank;
 }
 
-launch::JoinRequest to_request(const sw_comm_options& o, DeviceKind device) {
-  launch::JoinRequest request;
+bootstrap::JoinRequest to_request(const sw_comm_options& o, DeviceKind device) {
+  bootstrap::JoinRequest request;
   request.device = device;
   request.rank = o.rank;
   request.size = o.size;
@@ -43,7 +43,7 @@ launch::JoinRequest to_request(const sw_comm_options& o, DeviceKind device) {
 
 sw_status sw_job_place(int* rank, int* size) {
   return guarded(
-      [&] { std::tie(deref(rank, "rank"), deref(size, "size")) = launch::Launcher().place(); });
+      [&] { std::tie(deref(rank, "rank"), deref(size, "size")) = bootstrap::LaunchEnv().place(); });
 }
 
 sw_status sw_comm_create(const sw_comm_options* options, sw_comm** comm) {
@@ -51,16 +51,16 @@ sw_status sw_comm_create(const sw_comm_options* options, sw_comm** comm) {
     sw_comm*& result = cleared(comm, "comm");
     const sw_comm_options o = with_defaults(options, SW_COMM_OPTIONS_INIT, "options");
     DeviceChoice choice = to_choice(o.device, o.device_index);
-    launch::JoinRequest request = to_request(o, choice.kind);
+    bootstrap::JoinRequest request = to_request(o, choice.kind);
     std::shared_ptr<Kernels> kernels;
     request.open_device = [&](int local_rank, int local_size) {
       // A launcher knows of ranks on this machine that are outside the communicator.
-      const launch::Launcher launcher;
+      const bootstrap::LaunchEnv launcher;
       choice.local_rank = launcher.local_rank().value_or(local_rank);
       choice.local_size = launcher.local_size().value_or(local_size);
       kernels = open_kernels(choice);
     };
-    Membership membership = launch::join(std::move(request));
+    Membership membership = bootstrap::join(std::move(request));
     if (o.lightweight != 0) membership.workload = Workload::kLight;
     result = new sw_comm(std::move(membership), std::move(kernels));
   });
@@ -81,8 +81,8 @@ int sw_comm_device_index(const sw_comm* comm) {
 sw_status sw_comm_interface(const sw_comm* comm, sw_bytes** name) {
   return guarded([&] {
     sw_bytes*& result = cleared(name, "name");
-    const cluster::Site* site = deref(comm, "comm").membership().site.get();
-    if (site != nullptr) result = new sw_bytes{net::interface_of(site->door.host)};
+    const multinode::Topology* topology = deref(comm, "comm").membership().topology.get();
+    if (topology != nullptr) result = new sw_bytes{net::interface_of(topology->door.host)};
   });
 }
 

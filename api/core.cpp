@@ -1,10 +1,10 @@
 #include <list>
 
 #include "api/bytes.hpp"
-#include "comm/launch/spawn.hpp"
 #include "core/host/cores.hpp"
 #include "core/host/host_stream.hpp"
 #include "core/interruption.hpp"
+#include "launch/spawn.hpp"
 
 namespace shardwise {
 namespace {

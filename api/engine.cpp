@@ -173,7 +173,7 @@ sw_status sw_engine_wait(sw_engine* engine, sw_step_report* report) {
     engine->check_replays();
     if (report == nullptr) return;
     const StepReport step = engine->report(report->stepped);
-    fill_in(report, {0, step.verdict.norm, step.verdict.overflow ? 1 : 0, step.verdict.skip ? 1 : 0,
-                     step.weight, step.loss_scale, report->stepped});
+    fill_in(report, {0, step.clip_result.norm, step.clip_result.overflow ? 1 : 0,
+                     step.clip_result.skip ? 1 : 0, step.weight, step.loss_scale, report->stepped});
   });
 }

@@ -1,6 +1,6 @@
 #include "api/bytes.hpp"
+#include "bootstrap/launch_env.hpp"
 #include "comm/gpu_transport.hpp"
-#include "comm/launch/launcher.hpp"
 #include "comm/shm/rendezvous.hpp"
 #include "comm/transport.hpp"
 #include "core/host/cores.hpp"
@@ -20,7 +20,7 @@ std::string row(std::string name, const std::function<std::string()>& probe) {
 
 std::string describe_host() {
   return cat(usable_cores(), " cores, ",
-             default_threads(launch::Launcher().local_size().value_or(1)), " kernel threads, ",
+             default_threads(bootstrap::LaunchEnv().local_size().value_or(1)), " kernel threads, ",
              host::instruction_set(), " vector instructions, ", machine_memory() >> 20, " MiB");
 }
 

@@ -2,7 +2,7 @@
 
 #include "api/boundary.hpp"
 #include "api/handles.hpp"
-#include "comm/launch/launcher.hpp"
+#include "bootstrap/launch_env.hpp"
 #include "core/host/cores.hpp"
 #include "kernels/buckets.hpp"
 #include "kernels/tensor_list.hpp"
@@ -25,7 +25,7 @@ std::vector<Buffer> to_buffers(const sw_tensor* tensors, size_t count, size_t st
   });
 }
 
-Blend to_blend(double scale, int accumulate) {
+ScaleAdd to_blend(double scale, int accumulate) {
   require(std::abs(scale) <= FLT_MAX, "scale must be finite in fp32, but is ", scale);
   return {static_cast<float>(scale), accumulate != 0};
 }
@@ -40,7 +40,7 @@ sw_status sw_context_create(const sw_context_options* options, sw_context** cont
             ", but is ", o.threads);
     DeviceChoice choice = to_choice(o.device, o.device_index);
     choice.threads = static_cast<int>(o.threads);
-    choice.local_size = launch::Launcher().local_size().value_or(1);
+    choice.local_size = bootstrap::LaunchEnv().local_size().value_or(1);
     result = new sw_context{open_kernels(choice)};
   });
 }

@@ -1,8 +1,8 @@
 #include "api/bytes.hpp"
 #include "api/handles.hpp"
-#include "comm/rpc/worker.hpp"
 #include "core/environment.hpp"
 #include "core/host/cores.hpp"
+#include "rpc/worker.hpp"
 
 using namespace shardwise;
 
@@ -108,7 +108,7 @@ sw_status sw_rpc_call(sw_rpc* rpc, const char* worker, const char* function, con
                       size_t bytes, double timeout, sw_bytes** reply) {
   return guarded([&] {
     BytesResult result(reply, "reply");
-    const rpc::Crew::Break pause;  // First, so that a call past the limit is never made.
+    const rpc::HandlerPool::Break pause;  // First, so that a call past the limit is never made.
     const auto call = start(rpc, worker, function, data, bytes, timeout);
     wait_in_slices(
         Deadline(HUGE_VAL), [&](double seconds) { return finish(*call, seconds, result); },
@@ -133,7 +133,7 @@ sw_status sw_rpc_wait(sw_rpc_future* future, double seconds, sw_bytes** reply) {
     if (finish(call, 0, result)) return;
     done = seconds > 0;
     if (!done) return;
-    const rpc::Crew::Break pause;
+    const rpc::HandlerPool::Break pause;
     done = finish(call, seconds, result);
   });
   return done ? status : SW_PENDING;

@@ -1,7 +1,7 @@
-#include "comm/launch/spawn.hpp"
+#include "launch/spawn.hpp"
 
 #include "api/bytes.hpp"
-#include "comm/launch/join.hpp"
+#include "bootstrap/join.hpp"
 
 using namespace shardwise;
 
@@ -19,7 +19,8 @@ launch::SpawnRequest to_request(int workers, const sw_spawn_options* options) {
   require(o.grace >= 0, "grace must be at least 0, but is ", o.grace);
   const auto master =
       o.master != nullptr ? std::optional(net::Endpoint::parse(o.master)) : std::nullopt;
-  return {{}, workers, o.machines, o.machine, master, launch::choose_timeout(o.timeout), o.grace};
+  return {{},     workers, o.machines, o.machine, master, bootstrap::choose_timeout(o.timeout),
+          o.grace};
 }
 
 }  // namespace

@@ -10,7 +10,7 @@ sw_status sw_engine_add_state(sw_engine* engine, const char* name) {
 sw_status sw_engine_shard(sw_engine* engine, size_t param, const char* tensor, sw_shard* shard) {
   return guarded([&] {
     checked(shard, "shard");
-    const Holding own = deref(engine, "engine").shard(param, to_name(tensor, "tensor"));
+    const ShardView own = deref(engine, "engine").shard(param, to_name(tensor, "tensor"));
     fill_in(shard, {0, own.values.data, own.first, own.values.count,
                     static_cast<sw_dtype>(own.values.dtype),
                     own.is_on_host ? SW_DEVICE_HOST : static_cast<sw_device>(engine->device())});
@@ -38,7 +38,7 @@ sw_status sw_engine_set_tensor(sw_engine* engine, size_t param, const char* tens
 }
 
 sw_status sw_engine_gather_begin(sw_engine* engine, size_t unit, int writable, sw_stream stream) {
-  static_assert(SW_ALL_UNITS == Scope::kAllUnits);  // NOLINT(misc-redundant-expression)
+  static_assert(SW_ALL_UNITS == FullWeights::kAllUnits);  // NOLINT(misc-redundant-expression)
   return guarded([&] { deref(engine, "engine").gather_begin(unit, writable != 0, {stream}); });
 }
 

@@ -15,11 +15,11 @@ class Loader {
  public:
   Loader(const EngineState& engine, LoadRequest request)
       : engine_(engine),
-        device_(engine.setting.device()),
+        device_(engine.context.device()),
         request_(std::move(request)),
         archive_(request_.path),
         weights_only_(request_.weights_only || !archive_.is_checkpoint()),
-        match_(archive_, engine.setting.config, engine.optimizer, weights_only_, request_.skipped) {
+        match_(archive_, engine.context.config, engine.optimizer, weights_only_, request_.skipped) {
     if (request_.strict && !match_.misfits.empty()) {
       fail(Status::kArgument, request_.path.native(),
            " does not fit the engine, so nothing is loaded. ",
@@ -29,9 +29,10 @@ class Loader {
       fail(Status::kArgument, "nothing in ", request_.path.native(), " fits the engine.\n",
            match_.differences(kNamesInError));
     }
-    for_each_shard([&](const StoredParam& stored, const std::string& tensor, const Holding& shard) {
-      archive_.read(stored, tensor, shard.first, shard.values.count, nullptr);
-    });
+    for_each_shard(
+        [&](const StoredParam& stored, const std::string& tensor, const ShardView& shard) {
+          archive_.read(stored, tensor, shard.first, shard.values.count, nullptr);
+        });
   }
 
   // What the ranks must have alike. Ordinary weights have no generation, so a sample stands in.
@@ -62,16 +63,17 @@ class Loader {
   // Without `keep`, it only checks the data.
   void read_shards(bool keep) {
     std::vector<double> staged(kRun);
-    for_each_shard([&](const StoredParam& stored, const std::string& tensor, const Holding& shard) {
-      const bool is_direct = keep && shard.is_on_host;
-      for (size_t done = 0, count = 0; done < shard.values.count; done += count) {
-        count = std::min(run_at(stored, shard.first + done), shard.values.count - done);
-        const Buffer to = shard.values.slice(done, count);
-        archive_.read_as(stored, tensor, shard.first + done,
-                         is_direct ? to : Buffer{staged.data(), count, to.dtype});
-        if (keep && !is_direct) device_.copy_now(to.data, staged.data(), to.bytes());
-      }
-    });
+    for_each_shard(
+        [&](const StoredParam& stored, const std::string& tensor, const ShardView& shard) {
+          const bool is_direct = keep && shard.is_on_host;
+          for (size_t done = 0, count = 0; done < shard.values.count; done += count) {
+            count = std::min(run_at(stored, shard.first + done), shard.values.count - done);
+            const Buffer to = shard.values.slice(done, count);
+            archive_.read_as(stored, tensor, shard.first + done,
+                             is_direct ? to : Buffer{staged.data(), count, to.dtype});
+            if (keep && !is_direct) device_.copy_now(to.data, staged.data(), to.bytes());
+          }
+        });
   }
 
   // Optimizer state that does not fit its new weights starts anew, as does any that is `spoiled`.
@@ -93,19 +95,20 @@ class Loader {
     const Manifest& manifest = archive_.manifest();
     for (const auto& [group, settings] : match_.groups)
       engine_.optimizer.set_group(group, settings);
-    if (!weights_only_ && manifest.scaler && engine_.setting.config.scaler) {
+    if (!weights_only_ && manifest.scaler && engine_.context.config.scaler) {
       device_.copy_now(engine_.scaler, &*manifest.scaler, sizeof(Scaler::Progress));
     }
   }
 
  private:
-  using Visit = std::function<void(const StoredParam&, const std::string& tensor, const Holding&)>;
+  using Visit =
+      std::function<void(const StoredParam&, const std::string& tensor, const ShardView&)>;
 
   void for_each_shard(const Visit& visit) const {
     for (const Match::Pair& pair : match_.pairs) {
       const std::vector<std::string> names = engine_.tensors.lasting_names(pair.param);
       for (size_t i = 0; i < (pair.has_state ? names.size() : 1); ++i) {
-        Holding shard = engine_.tensors.shard(pair.param, names[i]);
+        ShardView shard = engine_.tensors.shard(pair.param, names[i]);
         if (!pair.stored->type->is_arithmetic) {  // The archive counts its bytes.
           shard.first *= size_of(shard.values.dtype);
           shard.values = {shard.values.data, shard.values.bytes()};
@@ -134,7 +137,7 @@ class Loader {
 
 Loaded load(Engine& engine, const std::function<LoadRequest()>& read, Stream stream) {
   const EngineState state = engine.pause_to_replace(kLoad, stream);
-  Communicator& all = state.setting.mesh.all();
+  Communicator& all = state.context.mesh.all();
   std::optional<Loader> loader;
   uint64_t identity = 0;
   all.all_or_none(kLoad, [&] { identity = loader.emplace(state, read()).identity(); });

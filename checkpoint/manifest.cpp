@@ -285,7 +285,7 @@ std::string format_manifest(const Manifest& manifest) {
   // A null that turns into a list is left broken if memory runs out, so each starts as one.
   root["files"] = Json::array();
   if (!manifest.rotation.empty()) root["rotation"] = Json::array();
-  for (const Seal& seal : manifest.seals) {
+  for (const FileChecksum& seal : manifest.seals) {
     root["files"].push_back(
         object_of({{"bytes", seal.file_bytes}, {"checksum", hex(seal.checksum)}}));
   }

@@ -40,7 +40,7 @@ struct Manifest {
   // Microseconds since 1970.
   int64_t time = 0;
   // For each rank's file.
-  std::vector<Seal> seals;
+  std::vector<FileChecksum> seals;
   std::vector<StoredParam> params;
   std::vector<Optimizer> groups;
   std::optional<Scaler::Progress> scaler;

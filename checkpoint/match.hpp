@@ -2,7 +2,7 @@
 #pragma once
 
 #include "checkpoint/archive.hpp"
-#include "sharding/optimizer_state.hpp"
+#include "sharding/optim/state.hpp"
 
 namespace shardwise::checkpoint {
 

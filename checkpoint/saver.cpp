@@ -75,7 +75,7 @@ void write_checkpoint(Communicator& comm, Snapshot& snapshot, const SaveRequest&
   });
 
   Provisional shard(folder / shard_name(manifest.generation, comm.rank(), comm.size()));
-  Seal seal;
+  FileChecksum seal;
   comm.all_or_none(kCall, [&] {
     demand(is_present(folder / draft_name(manifest.generation)), folder.native(),
            ": rank 0's draft is not there. All ranks must share the folder, and no other job.");
@@ -103,7 +103,7 @@ void write_checkpoint(Communicator& comm, Snapshot& snapshot, const SaveRequest&
 
 void Saver::save(Engine& engine, const std::function<SaveRequest()>& read, Stream stream) {
   const EngineState state = engine.pause_to_read(kCall, stream);
-  Communicator& all = state.setting.mesh.all();
+  Communicator& all = state.context.mesh.all();
   SaveRequest request;
   std::shared_ptr<Snapshot> snapshot;
   all.all_or_none(kCall, [&] {
@@ -117,7 +117,7 @@ void Saver::save(Engine& engine, const std::function<SaveRequest()>& read, Strea
     snapshot = std::make_shared<Snapshot>(state, request.blobs, request.buffers);
     if (request.in_background) snapshot->detach();
   });
-  connect(state.setting.mesh);
+  connect(state.context.mesh);
   const int64_t now =
       std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
   snapshot->manifest().time = latest_time_ = std::max(now, latest_time_ + 1);

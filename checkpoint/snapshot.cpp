@@ -6,7 +6,7 @@ namespace shardwise::checkpoint {
 namespace {
 
 // In the order of the elements. Rank 0 has all of a buffer.
-std::vector<Piece> pieces_of(const Setting& s, size_t param) {
+std::vector<Piece> pieces_of(const EngineContext& s, size_t param) {
   const Placement& place = s.layout.placement(param);
   if (place.count == 0) return {};
   if (s.config.params[param].role == Role::kBuffer) return {{0, place.count}};
@@ -24,8 +24,8 @@ std::vector<Piece> pieces_of(const Setting& s, size_t param) {
 
 Snapshot::Snapshot(const EngineState& engine, const std::vector<Blob>& blobs,
                    const std::vector<Param>& buffers)
-    : device_(engine.setting.device()) {
-  const Setting& s = engine.setting;
+    : device_(engine.context.device()) {
+  const EngineContext& s = engine.context;
   for (size_t param = 0; param < s.layout.param_count(); ++param) {
     if (!s.config.params[param].tie) add_tensors(engine, param);
   }
@@ -66,13 +66,13 @@ void Snapshot::add_buffers(const Config& config, const std::vector<Param>& buffe
 }
 
 void Snapshot::add_tensors(const EngineState& engine, size_t param) {
-  const Setting& s = engine.setting;
+  const EngineContext& s = engine.context;
   const Param& given = s.config.params[param];
   Fragment own = s.layout.fragment(param, s.mesh.all().rank(), s.layout.ranks());
   if (given.role == Role::kBuffer) own = {param, 0, s.mesh.rank() == 0 ? given.count() : 0, 0};
   if (own.count == 0) return;
   for (const std::string& name : engine.tensors.lasting_names(param)) {
-    const Holding shard = engine.tensors.shard(param, name);
+    const ShardView shard = engine.tensors.shard(param, name);
     add(tensor_key(name == "master" ? kWeights : name, given.name),
         name == "weights" ? *given.type : element_type(Dtype::kF32),
         {shard.values.slice(own.first - shard.first, own.count), shard.is_on_host});
@@ -80,7 +80,7 @@ void Snapshot::add_tensors(const EngineState& engine, size_t param) {
 }
 
 void Snapshot::describe(const EngineState& engine) {
-  const Setting& s = engine.setting;
+  const EngineContext& s = engine.context;
   std::vector<int64_t> steps(s.layout.param_count());
   device_.copy_now(steps.data(), engine.optimizer.steps().data, engine.optimizer.steps().bytes());
   for (size_t i = 0; i < steps.size(); ++i) {
@@ -107,7 +107,7 @@ void Snapshot::detach() {
   }
 }
 
-Seal Snapshot::write(File file) const {
+FileChecksum Snapshot::write(File file) const {
   std::vector<std::byte> staged;
   return write_tensors(std::move(file), entries_, {{"format", "pt"}}, true,
                        [&](size_t index, uint64_t offset, size_t bytes) -> const std::byte* {

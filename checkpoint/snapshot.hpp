@@ -21,7 +21,7 @@ class Snapshot {
   // Copies them.
   void detach();
 
-  Seal write(File file) const;
+  FileChecksum write(File file) const;
   // Only rank 0 has one, which lacks the generation, the time and the seals.
   Manifest& manifest() { return manifest_; }
 

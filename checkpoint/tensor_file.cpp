@@ -55,7 +55,7 @@ uint64_t checksum(std::span<const std::byte> bytes) {
   return XXH3_64bits(bytes.data(), bytes.size());
 }
 
-TensorReader::TensorReader(File file, std::optional<Seal> seal) : file_(std::move(file)) {
+TensorReader::TensorReader(File file, std::optional<FileChecksum> seal) : file_(std::move(file)) {
   const std::string& name = path().native();
   const uint64_t size = file_.size();
   uint64_t length = UINT64_MAX;
@@ -75,7 +75,7 @@ TensorReader::TensorReader(File file, std::optional<Seal> seal) : file_(std::mov
   for (size_t i = 0; i < entries_.size(); ++i) index_.emplace(entries_[i].name, i);
 }
 
-void TensorReader::read_checksums(std::string prefix, const Seal& seal) {
+void TensorReader::read_checksums(std::string prefix, const FileChecksum& seal) {
   // The table is not one of the tensors.
   const auto table = std::find_if(entries_.begin(), entries_.end(),
                                   [](const Entry& e) { return e.name == kChecksums; });
@@ -126,8 +126,8 @@ void TensorReader::read(const Entry& entry, uint64_t offset, std::span<std::byte
   }
 }
 
-Seal write_tensors(File file, const std::vector<Entry>& entries, const Metadata& metadata,
-                   bool sealed, const TensorSource& source) {
+FileChecksum write_tensors(File file, const std::vector<Entry>& entries, const Metadata& metadata,
+                           bool sealed, const TensorSource& source) {
   const auto width = [&](size_t index) { return entries[index].type->bits; };
   const auto bytes_of = [&](size_t index) {
     return byte_count(*entries[index].type, entries[index].shape);
@@ -166,7 +166,7 @@ Seal write_tensors(File file, const std::vector<Entry>& entries, const Metadata&
   Appender out(file);
   out.append(std::as_bytes(std::span(prefix)));
   for_each_chunk([&](std::span<const std::byte> chunk) { out.append(chunk); });
-  const Seal seal{out.flush(), checksum(std::as_bytes(std::span(prefix)))};
+  const FileChecksum seal{out.flush(), checksum(std::as_bytes(std::span(prefix)))};
   file.finish();
   return seal;
 }

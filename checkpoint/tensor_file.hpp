@@ -16,7 +16,7 @@ namespace shardwise::checkpoint {
 // Part of the format. A chunk is still in the cache when it is checksummed.
 constexpr size_t kChunkBytes = size_t{256} << 10;
 
-struct Seal {
+struct FileChecksum {
   uint64_t file_bytes = 0;
   uint64_t checksum = 0;
 };
@@ -26,7 +26,7 @@ uint64_t checksum(std::span<const std::byte> bytes);
 class TensorReader {
  public:
   // With a seal, it checks all that it reads.
-  TensorReader(File file, std::optional<Seal> seal);
+  TensorReader(File file, std::optional<FileChecksum> seal);
 
   const Path& path() const { return file_.path(); }
   const std::vector<Entry>& entries() const { return entries_; }
@@ -38,7 +38,7 @@ class TensorReader {
   void resume() { file_.resume(); }
 
  private:
-  void read_checksums(std::string prefix, const Seal& seal);
+  void read_checksums(std::string prefix, const FileChecksum& seal);
 
   File file_;
   uint64_t data_start_ = 0;
@@ -54,7 +54,7 @@ using TensorSource = std::function<const std::byte*(size_t index, uint64_t offse
 
 // Writes a whole file and finishes it. The widest types go first, so that every tensor is aligned.
 // For a sealed file it goes through the source twice, since the checksums come before the data.
-Seal write_tensors(File file, const std::vector<Entry>& entries, const Metadata& metadata,
-                   bool sealed, const TensorSource& source);
+FileChecksum write_tensors(File file, const std::vector<Entry>& entries, const Metadata& metadata,
+                           bool sealed, const TensorSource& source);
 
 }  // namespace shardwise::checkpoint

@@ -1,12 +1,8 @@
 shardwise_sources(
-  communicator.cpp farewell.cpp gpu_transport.cpp results.cpp split.cpp watchdog.cpp
-  cluster/cluster_transport.cpp cluster/collectives.cpp cluster/control.cpp cluster/courier.cpp
-  cluster/inquiry.cpp cluster/send_recv.cpp cluster/site.cpp cluster/socket_wire.cpp
-  launch/descendants.cpp launch/fleet.cpp launch/join.cpp launch/keeper.cpp launch/launcher.cpp
-  launch/master_rendezvous.cpp launch/rendezvous.cpp launch/report.cpp launch/spawn.cpp
-  launch/store_rendezvous.cpp launch/torchrun_store.cpp launch/wire_rendezvous.cpp
-  net/address.cpp net/frame.cpp net/handshake.cpp net/network.cpp net/route.cpp net/token.cpp
-  rpc/crew.cpp rpc/meetings.cpp rpc/worker.cpp
+  communicator.cpp exit_hook.cpp gpu_transport.cpp results.cpp split.cpp watchdog.cpp
+  multinode/collectives.cpp multinode/control.cpp multinode/inquiry.cpp
+  multinode/message_queue.cpp multinode/multinode_transport.cpp multinode/send_recv.cpp
+  multinode/socket_wire.cpp multinode/topology.cpp
   shm/collectives.cpp shm/group.cpp shm/local_socket.cpp shm/rendezvous.cpp shm/segment.cpp
   shm/send_recv.cpp shm/shm_transport.cpp
   CUDA nccl/carrier.cu nccl/library.cpp nccl/nccl_transport.cpp nccl/session.cpp

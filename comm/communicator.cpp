@@ -1,9 +1,9 @@
 #include "comm/communicator.hpp"
 
-#include "comm/cluster/cluster_transport.hpp"
-#include "comm/cluster/site.hpp"
+#include "comm/multinode/multinode_transport.hpp"
+#include "comm/multinode/topology.hpp"
 #include "comm/nccl/memory.hpp"
-#include "comm/shm/board.hpp"
+#include "comm/shm/header.hpp"
 #include "comm/shm/shm_transport.hpp"
 #include "comm/solo.hpp"
 #include "core/log.hpp"
@@ -39,7 +39,7 @@ uint64_t Communicator::all_calls() { return calls_in_process; }
 
 size_t transport_bytes(DeviceKind device, bool is_p2p, int ranks, size_t narrow_count) {
   if (ranks == 1) return 0;
-  if (device == DeviceKind::kHost) return sizeof(shm::Seat);
+  if (device == DeviceKind::kHost) return sizeof(shm::RankSlot);
   if (is_p2p) return kGpuStagingBytes;
   const nccl::WideningRoom room(narrow_count, ranks);
   return kGpuStagingBytes + nccl::connection_bytes(ranks, Workload::kEngine) + room.chunk_bytes +
@@ -61,18 +61,20 @@ Communicator::Communicator(Membership membership, std::shared_ptr<Kernels> kerne
 void Communicator::connect() {
   const bool on_host = device().kind() == DeviceKind::kHost;
   const std::shared_ptr<Kernels> host = on_host ? kernels_ : open_kernels({.threads = 1});
-  const cluster::Site* site = membership_.site.get();
+  const multinode::Topology* topology = membership_.topology.get();
   transport_ = host_transport_ =
-      site == nullptr
+      topology == nullptr
           ? shm::connect(membership_, static_cast<HostDevice&>(host->device()).pool())
-          : cluster::connect(membership_, host,
-                             on_host ? cluster::kRoundBytes : cluster::kControlRoundBytes);
+          : multinode::connect(membership_, host,
+                               on_host ? multinode::kRoundBytes : multinode::kControlRoundBytes);
   membership_.patrol = nullptr;
   if (!on_host) {
     connect_gpus();
     watchdog_ = std::make_unique<Watchdog>(membership_, *host_transport_, *transport_, device());
   }
-  const char* wire = site == nullptr ? "shm" : site->door.wire ? site->door.wire->name() : "tcp";
+  const char* wire = topology == nullptr   ? "shm"
+                     : topology->door.wire ? topology->door.wire->name()
+                                           : "tcp";
   log(LogLevel::kInfo, cat("rank ", rank(), " of ", size(), " is on ", device().name(), ", over ",
                            on_host   ? wire
                            : is_p2p_ ? "p2p"
@@ -81,8 +83,8 @@ void Communicator::connect() {
 }
 
 int Communicator::local_size() const {
-  if (membership_.site == nullptr) return size();
-  return static_cast<int>(membership_.site->machines.beside(rank()).size());
+  if (membership_.topology == nullptr) return size();
+  return static_cast<int>(membership_.topology->machines.beside(rank()).size());
 }
 
 Communicator::~Communicator() {
@@ -99,7 +101,7 @@ void Communicator::finish_at_exit(int status) {
   despite_errors([&] {
     if (status == 0) return wait();
     if (!watchdog_ || last_call_->wait(0)) return;
-    host_transport_->roster().fail_all(
+    host_transport_->health().fail_all(
         Status::kPeer, cat("rank ", rank(), " exited with status ", status, " during a call"));
     transport_->abort();
   });

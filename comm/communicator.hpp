@@ -65,7 +65,7 @@ class Communicator {
   void free(void* memory);
 
   // Windows, as Transport describes them. `use` queues a kernel on `stream`.
-  using WindowUser = std::function<void(const Flats&)>;
+  using WindowUser = std::function<void(const PeerBuffers&)>;
   bool has_local_windows() const { return transport_->has_local_windows(); }
   void reserve_sources(size_t count) { transport_->reserve_sources(count); }
   void with_sources(Buffer flat, const std::string& label, Stream stream, const WindowUser& use);

@@ -41,11 +41,11 @@ void Communicator::connect_gpus() {
   // NCCL is large, and is not loaded for a job that will not use it.
   const uint8_t lacks_nccl = !insists && !share_a_gpu && !has_nccl();
   const bool all_have_nccl = std::ranges::max(share(lacks_nccl, label)) == 0;
-  const HostLink link{*host_transport_, host_transport_->roster()};
+  const HostLink link{*host_transport_, host_transport_->health()};
 
   if (choose_gpu_transport(asked, share_a_gpu, all_have_nccl).tries_p2p) {
     try {
-      require(membership_.site == nullptr, "the ranks are on several machines");
+      require(membership_.topology == nullptr, "the ranks are on several machines");
       require(size() <= kMaxP2pRanks, size(), " ranks are past its limit of ", kMaxP2pRanks);
       all_or_none(label, [&] {
         SW_MODULE_FUNCTION("cuda", shardwise_connect_p2p)(membership_, link, device(), transport_);
@@ -54,7 +54,7 @@ void Communicator::connect_gpus() {
       return;
     } catch (const Error& error) {
       transport_ = host_transport_;
-      link.roster.check();
+      link.health.check();
       const std::string complaint = cat("the p2p transport cannot be used: ", error.what());
       if (insists) fail(Status::kUnavailable, complaint);
       log(LogLevel::kError, cat(complaint, ". Trying NCCL."));

@@ -8,7 +8,7 @@ namespace shardwise {
 
 class HostTransport : public Transport {
  public:
-  virtual Roster& roster() = 0;
+  virtual HealthMonitor& health() = 0;
 
   void run(const Collective& call, Stream stream) final {
     if (stream.handle == nullptr) return run_now(call);
@@ -28,7 +28,7 @@ class HostTransport : public Transport {
     if (stream.handle == nullptr) return work();
     HostStream::from(stream).push(std::move(work), [this](const std::exception_ptr& cause) {
       const Error error = as_error(cause);
-      roster().fail_all(error.is_fatal() ? error.status() : Status::kSystem,
+      health().fail_all(error.is_fatal() ? error.status() : Status::kSystem,
                         cat("rank ", rank_, " skipped a call, because earlier work on its stream ",
                             "failed: ", error.what()));
     });

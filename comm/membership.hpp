@@ -15,8 +15,8 @@ namespace shardwise {
 constexpr int kMaxRanks = 4096;
 constexpr int kMaxLocalRanks = 512;
 
-namespace cluster {
-struct Site;
+namespace multinode {
+struct Topology;
 }
 
 // What a communicator is for. Over NCCL that decides how many connections it makes, and when.
@@ -35,7 +35,7 @@ struct Membership {
   std::string job;
   double timeout = 0;
   // Null if shared memory reaches all the ranks.
-  std::shared_ptr<cluster::Site> site = nullptr;
+  std::shared_ptr<multinode::Topology> topology = nullptr;
   // Called now and then while the ranks come together. Throws if it knows that one never will.
   std::function<void()> patrol = [] {};
   Workload workload = Workload::kAny;

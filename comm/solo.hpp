@@ -17,7 +17,7 @@ class SoloTransport final : public Transport {
   }
   Memory allocate(size_t bytes) override { return device_.allocate(bytes); }
   bool has_local_windows() const override { return true; }
-  Flats open_sources(Buffer flat, const std::string& /*label*/, Stream /*stream*/) override {
+  PeerBuffers open_sources(Buffer flat, const std::string& /*label*/, Stream /*stream*/) override {
     return {{flat.data}, flat.dtype};
   }
   void close_destinations(Buffer /*flat*/, const std::string& /*label*/,

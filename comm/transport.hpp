@@ -3,7 +3,7 @@
 #pragma once
 
 #include "comm/collective.hpp"
-#include "comm/roster.hpp"
+#include "comm/health.hpp"
 #include "kernels/kernels.hpp"
 
 namespace shardwise {
@@ -42,11 +42,12 @@ class Transport {
   virtual void reserve_sources(size_t /*count*/) {}
   // Buffers whose sum, in order, is the sum over the ranks of this rank's slice. May overwrite
   // `flat`.
-  virtual Flats open_sources(Buffer flat, const std::string& label, Stream stream) = 0;
+  virtual PeerBuffers open_sources(Buffer flat, const std::string& label, Stream stream) = 0;
   // After this no peer reads `flat`.
   virtual void close_sources(Stream /*stream*/) {}
   // Where this rank must write its slice, besides in `flat`. No rank reads the old values any more.
-  virtual Flats open_destinations(Buffer flat, const std::string& /*label*/, Stream /*stream*/) {
+  virtual PeerBuffers open_destinations(Buffer flat, const std::string& /*label*/,
+                                        Stream /*stream*/) {
     return {{}, flat.dtype};
   }
   // After this `flat` has every rank's slice.
@@ -64,7 +65,7 @@ class Transport {
 // A transport between the hosts of the same ranks, and its roster. Both outlive their user.
 struct HostLink {
   Transport& transport;
-  Roster& roster;
+  HealthMonitor& health;
 };
 
 SW_MODULE_API void shardwise_connect_nccl(const Membership& membership, const HostLink& host,

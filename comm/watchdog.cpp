@@ -24,8 +24,8 @@ Watchdog::Watchdog(const Membership& membership, HostTransport& host, Transport&
       device_(device),
       checks_first_(env_integer("SHARDWISE_CHECK_CALLS", 0, 1).value_or(0) == 1),
       position_(device.allocate_pinned(sizeof(Position))),
-      vigil_(host.roster(), Vigil::Leavers::kHaveDoneTheirPart),
-      graph_vigil_(host.roster(), Vigil::Leavers::kHaveDoneTheirPart),
+      vigil_(host.health(), PeerWatch::Leavers::kHaveDoneTheirPart),
+      graph_vigil_(host.health(), PeerWatch::Leavers::kHaveDoneTheirPart),
       thread_([this] { serve(); }) {}
 
 void Watchdog::stop() {
@@ -74,7 +74,7 @@ void Watchdog::watch(Call call, Stream stream, const std::function<void()>& laun
     return mark(outer, stream);
   }
   {
-    const Roster::Launch named(host_.roster(), call.name);
+    const HealthMonitor::Launch named(host_.health(), call.name);
     launch();
   }
   try {
@@ -84,7 +84,7 @@ void Watchdog::watch(Call call, Stream stream, const std::function<void()>& laun
     launches_.push_back({std::move(call), std::move(spare_events_.back()), {}});
     spare_events_.pop_back();
   } catch (const std::bad_alloc&) {  // Too late to say that the call did nothing.
-    host_.roster().raise(Status::kSystem, cat("rank ", rank_, " has run out of memory"));
+    host_.health().raise(Status::kSystem, cat("rank ", rank_, " has run out of memory"));
   }
 }
 
@@ -100,16 +100,16 @@ void Watchdog::serve() {
   } catch (const std::exception&) {
     despite_errors([this] {
       const Error error = as_error(std::current_exception());
-      host_.roster().fail_all(Status::kSystem, cat("on rank ", rank_, ", ", error.what()));
+      host_.health().fail_all(Status::kSystem, cat("on rank ", rank_, ", ", error.what()));
     });
     despite_errors([this] { watched_.abort(); });
   }
 }
 
-void Watchdog::mind(const Call& call, double waited, Vigil& vigil) {
-  vigil.patrol(call.peers.empty() ? everyone_ : call.peers, [&] { return call.name; });
+void Watchdog::mind(const Call& call, double waited, PeerWatch& watch) {
+  watch.patrol(call.peers.empty() ? everyone_ : call.peers, [&] { return call.name; });
   // A peer whose host is late is named by the comparison, which gets a moment's head start.
-  if (waited > host_.roster().timeout() + 1) host_.roster().raise_timeout({}, call.name);
+  if (waited > host_.health().timeout() + 1) host_.health().raise_timeout({}, call.name);
 }
 
 void Watchdog::patrol_graphs() {

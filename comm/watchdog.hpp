@@ -47,7 +47,7 @@ class Watchdog {
   };
 
   void mark(uint32_t call, Stream stream);
-  void mind(const Call& call, double waited, Vigil& vigil);
+  void mind(const Call& call, double waited, PeerWatch& watch);
   void patrol_graphs();
   Stream comparing();
   void serve();
@@ -73,9 +73,9 @@ class Watchdog {
   uint32_t being_captured_ = 0;
 
   // The thread's own.
-  Vigil vigil_;
+  PeerWatch vigil_;
   Stopwatch since_progress_;
-  Vigil graph_vigil_;
+  PeerWatch graph_vigil_;
   Stopwatch since_graph_moved_;
   std::thread thread_;
 };

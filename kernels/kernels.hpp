@@ -8,7 +8,7 @@
 namespace shardwise {
 
 // to = scale * from, or to += scale * from.
-struct Blend {
+struct ScaleAdd {
   float scale = 1;
   bool accumulate = false;
 
@@ -18,7 +18,7 @@ struct Blend {
 };
 
 // Buffers of one type and layout, perhaps in other ranks' memory.
-struct Flats {
+struct PeerBuffers {
   std::vector<void*> data = {};
   Dtype dtype = Dtype::kF32;
   // Then a link is the limit, and a reduction leaves most of the GPU to other work.
@@ -36,10 +36,10 @@ struct BlockNorms {
 // With one source, no copies and no norm it unflattens, into any type; otherwise they are fp32.
 struct Reduction {
   TensorTable into;
-  Flats sources;
-  Blend blend = {};
+  PeerBuffers sources;
+  ScaleAdd scale_add = {};
   // Also receive the result.
-  Flats copies = {};
+  PeerBuffers copies = {};
   // Of the result.
   BlockNorms measure = {};
 };
@@ -54,7 +54,7 @@ struct Update {
   const Coefficients* coefficients = nullptr;
   // Either receives the new weights.
   TensorTable copies = {};
-  Flats flat_copies = {};
+  PeerBuffers flat_copies = {};
   // The 16-bit weights that were last rounded from fp32 `params`, laid out as `flat_copies`.
   // Wherever the program has written another value there, the step starts from that value.
   ConstBuffer published = {};
@@ -77,12 +77,12 @@ class Kernels {
   virtual size_t block_count(const TensorTable& table) const = 0;
 
   // Of any type, if it only copies.
-  virtual void convert(ConstBuffer from, Buffer to, Blend blend, Stream stream) = 0;
+  virtual void convert(ConstBuffer from, Buffer to, ScaleAdd scale_add, Stream stream) = 0;
   // No two of them write to the same memory.
   virtual void convert_each(std::span<const Conversion> conversions, Stream stream) = 0;
   // Unless it accumulates, it zeroes from the end of each tensor to the next multiple of
   // `alignment`.
-  virtual void flatten(const TensorTable& from, Buffer flat, size_t alignment, Blend blend,
+  virtual void flatten(const TensorTable& from, Buffer flat, size_t alignment, ScaleAdd scale_add,
                        Stream stream) = 0;
   virtual void reduce(const Reduction& reduction, Stream stream) = 0;
 
@@ -90,8 +90,9 @@ class Kernels {
   // The norm of `count` norms, added in a fixed order.
   virtual void fold(BlockNorms parts, size_t count, double* norm, Stream stream) = 0;
 
-  virtual void judge(const Evidence& evidence, Verdict* verdict, Stream stream) = 0;
-  virtual void clip(const TensorTable& table, const Verdict* verdict, Stream stream) = 0;
+  virtual void compute_clip(const ClipInputs& clip_inputs, ClipResult* clip_result,
+                            Stream stream) = 0;
+  virtual void clip(const TensorTable& table, const ClipResult* clip_result, Stream stream) = 0;
   virtual void prepare(const Preparation& preparation, Stream stream) = 0;
   virtual void update(const Update& update, Stream stream) = 0;
   // Gives fp32 `master` the value of `weights` wherever it does not round to it.

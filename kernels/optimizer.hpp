@@ -43,7 +43,7 @@ struct Clipping {
 };
 
 // What to do with the gradients of a step.
-struct Verdict {
+struct ClipResult {
   double norm;
   // The stored gradients are the true ones times this.
   double divisor;
@@ -58,7 +58,7 @@ struct Verdict {
 };
 
 // Each pointer is to device memory, and optional.
-struct Evidence {
+struct ClipInputs {
   // Of the gradients as they are stored.
   const double* norm = nullptr;
   // The stored gradients are the true ones times both of these.
@@ -70,7 +70,7 @@ struct Evidence {
   // Counts this step.
   SkipCount* skips = nullptr;
 
-  SW_HOST_DEVICE Verdict judge() const {
+  SW_HOST_DEVICE ClipResult compute_clip() const {
     const double scale = loss_scale != nullptr ? *loss_scale : 1;
     const double divisor = (weight != nullptr ? *weight : 1) * scale;
     const double stored = norm != nullptr ? *norm : 0;
@@ -117,14 +117,14 @@ SW_HOST_DEVICE inline double whole_power(double base, int64_t exponent) {
 }
 
 SW_HOST_DEVICE inline Coefficients coefficients_for(const Optimizer& o, int64_t step,
-                                                    const Verdict& verdict) {
+                                                    const ClipResult& clip_result) {
   const auto narrow = [](double x) { return static_cast<float>(x); };
   const bool decoupled = o.algorithm == Algorithm::kAdamW;
   Coefficients c{};
   c.rule = Rule::kPublish;
   if (o.algorithm == Algorithm::kExternal) return c;
-  c.multiplier = verdict.multiplier;
-  c.limit = verdict.limit;
+  c.multiplier = clip_result.multiplier;
+  c.limit = clip_result.limit;
   c.shrink = narrow(decoupled ? 1 - o.lr * o.weight_decay : 1);
   c.l2 = narrow(decoupled ? 0 : o.weight_decay);
   if (o.algorithm == Algorithm::kSgd) {
@@ -150,7 +150,7 @@ SW_HOST_DEVICE inline Coefficients coefficients_for(const Optimizer& o, int64_t 
 // to device memory.
 struct Preparation {
   size_t params = 0;
-  const Verdict* verdict = nullptr;
+  const ClipResult* clip_result = nullptr;
   const Optimizer* groups = nullptr;
   // Null: all are in group 0.
   const uint32_t* group_of = nullptr;
@@ -166,8 +166,8 @@ struct Preparation {
   SW_HOST_DEVICE void apply(size_t param) const {
     const Optimizer& group = groups[group_of != nullptr ? group_of[param] : 0];
     Coefficients c{};
-    if (!verdict->skip && (uses == nullptr || uses[param] != 0)) {
-      c = coefficients_for(group, ++steps[param], *verdict);
+    if (!clip_result->skip && (uses == nullptr || uses[param] != 0)) {
+      c = coefficients_for(group, ++steps[param], *clip_result);
     } else if (publishes_all) {
       c.rule = Rule::kPublish;
     }

@@ -56,15 +56,15 @@ size_t TensorList::offset(size_t index) const {
   return index < entries.size() ? entries[index].offset : flat_count_;
 }
 
-void TensorList::flatten(void* flat, Dtype dtype, Blend blend, Stream stream) {
+void TensorList::flatten(void* flat, Dtype dtype, ScaleAdd scale_add, Stream stream) {
   const Buffer buffer{flat, flat_count_, dtype};
-  check_flat(buffer, blend, stream);
-  kernels_->flatten(table_, buffer, alignment_, blend, stream);
+  check_flat(buffer, scale_add, stream);
+  kernels_->flatten(table_, buffer, alignment_, scale_add, stream);
 }
 
-void TensorList::unflatten(const void* flat, Dtype dtype, Blend blend, Stream stream) {
-  check_flat({flat, flat_count_, dtype}, blend, stream);
-  kernels_->reduce({table_, {{const_cast<void*>(flat)}, dtype}, blend}, stream);
+void TensorList::unflatten(const void* flat, Dtype dtype, ScaleAdd scale_add, Stream stream) {
+  check_flat({flat, flat_count_, dtype}, scale_add, stream);
+  kernels_->reduce({table_, {{const_cast<void*>(flat)}, dtype}, scale_add}, stream);
 }
 
 void TensorList::norm(double p, double* norm, Stream stream) {
@@ -78,14 +78,14 @@ void TensorList::norm(double p, double* norm, Stream stream) {
   kernels_->device().keep(scratch_, stream);
 }
 
-void TensorList::clip(const Evidence& evidence, Stream stream) {
+void TensorList::clip(const ClipInputs& clip_inputs, Stream stream) {
   check_trainable("the list");
-  kernels_->clip(table_, judge(evidence, stream), stream);
+  kernels_->clip(table_, compute_clip(clip_inputs, stream), stream);
   kernels_->device().keep(scratch_, stream);
 }
 
 void TensorList::update(const UpdateLists& lists, const Optimizer& optimizer,
-                        const Evidence& evidence, Stream stream) {
+                        const ClipInputs& clip_inputs, Stream stream) {
   optimizer.validate();
   require(optimizer.algorithm != Algorithm::kExternal,
           "SW_EXTERNAL is only for an engine's groups");
@@ -106,10 +106,10 @@ void TensorList::update(const UpdateLists& lists, const Optimizer& optimizer,
   const size_t tensors = table_.entries().size();
   kernels_->device().check({lists.steps, tensors, Dtype::kI64}, "steps");
 
-  const Verdict* verdict = judge(evidence, stream);
+  const ClipResult* clip_result = compute_clip(clip_inputs, stream);
   Optimizer* settings = &scratch_->scalars.data<Scalars>()->optimizer;
   kernels_->device().upload(settings, std::as_bytes(std::span(&optimizer, 1)), stream);
-  kernels_->prepare({tensors, verdict, settings, nullptr, nullptr, lists.steps,
+  kernels_->prepare({tensors, clip_result, settings, nullptr, nullptr, lists.steps,
                      scratch_->coefficients.data<Coefficients>()},
                     stream);
   kernels_->update(update, stream);
@@ -132,11 +132,11 @@ void TensorList::sharded_norm(double p, double* norm, int rank, int ranks,
   device.keep(scratch_, stream);
 }
 
-void TensorList::check_flat(ConstBuffer flat, Blend blend, Stream stream) const {
+void TensorList::check_flat(ConstBuffer flat, ScaleAdd scale_add, Stream stream) const {
   kernels_->device().check(flat, "flat");
   kernels_->device().check(stream);
   const bool only_copies =
-      (dtypes_ & ~bit(flat.dtype)) == 0 && blend.is_copy(flat.dtype, flat.dtype);
+      (dtypes_ & ~bit(flat.dtype)) == 0 && scale_add.is_copy(flat.dtype, flat.dtype);
   require(only_copies || ((dtypes_ | bit(flat.dtype)) & ~kTrainable) == 0,
           "only f32, bf16 and f16 can be cast, scaled or accumulated");
 }
@@ -162,16 +162,17 @@ void TensorList::check_companion(const TensorList* other, const char* role, bool
   }
 }
 
-const Verdict* TensorList::judge(const Evidence& evidence, Stream stream) {
+const ClipResult* TensorList::compute_clip(const ClipInputs& clip_inputs, Stream stream) {
   const Device& device = kernels_->device();
-  evidence.clipping.validate();
-  const bool has_norm = evidence.norm != nullptr || evidence.clipping.max_norm > 0;
-  device.check({evidence.norm, has_norm ? 1U : 0U, Dtype::kF64}, "norm");
-  device.check({evidence.loss_scale, evidence.loss_scale ? 1U : 0U, Dtype::kF32}, "loss_scale");
+  clip_inputs.clipping.validate();
+  const bool has_norm = clip_inputs.norm != nullptr || clip_inputs.clipping.max_norm > 0;
+  device.check({clip_inputs.norm, has_norm ? 1U : 0U, Dtype::kF64}, "norm");
+  device.check({clip_inputs.loss_scale, clip_inputs.loss_scale ? 1U : 0U, Dtype::kF32},
+               "loss_scale");
   device.check(stream);
-  Verdict* verdict = &scratch_->scalars.data<Scalars>()->verdict;
-  kernels_->judge(evidence, verdict, stream);
-  return verdict;
+  ClipResult* clip_result = &scratch_->scalars.data<Scalars>()->clip_result;
+  kernels_->compute_clip(clip_inputs, clip_result, stream);
+  return clip_result;
 }
 
 }  // namespace shardwise

@@ -24,12 +24,12 @@ class TensorList {
   Kernels& kernels() const { return *kernels_; }
   size_t offset(size_t index) const;
 
-  void flatten(void* flat, Dtype dtype, Blend blend, Stream stream);
-  void unflatten(const void* flat, Dtype dtype, Blend blend, Stream stream);
+  void flatten(void* flat, Dtype dtype, ScaleAdd scale_add, Stream stream);
+  void unflatten(const void* flat, Dtype dtype, ScaleAdd scale_add, Stream stream);
   void norm(double p, double* norm, Stream stream);
-  void clip(const Evidence& evidence, Stream stream);
+  void clip(const ClipInputs& clip_inputs, Stream stream);
   // This list is the parameters.
-  void update(const UpdateLists& lists, const Optimizer& optimizer, const Evidence& evidence,
+  void update(const UpdateLists& lists, const Optimizer& optimizer, const ClipInputs& clip_inputs,
               Stream stream);
 
   // Fills an array in device memory with every rank's norm, given this rank's in its place.
@@ -40,7 +40,7 @@ class TensorList {
 
  private:
   struct Scalars {
-    Verdict verdict;
+    ClipResult clip_result;
     Optimizer optimizer;
   };
   struct Scratch {
@@ -50,10 +50,10 @@ class TensorList {
     std::vector<Memory> rank_norms;
   };
 
-  void check_flat(ConstBuffer flat, Blend blend, Stream stream) const;
+  void check_flat(ConstBuffer flat, ScaleAdd scale_add, Stream stream) const;
   void check_trainable(const char* role) const;
   void check_companion(const TensorList* other, const char* role, bool is_moment) const;
-  const Verdict* judge(const Evidence& evidence, Stream stream);
+  const ClipResult* compute_clip(const ClipInputs& clip_inputs, Stream stream);
 
   std::shared_ptr<Kernels> kernels_;
   size_t alignment_;

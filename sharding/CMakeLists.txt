@@ -1,5 +1,7 @@
 shardwise_sources(
   agreement.cpp call_order.cpp config.cpp engine.cpp engine_graphs.cpp engine_passes.cpp
-  engine_state.cpp engine_step.cpp gatherer.cpp gradient_buffers.cpp gradient_sums.cpp layout.cpp ledger.cpp
-  local_state.cpp local_sums.cpp offload.cpp optimizer_state.cpp passing_memory.cpp plan.cpp pool.cpp profiler.cpp
-  reducer.cpp scope.cpp skip_watch.cpp tally.cpp tensors.cpp updater.cpp weights.cpp)
+  engine_state.cpp engine_step.cpp layout.cpp plan.cpp pool.cpp profiler.cpp transient_memory.cpp
+  grads/buffers.cpp grads/local_sums.cpp grads/norm.cpp grads/reducer.cpp grads/shards.cpp
+  grads/tracker.cpp io/full_weights.cpp io/local_state.cpp io/tensor_io.cpp optim/offload.cpp
+  optim/skip_monitor.cpp optim/state.cpp optim/updater.cpp weights/gatherer.cpp
+  weights/weights.cpp)

@@ -8,16 +8,16 @@ Engine::Engine(Communicator& comm, Config config, Stream stream)
       mesh_(comm, layout_.shard_count()),
       profiler_(mesh_),
       passing_(mesh_, config_.allocator.get(), stream),
-      setting_{config_, layout_, mesh_, profiler_, passing_},
-      weights_(setting_),
-      gatherer_(setting_, weights_),
-      sums_(setting_),
-      reducer_(setting_, sums_),
-      tally_(setting_),
-      skips_(setting_, tally_.skip_count()),
-      state_(setting_, weights_),
-      updater_(setting_, sums_, weights_, state_),
-      tensors_(setting_, weights_, state_, updater_),
+      context_{config_, layout_, mesh_, profiler_, passing_},
+      weights_(context_),
+      gatherer_(context_, weights_),
+      sums_(context_),
+      reducer_(context_, sums_),
+      grad_norm_(context_),
+      skips_(context_, grad_norm_.skip_count()),
+      state_(context_, weights_),
+      updater_(context_, sums_, weights_, state_),
+      tensors_(context_, weights_, state_, updater_),
       changed_(mesh_.device().make_event()),
       order_(config_) {
   // Nothing is queued until all is allocated, so a failure above frees no memory that is in use.
@@ -115,7 +115,7 @@ void Engine::note_change(Stream stream) {
 
 StepReport Engine::report(uint8_t* stepped) const {
   if (!has_report_) fail(Status::kOrder, "there is no report before the first sw_engine_step");
-  return tally_.report(stepped);
+  return grad_norm_.report(stepped);
 }
 
 MemoryUse Engine::memory() const {
@@ -123,7 +123,7 @@ MemoryUse Engine::memory() const {
                            mesh_.bytes_for_machines()};
   const auto count = [&](const auto&... parts) { (parts.count_memory(use), ...); };
   count(weights_, gatherer_, sums_, reducer_, state_, updater_, tensors_);
-  if (scope_) count(*scope_);
+  if (full_weights_) count(*full_weights_);
   return use;
 }
 

@@ -4,12 +4,12 @@
 #include <set>
 
 #include "sharding/call_order.hpp"
-#include "sharding/gatherer.hpp"
-#include "sharding/local_state.hpp"
-#include "sharding/reducer.hpp"
-#include "sharding/scope.hpp"
-#include "sharding/skip_watch.hpp"
-#include "sharding/tally.hpp"
+#include "sharding/grads/norm.hpp"
+#include "sharding/grads/reducer.hpp"
+#include "sharding/io/full_weights.hpp"
+#include "sharding/io/local_state.hpp"
+#include "sharding/optim/skip_monitor.hpp"
+#include "sharding/weights/gatherer.hpp"
 
 namespace shardwise {
 
@@ -57,7 +57,7 @@ class Engine {
   void end_batches() { discards_ = false; }
 
   // engine_step.cpp
-  const float* loss_scale() const { return &tally_.scaler()->progress.scale; }
+  const float* loss_scale() const { return &grad_norm_.scaler()->progress.scale; }
   void unscale(const float* scale, Stream stream);
   void step(const Clipping& clipping, Stream stream);
   void norm(double* norm, Stream stream);
@@ -70,7 +70,7 @@ class Engine {
 
   // engine_state.cpp
   void add_state(const std::string& name);
-  Holding shard(size_t param, const std::string& name);
+  ShardView shard(size_t param, const std::string& name);
   void reconcile(Stream stream);
   void get_tensor(size_t param, const std::string& name, Buffer values, int root, Stream stream);
   void set_tensor(size_t param, const std::string& name, ConstBuffer values, int root,
@@ -148,24 +148,24 @@ class Engine {
   void check_transfer(const char* call, size_t param, const std::string& name, ConstBuffer values,
                       bool is_input, int root, Stream stream);
   EngineState pause(Stream stream);
-  EngineState state() { return {setting_, tensors_, state_, &tally_.scaler()->progress}; }
+  EngineState state() { return {context_, tensors_, state_, &grad_norm_.scaler()->progress}; }
 
   Config config_;
   Layout layout_;
   Mesh mesh_;
   Profiler profiler_;
-  PassingMemory passing_;
-  Setting setting_;
+  TransientMemory passing_;
+  EngineContext context_;
   Weights weights_;
   Gatherer gatherer_;
-  GradientSums sums_;
+  GradShards sums_;
   Reducer reducer_;
-  Tally tally_;
-  SkipWatch skips_;
+  GradNorm grad_norm_;
+  SkipMonitor skips_;
   OptimizerState state_;
   Updater updater_;
-  Tensors tensors_;
-  std::optional<Scope> scope_;
+  TensorIo tensors_;
+  std::optional<FullWeights> full_weights_;
   std::optional<Graphs> graphs_;
 
   std::unique_ptr<Event> changed_;

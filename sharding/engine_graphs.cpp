@@ -52,7 +52,7 @@ void Engine::begin_capture(Stream stream) {
   if (obstacle != nullptr) fail(Status::kOrder, "the engine cannot be captured: ", obstacle);
   if (!graphs_) {
     graphs_ = {mesh_.device().make_event(EventKind::kLasting), mesh_.device().make_stream()};
-    tally_.always_upload();
+    grad_norm_.always_upload();
   }
   graphs_->edge->hold(mesh_.stream());
   gatherer_.drop_all();

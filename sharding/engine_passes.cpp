@@ -65,13 +65,13 @@ void* Engine::weights(size_t param) const {
   if (given.role == Role::kBuffer) return config_.params[config_.owner(param)].data;
   if (config_.keeps_weights())
     return element(weights_.held(place.bucket).data, place.offset, given.dtype());
-  if (scope_ && scope_->whole(place.bucket) != nullptr) {
-    return element(scope_->whole(place.bucket), place.offset, given.dtype());
+  if (full_weights_ && full_weights_->whole(place.bucket) != nullptr) {
+    return element(full_weights_->whole(place.bucket), place.offset, given.dtype());
   }
   if (!order().is_held(place.unit)) {
     out_of_order("sw_engine_weights", given.title(), " is sharded: call ",
-                 scope_ ? "sw_engine_gather_begin" : "sw_engine_acquire", " for unit ", place.unit,
-                 " first");
+                 full_weights_ ? "sw_engine_gather_begin" : "sw_engine_acquire", " for unit ",
+                 place.unit, " first");
   }
   return gatherer_.address(place.unit) + place.unit_offset;
 }
@@ -176,7 +176,7 @@ const std::vector<size_t>& Engine::grad_order() const {
 
 void Engine::find_used(uint8_t* used, Stream stream) {
   order().expect_no_backward("sw_engine_find_used");
-  commit(stream, [&] { tally_.find_used(reducer_.ledger().uses(), used); });
+  commit(stream, [&] { grad_norm_.find_used(reducer_.ledger().uses(), used); });
 }
 
 void Engine::set_sync(bool sync) {

@@ -9,7 +9,7 @@ void Engine::add_state(const std::string& name) {
   attempt({}, [&] { state_.add(name); });
 }
 
-Holding Engine::shard(size_t param, const std::string& name) {
+ShardView Engine::shard(size_t param, const std::string& name) {
   tensors_.shape(param, name);
   require(name != "step", "\"step\" has no shards: use sw_engine_get_tensor");
   has_lent_masters_ |= name == "master";
@@ -74,13 +74,13 @@ void Engine::set_tensor(size_t param, const std::string& name, ConstBuffer value
 
 void Engine::gather_begin(size_t unit, bool writable, Stream stream) {
   constexpr const char* kCall = "sw_engine_gather_begin";
-  if (unit != Scope::kAllUnits) order().check_unit(unit);
+  if (unit != FullWeights::kAllUnits) order().check_unit(unit);
   order().expect_no_backward(kCall);
   order().expect_released(kCall);
   expect_intact(kCall);
   wait();
-  attempt(stream, [&] { scope_.emplace(setting_, unit, writable); });
-  between_passes(stream, [&] { scope_->gather(weights_, stream); });
+  attempt(stream, [&] { full_weights_.emplace(context_, unit, writable); });
+  between_passes(stream, [&] { full_weights_->gather(weights_, stream); });
   order_.set_in_scope(true);
   wait();
 }
@@ -90,12 +90,12 @@ void Engine::gather_end(Stream stream) {
     out_of_order("sw_engine_gather_end", "no scope is open: call sw_engine_gather_begin first");
   }
   between_passes(stream, [&] {
-    if (!scope_->is_writable()) return;
-    scope_->commit(weights_, state_, stream);
+    if (!full_weights_->is_writable()) return;
+    full_weights_->commit(weights_, state_, stream);
     note_change(stream);
   });
   wait();
-  scope_.reset();
+  full_weights_.reset();
   order_.set_in_scope(false);
 }
 

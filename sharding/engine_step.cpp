@@ -14,7 +14,7 @@ void Engine::unscale(const float* scale, Stream stream) {
   order().expect_training("sw_engine_unscale", {Phase::kEmpty, Phase::kLocal, Phase::kReduced});
   require(!config_.scaler, "the engine has a scaler, and divides by that one's scale");
   mesh_.device().check({scale, 1, Dtype::kF32}, "scale");
-  between_passes(stream, [&] { tally_.use_scale(scale, stream); });
+  between_passes(stream, [&] { grad_norm_.use_scale(scale, stream); });
 }
 
 void Engine::step(const Clipping& clipping, Stream stream) {
@@ -42,7 +42,7 @@ void Engine::norm(double* norm, Stream stream) {
   check_skips(stream);
   between_passes(stream, [&] {
     measure(stream);
-    if (norm != nullptr) mesh_.device().copy(norm, tally_.norm(), sizeof *norm, stream);
+    if (norm != nullptr) mesh_.device().copy(norm, grad_norm_.norm(), sizeof *norm, stream);
   });
   order_.enter(Phase::kMeasured);
 }
@@ -54,7 +54,7 @@ void Engine::clip(const Clipping& clipping, Stream stream) {
   between_passes(stream, [&] {
     mesh_.all().agree(cat("sw_engine_clip with ", describe(clipping)), stream);
     if (lends_masters()) reconcile_all(stream);
-    updater_.clip(tally_.judge(clipping, stream), stream);
+    updater_.clip(grad_norm_.compute_clip(clipping, stream), stream);
   });
   order_.enter(Phase::kClipped);
 }
@@ -95,7 +95,8 @@ void Engine::skip(Stream stream) {
 
 // Without weights, a rank that has no batch still counts.
 void Engine::measure(Stream stream) {
-  tally_.take(sums_, config_.weighted ? weight_.value_or(0) : 1, reducer_.ledger().uses(), stream);
+  grad_norm_.take(sums_, config_.weighted ? weight_.value_or(0) : 1, reducer_.ledger().uses(),
+                  stream);
   if (!is_captured()) skips_.record(stream);
   has_report_ = true;
 }
@@ -122,7 +123,7 @@ void Engine::apply(const Clipping& clipping, Stream stream) {
   for (const Optimizer& group : state_.groups()) settings += cat(", ", group.describe());
   mesh_.all().agree(settings, stream);
   updater_.update(
-      tally_.judge(clipping, stream), tally_.uses(),
+      grad_norm_.compute_clip(clipping, stream), grad_norm_.uses(),
       {.is_clipped = order_.phase() == Phase::kClipped, .reconciles = !are_masters_open()}, stream);
   note_change(stream);
 }
@@ -136,7 +137,7 @@ void Engine::publish_masters(Stream stream) {
 }
 
 void Engine::end_step() {
-  tally_.forget_scale();
+  grad_norm_.forget_scale();
   reducer_.forget();
   weight_.reset();
   has_real_pass_ = false;

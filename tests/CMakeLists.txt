@@ -54,9 +54,9 @@ add_suite(comm 8
   comm/collectives_test.cpp comm/communicator_test.cpp comm/cut_link_test.cpp comm/failure_test.cpp
   comm/guarantees_test.cpp comm/joining_test.cpp comm/numerics_test.cpp comm/resources_test.cpp
   comm/windows_test.cpp)
-add_suite(cluster 3
-  cluster/callbacks_test.cpp cluster/fuzz_frames.cpp cluster/machines_test.cpp
-  cluster/sockets_test.cpp)
+add_suite(multinode 3
+  multinode/callbacks_test.cpp multinode/fuzz_frames.cpp multinode/machines_test.cpp
+  multinode/sockets_test.cpp)
 add_suite(rpc 3 rpc/rpc_test.cpp)
 add_suite(spawn 1 launch/soak_test.cpp launch/spawn_test.cpp)
 add_library(fake_driver SHARED launch/fake_driver.cpp)

@@ -27,7 +27,7 @@ function(add_sanitized_test suite)
 endfunction()
 
 add_sanitized_test(comm Hierarchy.TakesEveryType*:*ManyMoreRanks*:Collectives.WorkWithEach*:Collectives.WorkOn*)
-add_sanitized_test(cluster ManyRanks.*)
+add_sanitized_test(multinode ManyRanks.*)
 add_sanitized_test(rpc)
 add_sanitized_test(engine)
 add_sanitized_test(checkpoint Crash.*:Reading.TakesOnly*)

@@ -74,7 +74,7 @@ class NcclTransport final : public Transport {
     sums_ = device_.allocate(room.sum_bytes);
   }
 
-  Flats open_sources(Buffer flat, const std::string& /*label*/, Stream stream) override {
+  PeerBuffers open_sources(Buffer flat, const std::string& /*label*/, Stream stream) override {
     const size_t count = flat.count / size_;
     const Signature sum{Kind::kReduceScatter, flat.dtype, Op::kSum, 0, count};
     if (flat.dtype == Dtype::kF32) {

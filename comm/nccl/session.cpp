@@ -27,7 +27,7 @@ RedOp operation_of(Op op) {
 Session::Session(const Membership& membership, const HostLink& host, Device& device, int channels)
     : rank_(membership.rank),
       size_(membership.size),
-      roster_(host.roster),
+      health_(host.health),
       device_(device),
       own_stream_(device.make_stream()),
       event_(device.make_event()) {
@@ -109,7 +109,7 @@ void Session::launch(Stream stream, const std::function<void(cudaStream_t, const
     if (first_error == Result::kSuccess && result != Result::kInProgress) first_error = result;
   };
   std::unique_lock lock(mutex_);
-  if (is_aborted_) roster_.check();
+  if (is_aborted_) health_.check();
   was_captured_ |= cuda::capture_of(stream) != 0;
   note(nccl_.group_start());
   issue(cuda::native(stream), note);
@@ -137,22 +137,22 @@ void Session::wait_for_call(Result result) {
 }
 
 void Session::wait_until(const std::function<bool()>& is_done) {
-  const char* const what = roster_.launching() != nullptr ? roster_.launching() : "a call to NCCL";
-  Vigil vigil(roster_, Vigil::Leavers::kHaveDoneTheirPart);
+  const char* const what = health_.launching() != nullptr ? health_.launching() : "a call to NCCL";
+  PeerWatch watch(health_, PeerWatch::Leavers::kHaveDoneTheirPart);
   try {
     for (const Stopwatch waited; !is_done();) {
       std::this_thread::yield();  // NCCL's thread may have no other core.
       if (waited.seconds() < kEagerSeconds) continue;
-      roster_.check();
-      vigil.patrol(all_ranks(size_), [&] { return what; });
+      health_.check();
+      watch.patrol(all_ranks(size_), [&] { return what; });
       // A peer whose host is late is named by the watchdog, which gets a moment's head start.
-      if (waited.seconds() > roster_.timeout() + 1) roster_.raise_timeout({}, what);
+      if (waited.seconds() > health_.timeout() + 1) health_.raise_timeout({}, what);
       std::this_thread::sleep_for(std::chrono::microseconds(200));
     }
   } catch (const Error&) {
     despite_errors([this] {  // An error of CUDA's has not reached the other ranks yet.
       const Error error = as_error(std::current_exception());
-      roster_.fail_all(Status::kSystem, cat("on rank ", rank_, ", ", error.what()));
+      health_.fail_all(Status::kSystem, cat("on rank ", rank_, ", ", error.what()));
     });
     abort();
     throw;
@@ -160,13 +160,13 @@ void Session::wait_until(const std::function<bool()>& is_done) {
 }
 
 void Session::check() {
-  roster_.check();
+  health_.check();
   check_result(state());
 }
 
 Result Session::state() {
   const std::lock_guard lock(mutex_);
-  if (is_aborted_) roster_.check();
+  if (is_aborted_) health_.check();
   Result state = Result::kSuccess;
   const Result asked = nccl_.comm_get_async_error(comm_, &state);
   return asked != Result::kSuccess ? asked : state;
@@ -176,10 +176,10 @@ void Session::check_result(Result result) {
   if (result == Result::kSuccess || result == Result::kInProgress) return;
   // NCCL does not say which peer it has lost.
   for (int peer = 0; peer < size_; ++peer) {
-    const std::optional<Absence> gone = roster_.absence(peer);
-    if (gone && !gone->is_orderly) roster_.raise_absent(peer, *gone, "a call to NCCL");
+    const std::optional<PeerExit> gone = health_.absence(peer);
+    if (gone && !gone->is_orderly) health_.raise_absent(peer, *gone, "a call to NCCL");
   }
-  roster_.raise(Status::kSystem,
+  health_.raise(Status::kSystem,
                 cat("NCCL failed on rank ", rank_, ": ", nccl_.get_error_string(result), ": ",
                     nccl_.get_last_error(nullptr)));
 }

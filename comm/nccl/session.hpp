@@ -52,7 +52,7 @@ class Session {
   const Library& nccl_ = Library::get();
   int rank_;
   int size_;
-  Roster& roster_;
+  HealthMonitor& health_;
   Device& device_;
   // Stands in for cudaStreamPerThread.
   Owner own_stream_;

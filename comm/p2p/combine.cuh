@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/accumulator.hpp"
-#include "kernels/cuda/flats.cuh"
+#include "kernels/cuda/peer_buffers.cuh"
 
 namespace shardwise::p2p {
 

@@ -74,7 +74,7 @@ Heap::~Heap() {
 void Heap::leave() {
   const cuda::OnDevice scope(device_.index());
   Remains remains{{}, pad_, all_ranks(size_)};
-  const auto is_gone = [&](int peer) { return peer == rank_ || host_.roster.absence(peer); };
+  const auto is_gone = [&](int peer) { return peer == rank_ || host_.health.absence(peer); };
   for (auto& [data, allocation] : allocations_) {
     if (data != pad_) unmap(allocation);
     remains.memory.push_back(std::move(allocation.own));
@@ -82,7 +82,7 @@ void Heap::leave() {
   Allocation& pads = allocations_.at(pad_);
   const uint8_t yes = 1;
   for (int peer = 0; peer < size_; ++peer) {
-    const std::optional<Absence> gone = host_.roster.absence(peer);
+    const std::optional<PeerExit> gone = host_.health.absence(peer);
     if (peer == rank_ || (gone && !gone->is_orderly)) continue;
     device_.copy_now(has_left_of(pads.theirs_here[peer]) + rank_, &yes, 1);
   }
@@ -92,7 +92,7 @@ void Heap::leave() {
     for (const Deadline patience(kLeavingSeconds); !patience.passed();) {
       std::erase_if(remains.peers, is_gone);
       if (remains.is_unused(device_)) return;
-      host_.roster.check();
+      host_.health.check();
       std::this_thread::sleep_for(std::chrono::microseconds(200));
     }
   } catch (const Error&) {

@@ -29,7 +29,7 @@ class P2pTransport final : public Transport {
   P2pTransport(const Membership& membership, const HostLink& host, Device& device)
       : rank_(membership.rank),
         size_(membership.size),
-        roster_(host.roster),
+        health_(host.health),
         device_(device),
         heap_(membership, host, device) {}
 
@@ -43,12 +43,12 @@ class P2pTransport final : public Transport {
     // Ranks may share a GPU, and then all their blocks must fit on it, two on an SM.
     const int blocks = std::clamp(2 * std::ranges::min(heap_.share(sms)) / size_, 1, kMaxBlocks);
     alarm_ = device_.allocate_pinned(sizeof(Alarm));
-    const uint64_t patience = nanoseconds(std::min(kSelfCheckSeconds, roster_.timeout()));
+    const uint64_t patience = nanoseconds(std::min(kSelfCheckSeconds, health_.timeout()));
     team_ = {{}, rank_, size_, blocks, alarm_.data<Alarm>(), patience};
     const ByRank pads = heap_.counterparts(pad);
     for (int peer = 0; peer < size_; ++peer) team_.pads[peer] = reinterpret_cast<Pad*>(pads[peer]);
     check_self();
-    team_.patience_nanoseconds = nanoseconds(roster_.timeout() + kHeadStartOnTimeout);
+    team_.patience_nanoseconds = nanoseconds(health_.timeout() + kHeadStartOnTimeout);
   }
 
   void run(const Collective& call, Stream stream) override {
@@ -86,7 +86,7 @@ class P2pTransport final : public Transport {
     fence("the end of a gather", stream);  // Every rank has read ours.
   }
 
-  Flats open_sources(Buffer flat, const std::string& label, Stream stream) override {
+  PeerBuffers open_sources(Buffer flat, const std::string& label, Stream stream) override {
     fence_on(flat, label, stream);  // Every rank's values are ready.
     return own_slice_everywhere(flat);
   }
@@ -95,9 +95,9 @@ class P2pTransport final : public Transport {
     fence("the end of a reduction", stream);  // Every rank has read ours.
   }
 
-  Flats open_destinations(Buffer flat, const std::string& label, Stream stream) override {
+  PeerBuffers open_destinations(Buffer flat, const std::string& label, Stream stream) override {
     fence_on(flat, label, stream);  // Every rank is done with the old values.
-    Flats peers = own_slice_everywhere(flat);
+    PeerBuffers peers = own_slice_everywhere(flat);
     peers.data.erase(peers.data.begin() + rank_);
     return peers;
   }
@@ -108,7 +108,7 @@ class P2pTransport final : public Transport {
 
   void check() override {
     try {
-      roster_.check();
+      health_.check();
       for (int peer = 0; peer < size_; ++peer) raise_any_trouble(peer);
     } catch (const Error&) {
       abort();
@@ -131,7 +131,7 @@ class P2pTransport final : public Transport {
           stream);
   }
 
-  Flats own_slice_everywhere(Buffer flat) const {
+  PeerBuffers own_slice_everywhere(Buffer flat) const {
     if (flat.count == 0) return {std::vector<void*>(size_), flat.dtype};
     const ByRank slices = heap_.counterparts(flat.slice(flat.count / size_ * rank_, 0).data);
     return {{slices.begin(), slices.begin() + size_}, flat.dtype, true};
@@ -164,11 +164,11 @@ class P2pTransport final : public Transport {
 
   void raise_any_trouble(int peer) {
     if (trouble_with(peer) == Trouble::kNone) return;
-    if (trouble_with(peer) == Trouble::kTimeout) roster_.raise_timeout({peer}, "a kernel");
-    for (const Deadline head_start(kHeadStartOnMismatch); !head_start.passed(); roster_.check()) {
+    if (trouble_with(peer) == Trouble::kTimeout) health_.raise_timeout({peer}, "a kernel");
+    for (const Deadline head_start(kHeadStartOnMismatch); !head_start.passed(); health_.check()) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
-    roster_.raise(Status::kMismatch,
+    health_.raise(Status::kMismatch,
                   cat("the GPUs of rank ", rank_, " and rank ", peer, " are in different calls. ",
                       "Every rank must make the same calls, and launch the same graphs, in the ",
                       "same order."));
@@ -195,9 +195,9 @@ class P2pTransport final : public Transport {
         {Kind::kAllGather, Dtype::kI32, Op::kSum, 0, kCount}, staging, memory.data()};
     gather({&spread, 1}, {stream.get()});
     end->record({stream.get()});
-    Vigil vigil(roster_, Vigil::Leavers::kHaveDoneTheirPart);
+    PeerWatch watch(health_, PeerWatch::Leavers::kHaveDoneTheirPart);
     try {
-      while (!end->wait(0.05)) vigil.patrol(all_ranks(size_), [] { return "sw_comm_create"; });
+      while (!end->wait(0.05)) watch.patrol(all_ranks(size_), [] { return "sw_comm_create"; });
     } catch (const Error&) {
       abort();
       throw;
@@ -216,7 +216,7 @@ class P2pTransport final : public Transport {
 
   int rank_;
   int size_;
-  Roster& roster_;
+  HealthMonitor& health_;
   Device& device_;
   Memory alarm_;
   // Kept, since freeing it would wait for all work on the GPU, which may be waiting for this rank.

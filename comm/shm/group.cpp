@@ -39,8 +39,8 @@ uint64_t this_process() {
 
 }  // namespace
 
-Group::Group(const Membership& membership, std::vector<int> names, Roster* job)
-    : Roster(membership.rank, membership.timeout),
+Group::Group(const Membership& membership, std::vector<int> names, HealthMonitor* job)
+    : HealthMonitor(membership.rank, membership.timeout),
       rank_(membership.rank),
       size_(membership.size),
       names_(names.empty() ? all_ranks(size_) : std::move(names)),
@@ -50,14 +50,14 @@ Group::Group(const Membership& membership, std::vector<int> names, Roster* job)
           rendezvous(membership, job != nullptr ? names_ : std::vector<int>(), board_bytes(size_))),
       mapping_(segment_.map(0, board_bytes(size_))),
       board_(mapping_.data<Board>()),
-      seats_(reinterpret_cast<Seat*>(board_ + 1)),
+      seats_(reinterpret_cast<RankSlot*>(board_ + 1)),
       heap_(segment_, board_bytes(size_), rank_, size_) {
   seat(rank_).process = process_;
 }
 
 void Group::leave() {
   if (this_process() != process_) return;  // A forked child does not speak for its parent.
-  if (board_->failed) Farewell::note_failure();
+  if (board_->failed) ExitHook::note_failure();
   seat(rank_).left = true;
   wake_sleepers();
 }
@@ -153,7 +153,7 @@ void Group::check_missing(const Awaited& awaited, bool timed_out) {
   std::vector<int> late;
   for (int peer = 0; peer < size_; ++peer) {
     if (peer == rank_ || !awaited.missing(peer)) continue;
-    const std::optional<Absence> gone = absence(peer);
+    const std::optional<PeerExit> gone = absence(peer);
     // Ask again: it may have done its part just before it went.
     if (!awaited.missing(peer)) continue;
     if (gone) job_.raise_absent(names_[peer], *gone, awaited.describe());
@@ -162,11 +162,11 @@ void Group::check_missing(const Awaited& awaited, bool timed_out) {
   if (timed_out && !late.empty()) job_.raise_timeout(late, awaited.describe());
 }
 
-std::optional<Absence> Group::absence(int rank) {
+std::optional<PeerExit> Group::absence(int rank) {
   // A process cannot see its own locks, and its ranks live as long as it does.
   const bool alive = segment_.is_claimed_by_another(rank) || seat(rank).process == process_;
-  if (seat(rank).left) return Absence::left();
-  return alive ? std::nullopt : std::optional(Absence{});
+  if (seat(rank).left) return PeerExit::left();
+  return alive ? std::nullopt : std::optional(PeerExit{});
 }
 
 void Group::check_in_call() {
@@ -190,7 +190,7 @@ Error Group::fail_in(uint64_t collective, Status status, const std::string& mess
   return board_->failure.error();
 }
 
-Claim Group::claim_of(int rank) const {
+CallSignature Group::claim_of(int rank) const {
   const Mailbox& box = mailbox(rank, round_);
   return {box.label_hash, box.signature, box.label};
 }
@@ -213,7 +213,7 @@ std::string Group::describe_histories() const {
   return text;
 }
 
-void Group::raise_mismatch(int a, const Claim& of_a, int b, const Claim& of_b) {
+void Group::raise_mismatch(int a, const CallSignature& of_a, int b, const CallSignature& of_b) {
   job_.raise(Status::kMismatch,
              cat("collective ", collectives_, " differs between ranks: rank ", a, " called ",
                  of_a.describe(), ", rank ", b, " called ", of_b.describe(),

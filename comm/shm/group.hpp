@@ -2,8 +2,8 @@
 // between them: meet, and signal with await.
 #pragma once
 
-#include "comm/farewell.hpp"
-#include "comm/shm/board.hpp"
+#include "comm/exit_hook.hpp"
+#include "comm/shm/header.hpp"
 #include "comm/shm/segment.hpp"
 #include "comm/transport.hpp"
 
@@ -15,27 +15,29 @@ inline void (*after_meeting)() = nullptr;
 // Runs now and then in a rank that sleeps until others come.
 inline std::atomic<void (*)()> while_asleep = nullptr;
 
-class Group final : public Roster {
+class Group final : public HealthMonitor {
  public:
   // Collective. If the group is one machine of a job, `names` are its ranks' numbers there, and
   // `job` is told of its failures.
-  explicit Group(const Membership& membership, std::vector<int> names = {}, Roster* job = nullptr);
+  explicit Group(const Membership& membership, std::vector<int> names = {},
+                 HealthMonitor* job = nullptr);
   ~Group() { leave(); }
   void leave();
 
   int rank() const { return rank_; }
   int size() const { return size_; }
   Heap& heap() { return heap_; }
-  Seat& seat(int rank) const { return seats_[rank]; }
+  RankSlot& seat(int rank) const { return seats_[rank]; }
 
   // Starts a collective, which is one or more rounds.
   void begin(const Collective& call);
   void begin(const Exchange& exchange);
   // Of the collective that has begun, after a round of it.
-  Claim claim() const { return claim_of(rank_); }
+  CallSignature claim() const { return claim_of(rank_); }
   std::string describe_collective() const;
   // These ranks are the job's.
-  [[noreturn]] void raise_mismatch(int a, const Claim& of_a, int b, const Claim& of_b);
+  [[noreturn]] void raise_mismatch(int a, const CallSignature& of_a, int b,
+                                   const CallSignature& of_b);
   // For the next round's `bytes` of data.
   std::byte* outgoing(size_t bytes) const { return mailbox(rank_, round_ + 1).payload(bytes); }
   // Ends a round: waits until all ranks have, and checks that they are in the same collective.
@@ -63,7 +65,7 @@ class Group final : public Roster {
   void check() const override {
     if (board_->failed.load(std::memory_order_acquire)) throw board_->failure.error();
   }
-  std::optional<Absence> absence(int rank) override;
+  std::optional<PeerExit> absence(int rank) override;
   Error fail_all(Status status, const std::string& message) override {
     return fail_in(seat(rank_).history.collectives(), status, message);
   }
@@ -82,25 +84,25 @@ class Group final : public Roster {
   void wake_sleepers();
   void sleep_until(const Awaited& awaited);
   void check_missing(const Awaited& awaited, bool timed_out);
-  Claim claim_of(int rank) const;
+  CallSignature claim_of(int rank) const;
   std::string describe_histories() const;
 
   int rank_;
   int size_;
   std::vector<int> names_;
-  Roster& job_;
+  HealthMonitor& job_;
   uint64_t process_;
   Segment segment_;
   Memory mapping_;
   Board* board_;
-  Seat* seats_;
+  RankSlot* seats_;
   Heap heap_;
   uint32_t round_ = 0;
   uint64_t collectives_ = 0;
   const Collective* call_ = nullptr;
   uint32_t label_hash_ = 0;
   std::optional<Deadline> last_chance_;
-  Farewell farewell_{[this] { leave(); }, false};
+  ExitHook exit_hook_{[this] { leave(); }, false};
 };
 
 }  // namespace shardwise::shm

@@ -6,11 +6,11 @@
 #include <thread>
 
 #include "comm/failure_note.hpp"
-#include "comm/net/frame.hpp"
-#include "comm/net/token.hpp"
-#include "comm/roll_call.hpp"
+#include "comm/join_tracker.hpp"
 #include "comm/shm/local_socket.hpp"
 #include "core/interruption.hpp"
+#include "net/frame.hpp"
+#include "net/token.hpp"
 
 namespace shardwise::shm {
 namespace {
@@ -24,7 +24,7 @@ std::string socket_name(const Membership& membership) {
 constexpr double kBusySeconds = 0.01;
 constexpr size_t kMaxGuests = kMaxLocalRanks + 256;
 
-struct Party : Membership {
+struct JoinContext : Membership {
   std::vector<int> names;
   // After the names of some of them.
   std::string of_all;
@@ -50,7 +50,7 @@ struct Party : Membership {
 
 class Host {
  public:
-  explicit Host(const Party& membership) : membership_(membership), roll_(membership) {}
+  explicit Host(const JoinContext& membership) : membership_(membership), roll_(membership) {}
 
   Segment gather(size_t bytes) {
     Descriptor listener = listen_on(socket_name(membership_));
@@ -58,7 +58,7 @@ class Host {
             membership_.job, "\". Give each job its own MASTER_PORT.");
     const auto answer = [&](FailureNote note) {
       listener = {};  // First, or a quick rank's next communicator would find it.
-      for (const Guest& guest : guests_) {
+      for (const Client& guest : guests_) {
         if (guest.has_key) send_message(guest.socket, bytes_of(note));
       }
     };
@@ -76,7 +76,7 @@ class Host {
   }
 
  private:
-  struct Guest {
+  struct Client {
     Descriptor socket;
     bool has_key = false;
     int rank = -1;
@@ -85,7 +85,7 @@ class Host {
   std::vector<int> sockets(const Descriptor& listener, bool with_joined) const {
     std::vector<int> fds;
     fds.reserve(guests_.size() + 1);
-    for (const Guest& guest : guests_) {
+    for (const Client& guest : guests_) {
       fds.push_back(with_joined || guest.rank < 0 ? guest.socket.get() : -1);
     }
     fds.push_back(listener.get());
@@ -101,12 +101,12 @@ class Host {
       const auto guest = guests_.begin() + ready;
       return guest->has_key ? hear(guest) : admit(guest, segment);
     }
-    const auto stranger = std::ranges::find(guests_, false, &Guest::has_key);
+    const auto stranger = std::ranges::find(guests_, false, &Client::has_key);
     if (guests_.size() >= kMaxGuests && stranger != guests_.end()) guests_.erase(stranger);
     if (Descriptor socket = accept_from(listener)) guests_.push_back({std::move(socket)});
   }
 
-  void admit(std::vector<Guest>::iterator guest, const Segment& segment) {
+  void admit(std::vector<Client>::iterator guest, const Segment& segment) {
     net::Token key;
     guest->has_key = receive_message(guest->socket, bytes_of(key)) && key == membership_.key;
     if (!guest->has_key) return static_cast<void>(guests_.erase(guest));
@@ -114,7 +114,7 @@ class Host {
     send_message(guest->socket, bytes_of(version), segment.fd());
   }
 
-  void hear(std::vector<Guest>::iterator guest) {
+  void hear(std::vector<Client>::iterator guest) {
     if (guest->rank >= 0) {
       fail(Status::kPeer, "rank ", membership_.names[guest->rank], " died while the job formed");
     }
@@ -127,12 +127,12 @@ class Host {
     guest->rank = hello.rank;
   }
 
-  const Party& membership_;
-  RollCall roll_;
-  std::vector<Guest> guests_;
+  const JoinContext& membership_;
+  JoinTracker roll_;
+  std::vector<Client> guests_;
 };
 
-Segment join(const Party& membership) {
+Segment join(const JoinContext& membership) {
   const Deadline deadline(membership.timeout);
   Descriptor socket = connect_to(socket_name(membership));
   for (int pause = 100; !socket; pause = std::min(2 * pause, 20'000)) {
@@ -173,9 +173,9 @@ Segment join(const Party& membership) {
 Segment rendezvous(const Membership& membership, const std::vector<int>& names, size_t bytes) {
   require(membership.size <= kMaxLocalRanks, membership.size,
           " ranks on one machine are past the limit of ", kMaxLocalRanks);
-  const Party party =
-      names.empty() ? Party{membership, all_ranks(membership.size), cat(" of ", membership.size)}
-                    : Party{membership, names, ""};
+  const JoinContext party = names.empty() ? JoinContext{membership, all_ranks(membership.size),
+                                                        cat(" of ", membership.size)}
+                                          : JoinContext{membership, names, ""};
   return membership.rank == 0 ? Host(party).gather(bytes) : join(party);
 }
 

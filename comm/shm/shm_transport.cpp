@@ -11,14 +11,14 @@ class ShmTransport final : public HostTransport {
   ShmTransport(const Membership& membership, std::shared_ptr<ThreadPool> pool)
       : HostTransport(membership.rank), group_(membership), collectives_(group_, std::move(pool)) {}
 
-  Roster& roster() override { return group_; }
+  HealthMonitor& health() override { return group_; }
 
   Memory allocate(size_t bytes) override {
     return {Owner(group_.heap().allocate(bytes), [](void* /*part*/) {}), bytes};
   }
   void discard(const Memory& memory) override { group_.heap().discard(memory.data()); }
 
-  Flats open_sources(Buffer flat, const std::string& label, Stream stream) override {
+  PeerBuffers open_sources(Buffer flat, const std::string& label, Stream stream) override {
     run(barrier(label), stream);  // Every rank's values are ready.
     return own_slice_everywhere(flat);
   }
@@ -27,9 +27,9 @@ class ShmTransport final : public HostTransport {
     run(barrier("the end of a reduction"), stream);  // Every rank has read ours.
   }
 
-  Flats open_destinations(Buffer flat, const std::string& label, Stream stream) override {
+  PeerBuffers open_destinations(Buffer flat, const std::string& label, Stream stream) override {
     run(barrier(label), stream);  // Every rank is done with the old values.
-    Flats peers = own_slice_everywhere(flat);
+    PeerBuffers peers = own_slice_everywhere(flat);
     peers.data.erase(peers.data.begin() + group_.rank());
     return peers;
   }
@@ -44,9 +44,9 @@ class ShmTransport final : public HostTransport {
   void run_now(const Collective& call) override { collectives_.run(call); }
   void exchange_now(const Exchange& exchange) override { send_and_receive(group_, exchange); }
 
-  Flats own_slice_everywhere(Buffer flat) {
+  PeerBuffers own_slice_everywhere(Buffer flat) {
     const void* slice = flat.slice(flat.count / group_.size() * group_.rank(), 0).data;
-    Flats slices{{}, flat.dtype};
+    PeerBuffers slices{{}, flat.dtype};
     for (int rank = 0; rank < group_.size(); ++rank) {
       slices.data.push_back(group_.heap().counterpart(slice, rank));
     }

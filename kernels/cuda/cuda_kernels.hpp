@@ -29,15 +29,15 @@ class CudaKernels final : public Kernels {
     return divide_up(table.view().pieces, kPiecesPerBlock);
   }
 
-  void convert(ConstBuffer from, Buffer to, Blend blend, Stream stream) override;
+  void convert(ConstBuffer from, Buffer to, ScaleAdd scale_add, Stream stream) override;
   void convert_each(std::span<const Conversion> conversions, Stream stream) override;
-  void flatten(const TensorTable& from, Buffer flat, size_t alignment, Blend blend,
+  void flatten(const TensorTable& from, Buffer flat, size_t alignment, ScaleAdd scale_add,
                Stream stream) override;
   void reduce(const Reduction& reduction, Stream stream) override;
   void measure(const TensorTable& table, BlockNorms blocks, Stream stream) override;
   void fold(BlockNorms parts, size_t count, double* norm, Stream stream) override;
-  void judge(const Evidence& evidence, Verdict* verdict, Stream stream) override;
-  void clip(const TensorTable& table, const Verdict* verdict, Stream stream) override;
+  void compute_clip(const ClipInputs& clip_inputs, ClipResult* clip_result, Stream stream) override;
+  void clip(const TensorTable& table, const ClipResult* clip_result, Stream stream) override;
   void prepare(const Preparation& preparation, Stream stream) override;
   void update(const Update& update, Stream stream) override;
   void reconcile(ConstBuffer weights, Buffer master, Stream stream) override;

@@ -1,5 +1,5 @@
 // Norms and clipping.
-#include "kernels/cuda/meter.cuh"
+#include "kernels/cuda/norm_accumulator.cuh"
 
 namespace shardwise::cuda {
 namespace {
@@ -21,7 +21,7 @@ SW_KERNEL(measure_kernel, MeasureArgs, 4) {
   };
 
   const double p = args.blocks.p;
-  Meter meter(norm_kind(p));
+  NormAccumulator meter(norm_kind(p));
   for_each_pack([&](const auto& pack) { meter.add(pack); });
   double norm = meter.block_norm();
   if (kOtherP && !norm_is_largest(norm, p)) {
@@ -80,28 +80,28 @@ SW_KERNEL(fold_kernel, FoldArgs) {
   if (threadIdx.x == 0) *args.norm = norm;
 }
 
-struct JudgeArgs {
-  Evidence evidence;
-  Verdict* verdict;
+struct ComputeClipArgs {
+  ClipInputs clip_inputs;
+  ClipResult* clip_result;
 };
 
-SW_KERNEL(judge_kernel, JudgeArgs) {
-  if (threadIdx.x == 0) *args.verdict = args.evidence.judge();
+SW_KERNEL(judge_kernel, ComputeClipArgs) {
+  if (threadIdx.x == 0) *args.clip_result = args.clip_inputs.compute_clip();
 }
 
 struct ClipArgs {
   TableView table;
-  const Verdict* verdict;
+  const ClipResult* clip_result;
 };
 
 SW_KERNEL(clip_kernel, ClipArgs, 4) {
-  const Verdict verdict = for_the_warp([&] { return *args.verdict; });
-  if (warp_index() >= args.table.pieces || !verdict.changes_gradients()) return;
+  const ClipResult clip_result = for_the_warp([&] { return *args.clip_result; });
+  if (warp_index() >= args.table.pieces || !clip_result.changes_gradients()) return;
   const Buffer values = locate(args.table).values;
   const auto load = [&](auto at) { return fetch(values, at); };
   walk<4>(values.count, aligned(values.data), load, [&](auto at, const auto& raw) {
     auto pack = decode(raw);
-    for (float& x : pack.values) x = clip_element(x, verdict.multiplier, verdict.limit);
+    for (float& x : pack.values) x = clip_element(x, clip_result.multiplier, clip_result.limit);
     store(pack, values, at);
   });
 }
@@ -122,14 +122,15 @@ void CudaKernels::fold(BlockNorms parts, size_t count, double* norm, Stream stre
   launch<fold_kernel>(1, stream, FoldArgs{parts, count, norm});
 }
 
-void CudaKernels::judge(const Evidence& evidence, Verdict* verdict, Stream stream) {
+void CudaKernels::compute_clip(const ClipInputs& clip_inputs, ClipResult* clip_result,
+                               Stream stream) {
   const OnDevice scope = on_device();
-  launch<judge_kernel>(1, stream, JudgeArgs{evidence, verdict});
+  launch<judge_kernel>(1, stream, ComputeClipArgs{clip_inputs, clip_result});
 }
 
-void CudaKernels::clip(const TensorTable& table, const Verdict* verdict, Stream stream) {
+void CudaKernels::clip(const TensorTable& table, const ClipResult* clip_result, Stream stream) {
   const OnDevice scope = on_device();
-  launch<clip_kernel>(block_count(table), stream, ClipArgs{table.view(), verdict});
+  launch<clip_kernel>(block_count(table), stream, ClipArgs{table.view(), clip_result});
 }
 
 }  // namespace shardwise::cuda

@@ -1,6 +1,6 @@
 // Copies, casts and sums: flatten, unflatten and the first pass of a step.
-#include "kernels/cuda/flats.cuh"
-#include "kernels/cuda/meter.cuh"
+#include "kernels/cuda/norm_accumulator.cuh"
+#include "kernels/cuda/peer_buffers.cuh"
 
 namespace shardwise::cuda {
 namespace {
@@ -8,9 +8,9 @@ namespace {
 // Stores `pack`, scaled and perhaps added to the `old` values, and returns that.
 template <class At>
 SW_ELEMENT Pack<At::kWidth> blend_into(Pack<At::kWidth> pack, const Raw<At::kWidth>& old,
-                                       Blend blend, Buffer to, At at) {
-  for (float& x : pack.values) x *= blend.scale;
-  if (blend.accumulate) {
+                                       ScaleAdd scale_add, Buffer to, At at) {
+  for (float& x : pack.values) x *= scale_add.scale;
+  if (scale_add.accumulate) {
     const Pack<At::kWidth> addend = decode(old);
     for (int i = 0; i < At::kWidth; ++i) pack[i] += addend[i];
   }
@@ -18,15 +18,15 @@ SW_ELEMENT Pack<At::kWidth> blend_into(Pack<At::kWidth> pack, const Raw<At::kWid
   return pack;
 }
 
-SW_ELEMENT void convert_piece(ConstBuffer from, Buffer to, Blend blend) {
-  if (blend.is_copy(from.dtype, to.dtype)) return copy_piece(from, to.data);
+SW_ELEMENT void convert_piece(ConstBuffer from, Buffer to, ScaleAdd scale_add) {
+  if (scale_add.is_copy(from.dtype, to.dtype)) return copy_piece(from, to.data);
   walk<2>(
       to.count, aligned(from.data, to.data),
       [&](auto at) {
-        return RawPair{fetch(from, at), fetch(to, at, blend.accumulate)};
+        return RawPair{fetch(from, at), fetch(to, at, scale_add.accumulate)};
       },
       [&](auto at, const auto& raws) {
-        blend_into(decode(raws.first), raws.second, blend, to, at);
+        blend_into(decode(raws.first), raws.second, scale_add, to, at);
       });
 }
 
@@ -91,7 +91,7 @@ struct FlattenArgs {
   TableView from;
   Buffer flat;
   size_t alignment;
-  Blend blend;
+  ScaleAdd scale_add;
 };
 
 SW_KERNEL(flatten_kernel, FlattenArgs, 4) {
@@ -101,8 +101,8 @@ SW_KERNEL(flatten_kernel, FlattenArgs, 4) {
   const size_t end = piece.first + piece.count;
   const size_t whole =
       for_the_warp([&, entry = piece.entry] { return args.from.entries[entry].tensor.count; });
-  const bool pads = !args.blend.accumulate && end == whole;
-  convert_piece(values, into, args.blend);
+  const bool pads = !args.scale_add.accumulate && end == whole;
+  convert_piece(values, into, args.scale_add);
   if (!pads) return;
   const Buffer padding = into.slice(piece.count, round_up(end, args.alignment) - end);
   for (size_t i = lane_index(); i < padding.bytes(); i += kWarp) {
@@ -114,7 +114,7 @@ struct ReduceArgs {
   TableView into;
   FlatArray sources;
   FlatArray copies;
-  Blend blend;
+  ScaleAdd scale_add;
   NormKind measure;
   double* norms;
 };
@@ -122,7 +122,7 @@ struct ReduceArgs {
 // It loads kBatch sources at a time.
 template <int kBatch>
 SW_ELEMENT void reduce_block_of(const ReduceArgs& args, size_t block) {
-  Meter meter(args.measure);
+  NormAccumulator meter(args.measure);
   if (warp_index(block) < args.into.pieces) {
     const Located located = locate(args.into, block);
     const Buffer into = located.values;
@@ -131,11 +131,11 @@ SW_ELEMENT void reduce_block_of(const ReduceArgs& args, size_t block) {
         aligned(into.data) && args.sources.aligned_at(offset) && args.copies.aligned_at(offset);
     const auto load = [&](auto at) {
       return RawPair{fetch_batch<kBatch>(args.sources, 0, offset, at),
-                     fetch(into, at, args.blend.accumulate)};
+                     fetch(into, at, args.scale_add.accumulate)};
     };
     walk<2>(into.count, all_aligned, load, [&](auto at, const auto& raws) {
       const auto sum = combine_packs(Op::kSum, raws.first, args.sources, offset, at);
-      const auto result = blend_into(sum, raws.second, args.blend, into, at);
+      const auto result = blend_into(sum, raws.second, args.scale_add, into, at);
       store_each(result, args.copies, offset, at);
       meter.add(result);
     });
@@ -159,21 +159,21 @@ SW_KERNEL(remote_reduce_kernel, ReduceArgs, 2) {
 struct UnflattenArgs {
   TableView into;
   ConstBuffer flat;
-  Blend blend;
+  ScaleAdd scale_add;
 };
 
 SW_KERNEL(unflatten_kernel, UnflattenArgs, 4) {
   if (warp_index() >= args.into.pieces) return;
   const auto [piece, values, offset] = locate(args.into);
-  convert_piece(args.flat.slice(offset, piece.count), values, args.blend);
+  convert_piece(args.flat.slice(offset, piece.count), values, args.scale_add);
 }
 
 }  // namespace
 
-void CudaKernels::convert(ConstBuffer from, Buffer to, Blend blend, Stream stream) {
+void CudaKernels::convert(ConstBuffer from, Buffer to, ScaleAdd scale_add, Stream stream) {
   const OnDevice scope = on_device();
-  const Conversion conversion{from, to, blend.accumulate};
-  launch_conversions<kFewTensors>({&conversion, 1}, blend.scale, stream);
+  const Conversion conversion{from, to, scale_add.accumulate};
+  launch_conversions<kFewTensors>({&conversion, 1}, scale_add.scale, stream);
 }
 
 void CudaKernels::convert_each(std::span<const Conversion> conversions, Stream stream) {
@@ -186,23 +186,23 @@ void CudaKernels::convert_each(std::span<const Conversion> conversions, Stream s
   launch_conversions<kFewTensors>(conversions, 1, stream);
 }
 
-void CudaKernels::flatten(const TensorTable& from, Buffer flat, size_t alignment, Blend blend,
-                          Stream stream) {
+void CudaKernels::flatten(const TensorTable& from, Buffer flat, size_t alignment,
+                          ScaleAdd scale_add, Stream stream) {
   const OnDevice scope = on_device();
   launch<flatten_kernel>(block_count(from), stream,
-                         FlattenArgs{from.view(), flat, alignment, blend});
+                         FlattenArgs{from.view(), flat, alignment, scale_add});
 }
 
 void CudaKernels::reduce(const Reduction& r, Stream stream) {
   const OnDevice scope = on_device();
   const NormKind kind = r.measure.norms != nullptr ? norm_kind(r.measure.p) : NormKind::kNone;
   if (r.sources.data.size() == 1 && r.copies.data.empty() && kind == NormKind::kNone) {
-    const UnflattenArgs args{r.into.view(), {r.sources.data[0], 0, r.sources.dtype}, r.blend};
+    const UnflattenArgs args{r.into.view(), {r.sources.data[0], 0, r.sources.dtype}, r.scale_add};
     return launch<unflatten_kernel>(block_count(r.into), stream, args);
   }
   const bool fused = kind != NormKind::kOther;
   const ReduceArgs args{r.into.view(), FlatArray(r.sources),           FlatArray(r.copies),
-                        r.blend,       fused ? kind : NormKind::kNone, r.measure.norms};
+                        r.scale_add,   fused ? kind : NormKind::kNone, r.measure.norms};
   if (r.sources.is_on_other_gpus) {
     launch<remote_reduce_kernel>(std::min(block_count(r.into), kSms), stream, args);
   } else {

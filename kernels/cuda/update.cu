@@ -1,5 +1,5 @@
 // The optimizers: the second pass of a step.
-#include "kernels/cuda/flats.cuh"
+#include "kernels/cuda/peer_buffers.cuh"
 
 namespace shardwise::cuda {
 namespace {

@@ -8,7 +8,9 @@
 namespace shardwise::host {
 namespace {
 
-Ranges ranges_of(const Flats& flats, size_t offset) { return {flats.data, offset, flats.dtype}; }
+Ranges ranges_of(const PeerBuffers& flats, size_t offset) {
+  return {flats.data, offset, flats.dtype};
+}
 
 class HostKernels final : public Kernels {
  public:
@@ -17,12 +19,12 @@ class HostKernels final : public Kernels {
 
   size_t block_count(const TensorTable& table) const override { return table.view().pieces; }
 
-  void convert(ConstBuffer from, Buffer to, Blend blend, Stream stream) override {
+  void convert(ConstBuffer from, Buffer to, ScaleAdd scale_add, Stream stream) override {
     submit(stream, [=, pool = pool_] {
       for_each_range(*pool, to.count, size_of(to.dtype), [&](size_t first, size_t count) {
         sum({{{&from.data, 1}, first, from.dtype},
              to.slice(first, count),
-             blend,
+             scale_add,
              output_for(to.bytes())});
       });
     });
@@ -32,14 +34,14 @@ class HostKernels final : public Kernels {
     for (const Conversion& c : conversions) convert(c.from, c.to, {1, c.accumulate}, stream);
   }
 
-  void flatten(const TensorTable& from, Buffer flat, size_t alignment, Blend blend,
+  void flatten(const TensorTable& from, Buffer flat, size_t alignment, ScaleAdd scale_add,
                Stream stream) override {
     for_each_piece(from, stream, [=](Piece piece, size_t /*index*/) {
       const ConstBuffer source = from.view().slice(piece);
       const Buffer into = flat.slice(from.view().flat_offset(piece), piece.count);
-      sum({{{&source.data, 1}, 0, source.dtype}, into, blend, output_for(flat.bytes())});
+      sum({{{&source.data, 1}, 0, source.dtype}, into, scale_add, output_for(flat.bytes())});
       const size_t end = piece.first + piece.count;
-      if (blend.accumulate || end < from.entries()[piece.entry].tensor.count) return;
+      if (scale_add.accumulate || end < from.entries()[piece.entry].tensor.count) return;
       const Buffer padding = into.slice(piece.count, round_up(end, alignment) - end);
       std::memset(padding.data, 0, padding.bytes());
     });
@@ -52,7 +54,7 @@ class HostKernels final : public Kernels {
     for_each_piece(r.into, stream, [=](Piece piece, size_t index) {
       const Buffer into = r.into.view().slice(piece);
       const size_t offset = r.into.view().flat_offset(piece);
-      const double block = sum({ranges_of(r.sources, offset), into, r.blend, output,
+      const double block = sum({ranges_of(r.sources, offset), into, r.scale_add, output,
                                 ranges_of(r.copies, offset), fused ? kind : NormKind::kNone});
       if (kind != NormKind::kNone) r.measure.norms[index] = fused ? block : norm(into, r.measure.p);
     });
@@ -79,14 +81,15 @@ class HostKernels final : public Kernels {
     });
   }
 
-  void judge(const Evidence& evidence, Verdict* verdict, Stream stream) override {
-    submit(stream, [=] { *verdict = evidence.judge(); });
+  void compute_clip(const ClipInputs& clip_inputs, ClipResult* clip_result,
+                    Stream stream) override {
+    submit(stream, [=] { *clip_result = clip_inputs.compute_clip(); });
   }
 
-  void clip(const TensorTable& table, const Verdict* verdict, Stream stream) override {
+  void clip(const TensorTable& table, const ClipResult* clip_result, Stream stream) override {
     for_each_piece(table, stream, [=](Piece piece, size_t /*index*/) {
-      if (!verdict->changes_gradients()) return;
-      host::clip(table.view().slice(piece), verdict->multiplier, verdict->limit);
+      if (!clip_result->changes_gradients()) return;
+      host::clip(table.view().slice(piece), clip_result->multiplier, clip_result->limit);
     });
   }
 

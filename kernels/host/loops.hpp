@@ -29,7 +29,7 @@ struct Ranges {
 struct SumRange {
   Ranges sources;
   Buffer into;
-  Blend blend;
+  ScaleAdd scale_add;
   Output output;
   Ranges copies = {};
   // Not kOther.

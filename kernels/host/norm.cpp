@@ -5,7 +5,7 @@
 
 #include <hwy/contrib/math/math-inl.h>
 
-#include "kernels/host/meter-inl.hpp"
+#include "kernels/host/norm_accumulator-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::host::HWY_NAMESPACE {
@@ -16,7 +16,7 @@ constexpr size_t kNormStrands = HWY_TARGET == HWY_AVX3 ? 1 : 4;
 template <NormKind kKind, class Add>
 HWY_INLINE double measure(ConstBuffer values, const Add& add) {
   return with_constant(values.dtype, [&](auto dtype) SW_LAMBDA {
-    Meter meter;
+    NormAccumulator meter;
     for_each_vector(values.count, 0, kNormStrands, [&](size_t i, auto width) SW_LAMBDA {
       const void* from = element(values.data, i, dtype);
       look_ahead(from, width);
@@ -28,8 +28,8 @@ HWY_INLINE double measure(ConstBuffer values, const Add& add) {
 
 template <NormKind kKind>
 HWY_INLINE double measure(ConstBuffer values) {
-  return measure<kKind>(values,
-                        [](Meter& meter, auto... at) SW_LAMBDA { meter.add(kKind, at...); });
+  return measure<kKind>(
+      values, [](NormAccumulator& meter, auto... at) SW_LAMBDA { meter.add(kKind, at...); });
 }
 
 HWY_INLINE Floats by_multiplying(Floats x, int exponent) {
@@ -51,7 +51,7 @@ double norm_of(ConstBuffer values, double p) {
 
   const Floats unit = splat(static_cast<float>(largest));
   const auto sum_of = [&](const auto& raise, auto exponent) SW_LAMBDA {
-    return measure<NormKind::kOne>(values, [&](Meter& meter, auto... at) SW_LAMBDA {
+    return measure<NormKind::kOne>(values, [&](NormAccumulator& meter, auto... at) SW_LAMBDA {
       meter.add(NormKind::kOne, raise(hn::Abs(load(at...)) / unit, exponent));
     });
   };

@@ -3,7 +3,7 @@
 #define HWY_TARGET_INCLUDE "kernels/host/sum.cpp"
 #include <hwy/foreach_target.h>
 
-#include "kernels/host/meter-inl.hpp"
+#include "kernels/host/norm_accumulator-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::host::HWY_NAMESPACE {
@@ -29,19 +29,19 @@ double sum_as(SumRange r) {
   r.sources.dtype = kFrom;
   r.copies.dtype = kTo;
   // What is accumulated into has been read into the cache already.
-  const Output output = r.blend.accumulate ? Output::kToCache : r.output;
+  const Output output = r.scale_add.accumulate ? Output::kToCache : r.output;
   // A norm's order of summation must not depend on an address.
   const size_t lead = r.measure == NormKind::kNone ? lead_in(r.into.data, kTo, output) : 0;
   const std::byte* first = r.sources.at(0, 0);
-  Meter meter;
+  NormAccumulator meter;
   for_each_vector(r.into.count, lead, kPlain ? 2 : 1, [&](size_t i, auto width) SW_LAMBDA {
     Floats total = load_ahead(element(first, i, kFrom), kFrom, width);
     for (size_t k = 1; !kPlain && k < r.sources.bases.size(); ++k) {
       total += load_ahead(r.sources.at(k, i), kFrom, width);
     }
-    total *= splat(r.blend.scale);
+    total *= splat(r.scale_add.scale);
     void* to = element(r.into.data, i, kTo);
-    if (r.blend.accumulate) total += load_ahead(to, kTo, width);
+    if (r.scale_add.accumulate) total += load_ahead(to, kTo, width);
     store(total, to, kTo, width, output);
     for (size_t k = 0; !kPlain && k < r.copies.bases.size(); ++k) {
       store(total, r.copies.at(k, i), kTo, width, r.output);
@@ -55,19 +55,19 @@ double sum_as(SumRange r) {
 // Returns how many bf16 elements it has done.
 size_t accumulate_pairs(const void* from, Buffer into, float scale) {
   constexpr Dtype kPair = Dtype::kF32;
-  const auto blend = [=](Floats x, Floats old) SW_LAMBDA { return x * splat(scale) + old; };
+  const auto scale_add = [=](Floats x, Floats old) SW_LAMBDA { return x * splat(scale) + old; };
   for_each_vector(into.count / 2, 0, 2, [=](size_t i, auto width) SW_LAMBDA {
     void* to = element(into.data, i, kPair);
     const Floats x = load_ahead(element(from, i, kPair), kPair, width);
-    store(on_pairs(blend, x, load_ahead(to, kPair, width)), to, kPair, width);
+    store(on_pairs(scale_add, x, load_ahead(to, kPair, width)), to, kPair, width);
   });
   return into.count / 2 * 2;
 }
 
 double sum_range(SumRange range) {
-  if (range.is_plain() && range.blend.accumulate && range.sources.dtype == Dtype::kBF16 &&
+  if (range.is_plain() && range.scale_add.accumulate && range.sources.dtype == Dtype::kBF16 &&
       range.into.dtype == Dtype::kBF16) {
-    const size_t done = accumulate_pairs(range.sources.at(0, 0), range.into, range.blend.scale);
+    const size_t done = accumulate_pairs(range.sources.at(0, 0), range.into, range.scale_add.scale);
     range.sources.offset += done;
     range.into = range.into.slice(done, range.into.count - done);
   }
@@ -103,7 +103,7 @@ void copy(void* to, const void* from, size_t bytes, Output output) {
 }
 
 double sum(const SumRange& range) {
-  if (!range.is_plain() || !range.blend.is_copy(range.sources.dtype, range.into.dtype)) {
+  if (!range.is_plain() || !range.scale_add.is_copy(range.sources.dtype, range.into.dtype)) {
     return HWY_DYNAMIC_DISPATCH(sum_range)(range);
   }
   copy(range.into.data, range.sources.at(0, 0), range.into.bytes(), range.output);

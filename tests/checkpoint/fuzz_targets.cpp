@@ -30,7 +30,7 @@ bool is_accepted(const Read& read) {
 bool fuzz_safetensors(std::string_view bytes) {
   const Descriptor memory(memfd_create("fuzz", 0));
   insist(write(memory.get(), bytes.data(), bytes.size()) == std::ssize(bytes));
-  const auto read_all = [&](std::optional<Seal> seal) {
+  const auto read_all = [&](std::optional<FileChecksum> seal) {
     const TensorReader reader(File::open(cat("/proc/self/fd/", memory.get()), File::Links::kFollow),
                               seal);
     for (const Entry& entry : reader.entries()) {
@@ -46,7 +46,7 @@ bool fuzz_safetensors(std::string_view bytes) {
   // Anyone can make a seal that fits, so try the one for a table of checksums that comes first.
   return is_accepted([&] {
     const std::span prefix(bytes.data(), read_all(std::nullopt));
-    is_accepted([&] { read_all(Seal{bytes.size(), checksum(std::as_bytes(prefix))}); });
+    is_accepted([&] { read_all(FileChecksum{bytes.size(), checksum(std::as_bytes(prefix))}); });
   });
 }
 

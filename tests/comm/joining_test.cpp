@@ -5,7 +5,7 @@
 #include <fstream>
 #include <map>
 
-#include "comm/launch/launcher.hpp"
+#include "bootstrap/launch_env.hpp"
 #include "core/hash.hpp"
 #include "core/host/cores.hpp"
 #include "core/text.hpp"
@@ -122,8 +122,9 @@ TEST(Joining, KeepsJobsApartWhoseMpirunsHaveOneProcessId) {
       body();
       _exit(0);
     };
-    in_child(
-        [&] { in_child([&] { (*names)[rank.rank] = fingerprint(launch::Launcher().job()); }); });
+    in_child([&] {
+      in_child([&] { (*names)[rank.rank] = fingerprint(bootstrap::LaunchEnv().job()); });
+    });
   });
   if ((*names)[0] == 0) GTEST_SKIP() << "this user may not make PID namespaces";
   EXPECT_NE((*names)[0], (*names)[1]);
@@ -160,11 +161,11 @@ TEST(Cores, AreThoseOfTheLeastQuotaAboveAProcess) {
 }
 
 TEST(Joining, FindsTheFirstMachineOfASlurmList) {
-  EXPECT_EQ(launch::first_slurm_host("n1"), "n1");
-  EXPECT_EQ(launch::first_slurm_host("a-b,c[1-2]"), "a-b");
-  EXPECT_EQ(launch::first_slurm_host("gpu-[007-012,20],cpu1"), "gpu-007");
-  EXPECT_EQ(launch::first_slurm_host("r[3,5]n[10-11].ib"), "r3n10.ib");
-  EXPECT_ANY_THROW(launch::first_slurm_host("n[1-"));
+  EXPECT_EQ(bootstrap::first_slurm_host("n1"), "n1");
+  EXPECT_EQ(bootstrap::first_slurm_host("a-b,c[1-2]"), "a-b");
+  EXPECT_EQ(bootstrap::first_slurm_host("gpu-[007-012,20],cpu1"), "gpu-007");
+  EXPECT_EQ(bootstrap::first_slurm_host("r[3,5]n[10-11].ib"), "r3n10.ib");
+  EXPECT_ANY_THROW(bootstrap::first_slurm_host("n[1-"));
 }
 
 using Launchers = OnEachDevice;

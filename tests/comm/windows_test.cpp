@@ -25,13 +25,13 @@ class Flat {
   void set_to_ones() const { stream.copy(buffer.data, ones_.data(), buffer.bytes()); }
   void look() const { stream.copy(seen_.data(), buffer.data, buffer.bytes()); }
   // Some transports give the sum, and others each rank's slice.
-  void read(const Flats& sources) const {
+  void read(const PeerBuffers& sources) const {
     source_count_ = sources.data.size();
     for (size_t k = 0; k < source_count_; ++k) {
       stream.copy(seen_.data(k * kSlice), sources.data[k], kSliceBytes);
     }
   }
-  void write_ones(const Flats& peers) const {
+  void write_ones(const PeerBuffers& peers) const {
     stream.copy(buffer.slice(rank_.rank * kSlice, 0).data, ones_.data(), kSliceBytes);
     for (void* peer : peers.data) stream.copy(peer, ones_.data(), kSliceBytes);
   }
@@ -69,14 +69,14 @@ TEST_P(Windows, GradientsAreReadyBeforeAPeerReadsThem) {
   on_flat([](const Flat& flat, sw_comm* comm, Stream stream) {
     flat.be_late_on_rank_1();
     flat.set_to_ones();
-    comm->with_sources(flat.buffer, "", stream, [&](const Flats& all) { flat.read(all); });
+    comm->with_sources(flat.buffer, "", stream, [&](const PeerBuffers& all) { flat.read(all); });
     EXPECT_EQ(flat.sum_of_sources(), kRanks);
   });
 }
 
 TEST_P(Windows, PeersAreDoneBeforeTheBufferIsReused) {
   on_flat([](const Flat& flat, sw_comm* comm, Stream stream) {
-    comm->with_sources(flat.buffer, "", stream, [&](const Flats& all) {
+    comm->with_sources(flat.buffer, "", stream, [&](const PeerBuffers& all) {
       flat.be_late_on_rank_1();
       flat.read(all);
     });
@@ -89,14 +89,15 @@ TEST_P(Windows, ReadersOfTheWeightsAreDoneBeforeAPeerWritesThem) {
   on_flat([](const Flat& flat, sw_comm* comm, Stream stream) {
     flat.be_late_on_rank_1();
     flat.look();
-    comm->with_destinations(flat.buffer, "", stream, [&](const Flats& to) { flat.write_ones(to); });
+    comm->with_destinations(flat.buffer, "", stream,
+                            [&](const PeerBuffers& to) { flat.write_ones(to); });
     EXPECT_TRUE(same(flat.seen(), Values(flat.buffer.count, 0)));
   });
 }
 
 TEST_P(Windows, WritesHaveLandedBeforeTheNextRead) {
   on_flat([](const Flat& flat, sw_comm* comm, Stream stream) {
-    comm->with_destinations(flat.buffer, "", stream, [&](const Flats& to) {
+    comm->with_destinations(flat.buffer, "", stream, [&](const PeerBuffers& to) {
       flat.be_late_on_rank_1();
       flat.write_ones(to);
     });

@@ -10,7 +10,7 @@
 #include <csignal>
 #include <thread>
 
-#include "comm/launch/join.hpp"
+#include "bootstrap/join.hpp"
 #include "comm/shm/group.hpp"
 #include "core/environment.hpp"
 
@@ -30,7 +30,7 @@ constexpr unsigned kHangSeconds = 300;
       *testing::UnitTest::GetInstance()->current_test_info()->result();
   const int inherited = result.total_part_count();
   if (!job.machines.empty()) {
-    launch::pretended_machine = job.machines.at(rank.rank);
+    bootstrap::pretended_machine = job.machines.at(rank.rank);
   } else if (test_machines() > 0) {
     const Descriptor network(
         open(cat("/run/netns/m", rank.rank % test_machines()).c_str(), O_RDONLY));

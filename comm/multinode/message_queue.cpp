@@ -1,0 +1,91 @@
+#include "comm/multinode/message_queue.hpp"
+
+#include <set>
+
+#include "core/buffer.hpp"
+
+namespace shardwise::multinode {
+
+MessageQueue::MessageQueue(std::shared_ptr<Wire> wire, std::vector<Contact> contacts, int rank,
+                           size_t bytes)
+    : wire_(std::move(wire)),
+      contacts_(std::move(contacts)),
+      rank_(rank),
+      bytes_(round_up(bytes, sizeof(Line))),
+      lines_(std::make_unique_for_overwrite<Line[]>(2 * bytes_ / sizeof(Line))),
+      done_(contacts_.size()) {}
+
+MessageQueue::~MessageQueue() {
+  for (const Pending& message : pending_) {
+    if (!wire_->abandon(message.request)) static_cast<void>(lines_.release());
+  }
+}
+
+void MessageQueue::send(int peer, Channel lane, std::byte* data, size_t bytes, Then then) {
+  const int tag = contacts_[peer].tag + static_cast<int>(lane);
+  start(peer, {true, contacts_[peer].peer, tag, data, bytes}, std::move(then));
+}
+
+void MessageQueue::receive(int peer, Channel lane, std::byte* data, size_t bytes, Then then) {
+  const int tag = contacts_[rank_].tag + static_cast<int>(lane);
+  start(peer, {false, contacts_[peer].peer, tag, data, bytes}, std::move(then));
+}
+
+template <class Call>
+auto MessageQueue::with_peer(int peer, const Call& call) {
+  try {
+    return call();
+  } catch (const Error& error) {
+    if (error.status() == Status::kPeer) {
+      fail(Status::kPeer, "rank ", peer, " died or cannot be reached, says the transport of rank ",
+           rank_);
+    }
+    fail(Status::kSystem, "a message between rank ", rank_, " and rank ", peer,
+         " failed: ", error.what());
+  }
+}
+
+void MessageQueue::start(int peer, const Message& message, Then then) {
+  if (message.bytes == 0) return;
+  if (done_[peer] == 0) on_first_use(peer);
+  // Before it starts, so that a started message is never lost to an exception.
+  if (pending_.size() == pending_.capacity()) pending_.reserve(2 * pending_.size() + 1);
+  void* request = with_peer(peer, [&] { return wire_->start(message); });
+  pending_.push_back({peer, request, std::move(then)});
+}
+
+bool MessageQueue::advance() {
+  bool any = false;
+  for (size_t i = 0; i < pending_.size();) {
+    if (!with_peer(pending_[i].peer, [&] { return wire_->test(pending_[i].request); })) {
+      ++i;
+      continue;
+    }
+    std::swap(pending_[i], pending_.back());
+    const Pending done = std::move(pending_.back());
+    pending_.pop_back();
+    ++done_[done.peer];
+    any = true;
+    if (done.then) done.then();
+  }
+  return any;
+}
+
+void MessageQueue::finish(const Patrol& patrol) {
+  constexpr double kPatrolSeconds = 0.02;
+  Deadline next_patrol(kPatrolSeconds);
+  for (Stopwatch idle; !pending_.empty();) {
+    if (advance()) {
+      idle = {};
+    } else if (next_patrol.passed()) {
+      std::set<int> awaited;
+      for (const Pending& message : pending_) awaited.insert(message.peer);
+      patrol({awaited.begin(), awaited.end()}, idle.seconds());
+      next_patrol = Deadline(kPatrolSeconds);
+    } else {
+      pause(idle.seconds());
+    }
+  }
+}
+
+}  // namespace shardwise::multinode

@@ -1,0 +1,2 @@
+shardwise_sources(
+  descendants.cpp report.cpp spawn.cpp supervisor.cpp supervisor_link.cpp)

@@ -1,0 +1,47 @@
+#include "launch/descendants.hpp"
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <map>
+
+#include "core/host/listing.hpp"
+
+namespace shardwise::launch {
+namespace {
+
+pid_t parent_of(const std::filesystem::path& process) {
+  std::ifstream status(process / "status");
+  pid_t parent = 0;
+  for (std::string word; status >> word;) {
+    if (word == "PPid:" && status >> parent) break;
+  }
+  return parent;
+}
+
+}  // namespace
+
+std::vector<pid_t> find_children(bool with_descendants) {
+  std::error_code ignored;
+  // It may be that of another PID namespace, whose numbers mean other processes.
+  if (std::filesystem::read_symlink("/proc/self", ignored) != std::to_string(getpid())) return {};
+  std::vector<pid_t> found;
+  std::multimap<pid_t, pid_t> by_parent;
+  for (const std::string& name : names_in("/proc", ignored)) {
+    const auto pid = static_cast<pid_t>(std::strtol(name.c_str(), nullptr, 10));
+    if (pid <= 0) continue;
+    if (siginfo_t state{}; waitid(P_PID, pid, &state, WEXITED | WNOHANG | WNOWAIT) == 0) {
+      found.push_back(pid);
+    } else if (with_descendants) {
+      by_parent.emplace(parent_of("/proc/" + name), pid);
+    }
+  }
+  for (size_t i = 0; i < found.size(); ++i) {
+    while (const auto child = by_parent.extract(found[i])) found.push_back(child.mapped());
+  }
+  return found;
+}
+
+}  // namespace shardwise::launch

@@ -1,0 +1,2 @@
+shardwise_sources(
+  address.cpp frame.cpp handshake.cpp network.cpp route.cpp token.cpp)

@@ -1,0 +1,2 @@
+shardwise_sources(
+  handler_pool.cpp meetings.cpp worker.cpp)

@@ -1,0 +1,32 @@
+// This rank's whole gradients, summed in fp32 over the passes that do not reduce. In 16 bits a sum
+// would stop growing after a few hundred terms.
+#pragma once
+
+#include "sharding/context.hpp"
+
+namespace shardwise {
+
+class LocalSums {
+ public:
+  explicit LocalSums(const EngineContext& context)
+      : s_(context), sums_(s_.layout.units().size()), is_started_(sums_.size()) {}
+
+  // Whether the unit has 16-bit gradients. Others add up where they are.
+  bool is_needed(size_t unit) const;
+
+  // Both work on the engine's stream. `gradients` is the unit's buffer.
+  void add(size_t unit, std::byte* gradients);
+  // Adds the sum of one of the unit's buckets, if there is one, to `whole`.
+  void add_to(Buffer whole, size_t unit, size_t bucket) const;
+  void forget(size_t unit) { is_started_[unit] = false; }
+
+  size_t bytes() const;
+
+ private:
+  EngineContext s_;
+  // For each unit, once it has needed them: a buffer for each trained member.
+  std::vector<Arena> sums_;
+  std::vector<bool> is_started_;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,282 @@
+// Bad bytes on sockets that the tests themselves have the library open.
+#include <poll.h>
+#include <sys/un.h>
+
+#include <filesystem>
+#include <future>
+#include <random>
+
+#include "net/handshake.hpp"
+#include "net/network.hpp"
+#include "rpc/messages.hpp"
+#include "tests/multinode/fuzz_frames.hpp"
+#include "tests/support/ranks.hpp"
+
+namespace shardwise::test {
+namespace {
+
+// It has room for longer names than net::Address.
+struct Listener {
+  sockaddr_storage storage{};
+  socklen_t bytes = sizeof storage;
+
+  const sockaddr* data() const { return reinterpret_cast<const sockaddr*>(&storage); }
+  socklen_t size() const { return bytes; }
+  int family() const { return storage.ss_family; }
+  bool is_local() const { return family() == AF_UNIX; }
+};
+
+template <class Address>
+Descriptor call(const Address& address, const std::string& bytes, int type = SOCK_STREAM) {
+  Descriptor socket(::socket(address.family(), type, 0));
+  EXPECT_EQ(connect(socket.get(), address.data(), address.size()), 0);
+  send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+  return socket;
+}
+
+// Waits until the other end has closed it, and returns how many bytes came.
+size_t drain(const Descriptor& socket) {
+  std::array<char, 4096> buffer{};
+  size_t total = 0;
+  for (ssize_t bytes = 0; (bytes = recv(socket.get(), buffer.data(), buffer.size(), 0)) > 0;)
+    total += bytes;
+  return total;
+}
+
+std::vector<Listener> own_listeners() {
+  std::vector<Listener> found;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    const int fd = std::stoi(entry.path().filename());
+    int listens = 0;
+    socklen_t size = sizeof listens;
+    if (fd <= 2 || getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &size) != 0 || listens == 0)
+      continue;
+    Listener& door = found.emplace_back();
+    getsockname(fd, reinterpret_cast<sockaddr*>(&door.storage), &door.bytes);
+  }
+  return found;
+}
+
+std::string whole(const net::Frame& frame) { return net::header_of(frame) + frame.body; }
+
+// What a listener tells anybody.
+constexpr size_t kChallengeBytes = net::kHeaderBytes + sizeof(net::Token);
+
+// Reads the challenge on a new connection, and returns rank 1's answer to it.
+std::string answer_on(const Descriptor& socket, const net::Token& token, int callee = 0) {
+  std::string bytes(kChallengeBytes, '\0');
+  EXPECT_EQ(recv(socket.get(), bytes.data(), bytes.size(), MSG_WAITALL), kChallengeBytes);
+  net::Handshake handshake = net::Handshake::of_caller(token, 1, callee);
+  return whole(handshake.take({0, bytes.substr(net::kHeaderBytes)}).value());
+}
+
+void say(const Descriptor& socket, const std::string& bytes) {
+  send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+}
+
+class Listener {
+ public:
+  Listener() {
+    network_.start(
+        {0,
+         {},
+         token,
+         1 << 30,
+         100,
+         [this](int /*peer*/, const net::Frame& /*frame*/) { ++frames; },
+         [this](int /*peer*/, const std::string& how) { losses_.at(lost_++).set_value(how); }});
+  }
+  ~Listener() { network_.close(); }
+
+  Descriptor receive(const std::string& bytes) const { return call(network_.address(), bytes); }
+  // The same from a caller that has proved the token. It reads the listener's proof, since closing
+  // a socket with unread bytes may discard what was sent.
+  Descriptor receive_from_member(const std::string& bytes) const {
+    Descriptor socket = receive("");
+    say(socket, answer_on(socket, token));
+    std::array<char, kChallengeBytes> proof{};
+    EXPECT_EQ(recv(socket.get(), proof.data(), proof.size(), MSG_WAITALL), proof.size());
+    say(socket, bytes);
+    return socket;
+  }
+  std::string next_loss() { return losses_.at(told_++).get_future().get(); }
+
+  const net::Token token = net::Token::random();
+  std::atomic<int> frames = 0;
+
+ private:
+  std::array<std::promise<std::string>, 64> losses_;
+  size_t lost_ = 0;
+  size_t told_ = 0;
+  net::Network network_{net::resolve({"127.0.0.1", 0})};
+};
+
+TEST(Sockets, DropACallerWithoutAFreshProofUnheardAndUnanswered) {
+  run_ranks({.size = 1}, [](const Rank& /*rank*/) {
+    Listener listener;
+    const auto is_dropped = [&](const std::function<std::string(const Descriptor&)>& answer) {
+      const Descriptor socket = listener.receive("");
+      say(socket, answer(socket) + whole({1, "call"}));
+      return drain(socket) == 0;
+    };
+    for (size_t byte = net::kHeaderBytes; byte < net::kHeaderBytes + net::Handshake::kMaxBytes;
+         ++byte) {
+      EXPECT_TRUE(is_dropped([&](const Descriptor& socket) {
+        std::string answer = answer_on(socket, listener.token);
+        answer[byte] ^= 1;
+        return answer;
+      }));
+    }
+    EXPECT_TRUE(is_dropped([](const Descriptor& s) { return answer_on(s, net::Token::random()); }));
+    // A proof that was given to another rank, and one that was recorded on another connection.
+    EXPECT_TRUE(is_dropped([&](const Descriptor& s) { return answer_on(s, listener.token, 2); }));
+    std::string recorded;
+    {
+      const Descriptor socket = listener.receive("");
+      say(socket, recorded = answer_on(socket, listener.token));
+    }
+    listener.next_loss();
+    EXPECT_TRUE(is_dropped([&](const Descriptor& socket) {
+      answer_on(socket, listener.token);
+      return recorded;
+    }));
+    EXPECT_EQ(recorded.find(net::pack(listener.token)), std::string::npos);
+
+    EXPECT_EQ(listener.frames, 0);
+    listener.receive_from_member(whole({1, "call"}));
+    listener.next_loss();
+    EXPECT_EQ(listener.frames, 1);
+  });
+}
+
+TEST(Handshake, NeedsTheCalleesProofToo) {
+  const net::Token token = net::Token::random();
+  for (const bool echoes : {false, true}) {
+    net::Handshake caller = net::Handshake::of_caller(token, 1, 0);
+    net::Handshake callee = net::Handshake::of_callee(token, 0);
+    const net::Frame answer = caller.take(callee.challenge()).value();
+    const net::Frame echo{0, answer.body.substr(answer.body.size() - sizeof token)};
+    if (echoes) {
+      EXPECT_THROW(caller.take(echo), Error);
+    } else {
+      caller.take(callee.take(answer).value());
+    }
+    EXPECT_EQ(caller.is_done(), !echoes);
+  }
+}
+
+// The second case of RFC 4231.
+TEST(Token, IsAnHmacUnderTheJobsSecret) {
+  run_ranks({.size = 1}, [](const Rank& /*rank*/) {
+    setenv("SHARDWISE_TOKEN", "Jefe", 1);
+    const net::Token token = net::Token::of_job("what do ya want for nothing?");
+    EXPECT_TRUE(net::pack(token).starts_with("\x5b\xdc\xc1\x46\xbf\x60\x75\x4e"));
+  });
+}
+
+TEST(Sockets, RefuseOversizedGarbledAndTruncatedFrames) {
+  run_ranks({.size = 1}, [](const Rank& /*rank*/) {
+    Listener listener;
+    const std::string oversized = std::string("SWF\1") + net::pack(uint32_t{0xFFFFFFFF});
+    for (const auto& [bytes, reason] :
+         std::map<std::string, std::string>{{oversized, "past the limit"},
+                                            {"GET / HTTP/1.1", "not a frame"},
+                                            {whole({0, "again"}), "out of turn"}}) {
+      drain(listener.receive_from_member(bytes));
+      EXPECT_NE(listener.next_loss().find(reason), std::string::npos) << reason;
+    }
+    listener.receive_from_member(whole({1, "a whole body"}).substr(0, 12));
+    listener.next_loss();
+    EXPECT_EQ(listener.frames, 0);
+  });
+}
+
+TEST(Sockets, TakeNoMemoryForBytesThatAreOnlyPromised) {
+  run_ranks({.size = 1}, [](const Rank& /*rank*/) {
+    Listener listener;
+    const size_t before = bytes_in_use(SW_DEVICE_HOST);
+    std::vector<Descriptor> callers(20);
+    const std::string promise = std::string("SWF\1") + net::pack(uint32_t{1} << 30) + "some";
+    for (Descriptor& caller : callers) caller = listener.receive_from_member(promise);
+    callers.push_back(listener.receive_from_member(whole({1, {}})));
+    while (listener.frames == 0) usleep(1000);
+    EXPECT_LT(bytes_in_use(SW_DEVICE_HOST), before + (16 << 20));
+  });
+}
+
+TEST(Sockets, KeepOnlySoManySilentCallers) {
+  run_ranks({.size = 1}, [](const Rank& /*rank*/) {
+    Listener listener;
+    std::vector<Descriptor> silent(300);
+    for (Descriptor& caller : silent) caller = listener.receive("");
+    listener.receive_from_member("");
+    listener.next_loss();
+    pollfd first{silent.front().get(), POLLRDHUP, 0};
+    EXPECT_EQ(poll(&first, 1, 0), 1);
+  });
+}
+
+TEST(Sockets, OfAJobOnOneMachineAreLocalAndShrugOffGarbage) {
+  run_connected({.machines = {0, 1}}, [](const Rank& rank, sw_comm* comm) {
+    const sw::Rpc rpc = sw::make_rpc(comm, {});
+    const std::vector<Listener> listeners = own_listeners();
+    EXPECT_EQ(listeners.size(), 2) << "one for the communicator, and one for RPC";
+    for (const Listener& address : listeners) {
+      ASSERT_TRUE(address.is_local());
+      EXPECT_LE(drain(call(address, std::string(1 << 20, static_cast<char>(0xFF - rank.rank)))),
+                kChallengeBytes);
+    }
+    sw::check(sw_barrier(comm, nullptr));
+    sw::check(sw_rpc_shutdown(rpc.get(), 0));
+  });
+  run_connected(
+      {}, [](const Rank& /*rank*/, sw_comm* /*comm*/) { EXPECT_TRUE(own_listeners().empty()); });
+}
+
+TEST(Sockets, OfARendezvousShrugOffGarbageAndAreClosedAfterIt) {
+  for (const std::vector<int>& machines : {std::vector<int>{}, {0, 0}}) {
+    const auto has_sent = make_visible_to_ranks<std::atomic<bool>>();
+    run_ranks({.machines = machines}, [&](const Rank& rank) {
+      auto joining = std::async(std::launch::async, [&] {
+        while (rank.rank == 1 && !*has_sent) usleep(1000);
+        return rank.connect();
+      });
+      if (rank.rank == 0) {
+        while (own_listeners().empty()) usleep(1000);
+        const Listener address = own_listeners()[0];
+        ASSERT_TRUE(address.is_local() ||
+                    net::Address(address.data(), address.size()).is_loopback());
+        for (const size_t bytes : {16, 32, 100'000}) {
+          drain(call(address, std::string(bytes, 'x'),
+                     address.is_local() ? SOCK_SEQPACKET : SOCK_STREAM));
+        }
+        *has_sent = true;
+      }
+      const sw::Comm comm = joining.get();
+      EXPECT_EQ(sw_barrier(comm.get(), nullptr), SW_OK);
+      EXPECT_TRUE(own_listeners().empty());
+    });
+  }
+}
+
+// `make fuzz` runs the same target under libFuzzer.
+TEST(Fuzzing, FindsNoBytesThatTheFrameParserNeitherAcceptsNorRefuses) {
+  const std::string sample =
+      whole(rpc::CallMessage{1, false, "f", "data"}.frame()) +
+      whole(rpc::ReplyMessage{1, rpc::ReplyMessage::kResult, "reply"}.frame()) +
+      whole(rpc::NoticeMessage{3, "word"}.frame()) + whole({rpc::kGoodbye, {}});
+  ASSERT_TRUE(fuzz_frames(sample));
+  std::mt19937 random(1);
+  int refused = 0;
+  for (int trial = 0; trial < 20'000; ++trial) {
+    std::string bytes = sample;
+    for (int edit = 0; edit <= trial % 3; ++edit) {
+      bytes.replace(random() % bytes.size(), random() % 2, 1, static_cast<char>(random()));
+    }
+    refused += fuzz_frames(bytes) ? 0 : 1;
+  }
+  EXPECT_GT(refused, 10'000);
+}
+
+}  // namespace
+}  // namespace shardwise::test
