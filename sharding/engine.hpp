@@ -83,7 +83,11 @@ class Engine {
 
   // For whatever saves or loads all of the state. Both wait until the engine is idle.
   EngineState pause_to_read(const char* call, Stream stream);
+  EngineState pause_between_steps(const char* call, Stream stream);
   EngineState pause_to_replace(const char* call, Stream stream);
+  EngineState state() {
+    return {context_, tensors_, state_, &grad_norm_.scaler()->progress, changes_};
+  }
   // The engine does not step or give out weights while any parameter is spoiled: partly replaced.
   const std::set<size_t>& spoiled() const { return spoiled_; }
   void spoil(const std::vector<size_t>& params);
@@ -148,7 +152,6 @@ class Engine {
   void check_transfer(const char* call, size_t param, const std::string& name, ConstBuffer values,
                       bool is_input, int root, Stream stream);
   EngineState pause(Stream stream);
-  EngineState state() { return {context_, tensors_, state_, &grad_norm_.scaler()->progress}; }
 
   Config config_;
   Layout layout_;

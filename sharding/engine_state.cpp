@@ -121,6 +121,11 @@ EngineState Engine::pause_to_read(const char* call, Stream stream) {
   return pause(stream);
 }
 
+EngineState Engine::pause_between_steps(const char* call, Stream stream) {
+  order().expect(call, {Phase::kEmpty});
+  return pause_to_read(call, stream);
+}
+
 EngineState Engine::pause_to_replace(const char* call, Stream stream) {
   order().expect_no_backward(call);
   order().expect_released(call);

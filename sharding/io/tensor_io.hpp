@@ -54,6 +54,8 @@ struct EngineState {
   OptimizerState& optimizer;
   // In device memory.
   Scaler::Progress* scaler;
+  // Differs between any two states of one engine.
+  uint64_t version;
 };
 
 }  // namespace shardwise
