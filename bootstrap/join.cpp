@@ -176,7 +176,7 @@ Membership join(JoinRequest request) { return Joining(std::move(request)).run();
 
 double choose_timeout(double given) {
   require(given >= 0, "timeout must be at least 0, but is ", given);
-  return given > 0 ? given : env_seconds("SHARDWISE_TIMEOUT").value_or(kDefaultTimeout);
+  return given > 0 ? given : env_seconds("SHARDWISE_TIMEOUT").value_or(timeouts::kDefault);
 }
 
 }  // namespace shardwise::bootstrap

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "comm/timeouts.hpp"
 #include "core/text.hpp"
+#include "core/timeouts.hpp"
 
 namespace shardwise {
 

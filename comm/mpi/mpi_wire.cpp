@@ -8,9 +8,9 @@
 #include <mutex>
 #include <vector>
 
-#include "comm/timeouts.hpp"
 #include "comm/wire.hpp"
 #include "core/error.hpp"
+#include "core/timeouts.hpp"
 
 namespace shardwise {
 namespace {
