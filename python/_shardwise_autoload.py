@@ -4,7 +4,7 @@ from typing import Any
 
 
 def _create(*arguments: Any) -> Any:
-    from shardwise.torch._backend import ProcessGroupShardwise
+    from shardwise.torch._backend.group import ProcessGroupShardwise
 
     return ProcessGroupShardwise(*arguments)
 

@@ -31,9 +31,9 @@ from .torch import (
     unshard,
 )
 from .torch._compat import parameter_table, set_parameter_table
-from .torch._objects import share
+from .torch._objects import broadcast_object
 from .torch._options import check, stage_of
-from .torch._shard import Sharding
+from .torch._sharding import Sharding
 
 __all__ = ["ShardwiseStrategy"]
 
@@ -272,8 +272,8 @@ class ShardwiseStrategy(DDPStrategy):
     def _check_even(self, batches: object) -> None:
         if self._sharding is not None and self._sharding.units:
             comm = self._sharding.comm
-            if self.reduce_boolean_decision(share(comm, batches) != batches, all=False):
-                counts = [share(comm, batches, rank) for rank in range(comm.size)]
+            if self.reduce_boolean_decision(broadcast_object(comm, batches) != batches, all=False):
+                counts = [broadcast_object(comm, batches, rank) for rank in range(comm.size)]
                 raise ArgumentError(
                     f"the ranks have {counts} batches, but at stage 3 they need as many each: use "
                     "a DistributedSampler, which pads"

@@ -11,7 +11,7 @@ import torch
 import shardwise
 import shardwise.torch
 
-LAYER = list(Path(shardwise.torch.__file__).parent.glob("*.py"))
+LAYER = list(Path(shardwise.torch.__file__).parent.rglob("*.py"))
 
 
 def is_private(name):
@@ -19,8 +19,8 @@ def is_private(name):
 
 
 def test_no_other_module_uses_a_private_name_that_it_has_not_defined():
-    trees = {path.name: ast.parse(path.read_text()) for path in LAYER}
-    nodes = [(name, node) for name, tree in trees.items() for node in ast.walk(tree)]
+    trees = {path: ast.parse(path.read_text()) for path in LAYER}
+    nodes = [(path.name, node) for path, tree in trees.items() for node in ast.walk(tree)]
     others = [(name, node) for name, node in nodes if name != "_compat.py"]
     ours = {node.name for _, node in others if isinstance(node, ast.FunctionDef)}
     ours |= {

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import shardwise
 import shardwise.torch as swt
 from ranks import on_ranks
-from shardwise.torch import _allocator
+from shardwise.torch._shard import allocator
 from training import (
     ANY_DEVICE,
     DEVICE,
@@ -143,7 +143,7 @@ def test_pytorch_sees_no_wait_for_the_gpu_in_a_step(stage, clip):
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     """Engines take their passing buffers from PyTorch on the CPU too."""
-    monkeypatch.setattr(_allocator, "is_needed", lambda device, stage: True)
+    monkeypatch.setattr(allocator, "is_needed", lambda device, stage: True)
 
 
 @STAGES
@@ -177,6 +177,6 @@ def test_running_out_of_pytorchs_memory_raises_its_own_error(as_on_a_gpu, monkey
     @on_ranks(1)
     def _(rank):
         model, _ = swt.shard(seeded(Net), None, 3)
-        monkeypatch.setattr(_allocator.Allocator, "allocate", fail)
+        monkeypatch.setattr(allocator.Allocator, "allocate", fail)
         with pytest.raises(torch.OutOfMemoryError, match="no room"):
             model(tokens(0, 0))

@@ -98,13 +98,13 @@ def test_a_process_groups_listener_unpickles_nothing():
     import torch
     import torch.distributed as dist
 
-    from shardwise.torch._matchmaker import Matchmaker
+    from shardwise.torch._backend.pair_rendezvous import PairRendezvous
 
     def body(rank):
         dist.init_process_group("shardwise")
-        matchmaker = next(each for each in gc.get_objects() if type(each) is Matchmaker)
+        rendezvous = next(each for each in gc.get_objects() if type(each) is PairRendezvous)
         with pytest.raises(shardwise.WorkerError):
-            matchmaker._rpc.call(f"worker{1 - rank}", "deliver", pickle.dumps(Bomb()), None)
+            rendezvous._rpc.call(f"worker{1 - rank}", "deliver", pickle.dumps(Bomb()), None)
         (dist.recv if rank else dist.send)(value := torch.tensor(rank + 7), 1 - rank)
         assert value == 7
         dist.barrier()

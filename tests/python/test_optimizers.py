@@ -102,7 +102,7 @@ def test_state_moves_between_plain_optimizers_checkpoints_and_ranks(kind, tmp_pa
     @on_ranks(2)
     def _(rank):
         model, optimizer = sharded(Net, make, 2, seed=1)
-        assert type(optimizer._stepper.rule).__name__ == f"{rule}Rule"
+        assert optimizer._driver.rule.stored_name == f"{rule}Rule"
         swt.load_full_state_dict(model, None if rank else first[0])
         optimizer.load_state_dict(first[1])
         train(model, optimizer, range(rank, 6, 2), range(1, 2))

@@ -397,7 +397,7 @@ def test_a_model_that_is_dropped_frees_its_engine(stage):
     def _(rank):
         model, optimizer = expect_parity(rank, 1, stage)
         loss_of(model, tokens(0, rank)).backward()
-        references = [weakref.ref(optimizer._stepper.part), weakref.ref(model.embed.weight)]
+        references = [weakref.ref(optimizer._driver.engine_state), weakref.ref(model.embed.weight)]
         del model, optimizer
         gc.collect()
         assert [each() for each in references] == [None, None]

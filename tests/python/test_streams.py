@@ -16,7 +16,7 @@ import torch.distributed as dist
 import shardwise
 import shardwise.torch as swt
 from ranks import on_ranks
-from shardwise.torch._lane import Lane
+from shardwise.torch._backend.work_queue import WorkQueue
 from shardwise.torch._tensors import stream_of
 from training import (
     ANY_DEVICE,
@@ -177,7 +177,7 @@ class FakeCuda:
 
 
 def test_an_asynchronous_call_runs_on_a_side_stream_and_holds_its_tensors(monkeypatch):
-    cuda, lane = FakeCuda(monkeypatch), Lane(shardwise.Communicator)
+    cuda, lane = FakeCuda(monkeypatch), WorkQueue(shardwise.Communicator)
 
     def start(tensor):
         def call(_):

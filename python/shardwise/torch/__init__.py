@@ -2,9 +2,11 @@
 
 import _shardwise_autoload
 
+from . import _old_pickles
 from ._checkpoint import save, wait_for_save
-from ._loading import load
-from ._optimizer import ShardedGradScaler, ShardedOptimizer
+from ._checkpoint_load import load
+from ._full_state import full_grad, full_state_dict, gathered, load_full_state_dict
+from ._optim.optimizer import ShardedGradScaler, ShardedOptimizer
 from ._options import Options
 from ._samplers import (
     DistributedSampler,
@@ -13,9 +15,8 @@ from ._samplers import (
     UnrepeatedDistributedSampler,
     UnrepeatedDistributedSamplerWrapper,
 )
-from ._shard import shard, unshard
+from ._sharding import shard, unshard
 from ._uneven import uneven
-from ._weights import full_grad, full_state_dict, gathered, load_full_state_dict
 
 __all__ = [
     "DistributedSampler",
@@ -38,4 +39,5 @@ __all__ = [
     "wait_for_save",
 ]
 
+_old_pickles.register()
 _shardwise_autoload.register()

@@ -60,7 +60,7 @@ def _broadcast_bytes(comm: Communicator, own: bytes, root: int) -> bytes:
     return bytes(data)
 
 
-def share(comm: Communicator, value: Any, root: int = 0) -> Any:
+def broadcast_object(comm: Communicator, value: Any, root: int = 0) -> Any:
     """The root's object, on every rank. Across machines, more than plain data needs a secret."""
     signer, is_root = Signer(comm), comm.rank == root
     data = _broadcast_bytes(comm, signer.sign(to_bytes(value)) if is_root else b"", root)
@@ -90,6 +90,6 @@ def all_or_none(comm: Communicator, action: Callable[[], T]) -> T:
     comm.wait()
     if (rank := int(first)) == comm.size:
         return result
-    kind, message = share(comm, (type(failure).__name__, str(failure)), rank)
+    kind, message = broadcast_object(comm, (type(failure).__name__, str(failure)), rank)
     kinds = {each.__name__: each for each in errors.Error.__subclasses__()}
     raise failure or kinds.get(kind, errors.Error)(f"on rank {rank}, {message}")

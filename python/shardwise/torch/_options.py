@@ -9,8 +9,8 @@ from torch import nn
 from .. import _core
 from ..errors import ArgumentError
 from ._connect import Group
-from ._foreign import Partition
-from ._inventory import UnitRule
+from ._optim.external import Partition
+from ._shard.params import UnitRule
 from ._tensors import TRAINABLE, name_of
 
 

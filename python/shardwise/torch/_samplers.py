@@ -29,6 +29,7 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
 
     _remainder = "pad"
     _group: Group = None
+    _loader: LoaderProgress | None = None  # A sampler that release 1.0 pickled lacks it.
 
     def __init__(
         self,
@@ -49,7 +50,7 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
         self._has_ended = False
         self._order: list[int] | None = None
         # A loader that draws ahead, and how far the iterator had come before each of its batches.
-        self._loader: LoaderProgress | None = None
+        self._loader = None
         self._batch_starts: dict[int, int] = {}
         if rank is not None and num_replicas is not None:
             self._plain(0)  # It checks them.

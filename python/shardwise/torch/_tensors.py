@@ -39,7 +39,7 @@ def copyable(tensor: Tensor) -> Tensor:
 
 
 def copy_of(tensor: Tensor, device: torch.device | str, dtype: torch.dtype) -> Tensor:
-    if dtype in _OPAQUE and tensor.dtype == dtype and is_plain(tensor):
+    if dtype in _OPAQUE and tensor.dtype == dtype and is_strided(tensor):
         return copyable(tensor.detach()).to(device, copy=True).view(dtype)
     return tensor.detach().to(device, dtype, copy=True)
 
@@ -68,7 +68,7 @@ def stream_of(device: torch.device) -> int | None:
     return None if stream is None else stream.cuda_stream
 
 
-def is_plain(value: object) -> bool:
+def is_strided(value: object) -> bool:
     """Whether it is a tensor whose elements lie in its own memory."""
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
 

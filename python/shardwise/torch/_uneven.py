@@ -9,8 +9,8 @@ from torch import nn
 
 from ..errors import OrderError
 from ._compat import tree_map_only
-from ._objects import share
-from ._shard import sharding_of
+from ._objects import broadcast_object
+from ._sharding import sharding_of
 from ._tensors import export, stream_of
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ def uneven(model: nn.Module, batches: Iterable[T]) -> Generator[tuple[T, bool], 
         places: list[bool] = []
         if comm.rank == root:
             tree_map_only(torch.Tensor, lambda tensor: places.append(tensor.is_cuda), batch)
-        lent, places = share(comm, (batch, places) if comm.rank == root else None, root)
+        lent, places = broadcast_object(comm, (batch, places) if comm.rank == root else None, root)
         if batch is _NONE:
             filler = tree_map_only(
                 torch.Tensor, lambda t: t.to(device) if places.pop(0) else t, lent
@@ -45,12 +45,17 @@ def uneven(model: nn.Module, batches: Iterable[T]) -> Generator[tuple[T, bool], 
 
     sharding.uneven_loop = this_loop = object()
     try:
-        while all([part.engine.next_batch(batch is not _NONE) for part in sharding.parts]):
+        while all(
+            [
+                engine_state.engine.next_batch(batch is not _NONE)
+                for engine_state in sharding.engine_states
+            ]
+        ):
             filler = filler if batch is _NONE else batch
             yield filler, batch is not _NONE
             batch = next(own, _NONE)
     finally:
         # It may be collected late: during another loop, or after the engines have closed.
-        for part in sharding.parts if sharding.uneven_loop is this_loop else ():
+        for engine_state in sharding.engine_states if sharding.uneven_loop is this_loop else ():
             with suppress(OrderError):
-                part.engine.end_batches()
+                engine_state.engine.end_batches()

@@ -1,0 +1,1 @@
+"""The torch.distributed backend "shardwise". `group.py` has the process group."""

@@ -1,0 +1,1 @@
+"""The sharded optimizer, and the rules by which it updates the weights."""

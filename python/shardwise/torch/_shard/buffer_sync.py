@@ -1,0 +1,168 @@
+"""Gives all ranks rank 0's buffers when DDP would: before the first forward pass after a reduction.
+
+Until then each rank has its own, so the program can combine them. That broadcast can be collective
+only before a forward pass that trains, since rank 0 may evaluate alone. For evaluation each step
+brings rank 0's values in advance, and a rank takes them unless it has changed its own since.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._core import Communicator, Engine
+from ...errors import MismatchError
+from .. import _compat
+from .._tensors import bytes_of, export, stream_of
+from .buffers import Buffers, overwrite
+from .params import is_callable
+
+
+def _overwrite_all(tensors: list[Tensor], news: list[Tensor]) -> None:
+    """`news` are the bytes for each tensor."""
+    targets, sources = [], []
+    for tensor, new in zip(tensors, news, strict=True):
+        row = bytes_of(tensor)
+        if row.data_ptr() == tensor.data_ptr():
+            targets.append(row.data)
+            sources.append(new)
+        else:
+            overwrite(tensor, new.view(tensor.dtype).view(tensor.shape))
+    if targets:
+        with torch.inference_mode():
+            _compat.foreach_copy_(targets, sources)
+
+
+def _outermost_with_buffers(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if not is_callable(child):
+            yield from _outermost_with_buffers(child)
+        elif next(child.buffers(), None) is not None:
+            yield child
+
+
+@_compat.uncompiled_function
+def _notice_forward(sync: "BufferSync", module: nn.Module) -> None:
+    if _compat.current_graph_task() < 0:  # It is not a recomputation.
+        sync.before_forward(trains=module.training and torch.is_grad_enabled())
+
+
+def _before_model(sync: "BufferSync | None", module: nn.Module, _: object) -> None:
+    if sync and (not torch.compiler.is_compiling() or _compat.may_break_graph()):
+        _notice_forward(sync, module)
+
+
+def _before_submodule(sync: "BufferSync | None", module: nn.Module, _: object) -> None:
+    """For a program that calls the model's parts, and not the model."""
+    if sync and not torch.compiler.is_compiling():
+        _notice_forward(sync, module)
+
+
+class BufferSync:
+    def __init__(self, buffers: Buffers, comm: Communicator, engines: list[Engine]) -> None:
+        self._buffers = buffers
+        self._comm = comm
+        self._engines = engines
+        self._is_on = False
+        # Whether all ranks have yet to make the broadcast that follows the latest reduction.
+        self._is_owed = False
+        self._has_seen_forward = False
+        # From the latest step: the bytes of this rank's buffers, and of rank 0's.
+        self._in_advance: tuple[list[Tensor], list[Tensor]] | None = None
+        self._hooks: list[Any] = []
+
+    def start(self, model: nn.Module) -> None:
+        self._is_on = self._comm.size > 1 and bool(self._buffers)
+        if not self._is_on:
+            return
+        for module in (model, *_outermost_with_buffers(model)):
+            hook = functools.partial(_before_model if module is model else _before_submodule, self)
+            self._hooks.append(module.register_forward_pre_hook(hook, prepend=True))
+
+    def now(self) -> None:
+        """Collective."""
+        tensors = self._tensors()
+        _, theirs = self._broadcast(tensors)
+        if self._comm.rank != 0:
+            _overwrite_all(tensors, theirs)
+
+    def before_forward(self, *, trains: bool) -> None:
+        self._has_seen_forward = True
+        in_advance, self._in_advance = self._in_advance, None
+        if self._is_owed and trains:
+            self._is_owed = False
+            self.now()
+        elif in_advance is not None:
+            self._take(*in_advance)
+
+    def before_reduction(self) -> None:
+        """A rank that has had no such forward pass only keeps the others company."""
+        if self._is_owed:
+            self._is_owed = False
+            self._broadcast(self._tensors())
+
+    def after_reduction(self) -> None:
+        self._is_owed, self._in_advance = self._is_on, None
+
+    def at_step(self) -> None:
+        """Collective. If the forward passes cannot be seen, this is the last chance."""
+        if self._is_owed and not self._has_seen_forward:
+            self.now()
+        elif self._is_owed:
+            in_advance = self._broadcast(self._tensors())
+            self._in_advance = in_advance if self._comm.rank != 0 else None
+
+    def forget(self) -> None:
+        """The buffers have been loaded."""
+        self._in_advance = None
+
+    def _tensors(self) -> list[Tensor]:
+        tensors = [t for t in self._buffers.all() if t.numel() > 0] if self._comm.size > 1 else []
+        return sorted(tensors, key=lambda tensor: -tensor.element_size())  # Each starts aligned.
+
+    def _broadcast(self, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns copies of the tensors' bytes: this rank's, and rank 0's.
+
+        Two communicators whose kernels run at the same time can deadlock a GPU. So the broadcast
+        waits for the engines' reductions, and their later work waits for the broadcast.
+        """
+        if not tensors:
+            return [], []
+        device = torch.device(self._comm.device)
+        own = torch.cat([bytes_of(tensor).to(device) for tensor in tensors])
+        theirs = own if self._comm.rank == 0 else torch.empty_like(own)
+        stream = stream_of(device)
+        for engine in self._engines:
+            engine.join(stream=stream)
+        try:
+            self._comm.broadcast(export(theirs), stream=stream)
+        except MismatchError as error:
+            raise MismatchError(
+                f"{error}\nThis rank was taking rank 0's buffers. If their sizes differ between "
+                "ranks, as a cache's may, pass broadcast_buffers=False to shard(). A rank that "
+                "runs the model alone must do so in eval mode or under no_grad."
+            ) from None
+        for engine in self._engines:
+            engine.join(stream=stream)
+        sizes = [tensor.nbytes for tensor in tensors]
+        return list(own.split(sizes)), list(theirs.split(sizes))
+
+    def _take(self, own: list[Tensor], theirs: list[Tensor]) -> None:
+        tensors = self._tensors()
+        if [tensor.nbytes for tensor in tensors] != [len(row) for row in own]:
+            return
+        rows = [bytes_of(t).to(old.device) for t, old in zip(tensors, own, strict=True)]
+        news = [
+            torch.where((row == old).all(), new, row)
+            for row, old, new in zip(rows, own, theirs, strict=True)
+        ]
+        _overwrite_all(tensors, news)
+
+    def remove(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A copy of the model is not sharded.

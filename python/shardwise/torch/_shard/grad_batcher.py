@@ -1,0 +1,60 @@
+"""Gives an engine its gradients a bucket at a time, since on a GPU each call costs a launch."""
+
+import contextlib
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core import Engine
+from .._tensors import current_stream, dense, export, stream_of
+from .params import ParamInfo
+
+# Gradients wait only until they have this many bytes, since they take memory meanwhile. On the CPU
+# a large one is best copied at once, while it is in the cache.
+_MOST_BYTES = {"cuda": 32 << 20, "cpu": 256 << 10}
+
+
+class GradBatcher:
+    def __init__(self, engine: Engine, trained: list[ParamInfo], device: torch.device) -> None:
+        self._engine = engine
+        self._device = device
+        self._most_bytes = _MOST_BYTES[device.type]
+        self._bucket_of = {info: engine.grad_bucket(info.indices[0]) for info in trained}
+        self._bucket_sizes = Counter(self._bucket_of.values())
+        self._arrived: Counter[int] = Counter()
+        self._waiting: list[tuple[int, Any]] = []
+        self._waiting_bytes = 0
+        # The stream that the waiting gradients were computed on.
+        self._stream: torch.cuda.Stream | None = None
+        # At stage 3 the release of a unit says that its gradients are complete.
+        self._declares_ready = engine.stage < 3
+
+    def add(self, info: ParamInfo, gradient: Tensor) -> None:
+        stream = current_stream(self._device)
+        if stream != self._stream:
+            self.flush()
+            self._stream = stream
+        values = dense(gradient)
+        self._waiting.append((info.indices[0], export(values)))
+        self._waiting += [(tied, None) for tied in info.indices[1:]]
+        self._waiting_bytes += values.nbytes
+        bucket = self._bucket_of[info]
+        self._arrived[bucket] += 1
+        is_complete = self._arrived[bucket] == self._bucket_sizes[bucket]
+        if is_complete or self._waiting_bytes >= self._most_bytes:
+            self.flush()
+
+    def flush(self) -> None:
+        waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
+        if not waiting:
+            return
+        has_moved = current_stream(self._device) != self._stream
+        with torch.cuda.stream(self._stream) if has_moved else contextlib.nullcontext():
+            stream = stream_of(self._device)
+            self._engine.add_grads(waiting, ready=self._declares_ready, stream=stream)
+
+    def end_pass(self) -> None:
+        self._arrived.clear()
+        self.flush()

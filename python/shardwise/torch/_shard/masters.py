@@ -1,0 +1,166 @@
+"""Mixed precision: `state_dict` and `load_state_dict` in the types that the model was given in.
+
+The parameters themselves are rounded, and their precise values are the engine's master shards.
+"""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _compat
+from .engine_state import EngineState
+from .master_exchange import MasterExchange
+from .params import ParamInfo
+from .subclass import WatchedTensor, plain, shares_memory
+from .unit_storage import is_released
+
+
+class _Copy:
+    """A parameter's precise values. Like a view of it, they follow its steps and write to it."""
+
+    def __init__(self, masters: "Masters", param: nn.Parameter) -> None:
+        self._masters, self.param = weakref.ref(masters), weakref.ref(param)
+        self._address = param.data_ptr()
+        with torch.inference_mode(False):  # It needs a version counter.
+            self.values = masters.read(param)
+        self._note_versions(param)
+
+    def _note_versions(self, param: nn.Parameter) -> None:
+        self._versions = _compat.version_of(param), _compat.version_of(self.values)
+
+    def synchronize(self) -> None:
+        masters, param = self._masters(), self.param()
+        if not masters or param is None or is_released(param) or param.data_ptr() != self._address:
+            return
+        if _compat.version_of(self.values) != self._versions[1]:
+            masters.keep_precision(param, self.values)
+            param.data.copy_(self.values)
+        elif _compat.version_of(param) != self._versions[0]:
+            self.values.copy_(masters.read(param))
+        self._note_versions(param)
+
+    def alias(self, tensor: Tensor) -> Tensor:
+        if type(tensor) is not Tensor or not shares_memory(tensor, self.values):
+            return tensor
+        linked = tensor.as_subclass(MasterWeights)
+        linked.source = self
+        return linked
+
+
+class MasterWeights(WatchedTensor):
+    """A tensor of a state dict, or a view of one."""
+
+    source: _Copy
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == _compat.data_property.__get__:
+            func = Tensor.detach  # It keeps the version counter.
+        leaves = _compat.tree_leaves((args, kwargs))
+        sources = {each.source for each in leaves if isinstance(each, cls)}
+        for source in sources:
+            source.synchronize()
+        result = cls.run(func, types, args, kwargs or {})
+        for source in sources:
+            source.synchronize()
+            if isinstance(result, Tensor | tuple):
+                result = (
+                    _compat.tree_map_only(Tensor, source.alias, result)
+                    if _has_tensors(result)
+                    else result
+                )
+        return result
+
+
+def _has_tensors(result: Tensor | tuple[Any, ...]) -> bool:
+    return isinstance(result, Tensor) or any(isinstance(each, Tensor) for each in result)
+
+
+def _own_params(masters: "Masters | None", module: nn.Module, prefix: str) -> dict[str, Any]:
+    named = module.named_parameters(recurse=False, remove_duplicate=False)
+    return {prefix + name: param for name, param in named if masters and masters.has(param)}
+
+
+def _after_state_dict(
+    masters: "Masters | None", module: nn.Module, state: dict[str, Any], prefix: str, _: object
+) -> None:
+    for key, param in _own_params(masters, module, prefix).items():
+        value = state.get(key)
+        # With keep_vars it is the parameter, and a module may have put something else there.
+        if masters and isinstance(value, Tensor) and value is not param:
+            if shares_memory(value, param):
+                state[key] = masters.for_state_dict(param, state)
+
+
+def _before_load(
+    masters: "Masters | None", module: nn.Module, state: dict[str, Any], prefix: str, *_: object
+) -> None:
+    for key, param in _own_params(masters, module, prefix).items():
+        value = state.get(key)
+        fits = isinstance(value, Tensor) and value.shape == param.shape and not value.is_meta
+        if masters and fits and not is_released(param):
+            masters.keep_precision(param, state[key])
+
+
+class Masters:
+    def __init__(self, model: nn.Module, engine_state_of: dict[ParamInfo, EngineState]) -> None:
+        """Collective. `part_of` has the entries whose parameters are rounded."""
+        self._rows = list(engine_state_of.items())
+        self._numbers = {id(info.param): number for number, info in enumerate(engine_state_of)}
+        self._shards = [engine_state.master_shard(info) for info, engine_state in self._rows]
+        engine_state = self._rows[0][1]
+        self._exchange = None
+        if len(engine_state.shard_group) > 1:
+            # At stage 3 weights are read only in `gathered`, which all ranks leave together.
+            lingers = engine_state.engine.stage < 3
+            self._exchange = MasterExchange(
+                engine_state.comm, self._shards, engine_state.shard_group, lingers=lingers
+            )
+            weakref.finalize(self, self._exchange.leave).atexit = False
+        self._hooks: list[Any] = []
+        for module in model.modules():
+            if _own_params(self, module, ""):
+                after = functools.partial(_after_state_dict, self)
+                before = functools.partial(_before_load, self)
+                self._hooks.append(module.register_state_dict_post_hook(after))
+                self._hooks.append(module.register_load_state_dict_pre_hook(before))
+
+    def has(self, param: Tensor) -> bool:
+        return id(param) in self._numbers
+
+    def for_state_dict(self, param: nn.Parameter, state: dict[str, Any]) -> Tensor:
+        is_tied = len(self._rows[self._numbers[id(param)]][0].names) > 1
+        for other in state.values() if is_tied else ():
+            if isinstance(other, MasterWeights) and other.source.param() is param:
+                return other
+        source = _Copy(self, param)
+        return source.alias(source.values)
+
+    def read(self, param: Tensor) -> Tensor:
+        """Not collective."""
+        number = self._numbers[id(param)]
+        info, engine_state = self._rows[number]
+        engine_state.engine.wait()
+        master = torch.empty(param.shape, dtype=torch.float32, device=param.device)
+        if self._exchange is None:
+            master.view(-1).copy_(self._shards[number][0])
+        else:
+            self._exchange.read(number, master.view(-1))
+        # The masters learn of a write to the weights only in the next step.
+        weights = plain(param.detach())
+        return torch.where(master.to(weights.dtype) == weights, master, weights).to(info.dtype)
+
+    def keep_precision(self, param: Tensor, values: Tensor) -> None:
+        """For values that are about to be rounded into the parameter."""
+        shard, first = self._shards[self._numbers[id(param)]]
+        shard.copy_(values.detach().reshape(-1)[first : first + len(shard)])
+
+    def remove(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A copy of the model is not sharded.
