@@ -5,8 +5,12 @@ shardwise_sources(
   multinode/socket_wire.cpp multinode/topology.cpp
   shm/collectives.cpp shm/group.cpp shm/local_socket.cpp shm/rendezvous.cpp shm/segment.cpp
   shm/send_recv.cpp shm/shm_transport.cpp
-  CUDA nccl/carrier.cu nccl/library.cpp nccl/nccl_transport.cpp nccl/session.cpp
+  CUDA nccl/library.cpp nccl/nccl_transport.cpp nccl/nonblocking_comm.cpp nccl/reduce_format.cu
   p2p/heap.cpp p2p/kernels.cu p2p/p2p_transport.cpp)
+
+# Compiled apart from its callers, so that the tests can wrap its barrier at link time.
+set_source_files_properties(shm/group.cpp TARGET_DIRECTORY shardwise_objects
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 foreach(family IN LISTS SHARDWISE_MPI_FAMILIES)
   shardwise_module(${family} mpi/mpi_wire.cpp)

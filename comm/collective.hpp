@@ -1,4 +1,5 @@
-// One description for every collective, from which checks and algorithms are derived.
+// Describes a collective, or a send and a receive, independently of any transport. Argument checks
+// and the transports' algorithms are derived from these descriptions.
 #pragma once
 
 #include <optional>
@@ -20,31 +21,33 @@ enum class Kind : uint8_t {
   kBarrier
 };
 
+// The data flow of a kind of collective.
 struct Pattern {
   const char* name;
-  bool reduces;
-  // The buffer has a slice of `count` elements for each rank.
-  bool sliced_send, sliced_recv;
-  // Only the root uses the buffer.
-  bool root_sends, root_receives;
+  bool reduces = false;
+  // Whether the buffer has a slice of `count` elements for each rank, rather than one in all.
+  bool sliced_send = false, sliced_recv = false;
+  // Whether only the root sends, or only the root receives.
+  bool root_sends = false, root_receives = false;
 };
 
 inline const Pattern& pattern_of(Kind kind) {
   static constexpr std::array<Pattern, 9> kPatterns = {{
-      {"all_reduce", true, false, false, false, false},
-      {"reduce_scatter", true, true, false, false, false},
-      {"all_gather", false, false, true, false, false},
-      {"broadcast", false, false, false, true, false},
-      {"reduce", true, false, false, false, true},
-      {"gather", false, false, true, false, true},
-      {"scatter", false, true, false, true, false},
-      {"all_to_all", false, true, true, false, false},
-      {"barrier", false, false, false, false, false},
+      {.name = "all_reduce", .reduces = true},
+      {.name = "reduce_scatter", .reduces = true, .sliced_send = true},
+      {.name = "all_gather", .sliced_recv = true},
+      {.name = "broadcast", .root_sends = true},
+      {.name = "reduce", .reduces = true, .root_receives = true},
+      {.name = "gather", .sliced_recv = true, .root_receives = true},
+      {.name = "scatter", .sliced_send = true, .root_sends = true},
+      {.name = "all_to_all", .sliced_send = true, .sliced_recv = true},
+      {.name = "barrier"},
   }};
   return kPatterns[static_cast<size_t>(kind)];
 }
 
-// What all ranks must agree on.
+// The arguments of a collective that must be equal on all ranks. `count` is the elements of one
+// slice.
 struct Signature {
   Kind kind = Kind::kBarrier;
   Dtype dtype = Dtype::kU8;
@@ -67,12 +70,15 @@ struct Signature {
   }
 };
 
+// One rank's call of a collective.
 struct Collective : Signature {
   const void* send = nullptr;
   void* recv = nullptr;
-  // Says what a call of the library's own is for. Ranks must agree on it too, and errors show it in
-  // place of the signature.
+  // The purpose of a call that the library makes for itself, or empty for a user's call. Ranks must
+  // agree on it too, and errors show it in place of the signature.
   std::string label = {};
+
+  std::string name() const { return label.empty() ? describe() : label; }
 
   // Elements `first` to `first + length` of what `rank` sends to `peer`, and of what it receives
   // from it. Empty if nothing goes that way.
@@ -92,7 +98,7 @@ inline Collective barrier(std::string label = {}) {
   return {{}, nullptr, nullptr, std::move(label)};
 }
 
-// Of the slices of `whole`, this rank's is the input.
+// An all-gather into `whole`, whose input is this rank's slice of `whole`.
 inline Collective all_gather_in_place(Buffer whole, int rank, int size, std::string label = {}) {
   const size_t count = whole.count / size;
   return {{Kind::kAllGather, whole.dtype, Op::kSum, 0, count},
@@ -120,14 +126,14 @@ struct Exchange {
   bool is_dry = false;
 
   std::string describe() const {
-    const auto leg = [](const char* what, int peer) {
+    const auto side = [](const char* what, int peer) {
       return peer == kNobody ? "" : cat(what, " rank ", peer);
     };
-    return cat(leg("a send to", to), to != kNobody && from != kNobody ? " and " : "",
-               leg("a receive from", from));
+    return cat(side("a send to", to), to != kNobody && from != kNobody ? " and " : "",
+               side("a receive from", from));
   }
 
-  // What is wrong, if anything, with `sent` arriving for this receive of `rank`.
+  // Returns an error message if the message `sent` does not match this receive, which is `rank`'s.
   std::optional<std::string> compare(ConstBuffer sent, int rank) const {
     if (sent.count == recv.count && sent.dtype == recv.dtype) return std::nullopt;
     return cat("rank ", from, " sent ", sent.count, " x ", name_of(sent.dtype), ", but rank ", rank,

@@ -1,3 +1,5 @@
+// The communicator's connection, calls and argument checks. Splitting is in split.cpp, and the
+// choice of a GPU transport in gpu_transport.cpp.
 #include "comm/communicator.hpp"
 
 #include "comm/multinode/multinode_transport.hpp"
@@ -5,7 +7,7 @@
 #include "comm/nccl/memory.hpp"
 #include "comm/shm/header.hpp"
 #include "comm/shm/shm_transport.hpp"
-#include "comm/solo.hpp"
+#include "comm/single_rank_transport.hpp"
 #include "core/log.hpp"
 
 namespace shardwise {
@@ -13,24 +15,13 @@ namespace {
 
 std::atomic<uint64_t> calls_in_process = 0;
 
-// What the watchdog compares.
-const std::string& subject(const std::string& label) { return label; }
-std::string subject(const Collective& c) { return c.label.empty() ? c.describe() : c.label; }
-
-template <class Described>
-void compare(Watchdog& watchdog, const Described& described) {
-  watchdog.compare(subject(described));
-}
-void compare(Watchdog& watchdog, const Exchange& exchange) { watchdog.compare(exchange); }
-
-template <class Described>
-Watchdog::Call watched(const Described& described) {
-  return {subject(described), {}};
-}
+// Describes a call for the watchdog.
+Watchdog::Call watched(const std::string& label) { return {.name = label}; }
+Watchdog::Call watched(const Collective& call) { return {.name = call.name()}; }
 Watchdog::Call watched(const Exchange& exchange) {
   std::vector<int> peers = {exchange.to, exchange.from};
   std::erase(peers, Exchange::kNobody);
-  return {exchange.describe(), std::move(peers)};
+  return {.name = exchange.describe(), .peers = std::move(peers)};
 }
 
 }  // namespace
@@ -41,9 +32,9 @@ size_t transport_bytes(DeviceKind device, bool is_p2p, int ranks, size_t narrow_
   if (ranks == 1) return 0;
   if (device == DeviceKind::kHost) return sizeof(shm::RankSlot);
   if (is_p2p) return kGpuStagingBytes;
-  const nccl::WideningRoom room(narrow_count, ranks);
-  return kGpuStagingBytes + nccl::connection_bytes(ranks, Workload::kEngine) + room.chunk_bytes +
-         room.sum_bytes;
+  const nccl::WideningSizes widening(narrow_count, ranks);
+  return kGpuStagingBytes + nccl::connection_bytes(ranks, Workload::kEngine) +
+         widening.chunk_bytes + widening.sum_bytes;
 }
 
 Communicator::Communicator(Membership membership, std::shared_ptr<Kernels> kernels)
@@ -51,7 +42,7 @@ Communicator::Communicator(Membership membership, std::shared_ptr<Kernels> kerne
       kernels_(std::move(kernels)),
       last_call_(device().make_event(EventKind::kLasting)) {
   if (size() == 1) {
-    transport_ = std::make_shared<SoloTransport>(device());
+    transport_ = std::make_shared<SingleRankTransport>(device());
   } else {
     connect();
   }
@@ -91,12 +82,13 @@ Communicator::~Communicator() {
   try {
     wait();
   } catch (const std::exception&) {
-    // A failed call is over too.
+    // A call that has failed no longer uses the communicator either.
   }
 }
 
-// CUDA drops queued work at exit, and the peers would then fail in calls that this rank has made.
-// A program that is failing does not wait for them. The watchdog must not outlive CUDA.
+// Waits at exit for the queued calls. CUDA would drop them, and the peers would then fail in calls
+// that this rank has made. A program that exits with an error fails its peers instead of waiting
+// for them. Either way the watchdog stops, since it must not outlive CUDA.
 void Communicator::finish_at_exit(int status) {
   despite_errors([&] {
     if (status == 0) return wait();
@@ -113,31 +105,37 @@ void Communicator::check_origin() const {
   fail(Status::kOrder, "this communicator belongs to the process that this one was forked from");
 }
 
+// Runs `call`, which queues work on `stream`, after the communicator's previous call on any stream.
+// `described` is the Collective, the Exchange or the label that the ranks compare.
 template <class Described, class Call>
-void Communicator::in_order(const Described& described, Stream stream, const Call& call) {
+void Communicator::enqueue(const Described& described, Stream stream, const Call& call) {
   check_origin();
   device().check(stream);
   check();
-  if (watchdog_) compare(*watchdog_, described);
+  if (watchdog_) watchdog_->compare(described);
   ++calls_;
   calls_in_process.fetch_add(1, std::memory_order_relaxed);
   last_call_->hold(stream);
-  watchdog_ ? watchdog_->watch(watched(described), stream, call) : call();
+  if (watchdog_) {
+    watchdog_->watch(watched(described), stream, call);
+  } else {
+    call();
+  }
   last_call_->record(stream);
 }
 
 void Communicator::run(const Collective& call, Stream stream) {
   validate(call);
-  in_order(call, stream, [&] { transport_->run(call, stream); });
+  enqueue(call, stream, [&] { transport_->run(call, stream); });
 }
 
 void Communicator::exchange(const Exchange& exchange, Stream stream) {
   validate(exchange);
-  in_order(exchange, stream, [&] { transport_->exchange(exchange, stream); });
+  enqueue(exchange, stream, [&] { transport_->exchange(exchange, stream); });
 }
 
-// Over NCCL a send would connect the two ranks, which takes memory. A broadcast needs only the
-// ring.
+// Over NCCL this broadcasts, which needs only the ring. A send would connect the two ranks, which
+// takes memory.
 void Communicator::deliver(Buffer buffer, int from, int to, const std::string& label,
                            Stream stream) {
   if (has_local_windows()) return run(broadcast_in_place(buffer, from, label), stream);
@@ -147,15 +145,15 @@ void Communicator::deliver(Buffer buffer, int from, int to, const std::string& l
 
 void Communicator::gather(std::span<const Collective> calls, Stream stream) {
   for (const Collective& call : calls) validate(call);
-  in_order(calls.front(), stream, [&] { transport_->gather(calls, stream); });
+  enqueue(calls.front(), stream, [&] { transport_->gather(calls, stream); });
 }
 
 void Communicator::agree(const std::string& label, Stream stream) {
-  if (device().capture_of(stream) != 0) {  // A graph has no use for what follows.
+  if (device().capture_of(stream) != 0) {  // Nothing needs to be captured in a graph.
     if (watchdog_) watchdog_->compare(label);
     return;
   }
-  in_order(label, stream, [&] { transport_->agree(label, stream); });
+  enqueue(label, stream, [&] { transport_->agree(label, stream); });
 }
 
 void Communicator::run_on_host(const Collective& call) {
@@ -220,7 +218,7 @@ void Communicator::free(void* memory) {
 
 void Communicator::with_sources(Buffer flat, const std::string& label, Stream stream,
                                 const WindowUser& use) {
-  in_order(label, stream, [&] {
+  enqueue(label, stream, [&] {
     use(transport_->open_sources(flat, label, stream));
     transport_->close_sources(stream);
   });
@@ -228,7 +226,7 @@ void Communicator::with_sources(Buffer flat, const std::string& label, Stream st
 
 void Communicator::with_destinations(Buffer flat, const std::string& label, Stream stream,
                                      const WindowUser& use) {
-  in_order(label, stream, [&] {
+  enqueue(label, stream, [&] {
     use(transport_->open_destinations(flat, label, stream));
     transport_->close_destinations(flat, label, stream);
   });
@@ -238,10 +236,11 @@ void Communicator::wait(Event& event, std::initializer_list<Communicator*> comms
   for (Communicator* comm : comms) comm->check_origin();
   std::exception_ptr fault;
   try {
-    // Each call minds its deadline, or the watchdog does.
+    // This wait needs no deadline: each call has one of its own, or the watchdog's.
     wait_for_own_thread([&](double seconds) { return event.wait(seconds); });
   } catch (const Error&) {
-    fault = std::current_exception();  // Calls that differ can crash a GPU, and say more.
+    // Mismatched calls can crash a GPU. Their error says more, so it is looked for first.
+    fault = std::current_exception();
   }
   for (Communicator* comm : comms) {
     if (comm->watchdog_) comm->watchdog_->finish_comparisons();

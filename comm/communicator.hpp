@@ -1,5 +1,5 @@
-// A group of ranks on one kind of device. It checks calls, keeps them in order across streams, and
-// hands them to its transport.
+// The communicator: a group of ranks on one kind of device. It chooses a transport, checks each
+// call, keeps the calls in order across streams, and hands them to the transport.
 #pragma once
 
 #include <map>
@@ -12,7 +12,7 @@ namespace shardwise {
 
 class Communicator {
  public:
-  // Collective.
+  // Connects to the other ranks. Collective.
   Communicator(Membership membership, std::shared_ptr<Kernels> kernels);
   ~Communicator();
 
@@ -30,13 +30,17 @@ class Communicator {
   void exchange(const Exchange& exchange, Stream stream);
   // Collective. Copies `buffer` from one rank to another. On the rest it may be overwritten.
   void deliver(Buffer buffer, int from, int to, const std::string& label, Stream stream);
-  // As Transport::gather. There is at least one call, and none is empty.
+  // Runs several all-gathers, as Transport::gather. There is at least one call, and none is empty.
   void gather(std::span<const Collective> calls, Stream stream);
+  // Checks that all ranks have reached a call with this label, if that costs the stream nothing.
   void agree(const std::string& label, Stream stream);
 
-  // These are collective and blocking. The first four are on host memory, whatever the device, and
-  // do not wait for a GPU.
+  // The calls from here to `free` are collective and blocking.
+
+  // Runs a collective on host memory, whatever the device. It does not wait for a GPU, and neither
+  // do `share`, `text_from` and `all_or_none`, which are built on it.
   void run_on_host(const Collective& call);
+  // Returns every rank's `own`, by rank.
   template <class T>
   std::vector<T> share(const T& own, std::string label) {
     static_assert(std::is_trivially_copyable_v<T>);
@@ -45,26 +49,29 @@ class Communicator {
                                     std::move(label)));
     return all;
   }
-  // The root's `text`.
+  // Returns the root's `text`.
   std::string text_from(int root, std::string text, const std::string& label);
   // Runs `attempt`. If it throws on any rank, this throws on all, with the lowest such rank's
   // error.
   void all_or_none(const std::string& label, const std::function<void()>& attempt);
-  // Null for a negative color.
-  template <class Part = Communicator>
-  std::unique_ptr<Part> split(int color, int key, Workload workload) {
-    Membership part = vote(color, key);
+  // Makes a communicator of the ranks that pass the same color, ordered by key. Returns null for a
+  // negative color.
+  template <class Derived = Communicator>
+  std::unique_ptr<Derived> split(int color, int key, Workload workload) {
+    Membership part = agree_on_split(color, key);
     part.workload = workload;
-    return color < 0 ? nullptr : std::make_unique<Part>(std::move(part), kernels_);
+    return color < 0 ? nullptr : std::make_unique<Derived>(std::move(part), kernels_);
   }
-  // All the ranks, on the host whatever the device.
+  // Makes a communicator of all the ranks on the host, whatever the device.
   std::unique_ptr<Communicator> split_on_host(int key) {
-    return std::make_unique<Communicator>(vote(0, key), open_kernels({.threads = 1}));
+    return std::make_unique<Communicator>(agree_on_split(0, key), open_kernels({.threads = 1}));
   }
+  // Allocates and frees memory that the peers may be able to address, as sw_comm_alloc.
   std::byte* allocate(size_t bytes);
   void free(void* memory);
 
-  // Windows, as Transport describes them. `use` queues a kernel on `stream`.
+  // Windows are described in transport.hpp. `with_sources` and `with_destinations` open one, call
+  // `use`, which queues a kernel on `stream`, and close it.
   using WindowUser = std::function<void(const PeerBuffers&)>;
   bool has_local_windows() const { return transport_->has_local_windows(); }
   void reserve_sources(size_t count) { transport_->reserve_sources(count); }
@@ -80,10 +87,10 @@ class Communicator {
   static uint64_t all_calls();
 
   void check() { transport_->check(); }
-  // For this rank's calls so far.
+  // Waits for all calls that this rank has made so far.
   void wait() { wait(*last_call_, {this}); }
-  // For an event that depends on the calls of `comms`. If any fails, this throws once the work
-  // before the event has ended.
+  // Waits for an event that depends on the calls of `comms`. If one of them has failed, this throws
+  // once the work before the event has ended.
   static void wait(Event& event, std::initializer_list<Communicator*> comms);
 
  private:
@@ -95,31 +102,32 @@ class Communicator {
   void connect();
   void connect_gpus();
   void finish_at_exit(int status);
-  Membership vote(int color, int key);
+  // Agrees with the other ranks on a split, and returns this rank's place in its new group.
+  Membership agree_on_split(int color, int key);
   void validate(const Collective& call) const;
   void validate(const Exchange& exchange) const;
   void check_origin() const;
   template <class Described, class Call>
-  void in_order(const Described& described, Stream stream, const Call& call);
+  void enqueue(const Described& described, Stream stream, const Call& call);
 
   Origin origin_;
   Membership membership_;
   std::shared_ptr<Kernels> kernels_;
   std::shared_ptr<HostTransport> host_transport_;
   std::shared_ptr<Transport> transport_;
-  // Null if the transport sees its peers by itself.
+  // Null on the host, whose transports notice failures themselves.
   std::unique_ptr<Watchdog> watchdog_;
   std::unique_ptr<Event> last_call_;
   std::map<void*, Allocation> allocations_;
   size_t allocation_count_ = 0;
   uint64_t calls_ = 0;
   bool is_p2p_ = false;
-  // On a GPU.
+  // Set only on a GPU, where queued work must finish before the process exits.
   std::optional<AtExit> at_exit_;
 };
 
-// The device memory that a rank's transport takes for one of an engine's communicators, with
-// windows of sources on 16-bit buffers of up to `narrow_count` elements.
+// Returns the device memory that a rank's transport takes for one of an engine's communicators, if
+// its largest window of sources on a 16-bit buffer has `narrow_count` elements.
 size_t transport_bytes(DeviceKind device, bool is_p2p, int ranks, size_t narrow_count = 0);
 
 }  // namespace shardwise

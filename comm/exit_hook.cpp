@@ -1,3 +1,4 @@
+// The process-wide registry of exit hooks.
 #include "comm/exit_hook.hpp"
 
 #include <pthread.h>
@@ -9,16 +10,18 @@
 namespace shardwise {
 namespace {
 
-struct Register {
+struct Registry {
   std::mutex mutex;
   std::set<ExitHook*> all;
   std::atomic<bool> has_failed = false;
 };
 
-// Never freed: it is used during exit. A forked child does not speak for its parent.
-Register& own_register() {
-  static Register* own =
-      (pthread_atfork(nullptr, nullptr, [] { own = new Register; }), new Register);
+// The registry is never freed, since it is used during exit. A forked child gets an empty one, so
+// that it does not leave its parent's communicators.
+Registry& registry() {
+  static Registry* own = new Registry;
+  [[maybe_unused]] static const int once =
+      pthread_atfork(nullptr, nullptr, [] { own = new Registry; });
   return *own;
 }
 
@@ -26,23 +29,23 @@ Register& own_register() {
 
 ExitHook::ExitHook(std::function<void()> leave, bool needs_mpi)
     : leave_(std::move(leave)), needs_mpi_(needs_mpi) {
-  const std::lock_guard lock(own_register().mutex);
-  own_register().all.insert(this);
+  const std::lock_guard lock(registry().mutex);
+  registry().all.insert(this);
 }
 
 ExitHook::~ExitHook() {
-  const std::lock_guard lock(own_register().mutex);
-  own_register().all.erase(this);
+  const std::lock_guard lock(registry().mutex);
+  registry().all.erase(this);
 }
 
-void ExitHook::note_failure() { own_register().has_failed = true; }
+void ExitHook::note_failure() { registry().has_failed = true; }
 
 bool ExitHook::say(bool only_for_mpi) {
-  const std::lock_guard lock(own_register().mutex);
-  for (ExitHook* exit_hook : own_register().all) {
+  const std::lock_guard lock(registry().mutex);
+  for (ExitHook* exit_hook : registry().all) {
     if (!only_for_mpi || exit_hook->needs_mpi_) exit_hook->leave_();
   }
-  return !own_register().has_failed;
+  return !registry().has_failed;
 }
 
 }  // namespace shardwise

@@ -1,3 +1,5 @@
+// Lets a process leave all its communicators without destroying them.
+//
 // A process may be done with its job and yet live on: in MPI_Finalize, or at the end barrier of
 // sw_spawn. Whatever it has not destroyed must then tell its peers, or they would wait for it.
 #pragma once
@@ -8,12 +10,13 @@ namespace shardwise {
 
 class ExitHook {
  public:
+  // Registers `leave` for as long as this object lives.
   ExitHook(std::function<void()> leave, bool needs_mpi);
   ~ExitHook();
   ExitHook(const ExitHook&) = delete;
 
-  // For all of this process, or for those that cannot go on without MPI. Returns false if
-  // any has ever failed, so that its peers may be stuck.
+  // Runs the hooks of this process: all, or those that cannot go on without MPI. Returns false if a
+  // communicator of this process has ever failed, in which case its peers may be stuck.
   static bool say(bool only_for_mpi);
   static void note_failure();
 

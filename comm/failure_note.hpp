@@ -1,3 +1,4 @@
+// Errors in a form that can pass between processes.
 #pragma once
 
 #include <algorithm>
@@ -6,11 +7,12 @@
 
 namespace shardwise {
 
-// A user's message, cut to fit in an error. Its cause may be at either end, as in a traceback.
+// Shortens a user's message to fit in an error. It keeps both ends, since the cause may be at
+// either, as in a traceback.
 inline std::string abridged(std::string_view text) {
   constexpr size_t kEach = 700;
   if (text.size() <= 2 * kEach) return std::string(text);
-  const auto boundary = [&](size_t at) {  // Between the characters of UTF-8.
+  const auto boundary = [&](size_t at) {  // The next start of a UTF-8 character.
     for (int left = 3; left > 0 && (text[at] & 0xC0) == 0x80; --left) ++at;
     return at;
   };
@@ -18,7 +20,7 @@ inline std::string abridged(std::string_view text) {
              text.substr(boundary(text.size() - kEach)));
 }
 
-// An error in a form that can pass between processes.
+// An Error as plain bytes, for shared memory or a socket. A status of 0 means no error.
 struct FailureNote {
   Status status{};
   std::array<char, 1020> text{};

@@ -1,3 +1,5 @@
+// Connects a communicator's GPUs. All ranks try p2p if it is chosen, and fall back to NCCL
+// together.
 #include "comm/gpu_transport.hpp"
 
 #include <set>
@@ -32,14 +34,14 @@ bool has_nccl() {
 
 void Communicator::connect_gpus() {
   const std::string asked = asked_transport();
-  const bool insists = asked == "p2p";
+  const bool requires_p2p = asked == "p2p";
   const std::string label =
       cat("sw_comm_create on CUDA", membership_.workload == Workload::kLight ? ", lightweight" : "",
-          insists || asked == "nccl" ? cat(" with SHARDWISE_TRANSPORT=", asked) : "");
+          requires_p2p || asked == "nccl" ? cat(" with SHARDWISE_TRANSPORT=", asked) : "");
   const std::vector<uint64_t> gpus = share(fingerprint(device().identity()), label);
   const bool share_a_gpu = std::set(gpus.begin(), gpus.end()).size() < gpus.size();
   // NCCL is large, and is not loaded for a job that will not use it.
-  const uint8_t lacks_nccl = !insists && !share_a_gpu && !has_nccl();
+  const uint8_t lacks_nccl = !requires_p2p && !share_a_gpu && !has_nccl();
   const bool all_have_nccl = std::ranges::max(share(lacks_nccl, label)) == 0;
   const HostLink link{*host_transport_, host_transport_->health()};
 
@@ -55,9 +57,9 @@ void Communicator::connect_gpus() {
     } catch (const Error& error) {
       transport_ = host_transport_;
       link.health.check();
-      const std::string complaint = cat("the p2p transport cannot be used: ", error.what());
-      if (insists) fail(Status::kUnavailable, complaint);
-      log(LogLevel::kError, cat(complaint, ". Trying NCCL."));
+      const std::string message = cat("the p2p transport cannot be used: ", error.what());
+      if (requires_p2p) fail(Status::kUnavailable, message);
+      log(LogLevel::kError, cat(message, ". Trying NCCL."));
     }
   }
   all_or_none(label, [] { nccl_version(); });

@@ -1,15 +1,15 @@
-// Which transport GPUs use.
+// Chooses between the NCCL and the p2p transport for a communicator on GPUs.
 #pragma once
 
 #include <string>
 
 namespace shardwise {
 
-// What SHARDWISE_TRANSPORT says, or nothing. A process may have communicators on both devices, and
-// each heeds only the names of its own.
+// Returns the value of SHARDWISE_TRANSPORT, or an empty string. A process may have communicators on
+// both devices, and each ignores the names of the other device's transports.
 std::string asked_transport();
 
-// Throws kUnavailable, with the reason, if NCCL cannot be loaded.
+// Returns NCCL's version. Throws kUnavailable, with the reason, if NCCL cannot be loaded.
 std::string nccl_version();
 bool has_nccl();
 

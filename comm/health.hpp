@@ -1,4 +1,17 @@
-// What a rank knows of the others, and how it tells them all of a failure. Any thread may use it.
+// Failure detection: how a rank that waits learns that it should stop waiting.
+//
+// A wait for other ranks ends in an error in one of four ways:
+//
+//   1. Another rank has failed. The first failure is stored where all ranks find it (`fail_all`),
+//      and every later call throws that same error (`check`).
+//   2. A peer that the wait needs is gone (`PeerExit`). On one machine, its lock on the shared
+//      memory has been released (shm/group.cpp). Across machines, its socket has closed.
+//   3. The timeout has passed. The error names the ranks that are late (`raise_timeout`).
+//   4. The program was interrupted, as by Ctrl-C.
+//
+// The last three are found by polling, only once a wait has lasted a while, so a healthy job pays
+// nothing for them. Each then becomes the first kind for all other ranks. A failure is permanent.
+// The intervals, and which layer gives up first, are in core/timeouts.hpp.
 #pragma once
 
 #include <functional>
@@ -9,30 +22,34 @@
 #include "core/deadline.hpp"
 #include "core/error.hpp"
 #include "core/interruption.hpp"
+#include "core/timeouts.hpp"
 
 namespace shardwise {
 
-// Why a rank is no longer there.
+// How a rank has gone: in order, by destroying its communicator, or by dying.
 struct PeerExit {
   static PeerExit left() { return {true, "destroyed its communicator"}; }
 
   bool is_orderly = false;
-  // Can follow "rank 2".
+  // A phrase that can follow "rank 2" in an error.
   std::string how = "died or exited";
 };
 
+// Knows which ranks of a communicator are gone, and holds its first failure. Any thread may use it.
 class HealthMonitor {
  public:
   // Throws the first failure of any rank.
   virtual void check() const = 0;
   // Fails every rank, unless one has failed already, and returns the first failure.
   virtual Error fail_all(Status status, const std::string& message) = 0;
-  // As far as is known: of other machines, only the ranks that this one talks to.
+  // Returns how `rank` has gone, if it is known to have. Of the ranks on other machines, only those
+  // that this rank talks to are known.
   virtual std::optional<PeerExit> absence(int rank) = 0;
 
   double timeout() const { return timeout_; }
 
-  // While it lives, it names the call that is being launched, for a transport that waits in it.
+  // Names the call that is being launched, for as long as this object lives. A transport that has
+  // to wait during the launch puts that name in its errors.
   class Launch {
    public:
     Launch(HealthMonitor& health, const std::string& call)
@@ -45,13 +62,22 @@ class HealthMonitor {
     HealthMonitor& health_;
     const char* outer_;
   };
-  // That name, or null. Only the thread that launches may ask.
+  // The name of the call that is being launched, or null. Only the launching thread may ask.
   const char* launching() const { return launching_; }
 
+  // Fails every rank with the exception that this thread is handling. It never throws.
+  void fail_all_with_current_exception() {
+    despite_errors([this] {
+      const Error error = as_error(std::current_exception());
+      fail_all(Status::kSystem, cat("on rank ", own_rank_, ", ", error.what()));
+    });
+  }
+
+  // The `raise` functions fail every rank, and throw the first failure.
   [[noreturn]] void raise(Status status, const std::string& message) {
     throw fail_all(status, message);
   }
-  // `what` says what this rank was waiting in.
+  // Reports that `rank` has gone while this rank waited for it in the call named `what`.
   [[noreturn]] void raise_absent(int rank, const PeerExit& gone, const std::string& what) {
     raise(Status::kPeer,
           cat("rank ", rank, " ", gone.how, " while rank ", own_rank_, " waited for it in ", what));
@@ -60,7 +86,8 @@ class HealthMonitor {
     if (!is_interrupted_()) return;
     raise(Status::kPeer, cat("rank ", own_rank_, " was interrupted while it waited in ", what()));
   }
-  // `suspects` are those that it waited for itself, which may in turn be waiting for others.
+  // Reports a timeout. `suspects` are the ranks that this rank waited for, which may in turn be
+  // waiting for others.
   [[noreturn]] void raise_timeout(const std::vector<int>& suspects, const std::string& what) {
     const Stragglers found = find_stragglers(suspects);
     raise(Status::kTimeout,
@@ -76,51 +103,52 @@ class HealthMonitor {
  protected:
   struct Stragglers {
     std::vector<int> late;
-    // Those of them that cannot even be asked.
+    // The late ranks that do not even answer a question.
     std::vector<int> silent = {};
   };
 
   HealthMonitor(int rank, double timeout) : own_rank_(rank), timeout_(timeout) {}
   ~HealthMonitor() = default;
 
+  // Finds the ranks that hold the job up, given those that this rank waited for.
   virtual Stragglers find_stragglers(const std::vector<int>& suspects) { return {suspects}; }
 
  private:
   int own_rank_;
   double timeout_;
   const char* launching_ = nullptr;
-  // The library's, also when a module asks.
+  // Points at the library's function, because a module's own copy of it never sees an interrupt.
   bool (*is_interrupted_)() = is_interrupted;
 };
 
-// For a wait on something that cannot see the peers by itself, such as MPI or NCCL.
+// Notices lost peers during a wait for something that cannot notice them itself, such as MPI or
+// NCCL.
 class PeerWatch {
  public:
+  // Whether a peer that has left in order is an error, or may have finished its part first.
   enum class Leavers : uint8_t { kFail, kHaveDoneTheirPart };
   using Describe = std::function<std::string()>;
 
   PeerWatch(HealthMonitor& health, Leavers leavers) : health_(health), leavers_(leavers) {}
 
-  // Called now and then. Throws if one of `awaited` is gone.
+  // Throws if one of the ranks in `awaited` is gone. The waiting loop calls it at each poll. A
+  // death counts only after a grace period, since the peer may have done its part before it exited.
   void patrol(const std::vector<int>& awaited, const Describe& what) {
     health_.raise_if_interrupted(what);
     for (const int rank : awaited) {
       const std::optional<PeerExit> gone = health_.absence(rank);
       if (!gone || (gone->is_orderly && leavers_ == Leavers::kHaveDoneTheirPart)) continue;
-      if (!std::exchange(misses_one_, true)) grace_ = Deadline(kGraceSeconds);
+      if (!std::exchange(is_in_grace_, true)) grace_ = Deadline(timeouts::kPeerExitGrace);
       if (gone->is_orderly || grace_.passed()) health_.raise_absent(rank, *gone, what());
       return;
     }
-    misses_one_ = false;
+    is_in_grace_ = false;
   }
 
  private:
-  // A peer may finish its part and exit a little before ours is done.
-  static constexpr double kGraceSeconds = 0.5;
-
   HealthMonitor& health_;
   Leavers leavers_;
-  bool misses_one_ = false;
+  bool is_in_grace_ = false;
   Deadline grace_{0};
 };
 

@@ -1,4 +1,5 @@
-// What the transports between hosts share: they block, and a host stream makes them asynchronous.
+// The base class of the transports on host memory. They implement blocking calls, which this class
+// runs at once, or queues on a host stream.
 #pragma once
 
 #include "comm/transport.hpp"
@@ -22,7 +23,8 @@ class HostTransport : public Transport {
   void agree(const std::string& label, Stream stream) final { run(barrier(label), stream); }
 
  protected:
-  // A rank that skipped a call would pair its next one with the wrong call of the others.
+  // Runs `work` in the order of `stream`. If the stream drops it because of an earlier error, all
+  // ranks fail: this rank's next call would otherwise be paired with the wrong call of the others.
   template <class Work>
   void queue(Stream stream, Work work) {
     if (stream.handle == nullptr) return work();

@@ -1,4 +1,4 @@
-// How rank 0 keeps track of who has come to a rendezvous.
+// Rank 0's record of which ranks have joined a rendezvous, and the message with which they join.
 #pragma once
 
 #include "comm/membership.hpp"
@@ -7,7 +7,7 @@
 
 namespace shardwise {
 
-// Who another rank says that it is.
+// The message in which a rank tells rank 0 who it is, and how long it will wait.
 struct Hello {
   static constexpr uint64_t kVersion = fingerprint(SHARDWISE_VERSION);
 
@@ -29,7 +29,8 @@ class JoinTracker {
     absent_.erase(absent_.begin());
   }
 
-  // `place` tells a user where the ranks meet.
+  // Records that a rank has joined, or throws if it does not fit the job. `place` describes the
+  // rendezvous in errors.
   void admit(const Hello& hello, std::string_view place) {
     if (hello.version != Hello::kVersion) {
       fail(Status::kMismatch, "ranks 0 and ", hello.rank, " run different versions of Shardwise");
@@ -50,7 +51,7 @@ class JoinTracker {
 
   const std::vector<int>& absent() const { return absent_; }
   const Deadline& deadline() const { return deadline_; }
-  // The one that the deadline came from.
+  // The timeout of the rank whose deadline is the earliest.
   double timeout() const { return timeout_; }
 
  private:

@@ -1,3 +1,4 @@
+// Gathers per-sample results by broadcasts of bounded size.
 #include "comm/results.hpp"
 
 #include <cstring>

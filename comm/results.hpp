@@ -1,10 +1,11 @@
+// Gathers per-sample results from all ranks into the order of the samples, for sw_gather_results.
 #pragma once
 
 #include "comm/communicator.hpp"
 
 namespace shardwise {
 
-// As the arguments of sw_gather_results.
+// One rank's arguments of sw_gather_results.
 struct Results {
   const int64_t* indices;
   const void* values;
@@ -15,8 +16,8 @@ struct Results {
   bool may_lack_some;
 };
 
-// Each rank broadcasts its results in turn, a few MiB at a time. Returns how many samples have
-// none.
+// Gathers the results, and returns how many samples have none. Each rank broadcasts its own in
+// turn, a few MiB at a time. If a sample has several, the first is kept.
 size_t gather_results(Communicator& comm, const Results& own);
 
 }  // namespace shardwise

@@ -1,4 +1,5 @@
-// How the ranks of a communicator agree on the parts that it splits into.
+// Splits a communicator. The ranks all-gather their colors and keys, and each works out the members
+// of its own new group. The group's name and token derive from a random token of rank 0's.
 #include "comm/communicator.hpp"
 #include "comm/multinode/topology.hpp"
 
@@ -13,18 +14,19 @@ struct SplitRequest {
   net::Token token;
 };
 
-// The whole's ranks that are in the part, in the part's order.
-std::vector<int> members_of(const std::vector<SplitRequest>& ballots, int color) {
-  std::vector<int> members = all_ranks(static_cast<int>(ballots.size()));
-  std::erase_if(members, [&](int rank) { return ballots[rank].color != color; });
+// Returns the ranks that passed `color`, in the order of their keys.
+std::vector<int> members_of(const std::vector<SplitRequest>& requests, int color) {
+  std::vector<int> members = all_ranks(static_cast<int>(requests.size()));
+  std::erase_if(members, [&](int rank) { return requests[rank].color != color; });
   std::stable_sort(members.begin(), members.end(),
-                   [&](int a, int b) { return ballots[a].key < ballots[b].key; });
+                   [&](int a, int b) { return requests[a].key < requests[b].key; });
   return members;
 }
 
-// Collective. Null if the part is on one machine.
-std::shared_ptr<multinode::Topology> site_of(Communicator& comm, const std::vector<int>& members,
-                                             const net::Token& token) {
+// Returns the topology of the new group, or null if it is on one machine. Collective.
+std::shared_ptr<multinode::Topology> topology_of(Communicator& comm,
+                                                 const std::vector<int>& members,
+                                                 const net::Token& token) {
   const multinode::Topology& whole = *comm.membership().topology;
   std::vector<int> places;
   places.reserve(members.size());
@@ -43,16 +45,16 @@ std::shared_ptr<multinode::Topology> site_of(Communicator& comm, const std::vect
 
 }  // namespace
 
-Membership Communicator::vote(int color, int key) {
+Membership Communicator::agree_on_split(int color, int key) {
   wait();
-  const std::vector<SplitRequest> ballots =
+  const std::vector<SplitRequest> requests =
       share(SplitRequest{color, key, net::Token::random()}, kSplit);
-  const std::vector<int> members = color < 0 ? std::vector<int>() : members_of(ballots, color);
+  const std::vector<int> members = color < 0 ? std::vector<int>() : members_of(requests, color);
   const auto own = std::find(members.begin(), members.end(), rank());
-  const std::string secret = net::pack(ballots[0].token, color);
+  const std::string secret = net::pack(requests[0].token, color);
   Membership part{static_cast<int>(own - members.begin()), static_cast<int>(members.size()),
-                  cat("split ", ballots[0].token.sign(cat(color)).id()), timeout()};
-  if (membership_.topology) part.topology = site_of(*this, members, net::Token::of_job(secret));
+                  cat("split ", requests[0].token.sign(cat(color)).id()), timeout()};
+  if (membership_.topology) part.topology = topology_of(*this, members, net::Token::of_job(secret));
   if (size() == 1) return part;
   HealthMonitor& health = host_transport_->health();
   part.patrol = [members, &health,

@@ -1,5 +1,6 @@
-// How bytes get between ranks. A transport trusts its arguments, and its calls come one after
-// another: the Communicator sees to both.
+// The interface that every transport implements: collectives, sends and receives, memory that peers
+// can address, and windows. A transport trusts its arguments, and gets one call at a time. The
+// Communicator ensures both.
 #pragma once
 
 #include "comm/collective.hpp"
@@ -8,7 +9,7 @@
 
 namespace shardwise {
 
-// What a transport keeps on a GPU for data on its way.
+// The size of the buffer that a GPU transport keeps for data in transit.
 constexpr size_t kGpuStagingBytes = size_t{16} << 20;
 constexpr int kMaxP2pRanks = 16;
 
@@ -22,58 +23,76 @@ class Transport {
   // Compares `label` between the ranks, if the transport can at no cost.
   virtual void agree(const std::string& /*label*/, Stream /*stream*/) {}
 
-  // Collective and blocking. Throws kMemory if this rank is short, and stays usable.
+  // Allocates memory for sw_comm_alloc. Collective and blocking. If this rank is short of memory it
+  // throws kMemory, and the transport stays usable.
   virtual Memory allocate(size_t bytes) = 0;
-  // No rank will touch this result of allocate again.
+  // Releases a result of `allocate`, which no rank will touch again.
   virtual void discard(const Memory& /*memory*/) {}
 
-  // All-gathers whose inputs are at the same places, in memory from allocate, on every rank.
+  // Runs several all-gathers. Their inputs are in memory from `allocate`, at the same offsets on
+  // every rank.
   virtual void gather(std::span<const Collective> calls, Stream stream) {
     for (const Collective& call : calls) run(call, stream);
   }
 
-  // A window is on a flat buffer from allocate, with an equal slice for each rank. Between its
-  // opening and closing, a kernel on the same stream may use the pointers that it gave.
+  // A *window* lets a kernel do the communication of a reduce-scatter or an all-gather itself. It
+  // is opened on a flat buffer from `allocate`, which has an equal slice for each rank, and gives
+  // pointers: *sources* to sum, or *destinations* to write to. A kernel on the same stream may use
+  // them until the window is closed. Shared memory and p2p give the peers' own memory. The other
+  // transports give local memory, and communicate when the window opens or closes.
 
   // Whether no peer ever addresses a window's buffer. Any memory of the device will then do, and
   // the kernel that writes to a window of destinations may as well run before it opens.
   virtual bool has_local_windows() const { return false; }
-  // Set-up, once, for open_sources on 16-bit buffers of up to `count` elements.
+  // Allocates, once, what `open_sources` needs for 16-bit buffers of up to `count` elements.
   virtual void reserve_sources(size_t /*count*/) {}
-  // Buffers whose sum, in order, is the sum over the ranks of this rank's slice. May overwrite
-  // `flat`.
+  // Returns buffers whose sum, in order, is the sum over all ranks of this rank's slice of `flat`.
+  // It may overwrite `flat`.
   virtual PeerBuffers open_sources(Buffer flat, const std::string& label, Stream stream) = 0;
-  // After this no peer reads `flat`.
+  // Closes the window of sources. Afterwards no peer reads `flat`.
   virtual void close_sources(Stream /*stream*/) {}
-  // Where this rank must write its slice, besides in `flat`. No rank reads the old values any more.
+  // Returns where this rank must write its slice, besides in `flat`. No rank reads the old values
+  // any more.
   virtual PeerBuffers open_destinations(Buffer flat, const std::string& /*label*/,
                                         Stream /*stream*/) {
     return {{}, flat.dtype};
   }
-  // After this `flat` has every rank's slice.
+  // Closes the window of destinations. Afterwards `flat` has every rank's slice.
   virtual void close_destinations(Buffer flat, const std::string& label, Stream stream) = 0;
 
-  // What it holds on its device because the ranks are on several machines.
+  // The device memory that the transport holds only because the ranks are on several machines.
   virtual size_t bytes_for_machines() const { return 0; }
 
   // Throws the transport's failure, if it has one.
   virtual void check() = 0;
   // Ends queued work that cannot notice a failure by itself. Any thread may call this and `check`.
   virtual void abort() {}
+
+ protected:
+  template <class Body>
+  void abort_on_error(const Body& body) try {
+    body();
+  } catch (const Error&) {
+    abort();
+    throw;
+  }
 };
 
-// A transport between the hosts of the same ranks, and its roster. Both outlive their user.
+// What a GPU transport uses of the host transport between the same ranks. Both outlive it.
 struct HostLink {
   Transport& transport;
   HealthMonitor& health;
 };
 
+// The entry points of the CUDA module.
+
+// Makes the NCCL transport. Collective.
 SW_MODULE_API void shardwise_connect_nccl(const Membership& membership, const HostLink& host,
                                           Device& device, std::shared_ptr<Transport>& transport);
-// Collective. If it throws on any rank, the transport is of no use on the others.
+// Makes the p2p transport. Collective. If it throws on any rank, the others must discard theirs.
 SW_MODULE_API void shardwise_connect_p2p(const Membership& membership, const HostLink& host,
                                          Device& device, std::shared_ptr<Transport>& transport);
-// Throws kUnavailable if NCCL cannot be loaded.
+// Gives NCCL's version. Throws kUnavailable if NCCL cannot be loaded.
 SW_MODULE_API void shardwise_nccl_version(std::string& version);
 
 }  // namespace shardwise

@@ -1,3 +1,4 @@
+// The watchdog's comparisons, which the caller's thread queues, and its polling thread.
 #include "comm/watchdog.hpp"
 
 #include <atomic>
@@ -7,9 +8,6 @@
 namespace shardwise {
 namespace {
 
-constexpr std::chrono::milliseconds kTick(25);
-// Younger launches are left alone, so that a healthy job is seldom asked about.
-constexpr double kYoungSeconds = 0.1;
 // A host that gets so many calls ahead of the comparisons waits for them.
 constexpr uint64_t kMaxBacklog = 1 << 16;
 
@@ -18,15 +16,15 @@ constexpr uint64_t kMaxBacklog = 1 << 16;
 Watchdog::Watchdog(const Membership& membership, HostTransport& host, Transport& watched,
                    Device& device)
     : rank_(membership.rank),
-      everyone_(all_ranks(membership.size)),
+      all_ranks_(all_ranks(membership.size)),
       host_(host),
       watched_(watched),
       device_(device),
       checks_first_(env_integer("SHARDWISE_CHECK_CALLS", 0, 1).value_or(0) == 1),
-      position_(device.allocate_pinned(sizeof(Position))),
-      vigil_(host.health(), PeerWatch::Leavers::kHaveDoneTheirPart),
-      graph_vigil_(host.health(), PeerWatch::Leavers::kHaveDoneTheirPart),
-      thread_([this] { serve(); }) {}
+      position_(device.allocate_pinned(sizeof(GraphPosition))),
+      launch_watch_(host.health(), PeerWatch::Leavers::kHaveDoneTheirPart),
+      graph_watch_(host.health(), PeerWatch::Leavers::kHaveDoneTheirPart),
+      thread_([this] { run_thread(); }) {}
 
 void Watchdog::stop() {
   {
@@ -37,16 +35,17 @@ void Watchdog::stop() {
   if (thread_.joinable()) thread_.join();
 }
 
-Stream Watchdog::comparing() {
+// Returns the stream for the next comparison. A null stream runs it at once.
+Stream Watchdog::comparison_stream() {
   if (++compared_ % kMaxBacklog == 0) finish_comparisons();
   return {checks_first_ ? nullptr : &comparisons_};
 }
 
-void Watchdog::compare(const std::string& call) { host_.agree(call, comparing()); }
+void Watchdog::compare(const std::string& call) { host_.agree(call, comparison_stream()); }
 
 void Watchdog::compare(Exchange exchange) {
   exchange.is_dry = true;
-  host_.exchange(exchange, comparing());
+  host_.exchange(exchange, comparison_stream());
 }
 
 void Watchdog::finish_comparisons() {
@@ -58,8 +57,9 @@ void Watchdog::finish_comparisons() {
   }
 }
 
-void Watchdog::mark(uint32_t call, Stream stream) {
-  const Position position{being_captured_ = call, 1};
+void Watchdog::write_position(uint32_t call, Stream stream) {
+  being_captured_ = call;
+  const GraphPosition position{.call = call, .has_moved = 1};
   device_.upload(position_.data(), std::as_bytes(std::span(&position, 1)), stream);
 }
 
@@ -69,9 +69,9 @@ void Watchdog::watch(Call call, Stream stream, const std::function<void()>& laun
     std::unique_lock lock(mutex_);
     captured_.push_back({cat(call.name, " of a graph"), std::move(call.peers)});
     lock.unlock();
-    mark(captured_.size(), stream);
+    write_position(captured_.size(), stream);
     launch();
-    return mark(outer, stream);
+    return write_position(outer, stream);
   }
   {
     const HealthMonitor::Launch named(host_.health(), call.name);
@@ -88,50 +88,52 @@ void Watchdog::watch(Call call, Stream stream, const std::function<void()>& laun
   }
 }
 
-void Watchdog::serve() {
+void Watchdog::run_thread() {
   try {
     std::unique_lock lock(mutex_);
-    while (!stopped_.wait_for(lock, kTick, [this] { return is_stopping_; })) {
+    while (!stopped_.wait_for(lock, Seconds(timeouts::kWatchdogPoll),
+                              [this] { return is_stopping_; })) {
       lock.unlock();
-      patrol();
-      patrol_graphs();
+      check_launches();
+      check_graphs();
       lock.lock();
     }
   } catch (const std::exception&) {
-    despite_errors([this] {
-      const Error error = as_error(std::current_exception());
-      host_.health().fail_all(Status::kSystem, cat("on rank ", rank_, ", ", error.what()));
-    });
+    host_.health().fail_all_with_current_exception();
     despite_errors([this] { watched_.abort(); });
   }
 }
 
-void Watchdog::mind(const Call& call, double waited, PeerWatch& watch) {
-  watch.patrol(call.peers.empty() ? everyone_ : call.peers, [&] { return call.name; });
-  // A peer whose host is late is named by the comparison, which gets a moment's head start.
-  if (waited > host_.health().timeout() + 1) host_.health().raise_timeout({}, call.name);
+// Throws if a peer of an unfinished call is gone, or if the call has waited too long.
+void Watchdog::check_call(const Call& call, double waited, PeerWatch& watch) {
+  watch.patrol(call.peers.empty() ? all_ranks_ : call.peers, [&] { return call.name; });
+  HealthMonitor& health = host_.health();
+  if (waited > health.timeout() + timeouts::kWatchdogExtra) health.raise_timeout({}, call.name);
 }
 
-void Watchdog::patrol_graphs() {
-  Position& position = *position_.data<Position>();
+void Watchdog::check_graphs() {
+  GraphPosition& position = *position_.data<GraphPosition>();
   const uint32_t number = std::atomic_ref(position.call).load();
   if (std::atomic_ref(position.has_moved).exchange(0) != 0 || number == 0) since_graph_moved_ = {};
   std::unique_lock lock(mutex_);
-  if (since_graph_moved_.seconds() < kYoungSeconds || number == 0 || number > captured_.size())
-    return;
+  if (number == 0 || number > captured_.size()) return;
+  if (since_graph_moved_.seconds() < timeouts::kWatchdogMinAge) return;
   const Call& call = captured_[number - 1];
   lock.unlock();
-  mind(call, since_graph_moved_.seconds(), graph_vigil_);
+  check_call(call, since_graph_moved_.seconds(), graph_watch_);
 }
 
-void Watchdog::patrol() {
+// Retires the launches that have ended, and checks the oldest one that has not. Its wait counts
+// from the end of the one before it, so a long queue is not taken for a hang.
+void Watchdog::check_launches() {
   watched_.check();
   std::unique_lock lock(mutex_);
-  while (!launches_.empty() && launches_.front().age.seconds() > kYoungSeconds) {
+  while (!launches_.empty() && launches_.front().age.seconds() > timeouts::kWatchdogMinAge) {
     Launch& oldest = launches_.front();  // Only this thread removes one.
     lock.unlock();
     if (!oldest.end->wait(0)) {
-      return mind(oldest.call, std::min(oldest.age.seconds(), since_progress_.seconds()), vigil_);
+      return check_call(oldest.call, std::min(oldest.age.seconds(), since_progress_.seconds()),
+                        launch_watch_);
     }
     since_progress_ = {};
     lock.lock();

@@ -7,8 +7,8 @@ namespace shardwise {
 
 __extension__ using Int128 = __int128;
 
-// Calls visit.operator()<Stored, Accumulator>(). Sums and products wrap, so they are unsigned. The
-// sum behind an average must not, so it is wider.
+// Calls visit.operator()<Stored, Accumulator>() with the types for reducing `dtype` by `op`. Sums
+// and products wrap, so they are unsigned. The sum behind an average must not wrap, so it is wider.
 template <class Visit>
 void with_accumulator(Dtype dtype, Op op, const Visit& visit) {
   const auto integer = [&]<class T, class Wide>() {

@@ -1,3 +1,4 @@
+// Assigns tensors to buckets greedily, with one open bucket for each type.
 #include "kernels/buckets.hpp"
 
 #include <map>
@@ -18,7 +19,7 @@ std::vector<size_t> assign_buckets(std::span<const Buffer> tensors, size_t max_b
     const auto [entry, is_first] = open.try_emplace(tensor.dtype);
     Open& current = entry->second;
     const bool overflows = bytes > 0 && current.bytes > 0 && current.bytes + bytes > max_bytes;
-    if (is_first || overflows) current = {next++, 0};
+    if (is_first || overflows) current = {.bucket = next++, .bytes = 0};
     current.bytes = plus(current.bytes, bytes);
     buckets.push_back(current.bucket);
   }

@@ -1,3 +1,4 @@
+// Groups a list of tensors into buckets of bounded size, in their order.
 #pragma once
 
 #include <span>
@@ -7,8 +8,8 @@
 
 namespace shardwise {
 
-// Each tensor's bucket, numbered by first use. A bucket has one type and, unless it is a single
-// tensor, at most `max_bytes`. Empty tensors join any bucket of their type.
+// Returns each tensor's bucket, numbered by first use. A bucket has one type and, unless it is a
+// single tensor, at most `max_bytes`. Empty tensors join any bucket of their type.
 std::vector<size_t> assign_buckets(std::span<const Buffer> tensors, size_t max_bytes);
 
 }  // namespace shardwise

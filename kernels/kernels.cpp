@@ -1,3 +1,4 @@
+// Opens the kernels of a device, and makes tensor tables for them.
 #include "kernels/kernels.hpp"
 
 #include "kernels/host/host_kernels.hpp"

@@ -7,7 +7,7 @@
 
 namespace shardwise {
 
-// to = scale * from, or to += scale * from.
+// How a kernel writes its result: to = scale * from, or to += scale * from.
 struct ScaleAdd {
   float scale = 1;
   bool accumulate = false;
@@ -21,38 +21,41 @@ struct ScaleAdd {
 struct PeerBuffers {
   std::vector<void*> data = {};
   Dtype dtype = Dtype::kF32;
-  // Then a link is the limit, and a reduction leaves most of the GPU to other work.
+  // If set, a link limits the speed, so a reduction leaves most of the GPU to other work.
   bool is_on_other_gpus = false;
 };
 
-// Where a kernel leaves the norms of fixed blocks of a table; Kernels::block_count says how many.
+// An array of partial p-norms, one for each fixed block of a table. Kernels::block_count says how
+// many there are.
 struct BlockNorms {
   double p = 2;
-  // Null: nowhere.
+  // Null if no norm is wanted.
   double* norms = nullptr;
+
+  NormKind kind() const { return norms != nullptr ? norm_kind(p) : NormKind::kNone; }
 };
 
-// The first pass of a step: sums `sources` in order and blends the sum into the table's tensors.
-// With one source, no copies and no norm it unflattens, into any type; otherwise they are fp32.
+// The first pass of a step: sums `sources` in order, and scales the sum into the tensors of `into`.
+// With one source, no copies and no norm it unflattens, into any type. Otherwise `into` is fp32.
 struct Reduction {
   TensorTable into;
   PeerBuffers sources;
   ScaleAdd scale_add = {};
-  // Also receive the result.
+  // Flat buffers that also receive the result.
   PeerBuffers copies = {};
-  // Of the result.
+  // Where to leave the partial norms of the result.
   BlockNorms measure = {};
 };
 
-// The second pass. All tables have tensors of the same counts.
+// The second pass of a step: the optimizer's update. All tables have tensors of the same counts.
 struct Update {
   TensorTable params;
   TensorTable grads;
   TensorTable moment1;
   TensorTable moment2;
-  // Indexed by the entries of `params`.
+  // The coefficients of each parameter, indexed by TableEntry::param of `params`.
   const Coefficients* coefficients = nullptr;
-  // Either receives the new weights.
+  // Where else the new weights are written: in tensors, or in flat buffers.
   TensorTable copies = {};
   PeerBuffers flat_copies = {};
   // The 16-bit weights that were last rounded from fp32 `params`, laid out as `flat_copies`.
@@ -76,30 +79,34 @@ class Kernels {
   TensorTable make_table(std::vector<TableEntry> entries) const;
   virtual size_t block_count(const TensorTable& table) const = 0;
 
-  // Of any type, if it only copies.
+  // Casts and scales one buffer into another. A plain copy may be of any type.
   virtual void convert(ConstBuffer from, Buffer to, ScaleAdd scale_add, Stream stream) = 0;
-  // No two of them write to the same memory.
+  // Runs many conversions, no two of which write to the same memory.
   virtual void convert_each(std::span<const Conversion> conversions, Stream stream) = 0;
-  // Unless it accumulates, it zeroes from the end of each tensor to the next multiple of
-  // `alignment`.
+  // Writes a table's tensors to their offsets in `flat`. Unless it accumulates, it zeroes from the
+  // end of each tensor to the next multiple of `alignment`.
   virtual void flatten(const TensorTable& from, Buffer flat, size_t alignment, ScaleAdd scale_add,
                        Stream stream) = 0;
   virtual void reduce(const Reduction& reduction, Stream stream) = 0;
 
+  // Computes the norm of each block of a table.
   virtual void measure(const TensorTable& table, BlockNorms blocks, Stream stream) = 0;
-  // The norm of `count` norms, added in a fixed order.
+  // Combines `count` partial norms into one, in a fixed order.
   virtual void fold(BlockNorms parts, size_t count, double* norm, Stream stream) = 0;
 
+  // Runs ClipInputs::compute_clip on the device.
   virtual void compute_clip(const ClipInputs& clip_inputs, ClipResult* clip_result,
                             Stream stream) = 0;
+  // Multiplies and clamps a table's gradients in place, as `clip_result` says.
   virtual void clip(const TensorTable& table, const ClipResult* clip_result, Stream stream) = 0;
+  // Computes each parameter's coefficients for `update`.
   virtual void prepare(const Preparation& preparation, Stream stream) = 0;
   virtual void update(const Update& update, Stream stream) = 0;
   // Gives fp32 `master` the value of `weights` wherever it does not round to it.
   virtual void reconcile(ConstBuffer weights, Buffer master, Stream stream) = 0;
 
  private:
-  // For a table of so many elements.
+  // Returns the elements in each piece of a table that has `elements` in all.
   virtual size_t piece_size(size_t elements) const = 0;
 
   std::shared_ptr<Device> device_;

@@ -1,3 +1,4 @@
+// Checks and describes the settings of the optimizers and of clipping.
 #include "kernels/optimizer.hpp"
 
 namespace shardwise {

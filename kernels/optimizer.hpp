@@ -8,10 +8,10 @@
 
 namespace shardwise {
 
-// As sw_algorithm.
+// The optimizers, with the values of sw_algorithm.
 enum class Algorithm : int32_t { kAdamW, kAdam, kSgd, kExternal };
 
-// It has no padding, so equal settings are equal bytes.
+// The settings of one parameter group. It has no padding, so equal settings are equal bytes.
 struct Optimizer {
   Algorithm algorithm = Algorithm::kAdamW;
   int32_t nesterov = 0;
@@ -25,16 +25,17 @@ struct Optimizer {
 
   bool operator==(const Optimizer&) const = default;
 
-  // The fp32 values that it keeps for each element.
+  // How many fp32 values of state the optimizer keeps for each element.
   int moments() const {
     if (algorithm == Algorithm::kExternal) return 0;
-    return algorithm != Algorithm::kSgd ? 2 : momentum != 0 ? 1 : 0;
+    if (algorithm != Algorithm::kSgd) return 2;
+    return momentum != 0 ? 1 : 0;
   }
   void validate() const;
   std::string describe() const;
 };
 
-// 0 turns either off.
+// The limits on the gradients' norm and on each value. 0 means no limit.
 struct Clipping {
   double max_norm = 0;
   double max_value = 0;
@@ -42,8 +43,10 @@ struct Clipping {
   void validate() const;
 };
 
-// What to do with the gradients of a step.
+// What a step does with its gradients: it skips them, or multiplies them by `multiplier` and clamps
+// them to `limit`.
 struct ClipResult {
+  // The norm of the true gradients, before clipping.
   double norm;
   // The stored gradients are the true ones times this.
   double divisor;
@@ -57,17 +60,19 @@ struct ClipResult {
   }
 };
 
-// Each pointer is to device memory, and optional.
+// The inputs of the clip factor and of the decision to skip. Each pointer is to device memory, and
+// may be null.
 struct ClipInputs {
-  // Of the gradients as they are stored.
+  // The norm of the gradients as they are stored.
   const double* norm = nullptr;
-  // The stored gradients are the true ones times both of these.
+  // The loss normalizer, such as a count of tokens, and the loss scale. The stored gradients are
+  // the true ones times both.
   const double* weight = nullptr;
   const float* loss_scale = nullptr;
   Clipping clipping;
-  // Is moved on, after `loss_scale` is read.
+  // The scaler to advance, after `loss_scale` has been read.
   Scaler* scaler = nullptr;
-  // Counts this step.
+  // Where to count this step.
   SkipCount* skips = nullptr;
 
   SW_HOST_DEVICE ClipResult compute_clip() const {
@@ -85,16 +90,17 @@ struct ClipInputs {
 
     const double true_norm = overflow ? stored : skip ? 0 : stored / divisor;
     const double factor = clipping.max_norm > 0 ? clipping.max_norm / (true_norm + 1e-6) : 1;
-    return {true_norm,
-            divisor,
-            static_cast<float>((factor < 1 ? factor : 1) / divisor),
-            clipping.max_value > 0 ? static_cast<float>(clipping.max_value) : HUGE_VALF,
-            overflow,
-            skip};
+    return {.norm = true_norm,
+            .divisor = divisor,
+            .multiplier = static_cast<float>((factor < 1 ? factor : 1) / divisor),
+            .limit = clipping.max_value > 0 ? static_cast<float>(clipping.max_value) : HUGE_VALF,
+            .overflow = overflow,
+            .skip = skip};
   }
 };
 
-// kPublish only writes the copies of the weights.
+// What the update does to a parameter. kSkip does nothing, and kPublish only writes the copies of
+// the weights.
 enum class Rule : uint8_t { kSkip, kPublish, kSgd, kMomentum, kAdam };
 
 // One step of one parameter, reduced to what the arithmetic on each element needs.
@@ -105,11 +111,14 @@ struct Coefficients {
   float shrink;  // Decay of the weight itself.
   float l2;      // Decay by way of the gradient.
   float step_size;
+  // Each moment becomes keep * moment + take * its new term. Adam derives keep1 from take1.
   float keep1, take1;
   float keep2, take2, unbias2, eps;
+  // SGD steps along this combination of the gradient and the momentum.
   float use_gradient, use_momentum;
 };
 
+// Raises to an integer power by squaring, which gives the same bits on every device.
 SW_HOST_DEVICE inline double whole_power(double base, int64_t exponent) {
   double result = 1;
   for (; exponent > 0; exponent /= 2, base *= base) result *= exponent % 2 == 1 ? base : 1;
@@ -152,15 +161,15 @@ struct Preparation {
   size_t params = 0;
   const ClipResult* clip_result = nullptr;
   const Optimizer* groups = nullptr;
-  // Null: all are in group 0.
+  // Each parameter's group. If null, all are in group 0.
   const uint32_t* group_of = nullptr;
-  // 0 for a parameter without a gradient. Null: all have one.
+  // For each parameter, 0 if it has no gradient. If null, all have one.
   const double* uses = nullptr;
   int64_t* steps = nullptr;
   Coefficients* coefficients = nullptr;
-  // The gradients have been multiplied and clamped already.
+  // Whether the gradients have been multiplied and clamped already.
   bool clipped = false;
-  // A parameter that rests is published all the same.
+  // Whether a parameter that takes no step still has its copies written.
   bool publishes_all = false;
 
   SW_HOST_DEVICE void apply(size_t param) const {

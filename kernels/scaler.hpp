@@ -1,4 +1,4 @@
-// The dynamic loss scale. It lives in device memory, and a kernel moves it on.
+// The dynamic loss scale. It lives in device memory, where a kernel advances it.
 #pragma once
 
 #include <cfloat>
@@ -7,7 +7,7 @@
 
 namespace shardwise {
 
-// As sw_scaler. The defaults keep the scale at 1.
+// The settings of sw_scaler. The defaults keep the scale at 1.
 struct ScalerRule {
   double initial = 1;
   double growth = 1;
@@ -42,7 +42,8 @@ struct Scaler {
     return {rule, {static_cast<float>(rule.initial), 0}};
   }
 
-  // The scale stays a normal float: at 0 or infinity every later step would be skipped.
+  // Lowers the scale after an overflow, and raises it after `interval` good steps. It stays a
+  // normal float: at 0 or infinity every later step would be skipped.
   SW_HOST_DEVICE void advance(bool overflow) {
     if (!overflow && ++progress.good_steps < rule.interval) return;
     const double next = progress.scale * (overflow ? rule.backoff : rule.growth);

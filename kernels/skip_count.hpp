@@ -1,4 +1,4 @@
-// The count of skipped steps. It lives in device memory, and a kernel moves it on.
+// The count of skipped steps. It lives in device memory, where a kernel updates it.
 #pragma once
 
 #include "core/buffer.hpp"
@@ -8,11 +8,12 @@ namespace shardwise {
 struct SkipCount {
   int64_t steps = 0;
   int64_t skips = 0;
-  // The skips since the last real step, and those of them that no fall of the loss scale preceded.
+  // The skips since the last real step, and how many of them did not follow a fall of the loss
+  // scale.
   int64_t run = 0;
   int64_t futile = 0;
   double first_scale = 0;
-  // Of the latest step. The divisor is the loss scale times the total weight.
+  // The latest step's loss scale, that times its loss normalizer, and whether it overflowed.
   double scale = 0;
   double divisor = 0;
   bool overflow = false;
@@ -21,7 +22,8 @@ struct SkipCount {
     if (steps++ == 0) first_scale = loss_scale;
     skips += is_skipped ? 1 : 0;
     run = is_skipped ? run + 1 : 0;
-    futile = !is_skipped ? 0 : loss_scale < scale ? futile : futile + 1;
+    const bool scale_fell = loss_scale < scale;
+    futile = is_skipped ? futile + (scale_fell ? 0 : 1) : 0;
     scale = loss_scale;
   }
 };

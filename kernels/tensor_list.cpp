@@ -1,3 +1,4 @@
+// Checks the arguments of the calls on a list of tensors, and launches their kernels.
 #include "kernels/tensor_list.hpp"
 
 #include "core/hash.hpp"
@@ -8,7 +9,8 @@ namespace {
 constexpr unsigned bit(Dtype dtype) { return 1U << static_cast<unsigned>(dtype); }
 constexpr unsigned kTrainable = bit(Dtype::kF32) | bit(Dtype::kF16) | bit(Dtype::kBF16);
 
-// The same tensor twice, as with tied weights, would be counted twice and written in a race.
+// Throws if two tensors overlap. The same tensor twice, as with tied weights, would be counted
+// twice and written in a race.
 void check_disjoint(std::span<const Buffer> tensors) {
   std::vector<size_t> order;
   for (size_t i = 0; i < tensors.size(); ++i) {
@@ -37,7 +39,7 @@ TensorList::TensorList(std::shared_ptr<Kernels> kernels, std::span<const Buffer>
   std::string counts;
   for (const Buffer& tensor : tensors) {
     device.check(tensor, cat("tensor ", entries.size()));
-    entries.push_back({tensor, flat_count_, entries.size()});
+    entries.push_back({.tensor = tensor, .offset = flat_count_, .param = entries.size()});
     flat_count_ = plus(flat_count_, round_up(tensor.count, alignment_));
     counts += cat(tensor.count, ",");
   }
@@ -64,7 +66,9 @@ void TensorList::flatten(void* flat, Dtype dtype, ScaleAdd scale_add, Stream str
 
 void TensorList::unflatten(const void* flat, Dtype dtype, ScaleAdd scale_add, Stream stream) {
   check_flat({flat, flat_count_, dtype}, scale_add, stream);
-  kernels_->reduce({table_, {{const_cast<void*>(flat)}, dtype}, scale_add}, stream);
+  kernels_->reduce(
+      {.into = table_, .sources = {{const_cast<void*>(flat)}, dtype}, .scale_add = scale_add},
+      stream);
 }
 
 void TensorList::norm(double p, double* norm, Stream stream) {
@@ -109,8 +113,11 @@ void TensorList::update(const UpdateLists& lists, const Optimizer& optimizer,
   const ClipResult* clip_result = compute_clip(clip_inputs, stream);
   Optimizer* settings = &scratch_->scalars.data<Scalars>()->optimizer;
   kernels_->device().upload(settings, std::as_bytes(std::span(&optimizer, 1)), stream);
-  kernels_->prepare({tensors, clip_result, settings, nullptr, nullptr, lists.steps,
-                     scratch_->coefficients.data<Coefficients>()},
+  kernels_->prepare({.params = tensors,
+                     .clip_result = clip_result,
+                     .groups = settings,
+                     .steps = lists.steps,
+                     .coefficients = scratch_->coefficients.data<Coefficients>()},
                     stream);
   kernels_->update(update, stream);
   kernels_->device().keep(scratch_, stream);

@@ -1,4 +1,5 @@
-// The kernels on a caller's tensors, with the checks and the scratch memory that they need.
+// A caller's list of tensors, behind sw_tensor_list. It runs the kernels on them, with the argument
+// checks and the scratch memory that they need.
 #pragma once
 
 #include "kernels/kernels.hpp"
@@ -7,7 +8,7 @@ namespace shardwise {
 
 class TensorList;
 
-// As sw_update_args.
+// The lists of an update besides the parameters, as in sw_update_args.
 struct UpdateLists {
   TensorList* grads = nullptr;
   TensorList* moment1 = nullptr;
@@ -18,7 +19,8 @@ struct UpdateLists {
 
 class TensorList {
  public:
-  // `alignment` is in elements; 0 means 16 bytes in any type that the tensors can be flattened to.
+  // Each tensor's flat offset is a multiple of `alignment` elements. 0 means 16 bytes in any type
+  // that the tensors can be flattened to.
   TensorList(std::shared_ptr<Kernels> kernels, std::span<const Buffer> tensors, size_t alignment);
 
   Kernels& kernels() const { return *kernels_; }
@@ -28,13 +30,13 @@ class TensorList {
   void unflatten(const void* flat, Dtype dtype, ScaleAdd scale_add, Stream stream);
   void norm(double p, double* norm, Stream stream);
   void clip(const ClipInputs& clip_inputs, Stream stream);
-  // This list is the parameters.
+  // Takes an optimizer step on this list, which holds the parameters.
   void update(const UpdateLists& lists, const Optimizer& optimizer, const ClipInputs& clip_inputs,
               Stream stream);
 
   // Fills an array in device memory with every rank's norm, given this rank's in its place.
   using GatherNorms = std::function<void(double* norms)>;
-  // The norm of this list together with those of the other ranks.
+  // Computes the norm of this list together with those of the other ranks.
   void sharded_norm(double p, double* norm, int rank, int ranks, const GatherNorms& gather,
                     Stream stream);
 
@@ -60,7 +62,7 @@ class TensorList {
   size_t flat_count_ = 0;
   // A bit for each type in the list.
   unsigned dtypes_ = 0;
-  // Of the tensors' counts, so that comparing two lists takes no walk over them.
+  // A fingerprint of the tensors' counts, so that comparing two lists takes no walk over them.
   uint64_t shape_;
   std::shared_ptr<Scratch> scratch_;
   TensorTable table_;

@@ -1,3 +1,4 @@
+// Cuts a list of tensors into pieces, and copies the table to the device.
 #include "kernels/tensor_table.hpp"
 
 namespace shardwise {

@@ -1,4 +1,10 @@
-// A list of tensors as kernels see it: in device memory, and cut into pieces of work.
+// A list of tensors as kernels see it, so that one launch covers all of them, whatever their sizes.
+//
+// Each tensor is cut into *pieces* of `piece_size` elements, of which its last may be shorter. A
+// piece is the work of one warp, or of one host thread. The table has two arrays in device memory:
+// an entry for each tensor, and the index of its entry for each piece. So a worker finds its piece
+// in two loads, with no search, at a cost of 4 bytes for each piece. A table is built once, and a
+// launch passes only pointers to it.
 #pragma once
 
 #include <algorithm>
@@ -13,20 +19,20 @@ struct TableEntry {
   Buffer tensor;
   // Where the tensor lies in the flat buffers that a kernel is given, in elements.
   size_t offset = 0;
-  // Which coefficients update it.
+  // The index of the coefficients that update it.
   size_t param = 0;
-  // Set by the table.
+  // The index of its first piece, which the table sets.
   size_t first_piece = 0;
 };
 
-// Part of one tensor.
+// A range of the elements of one tensor.
 struct Piece {
   uint32_t entry;
   size_t first;
   size_t count;
 };
 
-// Tables of tensors with the same counts have the same pieces.
+// A table as a kernel's argument. Tables of tensors with the same counts have the same pieces.
 struct TableView {
   const TableEntry* entries = nullptr;
   const uint32_t* piece_entries = nullptr;
@@ -48,7 +54,7 @@ struct TableView {
   }
 };
 
-// Copies share one immutable table, so queued work can keep it alive.
+// Owns a table. Copies share one immutable table, so queued work can keep it alive.
 class TensorTable {
  public:
   // A table that is absent: its slices are empty.
@@ -56,7 +62,7 @@ class TensorTable {
   TensorTable(Device& device, std::vector<TableEntry> entries, size_t piece_size);
 
   const TableView& view() const { return view_; }
-  // The host's copy.
+  // The entries, in host memory.
   std::span<const TableEntry> entries() const {
     return storage_ ? std::span(storage_->entries) : std::span<const TableEntry>();
   }

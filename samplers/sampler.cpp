@@ -1,3 +1,4 @@
+// The sampler's index arithmetic, and the saving and resuming of its position.
 #include "samplers/sampler.hpp"
 
 #include <xxhash.h>
@@ -52,17 +53,19 @@ size_t Sampler::length(size_t rank) const {
 }
 
 Sampler::State Sampler::origin() const {
-  return {epoch_,   start_, samples_, options_.seed, static_cast<uint64_t>(options_.shuffle),
-          checksum_};
+  return {.epoch = epoch_,
+          .position = start_,
+          .samples = samples_,
+          .seed = options_.seed,
+          .shuffle = static_cast<uint64_t>(options_.shuffle),
+          .sequence = checksum_};
 }
 
 size_t Sampler::length(const State& from, size_t rank) const {
   const size_t left = from.samples - from.position;
-  const size_t longer_ranks = options_.remainder == Remainder::kDrop     ? 0
-                              : options_.remainder == Remainder::kUneven ? left % size_
-                              : left % size_ > 0                         ? size_
-                                                                         : 0;
-  return left / size_ + (rank < longer_ranks ? 1 : 0);
+  if (options_.remainder == Remainder::kDrop) return left / size_;
+  if (options_.remainder == Remainder::kPad) return divide_up(left, size_);
+  return left / size_ + (rank < left % size_ ? 1 : 0);
 }
 
 size_t Sampler::batch_count(size_t rank) const { return batches_of(length(rank)); }
@@ -79,8 +82,8 @@ void Sampler::indices(size_t first, size_t count, int64_t* out) {
   require(count == 0 || out != nullptr, "indices is NULL");
   if (!shuffle_) shuffle_ = make_shuffle(options_.shuffle, samples_, options_.seed, epoch_);
   for (size_t i = 0; i < count; ++i) {
-    const size_t position =
-        (start_ + (first + i) * size_ + rank_) % samples_;  // Padding starts over.
+    // Padding wraps round to the start of the order.
+    const size_t position = (start_ + (first + i) * size_ + rank_) % samples_;
     const uint64_t index = shuffle_->at(position);
     out[i] = sequence_ ? (*sequence_)[index] : static_cast<int64_t>(index);
   }

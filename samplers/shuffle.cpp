@@ -1,3 +1,4 @@
+// The shuffles: two that reproduce torch.randperm, and one that needs no memory.
 #include "samplers/shuffle.hpp"
 
 #include <array>
@@ -18,9 +19,10 @@ class Identity final : public Shuffle {
   uint64_t at(uint64_t position) override { return position; }
 };
 
-// Fisher-Yates from the front, where each swap settles a position, so it runs only as far as it is
-// asked to. An entry holds its value XOR its position: fresh pages are then the identity, and need
-// not be filled first.
+// Reproduces torch.randperm below kWideDraws, in 4 bytes for each sample. It is Fisher-Yates from
+// the front: step i swaps entry i with a random later one, and so fixes position i. It therefore
+// runs only as far as it is asked to. An entry holds its value XOR its position, so that fresh zero
+// pages are the identity, and need not be filled first.
 class TorchShuffle final : public Shuffle {
  public:
   TorchShuffle(uint32_t count, uint32_t seed)
@@ -33,8 +35,8 @@ class TorchShuffle final : public Shuffle {
   uint64_t at(uint64_t position) override {
     // Swaps in a row overlap their cache misses.
     constexpr uint64_t kAhead = 1024;
-    const uint64_t goal = position < settled_ ? 0 : std::min<uint64_t>(position + kAhead, count_);
-    for (uint32_t& i = settled_; i < goal; ++i) {
+    const uint64_t goal = position < fixed_ ? 0 : std::min<uint64_t>(position + kAhead, count_);
+    for (uint32_t& i = fixed_; i < goal; ++i) {
       const uint32_t other = i + static_cast<uint32_t>(generator_()) % (count_ - i);
       const uint32_t taken = entries_[other] ^ other;
       entries_[other] = entries_[i] ^ i ^ other;
@@ -45,12 +47,14 @@ class TorchShuffle final : public Shuffle {
 
  private:
   uint32_t count_;
-  uint32_t settled_ = 0;
+  uint32_t fixed_ = 0;
   std::mt19937 generator_;
   std::unique_ptr<uint32_t[], void (*)(void*)> entries_;
 };
 
-// Inside out, where the last draw can still change the first position.
+// Reproduces torch.randperm from kWideDraws on, in 8 bytes for each sample. It is the inside-out
+// Fisher-Yates: step i puts i at a random position up to i, and moves what was there to position i.
+// The last step can still change the first position, so all of it runs at once.
 class WideTorchShuffle final : public Shuffle {
  public:
   WideTorchShuffle(uint64_t count, uint32_t seed)
@@ -77,8 +81,9 @@ class WideTorchShuffle final : public Shuffle {
   uint64_t* order_;
 };
 
-// The swap-or-not shuffle of Hoang, Morris and Rogaway. Each round pairs x with pivot - x, and
-// tosses a coin for each pair. Unlike a Feistel network it needs no power of two, so no position
+// The swap-or-not shuffle of Hoang, Morris and Rogaway, which computes any position in 64 rounds
+// with no table. Each round pairs x with pivot - x, modulo the count, and a hash of the pair
+// decides whether the two swap. Unlike a Feistel network it needs no power of two, so no position
 // takes longer than another, and it is even for the smallest counts too.
 class StatelessShuffle final : public Shuffle {
  public:
@@ -104,7 +109,7 @@ class StatelessShuffle final : public Shuffle {
     uint64_t key;
   };
 
-  // Those of SplitMix64.
+  // The increment and the mixing function of SplitMix64.
   static constexpr uint64_t kStep = 0x9E3779B97F4A7C15;
   static uint64_t mix(uint64_t x) {
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
@@ -119,9 +124,8 @@ class StatelessShuffle final : public Shuffle {
 }  // namespace
 
 void check_shuffle(ShuffleKind kind, uint64_t count) {
-  if (kind != ShuffleKind::kTorch || count < kWideDraws ||
-      count <= machine_memory() / sizeof(uint64_t))
-    return;
+  if (kind != ShuffleKind::kTorch || count < kWideDraws) return;
+  if (count <= machine_memory() / sizeof(uint64_t)) return;
   fail(Status::kMemory, "shuffling ", count,
        " samples as PyTorch does takes 8 bytes for each, and this machine has ", machine_memory(),
        ": use SW_SHUFFLE_STATELESS");

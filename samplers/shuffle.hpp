@@ -1,4 +1,5 @@
-// Orders of the numbers below a count. Saved sampler states depend on them, so they never change.
+// Permutations of the numbers below a count. Saved sampler states depend on them, so they must
+// never change.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +7,7 @@
 
 namespace shardwise {
 
-// As sw_shuffle.
+// The kinds of permutation, with the values of sw_shuffle.
 enum class ShuffleKind : uint8_t { kNone, kTorch, kStateless };
 
 class Shuffle {

@@ -17,8 +17,10 @@ function(add_cuda_test name gpus)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 endfunction()
 
-add_library(test_support OBJECT support/device.cpp support/numbers.cpp support/ranks.cpp)
+add_library(test_support OBJECT
+  support/barrier_hook.cpp support/device.cpp support/numbers.cpp support/ranks.cpp)
 target_link_libraries(test_support PUBLIC shardwise_objects GTest::gtest)
+target_link_options(test_support INTERFACE LINKER:--wrap=_ZN9shardwise3shm5Group4meetEv)
 if(SHARDWISE_HAS_CUDA)
   target_compile_definitions(test_support PRIVATE SHARDWISE_TEST_CUDA)
   target_link_libraries(test_support PUBLIC CUDA::cudart)

@@ -1,3 +1,4 @@
+// Loads NCCL at run time, and finds its functions.
 #include "comm/nccl/library.hpp"
 
 #include <dlfcn.h>

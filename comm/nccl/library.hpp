@@ -44,7 +44,7 @@ struct Library {
   // Release 2.26 hangs at random in non-blocking mode.
   bool can_be_non_blocking() const { return version / 100 != 226; }
 
-  // 22809 is 2.28.9.
+  // NCCL's version code: 22809 means 2.28.9.
   int version = 0;
 
   Result (*get_unique_id)(UniqueId*);

@@ -12,25 +12,27 @@
 
 namespace shardwise::nccl {
 
-// Both directions of one channel with one peer.
+// The buffers of one channel with one peer, in both directions.
 constexpr size_t kConnectionBytes = size_t{12} << 20;
-// One channel of NVLS, in which the switch reduces, for each GPU on the switch.
+// The buffer of one channel of NVLS, in which the switch reduces, for each GPU on the switch.
 constexpr size_t kNvlsBytes = size_t{2} << 20;
 constexpr int kRanksOnASwitch = 8;
 
-// NCCL would take up to 32, each with its memory and an SM that the backward pass then lacks.
+// The channels of a communicator. NCCL would take up to 32, each with its memory and an SM that the
+// backward pass then lacks.
 constexpr int kChannels = 16;
 
 constexpr int collective_channels(Workload workload) {
   return workload == Workload::kLight ? 1 : kChannels;
 }
 
-// For sends and receives, which connect every pair of ranks: 32 connections for all peers together.
+// The channels for sends and receives. These connect every pair of ranks, so all peers together get
+// 32 connections.
 constexpr int message_channels(int ranks) {
   return std::clamp<int>(std::bit_floor(32U / (ranks - 1)), 1, kChannels);
 }
 
-// Of the collectives: the ring, and from three ranks on also the tree and NVLS.
+// The memory of the collectives' connections: the ring, and from three ranks on the tree and NVLS.
 constexpr size_t connection_bytes(int ranks, Workload workload) {
   const size_t further = kConnectionBytes + kNvlsBytes * std::min(ranks, kRanksOnASwitch);
   return collective_channels(workload) * (kConnectionBytes + (ranks > 2 ? further : 0));
@@ -39,9 +41,9 @@ constexpr size_t connection_bytes(int ranks, Workload workload) {
 // A 16-bit bucket is widened to fp32 and summed in chunks of at most this size.
 constexpr size_t kMaxWidenedBytes = size_t{128} << 20;
 
-// The room for summing a 16-bit bucket of `count` elements: a chunk, and this rank's fp32 sums.
-struct WideningRoom {
-  WideningRoom(size_t count, int ranks)
+// The buffers for summing a 16-bit bucket of `count` elements: a chunk, and this rank's fp32 sums.
+struct WideningSizes {
+  WideningSizes(size_t count, int ranks)
       : chunk_bytes(std::min(count * sizeof(float), kMaxWidenedBytes)),
         sum_bytes(count / ranks * sizeof(float)) {}
 

@@ -4,12 +4,12 @@
 // peer makes its call, which can deadlock a program that is right on any other transport. So the
 // constructor makes the connections, by running small calls of each kind.
 //
-// Reductions are always NCCL's own rings and trees, in a carrier type if need be. Sends and
+// Reductions are always NCCL's own rings and trees, in a wider format if need be. Sends and
 // receives need a connection with every peer, so they have a second NCCL communicator with fewer
 // channels. The Communicator runs one call at a time, so the two never overlap.
-#include "comm/nccl/carrier.hpp"
 #include "comm/nccl/memory.hpp"
-#include "comm/nccl/session.hpp"
+#include "comm/nccl/nonblocking_comm.hpp"
+#include "comm/nccl/reduce_format.hpp"
 
 namespace shardwise {
 namespace nccl {
@@ -25,14 +25,16 @@ class NcclTransport final : public Transport {
         size_(membership.size),
         device_(device),
         staging_(device.allocate(kGpuStagingBytes)),
-        greetings_(device.allocate(size_)),
+        handshake_bytes_(device.allocate(size_)),
         setup_stream_(device.make_stream()),
         is_connected_(size_) {
     const int channels = collective_channels(membership.workload);
     const bool connects_pairs = membership.workload == Workload::kAny;
-    collectives_ = messages_ = std::make_shared<Session>(membership, host, device, channels);
+    collectives_ = std::make_shared<NonBlockingComm>(membership, host, device, channels);
+    messages_ = collectives_;
     if (connects_pairs && message_channels(size_) != channels) {
-      messages_ = std::make_shared<Session>(membership, host, device, message_channels(size_));
+      messages_ =
+          std::make_shared<NonBlockingComm>(membership, host, device, message_channels(size_));
     }
     connect_collectives();
     is_connected_[rank_] = true;
@@ -61,17 +63,17 @@ class NcclTransport final : public Transport {
   }
 
   void exchange(const Exchange& e, Stream stream) override {
-    swap([&](int peer) { return peer == e.to ? e.send : ConstBuffer{}; },
-         [&](int peer) { return peer == e.from ? e.recv : Buffer{}; }, stream);
+    send_and_receive([&](int peer) { return peer == e.to ? e.send : ConstBuffer{}; },
+                     [&](int peer) { return peer == e.from ? e.recv : Buffer{}; }, stream);
   }
 
   Memory allocate(size_t bytes) override { return device_.allocate(bytes); }
   bool has_local_windows() const override { return true; }
 
   void reserve_sources(size_t count) override {
-    const WideningRoom room(count, size_);
-    widened_ = device_.allocate(room.chunk_bytes);
-    sums_ = device_.allocate(room.sum_bytes);
+    const WideningSizes sizes(count, size_);
+    widened_ = device_.allocate(sizes.chunk_bytes);
+    sums_ = device_.allocate(sizes.sum_bytes);
   }
 
   PeerBuffers open_sources(Buffer flat, const std::string& /*label*/, Stream stream) override {
@@ -94,13 +96,10 @@ class NcclTransport final : public Transport {
   }
 
   void check() override {
-    try {
+    abort_on_error([this] {
       collectives_->check();
       messages_->check();
-    } catch (const Error&) {
-      abort();
-      throw;
-    }
+    });
   }
 
   void abort() override {
@@ -114,81 +113,83 @@ class NcclTransport final : public Transport {
 
   Stream setup_stream() const { return {setup_stream_.get()}; }
 
-  // NCCL chooses among its algorithms by the kind and size of a call. A broadcast always takes the
-  // ring, small gathers may take PAT, small all-reduces the tree, and large ones NVLS.
+  // Makes the collectives' connections, by running a call for each of NCCL's algorithms. NCCL
+  // chooses by the kind and size of a call: a broadcast always takes the ring, small gathers may
+  // take PAT, small all-reduces the tree, and large ones NVLS.
   void connect_collectives() {
-    const auto rehearse = [&](Kind kind, size_t bytes) {
+    const auto warm_up = [&](Kind kind, size_t bytes) {
       const Signature call{kind, Dtype::kF32, Op::kSum, 0, bytes / sizeof(float)};
       collectives_->run({call, staging_.data(), staging_.data() + kGpuStagingBytes / 2},
                         setup_stream());
     };
     for (const Kind kind :
          {Kind::kBroadcast, Kind::kAllGather, Kind::kReduceScatter, Kind::kAllReduce}) {
-      rehearse(kind, sizeof(float));
+      warm_up(kind, sizeof(float));
     }
-    rehearse(Kind::kAllReduce, size_t{128} << 10);
-    if (size_ > 2) rehearse(Kind::kAllReduce, size_t{4} << 20);
+    warm_up(Kind::kAllReduce, size_t{128} << 10);
+    if (size_ > 2) warm_up(Kind::kAllReduce, size_t{4} << 20);
     collectives_->finish(setup_stream());
   }
 
-  // Swaps a byte with each of `peers` that is new. Both directions are connected together, so the
-  // two ends agree on it whichever of them sends first.
+  // Connects to each of `peers` that is new, by exchanging a byte. Both directions are connected
+  // together, so the two ends agree on it whichever of them sends first.
   void connect_peers(const std::vector<int>& peers) {
-    std::vector<Session::Message> greetings;
+    std::vector<NonBlockingComm::Message> handshakes;
     for (const int peer : peers) {
       if (is_connected_[peer]) continue;
       is_connected_[peer] = true;
-      greetings.push_back({peer, {greetings_.data() + rank_, 1}, {greetings_.data() + peer, 1}});
+      handshakes.push_back(
+          {peer, {handshake_bytes_.data() + rank_, 1}, {handshake_bytes_.data() + peer, 1}});
     }
-    if (!greetings.empty()) messages_->exchange(greetings, setup_stream());
+    if (!handshakes.empty()) messages_->exchange(handshakes, setup_stream());
   }
 
   void reduce(const Collective& call, Stream stream) {
     const cuda::OnDevice scope(device_.index());
-    const Carrier carrier(call.dtype, call.op);
-    if (carrier.is_original()) {
+    const ReduceFormat format(call.dtype, call.op);
+    if (format.is_original()) {
       collectives_->run(call, stream);
       if (call.op != Op::kAvg || !call.receives(rank_)) return;
-      return carrier.decode(call.recv, call.count, size_, call.recv, stream);
+      return format.decode(call.recv, call.count, size_, call.recv, stream);
     }
     encode_in_chunks(call, staging_, stream, [&](size_t first, const Collective& chunk) {
       collectives_->run(chunk, stream);
       if (!call.receives(rank_)) return;
-      carrier.decode(chunk.recv, chunk.count / carrier.words, size_,
-                     element(call.recv, first, call.dtype), stream);
+      format.decode(chunk.recv, chunk.count / format.words, size_,
+                    element(call.recv, first, call.dtype), stream);
     });
   }
 
-  // Encodes as much of a reduction's input as fits in `room`, again and again. Each time it gives
-  // `use` the index of the first value, and the call that reduces the chunk in place.
-  void encode_in_chunks(const Collective& call, const Memory& room, Stream stream,
+  // Encodes a reduction's input into `scratch`, one chunk at a time. For each chunk it gives `use`
+  // the index of the first value, and the call that reduces the chunk in place.
+  void encode_in_chunks(const Collective& call, const Memory& scratch, Stream stream,
                         const std::function<void(size_t first, const Collective&)>& use) {
     constexpr size_t kAlignedValues = 64;
     const cuda::OnDevice scope(device_.index());
-    const Carrier carrier(call.dtype, call.op);
+    const ReduceFormat format(call.dtype, call.op);
     const bool scatters = call.kind == Kind::kReduceScatter;
     const size_t rows = scatters ? size_ : 1;
-    const size_t most =
-        room.bytes() / rows / carrier.bytes_per_value() / kAlignedValues * kAlignedValues;
-    for (size_t first = 0; first < call.count; first += most) {
-      const size_t count = std::min(most, call.count - first);
-      carrier.encode(element(call.send, first, call.dtype), count, rows, call.count, room.data(),
-                     stream);
-      const size_t own_row = scatters ? rank_ * count * carrier.bytes_per_value() : 0;
-      use(first, {{call.kind, carrier.dtype, call.op, call.root, count * carrier.words},
-                  room.data(),
-                  room.data() + own_row});
+    const size_t chunk_count =
+        scratch.bytes() / rows / format.bytes_per_value() / kAlignedValues * kAlignedValues;
+    for (size_t first = 0; first < call.count; first += chunk_count) {
+      const size_t count = std::min(chunk_count, call.count - first);
+      format.encode(element(call.send, first, call.dtype), count, rows, call.count, scratch.data(),
+                    stream);
+      const size_t own_row = scatters ? rank_ * count * format.bytes_per_value() : 0;
+      use(first, {{call.kind, format.dtype, call.op, call.root, count * format.words},
+                  scratch.data(),
+                  scratch.data() + own_row});
     }
   }
 
-  // Sends and receives at once with every peer. An empty buffer means nothing.
-  void swap(const Outgoing& outgoing, const Incoming& incoming, Stream stream) {
+  // Sends to and receives from every peer in one NCCL group. Empty buffers are skipped.
+  void send_and_receive(const Outgoing& outgoing, const Incoming& incoming, Stream stream) {
     const Buffer own = incoming(rank_);
     device_.copy(own.data, outgoing(rank_).data, own.bytes(), stream);
     std::vector<int> peers;
-    std::vector<Session::Message> messages;
+    std::vector<NonBlockingComm::Message> messages;
     for (int peer = 0; peer < size_; ++peer) {
-      const Session::Message message{peer, outgoing(peer), incoming(peer)};
+      const NonBlockingComm::Message message{peer, outgoing(peer), incoming(peer)};
       if (peer == rank_ || message.outgoing.count + message.incoming.count == 0) continue;
       peers.push_back(peer);
       messages.push_back(message);
@@ -197,20 +198,21 @@ class NcclTransport final : public Transport {
     if (!messages.empty()) messages_->exchange(messages, stream);
   }
 
-  // Gather, scatter and all-to-all, which NCCL has had only since 2.28.
+  // Runs a gather, a scatter or an all-to-all as sends and receives, since NCCL has had these calls
+  // only since 2.28. An all-to-all in place receives into the staging buffer first.
   void move_slices(const Collective& call, Stream stream) {
     const bool is_staged = call.kind == Kind::kAllToAll && call.send == call.recv;
-    const size_t room_per_peer = kGpuStagingBytes / size_ / 16 * 16;
-    const size_t most = is_staged ? room_per_peer / size_of(call.dtype) : call.count;
-    for (size_t first = 0; first < call.count; first += most) {
-      const size_t count = std::min(most, call.count - first);
+    const size_t bytes_per_peer = kGpuStagingBytes / size_ / 16 * 16;
+    const size_t chunk_count = is_staged ? bytes_per_peer / size_of(call.dtype) : call.count;
+    for (size_t first = 0; first < call.count; first += chunk_count) {
+      const size_t count = std::min(chunk_count, call.count - first);
       const auto outgoing = [&](int peer) { return call.outgoing(rank_, peer, first, count); };
       const auto incoming = [&](int peer) { return call.incoming(rank_, peer, first, count); };
-      if (!is_staged) return swap(outgoing, incoming, stream);
+      if (!is_staged) return send_and_receive(outgoing, incoming, stream);
       const auto staged = [&](int peer) {
-        return Buffer{staging_.data() + peer * room_per_peer, count, call.dtype};
+        return Buffer{staging_.data() + peer * bytes_per_peer, count, call.dtype};
       };
-      swap(outgoing, staged, stream);
+      send_and_receive(outgoing, staged, stream);
       for (int peer = 0; peer < size_; ++peer) {
         device_.copy(incoming(peer).data, staged(peer).data, staged(peer).bytes(), stream);
       }
@@ -221,15 +223,15 @@ class NcclTransport final : public Transport {
   int size_;
   Device& device_;
   Memory staging_;
-  Memory greetings_;
-  // For a window on a 16-bit bucket: see WideningRoom.
+  Memory handshake_bytes_;
+  // The buffers of a window on a 16-bit bucket: see WideningSizes.
   Memory widened_;
   Memory sums_;
   Owner setup_stream_;
   std::vector<bool> is_connected_;
-  // They are one session if they need as many channels.
-  std::shared_ptr<Session> collectives_;
-  std::shared_ptr<Session> messages_;
+  // These are the same NCCL communicator if both need the same number of channels.
+  std::shared_ptr<NonBlockingComm> collectives_;
+  std::shared_ptr<NonBlockingComm> messages_;
 };
 
 }  // namespace

@@ -8,6 +8,7 @@ namespace shardwise::p2p {
 
 using namespace shardwise::cuda;
 
+// Combines fp32, bf16 and fp16, computing in fp32.
 struct FloatCombiner {
   template <class Buffers>
   static SW_ELEMENT void combine(const Buffers& sources, const Buffers& results, Piece piece, Op op,
@@ -24,7 +25,7 @@ struct FloatCombiner {
   }
 };
 
-// Training sends little of these types, so this stays simple.
+// Combines the other types, one element at a time. Training sends little of them.
 template <class T, class Accumulator>
 struct PlainCombiner {
   template <class Buffers>
@@ -45,7 +46,7 @@ struct PlainCombiner {
   }
 };
 
-// Calls visit.operator()<Combiner>().
+// Calls visit.operator()<Combiner>() with the combiner for `dtype` and `op`.
 template <class Visit>
 void with_combiner(Dtype dtype, Op op, const Visit& visit) {
   if (is_trainable(dtype)) return visit.template operator()<FloatCombiner>();

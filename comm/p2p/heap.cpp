@@ -1,26 +1,26 @@
+// Shares GPU memory between the ranks' processes, and frees it only when no peer maps it.
 #include "comm/p2p/heap.hpp"
 
 #include <list>
 #include <mutex>
-#include <thread>
 
 #include "core/cuda/runtime.hpp"
 
 namespace shardwise::p2p {
 namespace {
 
-// A handle gives away whole pages of this size.
+// An IPC handle shares whole pages of this size.
 constexpr size_t kPageBytes = size_t{2} << 20;
-// Ranks mostly leave together, and then the memory is free at once.
-constexpr double kLeavingSeconds = 1;
 
+// What a rank tells its peers of a new allocation.
 struct Export {
   bool is_valid;
   cudaIpcMemHandle_t handle;
   std::array<char, 32> bus;
 };
 
-// A GPU that this process cannot see may still be reachable. Opening its memory tells.
+// Throws if `gpu` has no peer access to the other GPU. One that this process cannot see may still
+// be reachable, which only opening its memory shows.
 void check_access(int gpu, const Export& other, int peer) {
   int index = -1;
   int can_access = 1;
@@ -33,10 +33,10 @@ void check_access(int gpu, const Export& other, int peer) {
   fail(Status::kUnavailable, "GPU ", gpu, " has no peer access to GPU ", index, " of rank ", peer);
 }
 
-std::byte* has_left_of(std::byte* pad) { return pad + offsetof(Pad, has_left); }
+std::byte* has_left_of(std::byte* pad) { return pad + offsetof(SignalPad, has_left); }
 
-// The memory of a heap that is gone, for as long as peers may have it mapped.
-struct Remains {
+// The memory of a destroyed heap, which is kept for as long as peers may have it mapped.
+struct RetiredHeap {
   std::vector<Memory> memory;
   std::byte* pad;
   std::vector<int> peers;
@@ -50,12 +50,12 @@ struct Remains {
 };
 
 // Never destroyed, since CUDA may be gone by then.
-std::mutex remains_mutex;
-std::list<Remains>& all_remains = *new std::list<Remains>;
+std::mutex retired_mutex;
+std::list<RetiredHeap>& retired_heaps = *new std::list<RetiredHeap>;
 
-void free_unused_remains(Device& device) {
-  const std::lock_guard lock(remains_mutex);
-  all_remains.remove_if([&](Remains& remains) { return remains.is_unused(device); });
+void free_retired_heaps(Device& device) {
+  const std::lock_guard lock(retired_mutex);
+  retired_heaps.remove_if([&](RetiredHeap& retired) { return retired.is_unused(device); });
 }
 
 }  // namespace
@@ -71,35 +71,37 @@ Heap::~Heap() {
   }
 }
 
+// Unmaps the peers' memory, tells them so through their pads, and waits briefly for them to do the
+// same. If they have not, this rank's memory is retired, and a later allocation frees it.
 void Heap::leave() {
   const cuda::OnDevice scope(device_.index());
-  Remains remains{{}, pad_, all_ranks(size_)};
+  RetiredHeap retired{.memory = {}, .pad = pad_, .peers = all_ranks(size_)};
   const auto is_gone = [&](int peer) { return peer == rank_ || host_.health.absence(peer); };
   for (auto& [data, allocation] : allocations_) {
     if (data != pad_) unmap(allocation);
-    remains.memory.push_back(std::move(allocation.own));
+    retired.memory.push_back(std::move(allocation.own));
   }
   Allocation& pads = allocations_.at(pad_);
   const uint8_t yes = 1;
   for (int peer = 0; peer < size_; ++peer) {
     const std::optional<PeerExit> gone = host_.health.absence(peer);
     if (peer == rank_ || (gone && !gone->is_orderly)) continue;
-    device_.copy_now(has_left_of(pads.theirs_here[peer]) + rank_, &yes, 1);
+    device_.copy_now(has_left_of(pads.peers[peer]) + rank_, &yes, 1);
   }
   unmap(pads);
 
   try {
-    for (const Deadline patience(kLeavingSeconds); !patience.passed();) {
-      std::erase_if(remains.peers, is_gone);
-      if (remains.is_unused(device_)) return;
+    for (const Deadline deadline(timeouts::kP2pUnmap); !deadline.passed();) {
+      std::erase_if(retired.peers, is_gone);
+      if (retired.is_unused(device_)) return;
       host_.health.check();
-      std::this_thread::sleep_for(std::chrono::microseconds(200));
+      sleep_seconds(timeouts::kP2pUnmapPoll);
     }
   } catch (const Error&) {
     // After a failure nothing waits for other ranks.
   }
-  const std::lock_guard lock(remains_mutex);
-  all_remains.push_back(std::move(remains));
+  const std::lock_guard lock(retired_mutex);
+  retired_heaps.push_back(std::move(retired));
 }
 
 std::byte* Heap::allocate(size_t bytes) {
@@ -118,7 +120,7 @@ std::byte* Heap::allocate(size_t bytes) {
   Export own{};
   own.is_valid = succeeds([&] {
     // Freeing waits for all work on the GPU, which making a communicator must not.
-    if (pad_ != nullptr) free_unused_remains(device_);
+    if (pad_ != nullptr) free_retired_heaps(device_);
     made.own = device_.allocate(round_up(bytes, kPageBytes));
     cuda::check(cudaIpcGetMemHandle(&own.handle, made.own.data()), "share GPU memory");
     cuda::check(cudaDeviceGetPCIBusId(own.bus.data(), own.bus.size(), device_.index()),
@@ -135,16 +137,16 @@ std::byte* Heap::allocate(size_t bytes) {
               cudaIpcOpenMemHandle(&mapped, exports[peer].handle, cudaIpcMemLazyEnablePeerAccess),
               cat("map the GPU memory of rank ", peer, ", which must be another process"));
         }
-        made.theirs_here[peer] = static_cast<std::byte*>(mapped);
+        made.peers[peer] = static_cast<std::byte*>(mapped);
       }
     });
   }
 
-  const std::vector<ByRank> views = share(made.theirs_here);
-  for (int peer = 0; peer < size_; ++peer) made.ours_there[peer] = views[peer][rank_];
+  const std::vector<ByRank> views = share(made.peers);
+  for (int peer = 0; peer < size_; ++peer) made.own_at_peers[peer] = views[peer][rank_];
   if (std::ranges::any_of(views, [&](const ByRank& view) { return view[size_ - 1] == nullptr; })) {
     unmap(made);
-    share(char{});
+    share(char{});  // No rank frees its part before all have unmapped it.
     if (failure) std::rethrow_exception(failure);
     return nullptr;
   }
@@ -164,7 +166,7 @@ void Heap::free(std::byte* data) {
 
 void Heap::unmap(Allocation& allocation) const {
   for (int peer = 0; peer < size_; ++peer) {
-    std::byte* mapped = std::exchange(allocation.theirs_here[peer], nullptr);
+    std::byte* mapped = std::exchange(allocation.peers[peer], nullptr);
     if (peer != rank_ && mapped != nullptr) cudaIpcCloseMemHandle(mapped);
   }
 }
@@ -184,23 +186,13 @@ std::string Heap::name_of(const void* data) const {
   return cat(allocation->number, "+", static_cast<const std::byte*>(data) - allocation->own.data());
 }
 
-ByRank Heap::counterparts(const void* data) const {
-  const Allocation& allocation = *find({data});
-  ByRank places = allocation.theirs_here;
-  for (int peer = 0; peer < size_; ++peer) {
-    places[peer] += static_cast<const std::byte*>(data) - allocation.own.data();
-  }
-  return places;
-}
-
-std::optional<ByRank> Heap::as_others_see(ConstBuffer buffer) const {
+std::optional<ByRank> Heap::translate(ConstBuffer buffer, ByRank Allocation::*bases) const {
   const Allocation* allocation = find(buffer);
   if (allocation == nullptr) return std::nullopt;
-  ByRank places = allocation->ours_there;
-  for (int peer = 0; peer < size_; ++peer) {
-    places[peer] += static_cast<const std::byte*>(buffer.data) - allocation->own.data();
-  }
-  return places;
+  const size_t offset = static_cast<const std::byte*>(buffer.data) - allocation->own.data();
+  ByRank addresses = allocation->*bases;
+  for (int peer = 0; peer < size_; ++peer) addresses[peer] += offset;
+  return addresses;
 }
 
 }  // namespace shardwise::p2p

@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "comm/p2p/pad.hpp"
+#include "comm/p2p/signal_pad.hpp"
 
 namespace shardwise::p2p {
 
@@ -12,16 +12,17 @@ using ByRank = std::array<std::byte*, kMaxP2pRanks>;
 class Heap {
  public:
   Heap(const Membership& membership, const HostLink& host, Device& device);
-  // Not collective. It never frees memory that a living peer still has mapped.
+  // Unmaps the peers' memory. Not collective. It never frees memory that a living peer still maps.
   ~Heap();
 
-  // Collective and blocking. If it fails on a rank it throws there, and gives null on the others.
-  // The first allocation must be the Pad's.
+  // Allocates on every rank, and maps the peers' parts. Collective and blocking. If it fails on a
+  // rank it throws there, and returns null on the others. The first allocation must be the
+  // SignalPad's.
   std::byte* allocate(size_t bytes);
-  // Collective and blocking.
+  // Frees an allocation once all ranks have unmapped it. Collective and blocking.
   void free(std::byte* data);
 
-  // Collective and blocking, on the host.
+  // Returns every rank's `own`, over the host transport. Collective and blocking.
   template <class T>
   std::vector<T> share(const T& own) {
     std::vector<T> all(size_, own);
@@ -32,20 +33,25 @@ class Heap {
 
   // Names a place in an allocation, in the same words on every rank.
   std::string name_of(const void* data) const;
-  // For an address in an allocation: the same place in each rank's part, as this rank addresses it.
-  ByRank counterparts(const void* data) const;
-  // How each rank addresses this buffer of ours, if it is in an allocation.
-  std::optional<ByRank> as_others_see(ConstBuffer buffer) const;
+  // Returns this rank's addresses of the place in each rank's part that corresponds to `data`.
+  ByRank counterparts(const void* data) const { return *translate({data}, &Allocation::peers); }
+  // Returns each rank's address of a buffer of this rank's, if it is in an allocation.
+  std::optional<ByRank> as_others_see(ConstBuffer buffer) const {
+    return translate(buffer, &Allocation::own_at_peers);
+  }
 
  private:
   struct Allocation {
     Memory own;
-    ByRank theirs_here = {};
-    ByRank ours_there = {};
+    // The addresses of the peers' parts in this process, and of this rank's part in theirs.
+    ByRank peers = {};
+    ByRank own_at_peers = {};
     size_t number = 0;
   };
 
   const Allocation* find(ConstBuffer buffer) const;
+  // Adds the buffer's offset within its allocation to each of that allocation's `bases`.
+  std::optional<ByRank> translate(ConstBuffer buffer, ByRank Allocation::*bases) const;
   void unmap(Allocation& allocation) const;
   void leave();
 

@@ -1,14 +1,22 @@
-// Ranks only ever read each other's data. Each block has one range of every slice, and staging of
-// its own, so it depends only on the peers' blocks of the same number. A round is:
+// The p2p collectives, sends and receives. A rank only ever reads its peers' data, and writes its
+// own. Each block has one range of every slice, and its own part of the staging buffer, so it
+// depends only on the peers' blocks of the same number. A block works in rounds:
 //
-//     copy to staging, unless peers can read the buffer; meet; read; meet
+//   1. Copy a chunk to staging, unless peers can read the caller's buffer directly.
+//   2. Barrier: every rank's chunk is ready.
+//   3. Read the peers' chunks, and reduce or copy them into the result.
+//   4. Barrier: every rank has read, so the chunk may be overwritten.
 //
-// With N ranks and B bytes to each, a reduce-scatter or an all-gather reads (N - 1) B from peers.
-// An all-reduce reads as much in one shot, or 2 (N - 1) B / N in two, with one more meeting.
+// If no rank stages, one round covers the whole range. The last barrier means that no peer touches
+// a rank's memory once its stream has drained.
+//
+// With N ranks and B bytes to each, a reduce-scatter or an all-gather reads (N - 1) B from peers. A
+// small all-reduce reads as much, in *one shot*. A large one takes *two shots*: each rank reduces
+// one slice and, after one more barrier, gathers the others. That reads 2 (N - 1) B / N.
 #include "comm/p2p/kernels.hpp"
 
+#include "comm/p2p/barrier.cuh"
 #include "comm/p2p/combine.cuh"
-#include "comm/p2p/meeting.cuh"
 
 namespace shardwise::p2p {
 namespace {
@@ -16,29 +24,30 @@ namespace {
 using namespace shardwise::cuda;
 
 constexpr size_t kOneShotBytes = 256 << 10;
-constexpr size_t kBytesForABlock = 8 << 10;
-// In elements. Ranges start at multiples of it, so that they stay aligned and fill their warps.
+constexpr size_t kBytesPerBlock = 8 << 10;
+// Ranges start at multiples of this many elements, so that they stay aligned and fill their warps.
 constexpr size_t kGrain = kTile;
 // A send and a receive make progress together, so their blocks must fit on the GPU together.
-constexpr size_t kMaxBlocksOfALeg = 8;
+constexpr size_t kMaxBlocksPerSide = 8;
 
 size_t blocks_for(size_t bytes, size_t most) {
-  return std::clamp<size_t>(bytes / kBytesForABlock, 1, most);
+  return std::clamp<size_t>(bytes / kBytesPerBlock, 1, most);
 }
 
-SW_HOST_DEVICE uint32_t everyone(const Team& team) { return (1U << team.size) - 1; }
+SW_HOST_DEVICE uint32_t all_ranks_mask(const DeviceComm& comm) { return (1U << comm.size) - 1; }
 
 struct Range {
   size_t first;
   size_t end;
 };
 
-SW_ELEMENT Range share_of(size_t count, unsigned block, unsigned blocks) {
+// Returns the range of `count` elements that one of `blocks` blocks handles.
+SW_ELEMENT Range range_of(size_t count, unsigned block, unsigned blocks) {
   const size_t each = round_up(divide_up(count, blocks), kGrain);
   return {min(block * each, count), min((block + 1) * each, count)};
 }
 
-// Deals `count` elements out to the block's warps.
+// Divides `count` elements among the block's warps, and calls `step` for each piece of this warp's.
 template <class Step>
 SW_ELEMENT void for_each_piece(size_t count, const Step& step) {
   const size_t each =
@@ -55,8 +64,9 @@ __device__ __noinline__ void copy(ConstBuffer from, void* to) {
   });
 }
 
-// As FlatArray, for addresses that a kernel has found itself.
-struct Places {
+// A list of buffers with the interface of PeerBufferArray, for addresses that a kernel finds
+// itself.
+struct AddressList {
   const std::byte* const* bases;
   int size;
   Dtype type;
@@ -75,19 +85,20 @@ struct Places {
 };
 
 struct FenceArgs {
-  Team team;
+  DeviceComm comm;
   uint32_t fingerprint;
 };
 
 SW_KERNEL(fence_kernel, FenceArgs) {
-  __shared__ Offer unused[kMaxP2pRanks];
-  meet(args.team, {Channel::kCollective, 0, everyone(args.team), args.fingerprint}, {}, unused);
+  __shared__ Location unused[kMaxP2pRanks];
+  block_barrier(args.comm, {Channel::kCollective, 0, all_ranks_mask(args.comm), args.fingerprint},
+                {}, unused);
 }
 
 struct CollectiveArgs {
-  Team team;
+  DeviceComm comm;
   uint32_t fingerprint;
-  Offers offers;
+  Locations locations;
   const void* send;
   void* recv;
   Dtype dtype;
@@ -95,7 +106,7 @@ struct CollectiveArgs {
   // The elements of a slice, and of all of `send`, whose last slices may be short.
   size_t count;
   size_t total;
-  // A bit for each rank.
+  // A bit for each rank that sends.
   uint32_t senders;
   bool receives;
   bool reduces;
@@ -106,40 +117,43 @@ struct CollectiveArgs {
 
 template <class Combiner>
 SW_KERNEL(collective_kernel, CollectiveArgs, 2) {
-  __shared__ Offer offers[kMaxP2pRanks];
+  __shared__ Location locations[kMaxP2pRanks];
   __shared__ const std::byte* inputs[kMaxP2pRanks];
   __shared__ const std::byte* results[2];
-  const Team& team = args.team;
-  const int rank = team.rank;
+  const DeviceComm& comm = args.comm;
+  const int rank = comm.rank;
   const Dtype dtype = args.dtype;
-  const auto meet_all = [&] {
-    return meet(team, {Channel::kCollective, blockIdx.x, everyone(team), args.fingerprint},
-                args.offers.to[threadIdx.x % kMaxP2pRanks], offers);
+  const auto sync_all = [&] {
+    return block_barrier(comm,
+                         {Channel::kCollective, blockIdx.x, all_ranks_mask(comm), args.fingerprint},
+                         args.locations.to[threadIdx.x % kMaxP2pRanks], locations);
   };
-  const bool stages = !args.offers.to[rank].is_direct;
-  const int slices = args.sliced_send ? team.size : 1;
+  const bool stages = !args.locations.to[rank].is_direct;
+  const int slices = args.sliced_send ? comm.size : 1;
   const int own_slice = args.sliced_send ? rank : 0;
   const size_t chunk = kBlockStagingBytes / slices / size_of(dtype) / kGrain * kGrain;
   const auto staged = [&](int owner, int slice) {
-    return element(team.staging(owner, blockIdx.x), slice * chunk, dtype);
+    return element(comm.staging(owner, blockIdx.x), slice * chunk, dtype);
   };
 
-  for (Range range = share_of(args.count, blockIdx.x, gridDim.x); range.first < range.end;) {
+  for (Range range = range_of(args.count, blockIdx.x, gridDim.x); range.first < range.end;) {
     size_t length = min(chunk, range.end - range.first);
     const auto part = [&](const void* whole, int slice) {
       const size_t first = slice * args.count + range.first;
       const size_t left = args.takes_two_shots ? args.total - min(first, args.total) : length;
       return Buffer{element(whole, first, dtype), min(length, left), dtype};
     };
+    // Stage this rank's input. Its own slice is read in place.
     for (int slice = 0; stages && slice < slices; ++slice) {
       if (!args.sliced_send || slice != rank) copy(part(args.send, slice), staged(rank, slice));
     }
-    if (!meet_all()) return;
+    if (!sync_all()) return;
 
+    // Thread p works out where to read peer p's input.
     const int peer = threadIdx.x;
-    const bool is_direct = peer >= team.size || offers[peer].is_direct;
-    if (peer < team.size) {
-      const void* input = peer == rank ? args.send : offers[peer].input;
+    const bool is_direct = peer >= comm.size || locations[peer].is_direct;
+    if (peer < comm.size) {
+      const void* input = peer == rank ? args.send : locations[peer].input;
       inputs[peer] = peer == rank || is_direct
                          ? static_cast<std::byte*>(part(input, own_slice).data)
                          : staged(peer, own_slice);
@@ -150,31 +164,33 @@ SW_KERNEL(collective_kernel, CollectiveArgs, 2) {
     }
     if (__syncthreads_and(is_direct)) length = range.end - range.first;
 
+    // Reduce. With two shots the sum also goes to staging, if peers cannot read the result.
     if (args.reduces && args.receives) {
-      const Places sources{inputs, team.size, dtype};
-      const Places sums{results, args.takes_two_shots && stages ? 2 : 1, dtype};
+      const AddressList sources{inputs, comm.size, dtype};
+      const AddressList sums{results, args.takes_two_shots && stages ? 2 : 1, dtype};
       for_each_piece(part(args.send, own_slice).count, [&](Piece piece) {
-        Combiner::combine(sources, sums, piece, args.op, team.size);
+        Combiner::combine(sources, sums, piece, args.op, comm.size);
       });
     }
-    if (args.takes_two_shots && !meet_all()) return;
-    // Each rank starts with another peer, so that all links are in use.
-    for (int k = 0; args.receives && (!args.reduces || args.takes_two_shots) && k < team.size;
-         ++k) {
-      const int from = (rank + k) % team.size;
+    if (args.takes_two_shots && !sync_all()) return;
+    // Gather. Each rank starts with another peer, so that all links are in use.
+    const bool gathers = args.receives && (!args.reduces || args.takes_two_shots);
+    for (int k = 0; gathers && k < comm.size; ++k) {
+      const int from = (rank + k) % comm.size;
       if ((args.senders >> from & 1) == 0 || (args.takes_two_shots && from == rank)) continue;
       const Buffer to = part(args.recv, args.sliced_recv ? from : 0);
-      const void* source = !args.takes_two_shots    ? inputs[from]
-                           : offers[from].is_direct ? part(offers[from].result, from).data
-                                                    : staged(from, from);
+      const void* source = !args.takes_two_shots       ? inputs[from]
+                           : locations[from].is_direct ? part(locations[from].result, from).data
+                                                       : staged(from, from);
       copy({source, to.count, dtype}, to.data);
     }
-    if (!meet_all()) return;
+    if (!sync_all()) return;
     range.first += length;
   }
 }
 
-struct Leg {
+// The send or the receive of an exchange.
+struct Side {
   Buffer buffer;
   int peer;
   unsigned blocks;
@@ -182,85 +198,88 @@ struct Leg {
 };
 
 struct ExchangeArgs {
-  Team team;
-  Leg send;
-  Leg receive;
-  Offer offer;
+  DeviceComm comm;
+  Side send;
+  Side receive;
+  Location location;
 };
 
+// Runs a send in the first blocks, and a receive in the others. The receiver does the copying.
 SW_KERNEL(exchange_kernel, ExchangeArgs) {
-  __shared__ Offer offers[kMaxP2pRanks];
+  __shared__ Location locations[kMaxP2pRanks];
   const bool sends = blockIdx.x < args.send.blocks;
-  const Leg& leg = sends ? args.send : args.receive;
+  const Side& side = sends ? args.send : args.receive;
   const unsigned block = sends ? blockIdx.x : blockIdx.x - args.send.blocks;
-  const Meeting meeting{sends ? Channel::kSend : Channel::kReceive, block, 1U << leg.peer,
-                        leg.fingerprint};
-  std::byte* staging = args.team.staging(sends ? args.team.rank : leg.peer, block);
-  const size_t chunk = kBlockStagingBytes / size_of(leg.buffer.dtype);
+  const Barrier barrier{sends ? Channel::kSend : Channel::kReceive, block, 1U << side.peer,
+                        side.fingerprint};
+  std::byte* staging = args.comm.staging(sends ? args.comm.rank : side.peer, block);
+  const size_t chunk = kBlockStagingBytes / size_of(side.buffer.dtype);
 
-  Range range = share_of(leg.buffer.count, block, leg.blocks);
+  Range range = range_of(side.buffer.count, block, side.blocks);
   do {
-    const Buffer part = leg.buffer.slice(range.first, min(chunk, range.end - range.first));
-    if (sends && !args.offer.is_direct) copy(part, staging);
-    if (!meet(args.team, meeting, args.offer, offers)) return;
+    const Buffer part = side.buffer.slice(range.first, min(chunk, range.end - range.first));
+    if (sends && !args.location.is_direct) copy(part, staging);
+    if (!block_barrier(args.comm, barrier, args.location, locations)) return;
     if (!sends) {
-      const Offer& offer = offers[leg.peer];
-      const void* from = offer.is_direct ? element(offer.input, range.first, part.dtype) : staging;
+      const Location& location = locations[side.peer];
+      const void* from =
+          location.is_direct ? element(location.input, range.first, part.dtype) : staging;
       copy({from, part.count, part.dtype}, part.data);
     }
-    if (!meet(args.team, meeting, args.offer, offers)) return;
+    if (!block_barrier(args.comm, barrier, args.location, locations)) return;
     range.first += part.count;
   } while (range.first < range.end);
 }
 
-Leg leg_of(ConstBuffer buffer, int peer) {
+Side side_of(ConstBuffer buffer, int peer) {
   if (peer == Exchange::kNobody) return {};
-  const uint64_t print = buffer.count * 8 + static_cast<uint64_t>(buffer.dtype);
-  return {{const_cast<void*>(buffer.data), buffer.count, buffer.dtype},
-          peer,
-          static_cast<unsigned>(blocks_for(buffer.bytes(), kMaxBlocksOfALeg)),
-          static_cast<uint32_t>(print ^ print >> 32)};
+  const uint64_t hash = buffer.count * 8 + static_cast<uint64_t>(buffer.dtype);
+  return {.buffer = {const_cast<void*>(buffer.data), buffer.count, buffer.dtype},
+          .peer = peer,
+          .blocks = static_cast<unsigned>(blocks_for(buffer.bytes(), kMaxBlocksPerSide)),
+          .fingerprint = static_cast<uint32_t>(hash ^ hash >> 32)};
 }
 
 }  // namespace
 
-void fence(const Team& team, uint32_t fingerprint, Stream stream) {
-  launch<fence_kernel>(1, stream, FenceArgs{team, fingerprint});
+void fence(const DeviceComm& comm, uint32_t fingerprint, Stream stream) {
+  launch<fence_kernel>(1, stream, FenceArgs{comm, fingerprint});
 }
 
 bool takes_two_shots(const Signature& call) {
   return call.kind == Kind::kAllReduce && call.bytes() > kOneShotBytes;
 }
 
-void collective(const Team& team, const Collective& call, uint32_t fingerprint,
-                const Offers& offers, Stream stream) {
+void collective(const DeviceComm& comm, const Collective& call, uint32_t fingerprint,
+                const Locations& locations, Stream stream) {
   const Pattern& pattern = call.pattern();
   const bool two_shots = takes_two_shots(call);
   const CollectiveArgs args{
-      team,
-      fingerprint,
-      offers,
-      call.send,
-      call.recv,
-      call.dtype,
-      call.op,
-      two_shots ? round_up(divide_up(call.count, team.size), kGrain) : call.count,
-      call.count,
-      pattern.root_sends ? 1U << call.root : everyone(team),
-      call.receives(team.rank),
-      pattern.reduces,
-      pattern.sliced_send || two_shots,
-      pattern.sliced_recv || two_shots,
-      two_shots};
-  const size_t blocks = blocks_for(args.count * size_of(call.dtype), team.max_blocks);
+      .comm = comm,
+      .fingerprint = fingerprint,
+      .locations = locations,
+      .send = call.send,
+      .recv = call.recv,
+      .dtype = call.dtype,
+      .op = call.op,
+      .count = two_shots ? round_up(divide_up(call.count, comm.size), kGrain) : call.count,
+      .total = call.count,
+      .senders = pattern.root_sends ? 1U << call.root : all_ranks_mask(comm),
+      .receives = call.receives(comm.rank),
+      .reduces = pattern.reduces,
+      .sliced_send = pattern.sliced_send || two_shots,
+      .sliced_recv = pattern.sliced_recv || two_shots,
+      .takes_two_shots = two_shots};
+  const size_t blocks = blocks_for(args.count * size_of(call.dtype), comm.max_blocks);
   with_combiner(pattern.reduces ? call.dtype : Dtype::kF32, call.op, [&]<class Combiner>() {
     launch<collective_kernel<Combiner>>(blocks, stream, args);
   });
 }
 
-void exchange(const Team& team, const Exchange& exchange, const Offer& offer, Stream stream) {
-  const ExchangeArgs args{team, leg_of(exchange.send, exchange.to),
-                          leg_of(exchange.recv, exchange.from), offer};
+void exchange(const DeviceComm& comm, const Exchange& exchange, const Location& location,
+              Stream stream) {
+  const ExchangeArgs args{comm, side_of(exchange.send, exchange.to),
+                          side_of(exchange.recv, exchange.from), location};
   launch<exchange_kernel>(args.send.blocks + args.receive.blocks, stream, args);
 }
 

@@ -1,24 +1,25 @@
-// The kernels that move data between GPUs. They are launched on the current one.
+// Launches the kernels that move data between GPUs, on the current GPU.
 #pragma once
 
-#include "comm/p2p/pad.hpp"
+#include "comm/p2p/signal_pad.hpp"
 
 namespace shardwise::p2p {
 
-// One for each peer.
-struct Offers {
-  Offer to[kMaxP2pRanks];
+// Where this rank's data is, as each peer addresses it.
+struct Locations {
+  Location to[kMaxP2pRanks];
 };
 
 // Holds back `stream` until every rank has reached the same point, with the same fingerprint.
-void fence(const Team& team, uint32_t fingerprint, Stream stream);
+void fence(const DeviceComm& comm, uint32_t fingerprint, Stream stream);
 
 // Whether the ranks each sum a slice and then gather the sums, rather than each summing all.
 bool takes_two_shots(const Signature& call);
-void collective(const Team& team, const Collective& call, uint32_t fingerprint,
-                const Offers& offers, Stream stream);
+void collective(const DeviceComm& comm, const Collective& call, uint32_t fingerprint,
+                const Locations& locations, Stream stream);
 
-// Between different ranks.
-void exchange(const Team& team, const Exchange& exchange, const Offer& offer, Stream stream);
+// Runs a send and a receive, neither of which is with this rank itself.
+void exchange(const DeviceComm& comm, const Exchange& exchange, const Location& location,
+              Stream stream);
 
 }  // namespace shardwise::p2p

@@ -1,6 +1,7 @@
-// Collectives between the GPUs of one machine, by our own kernels on each other's memory.
+// The p2p transport: collectives between the GPUs of one machine, by Shardwise's own kernels on
+// each other's memory. Its windows are the peers' own memory, and opening or closing one is a
+// kernel that only runs a barrier.
 #include <atomic>
-#include <thread>
 
 #include "comm/p2p/heap.hpp"
 #include "comm/p2p/kernels.hpp"
@@ -11,19 +12,13 @@ namespace shardwise {
 namespace p2p {
 namespace {
 
-// The hosts can say more about a failure than a kernel, so they get a head start.
-constexpr double kHeadStartOnMismatch = 1;
-constexpr double kHeadStartOnTimeout = 3;
-constexpr double kSelfCheckSeconds = 30;
-
-uint32_t print_of(const std::string& text) {
-  const uint64_t print = fingerprint(text);
-  return static_cast<uint32_t>(print ^ print >> 32);
+uint32_t fingerprint32(const std::string& text) {
+  const uint64_t hash = fingerprint(text);
+  return static_cast<uint32_t>(hash ^ hash >> 32);
 }
 
 uint64_t nanoseconds(double seconds) { return static_cast<uint64_t>(std::min(seconds, 1e9) * 1e9); }
 
-// Its windows are the peers' own memory, and each of their four fences is a kernel that meets.
 class P2pTransport final : public Transport {
  public:
   P2pTransport(const Membership& membership, const HostLink& host, Device& device)
@@ -33,7 +28,8 @@ class P2pTransport final : public Transport {
         device_(device),
         heap_(membership, host, device) {}
 
-  // Collective. It returns early if another rank has failed to map memory.
+  // Maps the signal pads, and runs the self-check. Collective. It returns early if another rank has
+  // failed to map memory.
   void start() {
     std::byte* pad = heap_.allocate(kGpuStagingBytes);
     if (pad == nullptr) return;
@@ -41,28 +37,29 @@ class P2pTransport final : public Transport {
     int sms = 1;
     cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device_.index());
     // Ranks may share a GPU, and then all their blocks must fit on it, two on an SM.
-    const int blocks = std::clamp(2 * std::ranges::min(heap_.share(sms)) / size_, 1, kMaxBlocks);
-    alarm_ = device_.allocate_pinned(sizeof(Alarm));
-    const uint64_t patience = nanoseconds(std::min(kSelfCheckSeconds, health_.timeout()));
-    team_ = {{}, rank_, size_, blocks, alarm_.data<Alarm>(), patience};
-    const ByRank pads = heap_.counterparts(pad);
-    for (int peer = 0; peer < size_; ++peer) team_.pads[peer] = reinterpret_cast<Pad*>(pads[peer]);
+    comm_.max_blocks = std::clamp(2 * std::ranges::min(heap_.share(sms)) / size_, 1, kMaxBlocks);
+    host_flags_ = device_.allocate_pinned(sizeof(HostFlags));
+    comm_.host_flags = host_flags_.data<HostFlags>();
+    std::ranges::transform(heap_.counterparts(pad), comm_.pads,
+                           [](std::byte* base) { return reinterpret_cast<SignalPad*>(base); });
+    comm_.timeout_nanoseconds = nanoseconds(std::min(timeouts::kP2pSelfCheck, health_.timeout()));
     check_self();
-    team_.patience_nanoseconds = nanoseconds(health_.timeout() + kHeadStartOnTimeout);
+    comm_.timeout_nanoseconds = nanoseconds(health_.timeout() + timeouts::kP2pKernelExtra);
   }
 
   void run(const Collective& call, Stream stream) override {
     if (call.kind == Kind::kBarrier) return fence(cat("barrier ", call.label), stream);
     if (call.count == 0) return;
     const cuda::OnDevice scope(device_.index());
-    collective(team_, call, print_of(call.describe() + call.label), offers_for(call), stream);
+    const uint32_t hash = fingerprint32(call.describe() + call.label);
+    collective(comm_, call, hash, locations_for(call), stream);
   }
 
   void exchange(const Exchange& e, Stream stream) override {
     if (e.to == rank_) return device_.copy(e.recv.data, e.send.data, e.send.bytes(), stream);
     const cuda::OnDevice scope(device_.index());
     const auto seen = e.to != Exchange::kNobody ? heap_.as_others_see(e.send) : std::nullopt;
-    p2p::exchange(team_, e, {seen.has_value(), seen ? (*seen)[e.to] : nullptr, nullptr}, stream);
+    p2p::exchange(comm_, e, {seen.has_value(), seen ? (*seen)[e.to] : nullptr, nullptr}, stream);
   }
 
   Memory allocate(size_t bytes) override {
@@ -70,7 +67,7 @@ class P2pTransport final : public Transport {
   }
   void discard(const Memory& memory) override { heap_.free(memory.data()); }
 
-  // The copy engines do it, which leaves the whole GPU to the caller's kernels.
+  // Gathers with the copy engines, which leaves all SMs to the caller's kernels.
   void gather(std::span<const Collective> calls, Stream stream) override {
     const Collective& first = calls.front();
     // Every rank's shards are ready.
@@ -107,24 +104,22 @@ class P2pTransport final : public Transport {
   }
 
   void check() override {
-    try {
+    abort_on_error([this] {
       health_.check();
-      for (int peer = 0; peer < size_; ++peer) raise_any_trouble(peer);
-    } catch (const Error&) {
-      abort();
-      throw;
-    }
+      for (int peer = 0; peer < size_; ++peer) raise_any_fault(peer);
+    });
   }
 
-  void abort() override { std::atomic_ref(team_.alarm->is_aborted).store(1); }
+  void abort() override { std::atomic_ref(comm_.host_flags->is_aborted).store(1); }
 
  private:
   void fence(const std::string& label, Stream stream) {
     const cuda::OnDevice scope(device_.index());
-    p2p::fence(team_, print_of(label), stream);
+    p2p::fence(comm_, fingerprint32(label), stream);
   }
 
-  // Each rank reads the place that it uses itself, which in different graphs may differ.
+  // Runs a barrier that also compares where `buffer` is. A rank reads its peers at the offset that
+  // it uses itself, and ranks that replay different graphs may use different ones.
   void fence_on(ConstBuffer buffer, const std::string& label, Stream stream) {
     fence(cat(label, ", ", buffer.bytes(), " bytes at ",
               buffer.count > 0 ? heap_.name_of(buffer.data) : ""),
@@ -137,7 +132,8 @@ class P2pTransport final : public Transport {
     return {{slices.begin(), slices.begin() + size_}, flat.dtype, true};
   }
 
-  Offers offers_for(const Collective& call) const {
+  // Decides whether peers can read this rank's buffers directly, or the kernel must stage them.
+  Locations locations_for(const Collective& call) const {
     const Pattern& pattern = call.pattern();
     const bool is_read = call.sends(rank_) && !(pattern.root_receives && call.root == rank_);
     const bool two_shots = takes_two_shots(call);
@@ -149,24 +145,26 @@ class P2pTransport final : public Transport {
     const auto result =
         two_shots ? heap_.as_others_see({call.recv, call.count, call.dtype}) : input;
 
-    Offers offers{};
+    Locations locations{};
     for (int peer = 0; peer < size_; ++peer) {
-      offers.to[peer] = input && result && !is_overwritten_while_read
-                            ? Offer{true, (*input)[peer], (*result)[peer]}
-                            : Offer{!is_read, nullptr, nullptr};
+      locations.to[peer] = input && result && !is_overwritten_while_read
+                               ? Location{true, (*input)[peer], (*result)[peer]}
+                               : Location{!is_read, nullptr, nullptr};
     }
-    return offers;
+    return locations;
   }
 
-  Trouble trouble_with(int peer) const {
-    return static_cast<Trouble>(std::atomic_ref(team_.alarm->troubles[peer]).load());
+  Fault fault_with(int peer) const {
+    return static_cast<Fault>(std::atomic_ref(comm_.host_flags->faults[peer]).load());
   }
 
-  void raise_any_trouble(int peer) {
-    if (trouble_with(peer) == Trouble::kNone) return;
-    if (trouble_with(peer) == Trouble::kTimeout) health_.raise_timeout({peer}, "a kernel");
-    for (const Deadline head_start(kHeadStartOnMismatch); !head_start.passed(); health_.check()) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  void raise_any_fault(int peer) {
+    if (fault_with(peer) == Fault::kNone) return;
+    if (fault_with(peer) == Fault::kTimeout) health_.raise_timeout({peer}, "a kernel");
+    // The hosts' comparison can name both calls, so it gets time to report the mismatch first.
+    for (const Deadline grace(timeouts::kP2pMismatchGrace); !grace.passed();) {
+      sleep_seconds(timeouts::kP2pMismatchPoll);
+      health_.check();
     }
     health_.raise(Status::kMismatch,
                   cat("the GPUs of rank ", rank_, " and rank ", peer, " are in different calls. ",
@@ -174,7 +172,8 @@ class P2pTransport final : public Transport {
                       "same order."));
   }
 
-  // Some machines claim peer access, and then lose or garble what crosses between GPUs.
+  // Throws kUnavailable unless two sums and a gather give the right values. Some machines claim
+  // peer access, and then lose or garble what crosses between GPUs.
   void check_self() {
     constexpr size_t kCount = 256;
     const auto unit = [](size_t i) { return static_cast<int32_t>(i % kCount + 1); };
@@ -189,23 +188,22 @@ class P2pTransport final : public Transport {
       run({{Kind::kAllReduce, Dtype::kI32, Op::kSum, 0, kCount}, memory.data(), memory.data()},
           {stream.get()});
     }
-    std::byte* staging = team_.staging(rank_, 0);
+    std::byte* staging = comm_.staging(rank_, 0);
     device_.copy(staging, memory.data(), kCount * sizeof(int32_t), {stream.get()});
     const Collective spread{
         {Kind::kAllGather, Dtype::kI32, Op::kSum, 0, kCount}, staging, memory.data()};
     gather({&spread, 1}, {stream.get()});
     end->record({stream.get()});
     PeerWatch watch(health_, PeerWatch::Leavers::kHaveDoneTheirPart);
-    try {
-      while (!end->wait(0.05)) watch.patrol(all_ranks(size_), [] { return "sw_comm_create"; });
-    } catch (const Error&) {
-      abort();
-      throw;
-    }
+    abort_on_error([&] {
+      while (!end->wait(timeouts::kP2pSelfCheckPoll)) {
+        watch.patrol(all_ranks(size_), [] { return "sw_comm_create"; });
+      }
+    });
 
     device_.copy_now(values.data(), memory.data(), memory.bytes());
     for (int peer = 0; peer < size_; ++peer) {
-      if (trouble_with(peer) == Trouble::kNone) continue;
+      if (fault_with(peer) == Fault::kNone) continue;
       fail(Status::kUnavailable, "the self-check got no signal from the GPU of rank ", peer);
     }
     for (size_t i = 0; i < values.size(); ++i) {
@@ -218,11 +216,12 @@ class P2pTransport final : public Transport {
   int size_;
   HealthMonitor& health_;
   Device& device_;
-  Memory alarm_;
-  // Kept, since freeing it would wait for all work on the GPU, which may be waiting for this rank.
+  Memory host_flags_;
+  // The self-check's buffer. It is kept, since freeing it would wait for all work on the GPU, which
+  // may be waiting for this rank.
   Memory check_values_;
   Heap heap_;
-  Team team_{};
+  DeviceComm comm_{.rank = rank_, .size = size_};
 };
 
 }  // namespace
@@ -231,7 +230,7 @@ class P2pTransport final : public Transport {
 void shardwise_connect_p2p(const Membership& membership, const HostLink& host, Device& device,
                            std::shared_ptr<Transport>& transport) {
   const auto made = std::make_shared<p2p::P2pTransport>(membership, host, device);
-  transport = made;  // It stays until all ranks know the outcome.
+  transport = made;  // If `start` throws, this lives until all ranks know of that.
   made->start();
 }
 

@@ -1,4 +1,5 @@
-// Costs are for W ranks, n bytes in `count` elements, and a mailbox of M bytes.
+// The algorithms of the shared-memory collectives. Their costs are given for W ranks, n bytes in
+// `count` elements, and a mailbox of M bytes. A round is one barrier.
 #include "comm/shm/collectives.hpp"
 
 #include <cstring>
@@ -8,22 +9,23 @@
 namespace shardwise::shm {
 namespace {
 
-// Below this, staging is quicker than the second round that reading in place needs.
+// The smallest call that reads in place. Below it, staging is quicker than a second round.
 constexpr size_t kDirectBytes = size_t{4} << 10;
-// Below this, reading everything from everyone is quicker than a second round.
+// The smallest staged all-reduce that takes two rounds. Below it, reading everything from every
+// rank is quicker.
 constexpr size_t two_round_bytes(int ranks) { return size_t{ranks > 2 ? 8U : 64U} << 10; }
-// Below this, two copies are quicker than a system call.
+// The smallest call that reads remotely. Below it, two copies are quicker than a system call.
 constexpr size_t kRemoteBytes = size_t{128} << 10;
 constexpr size_t kLine = 64;
 
-// A buffer that this call does not use may be null.
+// Adds an offset to a pointer, unless it is null, as a buffer that the call does not use may be.
 std::byte* at(const void* data, size_t offset) {
   return element(data, data != nullptr ? offset : 0, Dtype::kU8);
 }
 
-// One rank's share of `bytes`, in whole cache lines.
-struct Share {
-  Share(size_t total, int rank, int size) {
+// The part of `total` bytes that one rank reduces, in whole cache lines.
+struct RankRange {
+  RankRange(size_t total, int rank, int size) {
     const size_t each = round_up(divide_up(total, size), kLine);
     offset = std::min(rank * each, total);
     bytes = std::min(each, total - offset);
@@ -49,29 +51,32 @@ void Collectives::run(const Collective& call) {
   if (!in_place) output_ = host::output_for(result_bytes * size_);  // The ranks share the cache.
 
   if (!group_.heap().empty() && find_shared_buffers(call)) {
-    reduces_whole(call) ? direct_reduce(call) : direct(call);
-    give_buffers_back();
-  } else if (call.kind == Kind::kAllReduce && call.bytes() >= two_round_bytes(size_)) {
-    staged_all_reduce(call);
-  } else if (call.bytes() < kRemoteBytes || !may_read_remotely(call) || !remote(call)) {
-    staged(call);
+    if (reduces_whole(call)) return direct_reduce(call);
+    return direct(call);
   }
+  if (call.kind == Kind::kAllReduce && call.bytes() >= two_round_bytes(size_)) {
+    return staged_all_reduce(call);
+  }
+  if (may_read_remotely(call) && remote(call)) return;
+  staged(call);
 }
 
-// Until this meeting, peers are using our buffers. One that gave up waiting for us in it has its
-// own buffers back, so that what we have read may be anything.
-void Collectives::give_buffers_back() {
+// Ends a call in which the ranks use each other's buffers. It then checks for a failure: a peer
+// that has given up waiting has returned to its caller, so what was read from it may be anything.
+void Collectives::release_buffers() {
   group_.meet();
   group_.check_in_call();
 }
 
-// It only overwrites what staging would write again, so a refusal midway does no harm.
+// Whether to try the remote path. These calls overwrite only what the staged path would write
+// again, so a refusal midway does no harm.
 bool Collectives::may_read_remotely(const Collective& call) const {
-  return !was_refused_ && !call.pattern().reduces && call.kind != Kind::kAllToAll;
+  return call.bytes() >= kRemoteBytes && !was_refused_ && !call.pattern().reduces &&
+         call.kind != Kind::kAllToAll;
 }
 
-// As direct, but the kernel copies from the peers' ordinary memory. Returns false, on every rank,
-// if any was refused.
+// Each rank has the kernel copy what it needs from the peers' ordinary memory: two rounds, and one
+// copy of each byte. Returns false, on every rank, if the system refused any of them.
 bool Collectives::remote(const Collective& call) {
   std::memcpy(group_.outgoing(sizeof call.send), &call.send, sizeof call.send);
   group_.meet();
@@ -93,9 +98,10 @@ bool Collectives::remote(const Collective& call) {
     }
   }
   *group_.outgoing(1) = std::byte{is_done};
-  give_buffers_back();
-  for (int peer = 0; peer < size_; ++peer)
+  release_buffers();
+  for (int peer = 0; peer < size_; ++peer) {
     was_refused_ |= *group_.incoming(peer, 1) == std::byte{0};
+  }
   return !was_refused_;
 }
 
@@ -103,10 +109,12 @@ bool Collectives::remote(const Collective& call) {
 // One round for each M bytes sent; each byte is copied in once and read once by each receiver.
 void Collectives::staged(const Collective& call) {
   const bool sliced = call.pattern().sliced_send;
-  const size_t lanes = sliced ? size_ - 1 : 1;
-  const size_t chunk = lanes == 1 ? kMailboxBytes : kMailboxBytes / lanes / kLine * kLine;
-  // A mailbox has no lane for its owner.
-  const auto lane = [&](int owner, int reader) { return sliced ? reader - (reader > owner) : 0; };
+  const size_t sections = sliced ? size_ - 1 : 1;
+  const size_t chunk = sections == 1 ? kMailboxBytes : kMailboxBytes / sections / kLine * kLine;
+  // If each peer gets other data, the mailbox has a section for each, and none for its owner.
+  const auto section = [&](int owner, int reader) {
+    return sliced ? reader - (reader > owner) : 0;
+  };
   size_t offset = 0;
   do {
     const size_t bytes = std::min(chunk, call.bytes() - offset);
@@ -114,8 +122,8 @@ void Collectives::staged(const Collective& call) {
       return at(call.send, (sliced ? reader * call.bytes() : 0) + offset);
     };
     if (bytes > 0 && call.sends(rank_) && !(call.pattern().root_receives && rank_ == call.root)) {
-      std::byte* box = group_.outgoing(lanes * bytes);
-      for (size_t i = 0; i < lanes; ++i) {
+      std::byte* box = group_.outgoing(sections * bytes);
+      for (size_t i = 0; i < sections; ++i) {
         const int reader = static_cast<int>(i) + (static_cast<int>(i) >= rank_);
         std::memcpy(box + i * bytes, input_for(reader), bytes);
       }
@@ -124,9 +132,9 @@ void Collectives::staged(const Collective& call) {
     for (int peer = 0; peer < size_; ++peer) {
       sources_[peer] = peer == rank_
                            ? input_for(rank_)
-                           : group_.incoming(peer, lanes * bytes) + lane(peer, rank_) * bytes;
+                           : group_.incoming(peer, sections * bytes) + section(peer, rank_) * bytes;
     }
-    deliver(call, offset, bytes);
+    write_result(call, offset, bytes);
     offset += bytes;
   } while (offset < call.bytes());
 }
@@ -138,7 +146,7 @@ void Collectives::staged_all_reduce(const Collective& call) {
     const size_t bytes = std::min(kMailboxBytes, call.bytes() - offset);
     const std::byte* input = at(call.send, offset);
     std::byte* result = at(call.recv, offset);
-    const Share own(bytes, rank_, size_);
+    const RankRange own(bytes, rank_, size_);
     const size_t own_end = own.offset + own.bytes;
 
     std::byte* box = group_.outgoing(kMailboxBytes);
@@ -146,7 +154,7 @@ void Collectives::staged_all_reduce(const Collective& call) {
     std::memcpy(box + own.offset, input + own_end, bytes - own_end);
     group_.meet();
     for (int peer = 0; peer < size_; ++peer) {
-      const size_t left_out = peer < rank_ ? Share(bytes, peer, size_).bytes : 0;
+      const size_t left_out = peer < rank_ ? RankRange(bytes, peer, size_).bytes : 0;
       const std::byte* all = peer == rank_ ? input : group_.incoming(peer, kMailboxBytes);
       sources_[peer] = all + own.offset - left_out;
     }
@@ -156,7 +164,7 @@ void Collectives::staged_all_reduce(const Collective& call) {
     group_.meet();
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
-      const Share share(bytes, peer, size_);
+      const RankRange share(bytes, peer, size_);
       copy(result + share.offset, group_.incoming(peer, kMailboxBytes), share.bytes);
     }
   }
@@ -165,7 +173,7 @@ void Collectives::staged_all_reduce(const Collective& call) {
 // One round in which the ranks learn whether all the buffers that peers would touch are
 // sw_comm_alloc memory, and where.
 bool Collectives::find_shared_buffers(const Collective& call) {
-  struct Places {
+  struct Offsets {
     int64_t send;
     int64_t recv;
   };
@@ -173,18 +181,18 @@ bool Collectives::find_shared_buffers(const Collective& call) {
   // In place, an all-to-all would overwrite slices that peers have yet to read.
   const bool readable = call.kind != Kind::kAllToAll || call.send != call.recv;
   const size_t send_bytes = call.bytes() * (call.pattern().sliced_send ? size_ : 1);
-  Places places{readable ? heap.offset_of(call.send, send_bytes) : Heap::kNotShared,
-                heap.offset_of(call.recv, call.bytes())};
-  std::memcpy(group_.outgoing(sizeof places), &places, sizeof places);
+  Offsets offsets{readable ? heap.offset_of(call.send, send_bytes) : Heap::kNotShared,
+                  heap.offset_of(call.recv, call.bytes())};
+  std::memcpy(group_.outgoing(sizeof offsets), &offsets, sizeof offsets);
   group_.meet();
 
   for (int peer = 0; peer < size_; ++peer) {
-    std::memcpy(&places, group_.incoming(peer, sizeof places), sizeof places);
+    std::memcpy(&offsets, group_.incoming(peer, sizeof offsets), sizeof offsets);
     const bool written = reduces_whole(call) && call.receives(peer);
-    if (call.sends(peer) && places.send == Heap::kNotShared) return false;
-    if (written && places.recv == Heap::kNotShared) return false;
-    sources_[peer] = heap.address_of(places.send);
-    peer_results_[peer] = heap.address_of(places.recv);
+    if (call.sends(peer) && offsets.send == Heap::kNotShared) return false;
+    if (written && offsets.recv == Heap::kNotShared) return false;
+    sources_[peer] = heap.address_of(offsets.send);
+    peer_results_[peer] = heap.address_of(offsets.recv);
   }
   return true;
 }
@@ -194,28 +202,31 @@ void Collectives::direct(const Collective& call) {
   if (call.pattern().sliced_send) {
     for (const void*& source : sources_) source = at(source, rank_ * call.bytes());
   }
-  deliver(call, 0, call.bytes());
+  write_result(call, 0, call.bytes());
+  release_buffers();
 }
 
 // Each rank reduces its share and writes it into every result. Two rounds; n bytes read and, for an
 // all-reduce, n written.
 void Collectives::direct_reduce(const Collective& call) {
-  const Share own(call.bytes(), rank_, size_);
+  const RankRange own(call.bytes(), rank_, size_);
   for (const void*& source : sources_) source = at(source, own.offset);
   for (void*& result : peer_results_) result = at(result, own.offset);
   const std::span<void* const> results = peer_results_;
   combine(call, call.kind == Kind::kReduce ? results.subspan(call.root, 1) : results, own.bytes);
+  release_buffers();
 }
 
-// Makes `bytes` of this rank's result, from `offset` on, out of sources_.
-void Collectives::deliver(const Collective& call, size_t offset, size_t bytes) {
+// Writes `bytes` of this rank's result, from `offset` on, by reducing or copying sources_.
+void Collectives::write_result(const Collective& call, size_t offset, size_t bytes) {
   if (bytes == 0 || !call.receives(rank_)) return;
   if (call.pattern().reduces) {
     const std::array<void*, 1> result = {at(call.recv, offset)};
     return combine(call, result, bytes);
   }
   // Our own part first, while it is in the cache; then each rank starts at a different peer.
-  for (int step = 0, peer = rank_; step < size_; ++step, peer = peer + 1 < size_ ? peer + 1 : 0) {
+  for (int step = 0; step < size_; ++step) {
+    const int peer = rank_ + step < size_ ? rank_ + step : rank_ + step - size_;
     const size_t slice = call.pattern().sliced_recv ? peer * call.bytes() : 0;
     if (call.sends(peer)) copy(at(call.recv, slice + offset), sources_[peer], bytes);
   }

@@ -1,5 +1,11 @@
-// The collectives over shared memory. Every reduction combines the ranks in order, so all paths
-// give the same bits.
+// The collectives over shared memory. Each call takes one of three paths:
+//
+//   staged   The ranks copy through their mailboxes. It works on any memory, in two copies.
+//   direct   The ranks read each other's sw_comm_alloc memory, with no copy in between.
+//   remote   The kernel copies from the peers' ordinary memory. It is for large calls that do not
+//            reduce, where the system allows it.
+//
+// Every reduction combines the ranks in order, so all paths give the same bits.
 #pragma once
 
 #include "comm/shm/group.hpp"
@@ -27,8 +33,8 @@ class Collectives {
   void direct_reduce(const Collective& call);
   bool may_read_remotely(const Collective& call) const;
   bool remote(const Collective& call);
-  void give_buffers_back();
-  void deliver(const Collective& call, size_t offset, size_t bytes);
+  void release_buffers();
+  void write_result(const Collective& call, size_t offset, size_t bytes);
   void combine(const Collective& call, std::span<void* const> results, size_t bytes);
   void copy(void* to, const void* from, size_t bytes);
 
@@ -36,14 +42,15 @@ class Collectives {
   std::shared_ptr<ThreadPool> pool_;
   int rank_;
   int size_;
-  // For each rank, where to read what it has for us, and its result buffer if we write that.
+  // By rank: where to read its data for this rank, and its result buffer if this rank writes to it.
   std::vector<const void*> sources_;
   std::vector<void*> peer_results_;
   host::Output output_ = host::Output::kToCache;
+  // Whether the system has refused any rank a remote read. If so, none is tried again.
   bool was_refused_ = false;
 };
 
-// A send and a receive, chunk by chunk through the sender's outboxes.
+// Runs a send and a receive together, chunk by chunk through the sender's outboxes.
 void send_and_receive(Group& group, const Exchange& exchange);
 
 }  // namespace shardwise::shm

@@ -1,3 +1,4 @@
+// The shared-memory barrier, its waits, and the detection of dead and late ranks on one machine.
 #include "comm/shm/group.hpp"
 
 #include <hwy/cache_control.h>
@@ -7,7 +8,6 @@
 
 #include <climits>
 #include <map>
-#include <thread>
 
 #include "comm/shm/rendezvous.hpp"
 #include "core/deadline.hpp"
@@ -17,14 +17,10 @@
 namespace shardwise::shm {
 namespace {
 
-// A peer on another core usually arrives within the spins. One that needs our core gets it by the
-// yields. Only then do we pay for sleeping and being woken.
+// How often the barrier spins before it yields. A peer on another core usually arrives by then.
 constexpr int kSpins = 32;
-constexpr double kYieldSeconds = 300e-6;
-// A sleeper looks this often for ranks that have died.
-constexpr double kPatrolSeconds = 0.05;
-constexpr double kLastChanceSeconds = 0.5;
 
+static_assert(timeouts::kShmPoll < 1, "futex() takes less than a second");
 void futex(std::atomic<uint32_t>& word, int operation, uint32_t value, double seconds) {
   const timespec timeout{0, static_cast<long>(seconds * 1e9)};
   syscall(SYS_futex, &word, operation, value, &timeout, nullptr, 0);
@@ -39,25 +35,25 @@ uint64_t this_process() {
 
 }  // namespace
 
-Group::Group(const Membership& membership, std::vector<int> names, HealthMonitor* job)
+Group::Group(const Membership& membership, std::vector<int> job_ranks, HealthMonitor* job)
     : HealthMonitor(membership.rank, membership.timeout),
       rank_(membership.rank),
       size_(membership.size),
-      names_(names.empty() ? all_ranks(size_) : std::move(names)),
+      job_ranks_(job_ranks.empty() ? all_ranks(size_) : std::move(job_ranks)),
       job_(job != nullptr ? *job : *this),
       process_(this_process()),
-      segment_(
-          rendezvous(membership, job != nullptr ? names_ : std::vector<int>(), board_bytes(size_))),
-      mapping_(segment_.map(0, board_bytes(size_))),
-      board_(mapping_.data<Board>()),
-      seats_(reinterpret_cast<RankSlot*>(board_ + 1)),
-      heap_(segment_, board_bytes(size_), rank_, size_) {
+      segment_(rendezvous(membership, job != nullptr ? job_ranks_ : std::vector<int>(),
+                          header_bytes(size_))),
+      mapping_(segment_.map(0, header_bytes(size_))),
+      header_(mapping_.data<Header>()),
+      slots_(reinterpret_cast<RankSlot*>(header_ + 1)),
+      heap_(segment_, header_bytes(size_), rank_, size_) {
   seat(rank_).process = process_;
 }
 
 void Group::leave() {
-  if (this_process() != process_) return;  // A forked child does not speak for its parent.
-  if (board_->failed) ExitHook::note_failure();
+  if (this_process() != process_) return;  // A forked child must not leave for its parent.
+  if (header_->failed) ExitHook::note_failure();
   seat(rank_).left = true;
   wake_sleepers();
 }
@@ -90,10 +86,11 @@ void Group::meet() {
   for (int spins = 0; !all_arrived(); ++spins) {
     hwy::Pause();
     if (spins < kSpins) continue;
-    await({std::cref(all_arrived), [this](int rank) { return !has_arrived(rank); },
-           [this] { return describe_collective(); }});
+    await({.ready = std::cref(all_arrived),
+           .missing = [this](int rank) { return !has_arrived(rank); },
+           .describe = [this] { return describe_collective(); }});
   }
-  // Whoever came last gets here without sleeping.
+  // The last rank to arrive gets here without sleeping, and wakes the others.
   wake_sleepers();
 
   for (int peer = 0; peer < size_; ++peer) {
@@ -101,11 +98,10 @@ void Group::meet() {
     if (peer != rank_ && (theirs.signature != *call_ || theirs.label_hash != label_hash_)) {
       // Every rank sees the same difference, so none goes on and the mailboxes stay as they are.
       int other = 1;
-      while (claim_of(other).agrees_with(claim_of(0))) ++other;
-      raise_mismatch(names_[0], claim_of(0), names_[other], claim_of(other));
+      while (signature_of(other).agrees_with(signature_of(0))) ++other;
+      raise_mismatch(job_ranks_[0], signature_of(0), job_ranks_[other], signature_of(other));
     }
   }
-  if (after_meeting != nullptr) after_meeting();
 }
 
 void Group::signal(std::atomic<uint32_t>& flag, uint32_t value) {
@@ -113,96 +109,102 @@ void Group::signal(std::atomic<uint32_t>& flag, uint32_t value) {
   wake_sleepers();
 }
 
-// We write, then read the bell; a sleeper writes the bell, then reads. With a full fence in each,
-// one of us sees the other's write.
+// Wakes all sleeping ranks, if there are any. A waker writes its flag and then reads the futex, and
+// a sleeper writes the futex and then reads the flag. With a full fence between the two steps of
+// each, at least one sees the other's write, so no wake-up is lost.
 void Group::wake_sleepers() {
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  uint32_t bell = board_->bell.load(std::memory_order_relaxed);
-  if (bell % 2 == 1 && board_->bell.compare_exchange_strong(bell, bell + 1)) {
-    futex(board_->bell, FUTEX_WAKE, INT_MAX, 0);
+  uint32_t word = header_->futex_word.load(std::memory_order_relaxed);
+  if (word % 2 == 1 && header_->futex_word.compare_exchange_strong(word, word + 1)) {
+    futex(header_->futex_word, FUTEX_WAKE, INT_MAX, 0);
   }
 }
 
-void Group::await(const Awaited& awaited) {
-  if (awaited.ready()) return;
-  for (const Deadline eager(kYieldSeconds); !eager.passed();) {
+void Group::await(const Condition& condition) {
+  if (condition.ready()) return;
+  for (const Deadline yielding(timeouts::kShmYield); !yielding.passed();) {
     std::this_thread::yield();
-    if (awaited.ready()) return;
+    if (condition.ready()) return;
   }
-  sleep_until(awaited);
+  sleep_until(condition);
 }
 
-void Group::sleep_until(const Awaited& awaited) {
+void Group::sleep_until(const Condition& condition) {
   const Deadline deadline(timeout());
-  for (Deadline patrol(kPatrolSeconds);;) {
-    const uint32_t bell = board_->bell.fetch_or(1) | 1;
+  for (Deadline next_poll(timeouts::kShmPoll);;) {
+    const uint32_t word = header_->futex_word.fetch_or(1) | 1;
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    if (awaited.ready()) return;
+    if (condition.ready()) return;
     check_in_call();
     if (const auto work = while_asleep.load()) work();
-    if (patrol.passed() || deadline.passed()) {
-      job_.raise_if_interrupted(awaited.describe);
-      check_missing(awaited, deadline.passed());
-      patrol = Deadline(kPatrolSeconds);
+    if (next_poll.passed() || deadline.passed()) {
+      job_.raise_if_interrupted(condition.describe);
+      check_missing(condition, deadline.passed());
+      next_poll = Deadline(timeouts::kShmPoll);
     }
-    futex(board_->bell, FUTEX_WAIT, bell, std::min(patrol.seconds_left(), deadline.seconds_left()));
+    futex(header_->futex_word, FUTEX_WAIT, word,
+          std::min(next_poll.seconds_left(), deadline.seconds_left()));
   }
 }
 
-void Group::check_missing(const Awaited& awaited, bool timed_out) {
+// Throws if a rank that the wait needs is gone or, after the timeout, late. This is where a dead
+// rank on the same machine is noticed: the kernel has released its lock on the segment.
+void Group::check_missing(const Condition& condition, bool timed_out) {
   std::vector<int> late;
   for (int peer = 0; peer < size_; ++peer) {
-    if (peer == rank_ || !awaited.missing(peer)) continue;
+    if (peer == rank_ || !condition.missing(peer)) continue;
     const std::optional<PeerExit> gone = absence(peer);
     // Ask again: it may have done its part just before it went.
-    if (!awaited.missing(peer)) continue;
-    if (gone) job_.raise_absent(names_[peer], *gone, awaited.describe());
-    late.push_back(names_[peer]);
+    if (!condition.missing(peer)) continue;
+    if (gone) job_.raise_absent(job_ranks_[peer], *gone, condition.describe());
+    late.push_back(job_ranks_[peer]);
   }
-  if (timed_out && !late.empty()) job_.raise_timeout(late, awaited.describe());
+  if (timed_out && !late.empty()) job_.raise_timeout(late, condition.describe());
 }
 
 std::optional<PeerExit> Group::absence(int rank) {
   // A process cannot see its own locks, and its ranks live as long as it does.
-  const bool alive = segment_.is_claimed_by_another(rank) || seat(rank).process == process_;
+  const bool alive = segment_.is_locked_by_another(rank) || seat(rank).process == process_;
   if (seat(rank).left) return PeerExit::left();
   return alive ? std::nullopt : std::optional(PeerExit{});
 }
 
 void Group::check_in_call() {
-  if (!board_->failed.load(std::memory_order_acquire)) return;
-  if (!last_chance_) last_chance_ = Deadline(kLastChanceSeconds);
-  if (board_->failed_in <= collectives_ || last_chance_->passed()) check();
+  if (!header_->failed.load(std::memory_order_acquire)) return;
+  if (!finish_deadline_) finish_deadline_ = Deadline(timeouts::kShmFinishGrace);
+  if (header_->failed_in <= collectives_ || finish_deadline_->passed()) check();
 }
 
 Error Group::fail_in(uint64_t collective, Status status, const std::string& message) {
-  // Whoever claims the note fills it in at once. Take over if it was killed in between.
-  if (board_->failure_claimed.exchange(true)) {
-    for (const Deadline patience(1); !patience.passed(); std::this_thread::yield()) {
-      if (board_->failed) return board_->failure.error();
+  // The first rank to fail writes the error at once. Another takes over if it was killed first.
+  if (header_->failure_claimed.exchange(true)) {
+    for (const Deadline deadline(timeouts::kShmFailureWrite); !deadline.passed();) {
+      if (header_->failed) return header_->failure.error();
+      std::this_thread::yield();
     }
   }
-  board_->failure = FailureNote::of(status, message);
-  board_->failed_in = collective;
-  board_->failed = true;
+  header_->failure = FailureNote::of(status, message);
+  header_->failed_in = collective;
+  header_->failed = true;
   wake_sleepers();
   log(LogLevel::kError, message + describe_histories());
-  return board_->failure.error();
+  return header_->failure.error();
 }
 
-CallSignature Group::claim_of(int rank) const {
+CallSignature Group::signature_of(int rank) const {
   const Mailbox& box = mailbox(rank, round_);
-  return {box.label_hash, box.signature, box.label};
+  return {.label_hash = box.label_hash, .signature = box.signature, .label = box.label};
 }
 
 std::string Group::describe_collective() const {
   return cat("collective ", collectives_, ", ", claim().describe());
 }
 
+// Lists the ranks' last calls for the log. Ranks with the same history are listed together.
 std::string Group::describe_histories() const {
   std::map<std::string, std::vector<int>> ranks_by_history;
   for (int rank = 0; rank < size_; ++rank) {
-    ranks_by_history[seat(rank).history.describe()].push_back(names_[rank]);
+    ranks_by_history[seat(rank).history.describe()].push_back(job_ranks_[rank]);
   }
   std::map<int, std::string> in_order;
   for (const auto& [history, ranks] : ranks_by_history) {

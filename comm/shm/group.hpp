@@ -1,5 +1,15 @@
-// The ranks round a segment, and the two primitives that hold all waiting and memory ordering
-// between them: meet, and signal with await.
+// The ranks that share a segment, and all waiting and memory ordering between them. There are two
+// primitives: a barrier of all ranks, and `signal` with `await` between two.
+//
+// A collective is one or more *rounds*, each of which ends in the barrier. A rank writes its data
+// and the call's signature to its mailbox, stores the round's number there with release order, and
+// waits until it reads that number, with acquire order, in every other mailbox. It then compares
+// the signatures, so a mismatch is found at no extra cost. With W ranks a barrier is one step, in
+// which each rank writes one flag and reads W - 1. Rounds alternate between two mailboxes, because
+// a rank can be at most one round ahead of a peer that still reads the previous one.
+//
+// A wait first spins, then yields, and then sleeps on a futex. Only a sleeping rank looks for dead
+// peers and for the timeout: see `check_missing`.
 #pragma once
 
 #include "comm/exit_hook.hpp"
@@ -9,99 +19,101 @@
 
 namespace shardwise::shm {
 
-// Runs whenever a rank comes out of a meeting. Tests set it to hold a rank back there.
-inline void (*after_meeting)() = nullptr;
-
-// Runs now and then in a rank that sleeps until others come.
+// If set, a sleeping rank calls this each time that it wakes. MPI needs it to make progress.
 inline std::atomic<void (*)()> while_asleep = nullptr;
 
 class Group final : public HealthMonitor {
  public:
-  // Collective. If the group is one machine of a job, `names` are its ranks' numbers there, and
-  // `job` is told of its failures.
-  explicit Group(const Membership& membership, std::vector<int> names = {},
+  // Joins the group. Collective. If the group is one machine of a larger job, `job_ranks` gives its
+  // ranks' numbers in that job, and its failures are reported to `job`.
+  explicit Group(const Membership& membership, std::vector<int> job_ranks = {},
                  HealthMonitor* job = nullptr);
   ~Group() { leave(); }
+  // Tells the peers that this rank has left in order.
   void leave();
 
   int rank() const { return rank_; }
   int size() const { return size_; }
   Heap& heap() { return heap_; }
-  RankSlot& seat(int rank) const { return seats_[rank]; }
+  RankSlot& seat(int rank) const { return slots_[rank]; }
 
-  // Starts a collective, which is one or more rounds.
+  // Starts a call, and records it in this rank's history.
   void begin(const Collective& call);
   void begin(const Exchange& exchange);
-  // Of the collective that has begun, after a round of it.
-  CallSignature claim() const { return claim_of(rank_); }
+  // This rank's signature of the current collective, once a round of it has ended.
+  CallSignature claim() const { return signature_of(rank_); }
   std::string describe_collective() const;
-  // These ranks are the job's.
+  // Reports that ranks `a` and `b`, as the job numbers them, are in different collectives.
   [[noreturn]] void raise_mismatch(int a, const CallSignature& of_a, int b,
                                    const CallSignature& of_b);
-  // For the next round's `bytes` of data.
+  // Where to write `bytes` of data for the round that the next barrier ends.
   std::byte* outgoing(size_t bytes) const { return mailbox(rank_, round_ + 1).payload(bytes); }
-  // Ends a round: waits until all ranks have, and checks that they are in the same collective.
-  // What each wrote before, anywhere, is visible to all after.
+  // Ends a round: waits for all ranks, and checks that they are in the same collective. Whatever a
+  // rank wrote before it, anywhere, is visible to all after it.
   void meet();
-  // What a rank sent in the last round. It stays until we next meet.
+  // What `rank` wrote in the last round. It stays valid until this rank's next barrier.
   const std::byte* incoming(int rank, size_t bytes) const {
     return mailbox(rank, round_).payload(bytes);
   }
 
-  struct Awaited {
-    // Whether the wait is over. It reads flags with `observe`.
+  struct Condition {
+    // Returns whether the wait is over. It must read flags with `observe`.
     std::function<bool()> ready;
-    // Whether a rank holds it up.
+    // Returns whether the wait still needs a given rank.
     std::function<bool(int)> missing;
     std::function<std::string()> describe;
   };
-  // Spins briefly, then sleeps. Throws if a missing rank is gone, any rank fails, or time runs out.
-  void await(const Awaited& awaited);
+  // Waits for a condition. Throws if a missing rank is gone, any rank fails, or time runs out.
+  void await(const Condition& condition);
+  // Stores `value` in a flag that a peer awaits, and wakes that peer.
   void signal(std::atomic<uint32_t>& flag, uint32_t value);
   static uint32_t observe(const std::atomic<uint32_t>& flag) {
     return flag.load(std::memory_order_acquire);
   }
 
   void check() const override {
-    if (board_->failed.load(std::memory_order_acquire)) throw board_->failure.error();
+    if (header_->failed.load(std::memory_order_acquire)) throw header_->failure.error();
   }
   std::optional<PeerExit> absence(int rank) override;
   Error fail_all(Status status, const std::string& message) override {
     return fail_in(seat(rank_).history.collectives(), status, message);
   }
+  // As `fail_all`, for a failure that happened in the collective of the given number.
   Error fail_in(uint64_t collective, Status status, const std::string& message);
-  uint64_t failed_in() const { return board_->failed_in; }
-  // As `check`, within a wait. A collective that the failing rank had finished gets a moment to
-  // finish here too, so that the error comes from the call that it is about.
+  uint64_t failed_in() const { return header_->failed_in; }
+  // Throws the first failure, for use inside a wait. A collective that the failing rank had
+  // finished gets a moment to finish here too, so that the error comes from the call that it is
+  // about.
   void check_in_call();
 
  private:
-  // Two ranks swap mailboxes, so that each writes to lines that its cache got by reading them.
+  // Returns a rank's mailbox for a round. In a group of two the ranks swap mailboxes every other
+  // round, so that each writes to lines that its cache already has from reading them.
   Mailbox& mailbox(int rank, uint32_t round) const {
-    return seats_[size_ == 2 ? rank ^ (round / 2 % 2) : rank].mailboxes[round % 2];
+    return slots_[size_ == 2 ? rank ^ (round / 2 % 2) : rank].mailboxes[round % 2];
   }
   bool has_arrived(int rank) const { return observe(mailbox(rank, round_).round) == round_; }
   void wake_sleepers();
-  void sleep_until(const Awaited& awaited);
-  void check_missing(const Awaited& awaited, bool timed_out);
-  CallSignature claim_of(int rank) const;
+  void sleep_until(const Condition& condition);
+  void check_missing(const Condition& condition, bool timed_out);
+  CallSignature signature_of(int rank) const;
   std::string describe_histories() const;
 
   int rank_;
   int size_;
-  std::vector<int> names_;
+  std::vector<int> job_ranks_;
   HealthMonitor& job_;
   uint64_t process_;
   Segment segment_;
   Memory mapping_;
-  Board* board_;
-  RankSlot* seats_;
+  Header* header_;
+  RankSlot* slots_;
   Heap heap_;
   uint32_t round_ = 0;
   uint64_t collectives_ = 0;
   const Collective* call_ = nullptr;
   uint32_t label_hash_ = 0;
-  std::optional<Deadline> last_chance_;
+  std::optional<Deadline> finish_deadline_;
   ExitHook exit_hook_{[this] { leave(); }, false};
 };
 

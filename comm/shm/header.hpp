@@ -1,5 +1,5 @@
-// The start of the segment: everything but sw_comm_alloc memory. Its size does not depend on any
-// message's, and all zeros is its first state.
+// The layout of the start of the shared segment: a Header, and then a RankSlot for each rank.
+// sw_comm_alloc memory follows them. Their size depends on no message's, and they start as zeros.
 #pragma once
 
 #include <atomic>
@@ -10,15 +10,15 @@
 
 namespace shardwise::shm {
 
-// Staged data should still be in the cache when a peer reads it.
+// These are small enough for staged data to be still in the cache when a peer reads it.
 constexpr size_t kMailboxBytes = size_t{256} << 10;
 constexpr size_t kOutboxBytes = size_t{64} << 10;
-// Two cache lines, since processors fetch them in pairs.
-constexpr size_t kApart = 128;
+// Data that different ranks write is two cache lines apart, since processors fetch lines in pairs.
+constexpr size_t kLinePair = 128;
 
 using Label = std::array<char, 320>;
 
-// The collective that a rank says it is in.
+// What the ranks compare of a collective: its arguments, and its label.
 struct CallSignature {
   uint64_t label_hash;
   Signature signature;
@@ -33,49 +33,52 @@ struct CallSignature {
   }
 };
 
-// What a rank posts for all others in one round.
-struct alignas(kApart) Mailbox {
-  // A tiny message arrives in the same cache line as its flag, or in the one fetched with that.
+// What a rank publishes to all others in one round.
+struct alignas(kLinePair) Mailbox {
+  // The flag that ends a round. A tiny message shares its pair of cache lines, and arrives with it.
   std::atomic<uint32_t> round;
   uint32_t label_hash;
   Signature signature;
   alignas(8) std::array<std::byte, 104> tiny;
 
   Label label;
-  alignas(kApart) std::array<std::byte, kMailboxBytes> large;
+  alignas(kLinePair) std::array<std::byte, kMailboxBytes> large;
 
   std::byte* payload(size_t bytes) { return bytes <= tiny.size() ? tiny.data() : large.data(); }
 };
 
-// A chunk of a send.
-struct alignas(kApart) Outbox {
+// One chunk of a point-to-point send.
+struct alignas(kLinePair) Outbox {
   // The receiver's rank plus 1, set by the sender. The receiver clears it.
-  std::atomic<uint32_t> addressee;
+  std::atomic<uint32_t> receiver;
   Dtype dtype;
   size_t count;
   std::array<std::byte, kOutboxBytes> data;
 };
 
+// One rank's part of the segment's start.
 struct RankSlot {
   std::atomic<bool> left;
+  // The inode of its PID namespace in the upper half, and its process id in the lower.
   std::atomic<uint64_t> process;
-  alignas(kApart) History history;
+  alignas(kLinePair) History history;
   // Two are enough: a peer can be at most one round ahead of us.
   std::array<Mailbox, 2> mailboxes;
   std::array<Outbox, 2> outboxes;
 };
 
-// Followed by a Seat for each rank.
-struct alignas(kApart) Board {
-  // A futex. Its lowest bit says that somebody sleeps on it.
-  std::atomic<uint32_t> bell;
-  alignas(kApart) std::atomic<bool> failed;
+// The state of the whole group.
+struct alignas(kLinePair) Header {
+  // The futex on which waiting ranks sleep. Its lowest bit is set while any rank sleeps.
+  std::atomic<uint32_t> futex_word;
+  alignas(kLinePair) std::atomic<bool> failed;
+  // Set by the first rank to fail, which then writes the next two fields and sets `failed`.
   std::atomic<bool> failure_claimed;
-  // The collective that the failing rank had come to.
+  // The number of the collective that the failing rank had reached.
   uint64_t failed_in;
   FailureNote failure;
 };
 
-constexpr size_t board_bytes(int ranks) { return sizeof(Board) + ranks * sizeof(RankSlot); }
+constexpr size_t header_bytes(int ranks) { return sizeof(Header) + ranks * sizeof(RankSlot); }
 
 }  // namespace shardwise::shm

@@ -9,7 +9,7 @@ namespace shardwise::shm {
 
 class History {
  public:
-  // Only its own rank adds. `number` is a collective's, or 0 for a send or a receive.
+  // Records a call of the owning rank. `number` is a collective's, or 0 for a send or a receive.
   void add(uint64_t number, const Signature& signature, std::string_view label) {
     const uint64_t count = count_.load(std::memory_order_relaxed);
     Entry& entry = entries_[count % entries_.size()];
@@ -20,10 +20,10 @@ class History {
     count_.store(count + 1, std::memory_order_release);
   }
 
-  // How many it has begun.
+  // How many collectives the rank has begun.
   uint64_t collectives() const { return collectives_; }
 
-  // A line for each call. It leaves out the oldest entry, which its rank may be overwriting.
+  // Returns a line for each call, except the oldest, which its rank may be overwriting.
   std::string describe() const {
     const uint64_t count = count_.load(std::memory_order_acquire);
     std::string lines = count == 0 ? "\n    none" : "";

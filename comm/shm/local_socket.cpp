@@ -1,3 +1,4 @@
+// Abstract Unix sockets, and the passing of a file descriptor over them.
 #include "comm/shm/local_socket.hpp"
 
 #include <poll.h>
@@ -7,11 +8,13 @@
 #include <cstring>
 
 #include "core/error.hpp"
+#include "core/timeouts.hpp"
 
 namespace shardwise::shm {
 namespace {
 
-// Returns an empty Descriptor if `attach` fails with `expected` or for a full backlog.
+// Opens a socket, and binds or connects it with `attach`. Returns an empty Descriptor if that fails
+// with the errno `expected`, or for a full backlog.
 Descriptor open_socket(const std::string& name, int (*attach)(int, const sockaddr*, socklen_t),
                        int expected) {
   Descriptor socket(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
@@ -27,7 +30,7 @@ Descriptor open_socket(const std::string& name, int (*attach)(int, const sockadd
   return {};
 }
 
-// Abstract sockets have no permissions.
+// Keeps a socket only if its peer is of the same user. Abstract sockets have no permissions.
 Descriptor if_same_user(Descriptor socket) {
   ucred peer{};
   socklen_t size = sizeof peer;
@@ -98,7 +101,8 @@ int wait_for_any(const std::vector<int>& sockets, const Deadline& deadline) {
   watched.reserve(sockets.size());
   for (const int socket : sockets) watched.push_back({socket, POLLIN, 0});
   do {
-    const int milliseconds = static_cast<int>(std::min(deadline.seconds_left(), 60.0) * 1000) + 1;
+    const double seconds = std::min(deadline.seconds_left(), timeouts::kLocalSocketLongestPoll);
+    const int milliseconds = static_cast<int>(seconds * 1000) + 1;
     if (poll(watched.data(), watched.size(), milliseconds) < 0 && errno != EINTR) {
       fail_system("wait for the other ranks");
     }

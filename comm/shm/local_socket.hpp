@@ -11,18 +11,20 @@
 
 namespace shardwise::shm {
 
-// Each returns an empty Descriptor if the name is taken, nobody listens, or the peer is a stranger.
+// These return an empty Descriptor if the name is taken, if nobody listens, or if the peer belongs
+// to another user.
 Descriptor listen_on(const std::string& name);
 Descriptor connect_to(const std::string& name);
 Descriptor accept_from(const Descriptor& listener);
 
-// A peer that has gone is no error here: receiving from it tells.
+// Sends a message, with a file descriptor if `file` is one. A peer that has gone is no error here:
+// the next receive reports it.
 void send_message(const Descriptor& socket, std::span<const std::byte> message, int file = -1);
 // Returns whether a message of exactly this size came. Does not wait.
 bool receive_message(const Descriptor& socket, std::span<std::byte> message,
                      Descriptor* file = nullptr);
 
-// The index of a socket that has a message or has been closed, or -1 at the deadline.
+// Returns the index of a socket that has a message or has been closed, or -1 at the deadline.
 int wait_for_any(const std::vector<int>& sockets, const Deadline& deadline);
 
 }  // namespace shardwise::shm

@@ -7,8 +7,9 @@
 
 namespace shardwise::shm {
 
-// Processes are as in Seat. Returns false if it cannot be done, as under Yama or seccomp, across
-// PID namespaces, or for memory that a device has mapped.
+// Copies from another process. Both are identified as in RankSlot::process. Returns false if it
+// cannot be done, as under Yama or seccomp, across PID namespaces, or for memory that a device has
+// mapped.
 inline bool read_remote(uint64_t own_process, uint64_t process, const void* from, void* to,
                         size_t bytes) {
   if (process >> 32 != own_process >> 32) return false;

@@ -1,9 +1,10 @@
-// Rank 0 listens on a socket named after the job. To each rank that shows the job's key it sends
-// the segment; the rank claims its place and says who it is; and when all have, rank 0 tells them
-// so.
+// The rendezvous on one machine. Rank 0 listens on a local socket that is named after the job.
+//
+//   1. A rank connects, and sends the job's key.
+//   2. Rank 0 sends it the segment's file descriptor.
+//   3. The rank takes its lock on the segment, and sends a Hello.
+//   4. When all have, or when that has failed, rank 0 sends each of them the outcome.
 #include "comm/shm/rendezvous.hpp"
-
-#include <thread>
 
 #include "comm/failure_note.hpp"
 #include "comm/join_tracker.hpp"
@@ -21,18 +22,18 @@ std::string socket_name(const Membership& membership) {
   return cat("shardwise/", geteuid(), "/", fingerprint(membership.job));
 }
 
-constexpr double kBusySeconds = 0.01;
-constexpr size_t kMaxGuests = kMaxLocalRanks + 256;
+// Bounds the sockets that processes without the key can make rank 0 hold.
+constexpr size_t kMaxClients = kMaxLocalRanks + 256;
 
 struct JoinContext : Membership {
-  std::vector<int> names;
-  // After the names of some of them.
+  std::vector<int> job_ranks;
+  // The text that follows a list of ranks in an error, such as " of 8".
   std::string of_all;
-  // It goes only over a local socket, to a process of the same user.
+  // The key is sent in the clear, but only over a local socket to a process of the same user.
   net::Token key = net::Token::of_job(job);
 
   [[noreturn]] void fail_absent(std::vector<int> ranks, double seconds) const {
-    for (int& absent : ranks) absent = names[absent];
+    for (int& absent : ranks) absent = job_ranks[absent];
     fail(Status::kTimeout, name_ranks(ranks), of_all, " did not join job \"", job, "\" within ",
          seconds, " s. Check that every rank was started on this machine by the ",
          "same user, or raise ", name_timeout(seconds), ".");
@@ -41,32 +42,34 @@ struct JoinContext : Membership {
   int wait(const std::vector<int>& sockets, const Deadline& deadline) const {
     int ready = -1;
     const auto any = [&](double seconds) {
-      return (ready = wait_for_any(sockets, Deadline(seconds))) >= 0;
+      ready = wait_for_any(sockets, Deadline(seconds));
+      return ready >= 0;
     };
     wait_in_slices(deadline, any, patrol);
     return ready;
   }
 };
 
-class Host {
+// Rank 0's side of the rendezvous.
+class Server {
  public:
-  explicit Host(const JoinContext& membership) : membership_(membership), roll_(membership) {}
+  explicit Server(const JoinContext& membership) : membership_(membership), tracker_(membership) {}
 
-  Segment gather(size_t bytes) {
+  Segment run(size_t bytes) {
     Descriptor listener = listen_on(socket_name(membership_));
     require(static_cast<bool>(listener), "another process is already rank 0 of job \"",
             membership_.job, "\". Give each job its own MASTER_PORT.");
     const auto answer = [&](FailureNote note) {
-      listener = {};  // First, or a quick rank's next communicator would find it.
-      for (const Client& guest : guests_) {
-        if (guest.has_key) send_message(guest.socket, bytes_of(note));
+      listener = {};  // Closed first, or a quick rank's next communicator would connect to it.
+      for (const Client& client : clients_) {
+        if (client.has_key) send_message(client.socket, bytes_of(note));
       }
     };
     try {
       Segment segment = Segment::create();
       segment.commit(0, bytes);
-      segment.claim(0);
-      while (!roll_.absent().empty()) serve(listener, segment);
+      segment.lock_rank(0);
+      while (!tracker_.absent().empty()) handle_next_event(listener, segment);
       answer({});
       return segment;
     } catch (const Error& error) {
@@ -84,71 +87,78 @@ class Host {
 
   std::vector<int> sockets(const Descriptor& listener, bool with_joined) const {
     std::vector<int> fds;
-    fds.reserve(guests_.size() + 1);
-    for (const Client& guest : guests_) {
-      fds.push_back(with_joined || guest.rank < 0 ? guest.socket.get() : -1);
+    fds.reserve(clients_.size() + 1);
+    for (const Client& client : clients_) {
+      fds.push_back(with_joined || client.rank < 0 ? client.socket.get() : -1);
     }
     fds.push_back(listener.get());
     return fds;
   }
 
-  void serve(const Descriptor& listener, const Segment& segment) {
-    // Those who have joined could only die, so while others keep coming they are left out.
-    int ready = wait_for_any(sockets(listener, false), Deadline(kBusySeconds));
-    if (ready < 0) ready = membership_.wait(sockets(listener, true), roll_.deadline());
-    if (ready < 0) membership_.fail_absent(roll_.absent(), roll_.timeout());
-    if (ready < std::ssize(guests_)) {
-      const auto guest = guests_.begin() + ready;
-      return guest->has_key ? hear(guest) : admit(guest, segment);
+  void handle_next_event(const Descriptor& listener, const Segment& segment) {
+    // A rank that has joined can only die, so it is not polled while others keep arriving.
+    int ready = wait_for_any(sockets(listener, false), Deadline(timeouts::kLocalJoinBurst));
+    if (ready < 0) ready = membership_.wait(sockets(listener, true), tracker_.deadline());
+    if (ready < 0) membership_.fail_absent(tracker_.absent(), tracker_.timeout());
+    if (ready < std::ssize(clients_)) {
+      const auto client = clients_.begin() + ready;
+      if (client->has_key) return receive_hello(client);
+      return check_key(client, segment);
     }
-    const auto stranger = std::ranges::find(guests_, false, &Client::has_key);
-    if (guests_.size() >= kMaxGuests && stranger != guests_.end()) guests_.erase(stranger);
-    if (Descriptor socket = accept_from(listener)) guests_.push_back({std::move(socket)});
+    const auto unverified = std::ranges::find(clients_, false, &Client::has_key);
+    if (clients_.size() >= kMaxClients && unverified != clients_.end()) clients_.erase(unverified);
+    if (Descriptor socket = accept_from(listener)) clients_.push_back({std::move(socket)});
   }
 
-  void admit(std::vector<Client>::iterator guest, const Segment& segment) {
+  void check_key(std::vector<Client>::iterator client, const Segment& segment) {
     net::Token key;
-    guest->has_key = receive_message(guest->socket, bytes_of(key)) && key == membership_.key;
-    if (!guest->has_key) return static_cast<void>(guests_.erase(guest));
-    uint64_t version = Hello::kVersion;
-    send_message(guest->socket, bytes_of(version), segment.fd());
-  }
-
-  void hear(std::vector<Client>::iterator guest) {
-    if (guest->rank >= 0) {
-      fail(Status::kPeer, "rank ", membership_.names[guest->rank], " died while the job formed");
-    }
-    Hello hello{};
-    if (!receive_message(guest->socket, bytes_of(hello))) {
-      guests_.erase(guest);
+    client->has_key = receive_message(client->socket, bytes_of(key)) && key == membership_.key;
+    if (!client->has_key) {
+      clients_.erase(client);
       return;
     }
-    roll_.admit(hello, cat("of job \"", membership_.job, "\""));
-    guest->rank = hello.rank;
+    uint64_t version = Hello::kVersion;
+    send_message(client->socket, bytes_of(version), segment.fd());
+  }
+
+  void receive_hello(std::vector<Client>::iterator client) {
+    if (client->rank >= 0) {
+      fail(Status::kPeer, "rank ", membership_.job_ranks[client->rank],
+           " died while the job formed");
+    }
+    Hello hello{};
+    if (!receive_message(client->socket, bytes_of(hello))) {
+      clients_.erase(client);
+      return;
+    }
+    tracker_.admit(hello, cat("of job \"", membership_.job, "\""));
+    client->rank = hello.rank;
   }
 
   const JoinContext& membership_;
-  JoinTracker roll_;
-  std::vector<Client> guests_;
+  JoinTracker tracker_;
+  std::vector<Client> clients_;
 };
 
+// The side of every other rank.
 Segment join(const JoinContext& membership) {
   const Deadline deadline(membership.timeout);
   Descriptor socket = connect_to(socket_name(membership));
-  for (int pause = 100; !socket; pause = std::min(2 * pause, 20'000)) {
+  for (double pause = timeouts::kLocalConnectFirstRetry; !socket; pause *= 2) {
+    pause = std::min(pause, timeouts::kLocalConnectLongestRetry);
     if (deadline.passed()) membership.fail_absent({0}, membership.timeout);
     membership.patrol();
-    std::this_thread::sleep_for(std::chrono::microseconds(pause));
+    sleep_seconds(pause);
     socket = connect_to(socket_name(membership));
   }
 
-  const Deadline patience(deadline.seconds_left() + 1);  // Rank 0 reports at the deadline itself.
+  const Deadline answer_deadline(deadline.seconds_left() + timeouts::kJoinExtra);
   const auto receive = [&](std::span<std::byte> message, Descriptor* file) {
-    if (membership.wait({socket.get()}, patience) < 0) {
+    if (membership.wait({socket.get()}, answer_deadline) < 0) {
       membership.fail_absent({0}, membership.timeout);
     }
     if (!receive_message(socket, message, file) || (file != nullptr && !*file)) {
-      fail(Status::kPeer, "rank ", membership.names[0], " died or gave up while the job formed",
+      fail(Status::kPeer, "rank ", membership.job_ranks[0], " died or gave up while the job formed",
            file != nullptr ? ", or has another SHARDWISE_TOKEN" : "");
     }
   };
@@ -157,32 +167,33 @@ Segment join(const JoinContext& membership) {
   Descriptor file;
   receive(bytes_of(version), &file);
   Segment segment(std::move(file));
-  const bool claimed = segment.claim(membership.rank);
+  const bool is_locked = segment.lock_rank(membership.rank);
 
   Hello hello = Hello::of(membership, deadline);
   send_message(socket, bytes_of(hello));
   FailureNote answer;
   receive(bytes_of(answer), nullptr);
   if (answer.status != Status{}) throw answer.error();
-  if (!claimed) fail(Status::kMismatch, "another process is already rank ", membership.rank);
+  if (!is_locked) fail(Status::kMismatch, "another process is already rank ", membership.rank);
   return segment;
 }
 
 }  // namespace
 
-Segment rendezvous(const Membership& membership, const std::vector<int>& names, size_t bytes) {
+Segment rendezvous(const Membership& membership, const std::vector<int>& job_ranks, size_t bytes) {
   require(membership.size <= kMaxLocalRanks, membership.size,
           " ranks on one machine are past the limit of ", kMaxLocalRanks);
-  const JoinContext party = names.empty() ? JoinContext{membership, all_ranks(membership.size),
-                                                        cat(" of ", membership.size)}
-                                          : JoinContext{membership, names, ""};
-  return membership.rank == 0 ? Host(party).gather(bytes) : join(party);
+  const JoinContext context =
+      job_ranks.empty()
+          ? JoinContext{membership, all_ranks(membership.size), cat(" of ", membership.size)}
+          : JoinContext{membership, job_ranks, ""};
+  return membership.rank == 0 ? Server(context).run(bytes) : join(context);
 }
 
 void check_support() {
   const Segment segment = Segment::create();
   segment.commit(0, 1);
-  segment.claim(0);
+  segment.lock_rank(0);
   listen_on(cat("shardwise/probe/", getpid()));
 }
 

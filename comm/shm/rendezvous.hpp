@@ -1,3 +1,4 @@
+// How the ranks of one machine find each other, and come to share a segment.
 #pragma once
 
 #include "comm/membership.hpp"
@@ -5,9 +6,9 @@
 
 namespace shardwise::shm {
 
-// Brings the ranks of a job together round a segment of `bytes` zeros. When it returns, every rank
-// has claimed its place in it. Errors call the ranks by their `names`, if they have any.
-Segment rendezvous(const Membership& membership, const std::vector<int>& names, size_t bytes);
+// Returns a segment of `bytes` zeros that all ranks share, once every rank holds its lock on it.
+// Errors call the ranks by their numbers in `job_ranks`, unless that is empty.
+Segment rendezvous(const Membership& membership, const std::vector<int>& job_ranks, size_t bytes);
 
 // Throws if this machine forbids something that a rendezvous needs.
 void check_support();

@@ -1,3 +1,4 @@
+// The shared segment's pages, mappings and locks, and the heap inside it.
 #include "comm/shm/segment.hpp"
 
 #include <fcntl.h>
@@ -9,7 +10,7 @@
 namespace shardwise::shm {
 namespace {
 
-// A multiple of the page size of every machine.
+// The unit of allocation: a multiple of the page size of every machine.
 constexpr size_t kPage = size_t{64} << 10;
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr int kCollapse = 25;  // MADV_COLLAPSE of Linux 6.1, which older headers lack.
@@ -79,14 +80,14 @@ void Segment::ask_for_huge_pages(std::byte* data, size_t offset, size_t bytes) c
   if (first < end) madvise(data + (first - offset), end - first, kCollapse);
 }
 
-bool Segment::claim(int rank) const {
+bool Segment::lock_rank(int rank) const {
   flock lock = lock_on(rank);
   if (fcntl(fd(), F_SETLK, &lock) == 0) return true;
   if (errno != EAGAIN && errno != EACCES) fail_system("lock shared memory");
   return false;
 }
 
-bool Segment::is_claimed_by_another(int rank) const {
+bool Segment::is_locked_by_another(int rank) const {
   flock lock = lock_on(rank);
   if (fcntl(fd(), F_GETLK, &lock) != 0) fail_system("test a lock on shared memory");
   return lock.l_type != F_UNLCK;

@@ -20,21 +20,23 @@ class Segment {
   void commit(size_t offset, size_t bytes) const;
   void decommit(size_t offset, size_t bytes) const;
   Memory map(size_t offset, size_t bytes) const;
-  // For a range that is mapped at `data`, before it is committed. The system may ignore it.
+  // Asks for huge pages for a range that is mapped at `data` and not yet committed. The system may
+  // ignore the request.
   void ask_for_huge_pages(std::byte* data, size_t offset, size_t bytes) const;
 
-  // A rank holds a lock on its byte of the file for as long as its process lives. Unlike a process
-  // id this works across PID namespaces, and unlike a socket it is not inherited by fork.
-  // Returns false if another process has the rank.
-  bool claim(int rank) const;
-  bool is_claimed_by_another(int rank) const;
+  // Takes a POSIX record lock on the rank's byte of the file, which marks the rank as alive for as
+  // long as its process lives. Unlike a process id this works across PID namespaces, and unlike a
+  // socket it is not inherited by fork. Returns false if another process holds the lock.
+  bool lock_rank(int rank) const;
+  bool is_locked_by_another(int rank) const;
 
  private:
   Descriptor file_;
 };
 
-// sw_comm_alloc memory. Each allocation is a range of the segment with a part for every rank, and
-// every rank maps all of it. All ranks make the same calls, so offsets mean the same to all.
+// Allocates sw_comm_alloc memory. Each allocation is a range of the segment with a part for every
+// rank, and every rank maps all of it. All ranks make the same calls, so offsets mean the same to
+// all.
 class Heap {
  public:
   static constexpr int64_t kNotShared = -1;
@@ -42,12 +44,13 @@ class Heap {
   Heap(const Segment& segment, size_t start, int rank, int size)
       : segment_(segment), end_(start), rank_(rank), size_(size) {}
 
-  // This rank's part. It stays mapped until it is discarded or the heap is destroyed.
+  // Returns this rank's part of a new allocation. It stays mapped until it is discarded or the heap
+  // is destroyed.
   std::byte* allocate(size_t bytes);
   void discard(const void* part);
 
   bool empty() const { return blocks_.empty(); }
-  // Where a range of this rank's memory lies in the segment.
+  // Returns where a range of this rank's memory lies in the segment, or kNotShared.
   int64_t offset_of(const void* data, size_t bytes) const;
   std::byte* address_of(int64_t offset) const;
   // The place in another rank's part that corresponds to `data` in ours.

@@ -1,3 +1,5 @@
+// The shared-memory transport. Its windows are the peers' own memory, and opening or closing one is
+// a barrier.
 #include "comm/shm/shm_transport.hpp"
 
 #include "comm/shm/collectives.hpp"
@@ -5,7 +7,6 @@
 namespace shardwise::shm {
 namespace {
 
-// Its windows are the peers' own memory, and each of their four fences is a barrier.
 class ShmTransport final : public HostTransport {
  public:
   ShmTransport(const Membership& membership, std::shared_ptr<ThreadPool> pool)

@@ -1,3 +1,4 @@
+// The transport between the processes of one machine, over shared memory.
 #pragma once
 
 #include "comm/host_transport.hpp"
@@ -5,7 +6,7 @@
 
 namespace shardwise::shm {
 
-// Shared memory between the processes of one machine. Collective.
+// Makes the transport. Collective.
 std::shared_ptr<HostTransport> connect(const Membership& membership,
                                        std::shared_ptr<ThreadPool> pool);
 

@@ -1,3 +1,4 @@
+// The CUDA module's entry point for its kernels.
 #include "kernels/cuda/cuda_kernels.hpp"
 
 namespace shardwise {

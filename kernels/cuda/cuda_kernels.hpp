@@ -1,3 +1,5 @@
+// The kernels on a GPU, and how their work is cut into pieces. Each method is defined beside its
+// kernel.
 #pragma once
 
 #include "core/cuda/runtime.hpp"
@@ -8,11 +10,12 @@ namespace shardwise::cuda {
 // A warp takes one piece, so a small tensor does not occupy a whole block.
 constexpr size_t kMaxPieceSize = 2048;
 constexpr size_t kPiecesPerBlock = 8;
-// An H100's. The GPU at hand is not asked, since a norm's bits depend on the size of the pieces.
+// The SMs of an H100. The GPU at hand is not asked, since a norm's bits depend on the pieces' size.
 constexpr size_t kSms = 132;
 
-// Pieces shrink until each SM has three blocks, or until looking one up would cost a share of its
-// traffic. A rank's slice of a 25 MiB bucket of fp32, on 8 ranks, then has 200 blocks.
+// Returns the piece size for a launch over `elements`. Pieces shrink until each SM has three
+// blocks, or until looking one up would cost a share of its traffic. A rank's slice of a 25 MiB
+// bucket of fp32, on 8 ranks, then has 200 blocks.
 inline size_t piece_size_for(size_t elements) {
   constexpr size_t kMinPieceSize = 512;
   size_t size = kMaxPieceSize;
@@ -20,7 +23,6 @@ inline size_t piece_size_for(size_t elements) {
   return size;
 }
 
-// Each method is defined beside its kernel.
 class CudaKernels final : public Kernels {
  public:
   using Kernels::Kernels;
@@ -44,7 +46,6 @@ class CudaKernels final : public Kernels {
 
  private:
   size_t piece_size(size_t elements) const override { return piece_size_for(elements); }
-  OnDevice on_device() const { return OnDevice(device().index()); }
 };
 
 }  // namespace shardwise::cuda

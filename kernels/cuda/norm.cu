@@ -1,4 +1,4 @@
-// Norms and clipping.
+// The CUDA kernels for norms and clipping. kernels/norm_math.hpp explains the algorithm.
 #include "kernels/cuda/norm_accumulator.cuh"
 
 namespace shardwise::cuda {
@@ -9,7 +9,8 @@ struct MeasureArgs {
   BlockNorms blocks;
 };
 
-// Compiled apart, the other p do not take registers from 1, 2 and infinity.
+// Computes each block's norm. The version for any other p is compiled apart, so that it takes no
+// registers from the one for 1, 2 and infinity.
 template <bool kOtherP>
 SW_KERNEL(measure_kernel, MeasureArgs, 4) {
   const bool has_piece = warp_index() < args.table.pieces;
@@ -21,9 +22,9 @@ SW_KERNEL(measure_kernel, MeasureArgs, 4) {
   };
 
   const double p = args.blocks.p;
-  NormAccumulator meter(norm_kind(p));
-  for_each_pack([&](const auto& pack) { meter.add(pack); });
-  double norm = meter.block_norm();
+  NormAccumulator accumulator(norm_kind(p));
+  for_each_pack([&](const auto& pack) { accumulator.add(pack); });
+  double norm = accumulator.block_norm();
   if (kOtherP && !norm_is_largest(norm, p)) {
     const float largest = norm;
     const float exponent = p;
@@ -42,7 +43,8 @@ struct FoldArgs {
   double* norm;
 };
 
-// One block does all of it, so each thread must have many loads in flight.
+// Calls `use` for this thread's share of the partial norms. One block reads them all, so each
+// thread keeps many loads in flight.
 template <class Use>
 SW_ELEMENT void for_each_part(const FoldArgs& args, const Use& use) {
   constexpr int kInFlight = 8;
@@ -85,7 +87,7 @@ struct ComputeClipArgs {
   ClipResult* clip_result;
 };
 
-SW_KERNEL(judge_kernel, ComputeClipArgs) {
+SW_KERNEL(clip_factor_kernel, ComputeClipArgs) {
   if (threadIdx.x == 0) *args.clip_result = args.clip_inputs.compute_clip();
 }
 
@@ -109,28 +111,24 @@ SW_KERNEL(clip_kernel, ClipArgs, 4) {
 }  // namespace
 
 void CudaKernels::measure(const TensorTable& table, BlockNorms blocks, Stream stream) {
-  const OnDevice scope = on_device();
   const MeasureArgs args{table.view(), blocks};
   if (norm_kind(blocks.p) == NormKind::kOther) {
-    return launch<measure_kernel<true>>(block_count(table), stream, args);
+    return launch<measure_kernel<true>>(device(), block_count(table), stream, args);
   }
-  launch<measure_kernel<false>>(block_count(table), stream, args);
+  launch<measure_kernel<false>>(device(), block_count(table), stream, args);
 }
 
 void CudaKernels::fold(BlockNorms parts, size_t count, double* norm, Stream stream) {
-  const OnDevice scope = on_device();
-  launch<fold_kernel>(1, stream, FoldArgs{parts, count, norm});
+  launch<fold_kernel>(device(), 1, stream, FoldArgs{parts, count, norm});
 }
 
 void CudaKernels::compute_clip(const ClipInputs& clip_inputs, ClipResult* clip_result,
                                Stream stream) {
-  const OnDevice scope = on_device();
-  launch<judge_kernel>(1, stream, ComputeClipArgs{clip_inputs, clip_result});
+  launch<clip_factor_kernel>(device(), 1, stream, ComputeClipArgs{clip_inputs, clip_result});
 }
 
 void CudaKernels::clip(const TensorTable& table, const ClipResult* clip_result, Stream stream) {
-  const OnDevice scope = on_device();
-  launch<clip_kernel>(block_count(table), stream, ClipArgs{table.view(), clip_result});
+  launch<clip_kernel>(device(), block_count(table), stream, ClipArgs{table.view(), clip_result});
 }
 
 }  // namespace shardwise::cuda

@@ -1,4 +1,4 @@
-// A block's running norm.
+// Accumulates the norm of the values that a block's threads see.
 #pragma once
 
 #include <cub/block/block_reduce.cuh>
@@ -7,7 +7,7 @@
 
 namespace shardwise::cuda {
 
-// The sum, or the largest, of every thread's value, for every thread.
+// Returns to every thread of the block the sum, or the largest, of all their values.
 inline __device__ double reduce_block(double value, bool largest) {
   using Reduce = cub::BlockReduce<double, kThreads>;
   __shared__ Reduce::TempStorage storage;
@@ -23,7 +23,7 @@ inline __device__ double reduce_block(double value, bool largest) {
 
 class NormAccumulator {
  public:
-  // kOther measures as kMax, which is its first pass.
+  // kOther is treated as kMax, which is its first pass.
   SW_ELEMENT explicit NormAccumulator(NormKind kind) : kind_(kind) {}
 
   template <int kWidth>
@@ -38,7 +38,7 @@ class NormAccumulator {
     }
   }
 
-  // Every thread of the block calls this.
+  // Returns the norm over the whole block. Every thread of the block must call it.
   SW_ELEMENT double block_norm() const {
     const bool sums = kind_ == NormKind::kOne || kind_ == NormKind::kTwo;
     const double reduced =

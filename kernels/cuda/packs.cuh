@@ -36,7 +36,7 @@ struct Tile {
   unsigned end;
 };
 
-// One element, for a lane.
+// One element, which one lane handles.
 struct Single {
   static constexpr int kWidth = 1;
   unsigned index;
@@ -102,7 +102,7 @@ SW_ELEMENT uint4* words_at(const void* data, unsigned index, Dtype dtype) {
 // How many 16-byte words lie between the halves of a tile of fp32.
 constexpr unsigned kHalfTileWords = kTile / 2 / 4;
 
-// Without `is_wanted` it gives zeros.
+// Loads a lane's part of a tile, or gives zeros if it is not wanted.
 SW_ELEMENT Raw<kPack> fetch(ConstBuffer from, Tile tile, bool is_wanted = true) {
   const unsigned index = place_in(tile, from.dtype);
   const uint4* at = words_at(from.data, index, from.dtype);
@@ -138,7 +138,7 @@ SW_ELEMENT void swap_with_neighbour(Raw<kWidth>& raw) {
   }
 }
 
-// For a tile, all lanes call this and `encode` together.
+// Converts loaded elements to fp32. For a tile, all lanes must call this, or `encode`, together.
 template <int kWidth>
 SW_ELEMENT Pack<kWidth> decode(Raw<kWidth> raw) {
   Pack<kWidth> pack;

@@ -5,14 +5,14 @@
 
 namespace shardwise::cuda {
 
-// Flats as a kernel argument.
-class FlatArray {
+// PeerBuffers as a kernel's argument.
+class PeerBufferArray {
  public:
-  explicit FlatArray(const PeerBuffers& flats)
-      : count_(static_cast<int>(flats.data.size())), dtype_(flats.dtype) {
+  explicit PeerBufferArray(const PeerBuffers& buffers)
+      : count_(static_cast<int>(buffers.data.size())), dtype_(buffers.dtype) {
     require(count_ <= kMaxCount, "a kernel takes at most ", kMaxCount, " buffers");
     for (int k = 0; k < count_; ++k) {
-      bases_[k] = flats.data[k];
+      bases_[k] = buffers.data[k];
       all_aligned_ &= aligned(bases_[k]);
     }
   }
@@ -27,7 +27,7 @@ class FlatArray {
   }
 
  private:
-  // One for each rank of the p2p transport.
+  // The most buffers: one for each rank of the p2p transport.
   static constexpr int kMaxCount = 16;
 
   const void* bases_[kMaxCount] = {};
@@ -51,7 +51,7 @@ struct Batch {
   Raw<kWidth> raws[kBatch];
 };
 
-// From buffer `first` on, as far as there are any.
+// Loads a batch, from buffer `first` on. Past the last buffer it gives zeros.
 template <int kBatch, class Buffers, class At>
 SW_ELEMENT Batch<kBatch, At::kWidth> fetch_batch(const Buffers& from, int first, size_t offset,
                                                  At at) {

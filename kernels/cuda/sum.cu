@@ -7,8 +7,8 @@ namespace {
 
 // Stores `pack`, scaled and perhaps added to the `old` values, and returns that.
 template <class At>
-SW_ELEMENT Pack<At::kWidth> blend_into(Pack<At::kWidth> pack, const Raw<At::kWidth>& old,
-                                       ScaleAdd scale_add, Buffer to, At at) {
+SW_ELEMENT Pack<At::kWidth> scale_add_into(Pack<At::kWidth> pack, const Raw<At::kWidth>& old,
+                                           ScaleAdd scale_add, Buffer to, At at) {
   for (float& x : pack.values) x *= scale_add.scale;
   if (scale_add.accumulate) {
     const Pack<At::kWidth> addend = decode(old);
@@ -26,7 +26,7 @@ SW_ELEMENT void convert_piece(ConstBuffer from, Buffer to, ScaleAdd scale_add) {
         return RawPair{fetch(from, at), fetch(to, at, scale_add.accumulate)};
       },
       [&](auto at, const auto& raws) {
-        blend_into(decode(raws.first), raws.second, scale_add, to, at);
+        scale_add_into(decode(raws.first), raws.second, scale_add, to, at);
       });
 }
 
@@ -74,7 +74,8 @@ SW_KERNEL(convert_kernel, ConvertArgs<kCapacity>, 4) {
 }
 
 template <int kCapacity>
-void launch_conversions(std::span<const Conversion> conversions, float scale, Stream stream) {
+void launch_conversions(const Device& device, std::span<const Conversion> conversions, float scale,
+                        Stream stream) {
   size_t elements = 0;
   for (const Conversion& conversion : conversions) elements += conversion.to.count;
   ConvertArgs<kCapacity> args{{}, 0, static_cast<unsigned>(piece_size_for(elements)), scale};
@@ -84,7 +85,7 @@ void launch_conversions(std::span<const Conversion> conversions, float scale, St
                                      from.dtype, to.dtype, accumulate};
     pieces += divide_up(to.count, args.piece_size);
   }
-  launch<convert_kernel<kCapacity>>(divide_up(pieces, kPiecesPerBlock), stream, args);
+  launch<convert_kernel<kCapacity>>(device, divide_up(pieces, kPiecesPerBlock), stream, args);
 }
 
 struct FlattenArgs {
@@ -112,17 +113,17 @@ SW_KERNEL(flatten_kernel, FlattenArgs, 4) {
 
 struct ReduceArgs {
   TableView into;
-  FlatArray sources;
-  FlatArray copies;
+  PeerBufferArray sources;
+  PeerBufferArray copies;
   ScaleAdd scale_add;
   NormKind measure;
   double* norms;
 };
 
-// It loads kBatch sources at a time.
+// Reduces the pieces of one block, and leaves their norm. It loads kBatch sources at a time.
 template <int kBatch>
 SW_ELEMENT void reduce_block_of(const ReduceArgs& args, size_t block) {
-  NormAccumulator meter(args.measure);
+  NormAccumulator accumulator(args.measure);
   if (warp_index(block) < args.into.pieces) {
     const Located located = locate(args.into, block);
     const Buffer into = located.values;
@@ -135,20 +136,20 @@ SW_ELEMENT void reduce_block_of(const ReduceArgs& args, size_t block) {
     };
     walk<2>(into.count, all_aligned, load, [&](auto at, const auto& raws) {
       const auto sum = combine_packs(Op::kSum, raws.first, args.sources, offset, at);
-      const auto result = blend_into(sum, raws.second, args.scale_add, into, at);
+      const auto result = scale_add_into(sum, raws.second, args.scale_add, into, at);
       store_each(result, args.copies, offset, at);
-      meter.add(result);
+      accumulator.add(result);
     });
   }
   if (args.measure == NormKind::kNone) return;
-  const double norm = meter.block_norm();
+  const double norm = accumulator.block_norm();
   if (threadIdx.x == 0) args.norms[block] = norm;
 }
 
 SW_KERNEL(reduce_kernel, ReduceArgs, 3) { reduce_block_of<1>(args, blockIdx.x); }
 
-// For sources on other GPUs, where a link is the limit. It has one block for each SM, so that the
-// backward pass can run beside it, and each block has many more loads in flight.
+// Reduces sources on other GPUs, where a link is the limit. It has one block for each SM, so that
+// the backward pass can run beside it, and each block has many more loads in flight.
 SW_KERNEL(remote_reduce_kernel, ReduceArgs, 2) {
 #pragma unroll 1
   for (size_t block = blockIdx.x; block * kPiecesPerBlock < args.into.pieces; block += gridDim.x) {
@@ -171,42 +172,42 @@ SW_KERNEL(unflatten_kernel, UnflattenArgs, 4) {
 }  // namespace
 
 void CudaKernels::convert(ConstBuffer from, Buffer to, ScaleAdd scale_add, Stream stream) {
-  const OnDevice scope = on_device();
   const Conversion conversion{from, to, scale_add.accumulate};
-  launch_conversions<kFewTensors>({&conversion, 1}, scale_add.scale, stream);
+  launch_conversions<kFewTensors>(device(), {&conversion, 1}, scale_add.scale, stream);
 }
 
 void CudaKernels::convert_each(std::span<const Conversion> conversions, Stream stream) {
-  const OnDevice scope = on_device();
   while (conversions.size() > kFewTensors) {
     const size_t count = std::min<size_t>(conversions.size(), kManyTensors);
-    launch_conversions<kManyTensors>(conversions.first(count), 1, stream);
+    launch_conversions<kManyTensors>(device(), conversions.first(count), 1, stream);
     conversions = conversions.subspan(count);
   }
-  launch_conversions<kFewTensors>(conversions, 1, stream);
+  launch_conversions<kFewTensors>(device(), conversions, 1, stream);
 }
 
 void CudaKernels::flatten(const TensorTable& from, Buffer flat, size_t alignment,
                           ScaleAdd scale_add, Stream stream) {
-  const OnDevice scope = on_device();
-  launch<flatten_kernel>(block_count(from), stream,
+  launch<flatten_kernel>(device(), block_count(from), stream,
                          FlattenArgs{from.view(), flat, alignment, scale_add});
 }
 
 void CudaKernels::reduce(const Reduction& r, Stream stream) {
-  const OnDevice scope = on_device();
-  const NormKind kind = r.measure.norms != nullptr ? norm_kind(r.measure.p) : NormKind::kNone;
+  const NormKind kind = r.measure.kind();
   if (r.sources.data.size() == 1 && r.copies.data.empty() && kind == NormKind::kNone) {
     const UnflattenArgs args{r.into.view(), {r.sources.data[0], 0, r.sources.dtype}, r.scale_add};
-    return launch<unflatten_kernel>(block_count(r.into), stream, args);
+    return launch<unflatten_kernel>(device(), block_count(r.into), stream, args);
   }
   const bool fused = kind != NormKind::kOther;
-  const ReduceArgs args{r.into.view(), FlatArray(r.sources),           FlatArray(r.copies),
-                        r.scale_add,   fused ? kind : NormKind::kNone, r.measure.norms};
+  const ReduceArgs args{.into = r.into.view(),
+                        .sources = PeerBufferArray(r.sources),
+                        .copies = PeerBufferArray(r.copies),
+                        .scale_add = r.scale_add,
+                        .measure = fused ? kind : NormKind::kNone,
+                        .norms = r.measure.norms};
   if (r.sources.is_on_other_gpus) {
-    launch<remote_reduce_kernel>(std::min(block_count(r.into), kSms), stream, args);
+    launch<remote_reduce_kernel>(device(), std::min(block_count(r.into), kSms), stream, args);
   } else {
-    launch<reduce_kernel>(block_count(r.into), stream, args);
+    launch<reduce_kernel>(device(), block_count(r.into), stream, args);
   }
   if (!fused) measure(r.into, r.measure, stream);
 }

@@ -15,7 +15,7 @@ struct UpdateArgs {
   TableView moment1;
   TableView moment2;
   TableView copies;
-  FlatArray flat_copies;
+  PeerBufferArray flat_copies;
   const Coefficients* coefficients;
   ConstBuffer published;
 };
@@ -50,24 +50,24 @@ struct UpdatePiece {
   Coefficients coefficients;
 };
 
-// In one look-up, so that the loads from the tables are in flight together.
+// Finds this warp's piece of every table in one look-up, so that the loads are in flight together.
 SW_ELEMENT UpdatePiece locate_update(const UpdateArgs& args) {
   return for_the_warp([&] {
     const Piece piece = args.params.piece(warp_index());
     const Buffer params = args.params.slice(piece);
     const Buffer grads = args.grads.slice(piece);
     const Buffer copy = args.copies.slice(piece);
-    return UpdatePiece{params.data,
-                       grads.data,
-                       args.moment1.slice(piece).data,
-                       args.moment2.slice(piece).data,
-                       copy.data,
-                       args.params.flat_offset(piece),
-                       static_cast<unsigned>(piece.count),
-                       params.dtype,
-                       grads.dtype,
-                       copy.dtype,
-                       args.coefficients[args.params.entries[piece.entry].param]};
+    return UpdatePiece{.params = params.data,
+                       .grads = grads.data,
+                       .moment1 = args.moment1.slice(piece).data,
+                       .moment2 = args.moment2.slice(piece).data,
+                       .copy = copy.data,
+                       .flat_offset = args.params.flat_offset(piece),
+                       .count = static_cast<unsigned>(piece.count),
+                       .param_type = params.dtype,
+                       .grad_type = grads.dtype,
+                       .copy_type = copy.dtype,
+                       .coefficients = args.coefficients[args.params.entries[piece.entry].param]};
   });
 }
 
@@ -149,22 +149,20 @@ SW_KERNEL(reconcile_kernel, ReconcileArgs) {
 }  // namespace
 
 void CudaKernels::prepare(const Preparation& preparation, Stream stream) {
-  const OnDevice scope = on_device();
-  launch<prepare_kernel>(divide_up(preparation.params, kThreads), stream, preparation);
+  launch<prepare_kernel>(device(), divide_up(preparation.params, kThreads), stream, preparation);
 }
 
 void CudaKernels::update(const Update& u, Stream stream) {
-  const OnDevice scope = on_device();
   launch<update_kernel>(
-      block_count(u.params), stream,
+      device(), block_count(u.params), stream,
       UpdateArgs{u.params.view(), u.grads.view(), u.moment1.view(), u.moment2.view(),
-                 u.copies.view(), FlatArray(u.flat_copies), u.coefficients, u.published});
+                 u.copies.view(), PeerBufferArray(u.flat_copies), u.coefficients, u.published});
 }
 
 void CudaKernels::reconcile(ConstBuffer weights, Buffer master, Stream stream) {
-  const OnDevice scope = on_device();
   const Pieces pieces = pieces_of(master.count);
-  launch<reconcile_kernel>(pieces.blocks(), stream, ReconcileArgs{weights, master, pieces});
+  launch<reconcile_kernel>(device(), pieces.blocks(), stream,
+                           ReconcileArgs{weights, master, pieces});
 }
 
 }  // namespace shardwise::cuda

@@ -11,6 +11,13 @@ namespace shardwise::cuda {
 constexpr int kWarp = 32;
 static_assert(kThreads == kPiecesPerBlock * kWarp);
 
+// Launches a kernel on the given GPU, which need not be the current one.
+template <auto kKernel, class Args>
+void launch(const Device& device, size_t blocks, Stream stream, const Args& args) {
+  const OnDevice scope(device.index());
+  launch<kKernel>(blocks, stream, args);
+}
+
 SW_ELEMENT size_t warp_index(size_t block = blockIdx.x) {
   return block * kPiecesPerBlock + threadIdx.x / kWarp;
 }
@@ -50,7 +57,7 @@ struct Pieces {
 
   SW_HOST_DEVICE size_t count() const { return divide_up(elements, piece_size); }
   size_t blocks() const { return divide_up(count(), kPiecesPerBlock); }
-  // Empty past the last.
+  // Returns a piece, which is empty if `index` is past the last.
   SW_ELEMENT Piece at(size_t index) const {
     const size_t first = min(index * piece_size, elements);
     return {0, first, min(elements - first, piece_size)};

@@ -1,4 +1,4 @@
-// The reductions of collectives.
+// The vector loops that reduce buffers for the collectives on the host.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/host/combine.cpp"
 #include <hwy/foreach_target.h>
@@ -9,7 +9,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::host::HWY_NAMESPACE {
 
-// Several vectors at a time, which share the cost of walking the lists of pointers.
+// Combines kVectors vectors at a time, which share the cost of walking the lists of pointers.
 template <Dtype kDtype, size_t kVectors, class Width>
 HWY_INLINE void combine_vectors(const Combination& c, Op op, size_t first, Width width,
                                 Output output) {
@@ -40,20 +40,21 @@ template <Dtype kDtype>
 HWY_INLINE void combine_floats(const Combination c, Op op, size_t first, size_t count,
                                Output output) {
   const size_t end = first + count;
-  const size_t lead =
-      std::min(count, lead_in(element(c.results[0], first, kDtype), kDtype, output));
-  size_t last = first + lead;
+  const size_t peeled =
+      std::min(count, peel_count(element(c.results[0], first, kDtype), kDtype, output));
+  size_t last = first + peeled;
   for (; last + 4 * kLanes <= end; last += 4 * kLanes) {
-    combine_vectors<kDtype, 4>(c, op, last, Whole(), output);
+    combine_vectors<kDtype, 4>(c, op, last, Full(), output);
   }
-  for (auto [i, stop] : {std::pair(first, first + lead), std::pair(last, end)}) {
-    for (; i + kLanes <= stop; i += kLanes) combine_vectors<kDtype, 1>(c, op, i, Whole(), output);
-    if (i < stop) combine_vectors<kDtype, 1>(c, op, i, Part{stop - i}, output);
+  for (auto [i, stop] : {std::pair(first, first + peeled), std::pair(last, end)}) {
+    for (; i + kLanes <= stop; i += kLanes) combine_vectors<kDtype, 1>(c, op, i, Full(), output);
+    if (i < stop) combine_vectors<kDtype, 1>(c, op, i, Partial{stop - i}, output);
   }
   finish(output);
 }
 
-// Simple loops over a block in the first-level cache, which the compiler vectorizes.
+// Combines the types that are not computed as fp32. It takes a block that fits in the first-level
+// cache, in simple loops that the compiler vectorizes.
 template <class T, class Accumulator>
 void combine_plain(const Combination& c, size_t first, size_t count) {
   const Op op = c.op;

@@ -8,8 +8,8 @@
 namespace shardwise::host {
 namespace {
 
-Ranges ranges_of(const PeerBuffers& flats, size_t offset) {
-  return {flats.data, offset, flats.dtype};
+Ranges ranges_of(const PeerBuffers& buffers, size_t offset) {
+  return {buffers.data, offset, buffers.dtype};
 }
 
 class HostKernels final : public Kernels {
@@ -48,14 +48,18 @@ class HostKernels final : public Kernels {
   }
 
   void reduce(const Reduction& r, Stream stream) override {
-    const NormKind kind = r.measure.norms != nullptr ? norm_kind(r.measure.p) : NormKind::kNone;
+    const NormKind kind = r.measure.kind();
     const bool fused = kind != NormKind::kOther;
     const Output output = fused ? output_for(r.into.bytes()) : Output::kToCache;
     for_each_piece(r.into, stream, [=](Piece piece, size_t index) {
       const Buffer into = r.into.view().slice(piece);
       const size_t offset = r.into.view().flat_offset(piece);
-      const double block = sum({ranges_of(r.sources, offset), into, r.scale_add, output,
-                                ranges_of(r.copies, offset), fused ? kind : NormKind::kNone});
+      const double block = sum({.sources = ranges_of(r.sources, offset),
+                                .into = into,
+                                .scale_add = r.scale_add,
+                                .output = output,
+                                .copies = ranges_of(r.copies, offset),
+                                .measure = fused ? kind : NormKind::kNone});
       if (kind != NormKind::kNone) r.measure.norms[index] = fused ? block : norm(into, r.measure.p);
     });
   }
@@ -105,14 +109,17 @@ class HostKernels final : public Kernels {
     for_each_piece(u.params, stream, [=](Piece piece, size_t /*index*/) {
       const TableView& params = u.params.view();
       const ConstBuffer copy = u.copies.view().slice(piece);
-      host::update(
-          {params.slice(piece), u.grads.view().slice(piece), u.moment1.view().slice(piece),
-           u.moment2.view().slice(piece), u.coefficients[params.entries[piece.entry].param],
-           copy.count > 0 ? Ranges{{&copy.data, 1}, 0, copy.dtype}
-                          : ranges_of(u.flat_copies, params.flat_offset(piece)),
-           output,
-           u.published.count > 0 ? u.published.slice(params.flat_offset(piece), piece.count)
-                                 : ConstBuffer{}});
+      const size_t offset = params.flat_offset(piece);
+      host::update({.params = params.slice(piece),
+                    .grads = u.grads.view().slice(piece),
+                    .moment1 = u.moment1.view().slice(piece),
+                    .moment2 = u.moment2.view().slice(piece),
+                    .coefficients = u.coefficients[params.entries[piece.entry].param],
+                    .copies = copy.count > 0 ? Ranges{{&copy.data, 1}, 0, copy.dtype}
+                                             : ranges_of(u.flat_copies, offset),
+                    .output = output,
+                    .published = u.published.count > 0 ? u.published.slice(offset, piece.count)
+                                                       : ConstBuffer{}});
     });
   }
 

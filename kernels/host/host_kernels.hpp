@@ -1,3 +1,4 @@
+// The kernels on the host, and how their work is divided among the threads of a pool.
 #pragma once
 
 #include "core/host/host_device.hpp"
@@ -7,7 +8,7 @@ namespace shardwise::host {
 
 std::shared_ptr<Kernels> make_kernels(const std::shared_ptr<HostDevice>& device);
 
-// All of a combination, now, on the pool's threads.
+// Runs a whole combination on the pool's threads, and returns when it is done.
 void combine(ThreadPool& pool, const Combination& combination);
 
 // The unit of work of a thread, and the block of a norm, in elements.

@@ -85,22 +85,23 @@ HWY_INLINE Halves high_halves(Bits x) { return low_halves(hn::ShiftRight<16>(x))
 
 #endif
 
-// The high halves are the nearest bf16 values, unless `x` is a NaN that no bf16 holds.
+// Rounds so that the high halves are the nearest bf16 values, unless `x` is a NaN that no bf16
+// holds.
 HWY_INLINE Bits round_for_bf16(Floats x) {
   return as_bits(x) + bits(0x7FFF) + (hn::ShiftRight<16>(as_bits(x)) & bits(1));
 }
 
-// Rounding bounds the speed of a loop from bf16 to bf16, so there the values stay where they are,
-// two in each lane. Arithmetic on them gives no other NaN than a bf16 holds.
+// Applies `compute` to bf16 values that stay packed, two in each lane. That is quicker than
+// widening and narrowing them. Arithmetic on them gives no other NaN than a bf16 holds.
 template <class Compute, class... Pairs>
-HWY_INLINE Floats on_pairs(const Compute& compute, Pairs... pairs) {
+HWY_INLINE Floats on_bf16_pairs(const Compute& compute, Pairs... pairs) {
   const Bits high = bits(0xFFFF0000);
   const Bits even = round_for_bf16(compute(as_floats(hn::ShiftLeft<16>(as_bits(pairs)))...));
   const Bits odd = round_for_bf16(compute(as_floats(as_bits(pairs) & high)...));
   return as_floats(hn::ShiftRight<16>(even) | (odd & high));
 }
 
-// Highway's own conversion truncates in some versions.
+// Rounds to the nearest bf16. Highway's own conversion truncates in some versions.
 HWY_INLINE Halves to_bf16(Floats x) {
   return high_halves(choose(hn::IsNaN(x), bits(0x7FFFFFFF), round_for_bf16(x)));
 }
@@ -134,18 +135,18 @@ HWY_INLINE Halves to_f16(Floats x) {
 
 #endif
 
-// How much of a vector a step of a loop covers. A Part goes through the same arithmetic as a Whole,
-// so that an element's result does not depend on where it lies.
-struct Whole {};
-// A Whole at which the loop also looks ahead.
-struct Leading : Whole {};
-struct Part {
+// How much of a vector a step of a loop covers. A Partial goes through the same arithmetic as a
+// Full, so that an element's result does not depend on where it lies.
+struct Full {};
+// A Full at which the loop also prefetches.
+struct FullWithPrefetch : Full {};
+struct Partial {
   size_t count;
 
   size_t bytes(Dtype dtype) const { return count * (dtype == Dtype::kF32 ? 4 : 2); }
 };
 
-HWY_INLINE Floats load(const void* from, Dtype dtype, Whole /*width*/) {
+HWY_INLINE Floats load(const void* from, Dtype dtype, Full /*width*/) {
   if (dtype == Dtype::kF32) return hn::LoadU(FloatTag(), static_cast<const float*>(from));
   const auto* halves = static_cast<const uint16_t*>(from);
   return dtype == Dtype::kBF16 ? load_bf16(halves) : from_f16(hn::LoadU(HalfTag(), halves));
@@ -163,83 +164,86 @@ HWY_INLINE void put(hn::Vec<Tag> lanes, Tag tag, void* to, Output output) {
   hn::StoreU(lanes, tag, typed);
 }
 
-HWY_INLINE void store(Floats x, void* to, Dtype dtype, Whole /*width*/,
+HWY_INLINE void store(Floats x, void* to, Dtype dtype, Full /*width*/,
                       Output output = Output::kToCache) {
   if (dtype == Dtype::kF32) return put(x, FloatTag(), to, output);
   put(dtype == Dtype::kBF16 ? to_bf16(x) : to_f16(x), HalfTag(), to, output);
 }
 
-// The other lanes are zero.
-inline HWY_NOINLINE Floats load(const void* from, Dtype dtype, Part width) {
+// Loads the first elements of a vector. The other lanes are zero.
+inline HWY_NOINLINE Floats load(const void* from, Dtype dtype, Partial width) {
   if (!HWY_MEM_OPS_MIGHT_FAULT && dtype == Dtype::kF32) {
     return hn::MaskedLoad(hn::FirstN(FloatTag(), width.count), FloatTag(),
                           static_cast<const float*>(from));
   }
   std::array<float, kLanes> staged{};
   std::memcpy(staged.data(), from, width.bytes(dtype));
-  return load(staged.data(), dtype, Whole());
+  return load(staged.data(), dtype, Full());
 }
 
-inline HWY_NOINLINE void store(Floats x, void* to, Dtype dtype, Part width,
+inline HWY_NOINLINE void store(Floats x, void* to, Dtype dtype, Partial width,
                                Output /*output*/ = Output::kToCache) {
   if (!HWY_MEM_OPS_MIGHT_FAULT && dtype == Dtype::kF32) {
     return hn::BlendedStore(x, hn::FirstN(FloatTag(), width.count), FloatTag(),
                             static_cast<float*>(to));
   }
   std::array<float, kLanes> staged{};
-  store(x, staged.data(), dtype, Whole());
+  store(x, staged.data(), dtype, Full());
   std::memcpy(to, staged.data(), width.bytes(dtype));
 }
 
-// For an array that a loop walks through memory. The hardware's prefetcher stops at each page, and
-// the more arithmetic a loop has, the fewer of its loads are in flight.
+// Prefetches an array that a loop walks through memory. The hardware's prefetcher stops at each
+// page, and the more arithmetic a loop has, the fewer of its loads are in flight.
 template <class Width>
-HWY_INLINE void look_ahead(const void* from, Width /*width*/) {
-  if constexpr (std::is_same_v<Width, Leading>) hwy::Prefetch(static_cast<const char*>(from) + 512);
+HWY_INLINE void prefetch(const void* from, Width /*width*/) {
+  if constexpr (std::is_same_v<Width, FullWithPrefetch>)
+    hwy::Prefetch(static_cast<const char*>(from) + 512);
 }
 
 template <class Width>
-HWY_INLINE Floats load_ahead(const void* from, Dtype dtype, Width width) {
-  look_ahead(from, width);
+HWY_INLINE Floats load_prefetching(const void* from, Dtype dtype, Width width) {
+  prefetch(from, width);
   return load(from, dtype, width);
 }
 
-// The elements to handle first so that stores past the cache can follow, each run of them filling
-// whole lines.
-HWY_INLINE size_t lead_in(const void* to, Dtype dtype, Output output) {
+// Returns how many elements to peel off the front of a loop, so that its stores past the cache
+// start at a line and fill whole lines.
+HWY_INLINE size_t peel_count(const void* to, Dtype dtype, Output output) {
   if (output == Output::kToCache) return 0;
   return -reinterpret_cast<uintptr_t>(to) % 64 / size_of(dtype);
 }
 
-// Whole cache lines of any type.
+// A run of this many elements is whole cache lines in any type.
 constexpr size_t kRun = 32;
 
 template <class Step>
 HWY_INLINE void for_run(size_t first, const Step& step) {
 #pragma GCC unroll 2
   for (size_t line = 0; line < kRun; line += 16) {
-    step(first + line, Leading());
-    for (size_t i = kLanes; i < 16; i += kLanes) step(first + line + i, Whole());
+    step(first + line, FullWithPrefetch());
+    for (size_t i = kLanes; i < 16; i += kLanes) step(first + line + i, Full());
   }
 }
 
-// Calls step(index, width) over `count` elements, in an order that only `count` and `lead` decide.
+// Calls step(index, width) over `count` elements, in an order that depends only on the arguments.
+// The first `peeled` elements are handled apart.
 //
-// Some cores get half as much again out of memory if they walk several arrays at once, so a loop
-// that has few cuts them into `strands`. Their odd length keeps them in different cache sets.
+// Some cores get half as much again out of memory if they walk several arrays at once. So a loop
+// with few arrays cuts each into `ways` parts, and interleaves them. Their odd length keeps them in
+// different cache sets.
 template <class Step>
-HWY_INLINE void for_each_vector(size_t count, size_t lead, size_t strands, const Step& step) {
-  lead = std::min(lead, count);
-  const size_t runs = (count - lead) / strands / kRun;
-  const size_t length = (runs - (strands > 1 && runs > 0 && runs % 2 == 0)) * kRun;
-  const size_t end = lead + strands * length;
-  for (size_t i = lead; i < lead + length; i += kRun) {
+HWY_INLINE void for_each_vector(size_t count, size_t peeled, size_t ways, const Step& step) {
+  peeled = std::min(peeled, count);
+  const size_t runs = (count - peeled) / ways / kRun;
+  const size_t length = (runs - (ways > 1 && runs > 0 && runs % 2 == 0)) * kRun;
+  const size_t end = peeled + ways * length;
+  for (size_t i = peeled; i < peeled + length; i += kRun) {
 #pragma GCC unroll 1
-    for (size_t strand = 0; strand < strands; ++strand) for_run(i + strand * length, step);
+    for (size_t way = 0; way < ways; ++way) for_run(i + way * length, step);
   }
-  for (auto [i, stop] : {std::pair(size_t{0}, lead), std::pair(end, count)}) {
-    for (; i + kLanes <= stop; i += kLanes) step(i, Whole());
-    if (i < stop) step(i, Part{stop - i});
+  for (auto [i, stop] : {std::pair(size_t{0}, peeled), std::pair(end, count)}) {
+    for (; i + kLanes <= stop; i += kLanes) step(i, Full());
+    if (i < stop) step(i, Partial{stop - i});
   }
 }
 

@@ -10,7 +10,8 @@ namespace shardwise::host {
 // Where a loop's output goes. Past the cache, a line is written without being read first.
 enum class Output : uint8_t { kToCache, kPastCache };
 
-// For an output of `bytes` in all: one that will not stay in the cache should not pass through it.
+// Chooses for an output of `bytes` in all. One that will not stay in the cache should not pass
+// through it.
 inline Output output_for(size_t bytes) {
   return bytes >= cache_bytes() ? Output::kPastCache : Output::kToCache;
 }
@@ -26,21 +27,23 @@ struct Ranges {
   }
 };
 
+// One thread's part of a Reduction, or of a conversion.
 struct SumRange {
   Ranges sources;
   Buffer into;
   ScaleAdd scale_add;
   Output output;
   Ranges copies = {};
-  // Not kOther.
+  // The norm to compute on the way, which cannot be kOther.
   NormKind measure = NormKind::kNone;
 
-  // Otherwise `into` is fp32.
+  // Whether this only converts one buffer. If not, `into` is fp32.
   bool is_plain() const {
     return sources.bases.size() == 1 && copies.bases.empty() && measure == NormKind::kNone;
   }
 };
 
+// One thread's part of an Update.
 struct UpdateRange {
   Buffer params;
   ConstBuffer grads;
@@ -65,9 +68,9 @@ struct Combination {
 };
 
 void copy(void* to, const void* from, size_t bytes, Output output);
-// Returns the norm that `range` asks for.
+// Runs a sum, and returns the norm that `range` asks for.
 double sum(const SumRange& range);
-// Elements `first` to `first + count` of the combination.
+// Runs elements `first` to `first + count` of a combination.
 void combine(const Combination& combination, size_t first, size_t count, Output output);
 double norm(ConstBuffer values, double p);
 void clip(Buffer values, float multiplier, float limit);

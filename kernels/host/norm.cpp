@@ -1,4 +1,4 @@
-// Norms and clipping.
+// The host's vector loops for norms and clipping. kernels/norm_math.hpp explains the algorithm.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/host/norm.cpp"
 #include <hwy/foreach_target.h>
@@ -10,26 +10,27 @@
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::host::HWY_NAMESPACE {
 
-// The quickest on an EPYC with AVX-512, and on a CPU with AVX2.
-constexpr size_t kNormStrands = HWY_TARGET == HWY_AVX3 ? 1 : 4;
+// How many parts of an array a norm walks at once: the quickest on an EPYC with AVX-512, and on a
+// CPU with AVX2.
+constexpr size_t kNormWays = HWY_TARGET == HWY_AVX3 ? 1 : 4;
 
 template <NormKind kKind, class Add>
 HWY_INLINE double measure(ConstBuffer values, const Add& add) {
   return with_constant(values.dtype, [&](auto dtype) SW_LAMBDA {
-    NormAccumulator meter;
-    for_each_vector(values.count, 0, kNormStrands, [&](size_t i, auto width) SW_LAMBDA {
+    NormAccumulator accumulator;
+    for_each_vector(values.count, 0, kNormWays, [&](size_t i, auto width) SW_LAMBDA {
       const void* from = element(values.data, i, dtype);
-      look_ahead(from, width);
-      add(meter, from, dtype, width);
+      prefetch(from, width);
+      add(accumulator, from, dtype, width);
     });
-    return meter.norm(kKind);
+    return accumulator.norm(kKind);
   });
 }
 
 template <NormKind kKind>
 HWY_INLINE double measure(ConstBuffer values) {
-  return measure<kKind>(
-      values, [](NormAccumulator& meter, auto... at) SW_LAMBDA { meter.add(kKind, at...); });
+  return measure<kKind>(values, [](NormAccumulator& accumulator, auto... at)
+                                    SW_LAMBDA { accumulator.add(kKind, at...); });
 }
 
 HWY_INLINE Floats by_multiplying(Floats x, int exponent) {
@@ -51,8 +52,8 @@ double norm_of(ConstBuffer values, double p) {
 
   const Floats unit = splat(static_cast<float>(largest));
   const auto sum_of = [&](const auto& raise, auto exponent) SW_LAMBDA {
-    return measure<NormKind::kOne>(values, [&](NormAccumulator& meter, auto... at) SW_LAMBDA {
-      meter.add(NormKind::kOne, raise(hn::Abs(load(at...)) / unit, exponent));
+    return measure<NormKind::kOne>(values, [&](NormAccumulator& accumulator, auto... at) SW_LAMBDA {
+      accumulator.add(NormKind::kOne, raise(hn::Abs(load(at...)) / unit, exponent));
     });
   };
   const double total = p <= 8 && p == std::floor(p)
@@ -65,14 +66,14 @@ template <class Type, class Change>
 HWY_INLINE void change_each(void* data, size_t count, Type dtype, const Change& change) {
   for_each_vector(count, 0, 4, [=](size_t i, auto width) SW_LAMBDA {
     void* at = element(data, i, dtype);
-    store(change(load_ahead(at, dtype, width)), at, dtype, width);
+    store(change(load_prefetching(at, dtype, width)), at, dtype, width);
   });
 }
 
 template <class Change>
 HWY_INLINE void change_pairs(void* data, size_t pairs, const Change& change) {
   change_each(data, pairs, std::integral_constant<Dtype, Dtype::kF32>(),
-              [=](Floats x) SW_LAMBDA { return on_pairs(change, x); });
+              [=](Floats x) SW_LAMBDA { return on_bf16_pairs(change, x); });
 }
 
 void clip_values(Buffer values, float multiplier, float limit) {

@@ -1,9 +1,9 @@
 // A running norm of vectors. Highway includes this once per instruction set.
-#if defined(SW_KERNELS_HOST_METER_INL) == defined(HWY_TARGET_TOGGLE)
-#ifdef SW_KERNELS_HOST_METER_INL
-#undef SW_KERNELS_HOST_METER_INL
+#if defined(SW_KERNELS_HOST_NORM_ACCUMULATOR_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef SW_KERNELS_HOST_NORM_ACCUMULATOR_INL
+#undef SW_KERNELS_HOST_NORM_ACCUMULATOR_INL
 #else
-#define SW_KERNELS_HOST_METER_INL
+#define SW_KERNELS_HOST_NORM_ACCUMULATOR_INL
 #endif
 
 #include "kernels/host/lanes-inl.hpp"
@@ -35,7 +35,7 @@ class NormAccumulator {
   template <class Width>
   HWY_INLINE void add(NormKind kind, const void* from, Dtype dtype, Width width) {
 #if SW_IS_X86
-    if (kind != NormKind::kMax && !std::is_same_v<Width, Part>) {
+    if (kind != NormKind::kMax && !std::is_same_v<Width, Partial>) {
       return add_wide(kind, widen(kind, load_half(from, dtype, 0)),
                       widen(kind, load_half(from, dtype, 1)));
     }
@@ -73,7 +73,7 @@ class NormAccumulator {
   using NarrowTag = hn::Half<FloatTag>;
   using Narrow = hn::Vec<NarrowTag>;
 
-  // Of bf16, the halves are the even and the odd elements.
+  // Loads half of a vector. For bf16, the halves are the even and the odd elements.
   static HWY_INLINE Narrow load_half(const void* from, Dtype dtype, size_t half) {
     if (dtype == Dtype::kBF16) {
       const hn::RebindToUnsigned<NarrowTag> tag;
@@ -91,9 +91,9 @@ class NormAccumulator {
   }
 #endif
 
-  // A product of floats is exact in a double, so fusing it changes nothing, and a product with 1
-  // keeps the adders free for the conversions. The sums take turns, so that an addition does not
-  // wait for the one before it.
+  // Adds two vectors of doubles, or their squares. A product of floats is exact in a double, so
+  // fusing it changes nothing, and a product with 1 keeps the adders free for the conversions. The
+  // sums take turns, so that an addition does not wait for the one before it.
   HWY_INLINE void add_wide(NormKind kind, Doubles a, Doubles b) {
     const Doubles one = hn::Set(DoubleTag(), 1);
     const Doubles first = hn::MulAdd(a, kind == NormKind::kTwo ? a : one, sum0_);

@@ -23,7 +23,7 @@ void copy_past_cache(std::byte* to, const std::byte* from, size_t bytes) {
   finish(Output::kPastCache);
 }
 
-// kPlain: one source, no copies and no norm.
+// Runs a sum with constant types. kPlain means one source, no copies and no norm.
 template <Dtype kFrom, Dtype kTo, bool kPlain>
 double sum_as(SumRange r) {
   r.sources.dtype = kFrom;
@@ -31,35 +31,35 @@ double sum_as(SumRange r) {
   // What is accumulated into has been read into the cache already.
   const Output output = r.scale_add.accumulate ? Output::kToCache : r.output;
   // A norm's order of summation must not depend on an address.
-  const size_t lead = r.measure == NormKind::kNone ? lead_in(r.into.data, kTo, output) : 0;
+  const size_t peeled = r.measure == NormKind::kNone ? peel_count(r.into.data, kTo, output) : 0;
   const std::byte* first = r.sources.at(0, 0);
-  NormAccumulator meter;
-  for_each_vector(r.into.count, lead, kPlain ? 2 : 1, [&](size_t i, auto width) SW_LAMBDA {
-    Floats total = load_ahead(element(first, i, kFrom), kFrom, width);
+  NormAccumulator accumulator;
+  for_each_vector(r.into.count, peeled, kPlain ? 2 : 1, [&](size_t i, auto width) SW_LAMBDA {
+    Floats total = load_prefetching(element(first, i, kFrom), kFrom, width);
     for (size_t k = 1; !kPlain && k < r.sources.bases.size(); ++k) {
-      total += load_ahead(r.sources.at(k, i), kFrom, width);
+      total += load_prefetching(r.sources.at(k, i), kFrom, width);
     }
     total *= splat(r.scale_add.scale);
     void* to = element(r.into.data, i, kTo);
-    if (r.scale_add.accumulate) total += load_ahead(to, kTo, width);
+    if (r.scale_add.accumulate) total += load_prefetching(to, kTo, width);
     store(total, to, kTo, width, output);
     for (size_t k = 0; !kPlain && k < r.copies.bases.size(); ++k) {
       store(total, r.copies.at(k, i), kTo, width, r.output);
     }
-    if constexpr (!kPlain) meter.add(r.measure, total);
+    if constexpr (!kPlain) accumulator.add(r.measure, total);
   });
   finish(r.output);
-  return meter.norm(r.measure);
+  return accumulator.norm(r.measure);
 }
 
-// Returns how many bf16 elements it has done.
+// Adds scaled bf16 values to bf16 values, two in each lane. Returns how many elements it has done.
 size_t accumulate_pairs(const void* from, Buffer into, float scale) {
   constexpr Dtype kPair = Dtype::kF32;
   const auto scale_add = [=](Floats x, Floats old) SW_LAMBDA { return x * splat(scale) + old; };
   for_each_vector(into.count / 2, 0, 2, [=](size_t i, auto width) SW_LAMBDA {
     void* to = element(into.data, i, kPair);
-    const Floats x = load_ahead(element(from, i, kPair), kPair, width);
-    store(on_pairs(scale_add, x, load_ahead(to, kPair, width)), to, kPair, width);
+    const Floats x = load_prefetching(element(from, i, kPair), kPair, width);
+    store(on_bf16_pairs(scale_add, x, load_prefetching(to, kPair, width)), to, kPair, width);
   });
   return into.count / 2 * 2;
 }

@@ -8,11 +8,12 @@
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::host::HWY_NAMESPACE {
 
-// Copies of the new weights are written a stretch at a time, because stores past the cache pay only
+// Copies of the new weights are written this many at a time, because stores past the cache pay only
 // if they fill whole lines with no other store between them.
-constexpr size_t kStretch = 64;
+constexpr size_t kCopyBatch = 64;
 
-// Keeps `master` wherever it rounds to `weight`, which is of type `dtype`.
+// Returns `master` wherever it rounds to `weight`, which is of type `dtype`, and `weight`
+// elsewhere.
 HWY_INLINE Floats reconciled(Floats master, Floats weight, Dtype dtype) {
   const Floats rounded = dtype == Dtype::kBF16
                              ? as_floats(round_for_bf16(master) & bits(0xFFFF0000))
@@ -21,7 +22,7 @@ HWY_INLINE Floats reconciled(Floats master, Floats weight, Dtype dtype) {
   return choose(hn::AndNot(hn::IsNaN(master), rounded == weight), master, weight);
 }
 
-// The types are Dtypes, or constants where speed matters.
+// Updates a range by one rule. Each type is a Dtype, or a constant where speed matters.
 template <Rule kRule, class ParamType, class GradType>
 HWY_NOINLINE void update_by(const UpdateRange r, ParamType param_type, GradType grad_type) {
   constexpr Dtype kF32 = Dtype::kF32;
@@ -29,14 +30,16 @@ HWY_NOINLINE void update_by(const UpdateRange r, ParamType param_type, GradType 
   constexpr bool kHas2 = kRule == Rule::kAdam;
   const auto step = [&](size_t i, auto width) SW_LAMBDA {
     void* param = element(r.params.data, i, param_type);
-    Floats weight = load_ahead(param, param_type, width);
+    Floats weight = load_prefetching(param, param_type, width);
     if (const Dtype type = r.published.dtype; r.published.count > 0) {
-      weight =
-          reconciled(weight, load_ahead(element(r.published.data, i, type), type, width), type);
+      weight = reconciled(weight, load_prefetching(element(r.published.data, i, type), type, width),
+                          type);
     }
-    Floats moment1 = kHas1 ? load_ahead(element(r.moment1.data, i, kF32), kF32, width) : splat(0);
-    Floats moment2 = kHas2 ? load_ahead(element(r.moment2.data, i, kF32), kF32, width) : splat(0);
-    const Floats gradient = load_ahead(element(r.grads.data, i, grad_type), grad_type, width);
+    Floats moment1 =
+        kHas1 ? load_prefetching(element(r.moment1.data, i, kF32), kF32, width) : splat(0);
+    Floats moment2 =
+        kHas2 ? load_prefetching(element(r.moment2.data, i, kF32), kF32, width) : splat(0);
+    const Floats gradient = load_prefetching(element(r.grads.data, i, grad_type), grad_type, width);
 
     update_element(kRule, r.coefficients, gradient, weight, moment1, moment2);
 
@@ -47,7 +50,7 @@ HWY_NOINLINE void update_by(const UpdateRange r, ParamType param_type, GradType 
   };
   const auto one_by_one = [&](size_t first, size_t end) SW_LAMBDA {
     for (size_t i = first; i < end; i += kLanes) {
-      const Part part{std::min(kLanes, end - i)};
+      const Partial part{std::min(kLanes, end - i)};
       const Floats weight = step(i, part);
       for (size_t k = 0; k < r.copies.bases.size(); ++k) {
         store(weight, r.copies.at(k, i), r.copies.dtype, part);
@@ -58,19 +61,19 @@ HWY_NOINLINE void update_by(const UpdateRange r, ParamType param_type, GradType 
   const size_t count = r.params.count;
   const bool has_copies = !r.copies.bases.empty();
   size_t first =
-      has_copies ? std::min(count, lead_in(r.copies.at(0, 0), r.copies.dtype, r.output)) : 0;
+      has_copies ? std::min(count, peel_count(r.copies.at(0, 0), r.copies.dtype, r.output)) : 0;
   one_by_one(0, first);
-  for (; first + kStretch <= count; first += kStretch) {
-    alignas(64) std::array<float, kStretch> weights;
-    for (size_t run = first; run < first + kStretch; run += kRun) {
+  for (; first + kCopyBatch <= count; first += kCopyBatch) {
+    alignas(64) std::array<float, kCopyBatch> weights;
+    for (size_t run = first; run < first + kCopyBatch; run += kRun) {
       for_run(run, [&](size_t i, auto width)
                        SW_LAMBDA { hn::Store(step(i, width), FloatTag(), &weights[i - first]); });
     }
     for (const void* copy : r.copies.bases) {
       with_constant(r.copies.dtype, [&](auto type) SW_LAMBDA {
-        for (size_t i = 0; i < kStretch; i += kLanes) {
+        for (size_t i = 0; i < kCopyBatch; i += kLanes) {
           store(hn::Load(FloatTag(), &weights[i]), element(copy, r.copies.offset + first + i, type),
-                type, Whole(), r.output);
+                type, Full(), r.output);
         }
       });
     }

@@ -2,8 +2,8 @@
 #include <atomic>
 #include <thread>
 
-#include "comm/shm/group.hpp"
 #include "tests/engine/small_model.hpp"
+#include "tests/support/barrier_hook.hpp"
 
 namespace shardwise::test {
 namespace {
@@ -313,7 +313,7 @@ TEST(HostEngine, ReducesABucketWhileTheBackwardPassGoesOn) {
   run_connected({}, [&](const Rank& rank, sw_comm* comm) {
     SmallModel model(rank, 2, {{"early", {0}}, {"late", {0}}});
     model.create(comm);
-    shm::after_meeting = [] { ++meetings; };
+    after_barrier = [] { ++meetings; };
     // Rank 0 does not wait for rank 1, and the bucket opens and closes with no further call.
     while (rank.rank == 1 && !*first_has_reported) std::this_thread::yield();
     model.add(1, {3});

@@ -16,7 +16,7 @@ for source in core/cuda/*.cu kernels/cuda/*.cu comm/nccl/*.cu comm/p2p/*.cu; do
   done
 done
 
-# Each kernel that meets has both, and the flags are its only 64-bit words of any scope.
+# Each kernel with a barrier has both, and the flags are its only 64-bit words of any scope.
 output=$(awk '/\.entry/ { name = $NF; seen[name] = 0 }
   /st\.release\.sys\.[bu]64/ { releases[name]++ } /ld\.acquire\.sys\.[bu]64/ { acquires[name]++ }
   /(ld|st)\.(relaxed|volatile)[a-z.]*64|\.(gpu|cta)\./ { print "weaker:", $0 }
@@ -24,5 +24,5 @@ output=$(awk '/\.entry/ { name = $NF; seen[name] = 0 }
         print length(seen), "kernels" }' "$work/kernels.ptx")
 [[ $output =~ ^[1-9][0-9]*\ kernels$ ]] || fail "signals by release and waits by acquire, at system scope"
 output=$(grep -lE 'memory_order|__threadfence|volatile' comm/p2p/* kernels/cuda/*)
-[ "$output" = comm/p2p/meeting.cuh ] || fail "keeps all memory ordering in one file"
+[ "$output" = comm/p2p/barrier.cuh ] || fail "keeps all memory ordering in one file"
 finish

@@ -25,7 +25,7 @@ class Flatten : public KernelTest {
 };
 RUN_ON_EACH_DEVICE(Flatten);
 
-double blended(double from, double scale, double old, sw_dtype dtype) {
+double scale_added(double from, double scale, double old, sw_dtype dtype) {
   return round_to(dtype, round_to(SW_F32, round_to(SW_F32, from * scale) + old));
 }
 
@@ -45,7 +45,7 @@ TEST_P(Flatten, CastsScalesAndAccumulatesBetweenAllTypesAtAnyAlignment) {
         stream.sync();
         Values expected = lay_out(tensors, values, 0);
         for (size_t i = 0; i < old.size(); ++i) {
-          expected[i] = blended(expected[i], scale, accumulate ? old[i] : 0, to);
+          expected[i] = scale_added(expected[i], scale, accumulate ? old[i] : 0, to);
         }
         ASSERT_TRUE(same(flat.read(), expected));
 
@@ -54,7 +54,7 @@ TEST_P(Flatten, CastsScalesAndAccumulatesBetweenAllTypesAtAnyAlignment) {
         std::vector<Values> back = values;
         for (size_t t = 0; t < back.size(); ++t) {
           const double* source = expected.data() + tensors.offset(t);
-          for (double& x : back[t]) x = blended(*source++, scale, accumulate ? x : 0, from);
+          for (double& x : back[t]) x = scale_added(*source++, scale, accumulate ? x : 0, from);
         }
         ASSERT_TRUE(same(join(tensors.read()), join(back)));
       }

@@ -1,8 +1,8 @@
 // What only a job on several machines, or one with many ranks, can get wrong.
 #include <csignal>
 
-#include "comm/shm/group.hpp"
 #include "tests/checkpoint/support.hpp"
+#include "tests/support/barrier_hook.hpp"
 
 namespace shardwise::test {
 namespace {
@@ -83,7 +83,7 @@ TEST(Machines, NameARankThatStopsInTheMiddleOfACall) {
   run_connected(
       {.size = 4, .victim = 3, .timeout = 3, .machines = {0, 0, 1, 1}},
       [](const Rank& rank, sw_comm* comm) {
-        if (rank.rank == 3) shm::after_meeting = [] { raise(SIGSTOP); };
+        if (rank.rank == 3) after_barrier = [] { raise(SIGSTOP); };
         std::vector<float> values(100'000);
         EXPECT_TRUE(fails(sw_all_reduce(values.data(), values.data(), values.size(), SW_F32,
                                         SW_OP_SUM, comm, nullptr),

@@ -11,8 +11,8 @@
 #include <thread>
 
 #include "bootstrap/join.hpp"
-#include "comm/shm/group.hpp"
 #include "core/environment.hpp"
+#include "tests/support/barrier_hook.hpp"
 
 // NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming): only under ASan.
 extern "C" [[gnu::weak]] int __lsan_do_recoverable_leak_check();
@@ -98,7 +98,7 @@ void act(const Rank& rank, const std::function<void(const Rank&)>& body) {
   alarm(kHangSeconds);
   // Long enough for the others to fall asleep, so that waking them is tested too.
   const auto lag = [] { std::this_thread::sleep_for(std::chrono::microseconds(400)); };
-  shm::after_meeting = rank.is_held_back ? +lag : nullptr;
+  after_barrier = rank.is_held_back ? +lag : nullptr;
   SCOPED_TRACE(cat("rank ", rank.rank, " of ", rank.size, rank.is_held_back ? ", held back" : ""));
   try {
     body(rank);

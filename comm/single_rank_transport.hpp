@@ -1,13 +1,13 @@
+// The transport of a communicator with one rank, on any device: every collective is a copy.
 #pragma once
 
 #include "comm/transport.hpp"
 
 namespace shardwise {
 
-// The transport of a single rank, on any device: every collective is a copy.
-class SoloTransport final : public Transport {
+class SingleRankTransport final : public Transport {
  public:
-  explicit SoloTransport(Device& device) : device_(device) {}
+  explicit SingleRankTransport(Device& device) : device_(device) {}
 
   void run(const Collective& call, Stream stream) override {
     device_.copy(call.recv, call.send, call.bytes(), stream);

@@ -1,4 +1,5 @@
-#include "comm/nccl/session.hpp"
+// Starts, uses, aborts and frees an NCCL communicator without an unbounded wait for a peer.
+#include "comm/nccl/nonblocking_comm.hpp"
 
 #include <thread>
 #include <utility>
@@ -6,16 +7,13 @@
 namespace shardwise::nccl {
 namespace {
 
-// For this long a wait only yields its core, and after that it sleeps.
-constexpr double kEagerSeconds = 1e-3;
-
 DataType type_of(Dtype dtype) {
   using enum DataType;
   constexpr std::array kTypes = {kF64, kF32, kF16, kBF16, kI64, kI32, kU8};
   return kTypes.at(static_cast<size_t>(dtype));
 }
 
-// NCCL's own average would round 1 / size to the element type.
+// Maps an average to a sum, because NCCL's own average would round 1 / size to the element type.
 RedOp operation_of(Op op) {
   using enum RedOp;
   constexpr std::array kOperations = {kSum, kSum, kProd, kMin, kMax};
@@ -24,7 +22,8 @@ RedOp operation_of(Op op) {
 
 }  // namespace
 
-Session::Session(const Membership& membership, const HostLink& host, Device& device, int channels)
+NonBlockingComm::NonBlockingComm(const Membership& membership, const HostLink& host, Device& device,
+                                 int channels)
     : rank_(membership.rank),
       size_(membership.size),
       health_(host.health),
@@ -40,18 +39,19 @@ Session::Session(const Membership& membership, const HostLink& host, Device& dev
   try {
     wait_for_call(nccl_.comm_init_rank_config(&comm_, size_, id, rank_, &config));
   } catch (const Error&) {
-    if (freed_.valid()) freed_.wait_for(std::chrono::seconds(1));
+    if (freed_.valid()) freed_.wait_for(Seconds(timeouts::kNcclFree));
     throw;
   }
   is_initialized_ = true;
 }
 
-Session::~Session() {
+NonBlockingComm::~NonBlockingComm() {
   const cuda::OnDevice scope(device_.index());
   bool is_finalized = false;
   if (!is_aborted_) {  // Destroying waits for the other ranks, unless finalizing is over.
     Result result = nccl_.comm_finalize(comm_);
-    for (const Deadline patience(1); result == Result::kInProgress && !patience.passed();) {
+    const Deadline deadline(timeouts::kNcclFinalize);
+    while (result == Result::kInProgress && !deadline.passed()) {
       std::this_thread::yield();
       result = state();
     }
@@ -63,38 +63,41 @@ Session::~Session() {
   });
 }
 
-void Session::run(std::span<const Collective> calls, Stream stream) {
-  launch(stream, [&](cudaStream_t on, const Note& note) {
+void NonBlockingComm::run(std::span<const Collective> calls, Stream stream) {
+  launch(stream, [&](cudaStream_t on, const OnResult& on_result) {
     for (const Collective& c : calls) {
       const DataType type = type_of(c.dtype);
       const RedOp op = operation_of(c.op);
       if (c.kind == Kind::kAllReduce) {
-        note(nccl_.all_reduce(c.send, c.recv, c.count, type, op, comm_, on));
+        on_result(nccl_.all_reduce(c.send, c.recv, c.count, type, op, comm_, on));
       } else if (c.kind == Kind::kReduceScatter) {
-        note(nccl_.reduce_scatter(c.send, c.recv, c.count, type, op, comm_, on));
+        on_result(nccl_.reduce_scatter(c.send, c.recv, c.count, type, op, comm_, on));
       } else if (c.kind == Kind::kReduce) {
         void* recv = c.receives(rank_) ? c.recv : nullptr;
-        note(nccl_.reduce(c.send, recv, c.count, type, op, c.root, comm_, on));
+        on_result(nccl_.reduce(c.send, recv, c.count, type, op, c.root, comm_, on));
       } else if (c.kind == Kind::kAllGather) {
-        note(nccl_.all_gather(c.send, c.recv, c.count, type, comm_, on));
+        on_result(nccl_.all_gather(c.send, c.recv, c.count, type, comm_, on));
       } else {
         const void* send = c.sends(rank_) ? c.send : c.recv;
-        note(nccl_.broadcast(send, c.recv, c.count, type, c.root, comm_, on));
+        on_result(nccl_.broadcast(send, c.recv, c.count, type, c.root, comm_, on));
       }
     }
   });
 }
 
-void Session::exchange(std::span<const Message> messages, Stream stream) {
-  launch(stream, [&](cudaStream_t on, const Note& note) {
+void NonBlockingComm::exchange(std::span<const Message> messages, Stream stream) {
+  launch(stream, [&](cudaStream_t on, const OnResult& on_result) {
     for (const auto& [peer, out, in] : messages) {
-      if (out.count > 0) note(nccl_.send(out.data, out.count, type_of(out.dtype), peer, comm_, on));
-      if (in.count > 0) note(nccl_.recv(in.data, in.count, type_of(in.dtype), peer, comm_, on));
+      if (out.count > 0)
+        on_result(nccl_.send(out.data, out.count, type_of(out.dtype), peer, comm_, on));
+      if (in.count > 0)
+        on_result(nccl_.recv(in.data, in.count, type_of(in.dtype), peer, comm_, on));
     }
   });
 }
 
-void Session::launch(Stream stream, const std::function<void(cudaStream_t, const Note&)>& issue) {
+void NonBlockingComm::launch(Stream stream,
+                             const std::function<void(cudaStream_t, const OnResult&)>& issue) {
   // NCCL launches from a thread of its own, for which this handle would mean another stream.
   if (cuda::native(stream) == cudaStreamPerThread) {
     const Stream own{own_stream_.get()};
@@ -105,20 +108,20 @@ void Session::launch(Stream stream, const std::function<void(cudaStream_t, const
 
   const cuda::OnDevice scope(device_.index());
   Result first_error = Result::kSuccess;
-  const Note note = [&](Result result) {
+  const OnResult on_result = [&](Result result) {
     if (first_error == Result::kSuccess && result != Result::kInProgress) first_error = result;
   };
   std::unique_lock lock(mutex_);
   if (is_aborted_) health_.check();
   was_captured_ |= cuda::capture_of(stream) != 0;
-  note(nccl_.group_start());
-  issue(cuda::native(stream), note);
+  on_result(nccl_.group_start());
+  issue(cuda::native(stream), on_result);
   const Result result = nccl_.group_end();
   lock.unlock();
   wait_for_call(first_error != Result::kSuccess ? first_error : result);
 }
 
-void Session::finish(Stream stream) {
+void NonBlockingComm::finish(Stream stream) {
   event_->record(stream);
   wait_until([&] {
     check_result(state());
@@ -126,8 +129,9 @@ void Session::finish(Stream stream) {
   });
 }
 
-// Until then the call's kernel may not be on the stream, and no other call may follow.
-void Session::wait_for_call(Result result) {
+// Waits until NCCL has finished a call that returned `result`. Until then the call's kernel may not
+// be on the stream, and no other call may follow.
+void NonBlockingComm::wait_for_call(Result result) {
   wait_until([&] {
     check_result(result);
     result = state();
@@ -136,35 +140,33 @@ void Session::wait_for_call(Result result) {
   });
 }
 
-void Session::wait_until(const std::function<bool()>& is_done) {
+// Polls `is_done`. If a peer is lost or time runs out, it fails all ranks, aborts and throws.
+void NonBlockingComm::wait_until(const std::function<bool()>& is_done) {
   const char* const what = health_.launching() != nullptr ? health_.launching() : "a call to NCCL";
+  const double limit = health_.timeout() + timeouts::kWatchdogExtra;
   PeerWatch watch(health_, PeerWatch::Leavers::kHaveDoneTheirPart);
   try {
     for (const Stopwatch waited; !is_done();) {
       std::this_thread::yield();  // NCCL's thread may have no other core.
-      if (waited.seconds() < kEagerSeconds) continue;
+      if (waited.seconds() < timeouts::kNcclYield) continue;
       health_.check();
       watch.patrol(all_ranks(size_), [&] { return what; });
-      // A peer whose host is late is named by the watchdog, which gets a moment's head start.
-      if (waited.seconds() > health_.timeout() + 1) health_.raise_timeout({}, what);
-      std::this_thread::sleep_for(std::chrono::microseconds(200));
+      if (waited.seconds() > limit) health_.raise_timeout({}, what);
+      sleep_seconds(timeouts::kNcclPoll);
     }
   } catch (const Error&) {
-    despite_errors([this] {  // An error of CUDA's has not reached the other ranks yet.
-      const Error error = as_error(std::current_exception());
-      health_.fail_all(Status::kSystem, cat("on rank ", rank_, ", ", error.what()));
-    });
+    health_.fail_all_with_current_exception();  // The other ranks do not know of a CUDA error yet.
     abort();
     throw;
   }
 }
 
-void Session::check() {
+void NonBlockingComm::check() {
   health_.check();
   check_result(state());
 }
 
-Result Session::state() {
+Result NonBlockingComm::state() {
   const std::lock_guard lock(mutex_);
   if (is_aborted_) health_.check();
   Result state = Result::kSuccess;
@@ -172,7 +174,7 @@ Result Session::state() {
   return asked != Result::kSuccess ? asked : state;
 }
 
-void Session::check_result(Result result) {
+void NonBlockingComm::check_result(Result result) {
   if (result == Result::kSuccess || result == Result::kInProgress) return;
   // NCCL does not say which peer it has lost.
   for (int peer = 0; peer < size_; ++peer) {
@@ -184,10 +186,11 @@ void Session::check_result(Result result) {
                     nccl_.get_last_error(nullptr)));
 }
 
+// Revokes the communicator where that is safe, and otherwise aborts it in the background.
 // ncclCommAbort stops the kernels and then frees, which waits for all work on the GPU, perhaps for
 // another library's kernel that needs the same lost rank. ncclCommRevoke only stops them, but not
 // for good: a graph that is replayed later would wait for its peers again.
-void Session::abort() {
+void NonBlockingComm::abort() {
   const std::lock_guard lock(mutex_);
   if (std::exchange(is_aborted_, true) || comm_ == nullptr) return;
   if (nccl_.comm_revoke != nullptr && is_initialized_ && !was_captured_) {
@@ -198,7 +201,7 @@ void Session::abort() {
   free_in_background(nccl_.comm_abort);
 }
 
-void Session::free_in_background(Result (*how)(Comm)) {
+void NonBlockingComm::free_in_background(Result (*how)(Comm)) {
   std::packaged_task<void()> task([how, gpu = device_.index(), comm = comm_] {
     const cuda::OnDevice scope(gpu);
     how(comm);
@@ -209,11 +212,11 @@ void Session::free_in_background(Result (*how)(Comm)) {
   comm_ = nullptr;
 }
 
-// NCCL waits for the end of every graph that has captured a call, and only the program can bring
-// that about.
-void Session::wait_until_freed() {
+// Waits for the background thread, but only briefly if a call was captured. NCCL then waits until
+// every such graph is destroyed, which only the program can do.
+void NonBlockingComm::wait_until_freed() {
   if (was_captured_) {
-    freed_.wait_for(std::chrono::seconds(1));
+    freed_.wait_for(Seconds(timeouts::kNcclFree));
   } else {
     freed_.wait();
   }
