@@ -96,9 +96,9 @@ void Snapshot::describe(const EngineState& engine) {
 
 void Snapshot::detach() {
   const std::shared_ptr<Device> host = open_device({.threads = 1});
-  copies_ = Arena(local(*host), parts_.size(), [&](size_t i) {
-    return Buffer{nullptr, parts_[i].values.bytes()};
-  });
+  std::vector<Buffer> shapes(parts_.size());
+  for (size_t i = 0; i < parts_.size(); ++i) shapes[i].count = parts_[i].values.bytes();
+  copies_ = Arena(local(*host), shapes);
   for (size_t i = 0; i < parts_.size(); ++i) {
     Part& part = parts_[i];
     (part.is_on_host ? *host : device_)

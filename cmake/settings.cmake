@@ -52,13 +52,17 @@ function(shardwise_module name)
   install(TARGETS shardwise_${name} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endfunction()
 
-# shardwise_sources(FILE... [CUDA FILE...]) adds files to the library and to its CUDA module.
+# shardwise_sources([TOGETHER] FILE... [CUDA FILE...]) adds files to the library and to its CUDA module.
+# A unity build compiles the files of each subfolder as one or, with TOGETHER, all of them.
 function(shardwise_sources)
-  cmake_parse_arguments(PARSE_ARGV 0 arg "" "" CUDA)
+  cmake_parse_arguments(PARSE_ARGV 0 arg TOGETHER "" CUDA)
   target_sources(shardwise_objects PRIVATE ${arg_UNPARSED_ARGUMENTS})
   foreach(file IN LISTS arg_UNPARSED_ARGUMENTS)
     cmake_path(GET file PARENT_PATH folder)
     cmake_path(GET CMAKE_CURRENT_SOURCE_DIR FILENAME layer)
+    if(arg_TOGETHER)
+      set(folder "")
+    endif()
     set_source_files_properties(${file} TARGET_DIRECTORY shardwise_objects
       PROPERTIES UNITY_GROUP ${layer}_${folder})
   endforeach()

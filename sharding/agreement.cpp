@@ -5,7 +5,8 @@ namespace {
 
 constexpr const char* kLabel = "sw_engine_create";
 
-// The engine goes on using these tensors.
+// Checks the caller's tensors that the engine goes on using: buffers, and those that it writes
+// back.
 void check_kept_data(const Config& config, const Device& device) {
   for (const Param& param : config.params) {
     const bool is_buffer = param.role == Role::kBuffer;

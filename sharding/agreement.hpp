@@ -1,3 +1,4 @@
+// Checks that all ranks create the same engine.
 #pragma once
 
 #include "comm/communicator.hpp"

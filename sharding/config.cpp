@@ -62,11 +62,10 @@ size_t Param::count() const {
 }
 
 std::string Param::describe() const {
-  return cat(type->name, "[", joined(shape, ", "), "] ",
-             role == Role::kTrained  ? cat("in group ", group)
-             : is_frozen_with_master ? "frozen with a master"
-             : role == Role::kFrozen ? "frozen"
-                                     : "as a buffer");
+  std::string use = "as a buffer";
+  if (role == Role::kTrained) use = cat("in group ", group);
+  if (role == Role::kFrozen) use = is_frozen_with_master ? "frozen with a master" : "frozen";
+  return cat(type->name, "[", joined(shape, ", "), "] ", use);
 }
 
 size_t Config::unit_count() const {
@@ -86,9 +85,10 @@ std::vector<size_t> Config::arrivals() const {
   return order;
 }
 
-void Config::check_param(size_t param) const {
+const Param& Config::checked_param(size_t param) const {
   require(param < params.size(), "there is no parameter ", param, ": the engine has ",
           params.size());
+  return params[param];
 }
 
 void Config::complete(int ranks) {

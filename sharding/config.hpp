@@ -21,6 +21,12 @@ inline const char* name_of(Pass pass) {
   return pass == Pass::kForward ? "SW_FORWARD" : "SW_BACKWARD";
 }
 
+template <class... Parts>
+[[noreturn]] void out_of_order(const char* call, const Parts&... reason) {
+  fail(Status::kOrder, call, " is out of order, because ", reason...);
+}
+
+// As sw_param.
 struct Param {
   std::string name;
   const ElementType* type = &element_type(Dtype::kF32);
@@ -42,7 +48,7 @@ struct Param {
   // Whether it has the tensor "master", which may be the weights themselves.
   bool has_master() const { return role == Role::kTrained || is_frozen_with_master; }
   std::string title() const { return cat("parameter \"", name, "\""); }
-  // Its type, shape, role and group.
+  // Its type, shape, role and group, in words.
   std::string describe() const;
 };
 
@@ -63,7 +69,7 @@ struct Config {
   size_t bucket_bytes = 0;
   std::vector<size_t> grad_order = {};
   bool write_back = false;
-  // For each unit.
+  // For each unit: whether its whole weights are freed after each use.
   std::vector<bool> reshards = {};
   bool prefetch = true;
   bool poison = false;
@@ -72,24 +78,27 @@ struct Config {
   int64_t max_skips = 20;
   double min_loss_scale = 0;
 
-  // The stages are presets of these switches.
+  // What a stage means: into how many shards the state is cut, and whether every rank keeps whole
+  // gradients and whole weights.
   int shard_count(int ranks) const {
     return stage == 0 ? 1 : shard_ranks > 0 ? shard_ranks : ranks;
   }
   bool keeps_gradients() const { return stage <= 1; }
   bool keeps_weights() const { return stage <= 2; }
 
-  // Of the caller's units. It throws if there are more than parameters.
+  // The number of the caller's units. It throws if there are more than parameters.
   size_t unit_count() const;
-  // The parameter that holds the storage of this one.
+  // The *owner* of tied parameters is the first of them, and holds the storage of them all.
   size_t owner(size_t param) const { return params[param].tie.value_or(param); }
+  // Whether the caller's own optimizer steps it.
   bool is_external(size_t param) const {
     return params[param].role == Role::kTrained &&
            groups[params[param].group].algorithm == Algorithm::kExternal;
   }
   // The parameters in the order in which their gradients are expected.
   std::vector<size_t> arrivals() const;
-  void check_param(size_t param) const;
+  // Throws if the caller has named a parameter that does not exist.
+  const Param& checked_param(size_t param) const;
 
   // Checks everything, and works out ties and roles.
   void complete(int ranks);

@@ -1,35 +1,40 @@
-// What every part of an engine works with.
+// What all the parts of one engine share.
 #pragma once
 
 #include "sharding/plan.hpp"
 #include "sharding/profiler.hpp"
+#include "sharding/state_store.hpp"
 #include "sharding/transient_memory.hpp"
 
 namespace shardwise {
 
 struct EngineContext {
-  const Config& config;
-  const Layout& layout;
-  const Mesh& mesh;
-  Profiler& profiler;
-  TransientMemory& passing;
+  // Collective and blocking. `stream` is that of sw_engine_create.
+  EngineContext(Communicator& comm, Config agreed, Stream stream)
+      : config(std::move(agreed)),
+        layout(config, comm.size()),
+        mesh(comm, layout.shard_count()),
+        profiler(mesh),
+        transient(mesh, config.allocator.get(), stream),
+        state(config, layout, mesh) {}
+
+  const Config config;
+  const Layout layout;
+  const Mesh mesh;
+  Profiler profiler;
+  TransientMemory transient;
+  StateStore state;
 
   Device& device() const { return mesh.device(); }
   Kernels& kernels() const { return mesh.kernels(); }
   size_t bucket_count() const { return layout.buckets().size(); }
 
-  // A buffer for each bucket.
-  Arena arena(const Source& source, const std::function<Buffer(size_t bucket)>& shape) const {
-    return {source, bucket_count(), shape};
-  }
-  // What this rank's shard has of a parameter, or of a whole bucket.
+  // The part of a parameter that lies in this rank's shard.
   Fragment fragment(size_t param) const {
     return layout.fragment(param, mesh.shards().rank(), mesh.shards().size());
   }
-  std::vector<Fragment> fragments(size_t bucket) const {
-    return layout.fragments(bucket, mesh.shards().rank(), mesh.shards().size());
-  }
-  // Marks memory that nothing may read any more. All ones is a NaN of every type.
+  // With the option `poison`, fills memory that nothing may read any more with NaNs. All ones is a
+  // NaN of every type.
   void poison(void* data, size_t bytes, Stream stream) const {
     if (config.poison) device().fill(data, 0xFF, bytes, stream);
   }

@@ -4,7 +4,6 @@
 #include <map>
 #include <set>
 
-#include "core/device.hpp"
 #include "kernels/buckets.hpp"
 
 namespace shardwise {
@@ -24,32 +23,36 @@ Layout::Layout(const Config& config, int ranks)
   place_in_units(config);
 }
 
+// Fills buckets of at most `bucket_bytes` with the parameters of one role, in the order in which
+// their gradients are expected, and sorts the buckets by when they will be complete.
 void Layout::group_by_size(const Config& config, Role role, bool has_master) {
   // A tied weight is complete when the last of its names is.
   const std::vector<size_t> arrivals = config.arrivals();
   std::vector<size_t> turn(arrivals.size());
   for (size_t i = 0; i < arrivals.size(); ++i) turn[config.owner(arrivals[i])] = i;
 
-  std::vector<size_t> owners;
+  std::vector<size_t> grouped;
   std::vector<Buffer> shapes;
   for (size_t i = 0; i < arrivals.size(); ++i) {
     const size_t owner = config.owner(arrivals[i]);
     const Param& param = config.params[owner];
     if (turn[owner] != i || param.role != role || param.has_master() != has_master) continue;
-    owners.push_back(owner);
+    grouped.push_back(owner);
     shapes.push_back({nullptr, param.count(), param.dtype()});
   }
   const std::vector<size_t> assigned = assign_buckets(shapes, config.bucket_bytes);
   const size_t first = buckets_.size();
-  for (size_t i = 0; i < owners.size(); ++i) {
+  for (size_t i = 0; i < grouped.size(); ++i) {
     if (first + assigned[i] == buckets_.size()) buckets_.emplace_back();
-    buckets_[first + assigned[i]].params.push_back(owners[i]);
+    buckets_[first + assigned[i]].params.push_back(grouped[i]);
   }
   std::sort(buckets_.begin() + first, buckets_.end(), [&](const Bucket& a, const Bucket& b) {
     return turn[a.params.back()] < turn[b.params.back()];
   });
 }
 
+// Parameters share a bucket if the same units use them and they are stored alike. So weights that
+// are tied across units get a bucket of their own, which belongs to each of those units.
 void Layout::group_by_units(const Config& config) {
   std::vector<std::set<size_t>> users(config.params.size());
   for (size_t i = 0; i < users.size(); ++i) users[config.owner(i)].insert(config.params[i].unit);
@@ -80,13 +83,12 @@ void Layout::place_in_buckets(const Config& config) {
   }
 }
 
+// Lays out each unit's buckets one after another, the trained ones first, so that its gradients
+// fill the start of a buffer with the layout of its weights.
 void Layout::place_in_units(const Config& config) {
-  const auto extend = [](size_t& bytes, Buffer by) {
-    bytes = plus(bytes, round_up(by.bytes(), Device::kAlignment));
-  };
   using InUnit = std::pair<size_t, size_t>;
   std::map<InUnit, size_t> bucket_offsets;
-  std::map<InUnit, size_t> sites;
+  std::map<InUnit, size_t> first_aliases;
   for (size_t i = 0; i < placements_.size(); ++i) placements_[i] = placements_[config.owner(i)];
   for (const Role role : {Role::kTrained, Role::kFrozen}) {
     for (size_t i = 0; i < placements_.size(); ++i) {
@@ -98,15 +100,15 @@ void Layout::place_in_units(const Config& config) {
       const auto [offset, is_new] =
           bucket_offsets.try_emplace({place.unit, place.bucket}, unit.bytes);
       if (is_new) {
-        unit.members.push_back({place.bucket, unit.bytes, unit.wire_bytes});
-        extend(unit.bytes, bucket.at(nullptr));
+        unit.buckets.push_back({place.bucket, unit.bytes, unit.wire_bytes});
+        unit.bytes = plus(unit.bytes, aligned_bytes(bucket.at(nullptr)));
       }
       place.unit_offset = offset->second + place.offset * size_of(bucket.dtype);
-      place.site = sites.try_emplace({place.unit, config.owner(i)}, i).first->second;
+      place.first_alias = first_aliases.try_emplace({place.unit, config.owner(i)}, i).first->second;
       if (role != Role::kTrained) continue;
-      if (is_new) extend(unit.wire_bytes, bucket.on_wire(nullptr));
+      if (is_new) unit.wire_bytes = plus(unit.wire_bytes, aligned_bytes(bucket.on_wire(nullptr)));
       unit.params.push_back(i);
-      unit.trained_members = unit.members.size();
+      unit.trained_buckets = unit.buckets.size();
       unit.gradient_bytes = unit.bytes;
     }
   }

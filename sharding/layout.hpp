@@ -4,9 +4,13 @@
 
 #include <span>
 
+#include "core/device.hpp"
 #include "sharding/config.hpp"
 
 namespace shardwise {
+
+// The room that a buffer takes when the next one must start at an aligned address.
+inline size_t aligned_bytes(Buffer shape) { return round_up(shape.bytes(), Device::kAlignment); }
 
 // A flat buffer of parameters of one type and role. It splits evenly into a slice for each rank,
 // and into a shard for each rank of a shard group.
@@ -18,7 +22,7 @@ struct Bucket {
   // The type in which its gradients travel.
   Dtype wire = Dtype::kF32;
   size_t count = 0;
-  // Of those that are tied, only the owner.
+  // Its parameters. Of those that are tied, it lists only the owner.
   std::vector<size_t> params;
 
   Buffer at(void* data) const { return {data, count, dtype}; }
@@ -27,7 +31,7 @@ struct Bucket {
 
 // A bucket's place in a unit, in bytes. Its gradients lie where its weights do, until they are cast
 // for the wire.
-struct Member {
+struct UnitBucket {
   size_t bucket;
   size_t offset;
   size_t wire_offset;
@@ -38,27 +42,29 @@ struct Member {
 // each.
 struct Unit {
   // The trained ones come first.
-  std::vector<Member> members;
-  size_t trained_members = 0;
+  std::vector<UnitBucket> buckets;
+  size_t trained_buckets = 0;
   // Its trained parameters, under all their names.
   std::vector<size_t> params;
+  // The size of its weights, of its gradients, and of those in the type of the wire.
   size_t bytes = 0;
   size_t gradient_bytes = 0;
   size_t wire_bytes = 0;
 
-  std::span<const Member> trained() const { return std::span(members).first(trained_members); }
+  std::span<const UnitBucket> trained() const { return std::span(buckets).first(trained_buckets); }
 };
 
+// Where a parameter lies in its bucket and in its unit.
 struct Placement {
   size_t bucket = 0;
   // In elements, within the bucket.
   size_t offset = 0;
   size_t count = 0;
-  // A buffer has none of these.
+  // The rest is not for buffers, which are in no unit. The offset is in bytes.
   size_t unit = 0;
   size_t unit_offset = 0;
-  // The first parameter with this place in this unit.
-  size_t site = 0;
+  // The first parameter of this unit that is tied to this one, or else this one.
+  size_t first_alias = 0;
 };
 
 // The elements of a parameter that lie in one part of its bucket.

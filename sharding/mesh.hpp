@@ -22,7 +22,7 @@ class Mesh {
         handoff_(device().make_event()),
         stream_(device().make_stream()) {}
 
-  // These take and give the caller's ranks.
+  // Ranks here are those of the caller's communicator.
   int rank() const { return rank_; }
   int shard_of(int rank) const { return rank % shard_count_; }
   int replica_of(int rank) const { return rank / shard_count_; }
@@ -31,11 +31,11 @@ class Mesh {
     return slice % replica_count_ * shard_count_ + slice / replica_count_;
   }
 
-  // A rank's number here is its slice. The caller's rank 0 is rank 0.
+  // All ranks. A rank's number here is its slice. The caller's rank 0 is rank 0.
   Communicator& all() const { return *all_; }
-  // A rank's number here is its shard.
+  // This rank's shard group. A rank's number here is its shard.
   Communicator& shards() const { return *shards_; }
-  // A rank's number here is its slice of its shard.
+  // The ranks with this rank's shard. A rank's number here is its slice of that shard.
   Communicator& replicas() const { return *replicas_; }
 
   Kernels& kernels() const { return all_->kernels(); }
@@ -44,9 +44,10 @@ class Mesh {
   // Gathers and reductions run here, in one order on all ranks. It follows all the engine's other
   // work too, so it is the one to wait for.
   Stream stream() const { return {stream_.get()}; }
-  // Our stream waits for the work now on the caller's, or the other way round.
-  void follow(Stream caller) const { handoff_->relay(caller, stream()); }
-  void lead(Stream caller) const { handoff_->relay(stream(), caller); }
+  // The first makes the engine's stream wait for the work now on the caller's, and the second the
+  // caller's for the work now on the engine's.
+  void wait_for_caller(Stream caller) const { handoff_->relay(caller, stream()); }
+  void hold_caller(Stream caller) const { handoff_->relay(stream(), caller); }
 
   // How many calls the process has made on other communicators.
   uint64_t outside_calls() const { return Communicator::all_calls() - total(&Communicator::calls); }
@@ -58,7 +59,7 @@ class Mesh {
 
   // These block, and throw when any of the communicators fails.
   void wait(Event& event) const { Communicator::wait(event, {&all(), &shards(), &replicas()}); }
-  void finish(Stream stream) const {
+  void synchronize(Stream stream) const {
     if (device().capture_of(stream) != 0) {
       fail(Status::kOrder, "this call waits for the GPU, so it cannot be captured in a graph");
     }

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <numeric>
 
-#include "comm/communicator.hpp"
+#include "sharding/arena.hpp"
 
 namespace shardwise {
 namespace {
 
-// One is filled while the other is reduced, or used while the other is gathered.
-constexpr size_t kRotatingSpaces = 2;
+// One slot is filled while the other is reduced, or used while the other is gathered.
+constexpr size_t kRotatingSlots = 2;
 constexpr size_t kTransferBytes = size_t{1} << 20;
 
 std::vector<size_t> of_each_unit(const Layout& layout, size_t Unit::*bytes) {
@@ -18,13 +18,8 @@ std::vector<size_t> of_each_unit(const Layout& layout, size_t Unit::*bytes) {
   return needs;
 }
 
-size_t gradient_spaces(const Config& config) {
-  return config.keeps_gradients() ? SIZE_MAX : kRotatingSpaces;
-}
-
-Buffer fp32_shard(const Layout& layout, size_t bucket, bool needed) {
-  needed &= layout.buckets()[bucket].role == Role::kTrained;
-  return {nullptr, needed ? layout.shard_length(bucket) : 0, Dtype::kF32};
+size_t gradient_slots(const Config& config) {
+  return config.keeps_gradients() ? SIZE_MAX : kRotatingSlots;
 }
 
 size_t total(const PoolShape& pool) {
@@ -32,8 +27,8 @@ size_t total(const PoolShape& pool) {
   return std::accumulate(sizes.begin(), sizes.end(), size_t{0}, plus);
 }
 
-// Of the buckets that get a gradient before a slot is free for them: those with a tied weight, or
-// with a rare type that is spread over the model.
+// The private memory that stage 2 needs for the buckets that get a gradient before a shared slot is
+// free for them: those with a tied weight, or with a rare type that is spread over the model.
 size_t early_bytes(const Config& config, const Layout& layout) {
   if (config.keeps_gradients() || !config.keeps_weights()) return 0;
   std::vector<size_t> arrived(layout.units().size());
@@ -42,7 +37,7 @@ size_t early_bytes(const Config& config, const Layout& layout) {
   for (const size_t param : config.arrivals()) {
     if (config.params[param].role != Role::kTrained) continue;
     const size_t unit = layout.placement(param).unit;
-    if (arrived[unit]++ == 0 && unit >= next + kRotatingSpaces) {
+    if (arrived[unit]++ == 0 && unit >= next + kRotatingSlots) {
       bytes += layout.units()[unit].gradient_bytes;
     }
     while (next < arrived.size() && arrived[next] == layout.units()[next].params.size()) ++next;
@@ -62,26 +57,26 @@ std::vector<size_t> PoolShape::ranked() const {
 std::vector<size_t> PoolShape::sizes() const {
   if (is_permanent()) return needs;
   std::vector<size_t> sizes = ranked();
-  sizes.resize(spaces);
-  if (uniform) sizes.assign(spaces, ranked()[0]);
+  sizes.resize(slots);
+  if (uniform) sizes.assign(slots, ranked()[0]);
   return sizes;
 }
 
 bool casts_gradients(const Layout& layout) {
-  return std::any_of(layout.buckets().begin(), layout.buckets().end(), [](const Bucket& bucket) {
+  return std::ranges::any_of(layout.buckets(), [](const Bucket& bucket) {
     return bucket.role == Role::kTrained && bucket.wire != bucket.dtype;
   });
 }
 
 // A cast and the reduction after it run one behind the other, so they need only one slot.
-PoolShape slot_pool(const Config& config, const Layout& layout) {
+PoolShape shared_grad_pool(const Config& config, const Layout& layout) {
   return {of_each_unit(layout, &Unit::wire_bytes),
-          casts_gradients(layout) ? 1 : gradient_spaces(config)};
+          casts_gradients(layout) ? 1 : gradient_slots(config)};
 }
 
-PoolShape landing_pool(const Config& config, const Layout& layout) {
+PoolShape private_grad_pool(const Config& config, const Layout& layout) {
   return {of_each_unit(layout, &Unit::gradient_bytes),
-          casts_gradients(layout) ? gradient_spaces(config) : 0};
+          casts_gradients(layout) ? gradient_slots(config) : 0};
 }
 
 PoolShape gather_pool(const Config& config, const Layout& layout, bool resharded) {
@@ -89,48 +84,16 @@ PoolShape gather_pool(const Config& config, const Layout& layout, bool resharded
   for (size_t unit = 0; unit < needs.size(); ++unit) {
     if (config.keeps_weights() || config.reshards[unit] != resharded) needs[unit] = 0;
   }
-  return {std::move(needs), !resharded ? SIZE_MAX : config.prefetch ? kRotatingSpaces : 1, true};
-}
-
-Buffer held_weights(const Config& config, const Layout& layout, size_t bucket) {
-  const Bucket& shape = layout.buckets()[bucket];
-  const size_t count = config.keeps_weights() ? shape.count : layout.shard_length(bucket);
-  return {nullptr, shape.role == Role::kBuffer ? 0 : count, shape.dtype};
-}
-
-Buffer reduced_gradient(const Layout& layout, size_t bucket) {
-  return fp32_shard(layout, bucket, true);
-}
-
-// On the device, fp32 weights are their own master.
-Buffer master_weights(const Config& config, const Layout& layout, size_t bucket) {
-  const Bucket& shape = layout.buckets()[bucket];
-  const bool is_apart = config.move_params_to_cpu || shape.dtype != Dtype::kF32;
-  return {nullptr, shape.has_master && is_apart ? layout.shard_length(bucket) : 0, Dtype::kF32};
-}
-
-Buffer moment(const Config& config, const Layout& layout, size_t bucket, int index) {
-  const std::vector<size_t>& params = layout.buckets()[bucket].params;
-  return fp32_shard(layout, bucket, std::any_of(params.begin(), params.end(), [&](size_t param) {
-                      return config.groups[config.params[param].group].moments() > index;
-                    }));
-}
-
-Buffer cast_weights(const Config& config, const Layout& layout, size_t bucket) {
-  const Dtype dtype = layout.buckets()[bucket].dtype;
-  const bool needed = config.move_params_to_cpu && dtype != Dtype::kF32;
-  return {nullptr, fp32_shard(layout, bucket, needed).count, dtype};
-}
-
-Buffer flat_buffers(const Layout& layout, size_t bucket) {
-  const Bucket& shape = layout.buckets()[bucket];
-  return shape.role == Role::kBuffer ? shape.at(nullptr) : Buffer{};
+  const size_t rotating = config.prefetch ? kRotatingSlots : 1;
+  return {.needs = std::move(needs), .slots = resharded ? rotating : SIZE_MAX, .uniform = true};
 }
 
 size_t transit_bytes(const Config& config, const Layout& layout) {
   size_t bytes = 0;
-  for (size_t bucket = 0; config.move_grads_to_cpu && bucket < layout.buckets().size(); ++bucket) {
-    bytes = std::max(bytes, reduced_gradient(layout, bucket).bytes());
+  if (!config.move_grads_to_cpu) return bytes;
+  for (const Bucket& bucket : layout.buckets()) {
+    if (bucket.role != Role::kTrained) continue;
+    bytes = std::max(bytes, bucket.count / layout.shard_count() * sizeof(float));
   }
   return bytes;
 }
@@ -165,8 +128,8 @@ size_t sent_to_reduce(const Layout& layout, size_t unit, DeviceKind device, bool
   const bool is_widened = device == DeviceKind::kCuda && !is_p2p;
   const size_t other_replicas = layout.ranks() / layout.shard_count() - 1;
   size_t bytes = 0;
-  for (const Member& member : layout.units()[unit].trained()) {
-    const Bucket& bucket = layout.buckets()[member.bucket];
+  for (const UnitBucket& placed : layout.units()[unit].trained()) {
+    const Bucket& bucket = layout.buckets()[placed.bucket];
     const size_t width = is_widened ? sizeof(float) : size_of(bucket.wire);
     bytes += bucket.count / layout.ranks() *
              (width * (layout.ranks() - 1) + sizeof(float) * other_replicas);
@@ -179,42 +142,44 @@ size_t sent_to_gather(const Layout& layout, size_t bucket) {
          (layout.shard_count() - 1);
 }
 
-MemoryUse plan_memory(const Config& config, const Layout& layout, DeviceKind device) {
+MemoryUse memory_use(const Config& config, const Layout& layout, const StateTable& table,
+                     const InFlight& in_flight) {
   MemoryUse use;
-  const auto add = [](size_t& bytes, Buffer shape) {
-    bytes = plus(bytes, round_up(shape.bytes(), Device::kAlignment));
-  };
-  size_t& optimizer = config.move_params_to_cpu ? use.offloaded : use.optimizer;
-  for (size_t bucket = 0; bucket < layout.buckets().size(); ++bucket) {
-    add(use.weights, held_weights(config, layout, bucket));
-    if (!config.move_grads_to_cpu) add(use.gradients, reduced_gradient(layout, bucket));
-    if (config.move_params_to_cpu) add(use.offloaded, reduced_gradient(layout, bucket));
-    add(optimizer, master_weights(config, layout, bucket));
-    for (const int index : {0, 1}) add(optimizer, moment(config, layout, bucket, index));
-    add(use.offloaded, cast_weights(config, layout, bucket));
-    add(use.buffers, flat_buffers(layout, bucket));
+  for (const auto& [name, column] : table.columns()) {
+    const bool is_on_host = column.spec.place == StateSpec::Place::kHost;
+    size_t& bytes = is_on_host ? use.offloaded : use.*column.spec.reported_as;
+    bytes = plus(bytes, Arena::bytes_for(column.shapes));
   }
-  (config.keeps_gradients() ? use.gradients : use.buffers) +=
-      total(slot_pool(config, layout)) + total(landing_pool(config, layout));
-  use.buffers += early_bytes(config, layout) + total(gather_pool(config, layout, true)) +
-                 total(gather_pool(config, layout, false)) + transit_bytes(config, layout) +
-                 transfer_bytes(layout) + transport_bytes(layout, device);
+  size_t& whole_gradients = config.keeps_gradients() ? use.gradients : use.buffers;
+  whole_gradients += in_flight.gradients;
+  use.buffers += in_flight.gathered + in_flight.transport + transit_bytes(config, layout) +
+                 transfer_bytes(layout);
   return use;
+}
+
+MemoryUse plan_memory(const Config& config, const Layout& layout, DeviceKind device) {
+  const InFlight in_flight{
+      .gradients = total(shared_grad_pool(config, layout)) +
+                   total(private_grad_pool(config, layout)) + early_bytes(config, layout),
+      .gathered =
+          total(gather_pool(config, layout, true)) + total(gather_pool(config, layout, false)),
+      .transport = transport_bytes(layout, device)};
+  return memory_use(config, layout, StateTable(config, layout), in_flight);
 }
 
 size_t plan_traffic(const Config& config, const Layout& layout, DeviceKind device) {
   size_t bytes = 0;
   for (size_t index = 0; index < layout.units().size(); ++index) {
     const Unit& unit = layout.units()[index];
-    size_t gathers = unit.trained_members > 0 ? 1 : 0;
+    size_t gathers = unit.trained_buckets > 0 ? 1 : 0;
     if (!config.keeps_weights()) {
       // Prefetch keeps the last unit of the forward pass for the backward pass.
       const bool stays = config.prefetch && index + 1 == layout.units().size();
       gathers = config.inference || stays || !config.reshards[index] ? 1 : 2;
     }
     bytes = plus(bytes, sent_to_reduce(layout, index, device));
-    for (const Member& member : unit.members) {
-      bytes = plus(bytes, gathers * sent_to_gather(layout, member.bucket));
+    for (const UnitBucket& placed : unit.buckets) {
+      bytes = plus(bytes, gathers * sent_to_gather(layout, placed.bucket));
     }
   }
   return bytes;

@@ -3,48 +3,41 @@
 #pragma once
 
 #include "core/device.hpp"
-#include "sharding/layout.hpp"
+#include "sharding/state_table.hpp"
 
 namespace shardwise {
 
-// A Pool as it starts.
+// The size of a Pool when it is made.
 struct PoolShape {
-  // The bytes that each unit takes of it, or 0.
+  // For each unit, the bytes of the slot that it needs, or 0.
   std::vector<size_t> needs;
-  // Its spaces are as large as the largest needs or, if `uniform`, all as the very largest.
-  size_t spaces = 0;
+  // The number of slots. They are as large as the largest needs or, if `uniform`, all as the very
+  // largest.
+  size_t slots = 0;
   bool uniform = false;
 
   // The needs that are not 0, largest first.
   std::vector<size_t> ranked() const;
-  // Whether each unit has a space of its own.
-  bool is_permanent() const { return spaces >= ranked().size(); }
+  // Whether each unit has a slot of its own.
+  bool is_permanent() const { return slots >= ranked().size(); }
   std::vector<size_t> sizes() const;
 };
 
 // Whether gradients travel in another type than they are given in.
 bool casts_gradients(const Layout& layout);
-// Where peers read whole gradients, and where they wait if they cannot go there at once.
-PoolShape slot_pool(const Config& config, const Layout& layout);
-PoolShape landing_pool(const Config& config, const Layout& layout);
-// For the units that are resharded after use, or for the others.
+// The two pools of whole gradients that GradBuffers describes.
+PoolShape shared_grad_pool(const Config& config, const Layout& layout);
+PoolShape private_grad_pool(const Config& config, const Layout& layout);
+// The pool of whole weights for the units that are resharded after use, or that for the others.
 PoolShape gather_pool(const Config& config, const Layout& layout, bool resharded);
-
-// The shapes of what a rank holds of a bucket. Each is empty if it holds no such thing.
-Buffer held_weights(const Config& config, const Layout& layout, size_t bucket);
-Buffer reduced_gradient(const Layout& layout, size_t bucket);
-Buffer master_weights(const Config& config, const Layout& layout, size_t bucket);
-Buffer moment(const Config& config, const Layout& layout, size_t bucket, int index);
-// The weights that an offloaded update casts on the host.
-Buffer cast_weights(const Config& config, const Layout& layout, size_t bucket);
-Buffer flat_buffers(const Layout& layout, size_t bucket);
 
 // The device's room for one reduced gradient, when they are offloaded.
 size_t transit_bytes(const Config& config, const Layout& layout);
-// For tensors on their way to or from one rank.
+// The staging buffer through which get and set move a whole tensor.
 size_t transfer_bytes(const Layout& layout);
 // The elements of the largest bucket whose gradients travel in 16 bits, or 0.
 size_t largest_narrow_bucket(const Layout& layout);
+// What the transports of the engine's communicators take on its device.
 size_t transport_bytes(const Layout& layout, DeviceKind device, bool is_p2p = false);
 
 // What a rank sends to sum a unit's gradients, and to make a bucket's weights whole.
@@ -52,17 +45,20 @@ size_t transport_bytes(const Layout& layout, DeviceKind device, bool is_p2p = fa
 size_t sent_to_reduce(const Layout& layout, size_t unit, DeviceKind device, bool is_p2p = false);
 size_t sent_to_gather(const Layout& layout, size_t bucket);
 
-// As sw_memory_report.
-struct MemoryUse {
-  size_t weights = 0;
-  size_t gradients = 0;
-  size_t optimizer = 0;
-  size_t buffers = 0;
-  size_t offloaded = 0;
+// The bytes of the buffers whose size changes during training.
+struct InFlight {
+  // Whole gradients that wait for their reduction, and whole weights that are gathered.
+  size_t gradients;
+  size_t gathered;
+  size_t transport;
 };
 
+// All that a rank holds. An engine reports this with the sizes that its buffers have now, and
+// plan_memory with those that they would reach.
+MemoryUse memory_use(const Config& config, const Layout& layout, const StateTable& table,
+                     const InFlight& in_flight);
 MemoryUse plan_memory(const Config& config, const Layout& layout, DeviceKind device);
-// In a step of one pass.
+// The bytes that a rank sends in a step of one pass.
 size_t plan_traffic(const Config& config, const Layout& layout, DeviceKind device);
 
 }  // namespace shardwise

@@ -1,4 +1,4 @@
-// Spaces of memory that units take turns in.
+// A pool of buffers, called slots, in which units take turns.
 #pragma once
 
 #include <deque>
@@ -8,54 +8,56 @@
 
 namespace shardwise {
 
-// Its choices depend only on the order of its calls, so ranks that make the same calls on pools of
-// shared memory get spaces that correspond.
+// A pool's choices depend only on the order of its calls, so ranks that make the same calls on
+// pools of shared memory get slots that correspond.
 class Pool {
  public:
-  struct Space {
+  struct Slot {
     std::byte* data;
     size_t bytes;
-    // For the pool's user to record after the last work on the space.
+    // The pool's user records this event after its last work on the slot, and notes in which
+    // backward pass that was.
     std::unique_ptr<Event> free;
-    // Also the user's: the pass in which it did that.
     uint64_t pass = 0;
     bool taken = false;
     // The smallest need that it serves.
     size_t least = 0;
   };
-  using Filter = std::function<bool(const Space&)>;
+  using Filter = std::function<bool(const Slot&)>;
 
-  Pool(Device& device, Source source, const PoolShape& shape);
+  Pool(Device& device, MemorySource source, const PoolShape& shape);
 
-  // Null if the unit has none.
-  Space* of(size_t unit) const { return space_of_[unit]; }
+  // The unit's slot, or null.
+  Slot* of(size_t unit) const { return slot_of_[unit]; }
 
-  // These keep the space that a unit has already.
+  // These three leave a unit the slot that it has already. This one takes the smallest free slot
+  // that fits and that `accepts` allows, if there is one.
   bool try_take(size_t unit, const Filter& accepts = nullptr);
-  // If no space fits, adds one of just that size.
-  Space& take(size_t unit, const Filter& accepts = nullptr);
-  // Also adds one if fewer than `spare` would be left, and makes it fit later units too.
-  Space& take_in_rotation(size_t unit, size_t spare);
+  // As try_take, but adds a slot of just the unit's size if there is none.
+  Slot& take(size_t unit, const Filter& accepts = nullptr);
+  // As take, but also adds a slot if fewer than `spare` would be left, and makes it fit later units
+  // too.
+  Slot& take_in_rotation(size_t unit, size_t spare);
 
   void give_back(size_t unit);
-  // Frees the spaces of a pool that started without any. None is taken or being worked on.
+  // Frees the slots of a pool that started without any. None is taken or being worked on.
   void clear();
   size_t bytes() const;
 
  private:
   void add(const std::vector<size_t>& sizes);
-  Space& grow(size_t unit, size_t bytes);
+  Slot& grow(size_t unit, size_t bytes);
 
   Device& device_;
-  Source source_;
+  MemorySource source_;
   std::vector<size_t> needs_;
   std::vector<size_t> ranked_;
   bool is_permanent_;
-  size_t first_spaces_;
+  size_t initial_slots_;
   std::vector<Arena> memory_;
-  std::deque<Space> spaces_;
-  std::vector<Space*> space_of_;
-  const Space* latest_ = nullptr;
+  std::deque<Slot> slots_;
+  std::vector<Slot*> slot_of_;
+  const Slot* latest_ = nullptr;
 };
 
 }  // namespace shardwise

@@ -38,19 +38,19 @@ void Profiler::end(Activity activity, size_t index, size_t bytes, Stream stream)
   running.ended = stamp(stream);
   queued_.push_back(std::move(running));
   while (!queued_.empty() && queued_.front().begun->wait(0) && queued_.front().ended->wait(0)) {
-    take_in_oldest();
+    collect_oldest();
   }
 }
 
-void Profiler::settle() {
+void Profiler::collect() {
   while (!queued_.empty()) {
     mesh_.wait(*queued_.front().begun);
     mesh_.wait(*queued_.front().ended);
-    take_in_oldest();
+    collect_oldest();
   }
 }
 
-void Profiler::take_in_oldest() {
+void Profiler::collect_oldest() {
   Running& running = queued_.front();
   Span span = running.span;
   span.seconds = running.ended->seconds_since(*running.begun);
@@ -62,7 +62,7 @@ void Profiler::take_in_oldest() {
   queued_.pop_front();
 }
 
-// It holds numbers and our own words only, so nothing needs escaping.
+// The trace holds numbers and our own words only, so nothing needs escaping.
 std::string Profiler::trace() const {
   const auto event = [&](const std::string& name, size_t row, const std::string& rest) {
     return cat(R"({"name":")", name, R"(","pid":)", mesh_.rank(), R"(,"tid":)", row, ",", rest,

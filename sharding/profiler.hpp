@@ -23,7 +23,8 @@ class Profiler {
   void set_timing(bool on) { timing_ = on; }
   bool is_timing() const { return timing_; }
 
-  // A span of the work queued between the two. `index` is that of its unit or bucket.
+  // A span is the work that is queued between `begin` and `end`. `index` is that of its unit or
+  // bucket.
   void begin(Activity activity, size_t index, Stream stream);
   void end(Activity activity, size_t index, size_t bytes, Stream stream);
   template <class Work>
@@ -33,10 +34,10 @@ class Profiler {
     end(activity, index, bytes, stream);
   }
 
-  // Waits for the spans that have been ended, and takes in their times.
-  void settle();
+  // Waits for the spans that have been ended, and adds their times to the totals.
+  void collect();
   const Totals& totals(Activity activity) const { return totals_[static_cast<size_t>(activity)]; }
-  // In Chrome's trace event format.
+  // The finished spans, in Chrome's trace event format.
   std::string trace() const;
 
  private:
@@ -57,7 +58,7 @@ class Profiler {
   };
 
   std::unique_ptr<Event> stamp(Stream stream) const;
-  void take_in_oldest();
+  void collect_oldest();
 
   const Mesh& mesh_;
   bool timing_ = false;

@@ -13,7 +13,7 @@ void TransientMemory::begin_call(Stream stream) {
 }
 
 // The zeroing is on the caller's stream, since the engine's may be waiting for another rank.
-Source TransientMemory::source() {
+MemorySource TransientMemory::source() {
   if (!has_allocator()) return local(mesh_.device());
   return [this](size_t bytes) {
     Memory memory = borrow(Allocator::kNoUnit, bytes);
@@ -23,7 +23,7 @@ Source TransientMemory::source() {
   };
 }
 
-Source TransientMemory::source_for_windows(Communicator& comm) {
+MemorySource TransientMemory::source_for_windows(Communicator& comm) {
   if (comm.has_local_windows()) return source();
   return [this, &comm](size_t bytes) {
     if (has_allocator()) allocator_->trim();
@@ -33,7 +33,7 @@ Source TransientMemory::source_for_windows(Communicator& comm) {
 
 Memory TransientMemory::for_unit(size_t unit, size_t bytes) {
   Memory memory = borrow(unit, bytes);
-  mesh_.follow(stream_);  // The caller's earlier work may still be using it.
+  mesh_.wait_for_caller(stream_);  // The caller's earlier work may still be using it.
   return memory;
 }
 

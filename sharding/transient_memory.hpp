@@ -19,9 +19,9 @@ class TransientMemory {
   bool has_allocator() const { return allocator_ != nullptr; }
 
   // Zeroed, for any stream of this call or a later one. Free it only once its work is done.
-  Source source();
+  MemorySource source();
   // For windows of `comm`. If peers address those, this is collective and blocking.
-  Source source_for_windows(Communicator& comm);
+  MemorySource source_for_windows(Communicator& comm);
   // From the allocator, for a unit's weights, which the engine's stream may write from now on. Free
   // it only once the caller's stream has waited for its work.
   Memory for_unit(size_t unit, size_t bytes);

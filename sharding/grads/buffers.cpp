@@ -1,125 +1,106 @@
 #include "sharding/grads/buffers.hpp"
 
+#include "core/timeouts.hpp"
+
 namespace shardwise {
-namespace {
 
-// Longer than one rank usually lags behind another.
-constexpr double kPatienceSeconds = 5;
-
-std::shared_ptr<void> engine_token() {
-  static const auto token = std::make_shared<char>();
-  return token;
-}
-
-}  // namespace
-
-GradBuffers::GradBuffers(const EngineContext& context)
-    : s_(context),
-      casts_(casts_gradients(s_.layout)),
-      slots_(s_.device(), s_.passing.source_for_windows(s_.mesh.all()),
-             slot_pool(s_.config, s_.layout)),
-      landings_(s_.device(), s_.passing.source(), landing_pool(s_.config, s_.layout)),
-      in_use_(s_.layout.units().size()),
-      engines_(engine_token()) {
-  if (const size_t count = largest_narrow_bucket(s_.layout)) s_.mesh.all().reserve_sources(count);
+GradBuffers::GradBuffers(EngineContext& context)
+    : ctx_(context),
+      casts_(casts_gradients(ctx_.layout)),
+      shared_(ctx_.device(), ctx_.transient.source_for_windows(ctx_.mesh.all()),
+              shared_grad_pool(ctx_.config, ctx_.layout)),
+      private_(ctx_.device(), ctx_.transient.source(), private_grad_pool(ctx_.config, ctx_.layout)),
+      in_use_(ctx_.layout.units().size()) {
+  const size_t narrow_count = largest_narrow_bucket(ctx_.layout);
+  if (narrow_count > 0) ctx_.mesh.all().reserve_sources(narrow_count);
 }
 
 // With no slot to spare, each unit would wait for the reduction of the one before it.
 void GradBuffers::reserve(size_t unit) {
-  if (!casts_) slots_.take_in_rotation(unit, 1);
+  if (!casts_) shared_.take_in_rotation(unit, 1);
 }
 
-std::byte* GradBuffers::open(size_t unit, Stream stream) {
-  const Pool::Space*& space = in_use_[unit];
-  if (space == nullptr) space = &choose(unit);
-  space->free->hold(stream);
-  return space->data;
+std::byte* GradBuffers::open(size_t unit, Wait wait, Stream stream) {
+  if (in_use_[unit] == nullptr) in_use_[unit] = &choose(unit, wait);
+  in_use_[unit]->free->hold(stream);
+  return in_use_[unit]->data;
 }
 
-// At stage 2 a space may be waiting for a reduction that a peer, whose gradients came in another
-// order, has not started. If that peer first needs us in some other collective, waiting for the
-// space would never end. So then the wait is bounded, and more memory is the way out.
-const Pool::Space& GradBuffers::choose(size_t unit) {
-  const Pool::Space* slot = casts_ ? nullptr : slots_.of(unit);
-  if (!may_deadlock()) return slot != nullptr ? *slot : landings_.take(unit);
+// A bounded wait tries, in this order: the unit's shared slot or a private one that is free now,
+// either of them after waiting, and new memory. A slot last used in an earlier pass counts as free,
+// since every rank has queued that reduction.
+const Pool::Slot& GradBuffers::choose(size_t unit, Wait wait) {
+  const Pool::Slot* shared = casts_ ? nullptr : shared_.of(unit);
+  if (wait == Wait::kOnStream) return shared != nullptr ? *shared : private_.take(unit);
 
   const auto free_within = [this](double seconds) {
-    return [this, seconds](const Pool::Space& space) {
-      if (space.pass != pass_ || space.free->wait(has_lost_patience_ ? 0 : seconds)) return true;
-      has_lost_patience_ |= seconds > 0;
+    return [this, seconds](const Pool::Slot& slot) {
+      if (slot.pass != pass_ || slot.free->wait(has_timed_out_ ? 0 : seconds)) return true;
+      has_timed_out_ |= seconds > 0;
       return false;
     };
   };
-  if (slot != nullptr && free_within(0)(*slot)) return *slot;
-  if (landings_.try_take(unit, free_within(0))) return *landings_.of(unit);
-  const double patience = std::min(kPatienceSeconds, s_.mesh.all().timeout() / 4);
-  if (slot != nullptr && free_within(patience)(*slot)) return *slot;
-  return landings_.take(unit, free_within(patience));
+  if (shared != nullptr && free_within(0)(*shared)) return *shared;
+  if (private_.try_take(unit, free_within(0))) return *private_.of(unit);
+  const double limit = std::min(timeouts::kGradBufferWait,
+                                timeouts::kGradBufferWaitFraction * ctx_.mesh.all().timeout());
+  if (shared != nullptr && free_within(limit)(*shared)) return *shared;
+  return private_.take(unit, free_within(limit));
 }
 
-bool GradBuffers::may_deadlock() {
-  if (s_.config.keeps_gradients() || !s_.config.keeps_weights()) return false;
-  if (!outside_calls_) outside_calls_ = s_.mesh.outside_calls();
-  has_seen_outside_calls_ |= outside_calls_ != s_.mesh.outside_calls();
-  return has_seen_outside_calls_ || engines_.use_count() > 2;
-}
-
-Buffer GradBuffers::scrap(size_t param) {
-  if (scrap_.data() == nullptr) {
+Buffer GradBuffers::scratch(size_t param) {
+  if (scratch_.data() == nullptr) {
     size_t bytes = 1;
-    for (size_t i = 0; i < s_.layout.param_count(); ++i) {
-      const Param& each = s_.config.params[i];
-      if (each.role == Role::kTrained)
-        bytes = std::max(bytes, each.count() * size_of(each.dtype()));
+    for (size_t i = 0; i < ctx_.layout.param_count(); ++i) {
+      const Param& each = ctx_.config.params[i];
+      if (each.role != Role::kTrained) continue;
+      bytes = std::max(bytes, each.count() * size_of(each.dtype()));
     }
-    scrap_ = s_.passing.source()(bytes);
+    scratch_ = ctx_.transient.source()(bytes);
   }
-  return {scrap_.data(), s_.layout.placement(param).count, s_.config.params[param].dtype()};
+  return {scratch_.data(), ctx_.layout.placement(param).count, ctx_.config.params[param].dtype()};
 }
 
 void GradBuffers::drain(size_t unit, const std::function<void(size_t, Buffer)>& reduce) {
-  const Unit& shape = s_.layout.units()[unit];
-  std::byte* slot = slots_.take(unit).data;
-  if (const Pool::Space* landing = landings_.of(unit)) {
-    for (const Member& member : shape.trained()) {
-      const Bucket& bucket = s_.layout.buckets()[member.bucket];
-      s_.kernels().convert(bucket.at(landing->data + member.offset),
-                           bucket.on_wire(slot + member.wire_offset), {}, s_.mesh.stream());
+  const Unit& shape = ctx_.layout.units()[unit];
+  std::byte* slot = shared_.take(unit).data;
+  if (const Pool::Slot* waiting = private_.of(unit)) {
+    for (const UnitBucket& placed : shape.trained()) {
+      const Bucket& bucket = ctx_.layout.buckets()[placed.bucket];
+      ctx_.kernels().convert(bucket.at(waiting->data + placed.offset),
+                             bucket.on_wire(slot + placed.wire_offset), {}, ctx_.mesh.stream());
     }
-    release(landings_, unit, shape.gradient_bytes);
+    release(private_, unit, shape.gradient_bytes);
   }
-  for (const Member& member : shape.trained()) {
-    reduce(member.bucket, s_.layout.buckets()[member.bucket].on_wire(slot + member.wire_offset));
+  for (const UnitBucket& placed : shape.trained()) {
+    reduce(placed.bucket, ctx_.layout.buckets()[placed.bucket].on_wire(slot + placed.wire_offset));
   }
-  release(slots_, unit, shape.wire_bytes);
+  release(shared_, unit, shape.wire_bytes);
   in_use_[unit] = nullptr;
 }
 
-// It keeps its slot, since the other ranks cannot know of this.
+// The unit keeps its shared slot, since the other ranks cannot know of this.
 void GradBuffers::discard(size_t unit) {
   if (in_use_[unit] == nullptr) return;
-  in_use_[unit]->free->record(s_.mesh.stream());
-  landings_.give_back(unit);
+  in_use_[unit]->free->record(ctx_.mesh.stream());
+  private_.give_back(unit);
   in_use_[unit] = nullptr;
 }
 
 void GradBuffers::end_pass() {
-  if (outside_calls_) may_deadlock();
-  outside_calls_.reset();
-  has_lost_patience_ = false;
+  has_timed_out_ = false;
   ++pass_;
 }
 
-// To free a GPU's memory is to wait for all of its work, which other collectives may be holding up.
-void GradBuffers::shed_landings() {
-  if (casts_ || landings_.bytes() == 0 || may_deadlock()) return;
-  s_.mesh.all().wait();
-  landings_.clear();
+void GradBuffers::free_private_slots() {
+  if (casts_ || private_.bytes() == 0) return;
+  ctx_.mesh.all().wait();
+  private_.clear();
 }
 
 void GradBuffers::release(Pool& pool, size_t unit, size_t bytes) {
-  s_.poison(pool.of(unit)->data, bytes, s_.mesh.stream());
-  pool.of(unit)->free->record(s_.mesh.stream());
+  ctx_.poison(pool.of(unit)->data, bytes, ctx_.mesh.stream());
+  pool.of(unit)->free->record(ctx_.mesh.stream());
   pool.of(unit)->pass = pass_;
   pool.give_back(unit);
 }

@@ -6,59 +6,62 @@
 
 namespace shardwise {
 
-// Units take turns in slots of memory that peers can read, and all ranks give out the slots alike.
-// A unit that gets a gradient while it has no slot, or in another type than the wire's, lands in
-// private memory first. So any order of arrival works.
+// A unit is reduced from a *shared* slot, which peers can read. Units take turns in those, and all
+// ranks give them out alike. A unit that gets a gradient while it has no shared slot, or in another
+// type than the wire's, waits in a *private* slot, and is copied when its turn comes. So the
+// gradients may arrive in any order.
 class GradBuffers {
  public:
-  // Collective.
-  explicit GradBuffers(const EngineContext& context);
+  // How `open` waits for a slot whose last reduction is still running.
+  enum class Wait : uint8_t {
+    // The caller's stream waits, for as long as it takes.
+    kOnStream,
+    // The calling thread waits for a limited time, and then takes more memory.
+    kBounded
+  };
 
-  // Gives a unit its slot ahead of its gradients. Every rank must do the same. The first does so if
-  // one is free; the second adds one if need be, which blocks.
-  bool try_reserve(size_t unit) { return casts_ || slots_.try_take(unit); }
+  // Collective.
+  explicit GradBuffers(EngineContext& context);
+
+  // Both give a unit its shared slot ahead of its gradients, and every rank must do the same. The
+  // first does so only if one is free. The second adds one if need be, which blocks.
+  bool try_reserve(size_t unit) { return casts_ || shared_.try_take(unit); }
   void reserve(size_t unit);
 
   // The memory of a unit's gradients, ready for work on `stream`.
-  std::byte* open(size_t unit, Stream stream);
-  // That memory, or null if the unit has had no gradient.
+  std::byte* open(size_t unit, Wait wait, Stream stream);
+  // The memory that `open` gave, or null if the unit has had no gradient.
   std::byte* in_use(size_t unit) const {
     return in_use_[unit] != nullptr ? in_use_[unit]->data : nullptr;
   }
-  // For a parameter's gradient that is to be thrown away.
-  Buffer scrap(size_t param);
+  // Memory for a parameter's gradient that is to be thrown away.
+  Buffer scratch(size_t param);
 
-  // On the engine's stream, moves a unit into its slot, has `reduce` queue its work for each
-  // bucket, and frees what the unit had.
+  // On the engine's stream, moves a unit into its shared slot, has `reduce` queue its work for each
+  // bucket, and frees the unit's slots.
   void drain(size_t unit, const std::function<void(size_t bucket, Buffer whole)>& reduce);
-  // Frees what a unit had, without a reduction.
+  // Forgets a unit's gradients, without a reduction.
   void discard(size_t unit);
   void end_pass();
-  // Frees the private memory, once all units are drained. It blocks.
-  void shed_landings();
+  // Frees the private slots that early gradients took, once all units are drained. It blocks.
+  void free_private_slots();
 
-  size_t bytes() const { return slots_.bytes() + landings_.bytes() + scrap_.bytes(); }
+  size_t bytes() const { return shared_.bytes() + private_.bytes() + scratch_.bytes(); }
 
  private:
-  const Pool::Space& choose(size_t unit);
-  bool may_deadlock();
+  const Pool::Slot& choose(size_t unit, Wait wait);
   void release(Pool& pool, size_t unit, size_t bytes);
 
-  EngineContext s_;
+  EngineContext& ctx_;
   bool casts_;
-  Pool slots_;
-  Pool landings_;
+  Pool shared_;
+  Pool private_;
   // Where each unit's gradients are, once it has any.
-  std::vector<const Pool::Space*> in_use_;
-  Memory scrap_;
-
+  std::vector<const Pool::Slot*> in_use_;
+  Memory scratch_;
   uint64_t pass_ = 1;
-  // Mesh::outside_calls at the first gradient of this pass.
-  std::optional<uint64_t> outside_calls_;
-  bool has_seen_outside_calls_ = false;
-  bool has_lost_patience_ = false;
-  // Its count tells how many engines the process has.
-  std::shared_ptr<void> engines_;
+  // Whether a bounded wait has run out in this pass. The rest of the pass then does not wait.
+  bool has_timed_out_ = false;
 };
 
 }  // namespace shardwise

@@ -3,34 +3,34 @@
 namespace shardwise {
 
 bool LocalSums::is_needed(size_t unit) const {
-  return std::ranges::any_of(s_.layout.units()[unit].trained(), [&](const Member& member) {
-    return s_.layout.buckets()[member.bucket].dtype != Dtype::kF32;
+  return std::ranges::any_of(ctx_.layout.units()[unit].trained(), [&](const UnitBucket& placed) {
+    return ctx_.layout.buckets()[placed.bucket].dtype != Dtype::kF32;
   });
 }
 
 void LocalSums::add(size_t unit, std::byte* gradients) {
-  const std::span<const Member> members = s_.layout.units()[unit].trained();
-  const auto bucket = [&](size_t i) -> const Bucket& {
-    return s_.layout.buckets()[members[i].bucket];
-  };
-  if (sums_[unit].size() == 0) {
-    sums_[unit] = Arena(s_.passing.source(), members.size(), [&](size_t i) {
-      return Buffer{nullptr, bucket(i).count, Dtype::kF32};
-    });
+  const std::span<const UnitBucket> buckets = ctx_.layout.units()[unit].trained();
+  if (sums_[unit].bytes() == 0) {
+    std::vector<Buffer> shapes;
+    for (const UnitBucket& placed : buckets) {
+      shapes.push_back({.count = ctx_.layout.buckets()[placed.bucket].count, .dtype = Dtype::kF32});
+    }
+    sums_[unit] = Arena(ctx_.transient.source(), shapes);
   }
-  for (size_t i = 0; i < members.size(); ++i) {
-    s_.kernels().convert(bucket(i).at(gradients + members[i].offset), sums_[unit][i],
-                         {.accumulate = is_started_[unit]}, s_.mesh.stream());
+  for (size_t i = 0; i < buckets.size(); ++i) {
+    const Buffer fresh = ctx_.layout.buckets()[buckets[i].bucket].at(gradients + buckets[i].offset);
+    ctx_.kernels().convert(fresh, sums_[unit][i], {.accumulate = is_started_[unit]},
+                           ctx_.mesh.stream());
   }
   is_started_[unit] = true;
 }
 
 void LocalSums::add_to(Buffer whole, size_t unit, size_t bucket) const {
   if (!is_started_[unit]) return;
-  const std::span<const Member> members = s_.layout.units()[unit].trained();
-  const auto member = std::ranges::find(members, bucket, &Member::bucket);
-  s_.kernels().convert(sums_[unit][member - members.begin()], whole, {.accumulate = true},
-                       s_.mesh.stream());
+  const std::span<const UnitBucket> buckets = ctx_.layout.units()[unit].trained();
+  const auto placed = std::ranges::find(buckets, bucket, &UnitBucket::bucket);
+  ctx_.kernels().convert(sums_[unit][placed - buckets.begin()], whole, {.accumulate = true},
+                         ctx_.mesh.stream());
 }
 
 size_t LocalSums::bytes() const {

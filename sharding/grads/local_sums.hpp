@@ -8,13 +8,13 @@ namespace shardwise {
 
 class LocalSums {
  public:
-  explicit LocalSums(const EngineContext& context)
-      : s_(context), sums_(s_.layout.units().size()), is_started_(sums_.size()) {}
+  explicit LocalSums(EngineContext& context)
+      : ctx_(context), sums_(ctx_.layout.units().size()), is_started_(sums_.size()) {}
 
   // Whether the unit has 16-bit gradients. Others add up where they are.
   bool is_needed(size_t unit) const;
 
-  // Both work on the engine's stream. `gradients` is the unit's buffer.
+  // Adds the unit's buffer of `gradients` to its sums. This and add_to work on the engine's stream.
   void add(size_t unit, std::byte* gradients);
   // Adds the sum of one of the unit's buckets, if there is one, to `whole`.
   void add_to(Buffer whole, size_t unit, size_t bucket) const;
@@ -23,8 +23,8 @@ class LocalSums {
   size_t bytes() const;
 
  private:
-  EngineContext s_;
-  // For each unit, once it has needed them: a buffer for each trained member.
+  EngineContext& ctx_;
+  // For each unit, once it has needed them: a buffer for each trained bucket.
   std::vector<Arena> sums_;
   std::vector<bool> is_started_;
 };

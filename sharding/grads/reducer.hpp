@@ -1,10 +1,9 @@
-// Collects gradients, and decides when each unit is reduced: in one order that all ranks share.
-//
-// With whole weights, units go in a fixed order, each as soon as it is complete. At stage 3 a unit
-// goes when the caller closes it.
+// Collects this rank's gradients, and sums them over the ranks, a unit at a time. The Schedule says
+// when a unit is reduced.
 #pragma once
 
 #include "sharding/grads/buffers.hpp"
+#include "sharding/grads/interleaving.hpp"
 #include "sharding/grads/local_sums.hpp"
 #include "sharding/grads/shards.hpp"
 #include "sharding/grads/tracker.hpp"
@@ -22,63 +21,56 @@ struct Gradient {
 class Reducer {
  public:
   // Collective.
-  Reducer(const EngineContext& context, GradShards& sums);
+  explicit Reducer(EngineContext& context) : ctx_(context) {}
 
-  // Without it, gradients stay on this rank.
+  // With sync off, gradients stay on this rank and add up there.
   void set_sync(bool sync) { sync_ = sync; }
   bool syncs() const { return sync_; }
 
+  // Where the caller writes a gradient.
   struct Destination {
     Buffer buffer;
     // Whether it holds an earlier contribution. If not, its contents are undefined.
     bool add;
   };
   Destination destination(size_t param, Stream stream);
-  Destination scrap(size_t param) { return {buffers_.scrap(param), false}; }
+  // For a gradient that is to be thrown away.
+  Destination discarded(size_t param) { return {buffers_.scratch(param), false}; }
 
-  // Adds gradients, unless it `discards` them, and reduces the units that they complete.
-  void add(std::span<const Gradient> gradients, bool discards, Stream stream);
-
-  // These may reduce, after the work that the engine's stream has followed.
-  void mark_ready(size_t param);
-  void open_unit(size_t unit);
+  // Copies gradients in, unless it `discards` them, and notes which are ready. It calls `on_ready`
+  // after each unit that they complete and at the end, once the engine's stream waits for them.
+  void add(std::span<const Gradient> gradients, bool discards, Stream stream,
+           const std::function<void()>& on_ready);
+  // The caller has released a unit, which may get more gradients when it is acquired again.
   void close_unit(size_t unit);
+  // Sums a unit's gradients over the ranks, on the engine's stream. Collective. `noun` is what the
+  // caller calls a unit, for errors.
+  void reduce(size_t unit, const char* noun);
   void end_pass();
-
   // The next pass starts a new sum, without any gradients that were not reduced.
-  void forget();
+  void end_step();
+  // Frees the memory that early gradients took, unless that could deadlock.
+  void trim();
 
-  const GradTracker& ledger() const { return tracker_; }
-  // The order of the parameters in the first pass that reduced. Empty until then.
-  const std::vector<size_t>& learned_order() const { return learned_; }
-  void count_memory(MemoryUse& use) const;
+  GradBuffers& buffers() { return buffers_; }
+  GradShards& shards() { return shards_; }
+  const GradTracker& tracker() const { return tracker_; }
+  size_t whole_gradient_bytes() const { return buffers_.bytes() + local_sums_.bytes(); }
 
  private:
+  GradBuffers::Wait slot_wait();
   Destination destination_in(std::byte* unit, size_t param);
-  void reduce_complete_units();
-  void follow_order(const std::vector<size_t>& params);
-  void learn_order();
-  void reserve_ahead();
-  void reduce_next();
-  void reduce(size_t unit);
   void sum_locally(size_t unit);
+  // Gives zeros to the parameters in a bucket that have had no gradient.
   void zero_absent(size_t unit, size_t bucket, Buffer whole);
 
-  EngineContext s_;
-  GradShards& sums_;
-  GradBuffers buffers_;
-  LocalSums local_sums_;
-  GradTracker tracker_;
+  EngineContext& ctx_;
+  GradShards shards_{ctx_};
+  GradBuffers buffers_{ctx_};
+  LocalSums local_sums_{ctx_};
+  GradTracker tracker_{ctx_.config, ctx_.layout};
+  InterleavingDetector interleaving_{ctx_.mesh};
   bool sync_ = true;
-
-  // With whole weights: the trained units, and how many of them are reduced and have had a slot.
-  std::vector<size_t> order_;
-  size_t reduced_ = 0;
-  size_t reserved_ = 0;
-  std::vector<size_t> learned_;
-
-  // At stage 3: the units that were opened and are not reduced yet.
-  std::vector<bool> owed_;
 };
 
 }  // namespace shardwise

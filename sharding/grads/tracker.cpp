@@ -15,7 +15,7 @@ GradTracker::GradTracker(const Config& config, const Layout& layout)
 
 bool GradTracker::note_gradient(size_t param) {
   const bool earlier = is_written(param);
-  written_[layout_.placement(param).site] = true;
+  written_[layout_.placement(param).first_alias] = true;
   given_[config_.owner(param)] = true;
   uses_[config_.owner(param)] = 1;
   return earlier;

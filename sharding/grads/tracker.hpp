@@ -19,11 +19,18 @@ class GradTracker {
   void end_pass();
   void end_step() { std::fill(uses_.begin(), uses_.end(), 0); }
 
-  bool is_ready(size_t param) const { return ready_[param]; }
+  // Throws if the parameter was declared ready, and says which call would let it take more.
+  void expect_not_ready(const char* call, size_t param, const char* remedy) const {
+    if (!ready_[param]) return;
+    out_of_order(call, config_.params[param].title(), " was declared ready in this pass: call ",
+                 remedy, " first");
+  }
+  // Whether all of a unit's parameters are ready.
   bool is_complete(size_t unit) const {
     return ready_counts_[unit] == layout_.units()[unit].params.size();
   }
-  bool is_written(size_t param) const { return written_[layout_.placement(param).site]; }
+  // Whether the parameter's buffer holds a gradient.
+  bool is_written(size_t param) const { return written_[layout_.placement(param).first_alias]; }
   // Whether it has had a gradient in this pass, under any name.
   bool is_given(size_t param) const { return given_[config_.owner(param)]; }
   // For each owner, 1 if it has had a gradient in this step, else 0.
@@ -31,7 +38,7 @@ class GradTracker {
 
   // How many parameters were declared ready in this pass.
   size_t ready_count() const { return declared_.size(); }
-  // Those in their order, and then the rest as they were expected.
+  // The parameters in the order in which they were declared ready, and then the rest as expected.
   std::vector<size_t> order() const;
 
  private:

@@ -2,40 +2,42 @@
 
 namespace shardwise {
 
-FullWeights::FullWeights(const EngineContext& context, size_t unit, bool writable)
-    : s_(context), writable_(writable), covers_(s_.bucket_count()), wholes_(s_.bucket_count()) {
-  for (size_t param = 0; param < s_.layout.param_count(); ++param) {
-    const Param& each = s_.config.params[param];
+FullWeights::FullWeights(EngineContext& context, size_t unit, bool writable)
+    : ctx_(context), writable_(writable), covers_(ctx_.bucket_count()) {
+  std::vector<Buffer> shapes(ctx_.bucket_count());
+  for (size_t param = 0; param < ctx_.layout.param_count(); ++param) {
+    const Param& each = ctx_.config.params[param];
     if (each.role == Role::kBuffer || (unit != kAllUnits && each.unit != unit)) continue;
-    covers_[s_.layout.placement(param).bucket] = true;
+    const size_t bucket = ctx_.layout.placement(param).bucket;
+    covers_[bucket] = true;
+    if (!ctx_.config.keeps_weights()) shapes[bucket] = ctx_.layout.buckets()[bucket].at(nullptr);
   }
   const std::string label =
       cat("sw_engine_gather_begin(", unit == kAllUnits ? "all units" : cat("unit ", unit),
           writable ? ", writable)" : ")");
-  s_.mesh.all().all_or_none(label, [&] {
-    memory_ = s_.arena(s_.passing.source(), [&](size_t bucket) {
-      const bool needed = covers_[bucket] && !s_.config.keeps_weights();
-      return needed ? s_.layout.buckets()[bucket].at(nullptr) : Buffer{};
-    });
-  });
+  ctx_.mesh.all().all_or_none(label, [&] { memory_ = Arena(ctx_.transient.source(), shapes); });
+}
+
+void* FullWeights::whole(size_t bucket) const {
+  if (!covers_[bucket]) return nullptr;
+  return ctx_.config.keeps_weights() ? ctx_.state.held(tensor::kWeights, bucket).data
+                                     : memory_[bucket].data;
 }
 
 void FullWeights::gather(Weights& weights, Stream stream) {
   for (size_t bucket = 0; bucket < covers_.size(); ++bucket) {
-    if (!covers_[bucket]) continue;
-    wholes_[bucket] = (s_.config.keeps_weights() ? weights.held(bucket) : memory_[bucket]).data;
-    if (s_.config.keeps_weights()) continue;
-    const Member whole{bucket, 0, 0};
-    weights.gather({&whole, 1}, wholes_[bucket], cat("the gather of bucket ", bucket), stream);
+    if (!covers_[bucket] || ctx_.config.keeps_weights()) continue;
+    const UnitBucket alone{.bucket = bucket, .offset = 0, .wire_offset = 0};
+    weights.gather({&alone, 1}, whole(bucket), cat("the gather of bucket ", bucket), stream);
   }
 }
 
 void FullWeights::commit(Weights& weights, const OptimizerState& state, Stream stream) {
   for (size_t bucket = 0; bucket < covers_.size(); ++bucket) {
     if (!covers_[bucket]) continue;
-    weights.adopt(bucket, wholes_[bucket], stream);
+    weights.adopt(bucket, whole(bucket), stream);
     if (!state.has_master(bucket)) continue;
-    s_.kernels().reconcile(weights.shard(bucket), state.master(bucket), stream);
+    ctx_.kernels().reconcile(weights.shard(bucket), state.master(bucket), stream);
   }
 }
 

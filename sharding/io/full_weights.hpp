@@ -2,6 +2,7 @@
 #pragma once
 
 #include "sharding/optim/state.hpp"
+#include "sharding/weights/weights.hpp"
 
 namespace shardwise {
 
@@ -10,23 +11,22 @@ class FullWeights {
   static constexpr size_t kAllUnits = SIZE_MAX;
 
   // Finds room, or throws on every rank. Collective and blocking.
-  FullWeights(const EngineContext& context, size_t unit, bool writable);
+  FullWeights(EngineContext& context, size_t unit, bool writable);
   bool is_writable() const { return writable_; }
 
-  // Both are collective.
+  // Both are collective. `commit` makes rank 0's values the weights, and updates their masters.
   void gather(Weights& weights, Stream stream);
   void commit(Weights& weights, const OptimizerState& state, Stream stream);
 
   // Null for a bucket that is not in the scope.
-  void* whole(size_t bucket) const { return wholes_[bucket]; }
-  void count_memory(MemoryUse& use) const { use.buffers += memory_.bytes(); }
+  void* whole(size_t bucket) const;
+  size_t bytes() const { return memory_.bytes(); }
 
  private:
-  EngineContext s_;
+  EngineContext& ctx_;
   bool writable_;
   std::vector<bool> covers_;
   Arena memory_;
-  std::vector<void*> wholes_;
 };
 
 }  // namespace shardwise

@@ -17,14 +17,16 @@ std::string_view as_text(const std::byte* data, size_t bytes) {
 }  // namespace
 
 LocalState::LocalState(const EngineState& engine)
-    : s_(engine.context), state_(engine.optimizer), scaler_{engine.scaler, sizeof *engine.scaler} {
+    : ctx_(engine.context),
+      state_(engine.optimizer),
+      scaler_{engine.scaler, sizeof *engine.scaler} {
   const auto line = [&](const auto&... parts) { text_ += cat(parts...) + '\0'; };
   line("local state of Shardwise " SHARDWISE_VERSION);
-  line("shard ", s_.mesh.shards().rank(), " of ", s_.mesh.shards().size());
-  line(state_.groups().size(), " groups, ", s_.layout.param_count(), " parameters, ",
-       s_.config.scaler ? "a scaler" : "no scaler");
-  for (size_t param = 0; param < s_.layout.param_count(); ++param) {
-    const Param& each = s_.config.params[param];
+  line("shard ", ctx_.mesh.shards().rank(), " of ", ctx_.mesh.shards().size());
+  line(state_.groups().size(), " groups, ", ctx_.layout.param_count(), " parameters, ",
+       ctx_.config.scaler ? "a scaler" : "no scaler");
+  for (size_t param = 0; param < ctx_.layout.param_count(); ++param) {
+    const Param& each = ctx_.config.params[param];
     if (each.tie) continue;
     for (const std::string& name : engine.tensors.lasting_names(param)) {
       const ShardView shard = engine.tensors.shard(param, name);
@@ -75,7 +77,7 @@ void LocalState::write(std::byte* to, uint64_t moment) const {
   std::memcpy(to + groups_start(), state_.groups().data(),
               state_.groups().size() * sizeof(Optimizer));
   for_each_part([&](Buffer part, size_t offset) {
-    s_.device().copy_now(to + offset, part.data, part.bytes());
+    ctx_.device().copy_now(to + offset, part.data, part.bytes());
   });
   const uint64_t print = fingerprint_of(to);
   std::memcpy(to + text_.size() + common_bytes(), &print, sizeof print);
@@ -83,7 +85,7 @@ void LocalState::write(std::byte* to, uint64_t moment) const {
 
 void LocalState::check(std::span<const std::byte> from) const {
   uint64_t print = 0;
-  s_.mesh.all().all_or_none(kImport, [&] {
+  ctx_.mesh.all().all_or_none(kImport, [&] {
     require(from.data() != nullptr, "state is NULL");
     if (const auto lines = first_difference(as_text(from.data(), from.size()), text_)) {
       fail(Status::kArgument, "the state does not fit this engine: it has ", lines->first,
@@ -97,8 +99,8 @@ void LocalState::check(std::span<const std::byte> from) const {
     const std::vector<Optimizer> groups = groups_in(from.data());
     for (size_t group = 0; group < groups.size(); ++group) state_.check_group(group, groups[group]);
   });
-  const std::vector<uint64_t> prints = s_.mesh.all().share(print, kImport);
-  require(std::count(prints.begin(), prints.end(), print) == s_.layout.ranks(),
+  const std::vector<uint64_t> prints = ctx_.mesh.all().share(print, kImport);
+  require(std::count(prints.begin(), prints.end(), print) == ctx_.layout.ranks(),
           "the ranks' states are from different moments");
 }
 
@@ -106,7 +108,7 @@ void LocalState::read(const std::byte* from) const {
   const std::vector<Optimizer> groups = groups_in(from);
   for (size_t group = 0; group < groups.size(); ++group) state_.set_group(group, groups[group]);
   for_each_part([&](Buffer part, size_t offset) {
-    s_.device().copy_now(part.data, from + offset, part.bytes());
+    ctx_.device().copy_now(part.data, from + offset, part.bytes());
   });
 }
 

@@ -31,7 +31,7 @@ class LocalState {
   // Calls visit(device memory, its offset in the block).
   void for_each_part(const std::function<void(Buffer, size_t)>& visit) const;
 
-  EngineContext s_;
+  const EngineContext& ctx_;
   OptimizerState& state_;
   Buffer scaler_;
   std::string text_;

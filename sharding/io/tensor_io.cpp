@@ -1,102 +1,103 @@
 #include "sharding/io/tensor_io.hpp"
 
 namespace shardwise {
+namespace {
 
-TensorIo::TensorIo(const EngineContext& context, const Weights& weights,
-                   const OptimizerState& state, const Updater& updater)
-    : s_(context),
-      weights_(weights),
-      state_(state),
-      updater_(updater),
-      transfer_(s_.device().allocate(transfer_bytes(s_.layout))) {}
+using Storage = StateSpec::Storage;
 
-std::vector<std::string> TensorIo::names(size_t param) const {
-  if (!s_.config.params[param].has_master()) return {"weights"};
-  if (s_.config.params[param].role != Role::kTrained) return {"weights", "master"};
-  std::vector<std::string> names = state_.names(param);
-  names.insert(names.begin(), {"weights", "master", "grad", "step"});
-  return names;
+bool is_sharded(const StateSpec& spec) {
+  return spec.storage != Storage::kScalar && spec.storage != Storage::kCallers;
 }
 
-std::vector<std::string> TensorIo::lasting_names(size_t param) const {
-  std::vector<std::string> names = state_.names(param);
-  names.insert(names.begin(), s_.config.params[param].has_master() ? "master" : "weights");
-  return names;
+}  // namespace
+
+TensorIo::TensorIo(EngineContext& context, const OptimizerState& optimizer)
+    : ctx_(context),
+      optimizer_(optimizer),
+      transfer_(ctx_.device().allocate(transfer_bytes(ctx_.layout))) {}
+
+StateSpec TensorIo::spec(size_t param, const std::string& name) const {
+  const Param& given = ctx_.config.checked_param(param);
+  std::vector<std::string> others;
+  for (const StateSpec& each : ctx_.state.table().specs_of(param)) {
+    if (!each.is_public()) continue;
+    if (each.name == name) return each;
+    others.push_back(each.name);
+  }
+  fail(Status::kArgument, given.title(), " has no tensor named \"", name, "\", only ",
+       joined(others, ", "));
+}
+
+std::vector<StateSpec> TensorIo::saved(size_t param) const {
+  std::vector<StateSpec> specs = ctx_.state.table().specs_of(param);
+  std::erase_if(specs, [](const StateSpec& each) { return !each.is_saved; });
+  return specs;
 }
 
 Buffer TensorIo::shape(size_t param, const std::string& name) const {
-  s_.config.check_param(param);
-  const std::vector<std::string> known = names(param);
-  if (std::find(known.begin(), known.end(), name) == known.end()) {
-    fail(Status::kArgument, s_.config.params[param].title(), " has no tensor named \"", name,
-         "\", only ", joined(known, ", "));
-  }
-  if (name == "step") return {nullptr, 1, Dtype::kI64};
-  return {nullptr, s_.layout.placement(param).count,
-          name == "weights" ? s_.config.params[param].dtype() : Dtype::kF32};
-}
-
-bool TensorIo::is_sharded(size_t param, const std::string& name) const {
-  return name != "step" && s_.config.params[param].role != Role::kBuffer;
+  const StateSpec found = spec(param, name);
+  const bool is_scalar = found.storage == Storage::kScalar;
+  return found.encoding.buffer_for(is_scalar ? 1 : ctx_.layout.placement(param).count);
 }
 
 ShardView TensorIo::shard(size_t param, const std::string& name) const {
-  const size_t owner = s_.config.owner(param);
-  if (name == "step") return {state_.steps().slice(owner, 1)};
-  if (!is_sharded(param, name)) {
-    const Param& buffer = s_.config.params[owner];
-    return {{buffer.data, buffer.count(), buffer.dtype()}, 0, s_.device().has_host_memory()};
+  const StateSpec found = spec(param, name);
+  const size_t owner = ctx_.config.owner(param);
+  const bool is_on_host = ctx_.device().has_host_memory() || found.place == StateSpec::Place::kHost;
+  if (found.storage == Storage::kScalar) return {optimizer_.steps().slice(owner, 1)};
+  if (found.storage == Storage::kCallers) {
+    const Param& buffer = ctx_.config.params[owner];
+    return {{buffer.data, buffer.count(), buffer.dtype()}, 0, is_on_host};
   }
-  const size_t bucket = s_.layout.placement(param).bucket;
-  const Buffer whole = name == "weights"  ? weights_.shard(bucket)
-                       : name == "master" ? state_.master(bucket)
-                       : name == "grad"   ? updater_.gradient(bucket)
-                                          : state_.named(name, bucket);
-  const Fragment part = s_.fragment(param);
-  return {whole.slice(part.offset, part.count), part.first,
-          s_.device().has_host_memory() || (s_.config.move_params_to_cpu && name != "weights")};
+  const Buffer flat =
+      ctx_.state.shard(found.storage == Storage::kInWeights ? tensor::kWeights : name,
+                       ctx_.layout.placement(param).bucket);
+  const Fragment part = ctx_.fragment(param);
+  return {flat.slice(part.offset, part.count), part.first, is_on_host};
 }
 
-std::vector<ShardView> TensorIo::holdings(size_t param, const std::string& name) const {
-  if (!is_sharded(param, name) || (name != "weights" && name != "master")) {
+std::vector<ShardView> TensorIo::copies(size_t param, const std::string& name) const {
+  if (!is_sharded(spec(param, name)) || (name != tensor::kWeights && name != tensor::kMaster)) {
     return {shard(param, name)};
   }
-  const Placement& place = s_.layout.placement(param);
-  std::vector<ShardView> all = {
-      s_.config.keeps_weights()
-          ? ShardView{weights_.held(place.bucket).slice(place.offset, place.count)}
-          : shard(param, "weights")};
-  if (state_.has_master(place.bucket)) all.push_back(shard(param, "master"));
-  if (s_.config.write_back) {
-    const Param& owner = s_.config.params[s_.config.owner(param)];
-    all.push_back({{owner.data, place.count, owner.dtype()}});
+  const Placement& place = ctx_.layout.placement(param);
+  const Buffer held = ctx_.state.held(tensor::kWeights, place.bucket);
+  std::vector<ShardView> all = {ctx_.config.keeps_weights()
+                                    ? ShardView{held.slice(place.offset, place.count)}
+                                    : shard(param, tensor::kWeights)};
+  if (optimizer_.has_master(place.bucket)) all.push_back(shard(param, tensor::kMaster));
+  if (ctx_.config.write_back) {
+    const Param& callers = ctx_.config.params[ctx_.config.owner(param)];
+    all.push_back({{callers.data, place.count, callers.dtype()}});
   }
   return all;
 }
 
-// A copy to or from the caller's memory may block, so it is made only once the stream is idle.
+// Each rank of the root's shard group sends its fragment to the root, in chunks. A copy to or from
+// the caller's memory may block, so it is made only once the stream is idle.
 void TensorIo::get(size_t param, const std::string& name, void* values, int root, Stream stream) {
-  const Mesh& mesh = s_.mesh;
+  const Mesh& mesh = ctx_.mesh;
   if (mesh.replica_of(mesh.rank()) != mesh.replica_of(root)) return;
   const ShardView own = shard(param, name);
   const Dtype dtype = own.values.dtype;
   const auto hand_out = [&](ConstBuffer part, size_t first) {
-    mesh.finish(stream);
-    s_.device().copy_now(element(values, first, dtype), part.data, part.bytes());
+    mesh.synchronize(stream);
+    ctx_.device().copy_now(element(values, first, dtype), part.data, part.bytes());
   };
   if (mesh.rank() == root) hand_out(own.values, own.first);
+  if (!is_sharded(spec(param, name))) return;
 
   const size_t chunk = transfer_.bytes() / size_of(dtype);
   const int reader = mesh.shard_of(root);
-  const std::string label = cat("the getting of ", s_.config.params[param].title());
-  for (int holder = 0; is_sharded(param, name) && holder < mesh.shards().size(); ++holder) {
+  const std::string label = cat("the getting of ", ctx_.config.params[param].title());
+  for (int holder = 0; holder < mesh.shards().size(); ++holder) {
     const bool sends = holder == mesh.shards().rank();
     if (holder == reader) continue;
-    const Fragment part = s_.layout.fragment(param, holder, mesh.shards().size());
+    const Fragment part = ctx_.layout.fragment(param, holder, mesh.shards().size());
     for (size_t done = 0; done < part.count; done += chunk) {
       const Buffer moving{transfer_.data(), std::min(chunk, part.count - done), dtype};
       if (sends) {
-        s_.device().copy(moving.data, own.values.slice(done, 0).data, moving.bytes(), stream);
+        ctx_.device().copy(moving.data, own.values.slice(done, 0).data, moving.bytes(), stream);
       }
       mesh.shards().deliver(moving, holder, reader, label, stream);
       if (mesh.rank() == root) hand_out(moving, part.first + done);
@@ -107,33 +108,33 @@ void TensorIo::get(size_t param, const std::string& name, void* values, int root
 void TensorIo::set(size_t param, const std::string& name, const void* values, int root,
                    Stream stream) {
   const Buffer whole = shape(param, name);
-  const std::vector<ShardView> targets = holdings(param, name);
-  const std::string label = cat("the setting of ", s_.config.params[param].title());
+  const std::vector<ShardView> targets = copies(param, name);
+  const std::string label = cat("the setting of ", ctx_.config.params[param].title());
   const size_t chunk = transfer_.bytes() / size_of(whole.dtype);
   for (size_t first = 0; first < whole.count; first += chunk) {
     const Buffer moving{transfer_.data(), std::min(chunk, whole.count - first), whole.dtype};
-    if (s_.mesh.rank() == root) {
-      s_.mesh.finish(stream);
-      s_.device().copy_now(moving.data, element(values, first, whole.dtype), moving.bytes());
+    if (ctx_.mesh.rank() == root) {
+      ctx_.mesh.synchronize(stream);
+      ctx_.device().copy_now(moving.data, element(values, first, whole.dtype), moving.bytes());
     }
-    s_.mesh.all().run(broadcast_in_place(moving, s_.mesh.slice_of(root), label), stream);
+    ctx_.mesh.all().run(broadcast_in_place(moving, ctx_.mesh.slice_of(root), label), stream);
     for (const ShardView& target : targets) {
       const size_t begin = std::max(first, target.first);
       const size_t end = std::min(first + moving.count, target.first + target.values.count);
       if (begin >= end) continue;
-      s_.kernels().convert(moving.slice(begin - first, end - begin),
-                           target.values.slice(begin - target.first, end - begin), {}, stream);
+      ctx_.kernels().convert(moving.slice(begin - first, end - begin),
+                             target.values.slice(begin - target.first, end - begin), {}, stream);
     }
   }
 }
 
 void TensorIo::initialize(Stream stream) {
   std::string has_data;
-  for (const Param& param : s_.config.params) has_data += param.data != nullptr ? '1' : '0';
-  has_data = s_.mesh.all().text_from(0, has_data, "sw_engine_create");
+  for (const Param& param : ctx_.config.params) has_data += param.data != nullptr ? '1' : '0';
+  has_data = ctx_.mesh.all().text_from(0, has_data, "sw_engine_create");
   for (size_t param = 0; param < has_data.size(); ++param) {
-    if (has_data[param] == '0' || s_.config.params[param].tie) continue;
-    set(param, "weights", s_.config.params[param].data, 0, stream);
+    if (has_data[param] == '0' || ctx_.config.params[param].tie) continue;
+    set(param, tensor::kWeights, ctx_.config.params[param].data, 0, stream);
   }
 }
 

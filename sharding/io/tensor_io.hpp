@@ -1,7 +1,7 @@
 // A parameter's tensors by name: this rank's shards of them, and whole ones to and from one rank.
 #pragma once
 
-#include "sharding/optim/updater.hpp"
+#include "sharding/optim/state.hpp"
 
 namespace shardwise {
 
@@ -14,17 +14,20 @@ struct ShardView {
 
 class TensorIo {
  public:
-  TensorIo(const EngineContext& context, const Weights& weights, const OptimizerState& state,
-           const Updater& updater);
+  TensorIo(EngineContext& context, const OptimizerState& optimizer);
 
-  // All that a parameter has, as in state.h.
-  std::vector<std::string> names(size_t param) const;
-  // Those that last from step to step and follow from no other: the master or the weights, then
-  // the optimizer's.
-  std::vector<std::string> lasting_names(size_t param) const;
-  // The count and type of a whole tensor. It throws if there is no such tensor.
+  // One of the tensors that state.h names. It throws if the parameter has no such tensor.
+  StateSpec spec(size_t param, const std::string& name) const;
+  // The tensors that a checkpoint stores: the master or else the weights, then the optimizer's.
+  std::vector<StateSpec> saved(size_t param) const;
+  std::vector<std::string> lasting_names(size_t param) const {  // TEMPORARY
+    std::vector<std::string> all;
+    for (const StateSpec& s : saved(param)) all.push_back(s.name);
+    return all;
+  }
+  // The count and type of a whole tensor.
   Buffer shape(size_t param, const std::string& name) const;
-  // For a tensor that is not sharded, all of it.
+  // This rank's shard of a tensor, or all of one that is not sharded.
   ShardView shard(size_t param, const std::string& name) const;
 
   // These are collective and blocking, and take the root's `values`, in host or device memory.
@@ -33,17 +36,13 @@ class TensorIo {
   // Sets all weights to rank 0's `data`.
   void initialize(Stream stream);
 
-  void count_memory(MemoryUse& use) const { use.buffers += transfer_.bytes(); }
-
  private:
-  bool is_sharded(size_t param, const std::string& name) const;
-  // All that this rank has to change with the tensor.
-  std::vector<ShardView> holdings(size_t param, const std::string& name) const;
+  // Every copy of the tensor that this rank has, and so must change when it is set.
+  std::vector<ShardView> copies(size_t param, const std::string& name) const;
 
-  EngineContext s_;
-  const Weights& weights_;
-  const OptimizerState& state_;
-  const Updater& updater_;
+  EngineContext& ctx_;
+  const OptimizerState& optimizer_;
+  // Whole tensors pass through this buffer, a chunk at a time.
   Memory transfer_;
 };
 

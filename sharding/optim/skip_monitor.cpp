@@ -14,15 +14,15 @@ const char* cause_of(const SkipCount& count) {
 
 }  // namespace
 
-SkipMonitor::SkipMonitor(const EngineContext& context, const SkipCount* on_device)
-    : s_(context),
+SkipMonitor::SkipMonitor(EngineContext& context, const SkipCount* on_device)
+    : ctx_(context),
       on_device_(on_device),
-      copies_(s_.device().allocate_pinned(kLag * sizeof(SkipCount))) {
-  for (auto& event : arrived_) event = s_.device().make_event();
+      copies_(ctx_.device().allocate_pinned(kLag * sizeof(SkipCount))) {
+  for (auto& event : arrived_) event = ctx_.device().make_event();
 }
 
 bool SkipMonitor::is_immediate(Stream stream) const {
-  return s_.device().has_host_memory() && stream.handle == nullptr;
+  return ctx_.device().has_host_memory() && stream.handle == nullptr;
 }
 
 void SkipMonitor::check(Stream stream) {
@@ -30,21 +30,21 @@ void SkipMonitor::check(Stream stream) {
   if (recorded_ < checked_ + lag) return;
   checked_ = recorded_ - lag + 1;
   Event& arrived = *arrived_[(checked_ - 1) % kLag];
-  if (!arrived.wait(0)) s_.mesh.wait(arrived);
+  if (!arrived.wait(0)) ctx_.mesh.wait(arrived);
   log_until(checked_);
   check_limits(copy(checked_ - 1));
 }
 
 void SkipMonitor::record(Stream stream) {
   const size_t slot = recorded_++ % kLag;
-  s_.device().copy(copies_.data<SkipCount>() + slot, on_device_, sizeof(SkipCount), stream);
+  ctx_.device().copy(copies_.data<SkipCount>() + slot, on_device_, sizeof(SkipCount), stream);
   arrived_[slot]->record(stream);
   if (is_immediate(stream)) log_all();
 }
 
 void SkipMonitor::check_now() {
   SkipCount count;
-  s_.device().copy_now(&count, on_device_, sizeof count);
+  ctx_.device().copy_now(&count, on_device_, sizeof count);
   const bool has_new_skips = count.skips > skips_in_log_;
   log_skips(count);
   if (has_new_skips) check_limits(count);
@@ -57,7 +57,7 @@ void SkipMonitor::log_until(size_t end) {
 void SkipMonitor::log_skips(const SkipCount& count) {
   if (count.skips <= skips_in_log_) return;
   skips_in_log_ = count.skips;
-  if (s_.mesh.rank() != 0) return;
+  if (ctx_.mesh.rank() != 0) return;
   const std::string total = cat(count.skips, " of ", count.steps, " steps skipped so far");
   log(LogLevel::kError, count.run == 0
                             ? total
@@ -66,15 +66,15 @@ void SkipMonitor::log_skips(const SkipCount& count) {
 }
 
 void SkipMonitor::check_limits(const SkipCount& count) const {
-  if (count.futile >= s_.config.max_skips) {
+  if (count.futile >= ctx_.config.max_skips) {
     fail(Status::kDiverged, count.run, " steps in a row were skipped, up to step ", count.steps,
          ", since ", cause_of(count), ". The weights are those from before them. If that is ",
-         "expected, raise max_skips, which is ", s_.config.max_skips, ".");
+         "expected, raise max_skips, which is ", ctx_.config.max_skips, ".");
   }
-  const double given = s_.config.min_loss_scale;
+  const double given = ctx_.config.min_loss_scale;
   const double floor = given > 0 ? given : std::min(1.0, count.first_scale / kLeastFall);
   const bool has_fallen = count.scale < count.first_scale;
-  if (count.overflow && has_fallen && count.divisor / s_.layout.ranks() <= floor) {
+  if (count.overflow && has_fallen && count.divisor / ctx_.layout.ranks() <= floor) {
     fail(Status::kDiverged, "a gradient was inf or NaN in step ", count.steps, ", though the loss ",
          "scale had fallen to ", count.scale, ", and a lower one would flush gradients to zero. ",
          "The weights are those from before the last ", count.run, " steps. If the model needs ",

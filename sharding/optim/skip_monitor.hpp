@@ -11,11 +11,11 @@ namespace shardwise {
 
 class SkipMonitor {
  public:
-  SkipMonitor(const EngineContext& context, const SkipCount* on_device);
+  SkipMonitor(EngineContext& context, const SkipCount* on_device);
 
   // Before a step's norm. Throws kDiverged, once for each step that is past a limit.
   void check(Stream stream);
-  // After it.
+  // After a step's norm. Starts the copy of its count.
   void record(Stream stream);
 
   // These are for an engine whose work is done.
@@ -23,22 +23,23 @@ class SkipMonitor {
   // As `check`, but reads the device's own count, which graphs move on too.
   void check_now();
   // No step so far will be an error, since their state has been replaced.
-  void forgive() { checked_ = recorded_; }
+  void ignore_past_steps() { checked_ = recorded_; }
 
  private:
   static constexpr size_t kLag = 8;
 
+  // Whether work on the stream is done when its call returns, so that no lag is needed.
   bool is_immediate(Stream stream) const;
   const SkipCount& copy(size_t step) const { return copies_.data<SkipCount>()[step % kLag]; }
   void log_until(size_t end);
   void log_skips(const SkipCount& count);
   void check_limits(const SkipCount& count) const;
 
-  EngineContext s_;
+  EngineContext& ctx_;
   const SkipCount* on_device_;
   Memory copies_;
   std::array<std::unique_ptr<Event>, kLag> arrived_;
-  // Counts of copies.
+  // How many of the copies have been started, logged and checked.
   size_t recorded_ = 0;
   size_t logged_ = 0;
   size_t checked_ = 0;

@@ -1,55 +1,46 @@
-// This rank's shards of what the optimizers keep, and their settings.
+// The optimizers' settings, their step counts, and the master weights.
 #pragma once
 
-#include "sharding/weights/weights.hpp"
+#include "sharding/context.hpp"
 
 namespace shardwise {
 
 class OptimizerState {
  public:
-  OptimizerState(const EngineContext& context, const Weights& weights);
+  explicit OptimizerState(EngineContext& context);
 
-  // It is the shard of the weights, unless has_master.
+  // Whether the bucket's master is apart from its weights. If not, `master` is their shard.
+  bool has_master(size_t bucket) const {
+    return ctx_.state.held(tensor::kMaster, bucket).count > 0;
+  }
   Buffer master(size_t bucket) const;
-  bool has_master(size_t bucket) const { return masters_[bucket].count > 0; }
-  // Whether the program can write to the bucket's weights behind the back of their master.
-  bool may_lag(size_t bucket) const { return has_master(bucket) && s_.config.keeps_weights(); }
-  // Takes such writes into the master: of a bucket, or of one parameter.
+  // Whether the program can write to the bucket's weights while their master keeps the old values.
+  bool may_lag(size_t bucket) const { return has_master(bucket) && ctx_.config.keeps_weights(); }
+  // Takes such writes into the master: of a bucket, of all buckets, or of one parameter.
   void reconcile(size_t bucket, Stream stream);
+  void reconcile_all(Stream stream);
   void reconcile_param(size_t param, Stream stream);
-  Buffer moment(int index, size_t bucket) const { return named_[index].shards[bucket]; }
 
-  // The names of a parameter's tensors besides the master, and the shard that has one.
-  std::vector<std::string> names(size_t param) const;
-  Buffer named(const std::string& name, size_t bucket) const;
-  // Collective and blocking.
-  void add(const std::string& name);
+  std::vector<std::string> names(size_t param) const {  // TEMPORARY
+    std::vector<std::string> all;
+    for (const StateSpec& s : ctx_.state.table().specs_of(param))
+      if (s.is_saved) all.push_back(s.name);
+    all.erase(all.begin());
+    return all;
+  }
 
-  // In device memory. Every rank counts the steps of every owner.
-  Buffer steps() const { return {steps_.data(), s_.layout.param_count(), Dtype::kI64}; }
+  // The step count of each owner, in device memory. Every rank has them all.
+  Buffer steps() const { return {steps_.data(), ctx_.layout.param_count(), Dtype::kI64}; }
 
   const std::vector<Optimizer>& groups() const { return groups_; }
   void check_group(size_t group, const Optimizer& optimizer) const;
   void set_group(size_t group, const Optimizer& optimizer);
   bool has_unsent_groups() const { return groups_changed_; }
-  // Their copy on the device, up to date for work on `stream`.
+  // The copy of the groups on the device, up to date for work on `stream`.
   const Optimizer* device_groups(Stream stream);
 
-  void count_memory(MemoryUse& use) const;
-
  private:
-  struct Named {
-    std::string name;
-    Arena shards;
-  };
-
-  Source source() const { return local(s_.device(), s_.config.move_params_to_cpu); }
-
-  EngineContext s_;
-  const Weights& weights_;
-  Arena masters_;
-  // The two moments, then what the caller has added.
-  std::vector<Named> named_;
+  EngineContext& ctx_;
   Memory steps_;
   std::vector<Optimizer> groups_;
   Memory device_groups_;

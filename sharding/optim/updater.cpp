@@ -2,40 +2,38 @@
 
 namespace shardwise {
 
-Updater::Updater(const EngineContext& context, const GradShards& sums, Weights& weights,
+Updater::Updater(EngineContext& context, const GradShards& grads, Weights& weights,
                  OptimizerState& state)
-    : s_(context),
-      sums_(sums),
+    : ctx_(context),
       weights_(weights),
       state_(state),
-      coefficients_(local(s_.device(), s_.config.move_params_to_cpu)(s_.layout.param_count() *
-                                                                     sizeof(Coefficients))) {
-  if (s_.config.move_params_to_cpu) offload_.emplace(context, sums, weights);
+      coefficients_(local(ctx_.device(), ctx_.config.move_params_to_cpu)(ctx_.layout.param_count() *
+                                                                         sizeof(Coefficients))) {
+  if (ctx_.config.move_params_to_cpu) offload_.emplace(context, weights);
   std::vector<uint32_t> group_of;
-  group_of.reserve(s_.config.params.size());
-  for (const Param& param : s_.config.params) group_of.push_back(param.group);
-  group_of_ = s_.device().allocate_copy(group_of);
+  group_of.reserve(ctx_.config.params.size());
+  for (const Param& param : ctx_.config.params) group_of.push_back(param.group);
+  group_of_ = ctx_.device().allocate_copy(group_of);
 
-  Kernels& kernels = offload_ ? offload_->kernels() : s_.kernels();
-  for (size_t bucket = 0; bucket < s_.bucket_count(); ++bucket) {
-    if (s_.layout.buckets()[bucket].role != Role::kTrained) continue;
-    const std::vector<Fragment> fragments = s_.fragments(bucket);
-    const auto table = [&](Buffer shard) { return table_of(kernels, fragments, shard); };
-    const Update update{table(state.master(bucket)), table(gradient(bucket)),
-                        table(state.moment(0, bucket)), table(state.moment(1, bucket)),
+  Kernels& kernels = offload_ ? offload_->kernels() : ctx_.kernels();
+  for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
+    if (ctx_.layout.buckets()[bucket].role != Role::kTrained) continue;
+    const std::vector<Fragment> fragments =
+        ctx_.layout.fragments(bucket, ctx_.mesh.shards().rank(), ctx_.mesh.shards().size());
+    const auto table = [&](const char* name) {
+      return table_of(kernels, fragments, ctx_.state.shard(name, bucket));
+    };
+    const Update update{table_of(kernels, fragments, state.master(bucket)), table(tensor::kGrad),
+                        table(tensor::kMoments[0]), table(tensor::kMoments[1]),
                         coefficients_.data<Coefficients>()};
     tasks_.push_back(
         {bucket, update,
-         offload_ ? table_of(s_.kernels(), fragments, sums.shard(bucket)) : update.grads});
+         offload_ ? table_of(ctx_.kernels(), fragments, grads.shard(bucket)) : update.grads});
   }
 }
 
-Buffer Updater::gradient(size_t bucket) const {
-  return offload_ ? offload_->gradient(bucket) : sums_.shard(bucket);
-}
-
 void Updater::clip(const ClipResult* clip_result, Stream stream) {
-  for (const Task& task : tasks_) s_.kernels().clip(task.sums, clip_result, stream);
+  for (const Task& task : tasks_) ctx_.kernels().clip(task.reduced, clip_result, stream);
   if (offload_) offload_->fetch(stream);
 }
 
@@ -45,19 +43,19 @@ void Updater::update(const ClipResult* clip_result, const double* uses, Mode mod
   if (offload_ && mode.reconciles) {
     for (const Task& task : tasks_) state_.reconcile(task.bucket, stream);
   }
-  // An offloaded update copies whole shards up, so it needs the resting weights too. So do the
-  // replicas, if the caller may have changed them.
-  s_.kernels().prepare(
-      {s_.layout.param_count(), clip_result, state_.device_groups(stream),
+  // The last argument has the kernel write the weights of parameters that do not step, too. An
+  // offloaded update copies whole shards up, and after `clip` the caller may have changed them.
+  ctx_.kernels().prepare(
+      {ctx_.layout.param_count(), clip_result, state_.device_groups(stream),
        group_of_.data<uint32_t>(), uses, static_cast<int64_t*>(state_.steps().data),
        coefficients_.data<Coefficients>(), clipped, clipped || offload_.has_value()},
       stream);
-  if (offload_) s_.mesh.finish(stream);
+  if (offload_) ctx_.mesh.synchronize(stream);
   for (Task& task : tasks_) {
-    const size_t sent = s_.config.keeps_weights() ? sent_to_gather(s_.layout, task.bucket) : 0;
-    s_.profiler.begin(Activity::kUpdate, task.bucket, stream);
+    const size_t sent = ctx_.config.keeps_weights() ? sent_to_gather(ctx_.layout, task.bucket) : 0;
+    ctx_.profiler.begin(Activity::kUpdate, task.bucket, stream);
     const Stream last = run(task, mode.reconciles, stream);
-    s_.profiler.end(Activity::kUpdate, task.bucket, sent, last);
+    ctx_.profiler.end(Activity::kUpdate, task.bucket, sent, last);
   }
 }
 
@@ -68,17 +66,13 @@ Stream Updater::run(Task& task, bool reconciles, Stream stream) {
     return stream;
   }
   return weights_.publish(bucket, stream, [&](const PeerBuffers& peers) {
+    const Buffer own = weights_.shard(bucket);
     task.update.flat_copies = peers;
-    if (state_.has_master(bucket))
-      task.update.flat_copies.data.push_back(weights_.shard(bucket).data);
+    if (state_.has_master(bucket)) task.update.flat_copies.data.push_back(own.data);
     const bool compares = reconciles && state_.may_lag(bucket);
-    task.update.published = compares ? weights_.shard(bucket) : Buffer{};
-    s_.kernels().update(task.update, stream);
+    task.update.published = compares ? own : Buffer{};
+    ctx_.kernels().update(task.update, stream);
   });
-}
-
-void Updater::count_memory(MemoryUse& use) const {
-  if (offload_) offload_->count_memory(use);
 }
 
 }  // namespace shardwise

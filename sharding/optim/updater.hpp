@@ -1,6 +1,8 @@
-// The second pass: steps this rank's shards, and publishes the new weights.
+// The optimizer step. One kernel for each bucket unscales and clips this rank's shard of the
+// gradient, steps the master, casts it, and writes the new weights to the ranks that keep them.
 #pragma once
 
+#include "sharding/grads/shards.hpp"
 #include "sharding/optim/offload.hpp"
 #include "sharding/optim/state.hpp"
 
@@ -8,16 +10,12 @@ namespace shardwise {
 
 class Updater {
  public:
-  Updater(const EngineContext& context, const GradShards& sums, Weights& weights,
-          OptimizerState& state);
+  Updater(EngineContext& context, const GradShards& grads, Weights& weights, OptimizerState& state);
 
-  // A reduced gradient, where the optimizer reads it.
-  Buffer gradient(size_t bucket) const;
-
-  // Applies the verdict to the gradients themselves. Pointers are to device memory.
+  // Applies the clip factor to the gradients themselves. Pointers are to device memory.
   void clip(const ClipResult* clip_result, Stream stream);
   struct Mode {
-    // The verdict has been applied already.
+    // `clip` has been called already.
     bool is_clipped;
     // What the program has written to the weights is taken into the masters first.
     bool reconciles;
@@ -25,24 +23,23 @@ class Updater {
   // Collective.
   void update(const ClipResult* clip_result, const double* uses, Mode mode, Stream stream);
 
-  void count_memory(MemoryUse& use) const;
-
  private:
+  // The update of one bucket.
   struct Task {
     size_t bucket;
     Update update;
-    // The sums, for the device's kernels.
-    TensorTable sums;
+    // The reduced gradient, for the device's kernels even if the update is offloaded.
+    TensorTable reduced;
   };
 
   // Returns the stream on which it ends.
   Stream run(Task& task, bool reconciles, Stream stream);
 
-  EngineContext s_;
-  const GradShards& sums_;
+  EngineContext& ctx_;
   Weights& weights_;
   OptimizerState& state_;
   std::optional<Offload> offload_;
+  // For each parameter: its group, and the coefficients of its step.
   Memory group_of_;
   Memory coefficients_;
   std::vector<Task> tasks_;

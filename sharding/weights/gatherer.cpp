@@ -5,35 +5,42 @@
 namespace shardwise {
 namespace {
 
-PoolShape own_pool(const EngineContext& context, bool resharded) {
-  if (context.passing.has_allocator()) return {};
+PoolShape own_pool(EngineContext& context, bool resharded) {
+  if (context.transient.has_allocator()) return {};
   return gather_pool(context.config, context.layout, resharded);
 }
 
 }  // namespace
 
-Gatherer::Gatherer(const EngineContext& context, Weights& weights)
-    : s_(context),
+Gatherer::Gatherer(EngineContext& context, Weights& weights)
+    : ctx_(context),
       weights_(weights),
-      rotating_(s_.device(), local(s_.device()), own_pool(s_, true)),
-      kept_(s_.device(), local(s_.device()), own_pool(s_, false)),
-      predictor_(s_.layout.units().size(), !s_.config.inference),
-      units_(s_.config.keeps_weights() ? 0 : s_.layout.units().size()) {
-  for (State& state : units_) state.whole = s_.device().make_event();
+      rotating_(ctx_.device(), local(ctx_.device()), own_pool(ctx_, true)),
+      kept_(ctx_.device(), local(ctx_.device()), own_pool(ctx_, false)),
+      predictor_(ctx_.layout.units().size(), !ctx_.config.inference),
+      units_(ctx_.layout.units().size()) {
+  for (UnitState& state : units_) state.whole = ctx_.device().make_event();
 }
 
+// A unit that was prefetched, or that is wanted again later, is in the engine's memory, and is
+// copied to `into` if the caller gave that. Any other is gathered straight into it. The gather of
+// the predicted unit is queued behind this one's, and so runs while the caller computes with this
+// one.
 void Gatherer::acquire(size_t unit, Pass pass, void* into, Stream stream) {
-  State& state = units_[unit];
-  if (state.in_use) return state.whole->hold(stream);
+  UnitState& state = units_[unit];
+  if (state.in_use) {
+    state.whole->hold(stream);
+    return;
+  }
 
-  std::optional<size_t> next = s_.config.prefetch ? predictor_.after(unit, pass) : std::nullopt;
+  std::optional<size_t> next = ctx_.config.prefetch ? predictor_.after(unit, pass) : std::nullopt;
   if (next && units_[*next].in_use) next.reset();
   state.in_use = true;
-  if (const auto wrong = std::exchange(expected_, next)) drop_if_unwanted(*wrong);
+  if (const auto wrong = std::exchange(predicted_, next)) free_if_unwanted(*wrong);
 
-  const bool is_wanted_later = next == unit || !s_.config.reshards[unit];
+  const bool is_wanted_later = next == unit || !ctx_.config.reshards[unit];
   if (into != nullptr && state.pooled == nullptr && !is_wanted_later) {
-    s_.mesh.follow(stream);
+    ctx_.mesh.wait_for_caller(stream);
     gather(unit, static_cast<std::byte*>(into));
   } else {
     gather_to_pool(unit);
@@ -43,52 +50,47 @@ void Gatherer::acquire(size_t unit, Pass pass, void* into, Stream stream) {
   state.address = into != nullptr ? static_cast<std::byte*>(into) : state.pooled;
   state.whole->hold(stream);
   if (into != nullptr && state.pooled != nullptr) {
-    s_.device().copy(into, state.pooled, s_.layout.units()[unit].bytes, stream);
+    ctx_.device().copy(into, state.pooled, ctx_.layout.units()[unit].bytes, stream);
     state.whole->record(stream);
-    s_.mesh.follow(stream);
+    ctx_.mesh.wait_for_caller(stream);
   }
 }
 
 void Gatherer::note_use(size_t unit, Stream stream) {
-  const State& state = units_[unit];
+  const UnitState& state = units_[unit];
   if (state.borrowed.data() == nullptr) return;
   state.whole->hold(stream);
   state.whole->record(stream);
 }
 
-void Gatherer::retire(size_t unit) {
+void Gatherer::release(size_t unit) {
   units_[unit].in_use = false;
   units_[unit].address = nullptr;
-  drop_if_unwanted(unit);
+  free_if_unwanted(unit);
 }
 
-void Gatherer::drop_all() {
-  for (size_t unit = 0; unit < units_.size(); ++unit) drop(unit);
-  expected_.reset();
-}
-
-void Gatherer::invalidate() {
-  drop_all();
-  predictor_.cut();
+void Gatherer::free_gathered_units() {
+  for (size_t unit = 0; unit < units_.size(); ++unit) free_unit(unit);
+  predicted_.reset();
 }
 
 void Gatherer::gather(size_t unit, std::byte* into) {
-  const Stream stream = s_.mesh.stream();
-  const std::vector<Member>& members = s_.layout.units()[unit].members;
+  const Stream stream = ctx_.mesh.stream();
+  const std::vector<UnitBucket>& buckets = ctx_.layout.units()[unit].buckets;
   size_t sent = 0;
-  for (const Member& member : members) sent += sent_to_gather(s_.layout, member.bucket);
-  s_.profiler.measure(Activity::kGather, unit, sent, stream, [&] {
-    weights_.gather(members, into, cat("the gather of unit ", unit), stream);
+  for (const UnitBucket& placed : buckets) sent += sent_to_gather(ctx_.layout, placed.bucket);
+  ctx_.profiler.measure(Activity::kGather, unit, sent, stream, [&] {
+    weights_.gather(buckets, into, cat("the gather of unit ", unit), stream);
   });
   units_[unit].whole->record(stream);
 }
 
 void Gatherer::gather_to_pool(size_t unit) {
-  State& state = units_[unit];
-  const Unit& shape = s_.layout.units()[unit];
+  UnitState& state = units_[unit];
+  const Unit& shape = ctx_.layout.units()[unit];
   if (state.pooled != nullptr || shape.bytes == 0) return;
-  if (s_.passing.has_allocator()) {
-    state.borrowed = s_.passing.for_unit(unit, shape.bytes);
+  if (ctx_.transient.has_allocator()) {
+    state.borrowed = ctx_.transient.for_unit(unit, shape.bytes);
     state.pooled = state.borrowed.data();
   } else {
     state.pooled = pool_of(unit).take_in_rotation(unit, 0).data;
@@ -96,28 +98,30 @@ void Gatherer::gather_to_pool(size_t unit) {
   gather(unit, state.pooled);
 }
 
-void Gatherer::drop_if_unwanted(size_t unit) {
-  if (!units_[unit].in_use && expected_ != unit && s_.config.reshards[unit]) drop(unit);
+void Gatherer::free_if_unwanted(size_t unit) {
+  if (!units_[unit].in_use && predicted_ != unit && ctx_.config.reshards[unit]) free_unit(unit);
 }
 
-void Gatherer::drop(size_t unit) {
-  State& state = units_[unit];
+void Gatherer::free_unit(size_t unit) {
+  UnitState& state = units_[unit];
   if (state.pooled == nullptr) return;
   std::byte* data = std::exchange(state.pooled, nullptr);
-  const size_t bytes = s_.layout.units()[unit].bytes;
-  if (!s_.passing.has_allocator()) {
-    s_.poison(data, bytes, s_.mesh.stream());
-    return pool_of(unit).give_back(unit);
+  const size_t bytes = ctx_.layout.units()[unit].bytes;
+  if (!ctx_.transient.has_allocator()) {
+    ctx_.poison(data, bytes, ctx_.mesh.stream());
+    pool_of(unit).give_back(unit);
+    return;
   }
-  const Stream stream = s_.passing.callers_stream();
+  const Stream stream = ctx_.transient.callers_stream();
   state.whole->hold(stream);  // A gather that was a wrong guess may still be running.
-  s_.poison(data, bytes, stream);
+  ctx_.poison(data, bytes, stream);
   state.borrowed = {};
 }
 
-void Gatherer::count_memory(MemoryUse& use) const {
-  use.buffers += rotating_.bytes() + kept_.bytes();
-  for (const State& state : units_) use.buffers += state.borrowed.bytes();
+size_t Gatherer::bytes() const {
+  size_t total = rotating_.bytes() + kept_.bytes();
+  for (const UnitState& state : units_) total += state.borrowed.bytes();
+  return total;
 }
 
 }  // namespace shardwise

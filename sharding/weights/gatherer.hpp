@@ -1,8 +1,9 @@
 // Stage 3: makes units whole on the engine's stream, ahead of their use if it can.
 //
-// That stream follows the caller's at each release, so a space is free by the time that the next
+// That stream follows the caller's at each release, so a slot is free by the time that the next
 // gather into it runs. What is gathered when does not depend on where a rank wants it. With an
-// allocator there are no pools: each gather borrows the unit's memory, and each drop returns it.
+// allocator there are no pools: each gather borrows the unit's memory, and returns it when the unit
+// is freed.
 #pragma once
 
 #include "sharding/pool.hpp"
@@ -13,28 +14,28 @@ namespace shardwise {
 
 class Gatherer {
  public:
-  Gatherer(const EngineContext& context, Weights& weights);
+  Gatherer(EngineContext& context, Weights& weights);
 
   // Collective, unless the unit is in use already. `into` may be null.
   void acquire(size_t unit, Pass pass, void* into, Stream stream);
   // At each release, with the stream that has used the weights.
   void note_use(size_t unit, Stream stream);
-  // After the last release.
-  void retire(size_t unit);
+  // After the last release. The unit is freed, unless it is kept or predicted to come next.
+  void release(size_t unit);
   // Null unless the unit is in use.
   std::byte* address(size_t unit) const { return units_[unit].address; }
 
-  void end_pass() { predictor_.cut(); }
-  // The weights have changed. No unit is in use.
-  void invalidate();
-  // The same, but its guesses go on.
-  void drop_all();
+  // Nothing is prefetched across the end of a pass or a change of the weights.
+  void end_pass() { predictor_.end_sequence(); }
+  // Frees every gathered unit, but keeps the learned prefetch order. No unit may be in use.
+  void free_gathered_units();
 
-  void count_memory(MemoryUse& use) const;
+  size_t bytes() const;
 
  private:
-  struct State {
+  struct UnitState {
     bool in_use = false;
+    // Where the caller has its weights, while it is in use.
     std::byte* address = nullptr;
     // Its copy in a pool or in `borrowed`, if it has one.
     std::byte* pooled = nullptr;
@@ -43,19 +44,21 @@ class Gatherer {
     std::unique_ptr<Event> whole;
   };
 
-  Pool& pool_of(size_t unit) { return s_.config.reshards[unit] ? rotating_ : kept_; }
+  Pool& pool_of(size_t unit) { return ctx_.config.reshards[unit] ? rotating_ : kept_; }
   void gather(size_t unit, std::byte* into);
   void gather_to_pool(size_t unit);
-  void drop_if_unwanted(size_t unit);
-  void drop(size_t unit);
+  void free_if_unwanted(size_t unit);
+  void free_unit(size_t unit);
 
-  EngineContext s_;
+  EngineContext& ctx_;
   Weights& weights_;
+  // For the units that are resharded after use, and for the others.
   Pool rotating_;
   Pool kept_;
   PrefetchPredictor predictor_;
-  std::vector<State> units_;
-  std::optional<size_t> expected_;
+  std::vector<UnitState> units_;
+  // The unit that has been prefetched.
+  std::optional<size_t> predicted_;
 };
 
 }  // namespace shardwise

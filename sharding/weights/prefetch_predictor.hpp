@@ -7,24 +7,26 @@
 
 namespace shardwise {
 
-// It looks at the last two acquires, which tells apart the two calls of a module and a forward pass
-// from its recomputation. Ranks that make the same calls get the same guesses.
+// The predictor looks at the last two acquires, which tells apart the two calls of a module and a
+// forward pass from its recomputation. Ranks that make the same calls get the same guesses.
 class PrefetchPredictor {
  public:
   PrefetchPredictor(size_t units, bool has_backward) : units_(units), has_backward_(has_backward) {}
 
+  // Notes an acquire, and predicts the next. Without history, units go in the order of their
+  // numbers.
   std::optional<size_t> after(size_t unit, Pass pass) {
     remember(unit);
     recent_ = {recent_.second, std::pair(unit, pass)};
-    if (const auto known = followers_.find(recent_); known != followers_.end())
-      return known->second;
+    const auto known = followers_.find(recent_);
+    if (known != followers_.end()) return known->second;
     if (pass == Pass::kBackward) return unit > 0 ? std::optional(unit - 1) : std::nullopt;
     if (unit + 1 < units_) return unit + 1;
     return has_backward_ ? std::optional(unit) : std::nullopt;
   }
 
   // A pass or a step is over. Nothing is gathered across that, since the weights may change.
-  void cut() {
+  void end_sequence() {
     remember(std::nullopt);
     recent_ = {};
   }

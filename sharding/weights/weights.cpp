@@ -2,66 +2,61 @@
 
 namespace shardwise {
 
-Weights::Weights(const EngineContext& context)
-    : s_(context),
-      buckets_(s_.arena(shared(s_.mesh.shards()),
-                        [&](size_t bucket) { return held_weights(s_.config, s_.layout, bucket); })),
-      flat_buffers_(s_.arena(local(s_.device()),
-                             [&](size_t bucket) { return flat_buffers(s_.layout, bucket); })),
-      followers_(s_.bucket_count()) {
-  for (size_t bucket = 0; bucket < followers_.size(); ++bucket) {
-    if (!s_.config.write_back && flat_buffers_[bucket].count == 0) continue;
-    followers_[bucket] = callers_tensors(s_.kernels(), s_.config, s_.layout, bucket);
+Weights::Weights(EngineContext& context) : ctx_(context), callers_tensors_(ctx_.bucket_count()) {
+  for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
+    if (!ctx_.config.write_back && ctx_.layout.buckets()[bucket].role != Role::kBuffer) continue;
+    std::vector<TableEntry> entries;
+    for (const size_t param : ctx_.layout.buckets()[bucket].params) {
+      const Placement& place = ctx_.layout.placement(param);
+      const Param& given = ctx_.config.params[param];
+      entries.push_back({{given.data, place.count, given.dtype()}, place.offset});
+    }
+    callers_tensors_[bucket] = ctx_.kernels().make_table(std::move(entries));
   }
 }
 
-Buffer Weights::shard(size_t bucket) const {
-  if (!s_.config.keeps_weights()) return held(bucket);
-  return part_of(held(bucket), s_.mesh.shards().rank(), s_.mesh.shards().size());
-}
-
-void Weights::gather(std::span<const Member> members, void* whole, const std::string& label,
+void Weights::gather(std::span<const UnitBucket> buckets, void* whole, const std::string& label,
                      Stream stream) {
   std::vector<Collective> calls;
-  for (const Member& member : members) {
-    const Buffer own = shard(member.bucket);
+  for (const UnitBucket& placed : buckets) {
+    const Buffer own = shard(placed.bucket);
     if (own.count == 0) continue;
     calls.push_back({{Kind::kAllGather, own.dtype, Op::kSum, 0, own.count},
                      own.data,
-                     element(whole, member.offset, Dtype::kU8),
+                     element(whole, placed.offset, Dtype::kU8),
                      label});
   }
-  if (!calls.empty()) s_.mesh.shards().gather(calls, stream);
+  if (!calls.empty()) ctx_.mesh.shards().gather(calls, stream);
 }
 
 void Weights::adopt(size_t bucket, void* whole, Stream stream) {
-  const Buffer values = s_.layout.buckets()[bucket].at(whole);
-  s_.mesh.all().run(broadcast_in_place(values, 0, cat("the change of bucket ", bucket)), stream);
-  const Buffer own = part_of(values, s_.mesh.shards().rank(), s_.mesh.shards().size());
-  s_.device().copy(shard(bucket).data, own.data, own.bytes(), stream);
+  const Buffer values = ctx_.layout.buckets()[bucket].at(whole);
+  ctx_.mesh.all().run(broadcast_in_place(values, 0, cat("the change of bucket ", bucket)), stream);
+  const Buffer own = part_of(values, ctx_.mesh.shards().rank(), ctx_.mesh.shards().size());
+  ctx_.device().copy(shard(bucket).data, own.data, own.bytes(), stream);
   write_back(bucket, values, stream);
 }
 
 // Where the kernel cannot write to the peers itself, an all-gather must follow it. That goes on the
 // engine's stream, and so runs beside the kernel of the next bucket.
 bool Weights::gathers_in_background() const {
-  const Communicator& shards = s_.mesh.shards();
-  return s_.config.keeps_weights() && shards.size() > 1 && shards.has_local_windows();
+  const Communicator& shards = ctx_.mesh.shards();
+  return ctx_.config.keeps_weights() && shards.size() > 1 && shards.has_local_windows();
 }
 
 Stream Weights::publish(size_t bucket, Stream stream, const Communicator::WindowUser& write) {
   const PeerBuffers no_peers{{}, held(bucket).dtype};
   // No peer reads a shard except in a gather, and those are over.
-  if (!s_.config.keeps_weights()) {
+  if (!ctx_.config.keeps_weights()) {
     write(no_peers);
     return stream;
   }
-  Communicator& shards = s_.mesh.shards();
+  Communicator& shards = ctx_.mesh.shards();
   const std::string label = cat("the update of bucket ", bucket);
   if (gathers_in_background()) {
     write(no_peers);
-    s_.mesh.follow(stream);
-    stream = s_.mesh.stream();
+    ctx_.mesh.wait_for_caller(stream);
+    stream = ctx_.mesh.stream();
     shards.run(all_gather_in_place(held(bucket), shards.rank(), shards.size(), label), stream);
   } else {
     shards.with_destinations(held(bucket), label, stream, write);
@@ -71,39 +66,35 @@ Stream Weights::publish(size_t bucket, Stream stream, const Communicator::Window
 }
 
 void Weights::finish_publishing(Stream stream) {
-  if (gathers_in_background()) s_.mesh.lead(stream);
+  if (gathers_in_background()) ctx_.mesh.hold_caller(stream);
 }
 
 void Weights::publish(size_t bucket, ConstBuffer values, Stream stream) {
   const Buffer own = shard(bucket);
   if (values.dtype == own.dtype) {
-    s_.device().copy(own.data, values.data, own.bytes(), stream);
+    ctx_.device().copy(own.data, values.data, own.bytes(), stream);
   } else {
-    s_.kernels().convert(values, own, {}, stream);
+    ctx_.kernels().convert(values, own, {}, stream);
   }
   publish(bucket, stream, [&](const PeerBuffers& peers) {
-    for (void* peer : peers.data) s_.device().copy(peer, own.data, own.bytes(), stream);
+    for (void* peer : peers.data) ctx_.device().copy(peer, own.data, own.bytes(), stream);
   });
 }
 
 void Weights::sync_buffers(Stream stream) {
-  for (size_t bucket = 0; bucket < flat_buffers_.size(); ++bucket) {
-    const Buffer flat = flat_buffers_[bucket];
+  const bool is_root = ctx_.mesh.rank() == 0;
+  for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
+    const Buffer flat = ctx_.state.held(tensor::kFlatBuffers, bucket);
     if (flat.count == 0) continue;
-    if (s_.mesh.rank() == 0) s_.kernels().flatten(followers_[bucket], flat, 1, {}, stream);
-    s_.mesh.all().run(broadcast_in_place(flat, 0, "sw_engine_sync_buffers"), stream);
-    if (s_.mesh.rank() != 0) write_back(bucket, flat, stream);
+    if (is_root) ctx_.kernels().flatten(callers_tensors_[bucket], flat, 1, {}, stream);
+    ctx_.mesh.all().run(broadcast_in_place(flat, 0, "sw_engine_sync_buffers"), stream);
+    if (!is_root) write_back(bucket, flat, stream);
   }
 }
 
 void Weights::write_back(size_t bucket, Buffer from, Stream stream) {
-  if (followers_[bucket].entries().empty()) return;
-  s_.kernels().reduce({followers_[bucket], {{from.data}, from.dtype}}, stream);
-}
-
-void Weights::count_memory(MemoryUse& use) const {
-  use.weights += buckets_.bytes();
-  use.buffers += flat_buffers_.bytes();
+  if (callers_tensors_[bucket].entries().empty()) return;
+  ctx_.kernels().reduce({callers_tensors_[bucket], {{from.data}, from.dtype}}, stream);
 }
 
 }  // namespace shardwise

@@ -1,4 +1,4 @@
-#include "sharding/call_order.hpp"
+#include "sharding/engine/call_order.hpp"
 
 #include <algorithm>
 
@@ -19,7 +19,7 @@ void CallOrder::check_unit(size_t unit) const {
 }
 
 void CallOrder::expect_no_scope(const char* call) const {
-  if (in_scope_) out_of_order(call, "a scope is open: call sw_engine_gather_end first");
+  if (in_scope) out_of_order(call, "a scope is open: call sw_engine_gather_end first");
 }
 
 void CallOrder::expect(const char* call, Phases allowed) const {
@@ -46,6 +46,13 @@ void CallOrder::expect_gradients(const char* call) const {
 
 void CallOrder::expect_no_backward(const char* call) const {
   expect(call, {Phase::kEmpty, Phase::kLocal, Phase::kReduced, Phase::kMeasured, Phase::kClipped});
+}
+
+void CallOrder::expect_intact(const char* call) const {
+  if (damaged.empty()) return;
+  out_of_order(call, "a load stopped midway and may have damaged ",
+               config_.params[*damaged.begin()].title(),
+               ": call sw_checkpoint_load for a whole checkpoint first");
 }
 
 void CallOrder::expect_released(const char* call, std::initializer_list<Pass> passes) const {

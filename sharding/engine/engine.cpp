@@ -1,0 +1,55 @@
+#include "sharding/engine/engine.hpp"
+
+namespace shardwise {
+
+Engine::Engine(Communicator& comm, Config config, Stream stream)
+    : ctx_(comm, std::move(config), stream),
+      schedule_(ctx_.config.keeps_weights()
+                    ? make_bucket_schedule(ctx_, reducer_)
+                    : make_unit_schedule(ctx_, order_, reducer_, weights_)) {
+  // Nothing is queued until all is allocated, so a failure above frees no memory that is in use.
+  try {
+    state_calls_.initialize(stream);
+  } catch (const Error&) {
+    drain();
+    throw;
+  }
+  if (ctx_.device().has_host_memory()) return;
+  at_exit_.emplace([this](int status) {
+    if (status == 0) drain();
+  });
+}
+
+Engine::~Engine() {
+  drain();
+  despite_errors([this] { ctx_.transient.begin_call({}); });  // The last call's stream may be gone.
+}
+
+void Engine::wait() {
+  steps_.wait();
+  if (graphs_.has_graphs()) steps_.skips().check_now();
+}
+
+void Engine::drain() noexcept {
+  despite_errors([this] {
+    graphs_.wait_for_replays();
+    ctx_.mesh.synchronize(ctx_.mesh.stream());
+    steps_.skips().log_all();
+  });
+}
+
+MemoryUse Engine::memory() const {
+  const size_t transport = transport_bytes(ctx_.layout, device(), ctx_.mesh.all().is_p2p());
+  return memory_use(ctx_.config, ctx_.layout, ctx_.state.table(),
+                    {.gradients = reducer_.whole_gradient_bytes(),
+                     .gathered = schedule_->gathered_bytes() + state_calls_.gathered_bytes(),
+                     .transport = transport + ctx_.mesh.bytes_for_machines()});
+}
+
+const Profiler& Engine::profile() {
+  steps_.wait();
+  guard_.run(CallKind::kRecoverable, {}, [&] { ctx_.profiler.collect(); });
+  return ctx_.profiler;
+}
+
+}  // namespace shardwise

@@ -1,0 +1,164 @@
+#include "sharding/engine/state_calls.hpp"
+
+namespace shardwise {
+
+void StateCalls::initialize(Stream stream) {
+  guard_.run(CallKind::kBetweenPasses, stream, [&] { tensors_.initialize(stream); });
+  steps_.wait();
+}
+
+void* StateCalls::weights(size_t param) const {
+  const Param& given = ctx_.config.checked_param(param);
+  const Placement& place = ctx_.layout.placement(param);
+  if (given.role == Role::kBuffer) return ctx_.config.params[ctx_.config.owner(param)].data;
+  if (full_weights_ && full_weights_->whole(place.bucket) != nullptr) {
+    return element(full_weights_->whole(place.bucket), place.offset, given.dtype());
+  }
+  if (!ctx_.config.keeps_weights() && !guard_.order().is_held(place.unit)) {
+    out_of_order("sw_engine_weights", given.title(), " is sharded: call ",
+                 full_weights_ ? "sw_engine_gather_begin" : "sw_engine_acquire", " for unit ",
+                 place.unit, " first");
+  }
+  return schedule_.weights(param);
+}
+
+void StateCalls::sync_buffers(Stream stream) {
+  guard_.order().expect_no_backward("sw_engine_sync_buffers");
+  guard_.run(CallKind::kBetweenPasses, stream, [&] { weights_.sync_buffers(stream); });
+}
+
+void StateCalls::add_state(const std::string& name) {
+  guard_.order().expect_no_backward("sw_engine_add_state");
+  steps_.wait();
+  guard_.run(CallKind::kRecoverable, {}, [&] { ctx_.state.add(name); });
+}
+
+ShardView StateCalls::shard(size_t param, const std::string& name) {
+  tensors_.spec(param, name);
+  require(name != tensor::kStep, "\"step\" has no shards: use sw_engine_get_tensor");
+  if (name == tensor::kMaster) steps_.note_lent_master();
+  return tensors_.shard(param, name);
+}
+
+void StateCalls::reconcile(Stream stream) {
+  guard_.order().expect_no_backward("sw_engine_reconcile");
+  guard_.order().expect_intact("sw_engine_reconcile");
+  guard_.run(CallKind::kBetweenPasses, stream, [&] { optimizer_.reconcile_all(stream); });
+}
+
+void StateCalls::check_transfer(const char* call, size_t param, const std::string& name,
+                                ConstBuffer values, bool is_input, int root, Stream stream) {
+  guard_.order().expect_no_backward(call);
+  if (name == tensor::kGrad && guard_.order().phase() != Phase::kClipped) {
+    out_of_order(call, "\"grad\" is not final: call sw_engine_norm and sw_engine_clip first");
+  }
+  const auto check = [&] {
+    const size_t bytes = tensors_.shape(param, name).bytes();
+    require(root >= 0 && root < ctx_.layout.ranks(), "root ", root, " is not one of the ",
+            ctx_.layout.ranks(), " ranks");
+    if (ctx_.mesh.rank() != root) return;
+    require(values.count == bytes, "\"", name, "\" of ", ctx_.config.params[param].title(), " has ",
+            bytes, " bytes, but values has ", values.count);
+    require(values.data != nullptr || bytes == 0, "values is NULL");
+    if (name != tensor::kStep || !is_input) return;
+    int64_t step = 0;
+    ctx_.mesh.synchronize(stream);
+    ctx_.device().copy_now(&step, values.data, sizeof step);
+    require(step >= 0 && step <= static_cast<int64_t>(kMaxCount),
+            "a step count must be from 0 to 2^56, but is ", step);
+  };
+  guard_.run(CallKind::kRecoverable, stream, [&] {
+    ctx_.mesh.all().all_or_none(
+        cat(call, "(parameter ", param, ", \"", name, "\", root ", root, ")"), check);
+  });
+}
+
+void StateCalls::get_tensor(size_t param, const std::string& name, Buffer values, int root,
+                            Stream stream) {
+  guard_.order().expect_intact("sw_engine_get_tensor");
+  check_transfer("sw_engine_get_tensor", param, name, values, false, root, stream);
+  guard_.run(CallKind::kBetweenPasses, stream, [&] {
+    const bool may_lag = name == tensor::kMaster && !steps_.are_masters_open();
+    if (may_lag) optimizer_.reconcile_param(param, stream);
+    tensors_.get(param, name, values.data, root, stream);
+  });
+  steps_.wait();
+}
+
+void StateCalls::set_tensor(size_t param, const std::string& name, ConstBuffer values, int root,
+                            Stream stream) {
+  constexpr const char* kCall = "sw_engine_set_tensor";
+  guard_.order().expect_released(kCall);
+  check_transfer(kCall, param, name, values, true, root, stream);
+  guard_.run(CallKind::kBetweenPasses, stream, [&] {
+    tensors_.set(param, name, values.data, root, stream);
+    steps_.note_change(stream);
+  });
+  steps_.wait();
+}
+
+void StateCalls::gather_begin(size_t unit, bool writable, Stream stream) {
+  constexpr const char* kCall = "sw_engine_gather_begin";
+  if (unit != FullWeights::kAllUnits) guard_.order().check_unit(unit);
+  guard_.order().expect_no_backward(kCall);
+  guard_.order().expect_released(kCall);
+  guard_.order().expect_intact(kCall);
+  steps_.wait();
+  guard_.run(CallKind::kRecoverable, stream, [&] { full_weights_.emplace(ctx_, unit, writable); });
+  guard_.run(CallKind::kBetweenPasses, stream, [&] { full_weights_->gather(weights_, stream); });
+  guard_.order().in_scope = true;
+  steps_.wait();
+}
+
+void StateCalls::gather_end(Stream stream) {
+  if (!guard_.order().in_scope) {
+    out_of_order("sw_engine_gather_end", "no scope is open: call sw_engine_gather_begin first");
+  }
+  guard_.run(CallKind::kBetweenPasses, stream, [&] {
+    if (!full_weights_->is_writable()) return;
+    full_weights_->commit(weights_, optimizer_, stream);
+    steps_.note_change(stream);
+  });
+  steps_.wait();
+  full_weights_.reset();
+  guard_.order().in_scope = false;
+}
+
+EngineState StateCalls::pause_to_read(const char* call, Stream stream) {
+  guard_.order().expect_no_backward(call);
+  guard_.order().expect_intact(call);
+  return pause(stream);
+}
+
+EngineState StateCalls::pause_between_steps(const char* call, Stream stream) {
+  guard_.order().expect(call, {Phase::kEmpty});
+  return pause_to_read(call, stream);
+}
+
+EngineState StateCalls::pause_to_replace(const char* call, Stream stream) {
+  guard_.order().expect_no_backward(call);
+  guard_.order().expect_released(call);
+  return pause(stream);
+}
+
+EngineState StateCalls::pause(Stream stream) {
+  guard_.run(CallKind::kBetweenPasses, stream, [&] {
+    if (!steps_.are_masters_open()) optimizer_.reconcile_all(stream);
+    ctx_.mesh.synchronize(stream);
+  });
+  return state();
+}
+
+void StateCalls::restore(const std::vector<size_t>& params, Stream stream,
+                         const std::function<void()>& finish) {
+  guard_.run(CallKind::kBetweenPasses, stream, [&] {
+    finish();
+    steps_.publish_masters(stream);
+  });
+  for (const size_t param : params) guard_.order().damaged.erase(param);
+  steps_.end_step();
+  steps_.wait();
+  steps_.skips().ignore_past_steps();
+}
+
+}  // namespace shardwise

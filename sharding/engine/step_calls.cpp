@@ -1,0 +1,186 @@
+#include "sharding/engine/step_calls.hpp"
+
+namespace shardwise {
+namespace {
+
+std::string describe(const Clipping& clipping) {
+  return cat("max_norm ", clipping.max_norm, ", max_value ", clipping.max_value);
+}
+
+}  // namespace
+
+void StepCalls::find_used(uint8_t* used, Stream stream) {
+  guard_.order().expect_no_backward("sw_engine_find_used");
+  guard_.run(CallKind::kBinding, stream,
+             [&] { grad_norm_.find_used(reducer_.tracker().uses(), used); });
+}
+
+void StepCalls::unscale(const float* scale, Stream stream) {
+  guard_.order().expect_training("sw_engine_unscale",
+                                 {Phase::kEmpty, Phase::kLocal, Phase::kReduced});
+  require(!ctx_.config.scaler, "the engine has a scaler, and divides by that one's scale");
+  ctx_.device().check({scale, 1, Dtype::kF32}, "scale");
+  guard_.run(CallKind::kBetweenPasses, stream, [&] { grad_norm_.use_scale(scale, stream); });
+}
+
+void StepCalls::step(const Clipping& clipping, Stream stream) {
+  constexpr const char* kCall = "sw_engine_step";
+  const CallOrder& order = guard_.order();
+  order.expect_training(kCall, {Phase::kReduced});
+  order.expect_released(kCall);
+  order.expect_intact(kCall);
+  step_.expect_normalizer(kCall);
+  expect_fused(kCall);
+  clipping.validate();
+  check_skips(stream);
+  guard_.run(CallKind::kBetweenPasses, stream, [&] {
+    measure(stream);
+    apply(clipping, stream);
+  });
+  end_step();
+  graphs_.end_step(stream);
+}
+
+void StepCalls::norm(double* norm, Stream stream) {
+  constexpr const char* kCall = "sw_engine_norm";
+  CallOrder& order = guard_.order();
+  order.expect_training(kCall, {Phase::kReduced});
+  order.expect_intact(kCall);
+  step_.expect_normalizer(kCall);
+  if (norm != nullptr) ctx_.device().check({norm, 1, Dtype::kF64}, "norm");
+  check_skips(stream);
+  guard_.run(CallKind::kBetweenPasses, stream, [&] {
+    measure(stream);
+    if (norm != nullptr) ctx_.device().copy(norm, grad_norm_.norm(), sizeof *norm, stream);
+  });
+  order.enter(Phase::kMeasured);
+}
+
+void StepCalls::clip(const Clipping& clipping, Stream stream) {
+  CallOrder& order = guard_.order();
+  order.expect_training("sw_engine_clip", {Phase::kMeasured});
+  order.expect_intact("sw_engine_clip");
+  clipping.validate();
+  guard_.run(CallKind::kBetweenPasses, stream, [&] {
+    ctx_.mesh.all().agree(cat("sw_engine_clip with ", describe(clipping)), stream);
+    if (lends_masters()) optimizer_.reconcile_all(stream);
+    updater_.clip(grad_norm_.compute_clip(clipping, stream), stream);
+  });
+  order.enter(Phase::kClipped);
+}
+
+void StepCalls::update(const Clipping& clipping, Stream stream) {
+  constexpr const char* kCall = "sw_engine_update";
+  const CallOrder& order = guard_.order();
+  order.expect_training(kCall, {Phase::kMeasured, Phase::kClipped});
+  order.expect_intact(kCall);
+  order.expect_released(kCall);
+  clipping.validate();
+  if (order.phase() == Phase::kClipped) {
+    require(clipping.max_norm == 0 && clipping.max_value == 0,
+            "sw_engine_clip has clipped the gradients already, so clipping must be NULL");
+  } else {
+    expect_fused(kCall);
+  }
+  guard_.run(CallKind::kBetweenPasses, stream, [&] { apply(clipping, stream); });
+  end_step();
+  graphs_.end_step(stream);
+}
+
+void StepCalls::skip(Stream stream) {
+  constexpr const char* kCall = "sw_engine_skip";
+  const CallOrder& order = guard_.order();
+  order.expect_training(
+      kCall, {Phase::kEmpty, Phase::kLocal, Phase::kReduced, Phase::kMeasured, Phase::kClipped});
+  const bool may_be_written = order.phase() == Phase::kClipped;
+  if (may_be_written) order.expect_released(kCall);
+  guard_.run(CallKind::kBinding, stream, [&] { ctx_.mesh.all().agree(kCall, ctx_.mesh.stream()); });
+  if (may_be_written) {
+    guard_.run(CallKind::kBetweenPasses, stream, [&] {
+      if (!lends_masters()) optimizer_.reconcile_all(stream);
+      publish_masters(stream);
+    });
+  }
+  end_step();
+  graphs_.end_step(stream);
+}
+
+void StepCalls::set_optimizer(size_t group, const Optimizer& optimizer) {
+  optimizer_.check_group(group, optimizer);
+  if (graphs_.has_graphs()) {  // A loop of replays may make no other call that reports a failure.
+    guard_.order();
+    ctx_.mesh.check();
+  }
+  graphs_.set_group(group, optimizer);
+}
+
+void StepCalls::wait() {
+  guard_.run(CallKind::kRecoverable, {}, [&] { ctx_.mesh.synchronize(ctx_.mesh.stream()); });
+  skips_.log_all();
+}
+
+StepReport StepCalls::report(uint8_t* stepped) const {
+  if (!step_.has_report) fail(Status::kOrder, "there is no report before the first sw_engine_step");
+  return grad_norm_.report(stepped);
+}
+
+void StepCalls::measure(Stream stream) {
+  if (graphs_.has_graphs()) grad_norm_.forget_uploads();
+  grad_norm_.measure(reducer_.shards(), step_.normalizer(), reducer_.tracker().uses(), stream);
+  if (!graphs_.is_capturing()) skips_.record(stream);
+  step_.has_report = true;
+}
+
+void StepCalls::apply(const Clipping& clipping, Stream stream) {
+  std::string settings = cat("an update with ", describe(clipping));
+  for (const Optimizer& group : optimizer_.groups()) settings += cat(", ", group.describe());
+  ctx_.mesh.all().agree(settings, stream);
+  const Updater::Mode mode{.is_clipped = guard_.order().phase() == Phase::kClipped,
+                           .reconciles = !are_masters_open()};
+  updater_.update(grad_norm_.compute_clip(clipping, stream), grad_norm_.uses(), mode, stream);
+  note_change(stream);
+}
+
+void StepCalls::check_skips(Stream stream) {
+  guard_.run(CallKind::kRecoverable, stream, [&] {
+    if (!graphs_.is_capturing()) skips_.check(stream);
+  });
+}
+
+// Without this check the caller's optimizer would see raw sums, or would not run at all.
+void StepCalls::expect_fused(const char* call) const {
+  for (size_t group = 0; group < ctx_.config.groups.size(); ++group) {
+    if (ctx_.config.groups[group].algorithm != Algorithm::kExternal) continue;
+    out_of_order(call, "group ", group, " is SW_EXTERNAL: call sw_engine_norm and sw_engine_clip, ",
+                 "step its shards, and then call sw_engine_update");
+  }
+}
+
+bool StepCalls::lends_masters() const {
+  const auto is_external = [](const Optimizer& o) { return o.algorithm == Algorithm::kExternal; };
+  return has_lent_masters_ || std::ranges::any_of(ctx_.config.groups, is_external);
+}
+
+void StepCalls::publish_masters(Stream stream) {
+  for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
+    if (ctx_.layout.buckets()[bucket].role == Role::kBuffer) continue;
+    weights_.publish(bucket, optimizer_.master(bucket), stream);
+  }
+  note_change(stream);
+}
+
+void StepCalls::note_change(Stream stream) {
+  ++version_;
+  weights_.finish_publishing(stream);
+  schedule_.note_new_weights(stream);
+}
+
+void StepCalls::end_step() {
+  grad_norm_.forget_scale();
+  reducer_.end_step();
+  schedule_.end_step();
+  step_.end_step();
+  guard_.order().enter(Phase::kEmpty);
+}
+
+}  // namespace shardwise

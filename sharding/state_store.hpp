@@ -1,0 +1,33 @@
+// This rank's memory for the tensors in the state table.
+#pragma once
+
+#include "sharding/arena.hpp"
+#include "sharding/mesh.hpp"
+#include "sharding/state_table.hpp"
+
+namespace shardwise {
+
+class StateStore {
+ public:
+  // Allocates every column of the table, zeroed. Collective and blocking.
+  StateStore(const Config& config, const Layout& layout, const Mesh& mesh);
+
+  const StateTable& table() const { return *table_; }
+  // All that this rank holds of a tensor in a bucket. It is empty if the bucket has no such buffer.
+  Buffer held(std::string_view name, size_t bucket) const;
+  // This rank's shard of that, which is all of it unless the tensor is kept whole.
+  Buffer shard(std::string_view name, size_t bucket) const;
+
+  // As sw_engine_add_state. If any rank fails, all throw and nothing changes.
+  void add(const std::string& name);
+
+ private:
+  Arena allocate(const StateTable::Column& column) const;
+
+  const Layout& layout_;
+  const Mesh& mesh_;
+  std::unique_ptr<StateTable> table_;
+  std::map<std::string, Arena, std::less<>> columns_;
+};
+
+}  // namespace shardwise
