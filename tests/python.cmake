@@ -11,7 +11,7 @@ include(${PROJECT_SOURCE_DIR}/third_party/fuse.cmake)
 add_executable(odd_mount checkpoint/odd_mount.c)
 target_link_libraries(odd_mount PRIVATE PkgConfig::Fuse)
 
-add_python_test(package arrays file_systems rpc spawn)
+add_python_test(package arrays file_systems imports rpc spawn)
 add_python_test(distributed backend samplers)
 add_python_test(shard
   cases checkpoints compat costs loops names optimizers released shard stage3 streams)

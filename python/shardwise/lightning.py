@@ -32,7 +32,7 @@ from .torch import (
 )
 from .torch._compat import parameter_table, set_parameter_table
 from .torch._objects import broadcast_object
-from .torch._options import check, stage_of
+from .torch._options import check_options, stage_of
 from .torch._sharding import Sharding
 
 __all__ = ["ShardwiseStrategy"]
@@ -43,12 +43,23 @@ def _clip_in_the_update(optimizer: Optimizer, clip_val: float) -> None:
     optimizer.clip_grad_norm_(clip_val)
 
 
+def _unwrapped(optimizer: Optimizer) -> Optimizer:
+    return optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
+
+
 def _is_on_meta(module: nn.Module) -> bool:
     return any(param.is_meta for param in module.parameters())
 
 
+def _checkpointers(trainer: pl.Trainer) -> list[ModelCheckpoint]:
+    return [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
+
+
 class _Launcher(launching._MultiProcessingLauncher):
-    """Lightning's own hangs on a result that does not fit a pipe, and cannot run in a notebook."""
+    """Starts the ranks with `shardwise.spawn`.
+
+    Lightning's own launcher hangs on a result that does not fit a pipe, and fails in a notebook.
+    """
 
     @property
     def is_interactive_compatible(self) -> bool:
@@ -72,7 +83,7 @@ class _Launcher(launching._MultiProcessingLauncher):
         output = spawn(
             self._work,
             strategy.num_processes,
-            (trainer, function, args, kwargs, launching._GlobalStateSnapshot.capture()),
+            (trainer, (function, args, kwargs), launching._GlobalStateSnapshot.capture()),
             start_method="fork" if self._start_method == "fork" else "spawn",
             machines=machines,
             machine=cluster.node_rank(),
@@ -84,40 +95,37 @@ class _Launcher(launching._MultiProcessingLauncher):
         if output.weights_path is not None and _is_on_meta(trainer.lightning_module):
             trainer.lightning_module.to_empty(device="cpu")
         self._recover_results_in_main_process(output, trainer)
-        for callback, state in zip(self._savers(trainer), output.extra["savers"], strict=False):
+        for callback, state in zip(_checkpointers(trainer), output.extra["states"], strict=False):
             callback.dirpath = state["dirpath"]
             callback.load_state_dict(state)
         return output.trainer_results
 
-    def _work(
-        self,
-        rank: int,
-        trainer: pl.Trainer | None,
-        function: Any,
-        args: Any,
-        kwargs: Any,
-        states: Any,
-    ) -> Any:
+    def _work(self, rank: int, trainer: pl.Trainer | None, call: Any, states: Any) -> Any:
         strategy: Any = self._strategy
         local_rank = rank % strategy.num_processes
         results: queue.Queue[Any] = queue.Queue()
+        function, args, kwargs = call
         self._wrapping_function(local_rank, trainer, function, args, kwargs, results, states)
         return results.get() if local_rank == 0 else None
 
-    @staticmethod
-    def _savers(trainer: pl.Trainer) -> list[ModelCheckpoint]:
-        return [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
-
     def get_extra_results(self, trainer: pl.Trainer) -> dict[str, Any]:
-        savers = [callback.state_dict() for callback in self._savers(trainer)]
-        return {**super().get_extra_results(trainer), "savers": savers}
+        states = [callback.state_dict() for callback in _checkpointers(trainer)]
+        return {**super().get_extra_results(trainer), "states": states}
 
 
 class ShardwiseStrategy(DDPStrategy):
-    """Trains with `shardwise.torch.shard`, whose options it takes.
+    """Trains a LightningModule with `shardwise.torch.shard`.
 
     Checkpoints are Lightning's ordinary files. Between the Trainer's calls the module is plain and
     whole, and so it is in `predict`, where ranks have different numbers of batches.
+
+    Args:
+        stage: The ZeRO stage, as for `shard`.
+        max_grad_norm: Each step clips the norm of an optimizer's gradients to this.
+        start_method: "popen" runs the script again for each rank, and the others use `spawn`.
+        process_group_backend: The backend of torch.distributed, for Lightning's own collectives.
+        timeout: How long a collective waits for the other ranks.
+        **options: The other options of `shard`.
     """
 
     strategy_name = "shardwise"
@@ -132,7 +140,7 @@ class ShardwiseStrategy(DDPStrategy):
         timeout: timedelta = timedelta(minutes=30),
         **options: Unpack[Options],
     ) -> None:
-        check(options, max_grad_norm)
+        check_options(options, max_grad_norm)
         super().__init__(
             process_group_backend=process_group_backend, timeout=timeout, start_method=start_method
         )
@@ -176,9 +184,7 @@ class ShardwiseStrategy(DDPStrategy):
         options: Options = {"compute_device": self.root_device, **self._options}
         if is_fit:
             self.setup_optimizers(trainer)
-            plain = [
-                o.optimizer if isinstance(o, LightningOptimizer) else o for o in self.optimizers
-            ]
+            plain = [_unwrapped(optimizer) for optimizer in self.optimizers]
             _, sharded = shard(module, plain, self.stage, self._max_grad_norm, **options)
             self.optimizers = list(sharded)
             self._adapt(self.precision_plugin)
@@ -195,19 +201,21 @@ class ShardwiseStrategy(DDPStrategy):
 
     @staticmethod
     def _adapt(plugin: Precision) -> None:
-        """The plug-in stays Lightning's own, since the Trainer replaces any other."""
+        """Makes a precision plug-in clip and unscale inside the update.
+
+        It is changed in place, since the Trainer replaces any plug-in that is not Lightning's own.
+        """
         if type(plugin).clip_grad_by_norm is Precision.clip_grad_by_norm:
             vars(plugin)["clip_grad_by_norm"] = _clip_in_the_update
         if isinstance(plugin, MixedPrecision) and type(plugin.scaler) is torch.amp.GradScaler:
             plugin.scaler.__class__ = ShardedGradScaler
 
     def model_to_device(self) -> None:
-        """Moves all but the parameters that the engine has: metrics, for one."""
+        """Moves all that the engines do not hold, such as metrics, to the device."""
         module = self.lightning_module
         assert module is not None
-        hidden = (
-            {each: parameter_table(each) for each in module.modules()} if self._sharding else {}
-        )
+        sharded = module.modules() if self._sharding else ()
+        hidden = {each: parameter_table(each) for each in sharded}
         try:
             for each in hidden:
                 set_parameter_table(each, {})
@@ -217,50 +225,49 @@ class ShardwiseStrategy(DDPStrategy):
                 set_parameter_table(each, parameters)
 
     @contextlib.contextmanager
-    def _lending(self) -> Iterator[None]:
-        """All ranks run the same step, so it may use parameters outside their modules."""
+    def _gathering_on_use(self) -> Iterator[None]:
+        """Lets any operation gather a parameter, which is safe since all ranks run the step."""
         units = self._sharding.units if self._sharding else None
         if units:
-            units.lends = True
+            units.always_gathers = True
         try:
             yield
         finally:
             if units:
-                units.lends = False
+                units.always_gathers = False
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        """Lightning would round a mean of integers down, such as that of the ranks' batch sizes."""
+        """Reduces as DDP's strategy does, but does not round a mean of integers down."""
         is_mean = str(reduce_op).lower().endswith(("mean", "avg"))
         if is_mean and isinstance(tensor, torch.Tensor) and not tensor.is_floating_point():
             tensor = tensor if tensor.is_complex() else tensor.float()
         return super().reduce(tensor, group, reduce_op)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        """The engine places the state itself."""
+        """Loads the states without moving them to the device, since the engines place them."""
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             optimizer.load_state_dict(state)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         if self._sharding is not None:
             self._sharding.buffer_sync.before_forward(trains=True)
-        with self._lending():
+        with self._gathering_on_use():
             return super().training_step(*self._cast(args), **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._lending():
+        with self._gathering_on_use():
             return super().validation_step(*self._cast(args), **kwargs)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._lending():
+        with self._gathering_on_use():
             return super().test_step(*self._cast(args), **kwargs)
 
     def on_validation_start(self) -> None:
         if self._sharding is not None:
             self._sharding.buffer_sync.before_forward(trains=False)
         trainer = self._trainer()
-        self._check_even(
-            trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
-        )
+        is_sanity = trainer.sanity_checking
+        self._check_even(trainer.num_sanity_val_batches if is_sanity else trainer.num_val_batches)
 
     def on_test_start(self) -> None:
         self._check_even(self._trainer().num_test_batches)

@@ -157,7 +157,8 @@ def test_a_unit_has_pytorchs_memory_only_from_its_prefetch_to_its_release(as_on_
     def _(rank):
         model, optimizer = sharded(lambda: Net(layers=4), sgd, 3)
         storages = [
-            model._shardwise.units.all[id(block)].pieces[0].storage for block in model.blocks
+            model._shardwise.units.by_module[id(block)].storages[0].storage
+            for block in model.blocks
         ]
         train(model, optimizer, [rank], range(1))
         assert [storage.nbytes() for storage in storages] == [0] * 4

@@ -76,7 +76,7 @@ def test_units_are_chosen_by_size():
         model, _ = sharded(
             lambda: nn.Sequential(Net(layers=4), nn.Linear(17, 50)), sgd, 3, units=None, **options
         )
-        return [unit.name for unit in model._shardwise.units.all.values()]
+        return [unit.name for unit in model._shardwise.units.by_module.values()]
 
     assert chosen() == ["the root"]
     assert chosen(min_num_params=500) == ["the root", *(f'"0.blocks.{i}"' for i in range(4)), '"1"']

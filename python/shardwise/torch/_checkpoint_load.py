@@ -186,8 +186,8 @@ def load(
     with sharding.loading():
         for engine_state, call in loads:
             call(verify_first=False)
-            engine_state.end_step()
-            engine_state.clear_grads(zeroed=set())
+            engine_state.grads.end_step()
+            engine_state.grads.clear(zeroed=set())
         for info, values in contents.frozen.items():
             sharding.engine_state_of[info].assign_weights(info, values)
         sharding.buffers.restore(sharding.model, contents.buffers)

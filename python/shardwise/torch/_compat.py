@@ -33,7 +33,7 @@ def _optional(path: str) -> Any:
 
 
 def _needed(path: str) -> Any:
-    """`path` is a module, a colon, and a dotted name in that module."""
+    """Looks up "module:dotted.name". If it is missing, the end of this file raises."""
     found = _optional(path)
     if found is None:
         _missing.append(path.replace(":", "."))
@@ -75,7 +75,7 @@ without_subclass_function = _needed("torch:_C.DisableTorchFunctionSubclass")
 no_torch_function = _needed("torch:_C._disabled_torch_function_impl")
 make_subclass = _needed("torch:Tensor._make_subclass")
 make_wrapper_subclass = _needed("torch:Tensor._make_wrapper_subclass")
-has_storage = _needed("torch:_C._has_storage")
+_has_storage = _needed("torch:_C._has_storage")
 parse_to_arguments = _needed("torch:_C._nn._parse_to")
 data_property = _needed("torch:_C.TensorBase.data")
 _needed("torch:Tensor._version")
@@ -150,7 +150,7 @@ def child_table(module: nn.Module) -> dict[str, Any]:
 
 
 def uncompiled_module(module: nn.Module) -> nn.Module:
-    """The module that `torch.compile` has wrapped, or the module itself."""
+    """Returns the module that `torch.compile` has wrapped, or else the module itself."""
     return getattr(module, "_orig_mod", module)
 
 
@@ -203,7 +203,7 @@ def uncompiled_function(function: F) -> F:
 
 
 def may_break_graph() -> bool:
-    """False while torch.compile traces with `fullgraph`. It runs this, and does not trace it."""
+    """Returns False while torch.compile traces with `fullgraph`. Dynamo runs it untraced."""
     tracing = sys.modules.get("torch._dynamo.symbolic_convert")
     tracer = getattr(getattr(tracing, "tls", None), "current_tx", None)
     return not getattr(tracer, "one_graph", False) and not torch.compiler.is_exporting()
@@ -213,7 +213,7 @@ vars(may_break_graph)["_dynamo_marked_constant"] = True
 
 
 def uncompiled_class(kind: K) -> K:
-    """Keeps torch.compile out of its methods. `torch.compiler.disable` takes seconds to load."""
+    """Keeps torch.compile out of a class's methods, without the slow import of Dynamo."""
     for method in vars(kind).values():
         if isinstance(method, types.FunctionType):
             _set_frame_strategy(method.__code__, _frame_strategy(_skip_frame, _skip_frame))
@@ -231,7 +231,7 @@ def is_registered(group: dist.ProcessGroup) -> bool:
 
 
 def chosen_timeout(group: Any) -> float | None:
-    """Of a group of one of PyTorch's backends, unless it is that backend's default."""
+    """Returns the timeout of a group of one of PyTorch's backends, or None if it is the default."""
     for device in group._device_types:
         backend = group._get_backend(device)
         timeout = getattr(getattr(backend, "options", None), "_timeout", None)
@@ -249,14 +249,17 @@ _needed("torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._try_put_ind
 
 
 class LoaderProgress:
-    """Of a DataLoader with workers. It outlasts the loader's iterator, and does not keep it."""
+    """Counts the batches of a DataLoader that has workers, and so draws indices in advance.
+
+    It outlasts the loader's iterator, and does not keep that alive.
+    """
 
     def __init__(self, iterator: object) -> None:
         self._members = vars(iterator)
 
     @classmethod
     def of_caller(cls) -> "LoaderProgress | None":
-        """For a sampler, if such a loader is what is drawing from it now."""
+        """Returns the progress of the loader that is calling a sampler now, if it has workers."""
         frame: types.FrameType | None = sys._getframe()
         while frame is not None:
             is_drawing = frame.f_code.co_name == "_try_put_index"
@@ -289,15 +292,23 @@ CAN_SWAP_MEMORY = _optional("torch:UntypedStorage._swap_data_ptr_") is not None
 
 
 def identity_of(storage: torch.UntypedStorage) -> int:
+    """Returns the address of a storage's C++ object, which stays when its memory changes."""
     return cast(int, storage._cdata)
 
 
+def storage_id(tensor: Tensor) -> int | None:
+    """Returns the `identity_of` a tensor's storage, or None if it has none, as a sparse one."""
+    with without_subclass_function():
+        return identity_of(tensor.untyped_storage()) if _has_storage(tensor) else None
+
+
 def swap_in_memory(storage: Any, memory: Tensor) -> None:
+    """Points a storage, and so all views of it, at `memory`."""
     storage._swap_data_ptr_(memory.untyped_storage())
 
 
 def swap_out_memory(storage: Any) -> None:
-    """The storage keeps its size."""
+    """Points a storage at nothing. It keeps its size."""
     storage._swap_data_ptr_(_storage_at(0, storage.device, storage.nbytes()))
 
 
@@ -320,7 +331,7 @@ def _head_of(storage: torch.UntypedStorage) -> _StorageHead:
 
 @functools.cache
 def require_access_errors() -> None:
-    """Checks that `forbid_access` will work. For `_StorageHead` it only reads."""
+    """Raises unless `forbid_access` will work. It checks `_StorageHead` without writing to it."""
     if _clear_access_error is not None:
         return
     refuse_writes = _optional("torch:_C._set_throw_on_mutable_data_ptr")
@@ -348,6 +359,7 @@ def forbid_access(storage: torch.UntypedStorage, message: str) -> None:
 
 
 def allow_access(storage: torch.UntypedStorage) -> None:
+    """Undoes `forbid_access`."""
     if _clear_access_error is not None:
         _clear_access_error(identity_of(storage))
     else:

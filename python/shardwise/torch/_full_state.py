@@ -1,4 +1,4 @@
-"""Whole weights and gradients of a sharded model. All of it is collective."""
+"""Reads and writes the whole weights and gradients of a sharded model."""
 
 import contextlib
 from collections import OrderedDict
@@ -9,18 +9,23 @@ from torch import Tensor, nn
 
 from ..errors import ArgumentError
 from ._objects import broadcast_object
-from ._sharding import sharding_of
+from ._shard.gather_scope import gather_scope
+from ._sharding import Sharding, sharding_of
 from ._tensors import copy_of
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """On rank 0, the plain model's `state_dict`, copied to the CPU. Elsewhere it is empty."""
+    """Collects a sharded model's weights and buffers on rank 0's CPU. Collective.
+
+    Args:
+        model: A model that `shard` has returned.
+
+    Returns:
+        On rank 0, a copy of what the plain model's `state_dict` would be. Elsewhere it is empty.
+    """
     sharding = sharding_of(model)
     sharding.prepare()
-    wholes = {
-        id(e.param): engine_state.fetch_weights(e)
-        for e, engine_state in sharding.engine_state_of.items()
-    }
+    wholes = {id(i.param): owner.fetch_weights(i) for i, owner in sharding.engine_state_of.items()}
     state = sharding.model.state_dict(keep_vars=True)  # Its hooks may be collective.
     if sharding.comm.rank != 0:
         return OrderedDict()
@@ -33,10 +38,39 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     return state
 
 
+def _check_fit(
+    sharding: Sharding, own: dict[str, Any], shapes: dict[str, Any], strict: bool
+) -> None:
+    """Raises unless a state with these names and shapes fits the model's `own` state dict."""
+    faults = []
+    if strict:  # One name of a tied parameter is enough.
+        given = set(shapes).union(*(i.names for i in sharding.infos if shapes.keys() & i.names))
+        faults += [f"{key} is missing" for key in own if key not in given]
+        faults += [f"{key} is not in the model" for key in shapes if key not in own]
+    params = {id(info.param) for info in sharding.infos}
+    for key, value in own.items():
+        if isinstance(value, Tensor) and key in shapes and shapes[key] != tuple(value.shape):
+            adapts = value.numel() <= 1 or sharding.buffers.is_resizable(key, value)
+            if id(value) in params or not adapts:
+                shape = tuple(value.shape)
+                faults.append(f"{key} has shape {shapes[key]}, but the model's has {shape}")
+    if not strict and shapes.keys().isdisjoint(own):
+        found = f'"{next(iter(shapes))}"' if shapes else "nothing"
+        faults.append(f'no name matches: it has {found} where the model has "{next(iter(own))}"')
+    if faults:
+        raise ArgumentError(f"the state does not fit: {'; '.join(faults)}")
+
+
 def load_full_state_dict(
     model: nn.Module, state: Mapping[str, Any] | None, strict: bool = True
 ) -> None:
-    """The reverse. Only rank 0's `state` is read."""
+    """Sets a sharded model's weights and buffers from a plain state dict. Collective.
+
+    Args:
+        model: A model that `shard` has returned.
+        state: Only rank 0's is read, so the other ranks may pass None.
+        strict: Whether a name that only the state or only the model has is an error.
+    """
     sharding = sharding_of(model)
     sharding.prepare()
     own = sharding.model.state_dict(keep_vars=True)
@@ -45,34 +79,13 @@ def load_full_state_dict(
     others = sharding.buffers.persistent_state(sharding.model)
     rest = {key: given[key] for key in others if key in given}
     shapes, rest = broadcast_object(sharding.comm, (shapes, rest))
-
-    covered = {name for e in sharding.infos if shapes.keys() & e.names for name in e.names}
-    faults = [
-        f"{key} is missing" for key in own if strict and key not in shapes and key not in covered
-    ]
-    faults += [f"{key} is not in the model" for key in shapes if strict and key not in own]
-    faults += [
-        f"{key} has shape {shapes[key]}, but the model's has {tuple(value.shape)}"
-        for key, value in own.items()
-        if isinstance(value, Tensor)
-        and key in shapes
-        and shapes[key] != tuple(value.shape)
-        and not (
-            key in others and (value.numel() <= 1 or sharding.buffers.is_resizable(key, value))
-        )
-    ]
-    if not strict and shapes.keys().isdisjoint(own):
-        found = f'"{next(iter(shapes))}"' if shapes else "nothing"
-        faults.append(f'no name matches: it has {found} where the model has "{next(iter(own))}"')
-    if faults:
-        raise ArgumentError(f"the state does not fit: {'; '.join(faults)}")
+    _check_fit(sharding, own, shapes, strict)
     for info, engine_state in sharding.engine_state_of.items():
         if name := next((name for name in info.names if name in shapes), None):
             engine_state.assign_weights(info, given.get(name))
     sharding.buffers.restore(sharding.model, rest)
     sharding.buffer_sync.forget()
-    for engine_state in sharding.engine_states:
-        engine_state.note_weights(engine_state.infos)
+    sharding.note_weights()
     if sharding.masters:  # From now on any rank may read the others' shards.
         sharding.comm.barrier(stream=sharding.engine_states[0].stream)
         sharding.comm.wait()
@@ -82,26 +95,39 @@ def load_full_state_dict(
 def gathered(
     model: nn.Module, module: nn.Module | None = None, *, writable: bool = False
 ) -> Iterator[None]:
-    """In it the parameters of the model, or of one of its modules, are whole at every stage.
+    """A scope in which parameters are whole at every stage. Collective.
 
-    What all ranks write to them stays. With `writable` it is enough that rank 0 writes, and its
-    values become those of all ranks at the end.
+    What all ranks write to the parameters in it stays.
+
+    Args:
+        model: A model that `shard` has returned.
+        module: The module whose parameters are needed. By default it is the whole model.
+        writable: Rank 0's values become those of all ranks at the end, so it alone may write.
     """
     sharding = sharding_of(model)
     if sharding.units:
-        with sharding.units.gathered(sharding.model if module is None else module, writable):
+        with gather_scope(sharding.units, sharding.model if module is None else module, writable):
             yield
         return
     yield
-    for engine_state in sharding.engine_states if writable else ():
-        engine_state.adopt_edits(surely=True)
+    if writable:
+        for engine_state in sharding.engine_states:
+            engine_state.adopt_weights()
 
 
 def full_grad(model: nn.Module, param: Tensor) -> Tensor | None:
-    """On rank 0, a parameter's averaged gradient in fp32. No more passes can add to it after."""
+    """Collects a parameter's averaged gradient. Collective. No later pass can add to it.
+
+    Args:
+        model: A model that `shard` has returned.
+        param: One of its trained parameters.
+
+    Returns:
+        The gradient in fp32 on rank 0's CPU, and None on the other ranks.
+    """
     for info, engine_state in sharding_of(model).engine_state_of.items():
         if info.param is param and info.is_trained:
-            engine_state.notice_clearing()
-            engine_state.open()
+            engine_state.grads.detect_clearing()
+            engine_state.grads.finalize()
             return engine_state.fetch(info, "grad")
     raise ArgumentError("this is not a parameter that an optimizer of the model trains")

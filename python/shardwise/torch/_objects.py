@@ -11,7 +11,7 @@ import torch
 from .. import errors
 from .._core import Communicator
 from .._secret import Signer
-from ._tensors import export, store, stream_of
+from ._tensors import copy_into, export, stream_of
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ def _broadcast_bytes(comm: Communicator, own: bytes, root: int) -> bytes:
     moving = on_host.to(device)
     comm.broadcast(export(moving), root=root, stream=stream_of(device))
     comm.wait()
-    store(on_host, moving)
+    copy_into(on_host, moving)
     return bytes(data)
 
 

@@ -10,7 +10,7 @@ from .. import _core
 from ..errors import ArgumentError
 from ._connect import Group
 from ._optim.external import Partition
-from ._shard.params import UnitRule
+from ._shard.unit_choice import UnitPolicy
 from ._tensors import TRAINABLE, name_of
 
 
@@ -33,7 +33,7 @@ class Options(TypedDict, total=False):
     bucket_cap_mb: float | None
     grad_order: Sequence[int] | None
     broadcast_buffers: bool
-    units: UnitRule | None
+    units: UnitPolicy | None
     min_num_params: int
     reshard_after_forward: bool | Callable[[nn.Module], bool] | None
     disable_reshard_on_root: bool
@@ -47,6 +47,13 @@ class Options(TypedDict, total=False):
     min_loss_scale: float | None
 
 
+# The options that `Engine` takes under the same name, with None as their default.
+_PASSED_ON = (
+    *("preset", "shard_ranks", "grad_order", "prefetch", "max_skips", "min_loss_scale"),
+    *("move_params_to_cpu", "move_grads_to_cpu"),
+)
+
+
 def stage_of(stage: int | None, options: Options) -> int:
     return _preset(options)["stage"] if stage is None else stage
 
@@ -55,13 +62,11 @@ def _preset(options: Options) -> dict[str, int]:
     return _core.preset_settings(options.get("preset") or "zero2")
 
 
-def check(options: Options, max_grad_norm: float | None = None) -> None:
+def check_options(options: Options, max_grad_norm: float | None = None) -> None:
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"shard() has no option {min(unknown)!r}")
-    for name, limit in (
-        ("max_grad_norm", max_grad_norm),
-        ("max_grad_value", options.get("max_grad_value")),
-    ):
+    limits = {"max_grad_norm": max_grad_norm, "max_grad_value": options.get("max_grad_value")}
+    for name, limit in limits.items():
         if limit is not None and not limit > 0:
             raise ArgumentError(f"{name} must be above 0, or None, but is {limit}")
     for name in ("compute_dtype", "buffer_dtype", "reduce_dtype"):
@@ -77,33 +82,26 @@ def engine_settings(
     root: nn.Module,
     device: str,
 ) -> dict[str, Any]:
-    """With no groups it is for inference."""
+    """Returns the keywords of `Engine`, for inference if `groups` is None.
+
+    `units` has the module of each of this engine's units, and `root` is the model.
+    """
     reshards: Any = options.get("reshard_after_forward")
     if stage == 3:
-        rule = bool(_preset(options)["reshard_after_forward"]) if reshards is None else reshards
+        policy = bool(_preset(options)["reshard_after_forward"]) if reshards is None else reshards
         keeps_root = options.get("disable_reshard_on_root", True)
         reshards = [
-            bool(rule(unit) if callable(rule) else rule) and not (keeps_root and unit is root)
+            bool(policy(unit) if callable(policy) else policy) and not (keeps_root and unit is root)
             for unit in units
         ]
     wire = options.get("reduce_dtype") or (torch.float16 if options.get("reduce_fp16") else None)
     megabytes = options.get("bucket_cap_mb")
     if megabytes is None and device == "cpu":
         megabytes = 4  # There a reduction costs little to start, and several buckets are in flight.
-    passed = (
-        "shard_ranks",
-        "grad_order",
-        "move_params_to_cpu",
-        "move_grads_to_cpu",
-        "prefetch",
-        "max_skips",
-        "min_loss_scale",
-    )
-    settings: dict[str, Any] = {name: options.get(name) for name in passed}
+    settings: dict[str, Any] = {name: options.get(name) for name in _PASSED_ON}
     settings.update({name: options.get(name, False) for name in ("weighted", "strict", "poison")})
     settings.update(
         stage=stage,
-        preset=options.get("preset"),
         groups=groups,
         inference=groups is None,
         norm_type=float(options.get("norm_type", 2)),
@@ -111,7 +109,7 @@ def engine_settings(
         bucket_bytes=None if megabytes is None else max(1, int(megabytes * 2**20)),
         reshard_after_forward=reshards,
     )
-    if stage == 0 and groups is None:  # It may stand for stage 1 or 2.
+    if stage == 0 and groups is None:  # The program may have asked for stage 1 or 2.
         settings.update(shard_ranks=None)
     if groups is None:
         settings.update(move_params_to_cpu=False, move_grads_to_cpu=False)

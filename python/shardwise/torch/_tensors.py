@@ -1,16 +1,18 @@
-"""Tensors as the library takes them."""
+"""Converts between PyTorch's tensors and the contiguous arrays that the library takes."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._core import Communicator
 from ..errors import ArgumentError
 from . import _compat
 
 TRAINABLE = (torch.float32, torch.bfloat16, torch.float16)
+# The types that the library's collectives can reduce.
 NATIVE = (*TRAINABLE, torch.float64, torch.int64, torch.int32, torch.uint8)
-_MARK = 0xA5
+_UNSET_BYTE = 0xA5
 # PyTorch has few kernels for these, or DLPack has no code, so they are copied and sent as bytes.
 _OPAQUE = {
     dtype
@@ -24,7 +26,7 @@ def name_of(dtype: torch.dtype) -> str:
 
 
 def stored_as(dtype: torch.dtype, shape: torch.Size) -> tuple[str, list[int]]:
-    """The library's type and shape for a tensor. Bits that have no meaning count as unsigned."""
+    """Returns the library's type and shape for a tensor. Plain bits count as unsigned integers."""
     name = name_of(dtype)
     if dtype == torch.float4_e2m1fn_x2:
         return "float4_e2m1fn", [*shape[:-1], 2 * shape[-1]] if shape else [2]
@@ -34,7 +36,7 @@ def stored_as(dtype: torch.dtype, shape: torch.Size) -> tuple[str, list[int]]:
 
 
 def copyable(tensor: Tensor) -> Tensor:
-    """The same memory, in a type that every release of PyTorch copies and exports."""
+    """Returns a view of the tensor in a type that every release of PyTorch copies and exports."""
     return tensor.view(torch.uint8) if tensor.dtype in _OPAQUE else tensor
 
 
@@ -45,12 +47,12 @@ def copy_of(tensor: Tensor, device: torch.device | str, dtype: torch.dtype) -> T
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
-    """A flat view, if the tensor is dense."""
+    """Returns a tensor's bytes in a row: a view if the tensor is dense, and otherwise a copy."""
     return copyable(dense(tensor.detach())).reshape(-1).view(torch.uint8)
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
-    """A type of the library that holds the values of a real one."""
+    """Returns a type in `NATIVE` that holds the values of any type that is not complex."""
     if dtype in NATIVE:
         return dtype
     if dtype.is_floating_point:
@@ -63,18 +65,18 @@ def current_stream(device: torch.device) -> torch.cuda.Stream | None:
 
 
 def stream_of(device: torch.device) -> int | None:
-    """The address of the current stream, on a GPU."""
+    """Returns the address of the device's current CUDA stream, or None for the CPU."""
     stream = current_stream(device)
     return None if stream is None else stream.cuda_stream
 
 
 def is_strided(value: object) -> bool:
-    """Whether it is a tensor whose elements lie in its own memory."""
+    """Whether `value` is an ordinary tensor, and not a sparse or quantized one."""
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
 
 
 def dense(tensor: Tensor) -> Tensor:
-    """The tensor itself if its memory is its values in order, or else such a copy."""
+    """Returns the tensor itself if its memory is its values in order, or else such a copy."""
     if tensor.layout != torch.strided:
         return tensor.detach().to_dense().contiguous()
     if tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj():
@@ -83,7 +85,7 @@ def dense(tensor: Tensor) -> Tensor:
 
 
 def export(tensor: Tensor) -> Any:
-    """A dense tensor for one call. It is several times as fast as `Tensor.__dlpack__`."""
+    """Exports a dense tensor for one call, several times as fast as `Tensor.__dlpack__` does."""
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise ArgumentError(
             f"a {type(tensor).__name__} has no memory of its own: pass a plain tensor"
@@ -91,8 +93,15 @@ def export(tensor: Tensor) -> Any:
     return torch.utils.dlpack.to_dlpack(copyable(tensor))
 
 
-def store(target: Tensor, values: Tensor) -> None:
-    """Copies, whatever autograd thinks of the target."""
+def gather_rows(comm: Communicator, own: Tensor) -> Tensor:
+    """Returns every rank's `own`, stacked. Collective, and queued on a GPU's current stream."""
+    rows = own.new_empty(comm.size, *own.shape)
+    comm.all_gather(export(own), export(rows), stream=stream_of(own.device))
+    return rows
+
+
+def copy_into(target: Tensor, values: Tensor) -> None:
+    """Copies `values`, or their bytes, into `target`, even if that is a leaf or for inference."""
     if values is target:
         return
     with torch.inference_mode():
@@ -112,14 +121,16 @@ def rebind(tensor: Tensor, values: Tensor) -> None:
 
 
 def unset(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Memory for a meta tensor: NaN, or for other types a pattern that is as unlikely."""
+    """Returns memory for a meta tensor, with NaN or a pattern that `is_unset` recognizes."""
     if dtype.is_floating_point and dtype not in _OPAQUE:
         return torch.full(shape, torch.nan, dtype=dtype, device=device)
-    marks = torch.full([shape.numel() * dtype.itemsize], _MARK, dtype=torch.uint8, device=device)
+    marks = torch.full(
+        [shape.numel() * dtype.itemsize], _UNSET_BYTE, dtype=torch.uint8, device=device
+    )
     return marks.view(dtype).view(shape)
 
 
 def is_unset(tensor: Tensor) -> bool:
     if tensor.is_floating_point() and tensor.dtype not in _OPAQUE:
         return bool(tensor.isnan().any())
-    return tensor.numel() > 0 and bool((bytes_of(tensor) == _MARK).all())
+    return tensor.numel() > 0 and bool((bytes_of(tensor) == _UNSET_BYTE).all())

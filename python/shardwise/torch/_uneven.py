@@ -1,14 +1,15 @@
-"""Ranks with different numbers of batches."""
+"""`uneven`, the loop for ranks that have different numbers of batches."""
 
 from collections.abc import Generator, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from .._core import Communicator
 from ..errors import OrderError
-from ._compat import tree_map_only
+from ._compat import tree_leaves, tree_map_only
 from ._objects import broadcast_object
 from ._sharding import sharding_of
 from ._tensors import export, stream_of
@@ -17,45 +18,51 @@ T = TypeVar("T")
 _NONE: Any = object()
 
 
+def _first_filler(comm: Communicator, batch: Any) -> Any:
+    """Returns `batch`, or on a rank that has none at all, another rank's. Collective."""
+    device = torch.device(comm.device)
+    has = torch.zeros(comm.size, dtype=torch.int32, device=device)
+    has[comm.rank] = batch is not _NONE
+    comm.all_reduce(export(has), stream=stream_of(device))
+    if has.all() or not has.any():
+        return batch
+    root = int(has.argmax())
+    on_gpu = [each.is_cuda for each in tree_leaves(batch) if isinstance(each, Tensor)]
+    theirs, on_gpu = broadcast_object(comm, (batch, on_gpu) if comm.rank == root else None, root)
+    if batch is not _NONE:
+        return batch
+    return tree_map_only(Tensor, lambda each: each.to(device) if on_gpu.pop(0) else each, theirs)
+
+
 def uneven(model: nn.Module, batches: Iterable[T]) -> Generator[tuple[T, bool], None, None]:
-    """Yields `(batch, is_own)` for as long as any rank has a batch. Collective.
+    """Iterates for as long as any rank has a batch. Collective.
 
     A rank that has run out gets its last batch again, or another rank's first, and its gradients
     are discarded. So all ranks go through the same loop, with all the collectives in it. To
     leave it early, all ranks `break`, and close the iterator if they have kept it in a variable.
+
+    Args:
+        model: A model that `shard` has returned.
+        batches: This rank's batches, such as a DataLoader.
+
+    Yields:
+        A batch, and whether it is this rank's own rather than a filler.
     """
     sharding = sharding_of(model)
-    comm, device = sharding.comm, torch.device(sharding.comm.device)
+    engines = [engine_state.engine for engine_state in sharding.engine_states]
     own = iter(batches)
-    batch = filler = next(own, _NONE)
-
-    has = torch.zeros(comm.size, dtype=torch.int32, device=device)
-    has[comm.rank] = batch is not _NONE
-    comm.all_reduce(export(has), stream=stream_of(device))
-    if has.any() and not has.all():
-        root = int(has.argmax())
-        places: list[bool] = []
-        if comm.rank == root:
-            tree_map_only(torch.Tensor, lambda tensor: places.append(tensor.is_cuda), batch)
-        lent, places = broadcast_object(comm, (batch, places) if comm.rank == root else None, root)
-        if batch is _NONE:
-            filler = tree_map_only(
-                torch.Tensor, lambda t: t.to(device) if places.pop(0) else t, lent
-            )
-
+    batch = next(own, _NONE)
+    filler = _first_filler(sharding.comm, batch)
     sharding.uneven_loop = this_loop = object()
     try:
-        while all(
-            [
-                engine_state.engine.next_batch(batch is not _NONE)
-                for engine_state in sharding.engine_states
-            ]
-        ):
+        # A list, and not a generator, so that every engine is asked.
+        while all([engine.next_batch(batch is not _NONE) for engine in engines]):
             filler = filler if batch is _NONE else batch
             yield filler, batch is not _NONE
             batch = next(own, _NONE)
     finally:
-        # It may be collected late: during another loop, or after the engines have closed.
-        for engine_state in sharding.engine_states if sharding.uneven_loop is this_loop else ():
-            with suppress(OrderError):
-                engine_state.engine.end_batches()
+        # This generator may be collected late: during another loop, or after the engines close.
+        if sharding.uneven_loop is this_loop:
+            for engine in engines:
+                with suppress(OrderError):
+                    engine.end_batches()

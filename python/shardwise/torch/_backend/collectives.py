@@ -10,7 +10,7 @@ from torch.distributed import ReduceOp
 
 from ..._core import Communicator
 from ...errors import ArgumentError
-from .._tensors import NATIVE, copyable, dense, export, store, stream_of, widened
+from .._tensors import NATIVE, copy_into, copyable, dense, export, stream_of, widened
 
 _NAMES: dict[Any, str] = {
     ReduceOp.SUM: "sum",
@@ -33,7 +33,7 @@ def _joined(tensors: Sequence[Tensor]) -> Tensor:
 
 def _deal(joined: Tensor, tensors: Sequence[Tensor]) -> None:
     for tensor, values in zip(tensors, joined.split([t.numel() for t in tensors]), strict=True):
-        store(tensor, values)
+        copy_into(tensor, values)
 
 
 def _are_even(tensors: Sequence[Tensor]) -> bool:
@@ -69,7 +69,7 @@ class Collectives:
         values = _output(tensor)
         self.comm.broadcast(export(values), root=root, stream=self._stream)
         if self.comm.rank != root:
-            store(tensor, values)
+            copy_into(tensor, values)
 
     def all_reduce(self, tensor: Tensor, op: ReduceOp) -> None:
         if tensor.is_sparse:
@@ -79,7 +79,7 @@ class Collectives:
             self.comm.all_reduce(export(values), op=name, stream=self._stream)
         else:
             values = self._combine_otherwise(values.detach(), op)
-        store(tensor, values)
+        copy_into(tensor, values)
 
     def _combine_otherwise(self, values: Tensor, op: ReduceOp) -> Tensor:
         name = _NAMES.get(op.op, "")
@@ -131,15 +131,15 @@ class Collectives:
         else:
             values = self._combine_otherwise(values.detach().clone(), op)
         if self.comm.rank == root:
-            store(tensor, values)
+            copy_into(tensor, values)
 
     def reduce_scatter(self, output: Tensor, whole: Tensor, op: ReduceOp) -> None:
         send, recv, name = dense(whole), _output(output), _NAMES.get(op.op)
         if name and send.dtype in NATIVE:
             self.comm.reduce_scatter(export(send), export(recv), op=name, stream=self._stream)
-            return store(output, recv)
+            return copy_into(output, recv)
         combined = self._combine_otherwise(send.detach().clone(), op)
-        store(output, combined.view(self.comm.size, output.numel())[self.comm.rank])
+        copy_into(output, combined.view(self.comm.size, output.numel())[self.comm.rank])
 
     def reduce_scatter_list(self, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp) -> None:
         self._check_list(inputs)
@@ -147,12 +147,12 @@ class Collectives:
         if _are_even(inputs):
             return self.reduce_scatter(output, whole, op)
         self.all_reduce(whole, op)
-        store(output, whole.split([tensor.numel() for tensor in inputs])[self.comm.rank])
+        copy_into(output, whole.split([tensor.numel() for tensor in inputs])[self.comm.rank])
 
     def all_gather(self, output: Tensor, own: Tensor) -> None:
         recv = _output(output)
         self.comm.all_gather(export(dense(own)), export(recv), stream=self._stream)
-        store(output, recv)
+        copy_into(output, recv)
 
     def all_gather_list(self, outputs: Sequence[Tensor], own: Tensor) -> None:
         self._check_list(outputs)
@@ -160,7 +160,7 @@ class Collectives:
             whole = own.new_empty(self.comm.size * outputs[0].numel())
             self.all_gather(whole, own)
             return _deal(whole, outputs)
-        store(outputs[self.comm.rank], own)
+        copy_into(outputs[self.comm.rank], own)
         for root, output in enumerate(outputs):
             self.broadcast(output, root)
 
@@ -183,7 +183,7 @@ class Collectives:
                 raise ArgumentError("the tensors of a scatter must have one size")
             send = export(_joined(inputs))
         self.comm.scatter(send, export(recv), root=root, stream=self._stream)
-        store(output, recv)
+        copy_into(output, recv)
 
     def all_to_all(
         self, output: Tensor, whole: Tensor, output_rows: list[int], input_rows: list[int]
@@ -191,7 +191,7 @@ class Collectives:
         send, recv = dense(whole), _output(output)
         # Some ranks may give sizes and others not, so there is one way for both.
         self.all_to_all_list(self._cut(recv, output_rows), self._cut(send, input_rows))
-        store(output, recv)
+        copy_into(output, recv)
 
     def _cut(self, tensor: Tensor, rows: list[int]) -> Sequence[Tensor]:
         if rows:
@@ -210,7 +210,7 @@ class Collectives:
             send, recv = export(dense(inputs[to])), export(received[source])
             self.comm.send_recv(send, to, recv, source, stream=self._stream)
         for output, values in zip(outputs, received, strict=True):
-            store(output, values)
+            copy_into(output, values)
 
     def send(self, tensor: Tensor, to: int) -> None:
         self.comm.send(export(dense(tensor)), to, stream=self._stream)
@@ -218,4 +218,4 @@ class Collectives:
     def recv(self, tensor: Tensor, source: int) -> None:
         values = _output(tensor)
         self.comm.recv(export(values), source, stream=self._stream)
-        store(tensor, values)
+        copy_into(tensor, values)

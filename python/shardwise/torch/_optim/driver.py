@@ -1,4 +1,4 @@
-"""The optimizer that `shard` returns, and the gradient scaler that goes with it."""
+"""The order of a sharded optimizer's step: reduce, measure, clip, and update by the rule."""
 
 import copy
 import warnings
@@ -12,30 +12,38 @@ from torch.optim import Optimizer
 from ...errors import ArgumentError, OrderError
 from .. import _compat
 from .._shard.backward import BackwardHooks
-from .._shard.engine_state import EngineState, Phase
-from .external import ElementRule, TensorRule
-from .fused import FusedRule, States
-from .rule import group_settings
+from .._shard.engine_state import EngineState
+from .._shard.grad_state import Phase
+from .external import TensorRule
+from .rule import Rule, group_settings
 from .state_guard import StateGuard
 
 
 @dataclass(eq=False)
 class OptimizerDriver:
-    """All that changes. Lightning runs the optimizer's methods on a wrapper of its own."""
+    """Does the work of a `ShardedOptimizer`, and has all of its state that changes.
 
+    The two are apart because Lightning runs the optimizer's methods with a wrapper of its own as
+    `self`, where an assignment would be lost.
+    """
+
+    # The optimizer that was passed to `shard`.
     plain: Optimizer
     engine_state: EngineState
     backward: BackwardHooks
-    rule: FusedRule | ElementRule | TensorRule
+    rule: Rule
     max_norm: float | None
     max_value: float | None
     guard: StateGuard = field(default_factory=StateGuard)
+    # Whether the model has been unsharded.
     is_detached: bool = False
+    # What `consolidate_state_dict` has collected on this rank, until the state changes.
     consolidated: dict[Any, Any] | None = None
 
     def __post_init__(self) -> None:
+        self.grads = self.engine_state.grads
         self._members = self._list_members()
-        trained = {id(info.param) for info in self.engine_state.trained}
+        trained = {id(info.param) for info in self.grads.trained}
         self._frozen = [param for param in self.params() if id(param) not in trained]
 
     def params(self) -> list[Tensor]:
@@ -48,34 +56,29 @@ class OptimizerDriver:
         self.is_detached, self.guard.has_state = True, False
 
     def note_state_changed(self) -> None:
-        """Of the optimizer's state."""
         self.consolidated, self.guard.has_state = None, self.rule.keeps_state
 
-    def clip(self, max_norm: float, order: float) -> Tensor:
-        engine_state = self.engine_state
-        self.prepare()
-        if (
-            engine_state.phase is Phase.OPEN
-            or engine_state.max_norm is not None
-            or order != engine_state.norm_type
-            or max_norm == 0
-        ):
-            engine_state.open()
-            return torch.nn.utils.clip_grad_norm_(
-                [e.param for e in engine_state.trained], max_norm, order
-            )
-        norm = engine_state.norm()
-        engine_state.max_norm = max_norm if max_norm != torch.inf else None
-        return norm.float()
-
     def prepare(self) -> None:
+        """Catches up with the program, before the gradients are used."""
         if self.is_detached:
             raise OrderError("the model of this optimizer is no longer sharded")
         self.backward.finish()
-        self.engine_state.notice_clearing()
+        self.grads.detect_clearing()
+
+    def clip(self, max_norm: float, order: float) -> Tensor:
+        """Clips the gradients, and returns their norm. If it can, it leaves that to the update."""
+        grads = self.grads
+        self.prepare()
+        is_untouched = grads.phase is not Phase.FINAL and grads.max_norm is None
+        if is_untouched and order == grads.norm_type and max_norm != 0:
+            norm = grads.norm()
+            grads.max_norm = max_norm if max_norm != torch.inf else None
+            return norm.float()
+        grads.finalize()
+        return torch.nn.utils.clip_grad_norm_([i.param for i in grads.trained], max_norm, order)
 
     def step(self) -> None:
-        engine_state = self.engine_state
+        grads = self.grads
         self.prepare()
         if self._list_members() != self._members or any(p.requires_grad for p in self._frozen):
             raise OrderError(
@@ -85,30 +88,30 @@ class OptimizerDriver:
         if cast(object, self.plain.state) is not self.guard:
             self.guard.refuse()
         self.rule.send_settings()
-        norm = engine_state.norm()
+        norm = grads.norm()
         self.backward.buffer_sync.at_step()
-        engine_state.adopt_edits()
-        if self.backward.units:
-            self.backward.units.release_all()
+        self.engine_state.adopt_edits()
+        if units := self.backward.units():
+            units.release_all()
         max_value = self.max_value
         if self.max_norm is not None:
-            self.clip(self.max_norm, engine_state.norm_type)
-        if engine_state.phase is Phase.OPEN and max_value is not None:
-            torch.nn.utils.clip_grad_value_([e.param for e in engine_state.trained], max_value)
-            max_value = None
-        if engine_state.phase is Phase.OPEN:
-            engine_state.grad_edits.compare()
+            self.clip(self.max_norm, grads.norm_type)
+        if grads.phase is Phase.FINAL:  # The update no longer changes the gradients.
+            if max_value is not None:
+                torch.nn.utils.clip_grad_value_([info.param for info in grads.trained], max_value)
+                max_value = None
+            grads.edits.compare()
         self.guard.is_stepping = True
         try:
             self.rule.step(max_value)
         finally:
             self.guard.is_stepping = False
-        engine_state.end_step()
-        engine_state.is_spent = bool(engine_state.with_gradient)
-        engine_state.note_weights(engine_state.trained)
+        grads.end_step()
+        grads.is_consumed = bool(grads.with_grad)
+        self.engine_state.note_weights(grads.trained)
         self.note_state_changed()
         _compat.note_step(self.plain)
-        if engine_state.device.type == "cpu" and not norm.isfinite():
+        if grads.device.type == "cpu" and not norm.isfinite():
             warnings.warn("a gradient is inf or NaN, so every rank skips this step", stacklevel=4)
 
     def load_settings(self, groups: list[dict[str, Any]]) -> None:
@@ -117,17 +120,17 @@ class OptimizerDriver:
         self.rule.forget_settings()
 
     def import_states(self, by_param: dict[int, dict[str, Any]]) -> None:
-        """The states are by the `id` of each parameter."""
-        states: States = {
-            e: by_param[id(e.param)] for e in self.engine_state.trained if by_param.get(id(e.param))
-        }
-        for info, state in states.items() if not isinstance(self.rule, TensorRule) else ():
-            for key, value in state.items():
-                if isinstance(value, Tensor) and value.ndim > 0 and value.shape != info.param.shape:
-                    raise ArgumentError(
-                        f'{key} of "{info.name}" has shape {tuple(value.shape)}, but the '
-                        f"parameter has {tuple(info.param.shape)}"
-                    )
+        """Replaces the parameters' states by whole ones, given by the `id` of each parameter."""
+        states = {i: state for i in self.grads.trained if (state := by_param.get(id(i.param)))}
+        if not isinstance(self.rule, TensorRule):  # The others shard a state as its parameter.
+            for info, state in states.items():
+                shape = tuple(info.param.shape)
+                for key, value in state.items():
+                    if isinstance(value, Tensor) and value.ndim > 0 and value.shape != shape:
+                        raise ArgumentError(
+                            f'{key} of "{info.name}" has shape {tuple(value.shape)}, but the '
+                            f"parameter has {shape}"
+                        )
         self.rule.import_states(states)
         self.note_state_changed()
         self.guard.has_state &= bool(states)

@@ -1,11 +1,17 @@
-"""Any other optimizer. It steps fp32 stand-ins for the parameters, as shards or whole."""
+"""The rules for every optimizer that the engine cannot run itself.
+
+The plain optimizer's own `step` does the arithmetic. For the time of that call its groups hold
+*proxies* in place of the model's parameters: fp32 parameters with the master weights as their
+values, either this rank's flat shards or whole tensors. Afterwards the engine casts the masters and
+sends them to all ranks.
+"""
 
 import contextlib
 import copy
 import hashlib
 import numbers
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
@@ -17,35 +23,33 @@ from .._compat import tree_map_only
 from .._objects import broadcast_object, from_bytes, to_bytes
 from .._shard.engine_state import EngineState
 from .._shard.params import ParamInfo
-from .fused import States
-from .probe import ELEMENTWISE, probe, watching
-from .rule import group_settings
+from .probe import probe, watch_operations
+from .rule import Blobs, Rule, States, common_state_in, group_settings
 
 Partition = Literal["elements", "tensors", "none"]
-Blobs = tuple[dict[str, bytes], dict[str, bytes]]
 
 
-def common_state_in(state: Mapping[Any, Any]) -> dict[str, Any]:
-    """What an optimizer keeps beside the states of its parameters, such as one count of steps."""
-    return {key: value for key, value in state.items() if isinstance(key, str)}
-
-
-def _spelled(value: object) -> str | None:
+def _setting_text(value: object) -> str | None:
+    """Returns a setting as text that ranks can compare, or None if it is of another kind."""
     if isinstance(value, tuple | list):
-        return f"({', '.join(str(_spelled(each)) for each in value)})"
+        return f"({', '.join(str(_setting_text(each)) for each in value)})"
     if isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1):
         return repr(float(value))
     return value if isinstance(value, str) else None
 
 
-class _Rule:
-    keeps_state = True
+def _moved_to(target: Tensor, values: Tensor) -> Tensor:
+    """Returns `target`, with `values` copied into it unless they lie there already."""
+    return target if values.data_ptr() == target.data_ptr() else target.copy_(values.detach())
 
-    def __init__(self, engine_state: EngineState, optimizer: optim.Optimizer) -> None:
-        self._engine_state = engine_state
-        self._optimizer = optimizer
-        self._own: dict[ParamInfo, nn.Parameter] = {}
-        # The optimizer's `state` while it steps.
+
+class _ExternalRule(Rule):
+    """Runs the plain optimizer on proxies, which a subclass provides."""
+
+    def __init__(self, owner: EngineState, optimizer: optim.Optimizer) -> None:
+        super().__init__(owner, optimizer)
+        self._proxies: dict[ParamInfo, nn.Parameter] = {}
+        # The plain optimizer's `state` while it steps, by proxy.
         self._states: defaultdict[Any, Any] = defaultdict(dict)
         self.forget_settings()
 
@@ -56,49 +60,45 @@ class _Rule:
         self._states.update(state)
 
     def forget_settings(self) -> None:
-        # As the latest step left them, and as the program last set them. An optimizer may keep its
-        # own numbers there, and need not be stepped on every rank.
-        self._left: dict[str, str] = {}
-        self._given: dict[str, str] = {}
-
-    def send_settings(self) -> None:
-        pass
+        # The settings as the latest step left them, and as the program last set them. They differ
+        # if the optimizer keeps numbers of its own in its groups. Only the program's are compared,
+        # since not every rank need run the optimizer.
+        self._after_step: dict[str, str] = {}
+        self._from_program: dict[str, str] = {}
 
     def _settings(self) -> dict[str, str]:
         return {
             f"{key} of group {number}": text
             for number, group in enumerate(group_settings(self._optimizer.param_groups))
             for key, value in group.items()
-            if (text := _spelled(value)) is not None
+            if (text := _setting_text(value)) is not None
         }
 
     def _compare_settings(self) -> None:
-        """Collective. Ranks that differ would step the parts of one tensor differently."""
-        self._given.update(self._settings().items() - self._left.items())
-        texts = [f"{name} {text}" for name, text in sorted(self._given.items())]
+        """Raises if the ranks' settings differ, by naming a barrier after them. Collective."""
+        self._from_program.update(self._settings().items() - self._after_step.items())
+        texts = [f"{name} {text}" for name, text in sorted(self._from_program.items())]
         digest = hashlib.sha256(repr(texts).encode()).hexdigest()[:8]
         rates = ", ".join(text for text in texts if text.startswith("lr "))[:200]
-        comm = self._engine_state.comm
-        comm.barrier(
-            f"an update with {rates} (all settings: {digest})", stream=self._engine_state.stream
-        )
+        comm = self._owner.comm
+        comm.barrier(f"an update with {rates} (all settings: {digest})", stream=self._owner.stream)
         comm.wait()
 
-    def _open(self, max_value: float | None) -> list[ParamInfo]:
-        """The parameters that take this step."""
-        self._engine_state.open(max_value)
-        stepped = self._engine_state.engine.report().stepped
+    def _begin_step(self, max_value: float | None) -> list[ParamInfo]:
+        """Makes the gradients final, and returns the parameters that take this step."""
+        self._owner.grads.finalize(max_value)
+        stepped = self._owner.engine.report().stepped
         self._compare_settings()
-        return [info for info in self._engine_state.trained if stepped[info.indices[0]]]
+        return [info for info in self._owner.trained if stepped[info.index]]
 
     @contextlib.contextmanager
-    def _substituted(self) -> Iterator[None]:
-        """The groups themselves stay, since schedulers write to them."""
-        own = {id(info.param): param for info, param in self._own.items()}
+    def _with_proxies(self) -> Iterator[None]:
+        """Swaps the proxies and their state in. The groups stay, since schedulers write to them."""
+        proxies = {id(info.param): proxy for info, proxy in self._proxies.items()}
         groups = self._optimizer.param_groups
         originals = [group["params"] for group in groups]
         for group in groups:
-            group["params"] = [own[id(param)] for param in group["params"] if id(param) in own]
+            group["params"] = [proxies[id(p)] for p in group["params"] if id(p) in proxies]
         guard, self._optimizer.state = self._optimizer.state, self._states
         try:
             yield
@@ -107,113 +107,116 @@ class _Rule:
             for group, params in zip(groups, originals, strict=True):
                 group["params"] = params
 
-    def _step(self, infos: list[ParamInfo]) -> None:
-        if infos:
-            with self._substituted():
+    def _step_proxies(self, stepping: list[ParamInfo]) -> None:
+        if any(info in self._proxies for info in stepping):
+            with self._with_proxies():
                 self._optimizer.step()
-        for param in self._own.values():
-            param.grad = None
+        for proxy in self._proxies.values():
+            proxy.grad = None
 
-    def _publish(self) -> None:
-        self._left = self._settings()
-        if self._engine_state.is_edited():
+    def _end_step(self) -> None:
+        """Has the engine turn the new master weights into every rank's weights."""
+        self._after_step = self._settings()
+        if self._owner.is_edited():
             raise OrderError(
                 f"{type(self._optimizer).__name__} writes to parameters that it does not take from "
                 "its param_groups, so it cannot be sharded"
             )
-        self._engine_state.engine.update(stream=self._engine_state.stream)
+        self._owner.engine.update(stream=self._owner.stream)
 
     def _state(self, info: ParamInfo) -> dict[str, Any]:
-        state: dict[str, Any] = self._states.get(self._own[info], {})
+        state: dict[str, Any] = self._states.get(self._proxies[info], {})
         return state
 
     def _placed(self, info: ParamInfo, key: object, value: Any) -> Any:
-        """Where PyTorch's `load_state_dict` would put it."""
+        """Returns a value of state on the device where PyTorch's `load_state_dict` would put it."""
         group = self._optimizer.param_groups[info.group]
         if key == "step" and not group.get("fused") and not group.get("capturable"):
             return value
-        return tree_map_only(Tensor, lambda each: each.to(self._own[info].device), value)
+        return tree_map_only(Tensor, lambda each: each.to(self._proxies[info].device), value)
+
+    def _set_states(self, states: States) -> None:
+        for info, state in states.items():
+            placed = {key: self._placed(info, key, value) for key, value in state.items()}
+            self._states[self._proxies[info]] = placed
 
 
-class ElementRule(_Rule):
-    """Its tensors of state live in the engine, which saves and reshards them."""
+class ElementRule(_ExternalRule):
+    """Steps flat shards, for an optimizer that treats each element by itself.
+
+    Each tensor of its state is a shard in the engine, which saves and reshards it.
+    """
 
     stored_name = "ElementRule"
 
-    def __init__(
-        self, engine_state: EngineState, optimizer: optim.Optimizer, keys: set[str], is_sure: bool
-    ) -> None:
-        super().__init__(engine_state, optimizer)
-        self._masters = {info: engine_state.master_shard(info)[0] for info in engine_state.trained}
-        self._own = {info: nn.Parameter(master) for info, master in self._masters.items()}
-        self._is_sure = is_sure
+    def __init__(self, owner: EngineState, optimizer: optim.Optimizer, keys: set[str]) -> None:
+        """`keys` are those of the state that are known to have a value for each element."""
+        super().__init__(owner, optimizer)
+        self._masters = {info: owner.master_shard(info)[0] for info in owner.trained}
+        self._proxies = {info: nn.Parameter(master) for info, master in self._masters.items()}
         self._shards: dict[str, dict[ParamInfo, Tensor]] = {}
         for key in sorted(keys):
             self._shards_of(key)
 
     def _shards_of(self, key: str) -> dict[ParamInfo, Tensor]:
+        """Returns each parameter's shard for a key of the state. The first call is collective."""
         if key not in self._shards:
-            self._engine_state.engine.add_state(f"own.{key}")
-            self._shards[key] = {
-                info: self._engine_state.shard(info, f"own.{key}") for info in self._own
-            }
+            self._owner.engine.add_state(f"own.{key}")
+            self._shards[key] = {i: self._owner.shard(i, f"own.{key}") for i in self._proxies}
         return self._shards[key]
 
+    def _is_shard(self, key: str, value: object) -> bool:
+        return isinstance(value, Tensor) and (key in self._shards or value.ndim > 0)
+
     def step(self, max_value: float | None) -> None:
-        infos = self._open(max_value)
-        for info in infos:
-            self._own[info].grad = self._engine_state.grad_shards.of[info]
-        with watching(not self._is_sure) as found:
-            self._step(infos)
+        stepping = self._begin_step(max_value)
+        for info in stepping:
+            self._proxies[info].grad = self._owner.grads.shards.of[info]
+        with watch_operations(self._optimizer) as found:
+            self._step_proxies(stepping)
         if found:
             raise OrderError(
                 f"{type(self._optimizer).__name__} has used {found[0]}, which needs whole tensors, "
                 'and this step is wrong. Pass partition="tensors" or "none" to shard().'
             )
-        for info in infos:
-            param, state = self._own[info], self._state(info)
-            param.data = _moved_to(self._masters[info], param.data)
+        for info in stepping:  # The optimizer may have made new tensors, outside the engine.
+            proxy, state = self._proxies[info], self._state(info)
+            proxy.data = _moved_to(self._masters[info], proxy.data)
             for key, value in state.items():
                 if isinstance(value, Tensor) and value.ndim > 0:
                     state[key] = _moved_to(self._shards_of(key)[info], value)
-        self._publish()
+        self._end_step()
 
     def export_states(self, root: int) -> States:
-        return {
-            info: {
-                key: self._engine_state.fetch(info, f"own.{key}", root)
-                if self._is_shard(key, value)
-                else copy.deepcopy(value)
-                for key, value in self._state(info).items()
-            }
-            for info in self._own
-            if self._state(info)
-        }
-
-    def _is_shard(self, key: str, value: object) -> bool:
-        return isinstance(value, Tensor) and (key in self._shards or value.ndim > 0)
+        states: States = {}
+        for info in self._proxies:
+            for key, value in self._state(info).items():
+                if self._is_shard(key, value):
+                    whole = self._owner.fetch(info, f"own.{key}", root)
+                else:
+                    whole = copy.deepcopy(value)
+                states.setdefault(info, {})[key] = whole
+        return states
 
     def import_states(self, states: States) -> None:
         self._states.clear()
         for info, given in states.items():
-            state = self._states[self._own[info]]
+            state = self._states[self._proxies[info]]
             for key, value in given.items():
                 if self._is_shard(key, value):
                     state[key] = self._shards_of(key)[info]
-                    self._engine_state.assign(info, f"own.{key}", value)
+                    self._owner.assign(info, f"own.{key}", value)
                 else:
                     state[key] = self._placed(info, key, copy.deepcopy(value))
 
     def blobs(self) -> Blobs:
-        """For each parameter, the keys of its shards, and the rest of its state."""
-        states = {}
-        for info in self._own:
-            keys = [key for key, value in self._state(info).items() if self._is_shard(key, value)]
-            states[info.name] = (
-                keys,
-                {k: v for k, v in self._state(info).items() if k not in keys},
-            )
-        return {"torch.scalars": to_bytes(states)}, {}
+        """Returns one blob, with each parameter's keys of shards and the rest of its state."""
+        saved = {}
+        for info in self._proxies:
+            state = self._state(info)
+            keys = [key for key, value in state.items() if self._is_shard(key, value)]
+            saved[info.name] = keys, {key: state[key] for key in state if key not in keys}
+        return {"torch.scalars": to_bytes(saved)}, {}
 
     def prepare_load(self, checkpoint: Checkpoint) -> Callable[[], None]:
         saved = from_bytes(checkpoint.blob("torch.scalars") or to_bytes({}))
@@ -221,117 +224,104 @@ class ElementRule(_Rule):
             self._shards_of(key)
 
         def finish() -> None:
-            for info, param in self._own.items():
+            for info in self._proxies:
                 if info.name in saved:
                     keys, rest = saved[info.name]
-                    state = {key: self._placed(info, key, value) for key, value in rest.items()}
-                    self._states[param] = state | {k: self._shards[k][info] for k in keys}
+                    self._set_states({info: rest})
+                    self._state(info).update({key: self._shards[key][info] for key in keys})
 
         return finish
 
 
-def _moved_to(home: Tensor, values: Tensor) -> Tensor:
-    return home if values.data_ptr() == home.data_ptr() else home.copy_(values.detach())
-
-
-class TensorRule(_Rule):
-    """Each tensor has one rank that keeps its state and steps it."""
+class TensorRule(_ExternalRule):
+    """Steps whole tensors. Each parameter has one rank that keeps its state and steps it."""
 
     stored_name = "TensorRule"
 
-    def __init__(self, engine_state: EngineState, optimizer: optim.Optimizer, ranks: int) -> None:
-        super().__init__(engine_state, optimizer)
+    def __init__(self, owner: EngineState, optimizer: optim.Optimizer, ranks: int) -> None:
+        """Spreads the parameters over the first `ranks` ranks, the largest to the least loaded."""
+        super().__init__(owner, optimizer)
         loads = [0] * ranks
-        self._owners: dict[ParamInfo, int] = {}
-        for info in sorted(engine_state.trained, key=lambda info: -info.param.numel()):
-            self._owners[info] = loads.index(min(loads))
-            loads[self._owners[info]] += info.param.numel()
-        self._device = engine_state.master_shard(engine_state.trained[0])[0].device
-        mine = [
-            info for info in engine_state.trained if self._owners[info] == engine_state.comm.rank
-        ]
-        self._own = {info: nn.Parameter(torch.empty(0, device=self._device)) for info in mine}
+        self._rank_of: dict[ParamInfo, int] = {}
+        for info in sorted(owner.trained, key=lambda info: -info.param.numel()):
+            self._rank_of[info] = loads.index(min(loads))
+            loads[self._rank_of[info]] += info.param.numel()
+        self._device = owner.master_shard(owner.trained[0])[0].device
+        mine = [info for info in owner.trained if self._rank_of[info] == owner.comm.rank]
+        self._proxies = {info: nn.Parameter(torch.empty(0, device=self._device)) for info in mine}
 
     def step(self, max_value: float | None) -> None:
-        engine_state, infos = self._engine_state, self._open(max_value)
-        stepping = set(infos)
+        if stepping := self._begin_step(max_value):
+            self._step_whole_tensors(stepping)
+        self._end_step()
+
+    def _step_whole_tensors(self, stepping: list[ParamInfo]) -> None:
+        owner, with_grad = self._owner, set(stepping)
         # An optimizer may read, or even change, the parameters that have no gradient.
-        for info in engine_state.trained if infos else ():
-            owner = self._owners[info]
-            master = engine_state.fetch(info, "master", owner, self._device)
-            gradient = (
-                engine_state.fetch(info, "grad", owner, self._device) if info in stepping else None
-            )
+        for info in owner.trained:
+            rank = self._rank_of[info]
+            master = owner.fetch(info, "master", rank, self._device)
+            gradient = owner.fetch(info, "grad", rank, self._device) if info in with_grad else None
             if master is not None:
-                self._own[info].data, self._own[info].grad = master, gradient
-        self._step([info for info in infos if info in self._own])
-        for info in engine_state.trained if infos else ():
-            engine_state.assign(info, "master", self._own.get(info), self._owners[info])
-        for param in self._own.values():
-            param.data = param.new_empty(0)
-        self._publish()
+                self._proxies[info].data, self._proxies[info].grad = master, gradient
+        self._step_proxies(stepping)
+        for info in owner.trained:
+            owner.assign(info, "master", self._proxies.get(info), self._rank_of[info])
+        for proxy in self._proxies.values():
+            proxy.data = proxy.new_empty(0)
 
     def export_states(self, root: int) -> States:
         states = {}
-        for info in self._engine_state.trained:
-            own = (
-                from_bytes(to_bytes(self._state(info)), trusted=True) if info in self._own else None
-            )
-            state = broadcast_object(self._engine_state.comm, own, self._owners[info])
-            if state and self._engine_state.comm.rank == root:
+        for info in self._owner.trained:
+            own = None
+            if info in self._proxies:  # This makes a copy with all its tensors on the CPU.
+                own = from_bytes(to_bytes(self._state(info)), trusted=True)
+            state = broadcast_object(self._owner.comm, own, self._rank_of[info])
+            if state and self._owner.comm.rank == root:
                 states[info] = state
         return states
 
     def import_states(self, states: States) -> None:
         self._states.clear()
-        self._adopt({info: copy.deepcopy(states[info]) for info in self._own if info in states})
-
-    def _adopt(self, states: States) -> None:
-        for info, state in states.items():
-            placed = {key: self._placed(info, key, value) for key, value in state.items()}
-            self._states[self._own[info]] = placed
+        self._set_states({i: copy.deepcopy(states[i]) for i in self._proxies if i in states})
 
     def blobs(self) -> Blobs:
-        owners = {info.name: owner for info, owner in self._owners.items()}
-        own = {f"torch.state.{info.name}": to_bytes(self._state(info)) for info in self._own}
-        return {"torch.owners": to_bytes(owners)}, own
+        """Returns each parameter's state as a blob of its rank, and one that names those ranks."""
+        ranks = {info.name: rank for info, rank in self._rank_of.items()}
+        own = {f"torch.state.{info.name}": to_bytes(self._state(info)) for info in self._proxies}
+        return {"torch.owners": to_bytes(ranks)}, own
 
     def prepare_load(self, checkpoint: Checkpoint) -> Callable[[], None]:
-        owners = from_bytes(checkpoint.blob("torch.owners") or to_bytes({}))
+        ranks = from_bytes(checkpoint.blob("torch.owners") or to_bytes({}))
         states = {
-            info: from_bytes(checkpoint.blob(f"torch.state.{info.name}", owners[info.name]) or b"")
-            for info in self._own
-            if info.name in owners
+            info: from_bytes(checkpoint.blob(f"torch.state.{info.name}", ranks[info.name]) or b"")
+            for info in self._proxies
+            if info.name in ranks
         }
-        return lambda: self._adopt(states)
+        return lambda: self._set_states(states)
 
 
-def choose_rule(
+def choose_external_rule(
     optimizer: optim.Optimizer, partition: Partition | None
-) -> Callable[[EngineState], ElementRule | TensorRule]:
-    """What is not known or seen to be safe runs whole, on rank 0."""
+) -> Callable[[EngineState], Rule]:
+    """Returns the function that makes an optimizer's rule, once its engine exists.
+
+    An optimizer that is neither known nor seen to be safe to partition runs whole, on rank 0.
+    """
     name = type(optimizer).__name__
-    if isinstance(optimizer, optim.LBFGS | optim.SparseAdam):
-        need = (
-            "evaluates the model again"
-            if isinstance(optimizer, optim.LBFGS)
-            else "needs sparse gradients"
-        )
-        raise ArgumentError(f"{name} cannot be sharded: it {need}")
+    if isinstance(optimizer, optim.LBFGS):
+        raise ArgumentError(f"{name} cannot be sharded: it evaluates the model again")
+    if isinstance(optimizer, optim.SparseAdam):
+        raise ArgumentError(f"{name} cannot be sharded: it needs sparse gradients")
     if partition not in (None, "elements", "tensors", "none"):
         raise ArgumentError(
             f'partition is {partition!r}, but must be "elements", "tensors" or "none"'
         )
-    is_per_tensor = type(optimizer) in (optim.Adafactor, optim.Muon)
     if partition in (None, "elements"):
-        verdict = probe(optimizer)
-        if verdict.is_elementwise:
-            return lambda engine_state: ElementRule(
-                engine_state, optimizer, verdict.keys, type(optimizer) in ELEMENTWISE
-            )
+        if (keys := probe(optimizer)) is not None:
+            return lambda owner: ElementRule(owner, optimizer, keys)
         if partition:
             raise ArgumentError(f'{name} needs whole tensors, so partition cannot be "elements"')
+    is_per_tensor = type(optimizer) in (optim.Adafactor, optim.Muon)
     spreads = partition == "tensors" or (partition is None and is_per_tensor)
-    return lambda engine_state: TensorRule(
-        engine_state, optimizer, engine_state.comm.size if spreads else 1
-    )
+    return lambda owner: TensorRule(owner, optimizer, owner.comm.size if spreads else 1)

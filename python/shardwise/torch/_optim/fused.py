@@ -1,4 +1,4 @@
-"""AdamW, Adam and SGD, which the engine runs itself."""
+"""The rule for AdamW, Adam and SGD, which the engine runs itself."""
 
 from typing import Any
 
@@ -9,12 +9,14 @@ from ... import _core
 from ...errors import ArgumentError
 from .._shard.engine_state import EngineState
 from .._shard.params import ParamInfo
+from .rule import Rule, States
 
-States = dict[ParamInfo, dict[str, Any]]
 
+def fused_settings(optimizer: Optimizer) -> list[_core.Optimizer] | None:
+    """Returns the engine's settings for each group, if it computes just what `optimizer` would.
 
-def settings_of(optimizer: Optimizer) -> list[_core.Optimizer] | None:
-    """None unless the engine computes just what this optimizer would. A subclass may not."""
+    Otherwise it returns None, as for any subclass, which may change the arithmetic.
+    """
     groups = optimizer.param_groups
     extras = ("amsgrad", "maximize", "differentiable")
     if type(optimizer) not in (AdamW, Adam, SGD) or any(g.get(e) for g in groups for e in extras):
@@ -23,96 +25,65 @@ def settings_of(optimizer: Optimizer) -> list[_core.Optimizer] | None:
 
 
 def _sgd(group: dict[str, Any]) -> _core.Optimizer:
-    return _core.sgd(
-        float(group["lr"]),
-        momentum=float(group["momentum"]),
-        dampening=float(group["dampening"]),
-        weight_decay=float(group["weight_decay"]),
-        nesterov=bool(group["nesterov"]),
-    )
+    numbers = {key: float(group[key]) for key in ("lr", "momentum", "dampening", "weight_decay")}
+    return _core.sgd(nesterov=bool(group["nesterov"]), **numbers)
 
 
 def _adam(group: dict[str, Any]) -> _core.Optimizer:
+    make = _core.adamw if group["decoupled_weight_decay"] else _core.adam
+    numbers = {key: float(group[key]) for key in ("lr", "eps", "weight_decay")}
     first, second = group["betas"]
-    return (_core.adamw if group["decoupled_weight_decay"] else _core.adam)(
-        float(group["lr"]),
-        betas=(float(first), float(second)),
-        eps=float(group["eps"]),
-        weight_decay=float(group["weight_decay"]),
-    )
+    return make(betas=(float(first), float(second)), **numbers)
 
 
-class FusedRule:
+class FusedRule(Rule):
+    """Leaves the update and all state to the engine. The plain optimizer only has the settings."""
+
     stored_name = "FusedRule"
 
-    def __init__(self, engine_state: EngineState, optimizer: Optimizer) -> None:
-        self._engine_state = engine_state
-        self._optimizer = optimizer
+    def __init__(self, owner: EngineState, optimizer: Optimizer) -> None:
+        super().__init__(owner, optimizer)
+        self._is_sgd = type(optimizer) is SGD
         self._has_momentum = [bool(group.get("momentum")) for group in optimizer.param_groups]
-
-    @property
-    def keeps_state(self) -> bool:
-        return type(self._optimizer) is not SGD or any(self._has_momentum)
-
-    def common_state(self) -> dict[str, Any]:
-        return {}
-
-    def set_common_state(self, state: dict[str, Any]) -> None:
-        pass
-
-    def forget_settings(self) -> None:
-        pass
+        self.keeps_state = not self._is_sgd or any(self._has_momentum)
 
     def send_settings(self) -> None:
-        settings = settings_of(self._optimizer)
+        settings = fused_settings(self._optimizer)
         if settings is None:
             raise ArgumentError("amsgrad, maximize and differentiable must be set before shard()")
         for group, each in enumerate(settings):
-            self._engine_state.engine.set_optimizer(group, each)
+            self._owner.engine.set_optimizer(group, each)
 
     def step(self, max_value: float | None) -> None:
-        engine_state = self._engine_state
-        engine_state.norm()
-        engine_state.engine.update(
-            max_norm=engine_state.max_norm, max_value=max_value, stream=engine_state.stream
-        )
+        grads = self._owner.grads
+        grads.norm()
+        grads.engine.update(max_norm=grads.max_norm, max_value=max_value, stream=grads.stream)
 
-    def _tensors(self, info: ParamInfo) -> dict[str, str]:
-        if type(self._optimizer) is not SGD:
+    def _tensor_names(self, info: ParamInfo) -> dict[str, str]:
+        """Returns the engine's name for each key of a parameter's state in PyTorch."""
+        if not self._is_sgd:
             return {"exp_avg": "moment1", "exp_avg_sq": "moment2"}
         return {"momentum_buffer": "moment1"} if self._has_momentum[info.group] else {}
 
     def export_states(self, root: int) -> States:
         states: States = {}
-        for info in self._engine_state.trained:
-            steps = self._engine_state.fetch(info, "step", root)
-            state = {
-                key: self._engine_state.fetch(info, name, root)
-                for key, name in self._tensors(info).items()
-            }
+        for info in self._owner.trained:
+            steps = self._owner.fetch(info, "step", root)
+            names = self._tensor_names(info)
+            state = {key: self._owner.fetch(info, name, root) for key, name in names.items()}
             if steps and state:
-                states[info] = (
-                    state if type(self._optimizer) is SGD else {"step": steps.float(), **state}
-                )
+                states[info] = state if self._is_sgd else {"step": steps.float(), **state}
         return states
 
     def import_states(self, states: States) -> None:
         for info, state in states.items():
-            missing = self._tensors(info).keys() - state.keys()
-            if missing:
+            if missing := self._tensor_names(info).keys() - state.keys():
                 raise ArgumentError(f'the state of "{info.name}" has no {min(missing)}')
-        for info in self._engine_state.trained:
+        for info in self._owner.trained:
             state = states.get(info, {})
-            tensors = {name: state.get(key) for key, name in self._tensors(info).items()}
+            tensors = {name: state.get(key) for key, name in self._tensor_names(info).items()}
             has_begun = any(values is not None for values in tensors.values())
-            self._engine_state.assign(info, "step", torch.tensor(int(state.get("step", has_begun))))
-            for name, values in tensors.items():
-                self._engine_state.assign(
-                    info, name, torch.zeros(info.param.shape) if values is None else values
-                )
-
-    def blobs(self) -> tuple[dict[str, bytes], dict[str, bytes]]:
-        return {}, {}
-
-    def prepare_load(self, checkpoint: _core.Checkpoint) -> Any:
-        return lambda: None
+            self._owner.assign(info, "step", torch.tensor(int(state.get("step", has_begun))))
+            for name, given in tensors.items():
+                values = torch.zeros(info.param.shape) if given is None else given
+                self._owner.assign(info, name, values)

@@ -12,12 +12,14 @@ from ..._core import Engine, StepReport
 from ...errors import ArgumentError, OrderError
 from .. import _compat
 from .driver import OptimizerDriver
-from .external import common_state_in
+from .rule import common_state_in
 
 
 class ShardedOptimizer(Optimizer):
-    """Shares its `param_groups` with the optimizer that it was made from, so that a scheduler can
-    be on either. Its methods are collective, except `state_dict`.
+    """The optimizer that `shard` returns. Its methods are collective unless they say otherwise.
+
+    It shares its `param_groups` with the optimizer that it was made from, so a scheduler can be on
+    either.
     """
 
     def __init__(self, driver: OptimizerDriver) -> None:
@@ -31,7 +33,7 @@ class ShardedOptimizer(Optimizer):
         vars(plain)["state"] = driver.guard
 
     def __getattr__(self, name: str) -> Any:
-        """What the plain optimizer's class adds. A method that uses the state is an error."""
+        """Forwards what the plain optimizer's class adds. A method that uses the state raises."""
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._driver.plain, name)
@@ -54,10 +56,15 @@ class ShardedOptimizer(Optimizer):
 
     @property
     def engine(self) -> Engine:
-        """For its reports and traces."""
+        """The engine that has this optimizer's parameters, for its reports and traces."""
         return self._driver.engine_state.engine
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates every rank's weights, unless a gradient is inf or NaN.
+
+        Args:
+            closure: Runs the forward and backward pass once, and returns the loss.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -67,35 +74,54 @@ class ShardedOptimizer(Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        engine_state = self._driver.engine_state
+        """Drops the gradients.
+
+        Args:
+            set_to_none: If false, a parameter that goes unused next is stepped with zeros.
+        """
+        grads = self._driver.grads
         self._driver.backward.finish()
-        zeroed = {e for e in engine_state.trained if e.param.grad is not None and not set_to_none}
-        for info in engine_state.trained:
+        zeroed = {i for i in grads.trained if i.param.grad is not None and not set_to_none}
+        for info in grads.trained:
             info.param.grad = None
-        engine_state.clear_grads(zeroed)
+        grads.clear(zeroed)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
-        """As `torch.nn.utils.clip_grad_norm_`, which works too, but with no pass of its own."""
+        """Clips as `torch.nn.utils.clip_grad_norm_` does, but inside the update, at no cost.
+
+        Args:
+            max_norm: The limit on the norm of all of this optimizer's gradients together.
+            norm_type: The norm's order. Any other than that of `shard` costs a pass.
+
+        Returns:
+            The norm before clipping.
+        """
         return self._driver.clip(float(max_norm), float(norm_type))
 
     def add_weight(self, weight: float | Tensor) -> None:
-        """With `weighted`: adds to the number of samples or tokens that this step's losses were
-        summed over. Call it after the backward pass. It is not collective.
+        """With `weighted`, adds to this step's divisor, after a backward pass. Not collective.
+
+        Args:
+            weight: The number of samples or tokens that this rank's loss was summed over.
         """
         self._driver.prepare()
         self.engine.add_weight(float(weight))
 
     def report(self) -> StepReport:
-        """Of the latest step: its norm, and whether it was skipped. It waits for a GPU."""
+        """Returns the latest step's norm and whether it was skipped. It waits for a GPU."""
         return self.engine.report()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise OrderError("a sharded optimizer takes no more groups: add them before shard()")
 
     def consolidate_state_dict(self, to: int = 0) -> None:
-        """Collects the state on the CPU of one rank, for `state_dict`."""
+        """Collects the whole state on one rank's CPU, for `state_dict`.
+
+        Args:
+            to: The rank that gets it.
+        """
         driver = self._driver
-        states = {id(e.param): state for e, state in driver.rule.export_states(to).items()}
+        states = {id(i.param): state for i, state in driver.rule.export_states(to).items()}
         driver.consolidated = None
         if driver.engine_state.comm.rank == to:
             numbered = enumerate(driver.params())
@@ -103,7 +129,10 @@ class ShardedOptimizer(Optimizer):
             driver.consolidated.update(copy.deepcopy(driver.rule.common_state()))
 
     def state_dict(self) -> dict[str, Any]:
-        """What the plain optimizer's would be, on the rank that it was consolidated to."""
+        """Returns the plain optimizer's state dict, on the rank that it was consolidated to.
+
+        It is not collective.
+        """
         states = self._driver.consolidated
         if states is None:
             raise OrderError(
@@ -118,7 +147,11 @@ class ShardedOptimizer(Optimizer):
             guard.has_state = has_state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes that of the plain optimizer, which every rank passes."""
+        """Replaces the state and the groups' settings.
+
+        Args:
+            state_dict: A state dict of the plain optimizer. Every rank passes the same.
+        """
         driver, groups = self._driver, state_dict["param_groups"]
         if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
             raise ArgumentError("the state has other groups, or other sizes, than this optimizer")
@@ -133,9 +166,7 @@ class ShardedOptimizer(Optimizer):
 
 
 class ShardedGradScaler(_compat.GradScalerBase):
-    """As `torch.amp.GradScaler`, which works too, but it takes fp16 gradients, and unscales them
-    inside the update.
-    """
+    """A `torch.amp.GradScaler` that takes fp16 gradients, and unscales inside the update."""
 
     def _takes_fp16(self, optimizer: Optimizer) -> bool:
         return isinstance(optimizer, ShardedOptimizer)
@@ -143,10 +174,9 @@ class ShardedGradScaler(_compat.GradScalerBase):
     def _unscale_in_update(self, optimizer: Optimizer, scale: Tensor) -> Tensor | None:
         if not isinstance(optimizer, ShardedOptimizer):
             return None
-        driver = optimizer._driver
-        engine_state = driver.engine_state
-        driver.prepare()
-        if engine_state.is_measured:
+        optimizer._driver.prepare()
+        grads = optimizer._driver.grads
+        if grads.is_measured:
             return None
-        engine_state.unscale(scale)
-        return (~engine_state.norm().isfinite()).float()
+        grads.unscale(scale)
+        return (~grads.norm().isfinite()).float()

@@ -1,9 +1,13 @@
-"""Finds out whether an optimizer treats each element by itself, so that it can run on shards."""
+"""Finds out whether an optimizer treats each element by itself, so that it can run on shards.
+
+A copy of the optimizer takes a few steps on tiny parameters while every operation is watched. It
+passes if it uses only pointwise operations, never asks for a shape, and keeps its state in scalars
+and in fp32 tensors of the parameter's shape. Its real steps are watched too, in case it changes.
+"""
 
 import contextlib
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,12 +16,22 @@ from torch.overrides import TorchFunctionMode
 
 from .._compat import TorchDispatchMode, tree_leaves, without_torch_function
 
-ELEMENTWISE = (
+_KNOWN_ELEMENTWISE = (
     *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
     *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD),
 )
-_SHAPE = {"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "stride", "__len__"}
-_ESCAPES = {"numpy", "tolist", "__array__", "data_ptr", "__dlpack__"}
+_ASKS_SHAPE = {
+    "shape",
+    "size",
+    "ndim",
+    "dim",
+    "ndimension",
+    "numel",
+    "nelement",
+    "stride",
+    "__len__",
+}
+_EXPORTS = {"numpy", "tolist", "__array__", "data_ptr", "__dlpack__"}
 _COPIES = {"zeros_like", "ones_like", "empty_like", "full_like", "clone", "detach", "alias", "copy"}
 _COPIES |= {"_to_copy", "zero", "fill"}
 
@@ -58,73 +72,59 @@ class _Shapes(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if name in _SHAPE | _ESCAPES and _has_elements(args):
+        if name in _ASKS_SHAPE | _EXPORTS and _has_elements(args):
             self._found.append(name)
         return func(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager
-def watching(is_needed: bool) -> Iterator[list[str]]:
-    """Collects what is done in it that a flat shard would not give the same result for."""
+def watch_operations(optimizer: optim.Optimizer) -> Iterator[list[str]]:
+    """Collects the operations in its scope that would give another result on a flat shard."""
     found: list[str] = []
     with contextlib.ExitStack() as modes:
-        if is_needed:
+        if type(optimizer) not in _KNOWN_ELEMENTWISE:
             modes.enter_context(_Shapes(found))
             modes.enter_context(_Operations(found))
         yield found
 
 
-@dataclass
-class Verdict:
-    is_elementwise: bool = False
-    # The keys of its state that have a value for each element.
-    keys: set[str] = field(default_factory=set)
-
-
-def probe(optimizer: optim.Optimizer) -> Verdict:
-    """Takes a few steps with a copy of the optimizer, on tiny parameters."""
+def _tiny_copy(optimizer: optim.Optimizer) -> optim.Optimizer:
+    """Copies an optimizer without its hooks, onto parameters and gradients of two elements."""
+    memo: dict[int, Any] = {}
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    memo: dict[int, Any] = {id(param): nn.Parameter(torch.ones(2)) for param in params}
-    for param, state in optimizer.state.items():
-        for key, value in state.items() if isinstance(param, Tensor) else ():
+    for param in params:
+        memo[id(param)] = nn.Parameter(torch.ones(2))
+        memo[id(param)].grad = torch.ones(2)
+        for key, value in optimizer.state.get(param, {}).items():
             if isinstance(value, Tensor) and value.shape == param.shape and key != "step":
                 memo[id(value)] = torch.ones(2)
             elif isinstance(value, Tensor) and value.is_meta:
                 memo[id(value)] = torch.zeros(value.shape)
-    tiny = [memo[id(param)] for param in params]
-    members = {
-        k: type(v)() if k.endswith("_hooks") else v
-        for k, v in vars(optimizer).items()
-        if k != "step"
-    }
-    twin = object.__new__(type(optimizer))
-    is_known = type(optimizer) in ELEMENTWISE
-    try:
-        vars(twin).update(copy.deepcopy(members, memo))
-        for group in twin.param_groups:
-            group.update({key: False for key in ("fused", "capturable") if key in group})
-        for param in tiny:
-            param.grad = torch.ones(2)
-        with (
-            torch.random.fork_rng(devices=[]),
-            watching(not is_known) as found,
-        ):
-            for _ in range(3):
-                twin.step()
-    except Exception:
-        return Verdict()  # It may well insist on matrices.
+    members = {k: type(v)() if k.endswith("_hooks") else v for k, v in vars(optimizer).items()}
+    members.pop("step", None)  # A scheduler has bound it to the original.
+    tiny = object.__new__(type(optimizer))
+    vars(tiny).update(copy.deepcopy(members, memo))
+    for group in tiny.param_groups:
+        group.update({key: False for key in ("fused", "capturable") if key in group})
+    return tiny
 
-    verdict = Verdict(not found)
-    for state in twin.state.values():
-        for key, value in state.items() if isinstance(state, dict) else [(None, state)]:
-            if (
-                isinstance(value, Tensor)
-                and value.shape == (2,)
-                and value.dtype == torch.float32
-                and isinstance(key, str)
-                and "/" not in key
-            ):
-                verdict.keys.add(key)
+
+def probe(optimizer: optim.Optimizer) -> set[str] | None:
+    """Returns the keys of the state that have a value for each element, or None if it fails."""
+    try:
+        tiny = _tiny_copy(optimizer)
+        with torch.random.fork_rng(devices=[]), watch_operations(optimizer) as found:
+            for _ in range(3):
+                tiny.step()
+    except Exception:
+        return None  # It may well insist on matrices.
+    keys = set()
+    for state in tiny.state.values():
+        entries = state if isinstance(state, dict) else {None: state}
+        for key, value in entries.items():
+            fits = isinstance(value, Tensor) and (value.shape, value.dtype) == ((2,), torch.float32)
+            if fits and isinstance(key, str) and "/" not in key:
+                keys.add(key)
             elif _has_elements(value):
-                verdict.is_elementwise = False
-    return verdict
+                return None
+    return None if found else keys

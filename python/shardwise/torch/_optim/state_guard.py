@@ -7,7 +7,7 @@ from ...errors import OrderError
 
 
 class StateGuard(MutableMapping[Any, Any]):
-    """It looks empty only while the state is, and refuses everything else."""
+    """A mapping that looks empty while the real state is empty, and raises on any other use."""
 
     def __init__(self) -> None:
         self.has_state = False

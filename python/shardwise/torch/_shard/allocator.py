@@ -1,4 +1,4 @@
-"""Lends an engine its passing buffers from PyTorch's allocator."""
+"""Gives an engine its temporary buffers from PyTorch's allocator."""
 
 import torch
 from torch import UntypedStorage
@@ -13,16 +13,17 @@ RELEASED = (
 
 
 def is_needed(device: torch.device, stage: int) -> bool:
-    """On a GPU, PyTorch's cache and the engine would each keep free memory from the other.
+    """Whether an engine should use an `Allocator` in place of its own pools.
 
-    On the CPU the engine's own pools are faster, since fresh memory costs page faults. But before
-    PyTorch 2.12 a storage cannot be pointed at them.
+    On a GPU, PyTorch's cache and the pools would each keep free memory from the other. On the CPU
+    the pools are faster, since fresh memory costs page faults. But stage 3 must point a storage at
+    them, which PyTorch cannot do before 2.12.
     """
     return device.type == "cuda" or (stage == 3 and not _compat.CAN_SWAP_MEMORY)
 
 
 class Allocator:
-    """As `shardwise.protocols.Allocator`, on the current stream.
+    """Implements `shardwise.protocols.Allocator`, on the current stream.
 
     The engine holds it where the collector cannot see, so it must not refer to the model.
     """
@@ -31,7 +32,7 @@ class Allocator:
         self._device = device
         # At stage 3, the storage of each unit's parameters. The unit is gathered straight into it.
         self.unit_storages: dict[int, UntypedStorage] = {}
-        self._lent: dict[int, tuple[UntypedStorage, torch.cuda.Stream | None]] = {}
+        self._allocated: dict[int, tuple[UntypedStorage, torch.cuda.Stream | None]] = {}
 
     def allocate(self, size: int, unit: int | None) -> int:
         if unit is None:
@@ -40,17 +41,16 @@ class Allocator:
         else:
             storage = self.unit_storages[unit]
             address = resize_unit(storage, size)
-        self._lent[address] = storage, current_stream(self._device)
+        self._allocated[address] = storage, current_stream(self._device)
         return address
 
     def release(self, address: int, unit: int | None) -> None:
-        storage, origin = self._lent.pop(address)
+        storage, origin = self._allocated.pop(address)
         stream = current_stream(self._device)
         if stream is not None and stream != origin:  # It returns to the cache of `origin`.
             _compat.allow_access(storage)
-            torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage).record_stream(
-                stream
-            )
+            tensor = torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)
+            tensor.record_stream(stream)
         if unit is not None:
             resize_unit(storage, 0)
 
@@ -60,7 +60,7 @@ class Allocator:
 
 
 def resize_unit(storage: UntypedStorage, size: int) -> int:
-    """Returns its new address. It holds no weights yet, so any use of it is an error."""
+    """Resizes a unit's storage and returns its address. It has no weights, so any use raises."""
     _compat.allow_access(storage)
     try:
         storage.resize_(size)

@@ -1,74 +1,83 @@
-"""Follows autograd's backward passes, and hands their gradients to the engines."""
+"""Follows autograd's backward passes, and gives their gradients to the engines.
+
+A *task* is one run of autograd's engine. A *pass* is one call of `backward` by the program: a task,
+and the tasks that reentrant checkpoints nest in it. The engines must be told when a pass ends, but
+autograd has no hook for that. It can only call back at the end of the task that is running:
+
+1. Each of our hooks calls `enter`. The first call in a task queues `_leave` for the task's end.
+2. If no node is running when `_leave` is called, the task was the outermost, and the pass ends.
+3. Otherwise the task was nested in that node. The enclosing task may not have reached any hook of
+   ours, so `enter` is hooked to the nodes that follow, and step 1 repeats there.
+4. A task that raises drops its callbacks without calling them. A finalizer on the callback notices
+   that, and the pass is ended by the next call of `finish`: the next pass, step or `zero_grad`.
+"""
 
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Protocol
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from ...errors import OrderError
 from .. import _compat
 from .buffer_sync import BufferSync
-from .engine_state import EngineState, Phase
+from .grad_state import GradState, Phase
+from .hooks import HookOwner, weak_callback
 from .params import ParamInfo
 from .sharded_grad import ShardedGradient
 
 
-def weakly(method: Callable[..., None], *first: int) -> Callable[..., None]:
-    """Does nothing once the method's object is gone.
+class UnitHolder(Protocol):
+    """What a backward pass needs of stage 3's `UnitHooks`."""
 
-    A cycle of references would keep an engine's memory until the collector runs, or through a
-    parameter's hooks for good.
-    """
-    reference = weakref.WeakMethod(method)
-    return lambda *rest: alive(*first, *rest) if (alive := reference()) else None
-
-
-def _has_own_gradient(info: ParamInfo) -> bool:
-    return info.param.grad is not None and not isinstance(info.param.grad, ShardedGradient)
+    def is_held_for_backward(self, grads: GradState, info: ParamInfo) -> bool: ...
+    def held_for_backward(
+        self, grads: GradState, info: ParamInfo
+    ) -> AbstractContextManager[None]: ...
+    def end_backward(self, task: int | None = None) -> None: ...
+    def release_all(self) -> None: ...
 
 
-class BackwardHooks:
-    """A pass is one call of `backward`, with the calls that reentrant checkpoints nest in it."""
+class BackwardHooks(HookOwner):
+    """Takes each trained parameter's gradient from a hook, and finds the end of the pass."""
 
-    def __init__(self, engine_states: list[EngineState], buffer_sync: BufferSync) -> None:
-        self.syncs = True
-        # Those that take gradients in this pass. Ranks may differ in what they use, so all of
-        # them end it.
-        self.taking: list[EngineState] = []
-        # Whether any engine has been told of it. One for `autograd.grad` need not concern them.
-        self.is_real = False
-        self.find_units: Callable[[], Any] = lambda: None
-        self.after_pass: Callable[[], None] = lambda: None
+    def __init__(self, grad_states: list[GradState], buffer_sync: BufferSync) -> None:
+        super().__init__()
         self.buffer_sync = buffer_sync
-        self._engine_states = engine_states
+        # False under `no_sync`.
+        self.syncs = True
+        # The engines that take gradients in this pass. Ranks may differ in what they use, so all of
+        # these end the pass, also one that has got no gradient.
+        self.receivers: list[GradState] = []
+        # Whether any engine has been told of this pass, as none is for `autograd.grad`.
+        self.involves_engines = False
+        # `Sharding` sets these two, to weak references.
+        self.units: Callable[[], UnitHolder | None] = lambda: None
+        self.after_pass: Callable[[], None] = lambda: None
+        self._grad_states = grad_states
         self._is_active = self._has_failed = False
+        # The running tasks that will call `_leave`.
         self._tasks: set[int] = set()
-        self._ready: set[ParamInfo] = set()
-        self._relays: list[Any] = []
-        self._hooks: list[Any] = []
-        self._takers: list[Any] = []
-        for number, engine_state in enumerate(engine_states):
-            engine_state.settle = weakly(self.settle)
-            for index, info in enumerate(engine_state.trained):
-                take = weakly(self._take_by_number, number, index)
-                self._hooks.append(info.param.register_hook(weakly(self.enter)))
-                self._takers.append(info.param.register_post_accumulate_grad_hook(take))
+        # The parameters whose gradient an engine has taken in this pass. Up to stage 2 it then
+        # counts as complete, and the engine takes no second one.
+        self._taken: set[ParamInfo] = set()
+        self._outer_task_hooks: list[RemovableHandle] = []
+        self._grad_hooks: list[RemovableHandle] = []
+        for number, grads in enumerate(grad_states):
+            grads.ensure_reduced = weak_callback(self._ensure_reduced)
+            for position, info in enumerate(grads.trained):
+                on_gradient = weak_callback(self._on_gradient, number, position)
+                self._hooks.append(info.param.register_hook(weak_callback(self.enter)))
+                self._grad_hooks.append(info.param.register_post_accumulate_grad_hook(on_gradient))
+        self._hooks += self._grad_hooks
 
-    @property
-    def units(self) -> Any:
-        """At stage 3: gives back the units of one graph task or of all, says whether a parameter's
-        unit is acquired for backward, and holds it for a gradient that has come too late.
-        """
-        return self.find_units()
-
-    def remove(self) -> None:
-        for hook in self._hooks + self._takers:
-            hook.remove()
+    # The beginning and the end of a pass.
 
     def enter(self, _: object = None) -> None:
-        """For every hook of ours that autograd calls."""
+        """Begins a pass if none is active, and asks to be told of the running task's end."""
         task = _compat.current_graph_task()
         if task in self._tasks:
             return
@@ -78,160 +87,175 @@ class BackwardHooks:
             self._begin(self.syncs)
         self._tasks.add(task)
         leave = functools.partial(self._leave, task)
-        weakref.finalize(leave, self._notice_failure, task).atexit = False
+        weakref.finalize(leave, self._detect_failure, task).atexit = False
         _compat.call_after_graph_task(leave)
 
-    def _notice_failure(self, task: int) -> None:
-        """A task that raises drops its callbacks. The program may then clear the gradients."""
-        if task in self._tasks and self.is_real:
-            for engine_state in self._engine_states:
-                if engine_state in self.taking:
-                    engine_state.note_pass()
-                engine_state.show(mid_pass=engine_state in self.taking)
-        self._has_failed |= task in self._tasks
-
     def _begin(self, syncs: bool) -> None:
-        for engine_state in self._engine_states:
-            engine_state.notice_clearing()
-        self.taking = [
-            engine_state
-            for engine_state in self._engine_states
-            if engine_state.phase < Phase.MEASURED
-            and (
-                engine_state.phase is Phase.LOCAL
-                or any(e.param.requires_grad for e in engine_state.trained)
-            )
-        ]
-        for engine_state in self._engine_states:
-            engine_state.hide()
-        for engine_state in self.taking:
-            engine_state.engine.set_sync(syncs)
-        for taker in self._takers:  # The program's own hooks come first, to see the gradient.
-            if len(hooks := taker.hooks_dict_ref()) > 1:
-                hooks[taker.id] = hooks.pop(taker.id)
-        self._is_active, self._syncs_now = True, syncs
+        for grads in self._grad_states:
+            grads.detect_clearing()
+        self.receivers = []
+        for grads in self._grad_states:
+            grads.remove_stand_ins()
+            can_train = any(info.param.requires_grad for info in grads.trained)
+            if not grads.is_measured and (can_train or grads.phase is Phase.LOCAL):
+                self.receivers.append(grads)
+                grads.engine.set_sync(syncs)
+        for handle in self._grad_hooks:  # Ours go last, so that the program's see the gradient.
+            hooks = handle.hooks_dict_ref()
+            if hooks is not None and len(hooks) > 1:
+                hooks[handle.id] = hooks.pop(handle.id)
+        self._is_active, self._pass_syncs = True, syncs
 
     def _leave(self, task: int) -> None:
+        """Runs at the end of a task that has succeeded."""
         self._tasks.discard(task)
         outer = _compat.current_node()
         if outer is None:
-            return self.finish()
-        if self.units:
-            self.units.close(task)
+            self.finish()
+            return
+        if units := self.units():
+            units.end_backward(task)
         if not self._tasks:
-            # Only a hook that runs in the enclosing task can wait for its end.
             following = [node for node, _ in outer.next_functions if node is not None]
-            self._relays += [node.register_prehook(self.enter) for node in following]
+            self._outer_task_hooks += [node.register_prehook(self.enter) for node in following]
 
-    def _take_by_number(self, number: int, index: int, _: object) -> None:
-        self._take(self._engine_states[number], self._engine_states[number].trained[index])
+    def _detect_failure(self, task: int) -> None:
+        """Runs when a task drops its callback. The task has raised unless it has called `_leave`.
 
-    def _take(self, engine_state: EngineState, info: ParamInfo) -> None:
-        """What the engine cannot take now stays in `param.grad` until the end of the pass."""
-        self.is_real = True
-        gradient = info.param.grad
-        if gradient is None or info in self._ready:
+        The stand-ins go back at once, since the program may clear the gradients next.
+        """
+        if task not in self._tasks:
+            return
+        if self.involves_engines:
+            for grads in self._grad_states:
+                if grads in self.receivers:
+                    grads.note_pass()
+                grads.install_stand_ins(mid_pass=grads in self.receivers)
+        self._has_failed = True
+
+    def finish(self) -> None:
+        """Ends the active pass, if there is one, also if an exception has cut it short."""
+        if not self._is_active:
+            return
+        try:
+            if units := self.units():
+                units.end_backward()
+            if self.involves_engines:
+                with torch.no_grad():
+                    self._end_pass()
+        finally:
+            for hook in self._outer_task_hooks:
+                hook.remove()
+            self._is_active = self.involves_engines = self._has_failed = False
+            self._tasks, self._taken, self._outer_task_hooks = set(), set(), []
+            for grads in self._grad_states:
+                grads.install_stand_ins()
+
+    def _end_pass(self) -> None:
+        """Ends the pass in every engine. Collective."""
+        unused = None
+        self.buffer_sync.before_reduction()
+        for grads in self.receivers:
+            grads.note_pass()
+            if not self._has_failed:  # A gradient that was zeroed, and not None, is still stepped.
+                for info in grads.zeroed:
+                    if info.param.grad is None:
+                        shape, dtype = info.param.shape, info.param.dtype
+                        info.param.grad = torch.zeros(shape, dtype=dtype, device=grads.device)
+            # A parameter in two reentrant checkpoints gets a gradient after the engine had it as
+            # complete. The engine takes that one in a pass of its own.
+            while True:
+                late = self._take_late_gradients(grads)
+                unused = self._end_engine_pass(grads) or unused
+                grads.phase = Phase.REDUCED if self._pass_syncs else Phase.LOCAL
+                if all(info.param.grad is None for info in late):
+                    break
+                self._taken.difference_update(grads.trained)
+            if self._pass_syncs:
+                grads.note_reduction()
+        if self._pass_syncs:
+            self.buffer_sync.after_reduction()
+        self.after_pass()
+        if unused:  # It is raised only now, since the other ranks wait for the calls above.
+            raise OrderError(
+                f'the engine is strict, and parameter "{unused.name}" has no gradient in this pass.'
+            )
+
+    def _end_engine_pass(self, grads: GradState) -> ParamInfo | None:
+        """Returns the first parameter without a gradient if the engine is strict, or else None."""
+        grads.batcher.end_pass()
+        try:
+            grads.engine.backward_end(stream=grads.stream)
+        except OrderError:  # A strict engine refuses once. Any other cause is raised again here.
+            grads.engine.backward_end(stream=grads.stream)
+            return next(info for info in grads.trained if info not in self._taken)
+        return None
+
+    def _ensure_reduced(self, grads: GradState) -> None:
+        """Reduces an engine's gradients, unless a pass has done so. Collective.
+
+        A rank that has skipped its backward pass, or has set `param.grad` itself, has a pass here.
+        """
+        self.finish()
+        grads.detect_clearing()
+        if grads.is_consumed:
+            raise OrderError(
+                "the last step has used up its gradients, so these cannot be added to them: call "
+                "zero_grad() between steps"
+            )
+        if units := self.units():
+            units.release_all()
+        if grads.phase < Phase.REDUCED:
+            if grads.is_weighted and grads.phase is Phase.EMPTY:
+                grads.engine.add_weight(0)
+            self._begin(syncs=True)
+            if grads not in self.receivers:
+                grads.engine.set_sync(True)
+                self.receivers.append(grads)
+            self.involves_engines = True
+            self.finish()
+
+    # Gradients.
+
+    def _on_gradient(self, number: int, position: int, _: object) -> None:
+        """A parameter's hook. It gets numbers, since it must not keep the parameter alive."""
+        grads = self._grad_states[number]
+        self._take(grads, grads.trained[position])
+
+    def _take(self, grads: GradState, info: ParamInfo) -> None:
+        """Moves `param.grad` to the engine, or leaves it for later if the engine cannot take it."""
+        self.involves_engines = True
+        gradient, units = info.param.grad, self.units()
+        if gradient is None or (units is None and info in self._taken):
             return
         if isinstance(gradient, ShardedGradient):
             raise OrderError(f'"{info.name}" has been given a sharded gradient of an earlier step')
-        if engine_state not in self.taking:
+        if grads not in self.receivers:
             info.param.grad = None
             raise OrderError(
                 f'"{info.name}" has got a gradient after those of its optimizer were clipped, '
                 "unscaled or read. Call step() or zero_grad() before the next backward pass."
             )
-        if self.units and not self.units.takes_gradient(info):
+        if units and not units.is_held_for_backward(grads, info):
             return
         self.buffer_sync.before_reduction()
-        engine_state.grad_batcher.add(info, gradient)
+        grads.batcher.add(info, gradient)
         info.param.grad = None
-        engine_state.ever_given.add(info)
-        engine_state.zeroed.discard(info)
-        if not self.units:
-            self._ready.add(info)
+        grads.used_here.add(info)
+        grads.zeroed.discard(info)
+        self._taken.add(info)
 
-    def finish(self) -> None:
-        """Also ends a pass that an exception has cut short."""
-        if not self._is_active:
-            return
-        try:
-            if self.units:
-                self.units.close()
-            if self.is_real:
-                with torch.no_grad():
-                    self._end()
-        finally:
-            for relay in self._relays:
-                relay.remove()
-            self._is_active = self.is_real = self._has_failed = False
-            self._tasks, self._ready, self._relays = set(), set(), []
-            for engine_state in self._engine_states:
-                engine_state.show()
-
-    def _end(self) -> None:
-        complaint = None
-        self.buffer_sync.before_reduction()
-        for engine_state in self.taking:
-            engine_state.note_pass()
-            for info in engine_state.zeroed - self._ready if not self._has_failed else ():
-                if info.param.grad is None:
-                    info.param.grad = torch.zeros(
-                        info.param.shape, dtype=info.param.dtype, device=engine_state.device
-                    )
-            while True:
-                late = [info for info in engine_state.trained if info.param.grad is not None]
-                late = [info for info in late if not self._has_failed or _has_own_gradient(info)]
-                self._sweep(engine_state, late)
-                engine_state.grad_batcher.end_pass()
-                try:
-                    engine_state.engine.backward_end(stream=engine_state.stream)
-                except OrderError as missing:  # A strict engine says so once, and the others wait.
-                    engine_state.engine.backward_end(stream=engine_state.stream)
-                    complaint = str(missing).partition(" To go on")[0]
-                engine_state.phase = Phase.REDUCED if self._syncs_now else Phase.LOCAL
-                # A parameter in two reentrant checkpoints gets a gradient after it was ready.
-                if all(info.param.grad is None for info in late):
-                    break
-                self._ready.difference_update(engine_state.trained)
-            if self._syncs_now:
-                engine_state.note_reduction()
-        if self._syncs_now:
-            self.buffer_sync.after_reduction()
-        self.after_pass()
-        if complaint:
-            raise OrderError(complaint)
-
-    def _sweep(self, engine_state: EngineState, late: list[ParamInfo]) -> None:
+    def _take_late_gradients(self, grads: GradState) -> list[ParamInfo]:
+        """Takes what is still in `param.grad`, and returns the parameters that had something."""
+        late = [info for info in grads.trained if info.param.grad is not None]
+        if self._has_failed:  # The stand-ins are back already.
+            late = [info for info in late if not isinstance(info.param.grad, ShardedGradient)]
+        units = self.units()
         for info in late:
-            if info.param.grad is None:
-                continue
-            if not self.units:
-                self._take(engine_state, info)
-                continue
-            with self.units.held_for_gradients(info):
-                for each in late:
-                    self._take(engine_state, each)
-
-    def settle(self, engine_state: EngineState) -> None:
-        """Sees to it that the part's gradients are reduced.
-
-        A rank that has skipped its backward pass, or has set `param.grad` itself, has one here.
-        """
-        self.finish()
-        engine_state.notice_clearing()
-        if engine_state.is_spent:
-            raise OrderError(
-                "the last step has used up its gradients, so these cannot be added to them: call "
-                "zero_grad() between steps"
-            )
-        if self.units:
-            self.units.release_all()
-        if engine_state.phase < Phase.REDUCED:
-            if engine_state.is_weighted and engine_state.phase is Phase.EMPTY:
-                engine_state.engine.add_weight(0)
-            self._begin(syncs=True)
-            if engine_state not in self.taking:
-                engine_state.engine.set_sync(True)
-                self.taking.append(engine_state)
-            self.is_real = True
-            self.finish()
+            if units is None:
+                self._take(grads, info)
+            elif info.param.grad is not None:
+                with units.held_for_backward(grads, info):
+                    for each in late:  # This takes all that are in the same unit.
+                        self._take(grads, each)
+        return late

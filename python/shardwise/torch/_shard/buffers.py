@@ -1,4 +1,4 @@
-"""What a model holds besides the engine's parameters. It is whole, and free to be rebound."""
+"""The tensors that a model has besides the engines' parameters. Every rank has them whole."""
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +9,12 @@ from .params import ParamInfo, has_statistics
 
 
 def _distinct(tensor: Tensor) -> Tensor:
-    """Without the repeats of an expanded tensor, which cannot be written to."""
+    """Returns a view without the repeats of an expanded tensor, which cannot be written to."""
     return tensor[tuple(slice(1 if step == 0 else None) for step in tensor.stride())]
 
 
 def overwrite(tensor: Tensor, values: Tensor) -> None:
-    """Autograd does not notice, as it does not when a module updates its statistics."""
+    """Sets a buffer without autograd's noticing, as when a module updates its statistics."""
     target = _distinct(tensor.data)
     values = values[tuple(slice(size) for size in target.shape)]
     with torch.inference_mode():
@@ -22,33 +22,35 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
 
 
 class Buffers:
+    """Finds a model's buffers anew at each use, since a module may replace them."""
+
     def __init__(self, model: nn.Module, infos: list[ParamInfo]) -> None:
-        self._taken = {id(info.param) for info in infos}
+        self._in_engines = {id(info.param) for info in infos}
         self._tables = [_compat.buffer_table(module) for module in model.modules()]
         # Parameters that no engine can hold, such as sparse ones, count as buffers.
         self._slots = [
             (table, key)
             for table in map(_compat.parameter_table, model.modules())
             for key, value in table.items()
-            if value is not None and id(value) not in self._taken
+            if value is not None and id(value) not in self._in_engines
         ]
-        # As they were given, by their names in the state dict.
+        # The shapes and types that the buffers had before `shard`.
         given = {k: v for k, v in self.persistent_state(model).items() if isinstance(v, Tensor)}
         self._first_shapes = {key: value.shape for key, value in given.items()}
         self.dtypes = {id(buffer): buffer.dtype for buffer in self.all()}
 
     def __bool__(self) -> bool:
-        """Whether the model has any, or a place for one."""
+        """Whether the model has any buffer, even one that is None for now."""
         return bool(self._slots) or any(self._tables)
 
     def all(self) -> list[Tensor]:
         tensors = [tensor for table in self._tables for tensor in table.values()]
         tensors += [table.get(key) for table, key in self._slots]
-        found = {id(tensor): tensor for tensor in tensors if id(tensor) not in self._taken}
+        found = {id(tensor): tensor for tensor in tensors if id(tensor) not in self._in_engines}
         return [tensor for tensor in found.values() if tensor is not None and is_strided(tensor)]
 
     def move(self, model: nn.Module, device: torch.device, float_dtype: torch.dtype | None) -> None:
-        """Those on the meta device get memory, which is marked as not yet set."""
+        """Moves and casts the buffers. Those on the meta device get `unset` memory."""
         self._device = device
         modules = filter(has_statistics, model.modules())
         kept = {id(buffer) for module in modules for buffer in module.buffers(recurse=False)}
@@ -61,12 +63,12 @@ class Buffers:
                 tensor.data = tensor.data.to(device, dtype)
 
     def persistent_state(self, model: nn.Module) -> dict[str, Tensor]:
-        """The model's state apart from the engine's parameters. Not all of it need be tensors."""
+        """Returns the state dict without the engines' parameters. Not all of it is tensors."""
         state = model.state_dict(keep_vars=True)
-        return {key: value for key, value in state.items() if id(value) not in self._taken}
+        return {key: value for key, value in state.items() if id(value) not in self._in_engines}
 
     def is_resizable(self, name: str, value: Tensor) -> bool:
-        """Whether its module gives it other shapes, as an observer for quantization does."""
+        """Whether a buffer's module changes its shape, as an observer for quantization does."""
         return value.shape != self._first_shapes.get(name)
 
     @staticmethod
@@ -77,7 +79,7 @@ class Buffers:
         return module is not None and _compat.buffer_table(module).get(key, 0) is None
 
     def restore(self, model: nn.Module, state: dict[str, object]) -> None:
-        """Loads some of `lasting`. A buffer takes the shape of its new values."""
+        """Loads some of the `persistent_state`. A buffer takes the shape of its new values."""
         present, rest = self.persistent_state(model), {}
         registered = {id(buffer) for buffer in model.buffers() if is_strided(buffer)}
         for name, values in state.items():

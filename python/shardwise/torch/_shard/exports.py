@@ -14,19 +14,14 @@ from torch import Tensor
 
 from .. import _compat
 
-_reused: "weakref.WeakValueDictionary[int, torch.UntypedStorage]" = weakref.WeakValueDictionary()
-
-
-def _is_reused(tensor: Tensor) -> bool:
-    with _compat.without_subclass_function():
-        has_storage = _compat.has_storage(tensor)
-        return has_storage and _compat.identity_of(tensor.untyped_storage()) in _reused
+# The units' storages, by their identity.
+_reused = weakref.WeakValueDictionary[int | None, torch.UntypedStorage]()
 
 
 def _copying(export: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(export)
     def method(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not _is_reused(tensor):
+        if torch.compiler.is_compiling() or _compat.storage_id(tensor) not in _reused:
             return export(tensor, *args, **kwargs)
         exported = export(tensor.clone(), *args, **kwargs)
         if hasattr(exported, "setflags"):
@@ -43,5 +38,6 @@ def _wrap_methods() -> None:
 
 
 def copy_on_export(storage: torch.UntypedStorage) -> None:
+    """From now on, exporting any view of this storage exports a copy."""
     _wrap_methods()
     _reused[_compat.identity_of(storage)] = storage

@@ -13,16 +13,19 @@ from .params import ParamInfo
 
 # Gradients wait only until they have this many bytes, since they take memory meanwhile. On the CPU
 # a large one is best copied at once, while it is in the cache.
-_MOST_BYTES = {"cuda": 32 << 20, "cpu": 256 << 10}
+_MAX_BYTES = {"cuda": 32 << 20, "cpu": 256 << 10}
 
 
 class GradBatcher:
+    """Collects gradients until their bucket is complete or they are large enough."""
+
     def __init__(self, engine: Engine, trained: list[ParamInfo], device: torch.device) -> None:
         self._engine = engine
         self._device = device
-        self._most_bytes = _MOST_BYTES[device.type]
-        self._bucket_of = {info: engine.grad_bucket(info.indices[0]) for info in trained}
+        self._max_bytes = _MAX_BYTES[device.type]
+        self._bucket_of = {info: engine.grad_bucket(info.index) for info in trained}
         self._bucket_sizes = Counter(self._bucket_of.values())
+        # How many gradients each bucket has had in this pass.
         self._arrived: Counter[int] = Counter()
         self._waiting: list[tuple[int, Any]] = []
         self._waiting_bytes = 0
@@ -43,7 +46,7 @@ class GradBatcher:
         bucket = self._bucket_of[info]
         self._arrived[bucket] += 1
         is_complete = self._arrived[bucket] == self._bucket_sizes[bucket]
-        if is_complete or self._waiting_bytes >= self._most_bytes:
+        if is_complete or self._waiting_bytes >= self._max_bytes:
             self.flush()
 
     def flush(self) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._core import Communicator
 from ...errors import MismatchError
-from .._tensors import export, stream_of
+from .._tensors import gather_rows
 
 # Ranks on different kinds of CPU may compute a factor with different rounding.
 _TOLERANCE = 1e-5
@@ -30,6 +30,7 @@ class GradEdits:
         self._of_tensors: Tensor | None = None
 
     def note(self, positions: Iterable[int], operands: Iterable[object]) -> None:
+        """Adds an edit of the gradients at `positions` to the checksum."""
         weight = sum(position + 1 for position in positions)
         for operand in operands:
             if isinstance(operand, Tensor):
@@ -39,14 +40,16 @@ class GradEdits:
                 self._of_numbers += abs(float(operand)) * weight
 
     def compare(self) -> None:
-        """Collective. So as not to wait for a GPU, it raises there in a later step."""
+        """Raises if the ranks' checksums differ. Collective.
+
+        So as not to wait for a GPU, it raises there only in a later step.
+        """
         if self._comm.size == 1:
             return
         own = torch.full([1], self._of_numbers, dtype=torch.float64, device=self._device)
         if self._of_tensors is not None:
             own += self._of_tensors
-        sums = own.new_empty(self._comm.size)
-        self._comm.all_gather(export(own), export(sums), stream=stream_of(self._device))
+        sums = gather_rows(self._comm, own)
         differs = ~sums.isclose(sums[0], rtol=_TOLERANCE, atol=0, equal_nan=True).all()
         if self._on_host(differs).tolist():
             raise MismatchError(
@@ -56,6 +59,7 @@ class GradEdits:
             )
 
     def _on_host(self, differs: Tensor) -> Tensor:
+        """Returns `differs` on the CPU. From a GPU that is the latest value that has arrived."""
         if not differs.is_cuda:
             return differs
         if self._has_differed is None or self._seen_by_host is None:

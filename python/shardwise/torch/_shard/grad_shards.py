@@ -13,12 +13,12 @@ from .params import ParamInfo
 
 class GradShards:
     def __init__(self, engine: Engine, trained: list[ParamInfo]) -> None:
-        self.of = {e: torch.from_dlpack(engine.shard(e.indices[0], "grad")[0]) for e in trained}
-        # It is the CPU if they are offloaded.
+        self.of = {i: torch.from_dlpack(engine.shard(i.index, "grad")[0]) for i in trained}
+        # The shards' device, which is the CPU if they are offloaded.
         self.device = self.of[trained[0]].device
 
     def norms(self, order: float) -> Tensor:
-        """One for each parameter, in fp64. No shard is copied, and the host does not wait."""
+        """Returns each shard's norm in fp64. No shard is copied, and the host does not wait."""
         if self.device.type == "cuda":
             return torch.stack(_compat.foreach_norm(self._without_empty, order)).double()
         # PyTorch's own norm on the CPU loses digits on a large tensor.
@@ -29,7 +29,7 @@ class GradShards:
 
     @functools.cached_property
     def _without_empty(self) -> list[Tensor]:
-        """An empty tensor has no largest element."""
+        """The shards, with a zero for each empty one, which would have no infinity norm."""
         zero = torch.zeros(1, dtype=torch.float32, device=self.device)
         return [shard if shard.numel() > 0 else zero for shard in self.of.values()]
 

@@ -1,6 +1,8 @@
 """Mixed precision: a float input is rounded to the weights' type only where it meets them.
 
-Rounding all inputs at the start would also round labels and time steps: 999 is 1000 in bf16.
+Rounding all inputs at the start would also round labels and time steps: 999 is 1000 in bf16. So
+the model's pre-hook only marks them, as `WideInput`. An operation that has both a marked and a
+16-bit operand runs in 16 bits if it is a product or has a weight, and otherwise in fp32.
 """
 
 import functools
@@ -11,13 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat
+from .hooks import HookOwner
 from .subclass import WatchedTensor, plain
 
 _NARROW = (torch.bfloat16, torch.float16)
 _WIDE = (torch.float32, torch.float64)
 # Operations that are the reason for 16 bits, or that need all their operands in the weights' type.
 _PRODUCT = re.compile("matmul|mm$|mv$|einsum|tensordot|linear|conv|attention|_norm$|lstm|gru|rnn")
-# Those that write to an operand, or that take only a type, a shape or a graph from one.
+# Operations that write to an operand, or take only a type, a shape or a graph from one.
 _LEFT_ALONE = re.compile(r"[^_]_$|^__(i[a-z]+|set|setitem)__$|^(to|backward|grad)$|_as$|^new_")
 _NOT_COMPUTED = torch.overrides.get_default_nowrap_functions()
 
@@ -27,6 +30,7 @@ def _is_weight(tensor: Tensor) -> bool:
 
 
 def _in_one_type(name: str, operands: Any) -> Any:
+    """Casts the operands of the operation `name` to one type, if some have 16 bits."""
     tensors = [each for each in _compat.tree_leaves(operands) if isinstance(each, Tensor)]
     narrow = [tensor for tensor in tensors if tensor.dtype in _NARROW]
     if not narrow or _LEFT_ALONE.search(name):
@@ -57,24 +61,27 @@ class WideInput(WatchedTensor):
         return result
 
 
-def _mark_inputs(inputs: "Inputs | None", _: nn.Module, args: Any, kwargs: Any) -> Any:
-    return inputs.mark((args, kwargs)) if inputs else None
+def _mark_inputs(caster: "InputCaster | None", _: nn.Module, args: Any, kwargs: Any) -> Any:
+    return caster.mark((args, kwargs)) if caster else None
 
 
-def _round_inputs(inputs: "Inputs | None", _: nn.Module, args: Any, kwargs: Any) -> Any:
-    if inputs is None:
+def _round_inputs(caster: "InputCaster | None", _: nn.Module, args: Any, kwargs: Any) -> Any:
+    if caster is None:
         return None
     if len(args) == 1 and not kwargs and type(args[0]) is Tensor and args[0].dtype not in _WIDE:
         return None
-    return _compat.tree_map_only(Tensor, inputs.rounded, (args, kwargs))
+    return _compat.tree_map_only(Tensor, caster.rounded, (args, kwargs))
 
 
 def _unmark_output(_: nn.Module, args: Any, output: Any) -> Any:
     return plain(output) if isinstance(output, WideInput) else None
 
 
-class Inputs:
+class InputCaster(HookOwner):
+    """Hooks a model so that its float inputs fit weights of the type `dtype`."""
+
     def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
+        super().__init__()
         self._dtype = dtype
         mark = functools.partial(_mark_inputs, self)
         self._hooks = [
@@ -89,7 +96,7 @@ class Inputs:
                 self._hooks.append(module.register_forward_pre_hook(round_all, with_kwargs=True))
 
     def mark(self, inputs: Any) -> Any:
-        """What cannot have a mark is cast at once."""
+        """Marks the floats in `inputs`. Those that cannot have a mark are cast at once."""
 
         def one(tensor: Tensor) -> Tensor:
             if self._dtype in _NARROW:
@@ -102,10 +109,3 @@ class Inputs:
         if tensor.dtype not in _WIDE + _NARROW:
             return tensor
         return (plain(tensor) if isinstance(tensor, WideInput) else tensor).to(self._dtype)
-
-    def remove(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # A copy of the model is not sharded.

@@ -15,7 +15,7 @@ from torch import Tensor
 from ... import _exit
 from ..._core import Communicator, RpcWorker
 from ...errors import DeadlineError, Error, PeerError
-from .._tensors import export, stream_of
+from .._tensors import gather_rows
 
 # A tensor's number, and the position of an element in it.
 Key = tuple[int, int]
@@ -23,20 +23,24 @@ _KEY = struct.Struct("<qq")
 _CHUNK = 1 << 24  # Elements in a message.
 _CALL_SECONDS = 600.0
 # How long a rank that leaves waits for the others to leave too.
-_PATIENCE_SECONDS = 3.0
+_EXIT_WAIT_SECONDS = 3.0
 
 
-class _Shelf:
-    """The chunks that this rank has. The RPC thread calls it."""
+class _ChunkServer:
+    """Serves the chunks of master weights that this rank has, on the RPC thread."""
 
-    def __init__(self, chunks: dict[Key, Tensor]) -> None:
-        self.chunks = chunks
+    def __init__(self, shards: list[tuple[Tensor, int]]) -> None:
+        self.chunks: dict[Key, Tensor] = {}
+        for number, (shard, first) in enumerate(shards):
+            for done in range(0, len(shard), _CHUNK):
+                self.chunks[number, first + done] = shard[done : done + _CHUNK]
         self.is_leaving = False
-        gpus = [chunk.device for chunk in chunks.values() if chunk.is_cuda]
+        gpus = [chunk.device for chunk in self.chunks.values() if chunk.is_cuda]
         # The program's stream may be waiting for the very rank that asks.
         self._stream = torch.cuda.Stream(gpus[0]) if gpus else None
 
     def read(self, caller: str, request: bytes) -> bytes:
+        """Returns the chunk with the requested key, or nothing if this rank lacks it."""
         chunk = self.chunks.get(_KEY.unpack(request))
         if chunk is None:
             return b""
@@ -45,8 +49,11 @@ class _Shelf:
             torch.frombuffer(data, dtype=torch.float32).copy_(chunk)
         return bytes(data)
 
-    def inherit(self, caller: str, message: bytes) -> bytes:
-        """A message with no values only asks."""
+    def adopt(self, caller: str, message: bytes) -> bytes:
+        """Keeps a leaving rank's chunk, unless this rank is leaving too and so returns nothing.
+
+        An empty message only asks whether it would.
+        """
         if message and not self.is_leaving:
             values = torch.frombuffer(bytearray(message), dtype=torch.float32, offset=_KEY.size)
             self.chunks.setdefault(_KEY.unpack_from(message), values)
@@ -55,34 +62,35 @@ class _Shelf:
 
 class MasterExchange:
     def __init__(
-        self, comm: Communicator, shards: list[tuple[Tensor, int]], group: range, *, lingers: bool
+        self,
+        comm: Communicator,
+        shards: list[tuple[Tensor, int]],
+        group: range,
+        *,
+        serves_at_exit: bool,
     ) -> None:
-        """Collective. `shards` are this rank's, each with the position of its first element, and
-        the ranks in `group` have the rest. With `lingers` reads may come at any time.
+        """Collective.
+
+        Args:
+            shards: This rank's shards, each with the position of its first element.
+            group: The ranks that have all the shards between them.
+            serves_at_exit: Whether other ranks may still read after this one is done.
         """
-        device = torch.device(comm.device)
-        own = torch.tensor([[first, len(shard)] for shard, first in shards], device=device)
-        spans = own.new_empty(comm.size, *own.shape)
-        comm.all_gather(export(own), export(spans), stream=stream_of(device))
+        own = [[first, len(shard)] for shard, first in shards]
+        spans = gather_rows(comm, torch.tensor(own, device=comm.device))
         comm.wait()
         self._spans = dict(zip(group, spans[group.start : group.stop].tolist(), strict=True))
-        self._shelf = _Shelf(
-            {
-                (number, first + done): shard[done : done + _CHUNK]
-                for number, (shard, first) in enumerate(shards)
-                for done in range(0, len(shard), _CHUNK)
-            }
-        )
-        handlers = {"read": self._shelf.read, "inherit": self._shelf.inherit}
+        self._server = _ChunkServer(shards)
+        handlers = {"read": self._server.read, "adopt": self._server.adopt}
         self._rpc = RpcWorker(comm, handlers, None, 1, _CALL_SECONDS, -1)
         self._names = self._rpc.names
         self._others = [name for rank, name in enumerate(self._names) if rank != comm.rank]
-        self._lingers = lingers
+        self._serves_at_exit = serves_at_exit
         self._leaving: threading.Thread | None = None
         _exit.on_exit(self, MasterExchange._finish_at_exit)
 
     def read(self, number: int, flat: Tensor) -> None:
-        """Fills `flat` with a whole tensor."""
+        """Fills `flat` with all ranks' shards of the tensor with this number."""
         for rank, spans in self._spans.items():
             first, count = spans[number]
             for position in range(first, first + count, _CHUNK):
@@ -90,49 +98,53 @@ class MasterExchange:
                 flat[position : position + len(chunk)] = chunk
 
     def _find(self, key: Key, owner: str) -> Tensor:
+        """Returns a chunk from this rank, from its owner, or from the rank that has adopted it."""
         for name in (owner, *self._others):
-            if key in self._shelf.chunks:
+            if key in self._server.chunks:
                 break
             with contextlib.suppress(PeerError):
                 if data := self._rpc.call(name, "read", _KEY.pack(*key), None):
                     return torch.frombuffer(bytearray(data), dtype=torch.float32)
-        if key not in self._shelf.chunks:
+        if key not in self._server.chunks:
             raise PeerError(
                 f"rank {self._names.index(owner)} has failed, and its fp32 weights are lost with "
                 "it. model.state_dict(keep_vars=True) has the 16-bit ones."
             )
-        return self._shelf.chunks[key]
+        return self._server.chunks[key]
 
     def leave(self) -> None:
-        """Does not wait."""
+        """Begins to stop serving, in the background."""
         if self._leaving is None:
-            self._shelf.is_leaving = True
+            self._server.is_leaving = True
             self._leaving = threading.Thread(target=self._leave, name="shardwise", daemon=True)
             self._leaving.start()
 
     def _finish_at_exit(self) -> None:
-        self._lingers &= not hasattr(sys, "last_value")
+        self._serves_at_exit &= not hasattr(sys, "last_value")
         self.leave()
         assert self._leaving is not None
         self._leaving.join()
 
     def _leave(self) -> None:
         try:
-            if self._lingers:
-                self._rpc.shutdown(_PATIENCE_SECONDS)
+            if self._serves_at_exit:
+                self._rpc.shutdown(_EXIT_WAIT_SECONDS)
         except DeadlineError:
-            any(self._bequeath(name) for name in self._others)
+            for name in self._others:
+                if self._hand_over(name):
+                    break
         except PeerError:
-            pass  # All have come, except some that had gone already.
+            pass  # No rank is left to read: the others are leaving too, or have gone.
         finally:
             self._rpc.close()
-            self._shelf.chunks.clear()
+            self._server.chunks.clear()
 
-    def _bequeath(self, heir: str) -> bool:
-        requests = [_KEY.pack(*key) for key in list(self._shelf.chunks)]
+    def _hand_over(self, worker: str) -> bool:
+        """Sends all chunks to another rank, and returns whether it has kept them."""
+        requests = [_KEY.pack(*key) for key in list(self._server.chunks)]
         try:
-            return bool(self._rpc.call(heir, "inherit", b"", None)) and all(
-                self._rpc.call(heir, "inherit", each + self._shelf.read(heir, each), None)
+            return bool(self._rpc.call(worker, "adopt", b"", None)) and all(
+                self._rpc.call(worker, "adopt", each + self._server.read(worker, each), None)
                 for each in requests
             )
         except Error:

@@ -12,16 +12,17 @@ from torch import Tensor, nn
 
 from .. import _compat
 from .engine_state import EngineState
+from .hooks import HookOwner
 from .master_exchange import MasterExchange
 from .params import ParamInfo
+from .released import is_released
 from .subclass import WatchedTensor, plain, shares_memory
-from .unit_storage import is_released
 
 
-class _Copy:
-    """A parameter's precise values. Like a view of it, they follow its steps and write to it."""
+class _LinkedCopy:
+    """A copy of a parameter's precise values that acts as a view of it, as a state dict's does."""
 
-    def __init__(self, masters: "Masters", param: nn.Parameter) -> None:
+    def __init__(self, masters: "MasterHooks", param: nn.Parameter) -> None:
         self._masters, self.param = weakref.ref(masters), weakref.ref(param)
         self._address = param.data_ptr()
         with torch.inference_mode(False):  # It needs a version counter.
@@ -32,6 +33,7 @@ class _Copy:
         self._versions = _compat.version_of(param), _compat.version_of(self.values)
 
     def synchronize(self) -> None:
+        """Carries a write to the copy over to the parameter, or else the other way."""
         masters, param = self._masters(), self.param()
         if not masters or param is None or is_released(param) or param.data_ptr() != self._address:
             return
@@ -43,6 +45,7 @@ class _Copy:
         self._note_versions(param)
 
     def alias(self, tensor: Tensor) -> Tensor:
+        """Returns `tensor` as `MasterWeights` if it is a view of the copy, or else unchanged."""
         if type(tensor) is not Tensor or not shares_memory(tensor, self.values):
             return tensor
         linked = tensor.as_subclass(MasterWeights)
@@ -51,9 +54,9 @@ class _Copy:
 
 
 class MasterWeights(WatchedTensor):
-    """A tensor of a state dict, or a view of one."""
+    """A tensor of a state dict, or a view of one. Each use synchronizes it with its parameter."""
 
-    source: _Copy
+    source: _LinkedCopy
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -66,26 +69,19 @@ class MasterWeights(WatchedTensor):
         result = cls.run(func, types, args, kwargs or {})
         for source in sources:
             source.synchronize()
-            if isinstance(result, Tensor | tuple):
-                result = (
-                    _compat.tree_map_only(Tensor, source.alias, result)
-                    if _has_tensors(result)
-                    else result
-                )
+            results = result if isinstance(result, tuple) else [result]
+            if any(isinstance(each, Tensor) for each in results):
+                result = _compat.tree_map_only(Tensor, source.alias, result)
         return result
 
 
-def _has_tensors(result: Tensor | tuple[Any, ...]) -> bool:
-    return isinstance(result, Tensor) or any(isinstance(each, Tensor) for each in result)
-
-
-def _own_params(masters: "Masters | None", module: nn.Module, prefix: str) -> dict[str, Any]:
+def _own_params(masters: "MasterHooks | None", module: nn.Module, prefix: str) -> dict[str, Any]:
     named = module.named_parameters(recurse=False, remove_duplicate=False)
     return {prefix + name: param for name, param in named if masters and masters.has(param)}
 
 
 def _after_state_dict(
-    masters: "Masters | None", module: nn.Module, state: dict[str, Any], prefix: str, _: object
+    masters: "MasterHooks | None", module: nn.Module, state: dict[str, Any], prefix: str, _: object
 ) -> None:
     for key, param in _own_params(masters, module, prefix).items():
         value = state.get(key)
@@ -96,7 +92,7 @@ def _after_state_dict(
 
 
 def _before_load(
-    masters: "Masters | None", module: nn.Module, state: dict[str, Any], prefix: str, *_: object
+    masters: "MasterHooks | None", module: nn.Module, state: dict[str, Any], prefix: str, *_: object
 ) -> None:
     for key, param in _own_params(masters, module, prefix).items():
         value = state.get(key)
@@ -105,22 +101,23 @@ def _before_load(
             masters.keep_precision(param, state[key])
 
 
-class Masters:
+class MasterHooks(HookOwner):
+    """Hooks `state_dict` and `load_state_dict` of the modules that have rounded parameters."""
+
     def __init__(self, model: nn.Module, engine_state_of: dict[ParamInfo, EngineState]) -> None:
-        """Collective. `part_of` has the entries whose parameters are rounded."""
+        """Collective. `engine_state_of` has only the parameters that are rounded."""
+        super().__init__()
         self._rows = list(engine_state_of.items())
         self._numbers = {id(info.param): number for number, info in enumerate(engine_state_of)}
         self._shards = [engine_state.master_shard(info) for info, engine_state in self._rows]
-        engine_state = self._rows[0][1]
+        first = self._rows[0][1]
         self._exchange = None
-        if len(engine_state.shard_group) > 1:
+        if len(first.shard_group) > 1:
             # At stage 3 weights are read only in `gathered`, which all ranks leave together.
-            lingers = engine_state.engine.stage < 3
-            self._exchange = MasterExchange(
-                engine_state.comm, self._shards, engine_state.shard_group, lingers=lingers
-            )
+            comm, group = first.comm, first.shard_group
+            serves = first.engine.stage < 3
+            self._exchange = MasterExchange(comm, self._shards, group, serves_at_exit=serves)
             weakref.finalize(self, self._exchange.leave).atexit = False
-        self._hooks: list[Any] = []
         for module in model.modules():
             if _own_params(self, module, ""):
                 after = functools.partial(_after_state_dict, self)
@@ -132,15 +129,17 @@ class Masters:
         return id(param) in self._numbers
 
     def for_state_dict(self, param: nn.Parameter, state: dict[str, Any]) -> Tensor:
+        """Returns a parameter's entry for `state`. All names of a tied parameter share one."""
         is_tied = len(self._rows[self._numbers[id(param)]][0].names) > 1
-        for other in state.values() if is_tied else ():
-            if isinstance(other, MasterWeights) and other.source.param() is param:
-                return other
-        source = _Copy(self, param)
+        if is_tied:
+            for other in state.values():
+                if isinstance(other, MasterWeights) and other.source.param() is param:
+                    return other
+        source = _LinkedCopy(self, param)
         return source.alias(source.values)
 
     def read(self, param: Tensor) -> Tensor:
-        """Not collective."""
+        """Returns a parameter's whole precise values. One rank may call it alone."""
         number = self._numbers[id(param)]
         info, engine_state = self._rows[number]
         engine_state.engine.wait()
@@ -154,13 +153,6 @@ class Masters:
         return torch.where(master.to(weights.dtype) == weights, master, weights).to(info.dtype)
 
     def keep_precision(self, param: Tensor, values: Tensor) -> None:
-        """For values that are about to be rounded into the parameter."""
+        """Stores in the master shard the values that are about to be rounded into `param`."""
         shard, first = self._shards[self._numbers[id(param)]]
         shard.copy_(values.detach().reshape(-1)[first : first + len(shard)])
-
-    def remove(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # A copy of the model is not sharded.

@@ -12,7 +12,7 @@ from .params import ParamInfo
 
 
 def _as_built(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:
-    """Children first, so that random numbers are drawn as an ordinary construction draws them."""
+    """Yields children first, so that random numbers are drawn as in an ordinary construction."""
     if module not in seen:
         seen.add(module)
         for child in module.children():
@@ -31,6 +31,7 @@ def _reset_of(module: nn.Module) -> Any:
 def modules_to_initialize(
     model: nn.Module, init: Callable[[nn.Module], object] | None
 ) -> list[nn.Module]:
+    """Returns the modules to call `init` or `reset_parameters` on, in order."""
     modules = []
     for module in _as_built(model, set()):
         if any(tensor.is_meta for tensor in _own(module)):
@@ -40,12 +41,9 @@ def modules_to_initialize(
                     "reset_parameters(): pass a param_init_fn"
                 )
             modules.append(module)
-        elif (
-            init is None
-            and _reset_of(module)
-            and {p.is_meta for p in module.parameters()} == {True}
-        ):
-            modules.append(module)  # It sets its children again, as nn.Transformer does.
+        elif init is None and _reset_of(module):  # It may set its children, as nn.Transformer does.
+            if {param.is_meta for param in module.parameters()} == {True}:
+                modules.append(module)
     return modules
 
 
@@ -56,25 +54,29 @@ def initialize(
     device: torch.device,
     commit: Callable[[ParamInfo], None],
 ) -> None:
-    """`commit` takes a parameter's values. It may then keep only its shape."""
+    """Initializes `modules` in order, and calls `commit` on each parameter once it is final.
+
+    A parameter gets memory just before the first module that may set it. It is committed after the
+    last one, and at stage 3 that frees its memory again.
+    """
     waiting = {id(info.param): info for info in infos if info.param.is_meta}
     # A module may set its children's parameters too, and a tied parameter is set twice.
-    needs = [
-        [waiting[id(p)] for p in module.parameters() if id(p) in waiting] for module in modules
-    ]
-    if init is not None:
-        own = [{waiting[id(p)].unit for p in _own(m) if id(p) in waiting} for m in modules]
-        needs = [
-            [e for e in near if e.unit in units] for near, units in zip(needs, own, strict=True)
-        ]
-    last_use = {info: position for position, near in enumerate(needs) for info in near}
+    needs = []
+    for module in modules:
+        reached = [waiting[id(p)] for p in module.parameters() if id(p) in waiting]
+        own_units = {waiting[id(p)].unit for p in _own(module) if id(p) in waiting}
+        needs.append([info for info in reached if init is None or info.unit in own_units])
+    last_use = {info: position for position, needed in enumerate(needs) for info in needed}
 
     for position, module in enumerate(modules):
         for info in needs[position]:
             if info.param.is_meta:
                 rebind(info.param, unset(info.param.shape, info.dtype, device))
         with torch.no_grad():
-            init(module) if init else _reset_of(module)()
+            if init:
+                init(module)
+            else:
+                _reset_of(module)()
         done = [info for info in needs[position] if last_use[info] == position]
         for tensor in (*module.buffers(recurse=False), *(info.param for info in done)):
             if is_unset(tensor):

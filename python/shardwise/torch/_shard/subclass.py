@@ -9,24 +9,20 @@ from .. import _compat
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """The same memory and history."""
+    """Returns a plain `Tensor` with the same memory and the same place in the graph."""
     with _compat.without_subclass_function():
         return tensor.as_subclass(Tensor)
 
 
 def shares_memory(one: Tensor, other: Tensor) -> bool:
-    with _compat.without_subclass_function():
-        if not _compat.has_storage(one) or not _compat.has_storage(other):
-            return False
-        return _compat.identity_of(one.untyped_storage()) == _compat.identity_of(
-            other.untyped_storage()
-        )
+    storage = _compat.storage_id(one)
+    return storage is not None and storage == _compat.storage_id(other)
 
 
 class WatchedTensor(Tensor):
     @classmethod
     def run(cls, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """Calls `func` as if these were plain tensors, but lets other subclasses have their say."""
+        """Calls `func` as if these were plain tensors, but still dispatches to other subclasses."""
         if any(kind not in (cls, Tensor) for kind in types):
             args, kwargs = _compat.tree_map_only(cls, plain, (args, kwargs))
             return func(*args, **kwargs)
