@@ -8,7 +8,7 @@ namespace shardwise::python {
 namespace {
 
 struct TypeInfo {
-  // As PyTorch names it.
+  // The type's name in PyTorch.
   const char* name;
   // DLPack's DLDataTypeCode.
   uint8_t code;
@@ -151,11 +151,11 @@ const Buffer& Buffer::on(const Place& place) const {
 Array view(void* data, const std::vector<size_t>& shape, sw_dtype dtype, const Place& place,
            std::shared_ptr<const void> owner) {
   using Owner = std::shared_ptr<const void>;
-  const nb::capsule keeper(new Owner(std::move(owner)),
-                           [](void* kept) noexcept { delete static_cast<Owner*>(kept); });
+  const nb::capsule capsule(new Owner(std::move(owner)),
+                            [](void* kept) noexcept { delete static_cast<Owner*>(kept); });
   const bool is_on_gpu = place.device == SW_DEVICE_CUDA;
   const nb::ndarray<nb::array_api> array(
-      data, shape.size(), shape.data(), keeper, nullptr, dlpack_type(dtype),
+      data, shape.size(), shape.data(), capsule, nullptr, dlpack_type(dtype),
       is_on_gpu ? nb::device::cuda::value : nb::device::cpu::value, is_on_gpu ? place.index : 0);
   return nb::borrow<Array>(nb::cast(array, nb::rv_policy::reference));
 }
@@ -171,7 +171,7 @@ bool Stream::wait(std::optional<double> timeout) {
   sw_stream stream = raw();
   bool is_done = false;
   try {
-    is_done = wait_patiently(timeout, [&](double seconds) {
+    is_done = wait_in_slices(timeout, [&](double seconds) {
       return check(unchecked([&] { return sw_stream_wait(stream, seconds); }));
     });
   } catch (const nb::python_error& error) {
@@ -183,7 +183,7 @@ bool Stream::wait(std::optional<double> timeout) {
     throw;
   }
   while (is_done && dropped_ < goal) {
-    const nb::ndarray<nb::ro> array = std::move(kept_.front());  // Its end may run Python code.
+    const nb::ndarray<nb::ro> array = std::move(kept_.front());  // Freeing it may run Python.
     kept_.pop_front();
     ++dropped_;
   }

@@ -13,14 +13,15 @@ namespace shardwise::python {
 
 inline bool is_not_none(PyObject* object) { return object != Py_None; }
 
-// Takes any object, so that Buffer can say what is wrong with it.
+// An array argument. It takes any object, so that Buffer can say what is wrong with it.
 class Array : public nb::object {
   // NOLINTNEXTLINE(readability-redundant-member-init): it is in the macro.
   NB_OBJECT_DEFAULT(Array, nb::object, "shardwise.protocols.Array", is_not_none)
 };
 
+// A device, with the index of a GPU, or -1 for any.
 struct Place {
-  // "cpu", "cuda" or "cuda:1".
+  // Takes "cpu", "cuda" or "cuda:1".
   static Place parse(const std::string& text);
   std::string name() const;
 
@@ -31,7 +32,7 @@ struct Place {
 sw_dtype to_dtype(const std::string& name);
 const char* name_of(sw_dtype dtype);
 size_t bytes_of(sw_dtype dtype, size_t count);
-// Whether kernels and collectives take it.
+// Whether kernels and reductions can compute with this type.
 inline bool is_arithmetic(sw_dtype dtype) { return dtype <= SW_U8; }
 
 enum class Access : uint8_t { kRead, kWrite };
@@ -41,7 +42,7 @@ struct Buffer {
   Buffer() = default;
   Buffer(const Array& given, const char* argument, Access access);
 
-  // These return the buffer, or say what it should have been.
+  // Checks of the type, size and device. Each returns the buffer, or raises an error that names it.
   const Buffer& of_known_type() const;
   const Buffer& of(sw_dtype wanted, size_t elements) const;
   const Buffer& on(const Place& place) const;
@@ -52,18 +53,19 @@ struct Buffer {
   size_t count = 0;
   sw_dtype dtype = SW_U8;
   bool has_known_type = true;
-  // Its type as a frozen parameter, if it can be one.
+  // The array's own type, arithmetic or not, if the library has it.
   std::optional<sw_dtype> stored_type;
 };
 
-// The library's memory as an array, which keeps `owner` alive.
+// Returns the library's memory as an array, which keeps `owner` alive.
 Array view(void* data, const std::vector<size_t>& shape, sw_dtype dtype, const Place& place,
            std::shared_ptr<const void> owner);
 
+// shardwise.Stream: a host stream, which keeps the arrays of its work until it is waited for.
 class Stream {
  public:
   Stream();
-  ~Stream() { handle_.close(); }  // Before the arrays go.
+  ~Stream() { handle_.close(); }  // Its work must end before the arrays are dropped.
   sw_stream raw() const { return handle_.shared().get(); }
   void keep(const Buffer& buffer) { kept_.push_back(buffer.array); }
   bool wait(std::optional<double> timeout);
@@ -84,7 +86,8 @@ class Work {
   Work(const Place& place, const AnyStream& stream);
 
   sw_stream stream() const { return stream_; }
-  // No array gives a null buffer.
+  // These check an array's device, and keep it for a host stream. None gives a null buffer.
+  Buffer take(const std::optional<Array>& array, const char* name, Access access) const;
   Buffer read(const std::optional<Array>& array, const char* name) const {
     return take(array, name, Access::kRead);
   }
@@ -96,8 +99,6 @@ class Work {
   }
 
  private:
-  Buffer take(const std::optional<Array>& array, const char* name, Access access) const;
-
   Place place_;
   sw_stream stream_ = nullptr;
   Stream* host_stream_ = nullptr;

@@ -7,7 +7,8 @@
 namespace shardwise::python {
 namespace {
 
-// Keeps an exception for the call that it makes fail.
+// Runs a store's or an allocator's callback with the GIL. If it raises, the exception is kept for
+// the call into the library that then fails.
 template <class Table, class Body>
 sw_status with_target(void* context, const Body& body) noexcept {
   const nb::gil_scoped_acquire gil;
@@ -20,13 +21,15 @@ sw_status with_target(void* context, const Body& body) noexcept {
   }
 }
 
-// The library then names the lost rank, which says more than the exception.
+// Whether a transport's exception means that the other rank is gone. The library then names that
+// rank, which says more than the exception would.
 bool is_lost_peer(const nb::python_error& error) {
   return error.matches(PyExc_ConnectionError) ||
          error.matches(nb::module_::import_("shardwise.errors").attr("PeerError"));
 }
 
-// Any thread may call it, and the library reports only the status, so the exception is shown here.
+// Runs a transport's callback with the GIL. That may be on any thread, and the library reports only
+// the status, so an exception is printed here.
 template <class Body>
 sw_status with_transport(void* context, const Body& body) noexcept {
   const nb::gil_scoped_acquire gil;
@@ -62,7 +65,7 @@ sw_status get(void* context, const char* key, void* value, size_t bytes) {
   });
 }
 
-// The library polls it, which must not take the GIL from the program's threads.
+// A message's status. It is atomic so that the library can poll it without taking the GIL.
 using Request = std::shared_ptr<std::atomic<sw_status>>;
 
 sw_status start(void* context, const char* method, void* data, size_t bytes, int peer, int tag,
@@ -112,7 +115,8 @@ sw_status allocate_memory(void* context, size_t bytes, size_t unit, sw_stream /*
   });
 }
 
-// For the calls of an allocator that cannot fail. An engine may outlive the interpreter's modules.
+// Calls a method of an allocator that has no way to fail. An engine may outlive the interpreter,
+// and then nothing is called.
 template <class... Arguments>
 void notify(void* context, const char* method, Arguments... arguments) noexcept {
   if (Py_IsInitialized() == 0) return;

@@ -12,28 +12,29 @@ using Clock = std::chrono::steady_clock;
 
 std::atomic<int> interrupters = 0;
 
-// What a thread in a Waiting knows of signals. Only Python's main thread ever gets any.
+// What a thread in a BlockingCall knows of signals. Only Python's main thread ever gets any.
 struct Signals {
   int depth = 0;
-  Clock::time_point next_look;
-  // Not an owner type, which would be destroyed without the GIL when the thread ends.
+  Clock::time_point next_check;
+  // A signal handler's exception. It is a raw pointer because an owner would be destroyed without
+  // the GIL when the thread ends.
   nb::python_error* raised = nullptr;
 };
 thread_local Signals signals;
-thread_local const Breaker* breaker = nullptr;
+thread_local const CancelToken* cancel_token = nullptr;
 
-// At its exit Python ends a daemon thread that asks for the GIL, by an unwinding that C++ frames do
-// not survive. Such a thread stays here instead.
+// Takes the GIL back. At its exit Python ends a daemon thread that asks for the GIL, by an
+// unwinding that C++ frames do not survive. Such a thread sleeps here for good instead.
 void take_gil(PyThreadState* thread) {
-  struct Stay {
-    bool is_ended = true;
-    ~Stay() {
-      if (!is_ended) return;
+  struct SleepIfUnwound {
+    bool is_unwinding = true;
+    ~SleepIfUnwound() {
+      if (!is_unwinding) return;
       for (;;) pause();
     }
-  } stay;
+  } guard;
   PyEval_RestoreThread(thread);
-  stay.is_ended = false;
+  guard.is_unwinding = false;
 }
 
 void handle_signals() {
@@ -45,15 +46,15 @@ void handle_signals() {
 
 }  // namespace
 
-Waiting::Waiting() : thread_(PyEval_SaveThread()) { ++signals.depth; }
+BlockingCall::BlockingCall() : thread_(PyEval_SaveThread()) { ++signals.depth; }
 
-Waiting::~Waiting() {
+BlockingCall::~BlockingCall() {
   if (thread_ == nullptr) return;
   --signals.depth;
   take_gil(thread_);
 }
 
-void Waiting::finish() {
+void BlockingCall::finish() {
   --signals.depth;
   take_gil(std::exchange(thread_, nullptr));
   const std::unique_ptr<nb::python_error> raised(std::exchange(signals.raised, nullptr));
@@ -63,22 +64,22 @@ void Waiting::finish() {
   throw nb::python_error();
 }
 
-void Breaker::run(const nb::callable& call) const {
+void CancelToken::run(const nb::callable& call) const {
   struct Scope {
-    const Breaker* outer;
-    ~Scope() { breaker = outer; }
-  } const scope{std::exchange(breaker, this)};
+    const CancelToken* outer;
+    ~Scope() { cancel_token = outer; }
+  } const scope{std::exchange(cancel_token, this)};
   call();
 }
 
 void set_interrupting(bool on) { interrupters += on ? 1 : -1; }
 
 int is_interrupted() {
-  if (signals.depth > 0 && signals.raised == nullptr && Clock::now() >= signals.next_look) {
-    signals.next_look = Clock::now() + std::chrono::milliseconds(20);
+  if (signals.depth > 0 && signals.raised == nullptr && Clock::now() >= signals.next_check) {
+    signals.next_check = Clock::now() + std::chrono::milliseconds(20);
     if (gettid() == getpid()) handle_signals();
   }
-  return interrupters > 0 || (breaker != nullptr && breaker->is_tripped) ? 1 : 0;
+  return interrupters > 0 || (cancel_token != nullptr && cancel_token->is_cancelled) ? 1 : 0;
 }
 
 void fail(sw_status status, const std::string& message) {

@@ -18,61 +18,68 @@ namespace shardwise::python {
 namespace nb = nanobind;
 using namespace nb::literals;
 
+// Raises the exception of shardwise.errors that stands for the status.
 [[noreturn]] void fail(sw_status status, const std::string& message);
 inline void require(bool condition, const char* complaint) {
   if (!condition) fail(SW_ERROR_ARGUMENT, complaint);
 }
-// Returns false for SW_PENDING.
+// Raises if a call has failed. Returns true for SW_OK, and false for SW_PENDING.
 bool check(sw_status status);
 
-// While it lives the GIL is released, and the library's waits run Python's signal handlers.
-class Waiting {
+// The scope of a call that may block. The GIL is released in it, and Ctrl-C still works:
+//
+// The library's waits poll is_interrupted(). On the main thread that takes the GIL every 20 ms to
+// run Python's signal handlers. If one raises, its exception is kept, and the waits of all threads
+// are interrupted until the call has returned and finish() raises the exception.
+class BlockingCall {
  public:
-  Waiting();
-  ~Waiting();
-  // Takes the GIL back, and raises what a signal handler has.
+  BlockingCall();
+  ~BlockingCall();
+  // Takes the GIL back, and raises the exception of a signal handler, if one has raised.
   void finish();
 
  private:
   PyThreadState* thread_ = nullptr;
 };
 
-// For sw_set_interrupt.
+// Whether the calling thread's wait should end. It is the callback of sw_set_interrupt.
 int is_interrupted();
-// Interrupts all waits for as long as it is on.
+// Interrupts the waits of all threads from a call with true until the matching call with false.
 void set_interrupting(bool on);
 
-// Once any thread has tripped it, it interrupts the blocking calls that are made inside `run`.
-struct Breaker {
+// Interrupts the blocking calls that are made inside `run`, once any thread has cancelled it.
+struct CancelToken {
   void run(const nb::callable& call) const;
 
-  std::atomic<bool> is_tripped = false;
+  std::atomic<bool> is_cancelled = false;
 };
 
+// Makes a call without the GIL, and returns its status for the caller to check.
 template <class Call>
 sw_status unchecked(const Call& call) {
-  Waiting waiting;
+  BlockingCall blocking;
   const sw_status status = call();
-  waiting.finish();
+  blocking.finish();
   return status;
 }
 
-// For a wait where nothing can be raised, as in a destructor.
+// Makes a call without the GIL where nothing can be raised, as in a destructor.
 template <class Call>
 void wait_quietly(const Call& call) {
   const nb::error_scope pending;
   try {
-    Waiting waiting;
+    BlockingCall blocking;
     call();
-    waiting.finish();
+    blocking.finish();
   } catch (nb::python_error& error) {
     error.discard_as_unraisable("closing an object of Shardwise");
   }
 }
 
-// Repeats `wait(seconds)`, which has the GIL, so that signals are noticed in between.
+// Repeats a short `wait(seconds)` until it returns true or the timeout passes. Signal handlers run
+// in between, so Ctrl-C ends the wait and leaves the work that it waits for unharmed.
 template <class Wait>
-bool wait_patiently(std::optional<double> timeout, const Wait& wait) {
+bool wait_in_slices(std::optional<double> timeout, const Wait& wait) {
   constexpr double kSlice = 0.05;
   require(timeout.value_or(0) >= 0, "timeout must be at least 0");
   for (double left = timeout.value_or(INFINITY); !wait(std::min(left, kSlice)); left -= kSlice) {
@@ -82,16 +89,16 @@ bool wait_patiently(std::optional<double> timeout, const Wait& wait) {
   return true;
 }
 
-// What a handle of the library needs for as long as it lives. It is dropped with the GIL.
-using Needs = std::shared_ptr<void>;
+// Python objects that must outlive a handle of the library. They are dropped with the GIL held.
+using KeepAlive = std::shared_ptr<void>;
 
 // Owns a handle, jointly with the arrays that point into its memory.
 template <class T>
 class Handle {
  public:
   Handle() = default;
-  Handle(T* raw, void (*destroy)(T*), Needs needs = {})
-      : raw_(raw, [destroy, needs = std::move(needs)](T* handle) {
+  Handle(T* raw, void (*destroy)(T*), KeepAlive keep_alive = {})
+      : raw_(raw, [destroy, keep_alive = std::move(keep_alive)](T* handle) {
           wait_quietly([&] { destroy(handle); });
         }) {}
 
@@ -101,7 +108,7 @@ class Handle {
     return raw_;
   }
 
-  // Keeps other threads, and signal handlers, from the handle.
+  // Reserves the handle for one call: another thread or a signal handler gets an error meanwhile.
   class Use {
    public:
     explicit Use(Handle& handle) : handle_(handle), raw_(handle.shared()) {
@@ -117,7 +124,7 @@ class Handle {
     std::shared_ptr<T> raw_;
   };
 
-  // Checks `function(handle, arguments...)`.
+  // Calls `function(handle, arguments...)` without the GIL, and checks its status.
   template <class Function, class... Arguments>
   bool call(const Function& function, Arguments... arguments) {
     const Use use(*this);
@@ -131,6 +138,12 @@ class Handle {
   bool is_busy_ = false;
 };
 
+// A method that only passes its arguments to a function of the C API.
+template <auto kFunction, class Self, class... Arguments>
+void forwarding(Self& self, Arguments... arguments) {
+  self.call(kFunction, arguments...);
+}
+
 // Gives a class `close` and `with`.
 template <class Class>
 nb::class_<Class>& closable(nb::class_<Class>& type, const char* doc) {
@@ -142,17 +155,17 @@ nb::class_<Class>& closable(nb::class_<Class>& type, const char* doc) {
       .def("__exit__", [](Class& self, const nb::args&) { self.close(); });
 }
 
-// The position of `given` among `names`.
+// Returns the position of `given` among `names`, or raises an error about the argument `what`.
 int choose(const std::string& given, std::initializer_list<const char*> names, const char* what);
 
-// Refuses text that C would cut short.
+// Returns the text for C, or raises if a NUL character would cut it short.
 const char* c_text(const std::string& text);
 inline const char* c_text(const std::optional<std::string>& text) {
   return text ? c_text(*text) : nullptr;
 }
-// For messages, which may quote paths or be cut inside a character.
+// Decodes a message, and escapes what is not UTF-8: it may quote a path, or be cut in a character.
 nb::str to_text(std::string_view text);
-// Takes the bytes over.
+// Copies the bytes to Python, and destroys them.
 nb::bytes to_bytes(sw_bytes* bytes);
 
 }  // namespace shardwise::python

@@ -51,7 +51,7 @@ void save(Engine& engine, const Path& path, const Blobs& blobs, const Blobs& ran
 }
 
 bool wait_for_save(Engine& engine, std::optional<double> timeout) {
-  return wait_patiently(timeout,
+  return wait_in_slices(timeout,
                         [&](double seconds) { return engine.call(sw_checkpoint_wait, seconds); });
 }
 

@@ -1,4 +1,4 @@
-// The classes that more than one part of the module knows, and the parts.
+// The classes that several of the binding's files use, and each file's function that binds it.
 #pragma once
 
 #include <unordered_map>
@@ -8,16 +8,22 @@
 namespace shardwise::python {
 
 struct Communicator : Handle<sw_comm> {
-  Communicator(sw_comm* raw, Needs transport);
+  Communicator(sw_comm* raw, KeepAlive callers_transport);
 
-  // The caller's transport, which all that is made from the communicator needs too.
-  Needs needs;
+  // Calls `function(arguments..., comm, stream)`, as the C API's collectives take them.
+  template <class Function, class... Arguments>
+  void call_on(const Work& work, Function function, Arguments... arguments) {
+    call([&](sw_comm* raw) { return function(arguments..., raw, work.stream()); });
+  }
+
+  // The caller's transport, which must also outlive all that is made from the communicator.
+  KeepAlive transport;
   int rank;
   int size;
   Place place;
 };
 
-// An optional communicator for the time of a call.
+// Reserves a communicator for one call, if there is one.
 class CommUse {
  public:
   explicit CommUse(Communicator* comm) {
@@ -29,10 +35,10 @@ class CommUse {
   std::optional<Handle<sw_comm>::Use> use_;
 };
 
-// As sw_param.
+// shardwise.Param: an sw_param that owns its name and shape.
 struct Param {
   size_t count() const;
-  // It points into this one.
+  // Returns an sw_param that points into this object.
   sw_param to_c(void* values) const;
 
   std::string name;
@@ -45,7 +51,7 @@ struct Param {
   sw_role role = SW_TRAINED;
 };
 
-// A Python store, transport or allocator as the C API's callbacks, which live as long as this.
+// Arguments that take any object, and have a protocol's name in the stubs.
 class StoreObject : public nb::object {
   // NOLINTNEXTLINE(readability-redundant-member-init): it is in the macro.
   NB_OBJECT_DEFAULT(StoreObject, nb::object, "shardwise.protocols.Store", is_not_none)
@@ -58,6 +64,8 @@ class AllocatorObject : public nb::object {
   // NOLINTNEXTLINE(readability-redundant-member-init): it is in the macro.
   NB_OBJECT_DEFAULT(AllocatorObject, nb::object, "shardwise.protocols.Allocator", is_not_none)
 };
+
+// The C API's table of callbacks for a Python store, transport or allocator.
 template <class Table>
 struct Callbacks {
   Table table;
@@ -69,9 +77,11 @@ std::shared_ptr<Callbacks<sw_store>> wrap(const StoreObject& store);
 std::shared_ptr<Callbacks<sw_transport>> wrap(const TransportObject& transport);
 std::shared_ptr<Callbacks<sw_allocator>> wrap(const AllocatorObject& allocator);
 
-// Makes a call, and raises what the allocator has if that is why it failed. There may be none.
+// Makes a call. If it fails because the allocator has raised, that exception is raised in place of
+// the library's. The allocator may be null.
 template <class Call>
-bool explained_by(const std::shared_ptr<Callbacks<sw_allocator>>& allocator, const Call& call) {
+bool with_allocator_error(const std::shared_ptr<Callbacks<sw_allocator>>& allocator,
+                          const Call& call) {
   try {
     return call();
   } catch (const nb::python_error&) {
@@ -91,13 +101,13 @@ struct Engine : Handle<sw_engine> {
   size_t count_of(size_t param) const { return params[param].count(); }
   template <class Function, class... Arguments>
   bool call(const Function& function, Arguments... arguments) {
-    return explained_by(allocator, [&] { return Handle::call(function, arguments...); });
+    return with_allocator_error(allocator, [&] { return Handle::call(function, arguments...); });
   }
-  // Reports a save in the background that has failed.
+  // Drops the handle, and raises the failure of a save in the background.
   void close();
 
   Place place;
-  // Without their data.
+  // The parameters, without their data.
   std::vector<Param> params;
   std::unordered_map<std::string, size_t> indices;
   // Set while weights lie in memory that sw_engine_gather_end frees. Their arrays share it.

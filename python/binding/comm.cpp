@@ -38,10 +38,11 @@ void create_comm(Communicator* self, const std::string& device, std::optional<in
   new (self) Communicator(raw, transport_calls);
 }
 
-// The arrays of a collective. One of them may hold a slice for each rank.
-struct Operands {
-  enum class Sliced : uint8_t { kNeither, kSend, kRecv, kBoth };
+// Which of a collective's arrays hold a slice for each rank.
+enum class Sliced : uint8_t { kNeither, kSend, kRecv, kBoth };
 
+// The arrays of a collective, checked against each other.
+struct Operands {
   Operands(const Communicator& comm, const MaybeArray& from, const MaybeArray& to, Sliced sliced,
            const AnyStream& any_stream)
       : work(comm.place, any_stream),
@@ -59,13 +60,11 @@ struct Operands {
     recv.of(dtype, count * recvs);
   }
 
-  // Checks `function(send, recv, count, dtype, extras..., comm, stream)`.
+  // Calls `function(send, recv, count, dtype, extras..., comm, stream)`.
   template <class Function, class... Extras>
   void run(Communicator& comm, Function function, Extras... extras) const {
     if constexpr ((std::is_same_v<Extras, sw_op> || ...)) send.of_known_type();
-    comm.call([&](sw_comm* raw) {
-      return function(send.data, recv.data, count, dtype, extras..., raw, work.stream());
-    });
+    comm.call_on(work, function, send.data, recv.data, count, dtype, extras...);
   }
 
   Work work;
@@ -75,8 +74,28 @@ struct Operands {
   sw_dtype dtype = SW_U8;
 };
 
+// A collective that copies slices between all ranks.
+template <auto kFunction, Sliced kSliced>
+void copy_slices(Communicator& comm, const Array& send, const Array& recv,
+                 const AnyStream& stream) {
+  Operands(comm, send, recv, kSliced, stream).run(comm, kFunction);
+}
+
+// A collective that copies slices to or from the root. Only the root has the sliced array.
+template <auto kFunction, Sliced kSliced, class Send, class Recv>
+void copy_rooted(Communicator& comm, const Send& send, const Recv& recv, int root,
+                 const AnyStream& stream) {
+  Operands(comm, send, recv, kSliced, stream).run(comm, kFunction, root);
+}
+
+template <auto kFunction, Access kAccess>
+void send_or_recv(Communicator& comm, const Array& array, int peer, const AnyStream& stream) {
+  const Work work(comm.place, stream);
+  const Buffer buffer = work.take(array, "array", kAccess);
+  comm.call_on(work, kFunction, buffer.data, buffer.count, buffer.dtype, peer);
+}
+
 void bind_collectives(nb::class_<Communicator>& type) {
-  using Sliced = Operands::Sliced;
   using Text = const std::string&;
   using Comm = Communicator&;
   using On = const AnyStream&;
@@ -108,72 +127,36 @@ void bind_collectives(nb::class_<Communicator>& type) {
           },
           "send"_a, "recv"_a, nb::kw_only(), op, stream,
           "Combines `send` over the ranks, and leaves this rank's slice of the result in `recv`.")
-      .def(
-          "all_gather",
-          [](Comm c, const Array& send, const Array& recv, On s) {
-            Operands(c, send, recv, Sliced::kRecv, s).run(c, sw_all_gather);
-          },
-          "send"_a, "recv"_a, nb::kw_only(), stream,
-          "Copies each rank's `send` to its slice of every rank's `recv`.")
-      .def(
-          "gather",
-          [](Comm c, const Array& send, const MaybeArray& recv, int to, On s) {
-            Operands(c, send, recv, Sliced::kRecv, s).run(c, sw_gather, to);
-          },
-          "send"_a, optional_recv, nb::kw_only(), root, stream,
-          "As `all_gather`, but only the root has a `recv`.")
-      .def(
-          "scatter",
-          [](Comm c, const MaybeArray& send, const Array& recv, int from, On s) {
-            Operands(c, send, recv, Sliced::kSend, s).run(c, sw_scatter, from);
-          },
-          "send"_a.none(), "recv"_a, nb::kw_only(), root, stream,
-          "Copies each slice of the root's `send` to that rank's `recv`.")
+      .def("all_gather", copy_slices<sw_all_gather, Sliced::kRecv>, "send"_a, "recv"_a,
+           nb::kw_only(), stream, "Copies each rank's `send` to its slice of every rank's `recv`.")
+      .def("gather", copy_rooted<sw_gather, Sliced::kRecv, Array, MaybeArray>, "send"_a,
+           optional_recv, nb::kw_only(), root, stream,
+           "As `all_gather`, but only the root has a `recv`.")
+      .def("scatter", copy_rooted<sw_scatter, Sliced::kSend, MaybeArray, Array>, "send"_a.none(),
+           "recv"_a, nb::kw_only(), root, stream,
+           "Copies each slice of the root's `send` to that rank's `recv`.")
       .def(
           "broadcast",
           [](Comm c, const Array& array, int from, On s) {
             Operands(c, array, array, Sliced::kNeither, s).run(c, sw_broadcast, from);
           },
           "array"_a, nb::kw_only(), root, stream, "Gives every rank's array the root's values.")
-      .def(
-          "all_to_all",
-          [](Comm c, const Array& send, const Array& recv, On s) {
-            Operands(c, send, recv, Sliced::kBoth, s).run(c, sw_all_to_all);
-          },
-          "send"_a, "recv"_a, nb::kw_only(), stream,
-          "Copies slice j of rank i's `send` to slice i of rank j's `recv`.")
+      .def("all_to_all", copy_slices<sw_all_to_all, Sliced::kBoth>, "send"_a, "recv"_a,
+           nb::kw_only(), stream,
+           "Copies slice j of rank i's `send` to slice i of rank j's `recv`.")
       .def(
           "barrier",
           [](Comm c, const std::optional<std::string>& name, On s) {
             const Work work(c.place, s);
-            const char* text = c_text(name);
-            c.call([&](sw_comm* raw) {
-              return name ? sw_barrier_named(text, raw, work.stream())
-                          : sw_barrier(raw, work.stream());
-            });
+            if (name) return c.call_on(work, sw_barrier_named, c_text(name));
+            c.call_on(work, sw_barrier);
           },
           "name"_a = nb::none(), nb::kw_only(), stream,
           "Waits for all ranks. Those that give different names get an error.")
-      .def(
-          "send",
-          [](Comm c, const Array& array, int to, On s) {
-            const Work work(c.place, s);
-            const Buffer b = work.read(array, "array");
-            c.call([&](sw_comm* raw) {
-              return sw_send(b.data, b.count, b.dtype, to, raw, work.stream());
-            });
-          },
-          "array"_a, "to"_a, nb::kw_only(), stream, "It is done once it has been received.")
-      .def(
-          "recv",
-          [](Comm c, const Array& array, int from, On s) {
-            const Work work(c.place, s);
-            const Buffer b = work.write(array, "array");
-            c.call([&](sw_comm* raw) {
-              return sw_recv(b.data, b.count, b.dtype, from, raw, work.stream());
-            });
-          },
-          "array"_a, "source"_a, nb::kw_only(), stream)
+      .def("send", send_or_recv<sw_send, Access::kRead>, "array"_a, "to"_a, nb::kw_only(), stream,
+           "Sends an array. That is done once it has been received.")
+      .def("recv", send_or_recv<sw_recv, Access::kWrite>, "array"_a, "source"_a, nb::kw_only(),
+           stream)
       .def(
           "send_recv",
           [](Comm c, const Array& send, int to, const Array& recv, int from, On s) {
@@ -181,10 +164,8 @@ void bind_collectives(nb::class_<Communicator>& type) {
             const Buffer out = work.read(send, "send");
             const Buffer in = work.write(recv, "recv");
             in.of(out.dtype, in.count);
-            c.call([&](sw_comm* raw) {
-              return sw_send_recv(out.data, out.count, to, in.data, in.count, from, in.dtype, raw,
-                                  work.stream());
-            });
+            c.call_on(work, sw_send_recv, out.data, out.count, to, in.data, in.count, from,
+                      in.dtype);
           },
           "send"_a, "to"_a, "recv"_a, "source"_a, nb::kw_only(), stream,
           "A send and a receive that make progress together.");
@@ -193,7 +174,7 @@ void bind_collectives(nb::class_<Communicator>& type) {
 std::optional<Communicator> split(Communicator& comm, std::optional<int> color, int key) {
   sw_comm* part = nullptr;
   comm.call(sw_comm_split, color.value_or(-1), key, &part);
-  return part != nullptr ? std::optional(Communicator(part, comm.needs)) : std::nullopt;
+  return part != nullptr ? std::optional(Communicator(part, comm.transport)) : std::nullopt;
 }
 
 std::optional<std::string> interface_of(Communicator& comm) {
@@ -213,9 +194,9 @@ Array allocate(Communicator& comm, size_t count, const std::string& type) {
 
 }  // namespace
 
-Communicator::Communicator(sw_comm* raw, Needs transport)
-    : Handle(raw, sw_comm_destroy, transport),
-      needs(std::move(transport)),
+Communicator::Communicator(sw_comm* raw, KeepAlive callers_transport)
+    : Handle(raw, sw_comm_destroy, callers_transport),
+      transport(std::move(callers_transport)),
       rank(sw_comm_rank(raw)),
       size(sw_comm_size(raw)),
       place{sw_comm_device_index(raw) < 0 ? SW_DEVICE_HOST : SW_DEVICE_CUDA,
@@ -239,16 +220,14 @@ void bind_comm(nb::module_& module) {
                    "The network interface that leads to the other machines, or None if shared\n"
                    "memory reaches all the ranks.")
       .def("split", split, "color"_a.none(), "key"_a = 0,
-           "The ranks that pass the same color, ordered by key and then by rank. Collective.")
+           "Returns a communicator of the ranks with this color, by key and rank. Collective.")
       .def("alloc", allocate, "count"_a, "dtype"_a = "float32",
            "Zeroed memory that peers address directly, which lasts as long as the communicator.\n"
            "Collective.")
-      .def(
-          "check", [](Communicator& comm) { comm.call(sw_comm_check); },
-          "Raises the communicator's failure, if it has had one.")
-      .def(
-          "wait", [](Communicator& comm) { comm.call(sw_comm_wait); },
-          "Waits until this rank's calls so far are done.");
+      .def("check", forwarding<sw_comm_check, Communicator>,
+           "Raises the communicator's failure, if it has had one.")
+      .def("wait", forwarding<sw_comm_wait, Communicator>,
+           "Waits until this rank's calls so far are done.");
   closable(type, "Leaves the job, once no array from `alloc` is left.");
   bind_collectives(type);
 }

@@ -50,10 +50,10 @@ void create_param(Param* self, const std::string& name, const std::optional<Arra
   new (self) Param(std::move(param));
 }
 
-// What the engine goes on using of the caller's.
-struct Lent {
-  Needs transport;
-  Needs allocator;
+// The caller's objects that an engine goes on using after it is created.
+struct Borrowed {
+  KeepAlive transport;
+  KeepAlive allocator;
   std::vector<Buffer> arrays;
 };
 
@@ -99,9 +99,8 @@ void create_engine(Engine* self, Communicator& comm, std::vector<Param> params,
   o.allocator = allocator ? &allocator_calls->table : nullptr;
 
   std::vector<int32_t> reshards;
-  if (const bool* all =
-          reshard_after_forward ? std::get_if<bool>(&*reshard_after_forward) : nullptr) {
-    o.reshard_after_forward = *all;
+  if (reshard_after_forward && std::holds_alternative<bool>(*reshard_after_forward)) {
+    o.reshard_after_forward = std::get<bool>(*reshard_after_forward);
   } else if (reshard_after_forward) {
     const auto& each = std::get<std::vector<bool>>(*reshard_after_forward);
     reshards.assign(each.begin(), each.end());
@@ -111,20 +110,20 @@ void create_engine(Engine* self, Communicator& comm, std::vector<Param> params,
     }
   }
 
-  const auto lent = std::make_shared<Lent>(Lent{comm.needs, allocator_calls, {}});
+  const auto borrowed = std::make_shared<Borrowed>(Borrowed{comm.transport, allocator_calls, {}});
   std::vector<Buffer> initial;
   std::vector<sw_param> table;
   for (const Param& p : params) {
-    const bool is_lent = write_back || p.role == SW_BUFFER;
+    const bool is_borrowed = write_back || p.role == SW_BUFFER;
     const Buffer data =
-        p.data ? Buffer(*p.data, c_text(p.name), is_lent ? Access::kWrite : Access::kRead)
+        p.data ? Buffer(*p.data, c_text(p.name), is_borrowed ? Access::kWrite : Access::kRead)
                : Buffer();
-    if (p.data && (is_lent || comm.place.device == SW_DEVICE_HOST)) data.on(comm.place);
-    (is_lent ? lent->arrays : initial).push_back(data);
+    if (p.data && (is_borrowed || comm.place.device == SW_DEVICE_HOST)) data.on(comm.place);
+    (is_borrowed ? borrowed->arrays : initial).push_back(data);
     table.push_back(p.to_c(data.data));
   }
   sw_engine* raw = nullptr;
-  explained_by(allocator_calls, [&] {
+  with_allocator_error(allocator_calls, [&] {
     return comm.call(sw_engine_create, table.data(), table.size(), sizeof(sw_param), &o, &raw);
   });
 
@@ -133,7 +132,7 @@ void create_engine(Engine* self, Communicator& comm, std::vector<Param> params,
     param.data.reset();
     indices.emplace(param.name, indices.size());
   }
-  new (self) Engine{{raw, sw_engine_destroy, lent},
+  new (self) Engine{{raw, sw_engine_destroy, borrowed},
                     comm.place,
                     std::move(params),
                     std::move(indices),
@@ -254,12 +253,13 @@ void bind_values(nb::module_& module) {
   nb::class_<StepReport>(module, "StepReport")
       .def_prop_ro(
           "norm", [](Report r) { return r.values.norm; },
-          "Of the averaged and unscaled gradient, before clipping.")
+          "The norm of the averaged and unscaled gradient, before clipping.")
       .def_prop_ro("overflow", [](Report r) { return r.values.overflow != 0; })
       .def_prop_ro("skipped", [](Report r) { return r.values.skipped != 0; })
       .def_prop_ro("weight", [](Report r) { return r.values.weight; })
       .def_prop_ro(
-          "loss_scale", [](Report r) { return r.values.loss_scale; }, "For the next step.")
+          "loss_scale", [](Report r) { return r.values.loss_scale; },
+          "The loss scale of the next step.")
       .def_ro("stepped", &StepReport::stepped, "For each parameter, whether it takes this step.");
 
   module.def(
@@ -284,9 +284,8 @@ void bind_passes(nb::class_<Engine>& type) {
   using On = const AnyStream&;
   type.def("acquire", acquire, "unit"_a, nb::kw_only(), "backward"_a = false, "into"_a = nb::none(),
            stream,
-           "Makes a unit's weights whole until the matching `release`. At stage 3 it is "
-           "collective,\n"
-           "and returns the unit's bytes; see `locate`.")
+           "Makes a unit's weights whole until the matching `release`. At stage 3 it is\n"
+           "collective, and returns the unit's bytes; see `locate`.")
       .def(
           "release",
           [](Engine& e, size_t unit, bool backward, On on) {
@@ -309,9 +308,8 @@ void bind_passes(nb::class_<Engine>& type) {
            "With `zero`, adding is always right.")
       .def("add_grad", add_grad, "param"_a, "grad"_a, nb::kw_only(), stream)
       .def("add_grads", add_grads, "grads"_a, nb::kw_only(), "ready"_a = false, stream,
-           "As `add_grad` for each pair of a parameter and its gradient or None, and with `ready` "
-           "as\n"
-           "`grad_ready` too, but with one launch for each bucket.")
+           "Adds each pair of a parameter and its gradient or None, with one launch for each\n"
+           "bucket. With `ready` it also calls `grad_ready` on them.")
       .def(
           "grad_bucket",
           [](Engine& e, const ParamKey& key) {
@@ -329,7 +327,7 @@ void bind_passes(nb::class_<Engine>& type) {
       .def("backward_end", on_stream<sw_engine_backward_end>, nb::kw_only(), stream,
            "Ends a backward pass. Collective.")
       .def("find_used", find_used, "params"_a, nb::kw_only(), stream,
-           "Those of these indices that have had a gradient on any rank in this step. Collective.")
+           "Returns those `params` that have had a gradient on any rank in this step. Collective.")
       .def(
           "grad_order",
           [](Engine& e) {
@@ -338,12 +336,10 @@ void bind_passes(nb::class_<Engine>& type) {
             return order;
           },
           "The order of the first pass's gradients, for the next engine's `grad_order`.")
-      .def(
-          "set_sync", [](Engine& e, bool sync) { e.call(sw_engine_set_sync, sync); }, "sync"_a,
-          "While it is off, passes reduce nothing.")
-      .def(
-          "add_weight", [](Engine& e, double weight) { e.call(sw_engine_add_weight, weight); },
-          "weight"_a, "Adds to the number of samples or tokens that the losses were summed over.")
+      .def("set_sync", forwarding<sw_engine_set_sync, Engine, bool>, "sync"_a,
+           "Sets whether backward passes reduce their gradients.")
+      .def("add_weight", forwarding<sw_engine_add_weight, Engine, double>, "weight"_a,
+           "Adds to the number of samples or tokens that the losses were summed over.")
       .def(
           "next_batch",
           [](Engine& e, bool has_batch) {
@@ -354,9 +350,8 @@ void bind_passes(nb::class_<Engine>& type) {
           "has_batch"_a,
           "Whether any rank has a batch. The gradients of those without are discarded. "
           "Collective.")
-      .def(
-          "end_batches", [](Engine& e) { e.call(sw_engine_end_batches); },
-          "Ends that discarding, for a loop that is left early.");
+      .def("end_batches", forwarding<sw_engine_end_batches, Engine>,
+           "Stops the discarding that `next_batch` began, for a loop that is left early.");
 }
 
 void bind_steps(nb::class_<Engine>& type) {
@@ -387,7 +382,7 @@ void bind_steps(nb::class_<Engine>& type) {
           },
           "group"_a, "optimizer"_a)
       .def("step", with_clipping<sw_engine_step>, nb::kw_only(), max_norm, max_value, stream,
-           "`norm`, then `update`.")
+           "Calls `norm` and then `update`. Collective.")
       .def(
           "norm",
           [](Engine& e, const std::optional<Array>& out, const AnyStream& on) {

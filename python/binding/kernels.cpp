@@ -13,7 +13,7 @@ struct Context : Handle<sw_context> {
 };
 
 struct TensorList : Handle<sw_tensor_list> {
-  // The list's arrays too must outlast the work on a host stream.
+  // Begins a call on the list, and keeps the list's arrays until a host stream has run it.
   Work work(const AnyStream& stream) const {
     const Work result(place, stream);
     for (const Buffer& buffer : buffers) result.keep(buffer);
@@ -55,7 +55,7 @@ template <Access kAccess, auto kFunction>
 void convert(TensorList& list, const Array& flat, double scale, bool accumulate,
              const AnyStream& stream) {
   const Work work = list.work(stream);
-  const Buffer b = kAccess == Access::kWrite ? work.write(flat, "flat") : work.read(flat, "flat");
+  const Buffer b = work.take(flat, "flat", kAccess);
   b.of_known_type().of(b.dtype, list.offset(list.buffers.size()));
   list.call(kFunction, b.data, b.dtype, scale, accumulate, work.stream());
 }
@@ -74,8 +74,10 @@ void update(TensorList& params, TensorList& grads, const sw_optimizer& optimizer
             std::optional<double> max_norm, std::optional<double> max_value,
             const AnyStream& stream) {
   const Work work = params.work(stream);
-  const auto raw = [&](const TensorList* list) {
-    return list != nullptr ? (list->work(stream), list->shared().get()) : nullptr;
+  const auto raw = [&](const TensorList* list) -> sw_tensor_list* {
+    if (list == nullptr) return nullptr;
+    list->work(stream);  // A host stream keeps this list's arrays too.
+    return list->shared().get();
   };
   const Buffer counts = work.write(steps, "steps").of(SW_I64, params.buffers.size());
   const Buffer total = work.read(norm, "norm").of(SW_F64, 1);

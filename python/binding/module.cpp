@@ -14,8 +14,8 @@
 namespace shardwise::python {
 namespace {
 
-// Takes the local rank and the environment, of which os.environ is only an earlier copy. Gives the
-// exit status with the result or the failure.
+// A worker's main function. It takes the local rank and the environment, of which os.environ is
+// only an earlier copy. It returns the exit status with the pickled result or failure.
 using Body = nb::typed<nb::callable, std::pair<int, nb::bytes>(int, std::vector<nb::bytes>)>;
 
 int run_worker(void* context, int local_rank, sw_bytes* result) {
@@ -27,7 +27,8 @@ int run_worker(void* context, int local_rank, sw_bytes* result) {
   return sw_bytes_append(result, bytes.data(), bytes.size()) == SW_OK ? status : 1;
 }
 
-// It keeps the GIL, which the workers inherit, so it is for a process with no other threads.
+// Forks the workers and waits for them. It keeps the GIL, which they inherit, so it is for a
+// process with no other threads.
 std::tuple<int, nb::str, nb::bytes> spawn(Body body, int workers, int machines, int machine,
                                           const std::optional<std::string>& master,
                                           std::optional<double> timeout, double grace) {
@@ -61,15 +62,15 @@ void bind(nb::module_& module) {
         return place;
       },
       "This process's rank and the number of ranks, as its launcher says.");
-  nb::class_<Breaker>(module, "Breaker")
+  nb::class_<CancelToken>(module, "CancelToken")
       .def(nb::init<>())
-      .def("run", &Breaker::run, "call"_a)
-      .def("trip", [](Breaker& self) { self.is_tripped = true; });
+      .def("run", &CancelToken::run, "call"_a)
+      .def("cancel", [](CancelToken& self) { self.is_cancelled = true; });
   module.def("spawn", spawn, "body"_a, "workers"_a, "machines"_a, "machine"_a, "master"_a.none(),
              "timeout"_a.none(), "grace"_a);
   module.def("die_with_parent", [] { prctl(PR_SET_PDEATHSIG, SIGKILL); });
   module.def("usable_cores", sw_usable_cores);
-  // Python prints what an atexit function raises, but keeps the status.
+  // Turns an exit status of 0 into 1, which an atexit function cannot do by raising.
   module.def("fail_at_exit", [] {
     const auto finish = [](int status, void* /*context*/) {
       std::fflush(nullptr);

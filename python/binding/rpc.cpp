@@ -1,4 +1,4 @@
-// Calls on bytes, which shardwise.Rpc gives Python's arguments and exceptions.
+// Remote calls on bytes. shardwise.Rpc adds Python's arguments, results and exceptions to them.
 #include <nanobind/stl/map.h>
 
 #include <thread>
@@ -8,24 +8,25 @@
 namespace shardwise::python {
 namespace {
 
-// Takes the caller's name and its data.
+// A served function. It takes the caller's name and the request, and returns the reply.
 using Handler = nb::typed<nb::callable, nb::bytes(nb::str, nb::bytes)>;
 using Timeout = std::optional<double>;
 
-struct Served {
-  Needs transport;
+struct WorkerContext {
+  KeepAlive transport;
   std::map<std::string, Handler> handlers;
 };
 
 struct Worker : Handle<sw_rpc> {
-  // Unlike other handles, any number of threads may use it at once.
+  // Calls `function(worker, arguments...)`. Any number of threads may do so at once.
   template <class Function, class... Arguments>
   sw_status call_shared(Function function, Arguments... arguments) {
     const std::shared_ptr<sw_rpc> raw = shared();
     return unchecked([&] { return function(raw.get(), arguments...); });
   }
 
-  // The last owner must not be a handler's thread, which the destruction waits for.
+  // Waits until no other call has the handle, and destroys it. If a handler's thread were its last
+  // owner, the destruction would wait for that very thread.
   void close() {
     if (!is_open()) return;
     const std::shared_ptr<sw_rpc> last = shared();
@@ -53,19 +54,20 @@ int serve(void* context, const sw_rpc_request* request, sw_bytes* reply) {
 void create_worker(Worker* self, Communicator& comm, std::map<std::string, Handler> handlers,
                    const std::optional<std::string>& name, int threads, double timeout,
                    int64_t port) {
-  const auto served = std::make_shared<Served>(Served{comm.needs, std::move(handlers)});
+  const auto context =
+      std::make_shared<WorkerContext>(WorkerContext{comm.transport, std::move(handlers)});
   std::vector<sw_rpc_function> table;
-  for (auto& [key, handler] : served->handlers) table.push_back({c_text(key), serve, &handler});
+  for (auto& [key, handler] : context->handlers) table.push_back({c_text(key), serve, &handler});
   const sw_rpc_options options{sizeof options, c_text(name), threads, timeout, port};
   sw_rpc* raw = nullptr;
   Handle<sw_rpc> handle;
   try {
     comm.call(sw_rpc_create, table.data(), table.size(), sizeof(sw_rpc_function), &options, &raw);
   } catch (const nb::python_error&) {
-    handle = {raw, sw_rpc_destroy, served};  // A signal may have come just as it succeeded.
+    handle = {raw, sw_rpc_destroy, context};  // A signal may have come just as it succeeded.
     throw;
   }
-  new (self) Worker{{raw, sw_rpc_destroy, served}};
+  new (self) Worker{{raw, sw_rpc_destroy, context}};
 }
 
 nb::bytes reply_of(sw_status status, sw_bytes* reply) {
@@ -94,7 +96,7 @@ std::optional<nb::bytes> wait(Call& self, Timeout timeout) {
   const Call::Use use(self);
   sw_bytes* reply = nullptr;
   sw_status status = SW_PENDING;
-  const bool is_done = wait_patiently(timeout, [&](double seconds) {
+  const bool is_done = wait_in_slices(timeout, [&](double seconds) {
     status = unchecked([&] { return sw_rpc_wait(use.get(), seconds, &reply); });
     return status != SW_PENDING;
   });

@@ -18,7 +18,7 @@ struct Sampler : Handle<sw_sampler> {
     return result;
   }
 
-  // `function` ends in the arguments of sw_sampler_next_batch.
+  // Returns the batch that `function(sampler, arguments..., indices, &count)` writes.
   template <class Function, class... Arguments>
   Indices batch(Function function, Arguments... arguments) {
     Indices indices(std::min(batch_size, lengths().samples) + 1);
@@ -111,7 +111,8 @@ size_t gather_results(Communicator& comm, const Indices& indices, const Array& r
 
 void bind_sampler(nb::module_& module) {
   using Lengths = sw_sampler_lengths;
-  nb::class_<Lengths>(module, "Lengths", "Of an epoch, or of what is left of one that was resumed.")
+  nb::class_<Lengths>(module, "Lengths",
+                      "The lengths of an epoch, or of the rest of a resumed one.")
       .def_ro("samples", &Lengths::samples)
       .def_ro("batches", &Lengths::batches)
       .def_ro("longest_samples", &Lengths::longest_samples)
@@ -124,9 +125,7 @@ void bind_sampler(nb::module_& module) {
            "drop_last_batch"_a = false,
            "`shuffle` is none, torch or stateless. `remainder` is pad, drop or uneven.")
       .def_prop_ro("lengths", &Sampler::lengths, nb::rv_policy::move)
-      .def(
-          "set_epoch", [](Sampler& s, uint64_t epoch) { s.call(sw_sampler_set_epoch, epoch); },
-          "epoch"_a)
+      .def("set_epoch", forwarding<sw_sampler_set_epoch, Sampler, uint64_t>, "epoch"_a)
       .def(
           "wrap",
           [](Sampler& s, const Indices& sequence, Communicator* comm) {
@@ -145,8 +144,7 @@ void bind_sampler(nb::module_& module) {
           "The first batch that has not been handed out; empty when none is left.")
       .def("save", save_state, "epoch"_a, "batches"_a,
            "The state after each rank has consumed that many batches of the epoch.")
-      .def("resume", resume, "state"_a,
-           "Deals out the rest of that epoch, to any number of ranks.");
+      .def("resume", resume, "state"_a, "Continues a saved epoch, on any number of ranks.");
 
   module.def(
       "gather_results", gather_results, "comm"_a, "indices"_a, "results"_a, "ordered"_a.none(),

@@ -1,4 +1,4 @@
-"""What must be finished while the interpreter is whole. A spawned worker runs no `atexit`."""
+"""Runs clean-ups before the interpreter shuts down, also in a worker, which runs no `atexit`."""
 
 import atexit
 import os
@@ -11,22 +11,22 @@ from . import _core
 
 T = TypeVar("T")
 
-_duties: weakref.WeakKeyDictionary[Any, Callable[[Any], object]] = weakref.WeakKeyDictionary()
+_pending: weakref.WeakKeyDictionary[Any, Callable[[Any], object]] = weakref.WeakKeyDictionary()
 
 
 def on_exit(subject: T, finish: Callable[[T], object]) -> None:
-    """Calls `finish(subject)` at the end, if the subject is still there."""
-    _duties[subject] = finish
+    """Calls `finish(subject)` at the exit, unless the subject has been collected by then."""
+    _pending[subject] = finish
 
 
 def finish_all() -> None:
-    while _duties:
-        subject, finish = _duties.popitem()
+    while _pending:
+        subject, finish = _pending.popitem()
         finish(subject)
 
 
 def _finish_at_exit() -> None:
-    while _duties:
+    while _pending:
         try:
             finish_all()
         except Exception:
@@ -35,4 +35,4 @@ def _finish_at_exit() -> None:
 
 
 atexit.register(_finish_at_exit)
-os.register_at_fork(after_in_child=_duties.clear)
+os.register_at_fork(after_in_child=_pending.clear)

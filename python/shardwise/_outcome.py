@@ -1,4 +1,4 @@
-"""A function's result or exception as bytes, and back in another process."""
+"""Pickles a function's result or exception, and returns or raises it in another process."""
 
 import io
 import marshal
@@ -32,6 +32,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def dumps(value: object, *, shares_main: bool = True) -> bytes:
+    """Pickles by cloudpickle. With `shares_main` the reader has the same main module."""
     pickler = _Pickler(file := io.BytesIO())
     pickler.shares_main = shares_main
     pickler.dump(value)

@@ -14,6 +14,8 @@ from .errors import ArgumentError, DeadlineError, Error, OrderError
 
 @dataclass(frozen=True)
 class RpcRequest:
+    """The call that a handler is serving: the worker that it runs in, and the caller's name."""
+
     rpc: "Rpc"
     caller: str
 
@@ -30,7 +32,11 @@ class RpcFuture:
         self._outcome: bytes | Error | None = None
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Whether the call has ended, after at most `timeout` seconds."""
+        """Returns whether the call has ended.
+
+        Args:
+            timeout: The most seconds to wait. By default it waits until the call ends.
+        """
         if timeout is not None and not timeout >= 0:
             raise ArgumentError(f"timeout must be at least 0, but is {timeout}")
         if self._outcome is None:
@@ -43,7 +49,11 @@ class RpcFuture:
         return self._outcome is not None
 
     def result(self, timeout: float | None = None) -> Any:
-        """What `Rpc.call` would have returned or raised."""
+        """Returns or raises what `Rpc.call` would have.
+
+        Args:
+            timeout: The seconds after which it raises `DeadlineError`. The call goes on.
+        """
         self.wait(timeout)
         if self._outcome is None:
             raise DeadlineError(f"the call is still running after {timeout} s")
@@ -53,14 +63,20 @@ class RpcFuture:
 
 
 class Rpc:
-    """Makes a worker of each rank of `comm`, which serves `functions`. Collective.
+    """Makes each rank a worker that serves functions to the others. Creating it is collective.
 
     Arguments and results are pickled, so across machines the job needs a SHARDWISE_TOKEN. Any
     thread may use it, handlers too. At the end of a `with` block it is shut down, unless the block
     has failed, and closed.
 
-    With a `port` of -1 the system chooses this worker's socket. So it does with 0, except that rank
-    0 takes RPC_MASTER_PORT if that is set.
+    Args:
+        comm: The ranks.
+        functions: The handlers that this worker serves, by name.
+        name: This worker's name. By default it is "worker" and the rank.
+        threads: How many handlers can run at once.
+        timeout: The seconds that a call may take, unless it has a timeout of its own.
+        port: The port to listen on. With -1 the system chooses. So it does with 0, except that
+            rank 0 takes RPC_MASTER_PORT if that is set.
     """
 
     name: str
@@ -90,14 +106,21 @@ class Rpc:
 
     @staticmethod
     def request() -> RpcRequest:
-        """In a handler: this worker, for nested calls, and the name of the caller."""
+        """Returns the call that the running handler serves."""
         request = _request.get(None)
         if request is None:
             raise OrderError("only a handler has a request")
         return request
 
     def call(self, worker: str, function: str, *args: Any, timeout: float | None = None) -> Any:
-        """Returns what that worker's function does, or raises its exception."""
+        """Calls a worker's function, and returns its result or raises its exception.
+
+        Args:
+            worker: The name of the worker to run it on.
+            function: Its name in that worker's `functions`.
+            *args: Its arguments.
+            timeout: The seconds that the call may take. By default they are the constructor's.
+        """
         data = self._signer.sign(_outcome.dumps(args))
         reply = self._worker.call(worker, function, data, timeout)
         return _outcome.unpack(self._signer.verified(reply))
@@ -105,17 +128,35 @@ class Rpc:
     def start(
         self, worker: str, function: str, *args: Any, timeout: float | None = None
     ) -> RpcFuture:
+        """Starts a call of a worker's function, and does not wait for it.
+
+        Args:
+            worker: The name of the worker to run it on.
+            function: Its name in that worker's `functions`.
+            *args: Its arguments.
+            timeout: The seconds that the call may take. By default they are the constructor's.
+        """
         data = self._signer.sign(_outcome.dumps(args))
         return RpcFuture(self._worker.start(worker, function, data, timeout), self._signer)
 
     def barrier(
         self, name: str = "", workers: Sequence[str] | None = None, timeout: float | None = None
     ) -> None:
-        """Waits until these workers, or all, have called it with the same name."""
+        """Waits until a set of workers have all called it.
+
+        Args:
+            name: Only calls with the same name meet.
+            workers: The names of those that take part. By default they are all.
+            timeout: The most seconds to wait. By default they are the constructor's.
+        """
         self._worker.barrier(name, workers, timeout)
 
     def shutdown(self, timeout: float | None = None) -> None:
-        """Serves until every worker has called this and no call is in flight anywhere."""
+        """Serves until every worker has called this and no call is in flight anywhere.
+
+        Args:
+            timeout: The most seconds to wait.
+        """
         self._worker.shutdown(timeout)
 
     def close(self) -> None:

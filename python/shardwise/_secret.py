@@ -11,7 +11,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 class Signer:
-    """For the pickles between the ranks of one communicator. On one machine it does nothing."""
+    """Signs and verifies the pickles of one communicator. On one machine it does nothing."""
 
     def __init__(self, comm: _core.Communicator) -> None:
         self._is_needed = comm.interface is not None

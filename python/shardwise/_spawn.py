@@ -31,6 +31,8 @@ pickle.load(request).launch(answer)"""
 
 @dataclass
 class _Job:
+    """The arguments of `spawn`, as they go to the launcher process."""
+
     task: bytes | tuple[Callable[..., Any], Sequence[Any]]
     workers: int
     machines: int
@@ -41,6 +43,7 @@ class _Job:
     caller: int
 
     def launch(self, answer: IO[bytes]) -> NoReturn:
+        """The launcher's main function: runs the workers, and pickles their outcome to `answer`."""
         status = 1
         try:
             _core.die_with_parent()
@@ -58,6 +61,7 @@ class _Job:
             os._exit(status)
 
     def _work(self, local_rank: int, variables: Sequence[bytes]) -> tuple[int, bytes]:
+        """A worker's main function. Returns its exit status, and its result or exception."""
         gc.freeze()  # A collection would copy every page of the objects that a fork has shared.
         os.environb.clear()
         os.environb.update(e.partition(b"=")[::2] for e in variables if e.find(b"=") > 0)
@@ -82,9 +86,9 @@ class _Job:
 
 
 def _call_as_main(fn: Callable[..., T], *args: Any) -> T | None:
-    """Ends as a program does: its daemon processes are stopped, and its threads waited for."""
+    """Calls `fn` and ends as a program does: stops daemon processes, and waits for threads."""
     if processes := sys.modules.get("multiprocessing.process"):
-        processes._children.clear()  # They are the caller's.
+        processes._children.clear()  # The fork has inherited the caller's children.
     value = None
     try:
         value = fn(*args)
@@ -122,7 +126,8 @@ def _run_forked(job: _Job, answer: IO[bytes]) -> None:
     launcher = os.fork()
     if launcher == 0:
         gc.freeze()  # What is inherited is not ours to collect, or to copy page by page.
-        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # A notebook's need its threads.
+        # A notebook's streams need threads, which a fork does not have.
+        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
         job.launch(answer)
     _wait(launcher)
 
@@ -150,13 +155,25 @@ def spawn(
     timeout: float | None = None,
     grace: float = 3.0,
 ) -> T:
-    """Calls `fn(rank, *args)` in `nprocs` processes, and returns what the first of them does.
+    """Calls `fn(rank, *args)` in new processes, which get torchrun's environment variables.
 
-    They get torchrun's environment variables. The first to fail stops the rest, and its exception
-    is raised here, with its traceback as the cause.
+    The first to fail stops the rest. Its exception is raised here, with its traceback as the cause.
 
-    With "spawn" they are new interpreters, which get `fn` and `args` by cloudpickle and do not
-    import the main module. With "fork" they have the caller's memory, and start sooner.
+    Args:
+        fn: The function that each rank runs.
+        nprocs: The number of ranks on this machine.
+        args: The arguments after the rank.
+        start_method: With "spawn" the ranks are new interpreters, which get `fn` and `args` by
+            cloudpickle and do not import the main module. With "fork" they have the caller's
+            memory, and start sooner.
+        machines: The number of machines in the job. Each calls `spawn`.
+        machine: This machine's number among them.
+        master: "host:port" on machine 0, where the machines meet.
+        timeout: The seconds that the machines wait for each other there.
+        grace: The seconds between asking a rank to stop and killing it.
+
+    Returns:
+        What `fn` returns in this machine's first rank.
     """
     if start_method not in ("spawn", "fork"):
         raise ArgumentError(f'start_method is {start_method!r}, but must be "spawn" or "fork"')
@@ -176,7 +193,8 @@ def spawn(
 
     _flush()
     with _memory_file() as answer:
-        (_run_fresh if start_method == "spawn" else _run_forked)(job, answer)
+        run = _run_fresh if start_method == "spawn" else _run_forked
+        run(job, answer)
         if answer.seek(0, os.SEEK_END) == 0:
             raise WorkerError("the process that starts the workers has failed or was killed")
         answer.seek(0)

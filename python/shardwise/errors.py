@@ -2,7 +2,7 @@
 
 
 class Error(RuntimeError):
-    """The base of all of them."""
+    """The base of all of Shardwise's exceptions."""
 
 
 class ArgumentError(Error, ValueError):

@@ -7,7 +7,7 @@ __all__ = ["Allocator", "Array", "Store", "Transport"]
 
 
 class Allocator(Protocol):
-    """A framework's allocator of device memory, for an engine's passing buffers.
+    """A framework's allocator of device memory, for an engine's temporary buffers.
 
     It is called during the engine's calls, and must order its memory with their stream. What
     `allocate` raises is raised by that call. `sw_allocator` in engine.h has the details.

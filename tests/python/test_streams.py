@@ -177,13 +177,13 @@ class FakeCuda:
 
 
 def test_an_asynchronous_call_runs_on_a_side_stream_and_holds_its_tensors(monkeypatch):
-    cuda, lane = FakeCuda(monkeypatch), WorkQueue(shardwise.Communicator)
+    cuda, queue = FakeCuda(monkeypatch), WorkQueue(shardwise.Communicator)
 
     def start(tensor):
         def call(_):
             cuda.log.append(f"{cuda.current.name} reads {len(tensor)}")
 
-        return lane.run_on_side_stream(call, [], torch.device("cuda:0")), weakref.ref(tensor)
+        return queue.run_on_side_stream(call, [], torch.device("cuda:0")), weakref.ref(tensor)
 
     work, tensor = start(torch.ones(3))
     work.get_future()
@@ -191,4 +191,4 @@ def test_an_asynchronous_call_runs_on_a_side_stream_and_holds_its_tensors(monkey
     assert cuda.log == ["side waits for main", "side reads 3"] and tensor() is not None
     work.wait()
     assert cuda.log[2:] == ["main waits for side"] and tensor() is None
-    lane.close()
+    queue.close()

@@ -23,6 +23,8 @@ Group = dist.ProcessGroup | Communicator | None
 
 
 class _Store:
+    """Makes PyTorch's store a `shardwise.protocols.Store`."""
+
     def __init__(self, store: dist.Store) -> None:
         self._store: Any = store
 
@@ -42,14 +44,14 @@ def _timeout_in_environment() -> float | None:
 
 
 def choose_timeout(given: timedelta) -> float:
-    """Of a group of our backend. PyTorch passes its default if the user has set none."""
+    """Returns the timeout for a group of our backend. If the user set none, `given` is default."""
     is_default = given == dist.default_pg_timeout
     return (is_default and _timeout_in_environment()) or given.total_seconds()
 
 
 @contextlib.contextmanager
 def _gloo_on(interface: str | None) -> Iterator[None]:
-    """Left to itself, Gloo takes the address of the host's name, which may be loopback."""
+    """Has Gloo use `interface`, and not the address of the host's name, which may be loopback."""
     before = os.environ.get("GLOO_SOCKET_IFNAME")
     if interface and (not before or os.environ.get("SHARDWISE_INTERFACE")):
         os.environ["GLOO_SOCKET_IFNAME"] = interface
@@ -61,8 +63,11 @@ def _gloo_on(interface: str | None) -> Iterator[None]:
             os.environ["GLOO_SOCKET_IFNAME"] = before
 
 
-class _Gloo:
-    """Gloo's messages end only in a blocking wait, so each one in flight has a thread."""
+class _GlooTransport:
+    """A `shardwise.protocols.Transport` over Gloo.
+
+    Gloo's messages end only in a blocking wait, so each one in flight has a thread.
+    """
 
     _IDLE_SECONDS = 5.0
 
@@ -72,10 +77,9 @@ class _Gloo:
         comm.broadcast(export(prefix))
         own = dist.PrefixStore(f"shardwise/gloo/{int(prefix)}", store)
         seconds = min(timeout or _timeout_in_environment() or 600, 1e8)
+        limit = timedelta(seconds=seconds)
         with _gloo_on(comm.interface):
-            self._gloo: Any = dist.ProcessGroupGloo(
-                own, comm.rank, comm.size, timedelta(seconds=seconds)
-            )
+            self._gloo: Any = dist.ProcessGroupGloo(own, comm.rank, comm.size, limit)
         self._messages: queue.SimpleQueue[tuple[Any, Future[None]]] = queue.SimpleQueue()
         self._idle = threading.Semaphore(0)
 
@@ -106,7 +110,7 @@ class _Gloo:
                     return
                 continue
             try:
-                work.wait(timedelta(days=365))  # The deadline is ours, which names the late rank.
+                work.wait(timedelta(days=365))  # The library's own timeout names the late rank.
             except Exception as error:
                 future.set_exception(PeerError(str(error)))
             else:
@@ -129,13 +133,13 @@ def connect(
     *,
     lightweight: bool = False,
 ) -> Communicator:
-    """Collective. A store can be used again, for one communicator after another."""
+    """Creates a communicator through a store, which can serve one after another. Collective."""
     options: dict[str, Any] = dict(rank=rank, size=size, timeout=timeout, lightweight=lightweight)
     comm = Communicator(str(device), store=_Store(store), **options)
     if device.type != "cpu" or size == 1 or not _spans_machines():
         return comm
     with comm:
-        gloo = _Gloo(store, comm, timeout)
+        gloo = _GlooTransport(store, comm, timeout)
         return Communicator("cpu", transport=gloo, **options)
 
 
@@ -144,7 +148,7 @@ def default_group() -> dist.ProcessGroup | None:
 
 
 def communicator(group: Group, device: torch.device) -> Communicator:
-    """A new one for the ranks of `group`, or of the default group, or of the launcher.
+    """Creates a communicator for `group`, or else the default group, or else the launcher's ranks.
 
     It is for creating engines and for small values, so it takes little of a GPU's memory.
     """

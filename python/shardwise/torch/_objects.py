@@ -23,7 +23,7 @@ def to_bytes(value: object) -> bytes:
 
 
 def _numpy_makers() -> list[Any]:
-    """What rebuilds NumPy's numbers and arrays of numbers, under the names of its releases."""
+    """Returns what unpickles NumPy's numbers and arrays, under the names of NumPy 1 and 2."""
     with contextlib.suppress(ImportError):
         import numpy
 
@@ -39,7 +39,7 @@ def _numpy_makers() -> list[Any]:
 
 
 def from_bytes(data: bytes, *, trusted: bool = False) -> Any:
-    """Unless it is trusted, which a file never is, it can hold only plain data."""
+    """Reverses `to_bytes`. Unless the data is trusted, as a file never is, it must be plain."""
     known = torch.serialization.get_safe_globals()
     makers = _numpy_makers() if b"numpy" in data else []
     with torch.serialization.safe_globals([each for each in makers if each not in known]):
@@ -61,7 +61,7 @@ def _broadcast_bytes(comm: Communicator, own: bytes, root: int) -> bytes:
 
 
 def broadcast_object(comm: Communicator, value: Any, root: int = 0) -> Any:
-    """The root's object, on every rank. Across machines, more than plain data needs a secret."""
+    """Returns the root's object on every rank. Across machines all but plain data needs a token."""
     signer, is_root = Signer(comm), comm.rank == root
     data = _broadcast_bytes(comm, signer.sign(to_bytes(value)) if is_root else b"", root)
     if signer.is_trusted:

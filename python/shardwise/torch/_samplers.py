@@ -15,7 +15,7 @@ from ._connect import Group, communicator, default_group
 _CHUNK = 4096
 
 
-def _place(group: Group) -> tuple[int, int]:
+def _rank_and_size(group: Group) -> tuple[int, int]:
     group = default_group() if group is None else group
     if group is None:
         return _core.job_place()
@@ -25,7 +25,16 @@ def _place(group: Group) -> tuple[int, int]:
 
 
 class DistributedSampler(torch.utils.data.DistributedSampler[int]):
-    """Gives the same indices as PyTorch's. With no process group, the ranks are the launcher's."""
+    """Gives the same indices as PyTorch's `DistributedSampler`, and can resume within an epoch.
+
+    Args:
+        dataset: Only its length is used.
+        num_replicas: The number of ranks: by default the process group's, or else the launcher's.
+        rank: This process's rank, with the same defaults.
+        shuffle: Whether each epoch has another order.
+        seed: The seed of those orders. It must be the same on all ranks.
+        drop_last: Whether to even out the ranks by dropping samples, and not by repeating some.
+    """
 
     _remainder = "pad"
     _group: Group = None
@@ -48,24 +57,25 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
         self._start: dict[str, int] | None = None
         self._given = 0
         self._has_ended = False
+        # For a wrapper, the indices that the wrapped sampler has yielded in this epoch.
         self._order: list[int] | None = None
         # A loader that draws ahead, and how far the iterator had come before each of its batches.
         self._loader = None
         self._batch_starts: dict[int, int] = {}
         if rank is not None and num_replicas is not None:
-            self._plain(0)  # It checks them.
+            self._new_sampler(0)  # This raises if they are invalid.
 
-    # These are looked up at each use, since a sampler may be made before the ranks are started.
+    # The rank and size are looked up at each use, since a sampler may be made before ranks start.
 
     @property
     def rank(self) -> int:  # type: ignore[override]
-        return _place(self._group)[0] if self._rank is None else self._rank
+        return _rank_and_size(self._group)[0] if self._rank is None else self._rank
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
-        return _place(self._group)[1] if self._size is None else self._size
+        return _rank_and_size(self._group)[1] if self._size is None else self._size
 
-    def _plain(self, samples: int) -> _core.Sampler:
+    def _new_sampler(self, samples: int) -> _core.Sampler:
         sampler = _core.Sampler(
             samples,
             self.rank,
@@ -77,18 +87,17 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
         sampler.set_epoch(self.epoch)
         return sampler
 
-    def _dealt(self) -> _core.Sampler:
-        """It is made for each use, so that this object can be pickled."""
-        sampler = self._plain(
-            len(cast(Sized, self.dataset) if self._order is None else self._order)
-        )
+    def _for_epoch(self) -> _core.Sampler:
+        """Returns the library's sampler for this epoch. None is kept, so that pickling works."""
+        samples = cast(Sized, self.dataset) if self._order is None else self._order
+        sampler = self._new_sampler(len(samples))
         if self._order is not None:
             sampler.wrap(self._order)
         if self._start is not None:
             sampler.resume(self._start)
         return sampler
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self._start, self._order, self._given, self._has_ended = None, None, 0, False
         self._loader = None
 
@@ -97,12 +106,12 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
 
     def _begin(self) -> None:
         if self._has_ended:
-            self._forget()
+            self._reset()
         self._given = 0
 
     def __iter__(self) -> Iterator[int]:
         self._begin()
-        sampler = self._dealt()
+        sampler = self._for_epoch()
         self._loader, self._batch_starts = LoaderProgress.of_caller(), {}
         for first in range(0, sampler.lengths.samples, _CHUNK):
             for index in sampler.indices(first, _CHUNK):
@@ -113,8 +122,8 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
         self._has_ended = True
 
     def __len__(self) -> int:
-        """Of a whole epoch, also in one that was resumed, since trainers ask only once."""
-        return self._plain(len(cast(Sized, self.dataset))).lengths.samples
+        """Returns a whole epoch's length, even after a resume, since trainers ask only once."""
+        return self._new_sampler(len(cast(Sized, self.dataset))).lengths.samples
 
     @property
     def num_samples(self) -> int:  # type: ignore[override]
@@ -125,28 +134,34 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
         return self.num_replicas * len(self)
 
     def set_epoch(self, epoch: int) -> None:
-        """For the epoch that was resumed, it changes nothing."""
+        """Chooses the order of the next iteration.
+
+        Args:
+            epoch: If it is the epoch that was resumed, the position in it stays.
+        """
         if (epoch := operator.index(epoch)) < 0:
             raise ArgumentError(f"epoch must be at least 0, but is {epoch}")
         if epoch != self.epoch:
-            self._forget()
+            self._reset()
         self.epoch = epoch
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
-        """The place after each rank has consumed so many samples; by default, those that its
-        DataLoader has handed out. If something of yours reads ahead of the training, pass the
-        number. It counts from the start of this iteration, which after a resume is not that of the
-        epoch.
+        """Returns the position in the epoch, which is the same on all ranks.
+
+        Args:
+            consumed: How many samples each rank has trained on since this iteration began. By
+                default it is those that the DataLoader has handed out, so pass it if code of yours
+                reads further ahead.
         """
-        sampler = self._dealt()
+        sampler = self._for_epoch()
         if consumed is None:
-            consumed = self._handed_out(sampler)
+            consumed = self._consumed_by_loader(sampler)
         state: dict[str, Any] = dict(sampler.save(self.epoch, consumed))
         if self._order is not None:
             state["order"] = torch.tensor(self._order, dtype=torch.int64)
         return state
 
-    def _handed_out(self, sampler: _core.Sampler) -> int:
+    def _consumed_by_loader(self, sampler: _core.Sampler) -> int:
         loader = self._loader
         if loader is None or loader.batches_given >= loader.batches_drawn:
             return sampler.lengths.longest_samples if self._has_ended else self._given
@@ -158,14 +173,18 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
         return self._batch_starts[loader.batches_given]
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next iteration deals out the rest of that epoch. Every rank loads the same state."""
+        """Makes the next iteration yield the rest of a saved epoch, on any number of ranks.
+
+        Args:
+            state: What `state_dict` has returned. Every rank passes the same.
+        """
         before = dict(vars(self))
-        self._forget()
+        self._reset()
         self._start = {key: value for key, value in state.items() if key != "order"}
         self._order = state["order"].tolist() if "order" in state else None
         try:
             self.epoch = self._start.get("epoch", 0)
-            self._dealt()
+            self._for_epoch()
         except Exception:
             vars(self).update(before)
             raise
@@ -179,9 +198,13 @@ class UnrepeatedDistributedSampler(DistributedSampler):
 
 
 class DistributedSamplerWrapper(DistributedSampler):
-    """Deals out the indices of any sampler.
+    """Divides the indices of any sampler among the ranks.
 
-    All ranks take those that it yields on rank 0, so the start of an iteration is collective.
+    The other arguments are those of `DistributedSampler`.
+
+    Args:
+        sampler: All ranks take what it yields on rank 0, so starting an iteration is collective.
+        process_group: The ranks that share the samples. By default they are all.
     """
 
     def __init__(
@@ -210,7 +233,7 @@ class DistributedSamplerWrapper(DistributedSampler):
             self._draw()
 
     def _draw(self) -> None:
-        size = _place(self._group)[1]
+        size = _rank_and_size(self._group)[1]
         if size not in (1, self.num_replicas):
             raise ArgumentError(
                 f"num_replicas is {self.num_replicas}, but the job has {size} ranks: pass the "
@@ -224,7 +247,7 @@ class DistributedSamplerWrapper(DistributedSampler):
             order = everything.indices()
         self._order = order
         if self._start is not None and self._start["position"] == 0:
-            self._start = None  # It was saved before anything was drawn.
+            self._start = None  # The state was saved before anything was drawn.
 
 
 class UnrepeatedDistributedSamplerWrapper(DistributedSamplerWrapper):
@@ -234,7 +257,13 @@ class UnrepeatedDistributedSamplerWrapper(DistributedSamplerWrapper):
 
 
 class RecordingBatchSampler(torch.utils.data.BatchSampler):
-    """Keeps this epoch's batches of indices in `batches`, in the order that a loader gives them."""
+    """A `BatchSampler` that keeps this epoch's batches of indices in `batches`, in order.
+
+    Args:
+        sampler: To be resumed, it must be one of Shardwise's.
+        batch_size: The number of indices in a batch.
+        drop_last: Whether to leave out a last batch that is smaller.
+    """
 
     batches: list[list[int]]
 
@@ -260,11 +289,15 @@ class RecordingBatchSampler(torch.utils.data.BatchSampler):
         return self.sampler
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
-        """As the sampler's, but `consumed` counts batches."""
+        """Returns the sampler's position in the epoch.
+
+        Args:
+            consumed: How many batches each rank has trained on, if not all that were handed out.
+        """
         sampler = self._resumable()
         if consumed is None:
             return sampler.state_dict()
-        samples, most = consumed * self.batch_size, sampler._dealt().lengths.longest_samples
+        samples, most = consumed * self.batch_size, sampler._for_epoch().lengths.longest_samples
         return sampler.state_dict(most if 0 < samples - most < self.batch_size else samples)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

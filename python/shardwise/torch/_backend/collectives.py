@@ -28,26 +28,28 @@ _BITWISE: dict[Any, Any] = {
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    """Returns a flat copy of the tensors, one after another."""
     return torch.cat([copyable(dense(tensor).detach()).reshape(-1) for tensor in tensors])
 
 
-def _deal(joined: Tensor, tensors: Sequence[Tensor]) -> None:
+def _split_into(joined: Tensor, tensors: Sequence[Tensor]) -> None:
+    """Copies the pieces of a flat tensor into `tensors`, as the reverse of `_joined`."""
     for tensor, values in zip(tensors, joined.split([t.numel() for t in tensors]), strict=True):
         copy_into(tensor, values)
 
 
-def _are_even(tensors: Sequence[Tensor]) -> bool:
+def _have_one_size(tensors: Sequence[Tensor]) -> bool:
     return len({tensor.numel() for tensor in tensors}) == 1
 
 
-def _output(tensor: Tensor) -> Tensor:
+def _dense_output(tensor: Tensor) -> Tensor:
     if tensor.layout != torch.strided:
         raise ArgumentError(f"only all_reduce takes a tensor of layout {tensor.layout}")
     return dense(tensor)
 
 
 class Collectives:
-    """They block on the host, and are queued on a GPU's current stream."""
+    """One communicator's collectives. They block on the host, and use a GPU's current stream."""
 
     def __init__(self, comm: Communicator) -> None:
         self.comm = comm
@@ -66,7 +68,7 @@ class Collectives:
         self.comm.wait()
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
-        values = _output(tensor)
+        values = _dense_output(tensor)
         self.comm.broadcast(export(values), root=root, stream=self._stream)
         if self.comm.rank != root:
             copy_into(tensor, values)
@@ -74,14 +76,15 @@ class Collectives:
     def all_reduce(self, tensor: Tensor, op: ReduceOp) -> None:
         if tensor.is_sparse:
             return self._all_reduce_sparse(tensor, op)
-        values, name = _output(tensor), _NAMES.get(op.op)
+        values, name = _dense_output(tensor), _NAMES.get(op.op)
         if name and values.dtype in NATIVE:
             self.comm.all_reduce(export(values), op=name, stream=self._stream)
         else:
-            values = self._combine_otherwise(values.detach(), op)
+            values = self._emulate_all_reduce(values.detach(), op)
         copy_into(tensor, values)
 
-    def _combine_otherwise(self, values: Tensor, op: ReduceOp) -> Tensor:
+    def _emulate_all_reduce(self, values: Tensor, op: ReduceOp) -> Tensor:
+        """Reduces with a type or an operation that the library lacks. It may overwrite `values`."""
         name = _NAMES.get(op.op, "")
         if op.op in _BITWISE:
             rows = values.new_empty(self.comm.size, *values.shape)
@@ -104,7 +107,7 @@ class Collectives:
         return wide
 
     def _all_reduce_sparse(self, tensor: Tensor, op: ReduceOp) -> None:
-        """The result has the indices of all ranks, also where their values cancel."""
+        """Sums by gathering all ranks' entries. An index stays even if its values cancel."""
         if op.op not in (ReduceOp.SUM, ReduceOp.AVG):
             raise ArgumentError(f"{op.op} is not defined for sparse tensors")
         own = tensor.detach().coalesce()
@@ -116,70 +119,69 @@ class Collectives:
             every = [rows.new_empty(count, *rows.shape[1:]) for count in counts.tolist()]
             self.all_gather_list(every, rows)
             joined.append(torch.cat(every))
-        result = torch.sparse_coo_tensor(
-            joined[0].T, joined[1], tensor.shape, check_invariants=False
-        )
+        indices, values = joined
+        result = torch.sparse_coo_tensor(indices.T, values, tensor.shape, check_invariants=False)
         if op.op == ReduceOp.AVG:
             result = result.coalesce() / self.comm.size
         with torch.no_grad():
             tensor.copy_(result.coalesce())
 
     def reduce(self, tensor: Tensor, op: ReduceOp, root: int) -> None:
-        values, name = _output(tensor), _NAMES.get(op.op)
+        values, name = _dense_output(tensor), _NAMES.get(op.op)
         if name and values.dtype in NATIVE:
             self.comm.reduce(export(values), op=name, root=root, stream=self._stream)
         else:
-            values = self._combine_otherwise(values.detach().clone(), op)
+            values = self._emulate_all_reduce(values.detach().clone(), op)
         if self.comm.rank == root:
             copy_into(tensor, values)
 
     def reduce_scatter(self, output: Tensor, whole: Tensor, op: ReduceOp) -> None:
-        send, recv, name = dense(whole), _output(output), _NAMES.get(op.op)
+        send, recv, name = dense(whole), _dense_output(output), _NAMES.get(op.op)
         if name and send.dtype in NATIVE:
             self.comm.reduce_scatter(export(send), export(recv), op=name, stream=self._stream)
             return copy_into(output, recv)
-        combined = self._combine_otherwise(send.detach().clone(), op)
+        combined = self._emulate_all_reduce(send.detach().clone(), op)
         copy_into(output, combined.view(self.comm.size, output.numel())[self.comm.rank])
 
     def reduce_scatter_list(self, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp) -> None:
         self._check_list(inputs)
         whole = _joined(inputs)
-        if _are_even(inputs):
+        if _have_one_size(inputs):
             return self.reduce_scatter(output, whole, op)
         self.all_reduce(whole, op)
         copy_into(output, whole.split([tensor.numel() for tensor in inputs])[self.comm.rank])
 
     def all_gather(self, output: Tensor, own: Tensor) -> None:
-        recv = _output(output)
+        recv = _dense_output(output)
         self.comm.all_gather(export(dense(own)), export(recv), stream=self._stream)
         copy_into(output, recv)
 
     def all_gather_list(self, outputs: Sequence[Tensor], own: Tensor) -> None:
         self._check_list(outputs)
-        if _are_even(outputs):
+        if _have_one_size(outputs):
             whole = own.new_empty(self.comm.size * outputs[0].numel())
             self.all_gather(whole, own)
-            return _deal(whole, outputs)
+            return _split_into(whole, outputs)
         copy_into(outputs[self.comm.rank], own)
         for root, output in enumerate(outputs):
             self.broadcast(output, root)
 
     def gather(self, outputs: Sequence[Tensor], own: Tensor, root: int) -> None:
-        """On the root, `outputs` together have room for all."""
+        """Gathers each rank's `own` into the root's `outputs`, which may also be one tensor."""
         is_root = self.comm.rank == root
-        if outputs and not _are_even(outputs):
+        if outputs and not _have_one_size(outputs):
             raise ArgumentError("the tensors of a gather must have one size")
         whole = own.new_empty(sum(output.numel() for output in outputs))
         recv = export(whole) if is_root else None
         self.comm.gather(export(dense(own)), recv, root=root, stream=self._stream)
         if is_root:
-            _deal(whole, outputs)
+            _split_into(whole, outputs)
 
     def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int) -> None:
-        send, recv = None, _output(output)
+        send, recv = None, _dense_output(output)
         if self.comm.rank == root:
             self._check_list(inputs)
-            if not _are_even(inputs):
+            if not _have_one_size(inputs):
                 raise ArgumentError("the tensors of a scatter must have one size")
             send = export(_joined(inputs))
         self.comm.scatter(send, export(recv), root=root, stream=self._stream)
@@ -188,12 +190,12 @@ class Collectives:
     def all_to_all(
         self, output: Tensor, whole: Tensor, output_rows: list[int], input_rows: list[int]
     ) -> None:
-        send, recv = dense(whole), _output(output)
-        # Some ranks may give sizes and others not, so there is one way for both.
-        self.all_to_all_list(self._cut(recv, output_rows), self._cut(send, input_rows))
+        send, recv = dense(whole), _dense_output(output)
+        # Some ranks may give sizes and others not, so both cases take the same path.
+        self.all_to_all_list(self._split(recv, output_rows), self._split(send, input_rows))
         copy_into(output, recv)
 
-    def _cut(self, tensor: Tensor, rows: list[int]) -> Sequence[Tensor]:
+    def _split(self, tensor: Tensor, rows: list[int]) -> Sequence[Tensor]:
         if rows:
             return torch.split(tensor.detach(), rows)
         if tensor.numel() % self.comm.size:
@@ -216,6 +218,6 @@ class Collectives:
         self.comm.send(export(dense(tensor)), to, stream=self._stream)
 
     def recv(self, tensor: Tensor, source: int) -> None:
-        values = _output(tensor)
+        values = _dense_output(tensor)
         self.comm.recv(export(values), source, stream=self._stream)
         copy_into(tensor, values)

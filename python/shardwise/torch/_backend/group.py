@@ -1,4 +1,4 @@
-"""The torch.distributed backend "shardwise"."""
+"""The process group that PyTorch calls. It unpacks each call's arguments, and queues it."""
 
 # PyTorch calls the methods in one way, but its stubs declare them in several.
 # mypy: disable-error-code="override, assignment"
@@ -27,7 +27,7 @@ def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
 
 
 def _op(opts: Any) -> dist.ReduceOp:
-    """The group's own methods take an operation in place of the options, too."""
+    """Returns the operation in `opts`, which the group's own methods may pass bare."""
     op = getattr(opts, "reduceOp", dist.ReduceOp.SUM if opts is None else opts)
     return op if isinstance(op, dist.ReduceOp) and hasattr(op, "op") else dist.ReduceOp(op)
 
@@ -37,6 +37,8 @@ def _root(opts: Any) -> int:
 
 
 def _each(method: Callable[..., None], *columns: Any, last: tuple[Any, ...] = ()) -> Call:
+    """Returns a call of `method` for each row of `columns`, with `last` after the row."""
+
     def call(collectives: Collectives) -> None:
         for row in zip(*columns, strict=True):
             method(collectives, *row, *last)
@@ -45,7 +47,7 @@ def _each(method: Callable[..., None], *columns: Any, last: tuple[Any, ...] = ()
 
 
 class _NoBackend:
-    """What PyTorch asks of the backend inside a group, which ours does not have."""
+    """Answers what PyTorch asks of the C++ backend inside a group, which ours does not have."""
 
     supports_splitting = False
     supports_coalescing = False
@@ -53,41 +55,40 @@ class _NoBackend:
 
 @_compat.uncompiled_class
 class ProcessGroupShardwise(dist.ProcessGroup):
+    """A process group with one communicator for each device, which connects at its first use."""
+
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
         self.timeout_seconds = choose_timeout(timeout)
         self._store = store
         self._name = ""
-        self._lanes: dict[torch.device, WorkQueue] = {}
+        self._queues: dict[torch.device, WorkQueue] = {}
         self._coalesced: list[Work] | None = None
-        self._lane(_HOST).run(self._open_pairs, [], in_background=False)  # The ranks meet now.
+        self._queue_for(_HOST).run(self._start_p2p, [], in_background=False)  # This connects.
 
-    def _open_pairs(self, collectives: Collectives) -> None:
-        self._pairs = PointToPoint(collectives.comm, self.timeout_seconds)
+    def _start_p2p(self, collectives: Collectives) -> None:
+        self._p2p = PointToPoint(collectives.comm, self.timeout_seconds)
 
-    def _lane(self, device: torch.device) -> WorkQueue:
-        if device not in self._lanes:
-            if device.type not in ("cpu", "cuda"):
-                raise ArgumentError(
-                    f"a tensor is on {device}, but must be on the CPU or a CUDA GPU"
-                )
-            store = dist.PrefixStore(device.type, self._store)
-            join = functools.partial(
-                connect, store, self.rank(), self.size(), device, self.timeout_seconds
-            )
-            self._lanes.setdefault(device, WorkQueue(join))
-        return self._lanes[device]
+    def _queue_for(self, device: torch.device) -> WorkQueue:
+        if device in self._queues:
+            return self._queues[device]
+        if device.type not in ("cpu", "cuda"):
+            raise ArgumentError(f"a tensor is on {device}, but must be on the CPU or a CUDA GPU")
+        store, timeout = dist.PrefixStore(device.type, self._store), self.timeout_seconds
+        join = functools.partial(connect, store, self.rank(), self.size(), device, timeout)
+        return self._queues.setdefault(device, WorkQueue(join))
 
     def _run(
         self, call: Call, tensors: list[Tensor], opts: Any, like: list[Tensor] | None = None
     ) -> Work:
+        """Queues a call whose results are `tensors`. Without any, `like` tells the device."""
         some = tensors or like
         device = some[0].device if some else _HOST
-        lane, is_async = self._lane(device), getattr(opts, "asyncOp", True)
+        queue, is_async = self._queue_for(device), getattr(opts, "asyncOp", True)
         if is_async and device.type == "cuda":
-            work = lane.run_on_side_stream(call, tensors, device)
+            work = queue.run_on_side_stream(call, tensors, device)
         else:
-            work = lane.run(call, tensors, in_background=is_async)
+            work = queue.run(call, tensors, in_background=is_async)
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work
@@ -151,16 +152,16 @@ class ProcessGroupShardwise(dist.ProcessGroup):
         return self._run(lambda each: each.all_to_all(output, whole, *rows), [output], opts)
 
     def barrier(self, opts: Any = None) -> Work:
-        for device, lane in list(self._lanes.items()):
+        for device, queue in list(self._queues.items()):
             if device.type == "cuda":
-                lane.run(lambda each: each.comm.wait(), [], in_background=False)
+                queue.run(lambda each: each.comm.wait(), [], in_background=False)
         return self._run(Collectives.barrier, [], opts)
 
     def send(self, tensors: list[Tensor], to: int, tag: int) -> Work:
-        return self._pairs.transfer(tensors, self.rank(), to, tag)
+        return self._p2p.transfer(tensors, self.rank(), to, tag)
 
     def recv(self, tensors: list[Tensor], source: int, tag: int) -> Work:
-        return self._pairs.transfer(tensors, source, self.rank(), tag)
+        return self._p2p.transfer(tensors, source, self.rank(), tag)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
         raise UnavailableError("the shardwise backend receives only from a rank that is named")
@@ -202,11 +203,11 @@ class ProcessGroupShardwise(dist.ProcessGroup):
         return self._name
 
     def shutdown(self) -> None:
-        self._pairs.close(gives_up_sends=False)
-        for lane in self._lanes.values():
-            lane.close()
+        self._p2p.close(aborts_sends=False)
+        for queue in self._queues.values():
+            queue.close()
 
     def abort(self) -> None:
-        self._pairs.close(gives_up_sends=True)
-        for lane in self._lanes.values():
-            lane.abort()
+        self._p2p.close(aborts_sends=True)
+        for queue in self._queues.values():
+            queue.abort()

@@ -1,7 +1,7 @@
-"""How two ranks of a group connect, with no help from a third.
+"""Connects two ranks of a group, with no help from a third.
 
 The group's store will not do: rank 0 usually serves it, and may have left by then. Nor does it
-tell when the other rank is gone. So the two write to each other by RPC, in JSON.
+tell when the other rank is gone. So each of the two sends the other its keys by RPC, in JSON.
 """
 
 import json
@@ -23,19 +23,22 @@ class PairRendezvous:
         """Collective."""
         self._timeout = timeout
         self._inboxes: dict[str, dict[str, bytes]] = {}
-        # With one thread, letters arrive in the order in which they were sent.
+        # With one thread, messages arrive in the order in which they were sent.
         self._rpc = RpcWorker(comm, {"deliver": self._deliver}, None, 1, timeout, -1)
         self._workers = self._rpc.names
         _exit.on_exit(self, PairRendezvous.close)
 
     def connect(self, name: str, peer: int, rank: int, device: torch.device) -> Communicator:
-        """Of this process, as `rank`, and the group's rank `peer`, which gives the same name."""
+        """Returns a communicator of two: this process as `rank`, and the group's rank `peer`.
 
-        def send(letter: dict[str, bytes]) -> RpcCall:
-            text = json.dumps([name, {key: value.hex() for key, value in letter.items()}])
+        The peer must call this with the same `name`.
+        """
+
+        def send(entries: dict[str, bytes]) -> RpcCall:
+            text = json.dumps([name, {key: value.hex() for key, value in entries.items()}])
             return self._rpc.start(self._workers[peer], "deliver", text.encode(), None)
 
-        store = _Letters(send, self._inboxes.setdefault(name, {}))
+        store = _PairStore(send, self._inboxes.setdefault(name, {}))
         comm = Communicator(str(device), rank=rank, size=2, timeout=self._timeout, store=store)
         del self._inboxes[name]
         return comm
@@ -44,13 +47,13 @@ class PairRendezvous:
         self._rpc.close()
 
     def _deliver(self, caller: str, data: bytes) -> bytes:
-        name, letter = json.loads(data)
-        for key, value in letter.items():
+        name, entries = json.loads(data)
+        for key, value in entries.items():
             self._inboxes.setdefault(name, {})[key] = bytes.fromhex(value)
         return b""
 
 
-class _Letters:
+class _PairStore:
     """A store for two ranks, each of which reads only what the other has set. It never waits."""
 
     def __init__(
@@ -69,6 +72,7 @@ class _Letters:
         return self._inbox.get(key)
 
     def _check_peer(self) -> None:
+        """Raises if the other rank is gone, which a regular empty message finds out."""
         try:
             while self._unanswered and self._unanswered[0].wait(0) is not None:
                 self._unanswered.popleft()

@@ -16,7 +16,10 @@ class SideStream:
 
     @contextlib.contextmanager
     def after_current(self, holder: object) -> Iterator[torch.cuda.Event]:
-        """Work in it follows that of the current stream. The event will mark its end."""
+        """A scope whose work runs on this stream, after the current stream's work so far.
+
+        It yields the event that will mark the end of that work, and keeps `holder` until then.
+        """
         origin, end = torch.cuda.current_stream(self._device), torch.cuda.Event()
         if not torch.cuda.is_current_stream_capturing():  # A query would spoil a capture.
             for earlier in list(self._in_flight):

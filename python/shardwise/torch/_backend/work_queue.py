@@ -1,4 +1,4 @@
-"""A communicator's calls in their order, from the caller's thread or in the background."""
+"""Runs a communicator's calls in order, on the caller's thread or in the background."""
 
 import concurrent.futures
 import queue
@@ -22,18 +22,18 @@ Progress = concurrent.futures.Future[None]
 
 @uncompiled_class
 class Work(dist.Work):
-    """With no `progress` it is done, or queued on the current CUDA stream."""
+    """A call's handle. Without `progress` the call is done, or queued on the current stream."""
 
     def __init__(
         self,
         tensors: list[torch.Tensor],
-        lane: "WorkQueue | None" = None,
+        work_queue: "WorkQueue | None" = None,
         progress: Progress | None = None,
     ) -> None:
         super().__init__()
         self.source = -1
         self._tensors = tensors
-        self._lane = lane
+        self._work_queue = work_queue
         self._progress = progress
         self._future: torch.Future[Any] | None = None
         self._gpu = tensors[0].device if tensors and tensors[0].is_cuda and not progress else None
@@ -42,8 +42,8 @@ class Work(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self._event is not None:
             torch.cuda.current_stream(self._gpu).wait_event(self._event)
-        if self._lane is not None and self._progress is not None:
-            self._lane.wait(self._progress, timeout)
+        if self._work_queue is not None and self._progress is not None:
+            self._work_queue.wait(self._progress, timeout)
         return True
 
     def is_completed(self) -> bool:
@@ -86,7 +86,7 @@ class Work(dist.Work):
 
 @uncompiled_class
 class SideStreamWork(Work):
-    """It is queued on a side stream, which nothing else waits for until it is asked to."""
+    """The handle of a call on a side stream, which other streams wait for only in `wait`."""
 
     def __init__(
         self, tensors: list[torch.Tensor], side: SideStream, end: torch.cuda.Event
@@ -108,13 +108,19 @@ class SideStreamWork(Work):
 
 
 class WorkQueue:
-    def __init__(self, connect: Callable[[], _core.Communicator], legend: str = "") -> None:
+    """Owns a communicator, which connects at the first call, and keeps its calls in order.
+
+    A blocking call runs on the caller's thread if nothing is queued. Any other goes to a thread,
+    which starts when it is first needed.
+    """
+
+    def __init__(self, connect: Callable[[], _core.Communicator], hint: str = "") -> None:
         self._connect = connect
-        self._legend = legend  # Ends the message of a failure in the background.
+        self._hint = hint  # Ends the message of a failure in the background.
         self._collectives: Collectives | None = None
-        self._breaker = _core.Breaker()
+        self._cancel_token = _core.CancelToken()
         self._is_aborted = False
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         self._queue: queue.SimpleQueue[tuple[Call, Progress] | None] = queue.SimpleQueue()
         self._last: Progress | None = None
         self._thread: threading.Thread | None = None
@@ -126,7 +132,7 @@ class WorkQueue:
         return self._last is None or self._last.done()
 
     def run(self, call: Call, tensors: list[torch.Tensor], *, in_background: bool) -> Work:
-        with self._turn:
+        with self._lock:
             if self._is_aborted:
                 raise PeerError("the process group has been aborted or destroyed")
             if not in_background and self.is_idle:
@@ -143,7 +149,7 @@ class WorkQueue:
     def run_on_side_stream(
         self, call: Call, tensors: list[torch.Tensor], gpu: torch.device
     ) -> Work:
-        with self._turn:
+        with self._lock:
             self._side = self._side or SideStream(gpu)
             with self._side.after_current(holder=call) as end:
                 self.run(call, [], in_background=False)
@@ -156,26 +162,26 @@ class WorkQueue:
         except TimeoutError:
             raise DeadlineError(f"the work is still running after {timeout}") from None
         except BaseException:
-            if not progress.done():  # A signal ends the work too, or the program's exit would wait.
-                self._breaker.trip()
+            if not progress.done():  # After a signal, the program's exit would wait for the work.
+                self._cancel_token.cancel()
             raise
 
-    def retire(self) -> None:
-        """It closes once the work that is queued is done."""
+    def close_when_done(self) -> None:
+        """Has the thread disconnect once the queued work is done, and does not wait for that."""
         self._queue.put(None)
 
     def close(self) -> None:
-        """Finishes the work that is queued."""
-        self.retire()
+        """Finishes the queued work, and disconnects."""
+        self.close_when_done()
         if self._thread is None:
             self._disconnect()
         elif self._thread is not threading.current_thread():
             self._thread.join()
 
     def abort(self) -> None:
-        """Gives up the work that waits for other ranks."""
+        """Cancels the work that waits for other ranks, and disconnects."""
         self._is_aborted = True
-        self._breaker.trip()
+        self._cancel_token.cancel()
         self.close()
 
     def _disconnect(self) -> None:
@@ -188,13 +194,16 @@ class WorkQueue:
             self._collectives = self._collectives or Collectives(self._connect())
             call(self._collectives)
 
-        self._breaker.run(connected)
+        self._cancel_token.run(connected)
 
     def _serve_if_own_thread(self, progress: Progress) -> None:
-        """A future's callback runs there, and may wait for more work, as PowerSGD's does."""
+        """On the queue's own thread, runs calls until `progress` is done.
+
+        A future's callback runs on that thread, and may wait for more work, as PowerSGD's does.
+        """
         while threading.current_thread() is self._thread and not progress.done():
             if not self._serve_one():
-                self.retire()
+                self.close_when_done()
 
     def _serve_one(self) -> bool:
         task = self._queue.get()
@@ -206,7 +215,7 @@ class WorkQueue:
                 raise PeerError("the process group has been aborted")
             self._perform(call)
         except FatalError as error:
-            progress.set_exception(type(error)(f"{error}{self._legend}"))
+            progress.set_exception(type(error)(f"{error}{self._hint}"))
         except Exception as error:
             progress.set_exception(error)
         else:
