@@ -1,3 +1,4 @@
+// Adapts a caller's tables of callbacks to the library's interfaces: store, wire and allocator.
 #include "api/callbacks.hpp"
 
 #include <mutex>
@@ -5,8 +6,8 @@
 namespace shardwise {
 namespace {
 
-// Whether it is done.
-bool outcome_of(sw_status status, std::string_view callback) {
+// Returns whether a callback's work is done, or throws if its status is an error.
+bool is_done(sw_status status, std::string_view callback) {
   if (status == SW_OK || status == SW_PENDING) return status == SW_OK;
   if (status == SW_ERROR_PEER) fail(Status::kPeer, callback, " has lost the other rank");
   fail(Status::kSystem, callback, " returned status ", static_cast<int>(status));
@@ -19,13 +20,12 @@ class CallbackStore final : public bootstrap::Store {
   }
 
   void set(const std::string& key, std::span<const std::byte> value) override {
-    outcome_of(store_.set(store_.context, key.c_str(), value.data(), value.size()),
-               "the store's set");
+    is_done(store_.set(store_.context, key.c_str(), value.data(), value.size()), "the store's set");
   }
 
   bool get(const std::string& key, std::span<std::byte> value) override {
-    return outcome_of(store_.get(store_.context, key.c_str(), value.data(), value.size()),
-                      "the store's get");
+    return is_done(store_.get(store_.context, key.c_str(), value.data(), value.size()),
+                   "the store's get");
   }
 
  private:
@@ -34,8 +34,8 @@ class CallbackStore final : public bootstrap::Store {
 
 class CallbackWire final : public Wire {
  public:
-  explicit CallbackWire(const sw_transport& transport) : t_(transport) {
-    require(t_.send != nullptr && t_.receive != nullptr && t_.test != nullptr,
+  explicit CallbackWire(const sw_transport& transport) : table_(transport) {
+    require(table_.send != nullptr && table_.receive != nullptr && table_.test != nullptr,
             "the transport's send, receive or test is NULL");
   }
 
@@ -44,32 +44,33 @@ class CallbackWire final : public Wire {
   void* start(const Message& m) override {
     const std::lock_guard lock(mutex_);
     void* request = nullptr;
-    outcome_of(m.is_send ? t_.send(t_.context, m.data, m.bytes, m.peer, m.tag, &request)
-                         : t_.receive(t_.context, m.data, m.bytes, m.peer, m.tag, &request),
-               m.is_send ? "the transport's send" : "the transport's receive");
+    is_done(m.is_send ? table_.send(table_.context, m.data, m.bytes, m.peer, m.tag, &request)
+                      : table_.receive(table_.context, m.data, m.bytes, m.peer, m.tag, &request),
+            m.is_send ? "the transport's send" : "the transport's receive");
     return request;
   }
 
   bool test(void* request) override {
     const std::lock_guard lock(mutex_);
-    return outcome_of(t_.test(t_.context, request), "the transport's test");
+    return is_done(table_.test(table_.context, request), "the transport's test");
   }
 
  private:
-  sw_transport t_;
+  sw_transport table_;
   std::mutex mutex_;
 };
 
 class CallbackAllocator final : public Allocator {
  public:
-  explicit CallbackAllocator(const sw_allocator& allocator) : a_(allocator) {
-    require(a_.allocate != nullptr && a_.release != nullptr,
+  explicit CallbackAllocator(const sw_allocator& allocator) : table_(allocator) {
+    require(table_.allocate != nullptr && table_.release != nullptr,
             "the allocator's allocate or release is NULL");
   }
 
   void* allocate(size_t bytes, size_t unit, Stream stream) override {
     void* data = nullptr;
-    if (a_.allocate(a_.context, bytes, unit, stream.handle, &data) != SW_OK || data == nullptr) {
+    if (table_.allocate(table_.context, bytes, unit, stream.handle, &data) != SW_OK ||
+        data == nullptr) {
       fail(Status::kMemory, "the allocator could not give ", bytes, " bytes");
     }
     if (reinterpret_cast<uintptr_t>(data) % 16 == 0) return data;
@@ -78,15 +79,15 @@ class CallbackAllocator final : public Allocator {
   }
 
   void release(void* data, size_t unit, Stream stream) override {
-    a_.release(a_.context, data, unit, stream.handle);
+    table_.release(table_.context, data, unit, stream.handle);
   }
 
   void trim() override {
-    if (a_.trim != nullptr) a_.trim(a_.context);
+    if (table_.trim != nullptr) table_.trim(table_.context);
   }
 
  private:
-  sw_allocator a_;
+  sw_allocator table_;
 };
 
 }  // namespace

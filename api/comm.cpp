@@ -1,3 +1,4 @@
+// The C API of communicators and collectives (shardwise/comm.h).
 #include "api/bytes.hpp"
 #include "api/callbacks.hpp"
 #include "api/handles.hpp"
@@ -30,7 +31,7 @@ bootstrap::JoinRequest to_request(const sw_comm_options& o, DeviceKind device) {
   request.size = o.size;
   request.timeout = o.timeout;
   if (o.job != nullptr) request.job = to_name(o.job, "job");
-  if (o.master != nullptr) request.master = net::Endpoint::parse(o.master);
+  if (o.master != nullptr) request.master = net::HostPort::parse(o.master);
   if (aligned(o.mpi_comm, "mpi_comm")) request.mpi_comm = *o.mpi_comm;
   request.store = to_store(o.store);
   request.wire = to_wire(o.transport);
@@ -42,8 +43,9 @@ bootstrap::JoinRequest to_request(const sw_comm_options& o, DeviceKind device) {
 }  // namespace
 
 sw_status sw_job_place(int* rank, int* size) {
-  return guarded(
-      [&] { std::tie(deref(rank, "rank"), deref(size, "size")) = bootstrap::LaunchEnv().place(); });
+  return guarded([&] {
+    std::tie(deref(rank, "rank"), deref(size, "size")) = bootstrap::LaunchEnv().rank_and_size();
+  });
 }
 
 sw_status sw_comm_create(const sw_comm_options* options, sw_comm** comm) {
@@ -82,7 +84,7 @@ sw_status sw_comm_interface(const sw_comm* comm, sw_bytes** name) {
   return guarded([&] {
     sw_bytes*& result = cleared(name, "name");
     const multinode::Topology* topology = deref(comm, "comm").membership().topology.get();
-    if (topology != nullptr) result = new sw_bytes{net::interface_of(topology->door.host)};
+    if (topology != nullptr) result = new sw_bytes{net::interface_of(topology->host)};
   });
 }
 

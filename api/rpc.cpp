@@ -1,3 +1,4 @@
+// The C API of RPC (shardwise/rpc.h).
 #include "api/bytes.hpp"
 #include "api/handles.hpp"
 #include "core/environment.hpp"
@@ -30,14 +31,11 @@ rpc::Settings to_settings(const sw_rpc_options* options, int rank) {
   require(o.timeout > 0, "timeout must be above 0, but is ", o.timeout);
   require(o.port >= -1 && o.port <= kMaxPort, "port must be from -1 to ", kMaxPort, ", but is ",
           o.port);
-  std::optional<int> port;
-  if (o.port > 0) port = static_cast<int>(o.port);
-  if (o.port == 0 && rank == 0) port = env_integer("RPC_MASTER_PORT", 1, kMaxPort);
-  return {o.name != nullptr ? to_short_name(o.name, "name") : cat("worker", rank),
-          static_cast<int>(o.threads),
-          o.timeout,
-          port,
-          {}};
+  rpc::Settings settings{.threads = static_cast<int>(o.threads), .timeout = o.timeout};
+  if (o.port > 0) settings.port = static_cast<int>(o.port);
+  if (o.port == 0 && rank == 0) settings.port = env_integer("RPC_MASTER_PORT", 1, kMaxPort);
+  settings.name = o.name != nullptr ? to_short_name(o.name, "name") : cat("worker", rank);
+  return settings;
 }
 
 rpc::Handler to_handler(const sw_rpc_function& function, sw_rpc* rpc) {
@@ -57,6 +55,7 @@ std::shared_ptr<rpc::Future> start(sw_rpc* rpc, const char* worker, const char* 
   return rpc->call(callee, to_short_name(function, "function"), to_view(data, bytes), timeout);
 }
 
+// Waits up to `seconds` for a call. Returns whether it has ended, or throws its error.
 bool finish(rpc::Future& future, double seconds, BytesResult& reply) {
   std::optional<rpc::Future::Outcome> outcome = future.take(seconds);
   if (!outcome) return false;
@@ -108,7 +107,7 @@ sw_status sw_rpc_call(sw_rpc* rpc, const char* worker, const char* function, con
                       size_t bytes, double timeout, sw_bytes** reply) {
   return guarded([&] {
     BytesResult result(reply, "reply");
-    const rpc::HandlerPool::Break pause;  // First, so that a call past the limit is never made.
+    const rpc::HandlerPool::Waiting waiting;  // First, so that a call past its limit is never made.
     const auto call = start(rpc, worker, function, data, bytes, timeout);
     wait_in_slices(
         Deadline(HUGE_VAL), [&](double seconds) { return finish(*call, seconds, result); },
@@ -133,7 +132,7 @@ sw_status sw_rpc_wait(sw_rpc_future* future, double seconds, sw_bytes** reply) {
     if (finish(call, 0, result)) return;
     done = seconds > 0;
     if (!done) return;
-    const rpc::HandlerPool::Break pause;
+    const rpc::HandlerPool::Waiting waiting;
     done = finish(call, seconds, result);
   });
   return done ? status : SW_PENDING;

@@ -1,3 +1,4 @@
+// The C API that forks a job's workers (shardwise/spawn.h).
 #include "launch/spawn.hpp"
 
 #include "api/bytes.hpp"
@@ -18,9 +19,13 @@ launch::SpawnRequest to_request(int workers, const sw_spawn_options* options) {
   require(o.machines == 1 || o.master != nullptr, "several machines need a master");
   require(o.grace >= 0, "grace must be at least 0, but is ", o.grace);
   const auto master =
-      o.master != nullptr ? std::optional(net::Endpoint::parse(o.master)) : std::nullopt;
-  return {{},     workers, o.machines, o.machine, master, bootstrap::choose_timeout(o.timeout),
-          o.grace};
+      o.master != nullptr ? std::optional(net::HostPort::parse(o.master)) : std::nullopt;
+  return {.workers = workers,
+          .machines = o.machines,
+          .machine = o.machine,
+          .master = master,
+          .timeout = bootstrap::choose_timeout(o.timeout),
+          .grace = o.grace};
 }
 
 }  // namespace

@@ -1,9 +1,9 @@
+// Decides how the ranks of a job find each other, and forms the job.
 #include "bootstrap/join.hpp"
 
 #include <link.h>
 
 #include "bootstrap/launch_env.hpp"
-#include "comm/exit_hook.hpp"
 #include "comm/gpu_transport.hpp"
 #include "comm/multinode/topology.hpp"
 #include "comm/shm/group.hpp"
@@ -30,149 +30,157 @@ const char* choose_mpi_module(const LaunchEnv& launcher) {
   return speaks_pmi ? "mpich" : "openmpi";
 }
 
-class Joining {
+// One call of `join`. What the caller's request leaves open is filled in from the launcher.
+class Joiner {
  public:
-  explicit Joining(JoinRequest request)
-      : r_(std::move(request)),
-        on_host_(r_.device == DeviceKind::kHost),
-        asked_(asked_transport()),
-        wants_mpi_(on_host_ && asked_ == "mpi") {
-    m_.timeout = choose_timeout(r_.timeout);
-    m_.job = r_.job.value_or("");
-    m_.patrol = [] { fail_if_interrupted("while the job formed"); };
+  explicit Joiner(JoinRequest request) : request_(std::move(request)) {
+    member_.timeout = choose_timeout(request_.timeout);
+    member_.job = request_.job.value_or("");
+    member_.patrol = [] { fail_if_interrupted("while the job formed"); };
   }
 
   Membership run() {
-    const int ways = r_.master.has_value() + r_.mpi_comm.has_value() + !!r_.store + !!r_.wire;
-    require(ways <= 1, "only one of master, mpi_comm, store and transport may be given");
-    r_.mpi_comm ? connect_mpi() : find_place();
-    require(m_.size <= kMaxRanks, m_.size, " ranks are past the limit of ", kMaxRanks);
-    if (m_.size == 1 || (ways == 0 && !follow_launcher())) {
-      if (m_.size > 1 && !r_.job) m_.job = launcher_.job();
-      r_.open_device(m_.rank, m_.size);
-      return m_;
+    require(count_methods() <= 1, "only one of master, mpi_comm, store and transport may be given");
+    if (request_.mpi_comm) {
+      connect_mpi();
+    } else {
+      std::tie(member_.rank, member_.size) = find_rank_and_size();
     }
-    require(!wants_mpi_ || mpi_.wire, "SHARDWISE_TRANSPORT is \"mpi\", but the options say how ",
-            "the ranks meet, and that is not by mpi_comm");
-    form(r_.wire    ? *meet_on_wire(m_, r_.wire)
-         : r_.store ? *meet_in_store(m_, std::move(r_.store))
-                    : *meet_at_master(m_, *r_.master));
-    return m_;
+    require(member_.size <= kMaxRanks, member_.size, " ranks are past the limit of ", kMaxRanks);
+    if (member_.size > 1 && count_methods() == 0) take_method_from_launcher();
+    if (member_.size > 1 && count_methods() > 0) {
+      form_job(*open_rendezvous());
+    } else {
+      if (member_.size > 1 && !request_.job) member_.job = launcher_.job();
+      request_.open_device(member_.rank, member_.size);
+    }
+    return member_;
   }
 
  private:
-  bool has_own_ranks() const { return r_.rank != -1 || r_.size != -1; }
+  // Counts the methods of rendezvous that the request has.
+  int count_methods() const {
+    return !!request_.master + !!request_.mpi_comm + !!request_.store + !!request_.wire;
+  }
+  bool has_own_ranks() const { return request_.rank != -1 || request_.size != -1; }
 
-  void find_place() {
-    if (!has_own_ranks()) return static_cast<void>(std::tie(m_.rank, m_.size) = launcher_.place());
-    require(r_.rank >= 0 && r_.rank < r_.size, "rank ", r_.rank, " of ", r_.size,
-            " is not valid: give a rank from 0 to size - 1, or -1 for both");
-    m_.rank = r_.rank;
-    m_.size = r_.size;
+  std::pair<int, int> find_rank_and_size() const {
+    if (!has_own_ranks()) return launcher_.rank_and_size();
+    require(request_.rank >= 0 && request_.rank < request_.size, "rank ", request_.rank, " of ",
+            request_.size, " is not valid: give a rank from 0 to size - 1, or -1 for both");
+    return {request_.rank, request_.size};
   }
 
   void connect_mpi() {
-    const MpiRequest request{r_.mpi_comm, m_.timeout, ExitHook::say};
-    SW_MODULE_FUNCTION(choose_mpi_module(launcher_), shardwise_connect_mpi)(request, mpi_);
-    if (!r_.mpi_comm || has_own_ranks()) {
-      find_place();
-      require(m_.rank == mpi_.rank && m_.size == mpi_.size, "this is rank ", m_.rank, " of ",
-              m_.size, ", but to MPI it is rank ", mpi_.rank, " of ", mpi_.size);
+    SW_MODULE_FUNCTION(choose_mpi_module(launcher_), shardwise_connect_mpi)
+    ({.comm = request_.mpi_comm, .timeout = member_.timeout, .before_finalize = ExitHook::say},
+     mpi_);
+    if (!request_.mpi_comm || has_own_ranks()) {
+      const auto [rank, size] = find_rank_and_size();
+      require(rank == mpi_.rank && size == mpi_.size, "this is rank ", rank, " of ", size,
+              ", but to MPI it is rank ", mpi_.rank, " of ", mpi_.size);
     }
-    m_.rank = mpi_.rank;
-    m_.size = mpi_.size;
-    r_.wire = mpi_.wire;
-    r_.wire_is_for_all = wants_mpi_;
+    member_.rank = mpi_.rank;
+    member_.size = mpi_.size;
+    request_.wire = mpi_.wire;
+    request_.wire_is_for_all = wants_mpi_;
   }
 
-  // Fills in how the ranks meet. Returns false if they need only shared memory.
-  bool follow_launcher() {
+  // Gives the request a method of rendezvous, unless shared memory is known to reach all ranks.
+  void take_method_from_launcher() {
     if (wants_mpi_) {
       require(launcher_.is_mpirun() || env_text("PMIX_RANK") || env_text("PMI_RANK"),
               "SHARDWISE_TRANSPORT is \"mpi\", but the job was not started by mpirun or by ",
               "`srun --mpi`");
-      return connect_mpi(), true;
+      return connect_mpi();
     }
-    if ((has_own_ranks() && r_.job) || !launcher_.may_span_machines(m_.size)) return false;
-    r_.master = launcher_.master();
-    if (launcher_.is_mpirun() && (on_host_ || !r_.master)) return connect_mpi(), true;
-    require(r_.master.has_value(), "the job spans machines, but MASTER_PORT is not set");
+    if ((has_own_ranks() && request_.job) || !launcher_.may_span_machines(member_.size)) return;
+    request_.master = launcher_.master();
+    if (launcher_.is_mpirun() && (on_host_ || !request_.master)) return connect_mpi();
+    require(request_.master.has_value(), "the job spans machines, but MASTER_PORT is not set");
     launcher_.check_master();
-    m_.job += launcher_.run_name();
-    if (launcher_.has_store()) r_.store = connect_to_torchrun(*r_.master, m_.timeout);
-    return true;
+    member_.job += launcher_.run_name();
+    if (!launcher_.has_store()) return;
+    request_.store = connect_to_torchrun(*request_.master, member_.timeout);
   }
 
-  // No socket is opened to the network until the ranks are known to be on several machines.
-  void form(Rendezvous& rendezvous) {
-    struct Arrival {
+  std::unique_ptr<Rendezvous> open_rendezvous() {
+    require(!wants_mpi_ || mpi_.wire, "SHARDWISE_TRANSPORT is \"mpi\", but the options say how ",
+            "the ranks meet, and that is not by mpi_comm");
+    if (request_.wire) return wire_rendezvous(member_, request_.wire);
+    if (request_.store) return store_rendezvous(member_, std::move(request_.store));
+    return master_rendezvous(member_, *request_.master);
+  }
+
+  // Forms the job in up to four rounds. In the first, the ranks learn each other's machines, and
+  // take rank 0's random token as the job's name and key. If the machines differ, two rounds find
+  // each one's address; no socket is opened to the network before that is known. In the last, each
+  // rank says where it listens, or why it cannot start.
+  void form_job(Rendezvous& rendezvous) {
+    struct Introduction {
       uint64_t machine;
-      int pretended;
       net::Token token;
     };
-    const std::vector<Arrival> arrivals =
-        rendezvous.share(Arrival{net::this_machine(), pretended_machine, net::Token::random()});
-    const std::string secret = net::pack(arrivals[0].token);
-    m_.job = cat(arrivals[0].token.id());
+    const auto all = rendezvous.share(Introduction{net::this_machine(), net::Token::random()});
+    member_.job = cat(all[0].token.id());
+    std::vector<uint64_t> ids(all.size());
+    std::ranges::transform(all, ids.begin(), &Introduction::machine);
 
-    std::vector<std::pair<uint64_t, int>> places;
-    bool is_spread = false;
-    for (const Arrival& arrival : arrivals) {
-      places.emplace_back(arrival.machine, arrival.pretended);
-      is_spread |= arrival.machine != arrivals[0].machine;
+    std::function<net::Address()> choose_address = [] { return net::Address(); };
+    if (net::needs_ip(ids)) {
+      choose_address =
+          rendezvous.compare_routes(request_.master ? request_.master : launcher_.master_hint());
     }
-    multinode::Machines machines(places);
-    std::function<net::Address()> own_address = [] { return net::Address(); };
-    if (is_spread)
-      own_address = rendezvous.compare_routes(r_.master ? r_.master : launcher_.hint());
-    multinode::Listener door;
-    FailureNote excuse;
+    multinode::Topology topology{.machines = multinode::Machines(ids), .wire_rank = member_.rank};
+    multinode::Machines& machines = topology.machines;
+    multinode::Contact contact;
+    FailureNote failure;
     try {
-      r_.open_device(machines.local_rank(m_.rank),
-                     static_cast<int>(machines.beside(m_.rank).size()));
+      request_.open_device(machines.local_rank(member_.rank),
+                           static_cast<int>(machines.local_peers(member_.rank).size()));
       // Across machines MPI has shared memory beside it. Asked for on one machine, it is alone.
-      if (r_.wire_is_for_all && on_host_ && (!mpi_.wire || machines.count() == 1)) {
-        machines = multinode::Machines::apart(m_.size);
+      if (request_.wire_is_for_all && on_host_ && (!mpi_.wire || machines.count() == 1)) {
+        machines = multinode::Machines::one_rank_each(member_.size);
       }
-      if (machines.count() > 1) door = open_door(own_address());
+      if (machines.count() > 1) {
+        topology.host = choose_address();
+        // A GPU's host transport carries little, so its threads stay out of MPI and of callbacks.
+        if (on_host_) topology.wire = wire_between_machines();
+        contact = topology.listen(net::Token::of_job(net::pack(all[0].token)), member_.rank);
+      }
     } catch (const Error& error) {
-      excuse = FailureNote::of(error.status(), cat("on rank ", m_.rank, ", ", error.what()));
+      failure = FailureNote::of(error.status(), cat("on rank ", member_.rank, ", ", error.what()));
     }
-    std::vector<multinode::Contact> contacts = rendezvous.share(door.contact, excuse);
+    topology.contacts = rendezvous.share(contact, failure);
     if (machines.count() == 1) return;
-    m_.topology = std::make_shared<multinode::Topology>(multinode::Topology{
-        std::move(machines), std::move(door), std::move(contacts), net::Token::of_job(secret)});
+    member_.topology = std::make_shared<multinode::Topology>(std::move(topology));
   }
 
-  multinode::Listener open_door(const net::Address& host) const {
-    if (on_host_) check_crossing();
-    if (on_host_ && mpi_.wire) shm::while_asleep = mpi_.make_progress;
-    // A GPU's host side carries little, so its threads stay out of MPI and out of the callbacks.
-    return multinode::Listener::open(host, on_host_ ? r_.wire : nullptr, m_.rank);
-  }
-
-  void check_crossing() const {
-    if (asked_ == "shm") {
+  // Readies and returns the wire of a host communicator. Null stands for the library's sockets.
+  std::shared_ptr<Wire> wire_between_machines() const {
+    if (transport_ == "shm") {
       fail(Status::kUnavailable, "SHARDWISE_TRANSPORT is \"shm\", but the job spans machines");
     }
     if (mpi_.wire && !mpi_.allows_threads) {
       fail(Status::kUnavailable, "Shardwise communicates from threads of its own, so MPI must be ",
            "initialized by MPI_Init_thread with MPI_THREAD_MULTIPLE or MPI_THREAD_SERIALIZED");
     }
+    if (mpi_.wire) shm::while_asleep = mpi_.make_progress;
+    return request_.wire;
   }
 
-  JoinRequest r_;
+  JoinRequest request_;
   LaunchEnv launcher_;
-  bool on_host_;
-  std::string asked_;
-  bool wants_mpi_;
-  Membership m_;
+  bool on_host_ = request_.device == DeviceKind::kHost;
+  std::string transport_ = asked_transport();
+  bool wants_mpi_ = on_host_ && transport_ == "mpi";
+  Membership member_;
   MpiWorld mpi_;
 };
 
 }  // namespace
 
-Membership join(JoinRequest request) { return Joining(std::move(request)).run(); }
+Membership join(JoinRequest request) { return Joiner(std::move(request)).run(); }
 
 double choose_timeout(double given) {
   require(given >= 0, "timeout must be at least 0, but is ", given);

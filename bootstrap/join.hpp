@@ -1,4 +1,4 @@
-// From a caller's options and the environment to a place in a job.
+// Turns a caller's options and the launcher's variables into a place in a job.
 #pragma once
 
 #include "bootstrap/rendezvous.hpp"
@@ -6,14 +6,14 @@
 
 namespace shardwise::bootstrap {
 
-// As sw_comm_options.
+// The fields have the meanings of those in sw_comm_options.
 struct JoinRequest {
   DeviceKind device = DeviceKind::kHost;
   int rank = -1;
   int size = -1;
   std::optional<std::string> job;
   double timeout = 0;
-  std::optional<net::Endpoint> master;
+  std::optional<net::HostPort> master;
   std::optional<int> mpi_comm;
   std::unique_ptr<Store> store;
   std::shared_ptr<Wire> wire;
@@ -23,13 +23,11 @@ struct JoinRequest {
   std::function<void(int local_rank, int local_size)> open_device;
 };
 
-// Collective, if the ranks may be on several machines.
+// Returns this process's place in its job. It is collective if the ranks may be on several
+// machines.
 Membership join(JoinRequest request);
 
-// SHARDWISE_TIMEOUT, or the default, unless `given` is above 0.
+// Returns `given` if it is above 0, and else SHARDWISE_TIMEOUT or the default.
 double choose_timeout(double given);
-
-// Tests set this to have processes count as being on different machines.
-inline int pretended_machine = 0;
 
 }  // namespace shardwise::bootstrap

@@ -1,3 +1,4 @@
+// Reads the variables of torchrun, `shardwise run`, Open MPI, MPICH and Slurm.
 #include "bootstrap/launch_env.hpp"
 
 #include <sys/stat.h>
@@ -49,12 +50,12 @@ uint64_t pid_namespace() {
   return status.st_ino;
 }
 
-// Each is set for the ranks of a launcher, or of a mode of one, that gives no rank or size we know.
+// Variables that show a launcher, or a mode of one, whose rank and size the library cannot read.
 constexpr std::array kForeignVariables = {"PMIX_RANK",      "PMI_RANK",           "PMI_PORT",
                                           "PMI_ID",         "PALS_RANKID",        "ALPS_APP_PE",
                                           "FLUX_TASK_RANK", "MV2_COMM_WORLD_RANK"};
 
-// What has started this process, apart from RANK and WORLD_SIZE.
+// Returns the cluster's launcher that has started this process, ignoring RANK and WORLD_SIZE.
 LaunchEnv::Kind cluster_launcher() {
   using Kind = LaunchEnv::Kind;
   if (env_text("OMPI_COMM_WORLD_SIZE")) return Kind::kOpenMpi;
@@ -68,10 +69,11 @@ LaunchEnv::Kind cluster_launcher() {
 
 std::optional<std::string> master_host() {
   const auto host = env_text("MASTER_ADDR");
-  return host ? std::optional(net::Endpoint::bare_host(*host)) : std::nullopt;
+  return host ? std::optional(net::HostPort::bare_host(*host)) : std::nullopt;
 }
 
-// Below the ports that the kernel hands out. Steps that run at once get different ones.
+// Derives a port from Slurm's job and step, so that steps that run at once get different ones. It
+// is below the ports that the kernel hands out.
 int slurm_port() {
   const int64_t job = env_integer("SLURM_JOB_ID", 0, INT_MAX).value_or(0);
   const int step = env_integer("SLURM_STEP_ID", 0, INT_MAX).value_or(0);
@@ -80,11 +82,11 @@ int slurm_port() {
 
 }  // namespace
 
-// Job scripts often export one of the two variables for programs that need it.
+// RANK and WORLD_SIZE count only together. Job scripts often export one for programs that need it.
 LaunchEnv::LaunchEnv()
     : kind_(env_text("RANK") && env_text("WORLD_SIZE") ? Kind::kVariables : cluster_launcher()) {}
 
-std::pair<int, int> LaunchEnv::place() const {
+std::pair<int, int> LaunchEnv::rank_and_size() const {
   const Names& names = names_of(kind_);
   const auto size = env_integer(names.size, 1, INT_MAX);
   const auto rank = env_integer(names.rank, 0, size.value_or(INT_MAX) - 1);
@@ -94,7 +96,8 @@ std::pair<int, int> LaunchEnv::place() const {
   return {rank.value_or(0), size.value_or(1)};
 }
 
-// Going on in any of these cases would make processes of one job train apart, unnoticed.
+// Throws if the variables show that more processes were started than `size`. They would otherwise
+// train apart, unnoticed.
 void LaunchEnv::check_nesting(int size) const {
   if (kind_ != Kind::kVariables) {
     const int exported = env_integer("WORLD_SIZE", 1, INT_MAX).value_or(size);
@@ -102,7 +105,7 @@ void LaunchEnv::check_nesting(int size) const {
             size, ". Start that many ranks, or set RANK too, or unset WORLD_SIZE.");
     return;
   }
-  // These two start ranks of their own, whatever has started them.
+  // torchrun and `shardwise run` start ranks of their own, whatever has started them.
   if (env_text("TORCHELASTIC_RUN_ID") || env_text("SHARDWISE_RUN_ID")) return;
   if (const Kind outer = cluster_launcher(); outer != Kind::kVariables) {
     const char* name = names_of(outer).size;
@@ -127,7 +130,7 @@ std::optional<int> LaunchEnv::local_rank() const {
 std::optional<int> LaunchEnv::local_size() const {
   if (kind_ != Kind::kSlurm) return env_integer(names_of(kind_).local_size, 1, INT_MAX);
   const int machines = env_integer("SLURM_STEP_NUM_NODES", 1, INT_MAX).value_or(1);
-  return (place().second - 1) / machines + 1;
+  return (rank_and_size().second - 1) / machines + 1;
 }
 
 bool LaunchEnv::may_span_machines(int size) const {
@@ -138,7 +141,8 @@ bool LaunchEnv::may_span_machines(int size) const {
 
 std::string LaunchEnv::job() const {
   if (kind_ == Kind::kOpenMpi) {
-    // Its namespace has only a process id, or 16 random bits. A server's URI has its port too.
+    // Open MPI's namespace has only a process id, or 16 random bits. A server's URI has its port
+    // too.
     std::string server;
     for (const char* name : {"OMPI_MCA_orte_precondition_transports", "OMPI_MCA_orte_hnp_uri",
                              "PMIX_SERVER_URI41", "PMIX_SERVER_URI4", "PMIX_SERVER_URI2"}) {
@@ -148,46 +152,46 @@ std::string LaunchEnv::job() const {
   }
   if (kind_ == Kind::kMpich) return cat("mpirun ", mpich_proxy(), " in ", pid_namespace());
   if (kind_ == Kind::kSlurm) return cat("srun ", text("SLURM_JOB_ID"), ".", text("SLURM_STEP_ID"));
-  const std::optional<net::Endpoint> endpoint = master();
-  require(endpoint.has_value(), "MASTER_PORT is not set, so the ranks cannot tell their job from ",
+  const std::optional<net::HostPort> host_port = master();
+  require(host_port.has_value(), "MASTER_PORT is not set, so the ranks cannot tell their job from ",
           "others. Start it with `shardwise run`, set the variable, or name the job in ",
           "sw_comm_options.");
-  return endpoint->describe();
+  return host_port->describe();
 }
 
 std::string LaunchEnv::run_name() const {
   return kind_ == Kind::kSlurm ? job() : text("TORCHELASTIC_RUN_ID") + text("SHARDWISE_RUN_ID");
 }
 
-std::optional<net::Endpoint> LaunchEnv::master() const {
+std::optional<net::HostPort> LaunchEnv::master() const {
   const auto host = master_host();
   const auto port = env_integer("MASTER_PORT", 1, 65535);
   if (kind_ == Kind::kSlurm) {
-    return net::Endpoint{host ? *host : first_slurm_host(text("SLURM_STEP_NODELIST")),
+    return net::HostPort{host ? *host : first_slurm_host(text("SLURM_STEP_NODELIST")),
                          port.value_or(slurm_port())};
   }
   if (!port || (!host && is_mpirun())) return std::nullopt;
-  return net::Endpoint{host.value_or("127.0.0.1"), *port};
+  return net::HostPort{host.value_or("127.0.0.1"), *port};
 }
 
 void LaunchEnv::check_master() const {
   if (kind_ != Kind::kSlurm || master_host()) return;
-  constexpr const char* kCure = ". Export MASTER_ADDR with the address of rank 0's machine.";
+  constexpr const char* kRemedy = ". Export MASTER_ADDR with the address of rank 0's machine.";
   const std::string first = first_slurm_host(text("SLURM_STEP_NODELIST"));
   require(net::resolve({first, 1}).has_value(), "Slurm's node name \"", first,
-          "\" is not a known host name", kCure);
+          "\" is not a known host name", kRemedy);
   const auto node = env_integer("SLURM_NODEID", 0, INT_MAX);
   const auto local_ranks = env_text("SLURM_GTIDS");
-  const bool has_rank_0 = place().first == 0 ||
+  const bool has_rank_0 = rank_and_size().first == 0 ||
                           cat(",", local_ranks.value_or(""), ",").find(",0,") != std::string::npos;
   const bool is_misplaced = has_rank_0 ? node > 0 : node == 0 && local_ranks;
-  require(!is_misplaced, "rank 0 is not on the step's first node, \"", first, "\"", kCure);
+  require(!is_misplaced, "rank 0 is not on the step's first node, \"", first, "\"", kRemedy);
 }
 
-std::optional<net::Endpoint> LaunchEnv::hint() const {
+std::optional<net::HostPort> LaunchEnv::master_hint() const {
   const auto host = master_host();
   if (!host) return std::nullopt;
-  return net::Endpoint{*host, env_integer("MASTER_PORT", 1, 65535).value_or(1)};
+  return net::HostPort{*host, env_integer("MASTER_PORT", 1, 65535).value_or(1)};
 }
 
 bool LaunchEnv::has_store() const { return text("TORCHELASTIC_USE_AGENT_STORE") == "True"; }

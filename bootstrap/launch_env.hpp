@@ -16,22 +16,22 @@ class LaunchEnv {
   Kind kind() const { return kind_; }
   bool is_mpirun() const { return kind_ == Kind::kOpenMpi || kind_ == Kind::kMpich; }
 
-  // Rank and size. A process that no launcher started is alone.
-  std::pair<int, int> place() const;
+  // A process that no launcher started is rank 0 of 1.
+  std::pair<int, int> rank_and_size() const;
   std::optional<int> local_rank() const;
   std::optional<int> local_size() const;
   bool may_span_machines(int size) const;
 
-  // The same for all processes of the job, and for no others on this machine.
+  // Returns a name that all processes of the job share, and no others on this machine.
   std::string job() const;
-  // What its processes on all machines know it by, besides the master. It may be empty.
+  // Returns what tells this job from others with the same master, on any machine. It may be empty.
   std::string run_name() const;
-  std::optional<net::Endpoint> master() const;
+  std::optional<net::HostPort> master() const;
   // Throws if Slurm's first machine, which `master` has assumed, cannot be the master.
   void check_master() const;
-  // MASTER_ADDR, for ranks that meet in another way and need only a route.
-  std::optional<net::Endpoint> hint() const;
-  // Whether torchrun itself listens there.
+  // Returns MASTER_ADDR, for ranks that meet in another way and need only a route.
+  std::optional<net::HostPort> master_hint() const;
+  // Whether torchrun serves a store at the master's address.
   bool has_store() const;
 
  private:
@@ -40,7 +40,7 @@ class LaunchEnv {
   Kind kind_ = Kind::kVariables;
 };
 
-// The first name in a list such as "gpu[03-07,11],cpu1".
+// Returns the first name in a list such as "gpu[03-07,11],cpu1".
 std::string first_slurm_host(std::string_view list);
 
 }  // namespace shardwise::bootstrap

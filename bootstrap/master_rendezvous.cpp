@@ -1,20 +1,19 @@
-// The cards go over sockets to rank 0, at an address that all ranks were told.
+// A rendezvous over sockets to rank 0, which listens at an address that all ranks were told.
 #include <mutex>
 #include <set>
-#include <utility>
 
 #include "bootstrap/rendezvous.hpp"
-#include "net/network.hpp"
 #include "net/route.hpp"
+#include "net/service.hpp"
 
 namespace shardwise::bootstrap {
 namespace {
 
-enum FrameType : uint8_t { kCard = 1, kAnswer };
+enum FrameType : uint8_t { kJoinMessage = 1, kJoinReply };
 
 class MasterRendezvous final : public Rendezvous {
  public:
-  MasterRendezvous(const Membership& membership, const net::Endpoint& master)
+  MasterRendezvous(const Membership& membership, const net::HostPort& master)
       : Rendezvous(membership, cat("at ", master.describe())), master_(master) {
     if (member.rank != 0) return;
     try {
@@ -24,115 +23,108 @@ class MasterRendezvous final : public Rendezvous {
     }
   }
 
-  ~MasterRendezvous() override { network_.reset(); }
-
  private:
   void start(const std::optional<net::Address>& own, std::vector<net::Address> others) {
-    network_ = std::make_unique<net::Network>(own);
-    network_->start({member.rank, std::move(others), net::Token::of_job(member.job),
-                     sizeof(FailureNote) + kMaxRanks * sizeof(Payload) + 64, member.timeout,
-                     [this](int peer, const net::Frame& frame) { receive(peer, frame); },
-                     [this](int peer, const std::string& how) { lose(peer, how); },
-                     [this](int /*peer*/) {
-                       const std::lock_guard lock(mutex_);
-                       has_connected_ = true;
-                     }});
+    service_.emplace(net::Token::of_job(member.job), member.rank, own);
+    service_->start({.addresses = std::move(others),
+                     .max_body = sizeof(FailureNote) + kMaxRanks * sizeof(Payload) + 64,
+                     .timeout = member.timeout,
+                     .on_frame = std::bind_front(&MasterRendezvous::on_frame, this),
+                     .on_lost = std::bind_front(&MasterRendezvous::on_lost, this),
+                     .on_connected = [this](int /*peer*/) { has_connected_ = true; }});
   }
 
-  void receive(int peer, const net::Frame& frame) {
+  void on_frame(int peer, const net::Frame& frame) {
     const std::lock_guard lock(mutex_);
-    require(frame.type == (member.rank == 0 ? kCard : kAnswer), "its type is unknown");
-    if (member.rank != 0) return static_cast<void>(answer_ = frame.body);
-    require(cards_.size() < kMaxRanks, "there are too many");
-    cards_.push_back(net::Unpacker(frame.body).take<Card>());
-    guests_.insert(peer);
-  }
-
-  void lose(int peer, const std::string& how) {
-    const std::lock_guard lock(mutex_);
-    if (member.rank == 0 ? guests_.contains(peer) : has_connected_) {
-      lost_ = cat("rank ", peer, " ", how, " while the job formed");
+    require(frame.type == (member.rank == 0 ? kJoinMessage : kJoinReply), "its type is unknown");
+    if (member.rank != 0) {
+      reply_ = frame.body;
+      return;
     }
-    is_asking_ = false;
-    last_attempt_ = how;
+    require(messages_.size() < kMaxRanks, "there are too many");
+    messages_.push_back(net::Unpacker(frame.body).take<JoinMessage>());
+    joined_.insert(peer);
   }
 
-  std::vector<Card> collect() override {
+  // A connection that ends before it has joined is only a failed attempt, which is repeated.
+  void on_lost(int peer, const std::string& reason) {
     const std::lock_guard lock(mutex_);
-    if (cards_.empty() && lost_) fail(Status::kPeer, *lost_);
-    return std::exchange(cards_, {});
+    if (member.rank == 0 ? joined_.contains(peer) : has_connected_.load()) {
+      loss_ = cat("rank ", peer, " ", reason, " while the job formed");
+    }
+    has_sent_ = false;
+    last_attempt_ = reason;
   }
 
-  void announce(Answer& answer) override {
-    network_->stop_listening();  // First, or a quick rank's next communicator would find it.
-    const std::string_view table(reinterpret_cast<const char*>(answer.table().data()),
-                                 answer.table().size());
+  std::vector<JoinMessage> poll_messages() override {
+    const std::lock_guard lock(mutex_);
+    if (messages_.empty() && loss_) fail(Status::kPeer, *loss_);
+    return std::exchange(messages_, {});
+  }
+
+  void send_reply(JoinReply& reply) override {
+    service_->stop_listening();  // First, or a quick rank's next communicator would connect to it.
+    const auto frame = net::Frame::of(kJoinReply, reply.failure, net::as_text(reply.table()));
     std::unique_lock lock(mutex_);
-    for (const int guest : guests_)
-      network_->send(guest, {kAnswer, net::pack(answer.clip_result, table)});
+    for (const int rank : joined_) service_->send(rank, frame);
     lock.unlock();
-    network_->flush(member.timeout);
+    service_->flush(member.timeout);
   }
 
-  // Rank 0 may not listen yet, and its name may not even be known yet.
-  bool ask(const Card& card, Answer& answer) override {
-    if (!network_ || has_failed_to_connect()) {
+  // Rank 0 may not listen yet, and its name may not even be known yet, so the name is resolved
+  // again for each attempt to connect.
+  bool poll_reply(const JoinMessage& message, JoinReply& reply) override {
+    if (!has_connected_ && !has_sent_) {
       const std::optional<net::Address> address = net::reachable_address(master_);
       if (!address) return false;
-      if (!network_ || address->describe() != address_.describe()) {
-        network_.reset();
-        address_ = *address;
-        start(std::nullopt, {address_});
-      }
+      if (!service_ || address->describe() != address_.describe()) start(std::nullopt, {*address});
+      address_ = *address;
     }
     const std::lock_guard lock(mutex_);
-    if (!answer_) {
-      if (lost_) fail(Status::kPeer, *lost_);
-      if (!std::exchange(is_asking_, true)) network_->send(0, {kCard, net::pack(card)});
+    if (!reply_) {
+      if (loss_) fail(Status::kPeer, *loss_);
+      if (!has_sent_.exchange(true)) service_->send(0, net::Frame::of(kJoinMessage, message));
       return false;
     }
-    net::Unpacker fields(*answer_);
-    answer.clip_result = fields.take<FailureNote>();
-    fields.text().copy(reinterpret_cast<char*>(answer.table().data()), answer.table().size());
-    answer_.reset();
-    is_asking_ = false;
+    net::Unpacker fields(*reply_);
+    reply.failure = fields.take<FailureNote>();
+    fields.text().copy(reinterpret_cast<char*>(reply.table().data()), reply.table().size());
+    reply_.reset();
+    has_sent_ = false;
     return true;
   }
 
-  bool has_failed_to_connect() const {
-    const std::lock_guard lock(mutex_);
-    return !has_connected_ && !is_asking_;
-  }
-
-  std::string trouble() const override {
+  std::string explain_silence() const override {
     if (member.rank == 0) return {};
-    if (!network_) return cat("The name ", master_.host, " is not known. ");
+    if (!service_) return cat("The name ", master_.host, " is not known. ");
     const std::lock_guard lock(mutex_);
     if (last_attempt_.empty() || has_connected_) return {};
     if (last_attempt_ != net::kClosed) return cat("It ", last_attempt_, ". ");
     return "Nothing listens there, or it has another job's name or SHARDWISE_TOKEN. ";
   }
 
-  net::Endpoint master_;
-  std::unique_ptr<net::Network> network_;
+  net::HostPort master_;
   mutable std::mutex mutex_;
-  std::optional<std::string> lost_;
-  // Rank 0's.
-  std::vector<Card> cards_;
-  std::set<int> guests_;
-  // The others'.
+  // The error for a rank that has joined and then gone.
+  std::optional<std::string> loss_;
+  // On rank 0: the messages that have not been polled yet, and all who have ever sent one.
+  std::vector<JoinMessage> messages_;
+  std::set<int> joined_;
+  // On the other ranks: the state of the connection to rank 0, and why the last attempt failed.
   net::Address address_;
-  bool is_asking_ = false;
-  bool has_connected_ = false;
+  std::atomic<bool> has_connected_ = false;
+  std::atomic<bool> has_sent_ = false;
   std::string last_attempt_;
-  std::optional<std::string> answer_;
+  std::optional<std::string> reply_;
+  // Last, so that it closes before what its callbacks use is destroyed.
+  std::optional<net::Service> service_;
 };
 
 }  // namespace
 
-std::unique_ptr<Rendezvous> meet_at_master(const Membership& membership,
-                                           const net::Endpoint& master) {
-  return std::make_unique<MasterRendezvous>(membership, master);
+std::unique_ptr<Rendezvous> master_rendezvous(const Membership& member,
+                                              const net::HostPort& master) {
+  return std::make_unique<MasterRendezvous>(member, master);
 }
 
 }  // namespace shardwise::bootstrap

@@ -1,72 +1,76 @@
-// How ranks that have no communicator yet tell each other a few bytes. Each sends rank 0 a card,
-// and gets back all the cards, or the reason why the job cannot form.
+// How ranks that have no communicator yet tell each other a few bytes.
+//
+// A rendezvous is a series of rounds, each of which is an all-gather through rank 0. Every other
+// rank sends it a JoinMessage, and gets a JoinReply with all ranks' payloads, or with the reason
+// why the job cannot form. Rendezvous has the loops that wait, and their deadlines. A subclass only
+// moves the messages: over sockets, through a store, or over a wire.
 #pragma once
-
-#include <cstring>
-#include <span>
 
 #include "comm/failure_note.hpp"
 #include "comm/join_tracker.hpp"
-#include "comm/membership.hpp"
 #include "comm/wire.hpp"
 #include "net/address.hpp"
+#include "net/frame.hpp"
 
 namespace shardwise::bootstrap {
 
 class Rendezvous {
  public:
-  using Payload = std::array<std::byte, 64>;
-  struct Card : Hello {
-    Payload payload;
-    // Why this rank cannot take part, if it cannot.
-    FailureNote excuse;
-  };
-
   virtual ~Rendezvous() = default;
 
-  // Collective. If any rank has an excuse, that is the error of all.
+  // Collective. Returns every rank's `own`, by rank. If any rank passes a `failure`, all throw it.
   template <class T>
-  std::vector<T> share(const T& own, const FailureNote& excuse = {}) {
+  std::vector<T> share(const T& own, const FailureNote& failure = {}) {
     static_assert(std::is_trivially_copyable_v<T> && sizeof(T) <= sizeof(Payload));
     Payload payload{};
     std::memcpy(payload.data(), &own, sizeof own);
     std::vector<T> all;
-    for (const Payload& other : share_payload(payload, excuse)) {
+    for (const Payload& other : run_round(payload, failure)) {
       std::memcpy(static_cast<void*>(&all.emplace_back()), other.data(), sizeof own);
     }
     return all;
   }
 
-  // Collective. Returns what gives this machine's address for the others, and may throw. Without a
-  // `master`, rank 0's host name stands for one.
-  std::function<net::Address()> compare_routes(std::optional<net::Endpoint> master);
+  // Collective. Compares the addresses at which the ranks find `master`, or rank 0's host name if
+  // there is none. Returns a function that chooses this machine's address from them. The choice may
+  // fail, and is apart so that the caller can pass that on in its next round.
+  std::function<net::Address()> compare_routes(std::optional<net::HostPort> master);
 
  protected:
-  struct Answer {
-    FailureNote clip_result;
-    // Has a place for each rank, which is filled if the verdict is no failure.
+  using Payload = std::array<std::byte, 64>;
+  struct JoinMessage : Hello {
+    Payload payload;
+    // Why this rank cannot take part, if it cannot.
+    FailureNote failure;
+  };
+  struct JoinReply {
+    FailureNote failure;
+    // By rank. They are valid only if there is no failure.
     std::vector<Payload> payloads;
 
     std::span<std::byte> table() { return std::as_writable_bytes(std::span(payloads)); }
   };
 
-  // `place` tells a user where the ranks meet.
+  // `place` tells a user where the ranks meet, as in "through the store".
   Rendezvous(Membership membership, std::string place)
       : member(std::move(membership)), place_(std::move(place)) {}
 
-  // On rank 0. `collect` gives the cards that have come since its last call, and does not wait.
-  virtual std::vector<Card> collect() = 0;
-  virtual void announce(Answer& answer) = 0;
-  // On the others, until it returns true. It does not wait, and sends the card when it can.
-  virtual bool ask(const Card& card, Answer& answer) = 0;
-  // What is known of why rank 0 has not answered, as a sentence.
-  virtual std::string trouble() const { return {}; }
+  // Returns, on rank 0, the messages that have come since the last call. It does not wait.
+  virtual std::vector<JoinMessage> poll_messages() = 0;
+  // Sends the reply from rank 0 to the ranks whose messages have come.
+  virtual void send_reply(JoinReply& reply) = 0;
+  // Sends another rank's message as soon as that is possible, and returns true once it has filled
+  // in `reply`. It does not wait, and is called until then.
+  virtual bool poll_reply(const JoinMessage& message, JoinReply& reply) = 0;
+  // Returns a sentence on why rank 0 has not replied, if anything is known.
+  virtual std::string explain_silence() const { return {}; }
 
   const Membership member;
 
  private:
-  std::vector<Payload> share_payload(const Payload& own, const FailureNote& excuse);
-  void gather(Answer& answer);
+  std::vector<Payload> run_round(const Payload& own, const FailureNote& failure);
+  void await_messages(JoinReply& reply);
+  void await_reply(const Payload& own, const FailureNote& failure, JoinReply& reply);
   [[noreturn]] void fail_absent(const std::vector<int>& ranks, double timeout) const;
 
   std::string place_;
@@ -82,16 +86,16 @@ class Store {
   virtual bool get(const std::string& key, std::span<std::byte> value) = 0;
 };
 
-// The store that torchrun serves.
-std::unique_ptr<Store> connect_to_torchrun(const net::Endpoint& endpoint, double timeout);
+// Connects to the store that torchrun serves.
+std::unique_ptr<Store> connect_to_torchrun(const net::HostPort& host_port, double timeout);
 
-std::unique_ptr<Rendezvous> meet_in_store(const Membership& membership,
-                                          std::unique_ptr<Store> store);
-std::unique_ptr<Rendezvous> meet_on_wire(const Membership& membership,
-                                         const std::shared_ptr<Wire>& wire);
-// Rank 0 listens at `master` until all ranks have come. They must have the same `membership.job`
-// and SHARDWISE_TOKEN.
-std::unique_ptr<Rendezvous> meet_at_master(const Membership& membership,
-                                           const net::Endpoint& master);
+std::unique_ptr<Rendezvous> store_rendezvous(const Membership& member,
+                                             std::unique_ptr<Store> store);
+std::unique_ptr<Rendezvous> wire_rendezvous(const Membership& member,
+                                            const std::shared_ptr<Wire>& wire);
+// Rank 0 listens at `master` until all ranks have come. They must have the same `member.job` and
+// SHARDWISE_TOKEN.
+std::unique_ptr<Rendezvous> master_rendezvous(const Membership& member,
+                                              const net::HostPort& master);
 
 }  // namespace shardwise::bootstrap

@@ -3,7 +3,6 @@
 #include "bootstrap/rendezvous.hpp"
 #include "core/host/descriptor.hpp"
 #include "core/interruption.hpp"
-#include "net/frame.hpp"
 #include "net/route.hpp"
 
 namespace shardwise::bootstrap {
@@ -14,26 +13,26 @@ constexpr uint32_t kMagic = 0x3C85F7CE;
 
 class TorchrunStore final : public Store {
  public:
-  TorchrunStore(const net::Endpoint& endpoint, double timeout)
-      : name_(cat("torchrun's store at ", endpoint.describe())), timeout_(timeout + 1) {
-    const std::optional<net::Address> address = net::reachable_address(endpoint);
+  TorchrunStore(const net::HostPort& host_port, double timeout)
+      : name_(cat("torchrun's store at ", host_port.describe())),
+        timeout_(timeout + timeouts::kJoinExtra) {
+    const std::optional<net::Address> address = net::reachable_address(host_port);
     if (!address) fail(Status::kUnavailable, "cannot find ", name_, ": the name is not known");
     socket_ = Descriptor(socket(address->family(), SOCK_STREAM | SOCK_CLOEXEC, 0));
-    const timeval limit{0, 50'000};
+    const timeval limit{.tv_sec = 0, .tv_usec = std::lround(1e6 * timeouts::kStoreSocketPoll)};
     for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO}) {
       setsockopt(socket_.get(), SOL_SOCKET, option, &limit, sizeof limit);
     }
     while (connect(socket_.get(), address->data(), address->size()) != 0 && errno != EISCONN) {
-      if (errno != EINTR && errno != EINPROGRESS && errno != EALREADY)
-        fail_system(cat("connect to ", name_));
-      be_patient();
+      const bool is_under_way = errno == EINTR || errno == EINPROGRESS || errno == EALREADY;
+      if (!is_under_way) fail_system(cat("connect to ", name_));
+      check_wait();
     }
     write(net::pack(kValidate, kMagic));
   }
 
   void set(const std::string& key, std::span<const std::byte> value) override {
-    write(net::pack(kSet, key,
-                    std::string_view(reinterpret_cast<const char*>(value.data()), value.size())));
+    write(net::pack(kSet, key, net::as_text(value)));
     has(key);  // A set has no reply, and this process may exit right after it.
   }
 
@@ -56,13 +55,14 @@ class TorchrunStore final : public Store {
   void write(std::string_view bytes) {
     since_query_ = {};
     while (!bytes.empty()) {
-      bytes.remove_prefix(moved(send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL)));
+      bytes.remove_prefix(
+          bytes_moved(send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL)));
     }
   }
 
   void read(std::span<std::byte> bytes) {
     while (!bytes.empty()) {
-      bytes = bytes.subspan(moved(recv(socket_.get(), bytes.data(), bytes.size(), 0)));
+      bytes = bytes.subspan(bytes_moved(recv(socket_.get(), bytes.data(), bytes.size(), 0)));
     }
   }
 
@@ -73,21 +73,23 @@ class TorchrunStore final : public Store {
     return value;
   }
 
-  size_t moved(ssize_t bytes) const {
+  // Takes the result of a send or a receive, and returns how many bytes it has moved.
+  size_t bytes_moved(ssize_t bytes) const {
     if (bytes > 0) return bytes;
-    if (bytes == 0 || (errno != EINTR && errno != EAGAIN))
-      fail(Status::kPeer, name_, " has closed the connection");
-    be_patient();
+    const bool is_closed = bytes == 0 || (errno != EINTR && errno != EAGAIN);
+    if (is_closed) fail(Status::kPeer, name_, " has closed the connection");
+    check_wait();
     return 0;
   }
 
-  void be_patient() const {
+  // Throws if the program was interrupted, or the query has taken too long.
+  void check_wait() const {
     fail_if_interrupted("while the job formed");
     if (since_query_.seconds() > timeout_) fail(Status::kTimeout, name_, " does not answer");
   }
 
-  void expect(bool is_as_known) const {
-    if (!is_as_known) fail(Status::kSystem, name_, " does not answer as that of PyTorch does");
+  void expect(bool is_valid) const {
+    if (!is_valid) fail(Status::kSystem, name_, " does not answer as that of PyTorch does");
   }
 
   std::string name_;
@@ -98,8 +100,8 @@ class TorchrunStore final : public Store {
 
 }  // namespace
 
-std::unique_ptr<Store> connect_to_torchrun(const net::Endpoint& endpoint, double timeout) {
-  return std::make_unique<TorchrunStore>(endpoint, timeout);
+std::unique_ptr<Store> connect_to_torchrun(const net::HostPort& host_port, double timeout) {
+  return std::make_unique<TorchrunStore>(host_port, timeout);
 }
 
 }  // namespace shardwise::bootstrap

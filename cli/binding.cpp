@@ -1,3 +1,4 @@
+// Reads the machine's cores from sysfs, and sets a rank's affinity.
 #include "binding.hpp"
 
 #include <sched.h>

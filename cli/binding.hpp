@@ -1,3 +1,4 @@
+// Binds the ranks of `shardwise run` to cores.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +12,7 @@ class Binding {
  public:
   explicit Binding(int ranks);
 
-  // To the calling process.
+  // Binds the calling process to the cores of `rank`.
   void apply(int rank) const;
 
  private:

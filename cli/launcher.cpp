@@ -1,3 +1,4 @@
+// Parses the options of `shardwise run`, and runs the program through sw_spawn.
 #include "launcher.hpp"
 
 #include <unistd.h>
@@ -8,18 +9,20 @@
 #include <optional>
 
 #include "binding.hpp"
+#include "core/timeouts.hpp"
 #include "shardwise/shardwise.hpp"
 #include "tagger.hpp"
 
 namespace shardwise::cli {
 namespace {
 
-// As a shell has it.
+// The status with which a shell reports a command that it cannot run.
 constexpr int kCannotRun = 127;
 
 volatile std::sig_atomic_t caught = 0;
 
-// So that we outlive the signals that sw_spawn passes on, and those that are meant for the ranks.
+// Makes this process outlive the signals that sw_spawn passes on, and those that are meant for the
+// ranks.
 void survive_signals() {
   for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
     const auto before = std::signal(signal, [](int number) { caught = number; });
@@ -28,7 +31,13 @@ void survive_signals() {
   for (const int signal : {SIGUSR1, SIGUSR2}) std::signal(signal, [](int) {});
 }
 
-void stop_surviving() {
+// Ends the process by the signal that it caught, even if it blocks on output that nobody reads.
+void raise_later() {
+  sleep_seconds(timeouts::kInterruptedExit);
+  raise(caught);
+}
+
+void restore_signals() {
   for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
     if (std::signal(signal, SIG_DFL) == SIG_IGN) std::signal(signal, SIG_IGN);
   }
@@ -74,18 +83,17 @@ int RunCommand::run() {
   survive_signals();
 
   int status = 0;
-  const auto be_rank = [&](int local_rank, sw_bytes* message) {
-    stop_surviving();
+  const auto run_rank = [&](int local_rank, sw_bytes* message) {
+    restore_signals();
     if (!leaves_unbound_) binding.apply(local_rank);
     if (tagger) tagger->capture(local_rank, std::getenv("RANK"));
     execvp(arguments[0], arguments.data());
     sw::append(message, "cannot run " + program_[0] + ": " + std::strerror(errno));
     return kCannotRun;
   };
-  const sw_status outcome = sw::spawn(be_rank, ranks_, &options_, nullptr, &status);
-  stop_surviving();
-  // Nobody may be reading our output.
-  if (caught != 0) std::thread([] { sleep(2), raise(caught); }).detach();
+  const sw_status outcome = sw::spawn(run_rank, ranks_, &options_, nullptr, &status);
+  restore_signals();
+  if (caught != 0) std::thread(raise_later).detach();
   tagger.reset();
   if (outcome != SW_OK) std::cerr << std::string("shardwise: ") + sw_last_error() + "\n";
   if (caught != 0) raise(caught);  // A script stops only if its command dies of the signal.

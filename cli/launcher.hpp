@@ -1,4 +1,4 @@
-// `shardwise run`.
+// The command `shardwise run`, which starts a program once for each rank on this machine.
 #pragma once
 
 #include <CLI/CLI.hpp>

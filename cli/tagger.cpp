@@ -1,3 +1,4 @@
+// Reads the ranks' pipes on a thread, and tags their lines.
 #include "tagger.hpp"
 
 #include <fcntl.h>
@@ -6,11 +7,16 @@
 
 #include <system_error>
 
+#include "core/timeouts.hpp"
+
 namespace shardwise::cli {
 namespace {
 
 using Clock = std::chrono::steady_clock;
 
+constexpr auto kDrain =
+    std::chrono::duration_cast<Clock::duration>(Seconds(timeouts::kOutputDrain));
+constexpr int kPollMilliseconds = static_cast<int>(1000 * timeouts::kOutputPoll);
 // A longer line is broken, so that one with no end takes bounded memory.
 constexpr size_t kMaxLine = size_t{1} << 20;
 // The most that a pipe holds.
@@ -49,7 +55,8 @@ void Tagger::capture(int local_rank, const std::string& rank) const {
   }
 }
 
-// What a rank has started may hold its pipes for good, so after the ranks it has a second or so.
+// Relays until all pipes are closed. A process that a rank has started may hold them for good, so
+// this goes on only briefly after the ranks have ended.
 void Tagger::relay() {
   std::vector<pollfd> watched;
   watched.reserve(pipes_.size());
@@ -58,14 +65,16 @@ void Tagger::relay() {
   auto give_up = Clock::time_point::max();
   size_t open = pipes_.size();
   for (bool is_last = false; open > 0 && !is_last;) {
-    if (have_ranks_ended_) give_up = std::min(give_up, Clock::now() + std::chrono::seconds(1));
+    if (have_ranks_ended_) give_up = std::min(give_up, Clock::now() + kDrain);
     is_last = Clock::now() >= give_up;
-    if (poll(watched.data(), watched.size(), 200) <= 0) continue;
+    if (poll(watched.data(), watched.size(), kPollMilliseconds) <= 0) continue;
     for (size_t i = 0; i < pipes_.size(); ++i) {
       if (watched[i].revents == 0) continue;
       const ssize_t bytes = read(watched[i].fd, chunk.data(), chunk.size());
       if (bytes > 0) pass_on(pipes_[i], {chunk.data(), static_cast<size_t>(bytes)}, stream_of(i));
-      if (bytes == 0) watched[i].fd = -1, --open;
+      if (bytes != 0) continue;
+      watched[i].fd = -1;
+      --open;
     }
   }
   for (size_t i = 0; i < pipes_.size(); ++i) {

@@ -1,3 +1,4 @@
+// The option --tag of `shardwise run`.
 #pragma once
 
 #include <array>
@@ -15,14 +16,14 @@ class Tagger {
   // Passes on what is left.
   ~Tagger();
 
-  // In the process of a local rank, whose number in the job is `rank`.
+  // Redirects the calling rank's output into its pipes. `rank` is its number in the job.
   void capture(int local_rank, const std::string& rank) const;
 
  private:
   struct Pipe {
     Pipe();
     std::array<int, 2> ends{};
-    // The first line through a pipe.
+    // The text that starts each line. The rank sends it as its first line.
     std::string tag;
     std::string unfinished;
   };
@@ -30,7 +31,7 @@ class Tagger {
   void relay();
   static void pass_on(Pipe& pipe, std::string_view bytes, int to);
 
-  // Each rank's output and error.
+  // Two for each rank: its standard output, and its standard error.
   std::vector<Pipe> pipes_;
   std::atomic<bool> have_ranks_ended_ = false;
   std::thread thread_;

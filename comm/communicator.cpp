@@ -63,9 +63,7 @@ void Communicator::connect() {
     connect_gpus();
     watchdog_ = std::make_unique<Watchdog>(membership_, *host_transport_, *transport_, device());
   }
-  const char* wire = topology == nullptr   ? "shm"
-                     : topology->door.wire ? topology->door.wire->name()
-                                           : "tcp";
+  const char* wire = topology == nullptr ? "shm" : topology->wire ? topology->wire->name() : "tcp";
   log(LogLevel::kInfo, cat("rank ", rank(), " of ", size(), " is on ", device().name(), ", over ",
                            on_host   ? wire
                            : is_p2p_ ? "p2p"
@@ -75,7 +73,7 @@ void Communicator::connect() {
 
 int Communicator::local_size() const {
   if (membership_.topology == nullptr) return size();
-  return static_cast<int>(membership_.topology->machines.beside(rank()).size());
+  return static_cast<int>(membership_.topology->machines.local_peers(rank()).size());
 }
 
 Communicator::~Communicator() {

@@ -5,7 +5,8 @@
 //   1. Another rank has failed. The first failure is stored where all ranks find it (`fail_all`),
 //      and every later call throws that same error (`check`).
 //   2. A peer that the wait needs is gone (`PeerExit`). On one machine, its lock on the shared
-//      memory has been released (shm/group.cpp). Across machines, its socket has closed.
+//      memory has been released (shm/group.cpp). Across machines, its socket has closed
+//      (multinode/control_plane.hpp).
 //   3. The timeout has passed. The error names the ranks that are late (`raise_timeout`).
 //   4. The program was interrupted, as by Ctrl-C.
 //

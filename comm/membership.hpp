@@ -1,4 +1,4 @@
-// Who a process is within its job.
+// A process's place in a communicator, and how errors name ranks.
 #pragma once
 
 #include <functional>
@@ -22,21 +22,21 @@ struct Topology;
 // What a communicator is for. Over NCCL that decides how many connections it makes, and when.
 enum class Workload : uint8_t {
   kAny,
-  // An engine's: collectives, but no sends or receives.
+  // An engine's communicator, which runs collectives but no sends or receives.
   kEngine,
-  // As sw_comm_options::lightweight.
+  // A communicator that was made with sw_comm_options::lightweight.
   kLight
 };
 
 struct Membership {
   int rank = 0;
   int size = 1;
-  // The same on all ranks, and on no others.
-  std::string job;
+  // A name that all the ranks share, and no other process.
+  std::string job = {};
   double timeout = 0;
   // Null if shared memory reaches all the ranks.
   std::shared_ptr<multinode::Topology> topology = nullptr;
-  // Called now and then while the ranks come together. Throws if it knows that one never will.
+  // Is called now and then while the ranks join. Throws if it knows that one never will.
   std::function<void()> patrol = [] {};
   Workload workload = Workload::kAny;
 };
@@ -47,12 +47,12 @@ inline std::vector<int> all_ranks(int size) {
   return ranks;
 }
 
-// "rank 2", "ranks 2, 5" or "ranks 2 to 9". They are in order.
+// Names sorted ranks for an error: "rank 2", "ranks 2, 5" or "ranks 2 to 9".
 inline std::string name_ranks(const std::vector<int>& ranks) {
   std::string names;
   for (size_t first = 0, end = 0; first < ranks.size(); first = end) {
-    while (++end < ranks.size() && ranks[end] == ranks[end - 1] + 1) {
-    }
+    end = first + 1;
+    while (end < ranks.size() && ranks[end] == ranks[end - 1] + 1) ++end;
     if (end - first < 3) end = first + 1;
     names += cat(first == 0 ? "" : ", ", ranks[first]);
     if (end > first + 1) names += cat(" to ", ranks[end - 1]);

@@ -25,19 +25,21 @@ std::vector<int> members_of(const std::vector<SplitRequest>& requests, int color
 
 // Returns the topology of the new group, or null if it is on one machine. Collective.
 std::shared_ptr<multinode::Topology> topology_of(Communicator& comm,
-                                                 const std::vector<int>& members,
+                                                 const std::vector<int>& members, int new_rank,
                                                  const net::Token& token) {
   const multinode::Topology& whole = *comm.membership().topology;
-  std::vector<int> places;
-  places.reserve(members.size());
-  for (const int rank : members) places.push_back(whole.machines.of(rank));
-  multinode::Topology part{multinode::Machines(places), {}, {}, token};
+  std::vector<int> machines;
+  machines.reserve(members.size());
+  for (const int rank : members) machines.push_back(whole.machines.of(rank));
+  multinode::Topology part{.machines = multinode::Machines(machines),
+                           .host = whole.host,
+                           .wire = whole.wire,
+                           .wire_rank = whole.wire_rank};
+  multinode::Contact own;
   comm.all_or_none(kSplit, [&] {
-    if (part.machines.count() < 2) return;
-    part.door =
-        multinode::Listener::open(whole.door.host, whole.door.wire, whole.door.contact.peer);
+    if (part.machines.count() > 1) own = part.listen(token, new_rank);
   });
-  const std::vector<multinode::Contact> contacts = comm.share(part.door.contact, kSplit);
+  const std::vector<multinode::Contact> contacts = comm.share(own, kSplit);
   for (const int rank : members) part.contacts.push_back(contacts[rank]);
   return part.machines.count() < 2 ? nullptr
                                    : std::make_shared<multinode::Topology>(std::move(part));
@@ -51,10 +53,10 @@ Membership Communicator::agree_on_split(int color, int key) {
       share(SplitRequest{color, key, net::Token::random()}, kSplit);
   const std::vector<int> members = color < 0 ? std::vector<int>() : members_of(requests, color);
   const auto own = std::find(members.begin(), members.end(), rank());
-  const std::string secret = net::pack(requests[0].token, color);
+  const auto token = net::Token::of_job(net::pack(requests[0].token, color));
   Membership part{static_cast<int>(own - members.begin()), static_cast<int>(members.size()),
                   cat("split ", requests[0].token.sign(cat(color)).id()), timeout()};
-  if (membership_.topology) part.topology = topology_of(*this, members, net::Token::of_job(secret));
+  if (membership_.topology) part.topology = topology_of(*this, members, part.rank, token);
   if (size() == 1) return part;
   HealthMonitor& health = host_transport_->health();
   part.patrol = [members, &health,

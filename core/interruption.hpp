@@ -6,6 +6,7 @@
 
 #include "core/deadline.hpp"
 #include "core/error.hpp"
+#include "core/timeouts.hpp"
 
 namespace shardwise {
 
@@ -29,8 +30,7 @@ inline void fail_if_interrupted(std::string_view when) {
 // Calls `wait(seconds)` until it returns true or the deadline has passed, and `patrol` in between.
 template <class Wait, class Patrol>
 bool wait_in_slices(const Deadline& deadline, const Wait& wait, const Patrol& patrol) {
-  constexpr double kSliceSeconds = 0.05;
-  while (!wait(std::min(kSliceSeconds, deadline.seconds_left()))) {
+  while (!wait(std::min(timeouts::kInterruptPoll, deadline.seconds_left()))) {
     if (deadline.passed()) return false;
     patrol();
   }

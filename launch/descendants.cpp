@@ -1,3 +1,4 @@
+// Reads the tree of processes from /proc.
 #include "launch/descendants.hpp"
 
 #include <sys/wait.h>
@@ -25,7 +26,7 @@ pid_t parent_of(const std::filesystem::path& process) {
 
 std::vector<pid_t> find_children(bool with_descendants) {
   std::error_code ignored;
-  // It may be that of another PID namespace, whose numbers mean other processes.
+  // /proc may be that of another PID namespace, whose numbers mean other processes.
   if (std::filesystem::read_symlink("/proc/self", ignored) != std::to_string(getpid())) return {};
   std::vector<pid_t> found;
   std::multimap<pid_t, pid_t> by_parent;

@@ -1,3 +1,4 @@
+// Finds the processes that a supervisor has to stop.
 #pragma once
 
 #include <sys/types.h>
@@ -6,7 +7,7 @@
 
 namespace shardwise::launch {
 
-// This process's children, as far as /proc shows them, and if asked their descendants too.
+// Returns this process's children, as far as /proc shows them, and if asked their descendants too.
 std::vector<pid_t> find_children(bool with_descendants);
 
 }  // namespace shardwise::launch

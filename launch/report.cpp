@@ -1,6 +1,6 @@
+// Keeps a Report in a memfd: a byte for each flag, and then the text.
 #include "launch/report.hpp"
 
-#include <fcntl.h>
 #include <sys/mman.h>
 
 #include <cstdlib>
@@ -10,7 +10,7 @@
 namespace shardwise::launch {
 namespace {
 
-// After a byte for each flag.
+// The offset of the text.
 constexpr off_t kStart = 8;
 
 bool set_in(const Descriptor& file, Report::Flag flag) {

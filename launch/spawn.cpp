@@ -1,3 +1,5 @@
+// The caller's side of spawn: it forks the supervisor, passes signals on to it, and reads its
+// report.
 #include "launch/spawn.hpp"
 
 #include <dlfcn.h>
@@ -6,10 +8,10 @@
 
 #include <atomic>
 #include <mutex>
-#include <thread>
 
 #include "core/deadline.hpp"
 #include "core/device.hpp"
+#include "core/timeouts.hpp"
 #include "launch/report.hpp"
 #include "launch/supervisor.hpp"
 #include "net/frame.hpp"
@@ -21,9 +23,9 @@ constexpr std::array kPassedOn = {SIGINT, SIGTERM, SIGHUP};
 
 // While any thread is in spawn, these signals are only noted. The last to leave gives the program
 // its own handlers back, and raises again what came, so that it has its usual effect.
-class Interception {
+class SignalCatcher {
  public:
-  Interception() {
+  SignalCatcher() {
     const std::lock_guard lock(mutex);
     if (users_++ > 0) return;
     caught = 0;
@@ -37,7 +39,7 @@ class Interception {
     }
   }
 
-  ~Interception() {
+  ~SignalCatcher() {
     std::unique_lock lock(mutex);
     if (--users_ > 0) return;
     undo();
@@ -46,17 +48,20 @@ class Interception {
     if (signal != 0) raise(signal);
   }
 
+  // Gives the program its own handlers back.
   static void undo() {
     users_ = 0;
     for (size_t i = 0; i < kPassedOn.size(); ++i) sigaction(kPassedOn[i], &before_[i], nullptr);
   }
 
+  // Returns the signals that the supervisor waits for.
   static sigset_t watched() {
     sigset_t signals;
     sigemptyset(&signals);
     // A batch system may send the last two to all processes of a job, as a warning.
-    for (const int signal : {SIGCHLD, orphan_signal(), SIGUSR1, SIGUSR2})
+    for (const int signal : {SIGCHLD, orphan_signal(), SIGUSR1, SIGUSR2}) {
       sigaddset(&signals, signal);
+    }
     for (size_t i = 0; i < kPassedOn.size(); ++i) {
       if (before_[i].sa_handler != SIG_IGN) sigaddset(&signals, kPassedOn[i]);
     }
@@ -71,7 +76,7 @@ class Interception {
   static inline std::array<struct sigaction, kPassedOn.size()> before_{};
 };
 
-// The driver answers "not initialized" until anything in the process has initialized it.
+// CUDA's driver answers "not initialized" until anything in the process has initialized it.
 bool is_cuda_initialized() {
   void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
   if (driver == nullptr) return has_used_cuda();
@@ -82,12 +87,12 @@ bool is_cuda_initialized() {
   return answers || has_used_cuda();
 }
 
-[[noreturn]] void be_keeper(const SpawnRequest& request, pid_t caller, const sigset_t& watched,
-                            const sigset_t& mask, const Report& report) {
+[[noreturn]] void run_supervisor(const SpawnRequest& request, pid_t caller, const sigset_t& watched,
+                                 const sigset_t& mask, const Report& report) {
   prctl(PR_SET_PDEATHSIG, orphan_signal());
   if (getppid() != caller) _exit(1);  // It died before that could take effect.
   try {
-    const Outcome o = keep(request, watched, mask);
+    const Outcome o = supervise(request, watched, mask);
     report.write(net::pack(o.status, o.exit_status, o.message), o.bytes);
   } catch (...) {
     const Error error = as_error(std::current_exception());
@@ -96,21 +101,21 @@ bool is_cuda_initialized() {
   _exit(0);
 }
 
-pid_t start_keeper(const SpawnRequest& request, const Report& report) noexcept {
-  std::fflush(nullptr);  // Or each worker would print it again.
-  std::unique_lock lock(Interception::mutex);
-  const sigset_t watched = Interception::watched();
+pid_t fork_supervisor(const SpawnRequest& request, const Report& report) noexcept {
+  std::fflush(nullptr);  // Or each worker would print the buffered output again.
+  std::unique_lock lock(SignalCatcher::mutex);
+  const sigset_t watched = SignalCatcher::watched();
   sigset_t mask;
   pthread_sigmask(SIG_BLOCK, &watched, &mask);
   const pid_t caller = getpid();
-  const pid_t keeper = fork();
-  if (keeper == 0) {
-    Interception::undo();
+  const pid_t supervisor = fork();
+  if (supervisor == 0) {
+    SignalCatcher::undo();
     lock.unlock();
-    be_keeper(request, caller, watched, mask, report);
+    run_supervisor(request, caller, watched, mask, report);
   }
   pthread_sigmask(SIG_SETMASK, &mask, nullptr);
-  return keeper;
+  return supervisor;
 }
 
 }  // namespace
@@ -122,23 +127,22 @@ Outcome spawn(const SpawnRequest& request) {
          "`shardwise run`, or in Python with start_method=\"spawn\".");
   }
   const Report report;
-  const Interception interception;
-  const pid_t keeper = start_keeper(request, report);
-  if (keeper < 0) fail_system("start the workers");
+  const SignalCatcher catcher;
+  const pid_t supervisor = fork_supervisor(request, report);
+  if (supervisor < 0) fail_system("start the workers");
 
   // A signal may go to any thread, so this one cannot sleep until it comes.
   bool has_passed_on = false;
-  for (const Stopwatch waited; waitpid(keeper, nullptr, WNOHANG) == 0;) {
-    const int signal = Interception::caught;
-    if (signal != 0 && !std::exchange(has_passed_on, true)) kill(keeper, signal);
-    std::this_thread::sleep_for(
-        std::chrono::duration<double>(std::clamp(waited.seconds() / 20, 1e-4, 0.05)));
+  for (const Stopwatch waited; waitpid(supervisor, nullptr, WNOHANG) == 0;) {
+    const int signal = SignalCatcher::caught;
+    if (signal != 0 && !std::exchange(has_passed_on, true)) kill(supervisor, signal);
+    timeouts::kSpawnPoll.sleep(waited.seconds());
   }
 
   std::string bytes = report.read();
   if (bytes.empty()) fail(Status::kSystem, "the process that watched the workers was killed");
   net::Unpacker in(bytes);
-  Outcome outcome{in.take<Status>(), in.take<int>(), std::string(in.text()), {}};
+  Outcome outcome{in.take<Status>(), in.take<int>(), std::string(in.text())};
   bytes.erase(0, net::pack(outcome.status, outcome.exit_status, outcome.message).size());
   outcome.bytes = std::move(bytes);
   return outcome;

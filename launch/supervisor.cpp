@@ -1,11 +1,19 @@
+// The supervisor: the process that forks the workers, notices when one dies, and stops the others.
+//
+// It has one loop, which sleeps until a signal comes (`await`). A job ends in one of two ways:
+//
+// - All workers return. They then sleep at the end barrier until those of all machines have, and
+//   rank 0 exits last, since it may serve a store that the others use (`is_finished`).
+// - Something fails: a worker here (`reap`), another machine, or the caller. The first failure is
+//   the job's (`stop`), and all children are signalled, and killed after the grace period
+//   (`end_children`). A worker that has only lost a peer is a symptom, so its failure is held back
+//   for a while, in case the peer's own comes.
 #include "launch/supervisor.hpp"
 
-#include <fcntl.h>
 #include <netinet/in.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
-#include <cstring>
 #include <map>
 
 #include "comm/exit_hook.hpp"
@@ -19,18 +27,12 @@
 namespace shardwise::launch {
 namespace {
 
-// How a shell reports a signal.
+// A shell reports death by a signal as this plus the signal's number.
 constexpr int kSignalBase = 128;
-// How long the failure of a worker that has lost a peer waits for that peer's own.
-constexpr double kBlameSeconds = 3;
-// How long the other machines are given to learn of a failure.
-constexpr double kTellingSeconds = 3;
-// For processes that not even SIGKILL ends.
-constexpr double kLastPatience = 5;
 
-// The port names the job. It stays bound until we exit, so that no other job is given it, but we
-// do not listen, so that a rank still can (PyTorch's store does).
-net::Endpoint reserve_port(Descriptor& holder) {
+// Chooses a free port to name the job. `holder` keeps it bound, so that no other job is given it,
+// but does not listen, so that a rank still can (PyTorch's store does).
+net::HostPort reserve_port(Descriptor& holder) {
   holder = Descriptor(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
   sockaddr_in address{};
   address.sin_family = AF_INET;
@@ -44,32 +46,47 @@ net::Endpoint reserve_port(Descriptor& holder) {
   return {"127.0.0.1", ntohs(address.sin_port)};
 }
 
-// Workers wait at it, asleep, until the keeper opens it.
-class Gate {
+// A pipe on which workers sleep until every process has closed its end for writing.
+class ExitGate {
  public:
-  Gate() {
+  ExitGate() {
     std::array<int, 2> ends{};
     if (pipe2(ends.data(), O_CLOEXEC) != 0) fail_system("make a pipe");
-    waiting_ = Descriptor(ends[0]);
-    bar_ = Descriptor(ends[1]);
+    read_end_ = Descriptor(ends[0]);
+    write_end_ = Descriptor(ends[1]);
   }
 
-  void lift() { bar_ = {}; }
+  void open() { write_end_ = {}; }
   void wait() const {
-    for (char byte = 0; read(waiting_.get(), &byte, 1) < 0 && errno == EINTR;) {
+    for (char byte = 0; read(read_end_.get(), &byte, 1) < 0 && errno == EINTR;) {
     }
   }
 
  private:
-  Descriptor waiting_;
-  Descriptor bar_;
+  Descriptor read_end_;
+  Descriptor write_end_;
 };
 
+std::string name_signal(int signal) { return cat("signal ", signal, " (", strsignal(signal), ")"); }
+
 Outcome interrupted_by(int signal) {
-  return {Status::kWorker,
-          kSignalBase + signal,
-          cat("the launcher got signal ", signal, " (", strsignal(signal), ")"),
-          {}};
+  return {.status = Status::kWorker,
+          .exit_status = kSignalBase + signal,
+          .message = cat("the launcher got ", name_signal(signal))};
+}
+
+// Describes the failure of a worker that has ended with `status`, as waitpid gives it.
+Outcome describe_exit(int rank, int status, const Report& report) {
+  if (WIFSIGNALED(status)) {
+    return {.status = Status::kWorker,
+            .exit_status = kSignalBase + WTERMSIG(status),
+            .message = cat("rank ", rank, " was killed by ", name_signal(WTERMSIG(status)))};
+  }
+  Outcome failure{.status = Status::kWorker, .exit_status = WEXITSTATUS(status)};
+  failure.bytes = report.read();
+  failure.message = cat("rank ", rank, " exited with status ", failure.exit_status,
+                        failure.bytes.empty() ? "" : ": ", abridged(failure.bytes));
+  return failure;
 }
 
 class Supervisor {
@@ -83,46 +100,53 @@ class Supervisor {
         await(0);
         if (outcome_) fail(Status::kWorker, "interrupted");
       });
-      const net::Endpoint master = request_.master ? *request_.master : reserve_port(port_);
+      const net::HostPort master = request_.master ? *request_.master : reserve_port(port_);
       struct sigaction by_default {};  // If the caller ignores SIGCHLD, there would be no statuses.
       sigaction(SIGCHLD, &by_default, &on_child_);
       prctl(PR_SET_CHILD_SUBREAPER, 1);
       for (int local = 0; local < request_.workers; ++local) start(local, master);
-      prctl(PR_SET_NAME, "sw-keeper");  // Whoever kills the caller by its name should spare us.
-      link_->start([] { kill(getpid(), SIGCHLD); });
+      prctl(PR_SET_NAME, "sw-supervisor");  // Whoever kills the caller by name should spare this.
+      link_->start();
     } catch (const std::exception&) {
       const Error error = as_error(std::current_exception());
-      stop({error.status(), 1, error.what(), {}}, SIGTERM);
+      stop({.status = error.status(), .message = error.what()}, SIGTERM);
     }
-    while (!outcome_ && !is_finished()) await(suspect_ ? 0.02 : 60);
-    if (!outcome_) return {{}, 0, {}, reports_[0].read()};
-    const Deadline telling(kTellingSeconds);
-    clear_out();
-    while (link_ && !link_->is_failure_known() && !telling.passed()) await(0.02);
+    while (!outcome_ && !is_finished()) {
+      await(held_failure_ ? timeouts::kSupervisorPoll : timeouts::kSupervisorIdlePoll);
+    }
+    if (!outcome_) return {.exit_status = 0, .bytes = reports_[0].read()};
+    const Deadline flush(timeouts::kSupervisorFailureFlush);
+    end_children();
+    while (link_ && !link_->is_failure_known() && !flush.passed()) {
+      await(timeouts::kSupervisorPoll);
+    }
     return std::move(*outcome_);
   }
 
  private:
-  void start(int local, const net::Endpoint& master) {
+  void start(int local, const net::HostPort& master) {
     const std::string report = reports_.emplace_back().path();
-    const pid_t keeper = getpid();
+    const pid_t supervisor = getpid();
     const pid_t child = fork();
     if (child < 0) fail_system("start a worker");
-    if (child > 0) return static_cast<void>(running_[child] = local);
+    if (child > 0) {
+      running_[child] = local;
+      return;
+    }
 
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    if (getppid() != keeper) _exit(1);  // It died before that could take effect.
+    if (getppid() != supervisor) _exit(1);  // It died before that could take effect.
     int status = 1;
     try {
       set_variables(local, master, report);
-      status = be_worker(local);
+      status = run_worker(local);
     } catch (...) {
       // Even the message could not be passed on.
     }
     _exit(status);
   }
 
-  void set_variables(int local, const net::Endpoint& master, const std::string& report) const {
+  void set_variables(int local, const net::HostPort& master, const std::string& report) const {
     const auto set = [](const char* name, const auto& value) {
       setenv(name, cat(value).c_str(), 1);
     };
@@ -138,11 +162,12 @@ class Supervisor {
     unsetenv("TORCHELASTIC_USE_AGENT_STORE");
   }
 
-  int be_worker(int local) {
+  // Runs in a worker's process, and returns its exit status.
+  int run_worker(int local) {
     const Report report = std::move(reports_.back());
     reports_.clear();
-    for (Gate& gate : gates_) gate.lift();
-    const pid_t keeper = getppid();
+    for (ExitGate& gate : gates_) gate.open();
+    const pid_t supervisor = getppid();
     sigaction(SIGCHLD, &on_child_, nullptr);
     sigprocmask(SIG_SETMASK, &mask_, nullptr);
 
@@ -159,29 +184,34 @@ class Supervisor {
       result = as_error(std::current_exception()).what();
     }
     std::fflush(nullptr);
-    if (status != 0) return report.write(result), status % 256 != 0 ? status : 1;
+    if (status != 0) {
+      report.write(result);
+      return status % 256 != 0 ? status : 1;
+    }
     ExitHook::say(false);
     report.set(Report::kHasReturned);
-    kill(keeper, SIGCHLD);
+    kill(supervisor, SIGCHLD);
     gates_[local == 0].wait();
     return 0;
   }
 
-  // The end barrier: nobody leaves until all are done, and rank 0 not until the others have left.
+  // Advances the end barrier, and returns whether all workers have exited. None exits until all are
+  // done, and rank 0 not until the others have exited.
   bool is_finished() {
-    if (suspect_) return false;
+    if (held_failure_) return false;
     for (const auto& [child, local] : running_) {
       if (!reports_[local].has(Report::kHasReturned)) return false;
     }
     if (!link_->is_past_barrier()) return false;
-    gates_[0].lift();
+    gates_[0].open();
     const bool only_first =
         running_.empty() || (running_.size() == 1 && running_.begin()->second == 0);
     if (!only_first || !link_->may_leave()) return false;
-    gates_[1].lift();
+    gates_[1].open();
     return running_.empty();
   }
 
+  // Sleeps until a signal comes or `seconds` have passed, and handles what has happened.
   void await(double seconds) {
     siginfo_t event{};
     const timespec limit{static_cast<time_t>(seconds),
@@ -193,20 +223,21 @@ class Supervisor {
       }
     } else if (signal == orphan_signal()) {
       if (getppid() == caller_) return;
-      stop({Status::kPeer, 1, cat("the launcher of machine ", request_.machine, " was killed"), {}},
-           SIGKILL);
+      stop(Outcome::launcher_lost(request_.machine, "was killed"), SIGKILL);
       kill_at_ = Deadline(0);
     } else if (signal > 0 && signal != SIGUSR1 && signal != SIGUSR2) {
       // What does not come from the caller went to the whole process group, as Ctrl-C does.
-      if (!outcome_) group_is_asked_ = event.si_code == SI_KERNEL || event.si_pid != caller_;
+      if (!outcome_) group_has_signal_ = event.si_code == SI_KERNEL || event.si_pid != caller_;
       stop(interrupted_by(signal), signal);
     }
     if (const auto elsewhere = link_ ? link_->failure() : std::nullopt) stop(*elsewhere, SIGTERM);
-    if (suspect_ && (blame_at_.passed() || (running_.empty() && request_.machines == 1))) {
-      stop(*suspect_, SIGTERM);
+    if (held_failure_ && (hold_until_.passed() || (running_.empty() && request_.machines == 1))) {
+      stop(*held_failure_, SIGTERM);
     }
   }
 
+  // Collects the child `which`, or any for -1, and returns whether one had ended. This is where the
+  // supervisor notices a dead worker.
   bool reap(pid_t which) {
     int status = 0;
     const pid_t child = which != 0 ? waitpid(which, &status, WNOHANG) : 0;
@@ -214,32 +245,21 @@ class Supervisor {
     if (entry.empty() || status == 0 || outcome_) return child > 0;
 
     const Report& report = reports_[entry.mapped()];
-    Outcome failure{Status::kWorker,
-                    WEXITSTATUS(status),
-                    cat("rank ", link_->first_rank() + entry.mapped()),
-                    {}};
-    if (WIFSIGNALED(status)) {
-      failure.exit_status = kSignalBase + WTERMSIG(status);
-      failure.message +=
-          cat(" was killed by signal ", WTERMSIG(status), " (", strsignal(WTERMSIG(status)), ")");
-    } else {
-      failure.bytes = report.read();
-      failure.message += cat(" exited with status ", failure.exit_status,
-                             failure.bytes.empty() ? "" : ": ", abridged(failure.bytes));
-    }
+    Outcome failure = describe_exit(link_->first_rank() + entry.mapped(), status, report);
     // An exception that nothing catches aborts. No other signal follows from an error.
     if (!report.has(Report::kLostPeer) || (WIFSIGNALED(status) && WTERMSIG(status) != SIGABRT)) {
-      if (suspect_)
-        failure.message += cat("\nEarlier, having lost a peer, ", abridged(suspect_->message));
+      if (held_failure_) {
+        failure.message += cat("\nEarlier, having lost a peer, ", abridged(held_failure_->message));
+      }
       stop(std::move(failure), SIGTERM);
-    } else if (!suspect_) {
-      suspect_ = std::move(failure);
-      blame_at_ = Deadline(kBlameSeconds);
+    } else if (!held_failure_) {
+      held_failure_ = std::move(failure);
+      hold_until_ = Deadline(timeouts::kRootCauseWait);
     }
     return true;
   }
 
-  // Only the first reason counts: what follows is its consequence.
+  // Begins to stop the job with `signal`. Only the first reason counts: the rest follow from it.
   void stop(Outcome reason, int signal) {
     if (outcome_) return;
     outcome_ = std::move(reason);
@@ -248,21 +268,22 @@ class Supervisor {
     if (link_) link_->report(*outcome_);
   }
 
-  // Each child is asked once, orphans as they come to us, and is killed when the grace is over.
+  // Signals each child once, orphans as they are adopted, and kills them after the grace period.
   // A shell outlives SIGINT until its command ends, so that goes to all descendants at once.
-  void clear_out() {
+  void end_children() {
     std::set<pid_t> asked;
     std::optional<Deadline> give_up;
-    for (siginfo_t any{}; waitid(P_ALL, 0, &any, WEXITED | WNOHANG | WNOWAIT) == 0; await(0.02)) {
+    for (siginfo_t any{}; waitid(P_ALL, 0, &any, WEXITED | WNOHANG | WNOWAIT) == 0;) {
       std::vector<pid_t> children = find_children(stop_signal_ == SIGINT && asked.empty());
       for (const auto& [child, local] : running_) children.push_back(child);
-      if (kill_at_.passed() && !give_up) give_up = Deadline(kLastPatience);
+      if (kill_at_.passed() && !give_up) give_up = Deadline(timeouts::kAfterKill);
       for (const pid_t child : children) {
-        const bool has_it = group_is_asked_ && getpgid(child) == getpgrp();
+        const bool has_it = group_has_signal_ && getpgid(child) == getpgrp();
         if (asked.insert(child).second && !has_it) kill(child, stop_signal_);
         if (give_up) kill(child, SIGKILL);
       }
       if (give_up && give_up->passed()) return;
+      await(timeouts::kSupervisorPoll);
     }
   }
 
@@ -273,22 +294,24 @@ class Supervisor {
   struct sigaction on_child_ {};
   Descriptor port_;
   std::optional<SupervisorLink> link_;
-  // For the other workers, and for local rank 0.
-  std::array<Gate, 2> gates_;
+  // The end barrier. The second gate is local rank 0's, and the first that of the other workers.
+  std::array<ExitGate, 2> gates_;
   std::vector<Report> reports_;
+  // The local rank of each worker that has not been collected.
   std::map<pid_t, int> running_;
 
-  std::optional<Outcome> suspect_;
-  Deadline blame_at_{0};
+  // The failure of a worker that had lost a peer, which is the job's only if no other comes.
+  std::optional<Outcome> held_failure_;
+  Deadline hold_until_{0};
   std::optional<Outcome> outcome_;
   Deadline kill_at_{0};
   int stop_signal_ = 0;
-  bool group_is_asked_ = false;
+  bool group_has_signal_ = false;
 };
 
 }  // namespace
 
-Outcome keep(const SpawnRequest& request, const sigset_t& watched, const sigset_t& mask) {
+Outcome supervise(const SpawnRequest& request, const sigset_t& watched, const sigset_t& mask) {
   return Supervisor(request, watched, mask).run();
 }
 

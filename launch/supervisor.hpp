@@ -1,3 +1,4 @@
+// The entry point of the supervisor's process.
 #pragma once
 
 #include <csignal>
@@ -6,10 +7,11 @@
 
 namespace shardwise::launch {
 
-// What a keeper gets when the caller of spawn has died.
+// The signal that a supervisor gets when the caller of spawn has died.
 inline int orphan_signal() { return SIGRTMAX; }
 
-// The whole life of a keeper. `watched` is blocked, and workers get `mask` back.
-Outcome keep(const SpawnRequest& request, const sigset_t& watched, const sigset_t& mask);
+// Forks the workers and supervises them until all have ended. The signals in `watched` are blocked
+// already, and `mask` is the signal mask that the workers get.
+Outcome supervise(const SpawnRequest& request, const sigset_t& watched, const sigset_t& mask);
 
 }  // namespace shardwise::launch

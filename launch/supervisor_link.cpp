@@ -1,13 +1,16 @@
+// The rendezvous of the supervisors, and the frames between them.
 #include "launch/supervisor_link.hpp"
 
-#include <utility>
+#include <unistd.h>
+
+#include <csignal>
 
 #include "bootstrap/rendezvous.hpp"
 
 namespace shardwise::launch {
 namespace {
 
-enum FleetFrame : uint8_t { kArrival = 1, kRelease, kFailure };
+enum LinkFrame : uint8_t { kArrival = 1, kRelease, kFailure };
 constexpr size_t kMaxMessageBytes = 4096;
 
 }  // namespace
@@ -15,48 +18,42 @@ constexpr size_t kMaxMessageBytes = 4096;
 SupervisorLink::SupervisorLink(const SpawnRequest& request, std::function<void()> patrol)
     : machine_(request.machine), machines_(request.machines), ranks_(request.workers) {
   if (machines_ == 1) return;
-  const net::Endpoint& master = request.master.value();
-  const auto rendezvous = bootstrap::meet_at_master(
-      {machine_, machines_, "the launchers", request.timeout, nullptr, std::move(patrol)}, master);
-  struct Card {
-    int workers;
-    net::Token token;
-    uint64_t place;
-  };
-  std::vector<Card> cards;
+  const net::HostPort& master = request.master.value();
+  const auto rendezvous = bootstrap::master_rendezvous({.rank = machine_,
+                                                        .size = machines_,
+                                                        .job = "the launchers",
+                                                        .timeout = request.timeout,
+                                                        .patrol = std::move(patrol)},
+                                                       master);
+  std::vector<int> workers;
   about("among the launchers, which count as one rank for each machine", [&] {
-    cards = rendezvous->share(Card{request.workers, net::Token::random(), net::this_machine()});
-    const bool is_spread = std::any_of(
-        cards.begin(), cards.end(), [&](const Card& card) { return card.place != cards[0].place; });
-    network_ = std::make_unique<net::Network>(is_spread ? rendezvous->compare_routes(master)()
-                                                        : net::Address());
-    plan_.addresses = rendezvous->share(network_->address());
+    workers = rendezvous->share(request.workers);
+    const net::Token random = rendezvous->share(net::Token::random())[0];
+    run_name_ = cat(random.id());
+    net::Address host;
+    if (net::needs_ip(rendezvous->share(net::this_machine()))) {
+      host = rendezvous->compare_routes(master)();
+    }
+    service_.emplace(net::Token::of_job(net::pack(random)), machine_, host);
+    options_.addresses = rendezvous->share(service_->address());
   });
   ranks_ = 0;
   for (int machine = 0; machine < machines_; ++machine) {
     if (machine == machine_) first_rank_ = ranks_;
-    ranks_ += std::clamp(cards[machine].workers, 1, kMaxLocalRanks);
+    if ((machine == 0) != (machine_ == 0)) peers_.push_back(machine);
+    ranks_ += std::clamp(workers[machine], 1, kMaxLocalRanks);
   }
   require(ranks_ <= kMaxRanks, ranks_, " ranks are past the limit of ", kMaxRanks);
-  run_name_ = cat(cards[0].token.id());
-  plan_.rank = machine_;
-  plan_.token = net::Token::of_job(net::pack(cards[0].token));
-  plan_.max_body = kMaxMessageBytes + 64;
-  plan_.patience = request.timeout;
+  options_.max_body = kMaxMessageBytes + 64;
+  options_.timeout = request.timeout;
 }
 
-void SupervisorLink::start(std::function<void()> wake) {
-  if (!network_) return;
-  plan_.received = [this, wake](int machine, const net::Frame& frame) {
-    receive(machine, frame);
-    wake();
-  };
-  plan_.lost = [this, wake = std::move(wake)](int machine, const std::string& how) {
-    lose(machine, how);
-    wake();
-  };
-  network_->start(plan_);
-  for (int other = 0; other < (machine_ == 0 ? machines_ : 1); ++other) network_->connect(other);
+void SupervisorLink::start() {
+  if (!service_) return;
+  options_.on_frame = std::bind_front(&SupervisorLink::on_frame, this);
+  options_.on_lost = std::bind_front(&SupervisorLink::on_lost, this);
+  service_->start(options_);
+  for (const int peer : peers_) service_->connect(peer);
 }
 
 std::optional<Outcome> SupervisorLink::failure() {
@@ -66,63 +63,72 @@ std::optional<Outcome> SupervisorLink::failure() {
 
 bool SupervisorLink::is_past_barrier() {
   const std::lock_guard lock(mutex_);
-  if (!std::exchange(has_arrived_, true)) {
-    machine_ == 0 ? arrive(0) : network_->send(0, {kArrival, {}});
+  if (std::exchange(has_arrived_, true)) return is_released_;
+  if (machine_ == 0) {
+    arrive(0);
+  } else {
+    service_->send(0, net::Frame::of(kArrival));
   }
   return is_released_;
 }
 
 bool SupervisorLink::may_leave() {
   const std::lock_guard lock(mutex_);
-  return machine_ != 0 || std::ssize(gone_) == machines_ - 1;
+  return machine_ != 0 || gone_.size() == peers_.size();
 }
 
 void SupervisorLink::report(const Outcome& failure) {
   const std::lock_guard lock(mutex_);
-  spread({failure.status, failure.exit_status, failure.message, {}});
+  spread(
+      {.status = failure.status, .exit_status = failure.exit_status, .message = failure.message});
 }
 
 bool SupervisorLink::is_failure_known() {
   const std::lock_guard lock(mutex_);
-  return std::ssize(stopped_) >= (machine_ == 0 ? machines_ - 1 : 1);
+  return stopped_.size() >= peers_.size();
 }
 
-void SupervisorLink::receive(int machine, const net::Frame& frame) {
+void SupervisorLink::on_frame(int machine, const net::Frame& frame) {
   const std::lock_guard lock(mutex_);
   require(machine < machines_, "its machine is unknown");
-  if (frame.type == kArrival) return arrive(machine);
-  if (frame.type == kRelease) return static_cast<void>(is_released_ = true);
-  require(frame.type == kFailure, "its type is unknown");
-  stopped_.insert(machine);
-  net::Unpacker in(frame.body);
-  spread({in.status(), in.take<int>(), std::string(in.text()), {}});
+  if (frame.type == kArrival) {
+    arrive(machine);
+  } else if (frame.type == kRelease) {
+    is_released_ = true;
+  } else {
+    require(frame.type == kFailure, "its type is unknown");
+    stopped_.insert(machine);
+    net::Unpacker in(frame.body);
+    spread(
+        {.status = in.status(), .exit_status = in.take<int>(), .message = std::string(in.text())});
+  }
+  kill(getpid(), SIGCHLD);
 }
 
-void SupervisorLink::lose(int machine, const std::string& how) {
+void SupervisorLink::on_lost(int machine, const std::string& reason) {
   const std::lock_guard lock(mutex_);
   if (machine >= machines_) return;
   gone_.insert(machine);
   stopped_.insert(machine);
-  if (!is_released_)
-    spread({Status::kPeer, 1, cat("the launcher of machine ", machine, " ", how), {}});
+  if (!is_released_) spread(Outcome::launcher_lost(machine, reason));
+  kill(getpid(), SIGCHLD);
 }
 
+// Records the first failure, and sends it to the peers.
 void SupervisorLink::spread(const Outcome& failure) {
   if (failure_) return;
   failure_ = failure;
-  const std::string body =
-      net::pack(failure.status, failure.exit_status, failure.message.substr(0, kMaxMessageBytes));
-  for (int other = 0; other < (machine_ == 0 ? machines_ : 1); ++other) {
-    if (other != machine_) network_->send(other, {kFailure, body});
-  }
+  const std::string message = failure.message.substr(0, kMaxMessageBytes);
+  const auto frame = net::Frame::of(kFailure, failure.status, failure.exit_status, message);
+  for (const int peer : peers_) service_->send(peer, frame);
 }
 
+// Counts a machine at the end barrier, on machine 0, and releases all when it is the last.
 void SupervisorLink::arrive(int machine) {
   arrived_.insert(machine);
   is_released_ = std::ssize(arrived_) == machines_;
-  for (int other = 1; is_released_ && other < machines_; ++other) {
-    network_->send(other, {kRelease, {}});
-  }
+  if (!is_released_) return;
+  for (const int peer : peers_) service_->send(peer, net::Frame::of(kRelease));
 }
 
 }  // namespace shardwise::launch

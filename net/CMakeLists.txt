@@ -1,2 +1,2 @@
 shardwise_sources(
-  address.cpp frame.cpp handshake.cpp network.cpp route.cpp token.cpp)
+  address.cpp endpoint.cpp frame.cpp handshake.cpp route.cpp service.cpp token.cpp)

@@ -1,3 +1,4 @@
+// Parses, resolves and prints addresses.
 #include "net/address.hpp"
 
 #include <netdb.h>
@@ -33,22 +34,22 @@ std::vector<Address> look_up(const std::string& host, int flags) {
 
 }  // namespace
 
-Endpoint Endpoint::parse(const std::string& text) {
+HostPort HostPort::parse(const std::string& text) {
   const size_t colon = text.rfind(':');
-  Endpoint endpoint{bare_host(text.substr(0, colon))};
+  HostPort host_port{.host = bare_host(text.substr(0, colon))};
   const char* end = text.data() + text.size();
   require(colon != std::string::npos && colon > 0 &&
-              std::from_chars(text.data() + colon + 1, end, endpoint.port).ptr == end &&
-              endpoint.port >= 1 && endpoint.port <= 65535,
+              std::from_chars(text.data() + colon + 1, end, host_port.port).ptr == end &&
+              host_port.port >= 1 && host_port.port <= 65535,
           "the master is \"", text, "\", but must be HOST:PORT, with a port from 1 to 65535");
-  return endpoint;
+  return host_port;
 }
 
-std::string Endpoint::bare_host(const std::string& host) {
+std::string HostPort::bare_host(const std::string& host) {
   return host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host;
 }
 
-std::string Endpoint::describe() const {
+std::string HostPort::describe() const {
   return host.find(':') == std::string::npos ? cat(host, ":", port) : cat("[", host, "]:", port);
 }
 
@@ -81,17 +82,17 @@ std::string Address::describe() const {
                                 NI_NUMERICHOST | NI_NUMERICSERV) != 0) {
     return "a local socket";
   }
-  return Endpoint{host.data(), std::stoi(port.data())}.describe();
+  return HostPort{.host = host.data(), .port = std::stoi(port.data())}.describe();
 }
 
-std::vector<Address> resolve_all(const Endpoint& endpoint) {
-  std::vector<Address> addresses = look_up(endpoint.host, 0);
-  for (Address& address : addresses) address = address.with_port(endpoint.port);
+std::vector<Address> resolve_all(const HostPort& host_port) {
+  std::vector<Address> addresses = look_up(host_port.host, 0);
+  for (Address& address : addresses) address = address.with_port(host_port.port);
   return addresses;
 }
 
-std::optional<Address> resolve(const Endpoint& endpoint) {
-  const std::vector<Address> addresses = resolve_all(endpoint);
+std::optional<Address> resolve(const HostPort& host_port) {
+  const std::vector<Address> addresses = resolve_all(host_port);
   return addresses.empty() ? std::nullopt : std::optional(addresses[0]);
 }
 
@@ -100,14 +101,22 @@ bool names_loopback(const std::string& host) {
   return host == "localhost" || (!literal.empty() && literal[0].is_loopback());
 }
 
+std::string host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
 uint64_t this_machine() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  std::array<char, 256> name{};
-  if (boot.empty()) gethostname(name.data(), name.size() - 1);
   struct stat network {};
   stat("/proc/thread-self/ns/net", &network);
-  return fingerprint(cat(boot, name.data(), " ", network.st_ino, " ", geteuid()));
+  return fingerprint(cat(boot.empty() ? host_name() : boot, " ", network.st_ino, " ", geteuid()));
+}
+
+bool needs_ip(const std::vector<uint64_t>& machines) {
+  return std::ranges::count(machines, machines[0]) != std::ssize(machines);
 }
 
 }  // namespace shardwise::net

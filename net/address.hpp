@@ -1,4 +1,4 @@
-// Where a process can be reached.
+// Host names and socket addresses, and the identity of a machine.
 #pragma once
 
 #include <sys/socket.h>
@@ -11,13 +11,13 @@
 
 namespace shardwise::net {
 
-// As a user names it.
-struct Endpoint {
+// A host and a port as a user gives them, before the name is resolved.
+struct HostPort {
   std::string host;
   int port = 0;
 
-  // "host:port", or "[host]:port" for IPv6.
-  static Endpoint parse(const std::string& text);
+  // Parses "host:port", or "[host]:port" for IPv6.
+  static HostPort parse(const std::string& text);
   // Takes the brackets off an IPv6 address.
   static std::string bare_host(const std::string& host);
   std::string describe() const;
@@ -26,7 +26,7 @@ struct Endpoint {
 // An IP address with a port, or an abstract Unix socket. It can be copied between processes.
 class Address {
  public:
-  // A local socket, whose name the kernel chooses when it is bound.
+  // Makes the address of a local (Unix) socket, whose name the kernel chooses when it is bound.
   Address();
   Address(const sockaddr* address, socklen_t size);
 
@@ -35,6 +35,7 @@ class Address {
   int family() const { return data()->sa_family; }
   bool is_local() const { return family() == AF_UNIX; }
   bool is_loopback() const;
+  bool has_port() const { return !is_local() && with_port(0).bytes_ != bytes_; }
   Address with_port(int port) const;
   std::string describe() const;
 
@@ -43,14 +44,20 @@ class Address {
   socklen_t size_;
 };
 
-// IPv4 first. Empty if the name is not known, or not yet.
-std::vector<Address> resolve_all(const Endpoint& endpoint);
-std::optional<Address> resolve(const Endpoint& endpoint);
+// Returns the addresses of a name, IPv4 first. There are none if the name is not known, or not yet.
+std::vector<Address> resolve_all(const HostPort& host_port);
+// Returns the first address of a name.
+std::optional<Address> resolve(const HostPort& host_port);
 
 // Whether `host` says "this machine" on every machine. It looks up no name.
 bool names_loopback(const std::string& host);
 
-// The same for processes that can reach each other's local sockets, and for no others.
+std::string host_name();
+
+// Identifies this process's machine. Processes are on one machine if they share a kernel, a network
+// namespace and a user, and so can reach each other's local sockets.
 uint64_t this_machine();
+// Whether processes on `machines`, which are values of this_machine, need IP to reach each other.
+bool needs_ip(const std::vector<uint64_t>& machines);
 
 }  // namespace shardwise::net

@@ -1,4 +1,4 @@
-// One socket of a Network. Only the network's thread touches it.
+// One connected socket: its handshake, the frames that it reads, and its queue of frames to write.
 #pragma once
 
 #include <netinet/tcp.h>
@@ -8,147 +8,184 @@
 #include <asio/write.hpp>
 #include <deque>
 
+#include "core/deadline.hpp"
 #include "core/host/fork.hpp"
+#include "core/timeouts.hpp"
 #include "net/handshake.hpp"
-#include "net/network.hpp"
+#include "net/service.hpp"
 
 namespace shardwise::net {
 
 using Protocol = asio::generic::stream_protocol;
 
+// Closes a socket that was given to close_in_children, unless it is closed already.
+template <class Socket>
+void close_socket(Socket& socket) {
+  if (socket.is_open()) unlist(socket.native_handle());
+  std::error_code ignored;
+  socket.close(ignored);
+}
+
+// The caller's end goes through `connect`. The callee's end goes through `challenge`, while its
+// listener owns it, and then through `authenticate` and `admit`, which its service calls. Either is
+// used only on the network thread or under an Endpoint::Pause.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
+  // Receives a connection's events. None follows `on_end`.
   class Owner {
    public:
-    // Both ends have proved the token.
-    virtual void on_greeted(Connection& connection) = 0;
+    // Runs when the other end has proved the token, and frames can flow.
+    virtual void on_connected(Connection& /*connection*/) {}
     virtual void on_frame(Connection& connection, Frame frame) = 0;
-    virtual void on_end(Connection& connection, const std::string& how) = 0;
+    virtual void on_end(Connection& connection, const std::string& reason) = 0;
 
    protected:
     ~Owner() = default;
   };
 
-  Connection(Owner& owner, Protocol::socket socket, const Handshake& handshake, size_t max_body,
-             double patience)
-      : owner_(owner),
+  Connection(Owner& owner, Protocol::socket socket, const Handshake& handshake)
+      : owner_(&owner),
         socket_(std::move(socket)),
         timer_(socket_.get_executor()),
-        handshake_(handshake),
-        max_body_(max_body),
-        patience_(patience) {}
+        handshake_(handshake) {}
 
-  // The rank at the other end, or -1 while that has yet to say.
   int peer() const { return handshake_.peer(); }
 
-  // For a socket that was accepted. The caller has `seconds` to say who it is.
-  void answer(int seconds) {
-    adopt();
-    timer_.expires_after(std::chrono::seconds(seconds));
-    timer_.async_wait([self = shared_from_this()](std::error_code cancelled) {
-      if (!cancelled && !self->handshake_.is_done()) self->end({});
-    });
-    write_first(handshake_.challenge());
-    read();
-  }
-
-  void call(const Address& address) {
-    where_ = address.describe();
+  void connect(const Service::Options& options) {
+    const Address& address = options.addresses[peer()];
+    at_address_ = cat(" at ", address.describe());
     std::error_code error;
     socket_.open(Protocol(address.family(), 0), error);
-    if (error) return end_for(error);
-    adopt();
+    if (error) return end_with(error);
+    close_in_children(socket_.native_handle());
+    configure(options);
     socket_.async_connect(Protocol::endpoint(address.data(), address.size()),
-                          [self = shared_from_this()](std::error_code failed) {
-                            failed ? self->end_for(failed) : self->read();
+                          [self = shared_from_this()](std::error_code failure) {
+                            if (failure) return self->end_with(failure);
+                            self->read();
                           });
   }
 
-  void write(std::string head, std::string body = {}, std::function<void()> sent = nullptr) {
-    queue_.push_back({std::move(head), std::move(body), std::move(sent)});
+  // Sends the challenge. The owner gets the response as a frame, and reading then stops.
+  void challenge() {
+    close_in_children(socket_.native_handle());
+    timer_.expires_at(Deadline(timeouts::kHandshake).end());
+    timer_.async_wait([self = shared_from_this()](std::error_code cancelled) {
+      if (!cancelled && !self->handshake_.is_done()) self->end({});
+    });
+    write_handshake(handshake_.challenge());
+    read();
+  }
+
+  // Passes the connection to `owner` and returns true, if `response` proves `token` to `rank`.
+  bool authenticate(const Frame& response, const Token& token, int rank, Owner& owner) {
+    if (!handshake_.accept(response, token, rank)) return false;
+    owner_ = &owner;
+    return true;
+  }
+
+  // Completes the handshake of an authenticated connection, and resumes reading.
+  void admit(const Service::Options& options) {
+    end_on_error([&] {
+      configure(options);
+      write_handshake(handshake_.proof());
+      open_for_frames();
+      read();
+    });
+  }
+
+  // Queues a frame. `on_sent` runs when it has been written, or when the connection has ended.
+  void write(Frame frame, std::function<void()> on_sent) {
+    queue_.emplace_back(std::move(frame), std::move(on_sent));
     write_next();
   }
 
-  // Tells the other end, after the queue, that nothing more will come. It then closes.
+  // Tells the other end, after the queue, that nothing more will come. That end then closes.
   void finish() {
     is_finishing_ = true;
     write_next();
   }
 
-  void end(const std::string& how) {
+  // Closes the socket at once, and tells the owner.
+  void end(const std::string& reason) {
     if (std::exchange(has_ended_, true)) return;
     const std::shared_ptr<Connection> self = shared_from_this();
-    if (socket_.is_open()) unlist(socket_.native_handle());
-    std::error_code ignored;
-    socket_.close(ignored);
+    close_socket(socket_);
     timer_.cancel();
     write_next();
-    owner_.on_end(*this, how);
+    owner_->on_end(*this, reason);
   }
 
  private:
-  struct Outgoing {
-    std::string head;
-    std::string body;
-    std::function<void()> sent;
-  };
+  using Outgoing = std::pair<Frame, std::function<void()>>;
 
-  // On a local socket the options of TCP fail, and are not needed.
-  void adopt() {
-    const int fd = socket_.native_handle();
-    close_in_children(fd);
-    const auto set = [fd](int level, int name, int value) {
+  // Applies the service's limits. On a local socket TCP's options fail, and are not needed.
+  void configure(const Service::Options& options) {
+    max_body_ = options.max_body;
+    const auto set = [fd = socket_.native_handle()](int level, int name, int value) {
       setsockopt(fd, level, name, &value, sizeof value);
     };
-    const int seconds = static_cast<int>(std::min(patience_, 1e6));
+    const int seconds = static_cast<int>(std::min(options.timeout + timeouts::kSocketExtra, 1e6));
+    const int interval = std::clamp(seconds / timeouts::kKeepAliveProbes,
+                                    timeouts::kKeepAliveShortest, timeouts::kKeepAliveLongest);
     set(IPPROTO_TCP, TCP_NODELAY, 1);
     set(SOL_SOCKET, SO_KEEPALIVE, 1);
-    set(IPPROTO_TCP, TCP_KEEPIDLE, std::clamp(seconds / 4, 1, 60));
-    set(IPPROTO_TCP, TCP_KEEPINTVL, std::clamp(seconds / 4, 1, 60));
+    set(IPPROTO_TCP, TCP_KEEPIDLE, interval);
+    set(IPPROTO_TCP, TCP_KEEPINTVL, interval);
     set(IPPROTO_TCP, TCP_USER_TIMEOUT, seconds * 1000);
   }
 
-  // A caller sends nothing until it has answered the challenge.
-  void write_first(Frame frame) {
-    std::string header = header_of(frame);
-    queue_.insert(may_write_ ? queue_.end() : queue_.begin(),
-                  {std::move(header), std::move(frame.body), nullptr});
+  // Queues a frame of the handshake. A caller's goes before the frames that have waited for it.
+  void write_handshake(Frame frame) {
+    queue_.emplace(may_write_ ? queue_.end() : queue_.begin(), std::move(frame), nullptr);
     may_write_ = true;
     write_next();
   }
 
-  void receive(Frame frame) {
-    if (handshake_.is_done() && frame.type != 0) return owner_.on_frame(*this, std::move(frame));
-    if (std::optional<Frame> answer = handshake_.take(frame)) write_first(std::move(*answer));
-    if (!handshake_.is_done()) return;
+  void open_for_frames() {
     parser_.set_max_body(max_body_);
-    owner_.on_greeted(*this);
+    owner_->on_connected(*this);
   }
 
-  void end_for(std::error_code error) {
-    const bool closed = error == asio::error::eof || error == asio::error::connection_reset ||
-                        error == asio::error::connection_refused;
-    end(closed ? std::string(kClosed)
-               : cat("cannot be reached", where_.empty() ? "" : " at ", where_, " (",
-                     error.message(), ")"));
+  void end_with(std::error_code error) {
+    const bool is_closed = error == asio::error::eof || error == asio::error::connection_reset ||
+                           error == asio::error::connection_refused;
+    end(is_closed ? cat(kClosed)
+                  : cat("cannot be reached", at_address_, " (", error.message(), ")"));
+  }
+
+  template <class Step>
+  void end_on_error(const Step& step) {
+    try {
+      if (!has_ended_) step();
+    } catch (const std::exception& error) {
+      end(cat("sent a message that was refused (", error.what(), ")"));
+    }
   }
 
   void read() {
     const std::span<char> room = parser_.room();
     socket_.async_read_some(asio::buffer(room.data(), room.size()),
                             [self = shared_from_this()](std::error_code error, size_t bytes) {
-                              error ? self->end_for(error) : self->take(bytes);
+                              if (error) return self->end_with(error);
+                              self->end_on_error([&] { self->on_read(bytes); });
                             });
   }
 
-  void take(size_t bytes) {
-    if (has_ended_) return;
-    try {
-      if (auto frame = parser_.advance(bytes)) receive(std::move(*frame));
-      read();
-    } catch (const std::exception& error) {
-      end(cat("sent a message that was refused (", error.what(), ")"));
+  void on_read(size_t bytes) {
+    std::optional<Frame> frame = parser_.advance(bytes);
+    if (!frame) return read();
+    require((frame->type == Handshake::kFrameType) != handshake_.is_done(), "it is out of turn");
+    if (handshake_.is_done()) {
+      owner_->on_frame(*this, std::move(*frame));
+    } else if (!handshake_.is_caller()) {
+      return owner_->on_frame(*this, std::move(*frame));  // `admit` resumes the reading.
+    } else if (std::optional<Frame> response = handshake_.take(*frame)) {
+      write_handshake(std::move(*response));
+    } else {
+      open_for_frames();
     }
+    read();
   }
 
   void write_next() {
@@ -161,8 +198,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
       return;
     }
     is_writing_ = true;
-    const Outgoing& next = queue_.front();
-    const std::array parts = {asio::buffer(next.head), asio::buffer(next.body)};
+    const Frame& frame = queue_.front().first;
+    header_ = header_of(frame);
+    const std::array parts = {asio::buffer(std::as_const(header_)), asio::buffer(frame.body)};
     // After a failed write the read ends the connection, once it has taken what did arrive.
     asio::async_write(
         socket_, parts,
@@ -175,20 +213,23 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   void pop() {
-    const std::function<void()> sent = std::move(queue_.front().sent);
+    const std::function<void()> on_sent = std::move(queue_.front().second);
     queue_.pop_front();
-    if (sent) sent();
+    if (on_sent) on_sent();
   }
 
-  Owner& owner_;
+  Owner* owner_;
   Protocol::socket socket_;
   asio::steady_timer timer_;
   Handshake handshake_;
   FrameParser parser_{Handshake::kMaxBytes};
-  size_t max_body_;
-  double patience_;
-  std::string where_;
+  size_t max_body_ = 0;
+  // Names the callee's address in a caller's errors.
+  std::string at_address_;
   std::deque<Outgoing> queue_;
+  // The header of the frame that is being written.
+  std::string header_;
+  // False until this end's first frame of the handshake is in the queue.
   bool may_write_ = false;
   bool is_writing_ = false;
   bool is_finishing_ = false;

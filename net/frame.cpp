@@ -1,3 +1,4 @@
+// The format of a frame's header, and the parser.
 #include "net/frame.hpp"
 
 #include <utility>
@@ -13,6 +14,7 @@ struct Header {
 
 static_assert(sizeof(Header) == kHeaderBytes);
 
+// The room that a body starts with. It doubles whenever it is full.
 constexpr size_t kFirstBytes = size_t{256} << 10;
 
 }  // namespace
@@ -22,8 +24,8 @@ std::string header_of(const Frame& frame) {
 }
 
 std::span<char> FrameParser::room() {
-  if (filled_ == bytes_.size())
-    bytes_.resize(std::min(wanted_, std::max(kFirstBytes, 2 * filled_)));
+  const size_t grown = std::min(wanted_, std::max(kFirstBytes, 2 * filled_));
+  if (filled_ == bytes_.size()) bytes_.resize(grown);
   return std::span(bytes_).subspan(filled_);
 }
 
@@ -31,23 +33,20 @@ std::optional<Frame> FrameParser::advance(size_t bytes) {
   filled_ += bytes;
   if (filled_ < wanted_) return std::nullopt;
   std::string whole = std::exchange(bytes_, {});
-  if (part_ == Part::kHeader) {
+  filled_ = 0;
+  if (!std::exchange(is_in_body_, true)) {
     const auto header = Unpacker(whole).take<Header>();
     require(header.mark == Header().mark, "it is not a frame");
     require(header.bytes <= max_body_, "its ", header.bytes, " bytes are past the limit of ",
             max_body_);
     type_ = header.type;
+    wanted_ = header.bytes;
+    if (wanted_ > 0) return std::nullopt;
     whole.clear();
-    if (header.bytes > 0) return expect(Part::kBody, header.bytes), std::nullopt;
   }
-  expect(Part::kHeader, sizeof(Header));
-  return Frame{type_, std::move(whole)};
-}
-
-void FrameParser::expect(Part part, size_t bytes) {
-  part_ = part;
-  wanted_ = bytes;
-  filled_ = 0;
+  is_in_body_ = false;
+  wanted_ = kHeaderBytes;
+  return Frame{.type = type_, .body = std::move(whole)};
 }
 
 }  // namespace shardwise::net

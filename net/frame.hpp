@@ -9,42 +9,8 @@
 
 namespace shardwise::net {
 
-struct Frame {
-  // Type 0 is the network's own.
-  uint8_t type = 0;
-  std::string body;
-};
-
-// What comes before a body.
-constexpr size_t kHeaderBytes = 8;
-std::string header_of(const Frame& frame);
-
-// Turns a connection's bytes into frames. Its memory grows with the bytes that have come, not with
-// what a header claims.
-class FrameParser {
- public:
-  explicit FrameParser(size_t max_body) : max_body_(max_body) {}
-  void set_max_body(size_t bytes) { max_body_ = bytes; }
-
-  // Where the next bytes go. Never empty.
-  std::span<char> room();
-  // After `bytes` were put there. Throws if they are not valid, and must not be used after that.
-  std::optional<Frame> advance(size_t bytes);
-
- private:
-  enum class Part : uint8_t { kHeader, kBody };
-
-  void expect(Part part, size_t bytes);
-
-  size_t max_body_;
-  Part part_ = Part::kHeader;
-  size_t wanted_ = kHeaderBytes;
-  size_t filled_ = 0;
-  uint8_t type_ = 0;
-  std::string bytes_;
-};
-
-// A body is plain values, and texts after their lengths. All machines of a job are little-endian.
+// Appends a value to a body: a text after its length, and anything else as its bytes. All machines
+// of a job are little-endian.
 template <class T>
 void pack_one(std::string& body, const T& value) {
   if constexpr (std::is_convertible_v<T, std::string_view>) {
@@ -63,6 +29,44 @@ std::string pack(const Values&... values) {
   return body;
 }
 
+struct Frame {
+  // Makes a frame whose body is `values`, packed.
+  static Frame of(uint8_t type, const auto&... values) {
+    return {.type = type, .body = pack(values...)};
+  }
+
+  // Type 0 is the handshake's. Each service defines the others for itself.
+  uint8_t type = 0;
+  std::string body;
+};
+
+// On the socket a header comes before each body, with the frame's type and the body's length.
+constexpr size_t kHeaderBytes = 8;
+std::string header_of(const Frame& frame);
+
+// Turns a connection's bytes into frames. Its memory grows with the bytes that have come, not with
+// what a header claims.
+class FrameParser {
+ public:
+  explicit FrameParser(size_t max_body) : max_body_(max_body) {}
+  void set_max_body(size_t bytes) { max_body_ = bytes; }
+
+  // Returns the memory that the next bytes are to be read into. It is never empty.
+  std::span<char> room();
+  // Takes the `bytes` that were read into `room`, and returns the frame that they complete, if any.
+  // Throws if they are not valid, and the parser must not be used after that.
+  std::optional<Frame> advance(size_t bytes);
+
+ private:
+  size_t max_body_;
+  bool is_in_body_ = false;
+  size_t wanted_ = kHeaderBytes;
+  size_t filled_ = 0;
+  uint8_t type_ = 0;
+  std::string bytes_;
+};
+
+// Reads the values that `pack` has written, in order. Throws if the body ends too soon.
 class Unpacker {
  public:
   explicit Unpacker(std::string_view body) : rest_(body) {}
@@ -74,7 +78,7 @@ class Unpacker {
     return value;
   }
   std::string_view text() { return bytes(take<uint64_t>()); }
-  // One of the library's errors.
+  // Reads a status, and throws unless it is one of the library's errors.
   Status status() {
     const auto status = take<Status>();
     require((status >= Status::kArgument && status <= Status::kDiverged) ||
@@ -97,6 +101,10 @@ class Unpacker {
 template <class T>
 std::span<std::byte> bytes_of(T& message) {
   return std::as_writable_bytes(std::span(&message, 1));
+}
+
+inline std::string_view as_text(std::span<const std::byte> bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
 }  // namespace shardwise::net

@@ -1,3 +1,4 @@
+// Makes and checks the proofs of a handshake.
 #include "net/handshake.hpp"
 
 namespace shardwise::net {
@@ -6,23 +7,25 @@ Token Handshake::proof_by(std::string_view role) const {
   return token_.sign(pack(role, callers_challenge_, callees_challenge_, caller_, callee_));
 }
 
+bool Handshake::accept(const Frame& response, const Token& token, int rank) {
+  Unpacker fields(response.body);
+  token_ = token;
+  callee_ = rank;
+  caller_ = fields.take<int>();
+  callers_challenge_ = fields.take<Token>();
+  is_done_ = fields.take<Token>() == proof_by("caller") && caller_ >= 0;
+  return is_done_;
+}
+
 std::optional<Frame> Handshake::take(const Frame& frame) {
-  require(frame.type == 0 && !is_done_, "it is out of turn");
-  Unpacker fields(frame.body);
-  if (is_caller_ && !has_answered_) {
-    callees_challenge_ = fields.take<Token>();
-    has_answered_ = true;
-    return Frame{0, pack(caller_, callers_challenge_, proof_by("caller"))};
+  const auto value = Unpacker(frame.body).take<Token>();
+  if (!std::exchange(has_responded_, true)) {
+    callees_challenge_ = value;
+    return Frame::of(kFrameType, caller_, callers_challenge_, proof_by("caller"));
   }
-  if (!is_caller_) {
-    caller_ = fields.take<int>();
-    callers_challenge_ = fields.take<Token>();
-  }
-  const bool is_proved = fields.take<Token>() == proof_by(is_caller_ ? "callee" : "caller");
-  require(is_proved && caller_ >= 0, "it lacks the job's token");
+  require(value == proof_by("callee"), "it lacks the job's token");
   is_done_ = true;
-  if (is_caller_) return std::nullopt;
-  return Frame{0, pack(proof_by("callee"))};
+  return std::nullopt;
 }
 
 }  // namespace shardwise::net

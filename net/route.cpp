@@ -1,3 +1,4 @@
+// Lists this machine's interfaces, looks up routes, and probes a name's addresses.
 #include "net/route.hpp"
 
 #include <ifaddrs.h>
@@ -12,24 +13,23 @@
 #include "core/environment.hpp"
 #include "core/error.hpp"
 #include "core/host/descriptor.hpp"
+#include "core/timeouts.hpp"
 
 namespace shardwise::net {
 namespace {
 
-// How long a name's addresses have to answer, and how much longer once one of them has refused.
-constexpr double kProbeSeconds = 2;
-constexpr double kRefusalSeconds = 0.1;
-// For routes that are only looked up.
+// The port of a route that is only looked up. Nothing is sent to it.
 constexpr int kAnyPort = 9;
+constexpr int kPollMilliseconds = static_cast<int>(1000 * timeouts::kAddressProbePoll);
 
 struct Interface {
   std::string name;
   Address address;
-  // Whether it may lead to other machines.
+  // Whether the interface may lead to other machines.
   bool leads_out;
 };
 
-// An entry for each address, IPv4 first.
+// Lists this machine's interfaces, with an entry for each address, IPv4 first.
 std::vector<Interface> interfaces() {
   ifaddrs* all = nullptr;
   if (getifaddrs(&all) != 0) fail_system("list the network interfaces");
@@ -44,13 +44,14 @@ std::vector<Interface> interfaces() {
       const bool leads_out = (entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP &&
                              !name.starts_with("docker") && !name.starts_with("virbr");
       const socklen_t size = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-      found.push_back({name, Address(entry->ifa_addr, size), leads_out});
+      found.push_back({.name = name, .address = {entry->ifa_addr, size}, .leads_out = leads_out});
     }
   }
   return found;
 }
 
-// A datagram socket sends nothing when it is bound or connected, but learns its own address.
+// Returns the address that a datagram socket gets when `attach`, which is bind or connect, is
+// called with `address`. Neither call sends anything.
 std::optional<Address> own_end(const Address& address,
                                int (*attach)(int, const sockaddr*, socklen_t)) {
   const Descriptor probe(socket(address.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0));
@@ -67,7 +68,7 @@ std::optional<Address> own_end(const Address& address,
 bool is_ours(const Address& address) { return own_end(address.with_port(0), bind).has_value(); }
 bool is_routed(const Address& address) { return !address.is_local() && !address.is_loopback(); }
 
-// Calls all at once. One that refuses has answered too, but one that accepts is better.
+// Connects to all addresses at once, and returns the first that accepts, or else one that refuses.
 std::optional<Address> first_to_answer(const std::vector<Address>& addresses) {
   std::vector<Descriptor> sockets;
   std::vector<pollfd> calls;
@@ -78,12 +79,13 @@ std::optional<Address> first_to_answer(const std::vector<Address>& addresses) {
     const bool is_calling =
         connect(fd, address.data(), address.size()) == 0 || errno == EINPROGRESS;
     if (!is_calling && errno == ECONNREFUSED) refused = address;
-    calls.push_back({is_calling ? fd : -1, POLLOUT, 0});
+    calls.push_back({.fd = is_calling ? fd : -1, .events = POLLOUT, .revents = 0});
   }
   const auto is_open = [](const pollfd& call) { return call.fd >= 0; };
-  for (const Stopwatch waited; std::ranges::any_of(calls, is_open) &&
-                               waited.seconds() < (refused ? kRefusalSeconds : kProbeSeconds);) {
-    if (poll(calls.data(), calls.size(), 20) <= 0) continue;
+  for (const Stopwatch waited; std::ranges::any_of(calls, is_open);) {
+    const double limit = refused ? timeouts::kAddressProbeAfterRefusal : timeouts::kAddressProbe;
+    if (waited.seconds() >= limit) break;
+    if (poll(calls.data(), calls.size(), kPollMilliseconds) <= 0) continue;
     for (size_t i = 0; i < calls.size(); ++i) {
       if (calls[i].revents == 0) continue;
       int error = 0;
@@ -98,13 +100,13 @@ std::optional<Address> first_to_answer(const std::vector<Address>& addresses) {
 
 }  // namespace
 
-std::optional<Address> reachable_address(const Endpoint& endpoint) {
-  const std::vector<Address> addresses = resolve_all(endpoint);
+std::optional<Address> reachable_address(const HostPort& host_port) {
+  const std::vector<Address> addresses = resolve_all(host_port);
   if (addresses.empty()) return std::nullopt;
   return addresses.size() == 1 ? addresses[0] : first_to_answer(addresses).value_or(addresses[0]);
 }
 
-Address master_address(const Endpoint& master) {
+Address master_address(const HostPort& master) {
   const std::vector<Address> named = resolve_all(master);
   // A machine's own name may mean loopback to itself, or an address that is translated on the way.
   const bool is_plain = named.size() == 1 && is_routed(named[0]) && is_ours(named[0]);
@@ -112,9 +114,12 @@ Address master_address(const Endpoint& master) {
   const auto is_own_six = [](const Address& a) { return a.family() == AF_INET6 && is_ours(a); };
   const bool needs_six =
       !named.empty() && (named[0].family() == AF_INET6 || std::ranges::any_of(named, is_own_six));
-  return resolve({needs_six ? "::" : "0.0.0.0", master.port}).value();
+  return resolve({.host = needs_six ? "::" : "0.0.0.0", .port = master.port}).value();
 }
 
+// SHARDWISE_INTERFACE decides if it is set. Otherwise the address is this machine's end of the
+// first route that exists to the master or to its own host name, or else that of its first
+// interface.
 Address outward_address(const Address& own_view, std::span<const Address> views) {
   const std::vector<Interface> own = interfaces();
   if (const auto name = env_text("SHARDWISE_INTERFACE")) {
@@ -124,14 +129,14 @@ Address outward_address(const Address& own_view, std::span<const Address> views)
     return named->address;
   }
 
-  // On the machine that all can reach, its name says little. What counts is where others found it.
+  // On the master's machine its own view says little. What counts is where the others found it.
   std::vector<Address> targets;
   if (is_routed(own_view) && !is_ours(own_view)) targets.push_back(own_view);
   for (const Address& view : views) {
     if (view.describe() != own_view.describe()) targets.push_back(view);
   }
   targets.push_back(own_view);
-  for (const Address& named : resolve_all({host_name(), kAnyPort})) targets.push_back(named);
+  for (const Address& named : resolve_all({.host = host_name()})) targets.push_back(named);
   for (const Address& target : targets) {
     if (!is_routed(target)) continue;
     if (const auto end = own_end(target.with_port(kAnyPort), connect)) return *end;
@@ -147,12 +152,6 @@ std::string interface_of(const Address& address) {
     if (each.address.describe() == address.describe()) return each.name;
   }
   return "lo";
-}
-
-std::string host_name() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
 }
 
 }  // namespace shardwise::net

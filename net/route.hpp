@@ -1,4 +1,4 @@
-// Which of several addresses to use: those of a host's name, and those of this machine.
+// Chooses among several addresses: those of a host's name, and those of this machine.
 #pragma once
 
 #include <span>
@@ -7,20 +7,19 @@
 
 namespace shardwise::net {
 
-// The address of `endpoint` to connect to. If it has several, the first at which something answers.
-// Absent if the name is not known, or not yet.
-std::optional<Address> reachable_address(const Endpoint& endpoint);
+// Returns the address of `host_port` to connect to. If it has several, that is the first at which
+// something answers. Returns nothing if the name is not known, or not yet.
+std::optional<Address> reachable_address(const HostPort& host_port);
 
-// What rank 0 binds so that the others find it at `master`.
-Address master_address(const Endpoint& master);
+// Returns the address that rank 0 must bind, so that the others find it at `master`.
+Address master_address(const HostPort& master);
 
-// This machine's address for the others, with no port. `own_view` is where it finds a machine that
-// all can reach, and `views` are where all ranks do. Each is a local address if there is none.
+// Returns the address, with no port, at which other machines can reach this one. A "view" is the
+// address at which a rank finds the master's machine, or a local address if it finds none.
+// `own_view` is this rank's, and `views` are those of all ranks.
 Address outward_address(const Address& own_view, std::span<const Address> views);
 
-// The name of the interface that has one of this machine's addresses; for a local one, loopback.
+// Returns the name of this machine's interface that has `address`, or "lo" if none has.
 std::string interface_of(const Address& address);
-
-std::string host_name();
 
 }  // namespace shardwise::net

@@ -1,3 +1,4 @@
+// Tokens, on libsodium's HMAC-SHA-256.
 #include "net/token.hpp"
 
 #include <sodium.h>

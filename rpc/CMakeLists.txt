@@ -1,2 +1,2 @@
 shardwise_sources(
-  handler_pool.cpp meetings.cpp worker.cpp)
+  barriers.cpp handler_pool.cpp worker.cpp)

@@ -8,19 +8,7 @@ namespace shardwise::rpc {
 constexpr size_t kMaxPayloadBytes = size_t{1} << 30;
 constexpr size_t kMaxNameBytes = 255;
 
-enum FrameType : uint8_t { kCall = 1, kReply, kNotice, kGoodbye };
-
-struct CallMessage {
-  uint64_t id;
-  bool is_nested;
-  std::string_view function;
-  std::string_view data;
-
-  net::Frame frame() const { return {kCall, net::pack(id, uint8_t{is_nested}, function, data)}; }
-  static CallMessage parse(net::Unpacker in) {
-    return {in.take<uint64_t>(), in.take<uint8_t>() != 0, in.text(), in.text()};
-  }
-};
+enum FrameType : uint8_t { kCall = 1, kReply, kArrival, kGoodbye };
 
 struct ReplyMessage {
   enum Kind : uint8_t { kResult, kHandlerFailed, kUnknownFunction, kRefused };
@@ -30,7 +18,7 @@ struct ReplyMessage {
   // The result, or the reason.
   std::string_view data;
 
-  net::Frame frame() const { return {kReply, net::pack(id, kind, data)}; }
+  net::Frame frame() const { return net::Frame::of(kReply, id, kind, data); }
   static ReplyMessage parse(net::Unpacker in) {
     const ReplyMessage reply{in.take<uint64_t>(), in.take<Kind>(), in.text()};
     require(reply.kind <= kRefused, "its kind is unknown");
@@ -38,16 +26,33 @@ struct ReplyMessage {
   }
 };
 
-// A worker has come to a meeting of the workers whose fingerprint is `circle`.
-struct NoticeMessage {
-  uint64_t circle;
-  std::string_view word;
+struct CallMessage {
+  uint64_t id;
+  // Whether a handler makes the call, and so waits for it.
+  bool is_nested;
+  std::string_view function;
+  std::string_view data;
 
-  net::Frame frame() const { return {kNotice, net::pack(circle, word)}; }
-  static NoticeMessage parse(net::Unpacker in) {
-    const NoticeMessage notice{in.take<uint64_t>(), in.text()};
-    require(notice.word.size() <= kMaxNameBytes, "its word is too long");
-    return notice;
+  net::Frame frame() const { return net::Frame::of(kCall, id, uint8_t{is_nested}, function, data); }
+  net::Frame reply(ReplyMessage::Kind kind, std::string_view bytes = {}) const {
+    return ReplyMessage{.id = id, .kind = kind, .data = bytes}.frame();
+  }
+  static CallMessage parse(net::Unpacker in) {
+    return {in.take<uint64_t>(), in.take<uint8_t>() != 0, in.text(), in.text()};
+  }
+};
+
+// A worker has arrived at a barrier of the workers whose fingerprint is `group`. The label is the
+// barrier's name, or in the shutdown the worker's count of calls.
+struct ArrivalMessage {
+  uint64_t group;
+  std::string_view label;
+
+  net::Frame frame() const { return net::Frame::of(kArrival, group, label); }
+  static ArrivalMessage parse(net::Unpacker in) {
+    const ArrivalMessage arrival{in.take<uint64_t>(), in.text()};
+    require(arrival.label.size() <= kMaxNameBytes, "its word is too long");
+    return arrival;
   }
 };
 

@@ -1,3 +1,4 @@
+// Makes and serves calls, and fails those to a worker that is lost.
 #include "rpc/worker.hpp"
 
 #include "comm/failure_note.hpp"
@@ -7,21 +8,20 @@ namespace shardwise::rpc {
 namespace {
 
 constexpr const char* kCreate = "sw_rpc_create";
-// What the calls that wait for a worker or run on it may take, with so much for each beyond its
-// data.
+// The most memory that a worker's unfinished incoming calls may hold, and what each counts for
+// beyond its data.
 constexpr size_t kMaxHeldBytes = size_t{4} << 30;
 constexpr size_t kBytesPerCall = 1024;
 
-struct Card {
+struct WorkerInfo {
   std::array<char, kMaxNameBytes + 1> name{};
   net::Address address;
-  net::Token token = net::Token::random();
 };
 
-// Local sockets, unless the job spans machines or a port is asked for.
+// Returns where to listen: on a local socket, unless the job spans machines or `port` is given.
 net::Address own_address(const Communicator& comm, std::optional<int> port) {
   const multinode::Topology* topology = comm.membership().topology.get();
-  const net::Address host = topology != nullptr ? topology->door.host : net::Address();
+  const net::Address host = topology != nullptr ? topology->host : net::Address();
   if (!port) return host;
   return host.is_local() ? net::resolve({"127.0.0.1", *port}).value() : host.with_port(*port);
 }
@@ -30,39 +30,31 @@ net::Address own_address(const Communicator& comm, std::optional<int> port) {
 
 void Worker::open(Communicator& comm, const std::function<Settings()>& read) {
   rank_ = comm.rank();
-  Card own;
+  const net::Token random = comm.share(net::Token::random(), kCreate)[0];
+  WorkerInfo own;
   comm.all_or_none(kCreate, [&] {
     settings_ = read();
     settings_.name.copy(own.name.data(), kMaxNameBytes);
-    network_ = std::make_unique<net::Network>(own_address(comm, settings_.port));
-    own.address = network_->address();
-    handlers_ = std::make_unique<HandlerPool>(settings_.threads);
+    service_.emplace(net::Token::of_job(net::pack(random)), rank_,
+                     own_address(comm, settings_.port));
+    own.address = service_->address();
+    handlers_.emplace(settings_.threads);
   });
 
-  const std::vector<Card> cards = comm.share(own, kCreate);
-  net::Network::Plan plan{rank_,
-                          {},
-                          net::Token::of_job(net::pack(cards[0].token)),
-                          kMaxPayloadBytes + 4096,
-                          comm.timeout(),
-                          {},
-                          {}};
-  for (const Card& card : cards) {
-    const auto twin = std::find(names_.begin(), names_.end(), card.name.data());
+  std::vector<net::Address> addresses;
+  for (const WorkerInfo& worker : comm.share(own, kCreate)) {
+    const auto twin = std::find(names_.begin(), names_.end(), worker.name.data());
     require(twin == names_.end(), "ranks ", twin - names_.begin(), " and ", names_.size(),
-            " are both named \"", card.name.data(), "\"");
-    names_.emplace_back(card.name.data());
-    plan.addresses.push_back(card.address);
+            " are both named \"", worker.name.data(), "\"");
+    names_.emplace_back(worker.name.data());
+    addresses.push_back(worker.address);
   }
-  plan.received = [this](int peer, net::Frame frame) { receive(peer, std::move(frame)); };
-  plan.lost = [this](int peer, const std::string& how) { lose(peer, how); };
-  plan.connected = [this](int peer) {
-    require(peer < std::ssize(names_), "its rank is wrong");
-    const std::lock_guard lock(mutex_);
-    connected_.insert(peer);
-    if (has_left_) network_->send(peer, {kGoodbye, {}});
-  };
-  network_->start(std::move(plan));
+  service_->start({.addresses = std::move(addresses),
+                   .max_body = kMaxPayloadBytes + 4096,
+                   .timeout = comm.timeout(),
+                   .on_frame = std::bind_front(&Worker::on_frame, this),
+                   .on_lost = std::bind_front(&Worker::on_lost, this),
+                   .on_connected = std::bind_front(&Worker::on_connected, this)});
   exit_hook_.emplace([this] { leave(); }, false);
 }
 
@@ -70,19 +62,21 @@ Worker::~Worker() {
   exit_hook_.reset();
   despite_errors([this] { leave(); });
   if (handlers_) handlers_->stop();
-  if (network_) network_->close();
+  if (service_) service_->close();
 }
 
-// It also wakes the handlers that wait for other workers, so that they can end.
+// Says goodbye to the connected workers. It first fails this worker's own calls, which wakes the
+// handlers that wait for them, so that those can end.
 void Worker::leave() {
-  for (int peer = 0; peer < std::ssize(names_); ++peer)
-    lose(peer, "was given up, as this worker ends,");
+  for (int peer = 0; peer < std::ssize(names_); ++peer) {
+    on_lost(peer, "was given up, as this worker ends,");
+  }
   const std::lock_guard lock(mutex_);
   has_left_ = true;
-  for (const int peer : connected_) network_->send(peer, {kGoodbye, {}});
+  for (const int peer : connected_) service_->send(peer, net::Frame::of(kGoodbye));
 }
 
-std::unique_lock<std::mutex> Worker::enter() {
+std::unique_lock<std::mutex> Worker::lock_if_usable() {
   if (is_inherited()) {
     fail(Status::kOrder, "this RPC handle belongs to the process that this one was forked from");
   }
@@ -109,65 +103,69 @@ std::shared_ptr<Future> Worker::call(int callee, std::string_view function, std:
   auto future = std::make_shared<Future>(cat("\"", function, "\" on ", names_[callee]),
                                          choose_timeout(timeout));
   net::Frame frame = CallMessage{0, HandlerPool::is_this_thread(), function, data}.frame();
-  const auto lock = enter();
+  const auto lock = lock_if_usable();
   if (const auto gone = lost_.find(callee); gone != lost_.end()) {
-    future->settle(Status::kPeer, cat("failed: that worker ", gone->second, " before the call"));
+    future->resolve(Status::kPeer, cat("failed: that worker ", gone->second, " before the call"));
     return future;
   }
-  pending_[++calls_] = {callee, future};
-  frame.body.replace(0, sizeof calls_, net::pack(calls_));  // The long copy was made unlocked.
-  network_->send(callee, std::move(frame));
+  ++calls_;
+  pending_[calls_] = {.callee = callee, .future = future};
+  frame.body.replace(0, sizeof calls_, net::pack(calls_));  // The id, which is known only now.
+  service_->send(callee, std::move(frame));
   return future;
 }
 
-void Worker::receive(int peer, net::Frame frame) {
-  if (frame.type == kCall) return accept(peer, std::move(frame.body));
-  if (frame.type == kReply) return complete(peer, ReplyMessage::parse(net::Unpacker(frame.body)));
-  if (frame.type == kGoodbye) return lose(peer, "destroyed its RPC handle");
-  require(frame.type == kNotice, "its type is unknown");
-  const NoticeMessage notice = NoticeMessage::parse(net::Unpacker(frame.body));
+void Worker::on_connected(int peer) {
+  require(peer < std::ssize(names_), "its rank is wrong");
   const std::lock_guard lock(mutex_);
-  circles_[notice.circle].words[peer].emplace_back(notice.word);
+  connected_.insert(peer);
+  if (has_left_) service_->send(peer, net::Frame::of(kGoodbye));
+}
+
+void Worker::on_frame(int peer, net::Frame frame) {
+  if (frame.type == kCall) return on_call(peer, std::move(frame.body));
+  if (frame.type == kReply) return on_reply(peer, ReplyMessage::parse(net::Unpacker(frame.body)));
+  if (frame.type == kGoodbye) return on_lost(peer, "destroyed its RPC handle");
+  require(frame.type == kArrival, "its type is unknown");
+  const ArrivalMessage arrival = ArrivalMessage::parse(net::Unpacker(frame.body));
+  const std::lock_guard lock(mutex_);
+  groups_[arrival.group].labels[peer].emplace_back(arrival.label);
   changed_.notify_all();
 }
 
-void Worker::accept(int caller, std::string body) {
+void Worker::on_call(int caller, std::string body) {
   const auto kept = std::make_shared<std::string>(std::move(body));
   const CallMessage call = CallMessage::parse(net::Unpacker(*kept));
   if (!settings_.handlers.contains(call.function)) {
-    return network_->send(caller,
-                          ReplyMessage{call.id, ReplyMessage::kUnknownFunction, {}}.frame());
+    return service_->send(caller, call.reply(ReplyMessage::kUnknownFunction));
   }
   const size_t bytes = kept->size() + kBytesPerCall;
-  if (held_bytes_ + bytes > kMaxHeldBytes) {
-    return network_->send(caller, ReplyMessage{call.id, ReplyMessage::kRefused, {}}.frame());
-  }
+  if (held_bytes_ + bytes > kMaxHeldBytes)
+    return service_->send(caller, call.reply(ReplyMessage::kRefused));
   held_bytes_ += bytes;
   handlers_->add(
       [this, caller, call, kept, bytes] {
-        despite_errors([&] { serve(caller, call); });  // Then the caller has its timeout.
+        despite_errors([&] { serve(caller, call); });  // On an error the caller times out.
         held_bytes_ -= bytes;
       },
       call.is_nested);
 }
 
 void Worker::serve(int caller, const CallMessage& call) {
-  const auto answer = [&](bool succeeded, std::string_view data) {
-    const auto kind = succeeded ? ReplyMessage::kResult : ReplyMessage::kHandlerFailed;
-    network_->send(caller, ReplyMessage{call.id, kind, data}.frame());
-  };
   try {
     std::string reply;
     const bool succeeded = settings_.handlers.find(call.function)->second(caller, call.data, reply);
     require(reply.size() <= kMaxPayloadBytes, "its reply of ", reply.size(),
             " bytes is past the limit of 2^30");
-    answer(succeeded, reply);
+    const auto kind = succeeded ? ReplyMessage::kResult : ReplyMessage::kHandlerFailed;
+    service_->send(caller, call.reply(kind, reply));
   } catch (...) {
-    answer(false, as_error(std::current_exception()).what());
+    const Error error = as_error(std::current_exception());
+    service_->send(caller, call.reply(ReplyMessage::kHandlerFailed, error.what()));
   }
 }
 
-void Worker::complete(int callee, const ReplyMessage& reply) {
+void Worker::on_reply(int callee, const ReplyMessage& reply) {
   std::unique_lock lock(mutex_);
   const auto entry = pending_.find(reply.id);
   if (entry == pending_.end() || entry->second.callee != callee) return;
@@ -175,24 +173,25 @@ void Worker::complete(int callee, const ReplyMessage& reply) {
   lock.unlock();
   const std::string reason = abridged(reply.data);
   if (reply.kind == ReplyMessage::kResult) {
-    future->settle({}, {}, std::string(reply.data));
+    future->resolve({}, {}, std::string(reply.data));
   } else if (reply.kind == ReplyMessage::kHandlerFailed) {
-    future->settle(Status::kWorker, cat("failed: ", reason), std::string(reply.data));
+    future->resolve(Status::kWorker, cat("failed: ", reason), std::string(reply.data));
   } else if (reply.kind == ReplyMessage::kRefused) {
-    future->settle(Status::kUnavailable,
-                   "was refused: that worker's unfinished calls have reached the limit of 4 GiB");
+    future->resolve(Status::kUnavailable,
+                    "was refused: that worker's unfinished calls have reached the limit of 4 GiB");
   } else {
-    future->settle(Status::kArgument, "does not exist: that worker has no such function");
+    future->resolve(Status::kArgument, "does not exist: that worker has no such function");
   }
   lock.lock();
   pending_.erase(reply.id);
   if (pending_.empty()) changed_.notify_all();
 }
 
-void Worker::lose(int peer, const std::string& how) {
+// Notes that a worker has died or left, and fails the calls and barriers that wait for it.
+void Worker::on_lost(int peer, const std::string& reason) {
   std::vector<std::shared_ptr<Future>> futures;
   std::unique_lock lock(mutex_);
-  lost_.try_emplace(peer, how);
+  lost_.try_emplace(peer, reason);
   std::erase_if(pending_, [&](const auto& entry) {
     if (entry.second.callee == peer) futures.push_back(entry.second.future);
     return entry.second.callee == peer;
@@ -200,7 +199,7 @@ void Worker::lose(int peer, const std::string& how) {
   changed_.notify_all();
   lock.unlock();
   for (const auto& future : futures) {
-    future->settle(Status::kPeer, cat("failed: that worker ", how, " before it answered"));
+    future->resolve(Status::kPeer, cat("failed: that worker ", reason, " before it answered"));
   }
 }
 

@@ -18,6 +18,8 @@ string(APPEND left_out ":HostResharding.*")
 
 if(SHARDWISE_SANITIZER STREQUAL thread)  # These are long, and have no threads that the rest lack.
   string(APPEND left_out ":Collectives.*:SharedMemory.*:HostDamage.*:Fuzzing.*:Consolidation.*")
+  # TSan cannot follow the child of a process that has threads.
+  string(APPEND left_out ":Endpoint.IsNotInherited*")
 endif()
 
 # add_sanitized_test(SUITE [FILTER]): the filter names more tests to leave out.

@@ -1,6 +1,8 @@
-// Messages over MPI. Every call but MPI_Init_thread returns at once, so every wait can be given up.
-// MPI only moves bytes, a few MiB at a time: its lack of 16-bit floats, its 32-bit counts and its
-// order of summation never matter.
+// A wire over MPI, built as one module for each family of MPI.
+//
+// Every call but MPI_Init_thread returns at once, so every wait can be given up. MPI only moves
+// bytes, a few MiB at a time: its lack of 16-bit floats, its 32-bit counts and its order of
+// summation never matter.
 #include <mpi.h>
 #include <unistd.h>
 
@@ -12,16 +14,17 @@
 #include "core/error.hpp"
 #include "core/timeouts.hpp"
 
-namespace shardwise {
+namespace shardwise::mpi {
 namespace {
 
-// With this round all our calls, MPI_THREAD_SERIALIZED is enough.
+// Held during every call to MPI, so that MPI_THREAD_SERIALIZED is enough. It guards the rest too.
 std::mutex mpi_mutex;
 bool is_finalizing = false;
 bool has_abandoned = false;
 int live_wires = 0;
-// A message that a peer has abandoned would reach whichever communicator got its context next. So
-// ours are freed only when the same ranks meet again, and find that none has abandoned any.
+// The MPI communicators of destroyed wires. A message that a peer has abandoned would reach
+// whichever communicator got the same context next. So these are freed only when the same ranks
+// make another wire, and find that none of them has abandoned a message.
 std::vector<MPI_Comm>& retired = *new std::vector<MPI_Comm>;  // Outlives static wires.
 bool (*before_finalize)(bool) = nullptr;
 
@@ -33,13 +36,14 @@ void check(int code) {
   fail(Status::kSystem, "MPI reports: ", text.data());
 }
 
-std::unique_lock<std::mutex> enter() {
+std::unique_lock<std::mutex> lock_mpi() {
   std::unique_lock lock(mpi_mutex);
   if (is_finalizing) fail(Status::kOrder, "MPI has been finalized");
   return lock;
 }
 
-// Finalizing waits for all ranks. One that has failed leaves without, and mpirun ends the others.
+// Finalizes an MPI that the library has initialized. That waits for all ranks, so a rank that has
+// failed exits without it, and mpirun then ends the others.
 void finalize_at_exit(int status, void* process) {
   if (status != 0 || reinterpret_cast<intptr_t>(process) != getpid()) return;
   std::unique_lock lock(mpi_mutex);
@@ -48,6 +52,7 @@ void finalize_at_exit(int status, void* process) {
   if (before_finalize(false)) MPI_Finalize();
 }
 
+// Runs at the start of MPI_Finalize, whoever calls that, as the destructor of an attribute.
 int on_finalize(MPI_Comm /*comm*/, int /*key*/, void* /*value*/, void* /*state*/) {
   before_finalize(true);
   const std::lock_guard lock(mpi_mutex);
@@ -81,21 +86,24 @@ void make_progress() {
 }
 
 bool is_done(MPI_Request& request) {
-  const auto lock = enter();
+  const auto lock = lock_mpi();
   int done = 0;
   check(MPI_Test(&request, &done, MPI_STATUS_IGNORE));
   return done != 0;
 }
 
-// The result of the collective that `begin` starts.
+// Waits for the nonblocking collective that `begin` starts, and returns its result.
 template <class Result, class Begin>
-Result together(double timeout, const Begin& begin) {
+Result run_collective(double timeout, const Begin& begin) {
   auto result = std::make_unique<Result>();
   MPI_Request request = MPI_REQUEST_NULL;
-  enter(), check(begin(result.get(), &request));
-  for (const Stopwatch waited; !is_done(request); Wire::doze(waited.seconds())) {
+  std::unique_lock lock = lock_mpi();
+  check(begin(result.get(), &request));
+  lock.unlock();
+  for (const Stopwatch waited; !is_done(request); Wire::back_off(waited.seconds())) {
     if (waited.seconds() < timeout) continue;
-    enter(), has_abandoned = true;
+    lock = lock_mpi();
+    has_abandoned = true;
     static_cast<void>(result.release());  // MPI may still write it.
     fail(Status::kTimeout, "some rank of the MPI communicator did not call sw_comm_create within ",
          timeout, " s. If it is only slow, raise ", name_timeout(timeout), ".");
@@ -103,6 +111,7 @@ Result together(double timeout, const Begin& begin) {
   return *result;
 }
 
+// Frees the retired communicators that have the same ranks as `comm`.
 void free_retired_like(MPI_Comm comm) {
   std::erase_if(retired, [comm](MPI_Comm old) {
     int likeness = MPI_UNEQUAL;
@@ -116,15 +125,16 @@ class MpiWire final : public Wire {
  public:
   // Works on a duplicate, so that the program's messages and error handler are left alone.
   MpiWire(MPI_Comm original, double timeout)
-      : comm_(together<MPI_Comm>(timeout, [&](MPI_Comm* comm, MPI_Request* request) {
+      : comm_(run_collective<MPI_Comm>(timeout, [&](MPI_Comm* comm, MPI_Request* request) {
           return MPI_Comm_idup(original, comm, request);
         })) {
-    enter(), check(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN));
-    const int any_has_abandoned = together<int>(timeout, [&](int* flag, MPI_Request* request) {
-      *flag = has_abandoned ? 1 : 0;
-      return MPI_Iallreduce(MPI_IN_PLACE, flag, 1, MPI_INT, MPI_LOR, comm_, request);
-    });
-    const auto lock = enter();
+    const int any_has_abandoned =
+        run_collective<int>(timeout, [&](int* flag, MPI_Request* request) {
+          check(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN));
+          *flag = has_abandoned ? 1 : 0;
+          return MPI_Iallreduce(MPI_IN_PLACE, flag, 1, MPI_INT, MPI_LOR, comm_, request);
+        });
+    const auto lock = lock_mpi();
     if (any_has_abandoned == 0) free_retired_like(comm_);
     retired.reserve(retired.size() + live_wires + 1);
     ++live_wires;
@@ -138,11 +148,11 @@ class MpiWire final : public Wire {
 
   const char* name() const override { return "mpi"; }
 
-  // A plain send may count as done while its bytes wait in this process for another call to MPI,
-  // which a rank that goes on to compute does not make.
+  // Sends are synchronous. A plain send may count as done while its bytes wait in this process for
+  // another call to MPI, which a rank that goes on to compute does not make.
   void* start(const Message& m) override {
-    auto request = std::make_unique<Request>(Request{MPI_REQUEST_NULL, m.is_send});
-    const auto lock = enter();
+    auto request = std::make_unique<Request>(Request{.is_send = m.is_send});
+    const auto lock = lock_mpi();
     const int bytes = static_cast<int>(m.bytes);
     check(m.is_send ? MPI_Issend(m.data, bytes, MPI_BYTE, m.peer, m.tag, comm_, &request->handle)
                     : MPI_Irecv(m.data, bytes, MPI_BYTE, m.peer, m.tag, comm_, &request->handle));
@@ -167,17 +177,15 @@ class MpiWire final : public Wire {
 
  private:
   struct Request {
-    MPI_Request handle;
+    MPI_Request handle = MPI_REQUEST_NULL;
     bool is_send;
   };
 
   MPI_Comm comm_;
 };
 
-}  // namespace
-
-void shardwise_connect_mpi(const MpiRequest& request, MpiWorld& world) {
-  std::unique_lock lock = enter();
+void connect(const MpiRequest& request, MpiWorld& world) {
+  std::unique_lock lock = lock_mpi();
   initialize(request);
   MPI_Comm comm = request.comm ? MPI_Comm_f2c(*request.comm) : MPI_COMM_WORLD;
   require(comm != MPI_Comm{} && comm != MPI_COMM_NULL, "mpi_comm is not an MPI communicator");
@@ -193,4 +201,9 @@ void shardwise_connect_mpi(const MpiRequest& request, MpiWorld& world) {
   world.wire = std::make_shared<MpiWire>(comm, request.timeout);
 }
 
-}  // namespace shardwise
+}  // namespace
+}  // namespace shardwise::mpi
+
+void shardwise::shardwise_connect_mpi(const MpiRequest& request, MpiWorld& world) {
+  mpi::connect(request, world);
+}

@@ -1,5 +1,5 @@
-// Costs are for W ranks on M machines, and n bytes in `count` elements. Before its data, every
-// collective has one exchange between the machines' leaders, which compares the call.
+// Cuts each collective into rounds, and runs them. collectives.hpp defines the terms. Costs are for
+// W ranks on M machines, and for n bytes in the call's `count` elements.
 #include "comm/multinode/collectives.hpp"
 
 #include "kernels/host/host_kernels.hpp"
@@ -9,8 +9,9 @@
 namespace shardwise::multinode {
 namespace {
 
-constexpr size_t kLine = 64;
-// Below this for all ranks together, summing everything for everyone is quicker than two rounds.
+constexpr size_t kCacheLine = 64;
+// An all-reduce of at most this many bytes, for all ranks together, takes one round and not two:
+// every rank reduces all of the data.
 constexpr size_t kOneRoundBytes = size_t{32} << 10;
 
 void copy(void* to, const void* from, size_t bytes) {
@@ -21,41 +22,40 @@ Buffer part_of(const void* data, size_t first, size_t count, Dtype dtype) {
   return {data != nullptr ? element(data, first, dtype) : nullptr, count, dtype};
 }
 
-// Whether a machine's partial result has a type that loses nothing.
+// Whether a machine's partial result can be stored without loss. If not, the ranks of a machine do
+// not reduce among themselves first.
 bool has_partials(Dtype dtype, Op op) {
   return !(op == Op::kAvg && is_integer(dtype)) && !(op == Op::kProd && size_of(dtype) == 2);
 }
 
 }  // namespace
 
-Collectives::Collectives(Control& control, Kernels& kernels, int rank, size_t round_bytes)
+Collectives::Collectives(ControlPlane& control, Kernels& kernels, int rank, size_t round_bytes)
     : control_(control),
       group_(control.group()),
       queue_(control.queue()),
       kernels_(kernels),
       machines_(control.machines()),
-      apart_(Machines::apart(machines_.ranks())),
+      one_rank_each_(Machines::one_rank_each(machines_.ranks())),
       rank_(rank),
       size_(machines_.ranks()),
       round_bytes_(round_bytes),
       offsets_(size_),
       scratch_(kernels.device().allocate(round_bytes / size_)) {
-  if (group_.size() > 1) stage_ = group_.heap().allocate(2 * round_bytes);
+  if (group_.size() > 1) staging_ = group_.heap().allocate(2 * round_bytes);
 }
 
-void Collectives::run(const Collective& call) {
-  agree(call);
-  if (call.kind == Kind::kReduceScatter) return reduce_scatter(call, call.dtype);
-  call.pattern().reduces ? reduce_whole(call) : move(call);
+void Collectives::run(const Collective& call, Dtype result) {
+  compare_calls(call);
+  if (call.kind == Kind::kReduceScatter) return reduce_scatter(call, result);
+  if (call.pattern().reduces) return reduce_whole(call);
+  copy_only(call);
 }
 
-void Collectives::sum_slices(const Collective& call) {
-  agree(call);
-  reduce_scatter(call, Dtype::kF32);
-}
-
-// A barrier too. No rank sends data until all are known to expect the same.
-void Collectives::agree(const Collective& call) {
+// Checks that all ranks are in the same call, before any sends data. The ranks of each machine
+// compare in shared memory, and then each leader sends its signature to every other leader. This is
+// also a barrier. It costs two local barriers and one step of M - 1 messages for each leader.
+void Collectives::compare_calls(const Collective& call) {
   group_.begin(call);
   group_.meet();
   if (group_.rank() == 0) {
@@ -78,7 +78,8 @@ void Collectives::agree(const Collective& call) {
   group_.meet();
 }
 
-// Each machine sends (W - its ranks) n bytes: as fp32, if it has summed 16-bit values.
+// Runs a reduce-scatter. A machine with L ranks sends (W - L) n bytes, or twice that if 16-bit
+// values travel as fp32 sums.
 void Collectives::reduce_scatter(const Collective& call, Dtype result) {
   const size_t chunk = round_count(call.dtype);
   for (size_t first = 0; first < call.count; first += chunk) {
@@ -89,7 +90,8 @@ void Collectives::reduce_scatter(const Collective& call, Dtype result) {
   }
 }
 
-// Each rank reduces a share and passes it on, so a machine sends 2n (M - 1) / M bytes.
+// Runs an all-reduce or a reduce. Each rank reduces one W-th of a chunk, its share, and then passes
+// the result on. In an all-reduce a machine thus sends 2n (M - 1) / M bytes.
 void Collectives::reduce_whole(const Collective& call) {
   const bool to_all = call.kind == Kind::kAllReduce;
   if (to_all && call.count > 0 && call.count <= kOneRoundBytes / size_of(call.dtype) / size_) {
@@ -111,37 +113,48 @@ void Collectives::reduce_whole(const Collective& call) {
     if (!call.receives(rank_)) own.data = scratch_.data();
     reduce_round([&](int rank) { return share(call.send, rank); }, call.op, own);
     if (to_all) {
-      spread_round(own, results);
+      gather_round(own, results);
     } else {
       direct_round([&](int rank) { return rank == call.root ? own : Buffer{}; }, results);
     }
   }
 }
 
-// What all ranks receive goes to each machine once. The rest goes straight to its rank.
-void Collectives::move(const Collective& call) {
+// Runs a collective that reduces nothing. Data that all ranks receive goes to each machine once.
+// Other data goes straight to its rank.
+void Collectives::copy_only(const Collective& call) {
   const Pattern& pattern = call.pattern();
-  const bool spreads = !pattern.sliced_send && !pattern.root_receives;
+  const bool goes_to_all = !pattern.sliced_send && !pattern.root_receives;
   const size_t chunk = round_count(call.dtype) * (call.kind == Kind::kBroadcast ? size_ : 1);
   for (size_t first = 0; first < call.count; first += chunk) {
     const size_t count = std::min(chunk, call.count - first);
     const auto outgoing = [&](int peer) { return call.outgoing(rank_, peer, first, count); };
     const auto incoming = [&](int peer) { return call.incoming(rank_, peer, first, count); };
-    spreads ? spread_round(outgoing(rank_), incoming) : direct_round(outgoing, incoming);
+    if (goes_to_all) {
+      gather_round(outgoing(rank_), incoming);
+    } else {
+      direct_round(outgoing, incoming);
+    }
   }
 }
 
-// On each machine a rank's delegate combines that machine's parts for it, in rank order. The rank
-// then combines the machines' results in order, and rounds.
+// Reduces all ranks' parts for this rank into `result`:
+//
+// 1. Each rank stages the parts that it is not the delegate for, and waits for its local peers.
+// 2. For each rank that it is the delegate of, it combines its machine's parts in rank order, and
+//    sends that rank the partial result. Sums of 16-bit values are widened to fp32.
+// 3. It combines the M partial results for itself in the order of the machines, and rounds once.
+//
+// That is one local barrier, and one step on the wire in which each rank receives M - 1 messages.
 void Collectives::reduce_round(const Parts& parts, Op op, Buffer result) {
   const Dtype dtype = parts(rank_).dtype;
-  const Machines& machines = has_partials(dtype, op) ? machines_ : apart_;
+  const Machines& machines = has_partials(dtype, op) ? machines_ : one_rank_each_;
   const bool widens = size_of(dtype) == 2 && machines.count() < size_ && op <= Op::kAvg;
   const Dtype partial = widens ? Dtype::kF32 : dtype;
   const int here = machines.of(rank_);
   const size_t own_bytes = result.count * size_of(partial);
   const auto from = [&](int machine) {
-    return queue_.inbox() + machine * round_up(own_bytes, kLine);
+    return queue_.inbox() + machine * round_up(own_bytes, kCacheLine);
   };
   for (int machine = 0; machine < machines.count(); ++machine) {
     if (machine == here) continue;
@@ -151,43 +164,45 @@ void Collectives::reduce_round(const Parts& parts, Op op, Buffer result) {
 
   lay_out(parts, partial);
   if (machines.members(here).size() > 1) {
-    ++turn_;
+    ++staged_rounds_;
     for (int rank = 0; rank < size_; ++rank) {
       const Buffer part = parts(rank);
       if (machines.delegate(here, rank) == rank_) continue;
-      copy(stage(rank_) + offsets_[rank], part.data, part.bytes());
+      copy(staging(rank_) + offsets_[rank], part.data, part.bytes());
     }
     group_.meet();
   }
-  // Our own comes last, so that it is combined while the others are on the wire.
+  // This rank's own part comes last, so that it is combined while the others are on the wire.
   for (int step = 1; step <= size_; ++step) {
     const int rank = (rank_ + step) % size_;
     const Buffer part = parts(rank);
     if (machines.delegate(here, rank) != rank_ || part.count == 0) continue;
     sources_.clear();
     for (const int member : machines.members(here)) {
-      sources_.push_back(member == rank_ ? part.data : stage(member) + offsets_[rank]);
+      sources_.push_back(member == rank_ ? part.data : staging(member) + offsets_[rank]);
     }
     std::byte* sum = rank == rank_ ? from(here) : queue_.outbox() + offsets_[rank];
-    fold(sources_, dtype, op == Op::kAvg ? Op::kSum : op, {sum, part.count, partial});
+    combine(sources_, dtype, op == Op::kAvg ? Op::kSum : op, {sum, part.count, partial});
     if (rank != rank_) queue_.send(rank, Channel::kCollective, sum, part.count * size_of(partial));
   }
   finish();
 
   sources_.clear();
   for (int machine = 0; machine < machines.count(); ++machine) sources_.push_back(from(machine));
-  if (result.count > 0) fold(sources_, partial, op, result);
+  if (result.count > 0) combine(sources_, partial, op, result);
 }
 
-// Each rank's part goes to its delegate on every machine, which stages it for the ranks there.
-void Collectives::spread_round(ConstBuffer own, const Parts& parts) {
+// Gives all ranks each rank's part. A rank sends `own` to its delegate on every other machine. Each
+// delegate stages what it receives, and after a local barrier the others there copy it. That is one
+// step on the wire, in which each rank sends M - 1 messages.
+void Collectives::gather_round(ConstBuffer own, const Parts& parts) {
   const int here = machines_.of(rank_);
-  const bool has_company = group_.size() > 1;
+  const bool has_local_peers = group_.size() > 1;
   lay_out(parts, Dtype::kU8);
-  ++turn_;
+  ++staged_rounds_;
   const auto take = [&](int rank, const void* data) {
     const Buffer part = parts(rank);
-    if (has_company) copy(stage(rank_) + offsets_[rank], data, part.bytes());
+    if (has_local_peers) copy(staging(rank_) + offsets_[rank], data, part.bytes());
     copy(part.data, data, part.bytes());
   };
   for (int rank = 0; rank < size_; ++rank) {
@@ -204,18 +219,19 @@ void Collectives::spread_round(ConstBuffer own, const Parts& parts) {
   take(rank_, own.data);
   finish();
 
-  if (!has_company) return;
+  if (!has_local_peers) return;
   group_.meet();
   for (int rank = 0; rank < size_; ++rank) {
     const int delegate = machines_.delegate(here, rank);
     const Buffer part = parts(rank);
-    if (delegate != rank_) copy(part.data, stage(delegate) + offsets_[rank], part.bytes());
+    if (delegate != rank_) copy(part.data, staging(delegate) + offsets_[rank], part.bytes());
   }
 }
 
-// All that goes out is copied before anything comes in, so the two may be the same memory.
+// Sends each rank its part, and receives one from each, in one step of W - 1 messages. All that
+// goes out is copied before anything comes in, so the two may be the same memory.
 void Collectives::direct_round(const Parts& outgoing, const Parts& incoming) {
-  const size_t slot = round_bytes_ / size_ / kLine * kLine;
+  const size_t slot = round_bytes_ / size_ / kCacheLine * kCacheLine;
   for (int step = 1; step < size_; ++step) {
     const int rank = (rank_ + step) % size_;
     const Buffer in = incoming(rank);
@@ -230,8 +246,9 @@ void Collectives::direct_round(const Parts& outgoing, const Parts& incoming) {
   finish();
 }
 
-// Widening only sums. Narrowing overwrites the first source.
-void Collectives::fold(std::vector<void*>& sources, Dtype from, Op op, Buffer result) {
+// Reduces `sources`, of type `from`, in order into `result`. Into a wider type it can only sum.
+// Into a narrower one it overwrites the first source.
+void Collectives::combine(std::vector<void*>& sources, Dtype from, Op op, Buffer result) {
   if (size_of(from) < size_of(result.dtype)) {
     for (void* source : sources) {
       kernels_.convert({source, result.count, from}, result, {1, source != sources[0]}, {});
@@ -244,24 +261,26 @@ void Collectives::fold(std::vector<void*>& sources, Dtype from, Op op, Buffer re
   if (from != result.dtype) kernels_.convert({total, result.count, from}, result, {}, {});
 }
 
-// The elements of one rank's part. 16-bit ones may widen.
+// Returns the most elements that a part may have. 16-bit ones get the room to widen to fp32.
 size_t Collectives::round_count(Dtype dtype) const {
   const size_t width = size_of(dtype) == 2 ? sizeof(float) : size_of(dtype);
-  return round_bytes_ / size_ / kLine * kLine / width;
+  return round_bytes_ / size_ / kCacheLine * kCacheLine / width;
 }
 
-// With room for the parts as `dtype`, if that is wider than their own.
+// Sets `offsets_`, with room for each part as `dtype` if that is wider than its own type.
 void Collectives::lay_out(const Parts& parts, Dtype dtype) {
   size_t offset = 0;
   for (int rank = 0; rank < size_; ++rank) {
     const Buffer part = parts(rank);
     offsets_[rank] = offset;
-    offset += round_up(std::max(part.bytes(), part.count * size_of(dtype)), kLine);
+    offset += round_up(std::max(part.bytes(), part.count * size_of(dtype)), kCacheLine);
   }
 }
 
-std::byte* Collectives::stage(int rank) const {
-  return group_.heap().counterpart(stage_, machines_.local_rank(rank)) + turn_ % 2 * round_bytes_;
+// Returns the half of a local peer's staging buffer that this round uses.
+std::byte* Collectives::staging(int rank) const {
+  return group_.heap().counterpart(staging_, machines_.local_rank(rank)) +
+         staged_rounds_ % 2 * round_bytes_;
 }
 
 void Collectives::finish() {

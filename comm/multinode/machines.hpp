@@ -10,12 +10,12 @@ namespace shardwise::multinode {
 
 class Machines {
  public:
-  // Ranks with equal names share one. Machines are numbered in the order of their lowest ranks.
-  template <class Name>
-  explicit Machines(const std::vector<Name>& names) {
-    std::map<Name, int> numbers;
-    for (const Name& name : names) {
-      const int machine = numbers.try_emplace(name, count()).first->second;
+  // Ranks with equal `ids` share a machine. Machines are numbered in the order of their leaders.
+  template <class Id>
+  explicit Machines(const std::vector<Id>& ids) {
+    std::map<Id, int> numbers;
+    for (const Id& id : ids) {
+      const int machine = numbers.try_emplace(id, count()).first->second;
       if (machine == count()) members_.emplace_back();
       local_ranks_.push_back(static_cast<int>(members_[machine].size()));
       members_[machine].push_back(ranks());
@@ -23,18 +23,23 @@ class Machines {
     }
   }
 
-  // Every rank as if it were alone.
-  static Machines apart(int ranks) { return Machines(all_ranks(ranks)); }
+  // Treats every rank as if it had a machine to itself.
+  static Machines one_rank_each(int ranks) { return Machines(all_ranks(ranks)); }
 
   int ranks() const { return static_cast<int>(machines_.size()); }
   int count() const { return static_cast<int>(members_.size()); }
+  // The machine of `rank`.
   int of(int rank) const { return machines_[rank]; }
   int local_rank(int rank) const { return local_ranks_[rank]; }
   const std::vector<int>& members(int machine) const { return members_[machine]; }
-  const std::vector<int>& beside(int rank) const { return members_[of(rank)]; }
+  // The ranks on the machine of `rank`, itself included.
+  const std::vector<int>& local_peers(int rank) const { return members_[of(rank)]; }
+  // A machine's leader is its lowest rank.
   int leader(int machine) const { return members_[machine][0]; }
+  bool is_leader(int rank) const { return local_rank(rank) == 0; }
 
-  // The rank on `machine` that sums for `rank` and receives from it. On its own, that is itself.
+  // The delegate of `rank` on `machine`: the rank there that reduces for it and receives from it.
+  // On its own machine a rank is its own delegate.
   int delegate(int machine, int rank) const {
     return members_[machine][local_ranks_[rank] % members_[machine].size()];
   }

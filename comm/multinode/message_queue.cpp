@@ -1,3 +1,4 @@
+// Starts, tests and abandons a rank's messages.
 #include "comm/multinode/message_queue.hpp"
 
 #include <set>
@@ -21,16 +22,19 @@ MessageQueue::~MessageQueue() {
   }
 }
 
-void MessageQueue::send(int peer, Channel lane, std::byte* data, size_t bytes, Then then) {
-  const int tag = contacts_[peer].tag + static_cast<int>(lane);
-  start(peer, {true, contacts_[peer].peer, tag, data, bytes}, std::move(then));
+void MessageQueue::send(int peer, Channel channel, std::byte* data, size_t bytes,
+                        Continuation then) {
+  const int tag = contacts_[peer].tag + static_cast<int>(channel);
+  start({.is_send = true, .peer = peer, .tag = tag, .data = data, .bytes = bytes}, std::move(then));
 }
 
-void MessageQueue::receive(int peer, Channel lane, std::byte* data, size_t bytes, Then then) {
-  const int tag = contacts_[rank_].tag + static_cast<int>(lane);
-  start(peer, {false, contacts_[peer].peer, tag, data, bytes}, std::move(then));
+void MessageQueue::receive(int peer, Channel channel, std::byte* data, size_t bytes,
+                           Continuation then) {
+  const int tag = contacts_[rank_].tag + static_cast<int>(channel);
+  start({.peer = peer, .tag = tag, .data = data, .bytes = bytes}, std::move(then));
 }
 
+// Makes a call to the wire, and names `peer` in its error.
 template <class Call>
 auto MessageQueue::with_peer(int peer, const Call& call) {
   try {
@@ -45,13 +49,15 @@ auto MessageQueue::with_peer(int peer, const Call& call) {
   }
 }
 
-void MessageQueue::start(int peer, const Message& message, Then then) {
+// Starts `message`, whose peer is still a rank of the communicator and not yet of the wire.
+void MessageQueue::start(Message message, Continuation then) {
   if (message.bytes == 0) return;
+  const int peer = std::exchange(message.peer, contacts_[message.peer].wire_rank);
   if (done_[peer] == 0) on_first_use(peer);
-  // Before it starts, so that a started message is never lost to an exception.
+  // The room is reserved first, so that a started message is never lost to an exception.
   if (pending_.size() == pending_.capacity()) pending_.reserve(2 * pending_.size() + 1);
   void* request = with_peer(peer, [&] { return wire_->start(message); });
-  pending_.push_back({peer, request, std::move(then)});
+  pending_.push_back({.peer = peer, .request = request, .then = std::move(then)});
 }
 
 bool MessageQueue::advance() {
@@ -71,19 +77,18 @@ bool MessageQueue::advance() {
   return any;
 }
 
-void MessageQueue::finish(const Patrol& patrol) {
-  constexpr double kPatrolSeconds = 0.02;
-  Deadline next_patrol(kPatrolSeconds);
+void MessageQueue::finish(const Poll& poll) {
+  Deadline next_poll(timeouts::kMessagePoll);
   for (Stopwatch idle; !pending_.empty();) {
     if (advance()) {
       idle = {};
-    } else if (next_patrol.passed()) {
+    } else if (next_poll.passed()) {
       std::set<int> awaited;
       for (const Pending& message : pending_) awaited.insert(message.peer);
-      patrol({awaited.begin(), awaited.end()}, idle.seconds());
-      next_patrol = Deadline(kPatrolSeconds);
+      poll({awaited.begin(), awaited.end()}, idle.seconds());
+      next_poll = Deadline(timeouts::kMessagePoll);
     } else {
-      pause(idle.seconds());
+      wire_->pause(idle.seconds());
     }
   }
 }

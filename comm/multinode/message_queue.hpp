@@ -1,10 +1,9 @@
-// Keeps a rank's messages on a wire moving.
+// A rank's unfinished messages on a wire, and the loop that waits for them.
 //
-// A wire cannot always be made to let go of a message, so messages lie only in the courier's own
-// memory. If one is abandoned that memory is never freed, and the caller's buffers are safe.
+// A wire cannot always be made to let go of a message, so messages lie only in the queue's own
+// outbox and inbox. If one is abandoned that memory is never freed, and the caller's buffers are
+// safe.
 #pragma once
-
-#include <atomic>
 
 #include "comm/multinode/topology.hpp"
 
@@ -12,26 +11,28 @@ namespace shardwise::multinode {
 
 class MessageQueue {
  public:
-  using Then = std::function<void()>;
-  // Is given the peers that are still awaited, and the seconds since any message was done.
-  using Patrol = std::function<void(const std::vector<int>& awaited, double idle)>;
+  using Continuation = std::function<void()>;
+  // Is called now and then during a wait, with the peers that are still awaited and the seconds
+  // since any message was done. It ends the wait by throwing.
+  using Poll = std::function<void(const std::vector<int>& awaited, double idle)>;
 
-  // Outbox and inbox have `bytes` each.
+  // The outbox and the inbox have `bytes` each.
   MessageQueue(std::shared_ptr<Wire> wire, std::vector<Contact> contacts, int rank, size_t bytes);
   ~MessageQueue();
 
   std::byte* outbox() const { return reinterpret_cast<std::byte*>(lines_.get()); }
   std::byte* inbox() const { return outbox() + bytes_; }
 
-  // `then` runs when the message is done, and may start others. An empty message is nothing at all.
-  void send(int peer, Channel lane, std::byte* data, size_t bytes, Then then = nullptr);
-  void receive(int peer, Channel lane, std::byte* data, size_t bytes, Then then = nullptr);
+  // Start a message. `then` runs when it is done, and may start others. An empty message is
+  // skipped, and so is its `then`.
+  void send(int peer, Channel channel, std::byte* data, size_t bytes, Continuation then = nullptr);
+  void receive(int peer, Channel channel, std::byte* data, size_t bytes,
+               Continuation then = nullptr);
 
   // Tests each message once. Returns whether any was done.
   bool advance();
-  // Waits for all of them. `patrol` is called now and then, and gives up by throwing.
-  void finish(const Patrol& patrol);
-  void pause(double idle) { wire_->pause(idle); }
+  // Waits until all messages are done.
+  void finish(const Poll& poll);
 
   // How many messages to and from `peer` are done. Any thread may ask.
   uint64_t done_with(int peer) const { return done_[peer]; }
@@ -42,13 +43,13 @@ class MessageQueue {
   struct Pending {
     int peer;
     void* request;
-    Then then;
+    Continuation then;
   };
   struct alignas(64) Line {
     std::array<std::byte, 64> bytes;
   };
 
-  void start(int peer, const Message& message, Then then);
+  void start(Message message, Continuation then);
   template <class Call>
   auto with_peer(int peer, const Call& call);
 

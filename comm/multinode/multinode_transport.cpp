@@ -1,3 +1,4 @@
+// Puts the control plane and the collectives behind the Transport interface.
 #include "comm/multinode/multinode_transport.hpp"
 
 #include "comm/multinode/collectives.hpp"
@@ -5,7 +6,8 @@
 namespace shardwise::multinode {
 namespace {
 
-// Its windows are local memory. Sources are summed on opening, and destinations sent on closing.
+// This transport's windows are local memory. It sums the sources when their window opens, and sends
+// the destinations when theirs closes.
 class MultinodeTransport final : public HostTransport {
  public:
   MultinodeTransport(const Membership& membership, std::shared_ptr<Kernels> kernels,
@@ -17,7 +19,7 @@ class MultinodeTransport final : public HostTransport {
         kernels_(std::move(kernels)),
         control_(membership, round_bytes_),
         collectives_(control_, *kernels_, rank_, round_bytes_) {
-    // Until all have started their networks, none may leave.
+    // No rank may leave until all have started their services.
     run_now(barrier("sw_comm_create"));
   }
 
@@ -32,8 +34,12 @@ class MultinodeTransport final : public HostTransport {
     const size_t count = flat.count / size_;
     void* sum = flat.dtype == Dtype::kF32 ? flat.slice(rank_ * count, count).data : sums_.data();
     const Collective call{
-        {Kind::kReduceScatter, flat.dtype, Op::kSum, 0, count}, flat.data, sum, label};
-    queue(stream, [this, call] { for_all([&] { collectives_.sum_slices(call); }); });
+        {.kind = Kind::kReduceScatter, .dtype = flat.dtype, .op = Op::kSum, .count = count},
+        flat.data,
+        sum,
+        label};
+    queue(stream,
+          [this, call] { fail_all_on_error([&] { collectives_.run(call, Dtype::kF32); }); });
     return {{sum}, Dtype::kF32};
   }
 
@@ -41,24 +47,24 @@ class MultinodeTransport final : public HostTransport {
     run(all_gather_in_place(flat, rank_, size_, label), stream);
   }
 
-  // The courier's two boxes, the two halves of the stage, and the scratch.
+  // Counts the queue's outbox and inbox, the two halves of the staging buffer, and the scratch.
   size_t bytes_for_machines() const override {
-    const bool has_stage = control_.machines().beside(rank_).size() > 1;
-    return (has_stage ? 4 : 2) * round_bytes_ + round_bytes_ / size_ + sums_.bytes();
+    const bool has_staging = control_.machines().local_peers(rank_).size() > 1;
+    return (has_staging ? 4 : 2) * round_bytes_ + round_bytes_ / size_ + sums_.bytes();
   }
 
  private:
   void run_now(const Collective& call) override {
-    for_all([&] { collectives_.run(call); });
+    fail_all_on_error([&] { collectives_.run(call, call.dtype); });
   }
 
   void exchange_now(const Exchange& exchange) override {
-    for_all([&] { send_and_receive(control_, exchange, rank_, round_bytes_); });
+    fail_all_on_error([&] { send_and_receive(control_, exchange, rank_, round_bytes_); });
   }
 
-  // Whatever stops a call midway leaves the ranks out of step, so it fails them all.
+  // Runs `call`. An error midway leaves the ranks out of step, so it fails them all.
   template <class Call>
-  void for_all(const Call& call) {
+  void fail_all_on_error(const Call& call) {
     try {
       call();
     } catch (const std::exception&) {
@@ -72,7 +78,7 @@ class MultinodeTransport final : public HostTransport {
   int size_;
   size_t round_bytes_;
   std::shared_ptr<Kernels> kernels_;
-  Control control_;
+  ControlPlane control_;
   Collectives collectives_;
   Memory sums_;
 };

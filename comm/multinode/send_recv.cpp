@@ -1,5 +1,8 @@
-// The sender says what it has, and waits to be told that the receiver expects just that. After the
-// last chunk it waits for a receipt, so a send is done only once it has been received.
+// Point-to-point messages between any two ranks of a communicator that spans machines.
+//
+// The sender sends a header with its count and type. The receiver compares that with what it
+// expects, and acknowledges it. The data then follows in chunks that fit the message queue, and a
+// second acknowledgement ends the transfer, so a send is done only once it has been received.
 #include <cstring>
 
 #include "comm/multinode/collectives.hpp"
@@ -7,73 +10,77 @@
 namespace shardwise::multinode {
 namespace {
 
-struct Offer {
+struct SendHeader {
   uint64_t count;
   uint64_t dtype;
 };
 
-// Each box starts with the one byte of a receipt, which travels against the data.
-constexpr size_t kStart = 64;
+// The outbox and the inbox each start with the one byte of an acknowledgement. The data follows.
+constexpr size_t kDataOffset = 64;
 
+// One exchange. Each step starts a message whose continuation is the next step.
 class Transfer {
  public:
-  Transfer(Control& control, const Exchange& exchange, int rank, size_t round_bytes)
+  Transfer(ControlPlane& control, const Exchange& exchange, int rank, size_t round_bytes)
       : control_(control),
         queue_(control.queue()),
-        e_(exchange),
+        exchange_(exchange),
         rank_(rank),
-        chunk_(round_bytes - kStart),
-        out_(queue_.outbox() + kStart),
-        in_(queue_.inbox() + kStart) {}
+        chunk_(round_bytes - kDataOffset),
+        out_(queue_.outbox() + kDataOffset),
+        in_(queue_.inbox() + kDataOffset) {}
 
   void run() {
     *queue_.outbox() = {};
-    if (e_.to != Exchange::kNobody) {
-      new (out_) Offer{e_.send.count, static_cast<uint64_t>(e_.send.dtype)};
-      queue_.send(e_.to, Channel::kSend, out_, sizeof(Offer),
-                  [this] { await_receipt([this] { put(0); }); });
+    if (exchange_.to != Exchange::kNobody) {
+      new (out_) SendHeader{.count = exchange_.send.count,
+                            .dtype = static_cast<uint64_t>(exchange_.send.dtype)};
+      queue_.send(exchange_.to, Channel::kSend, out_, sizeof(SendHeader),
+                  [this] { await_ack([this] { send_chunk(0); }); });
     }
-    if (e_.from != Exchange::kNobody) {
-      queue_.receive(e_.from, Channel::kSend, in_, sizeof(Offer), [this] { consider(); });
+    if (exchange_.from != Exchange::kNobody) {
+      queue_.receive(exchange_.from, Channel::kSend, in_, sizeof(SendHeader),
+                     [this] { check_header(); });
     }
-    control_.finish([this] { return e_.describe(); });
+    control_.finish([this] { return exchange_.describe(); });
   }
 
  private:
-  void await_receipt(MessageQueue::Then then) {
-    queue_.receive(e_.to, Channel::kReceipt, queue_.inbox(), 1, std::move(then));
+  void await_ack(MessageQueue::Continuation then) {
+    queue_.receive(exchange_.to, Channel::kAck, queue_.inbox(), 1, std::move(then));
   }
-  void give_receipt(MessageQueue::Then then) {
-    queue_.send(e_.from, Channel::kReceipt, queue_.outbox(), 1, std::move(then));
-  }
-
-  void put(size_t offset) {
-    const size_t bytes = std::min(chunk_, e_.send.bytes() - offset);
-    if (bytes == 0 || e_.is_dry) return await_receipt(nullptr);
-    std::memcpy(out_, element(e_.send.data, offset, Dtype::kU8), bytes);
-    queue_.send(e_.to, Channel::kSend, out_, bytes, [=, this] { put(offset + bytes); });
+  void send_ack(MessageQueue::Continuation then) {
+    queue_.send(exchange_.from, Channel::kAck, queue_.outbox(), 1, std::move(then));
   }
 
-  void consider() {
-    const Offer offer = *reinterpret_cast<const Offer*>(in_);
-    const ConstBuffer sent{nullptr, offer.count, static_cast<Dtype>(offer.dtype)};
-    if (const auto complaint = e_.compare(sent, rank_))
-      control_.raise(Status::kMismatch, *complaint);
-    give_receipt([this] { take(0); });
+  void send_chunk(size_t offset) {
+    const size_t bytes = std::min(chunk_, exchange_.send.bytes() - offset);
+    if (bytes == 0 || exchange_.is_dry) return await_ack(nullptr);
+    std::memcpy(out_, element(exchange_.send.data, offset, Dtype::kU8), bytes);
+    queue_.send(exchange_.to, Channel::kSend, out_, bytes,
+                [=, this] { send_chunk(offset + bytes); });
   }
 
-  void take(size_t offset) {
-    const size_t bytes = std::min(chunk_, e_.recv.bytes() - offset);
-    if (bytes == 0 || e_.is_dry) return give_receipt(nullptr);
-    queue_.receive(e_.from, Channel::kSend, in_, bytes, [=, this] {
-      std::memcpy(element(e_.recv.data, offset, Dtype::kU8), in_, bytes);
-      take(offset + bytes);
+  void check_header() {
+    const SendHeader header = *reinterpret_cast<const SendHeader*>(in_);
+    const auto mismatch =
+        exchange_.compare({nullptr, header.count, static_cast<Dtype>(header.dtype)}, rank_);
+    if (mismatch) control_.raise(Status::kMismatch, *mismatch);
+    send_ack([this] { receive_chunk(0); });
+  }
+
+  void receive_chunk(size_t offset) {
+    const size_t bytes = std::min(chunk_, exchange_.recv.bytes() - offset);
+    if (bytes == 0 || exchange_.is_dry) return send_ack(nullptr);
+    queue_.receive(exchange_.from, Channel::kSend, in_, bytes, [=, this] {
+      std::memcpy(element(exchange_.recv.data, offset, Dtype::kU8), in_, bytes);
+      receive_chunk(offset + bytes);
     });
   }
 
-  Control& control_;
+  ControlPlane& control_;
   MessageQueue& queue_;
-  const Exchange& e_;
+  const Exchange& exchange_;
   int rank_;
   size_t chunk_;
   std::byte* out_;
@@ -82,7 +89,8 @@ class Transfer {
 
 }  // namespace
 
-void send_and_receive(Control& control, const Exchange& exchange, int rank, size_t round_bytes) {
+void send_and_receive(ControlPlane& control, const Exchange& exchange, int rank,
+                      size_t round_bytes) {
   control.group().begin(exchange);
   if (exchange.to != rank) return Transfer(control, exchange, rank, round_bytes).run();
   if (exchange.is_dry) return;

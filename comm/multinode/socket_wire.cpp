@@ -1,3 +1,4 @@
+// Matches the data frames that arrive with the receives that were started, and acknowledges them.
 #include "comm/multinode/socket_wire.hpp"
 
 #include <utility>
@@ -14,12 +15,12 @@ void SocketWire::update(const std::function<void()>& change) {
 }
 
 void SocketWire::deliver(int peer, net::Frame frame) {
-  const int lane = net::Unpacker(frame.body).take<int>();
-  require(lane >= 0 && lane < kLanes, "its lane is unknown");
+  const int channel = net::Unpacker(frame.body).take<int>();
+  require(channel >= 0 && channel < kChannels, "its channel is unknown");
   update([&] {
-    Slot& slot = slots_[{peer, lane, frame.type == kReceipt}];
+    Slot& slot = slots_[{peer, channel, frame.type == kAck}];
     require(!slot.arrived, "it came before the receipt of the last");
-    if (frame.type == kReceipt) slot.is_done = true;
+    if (frame.type == kAck) slot.is_done = true;
     if (frame.type == kData) slot.arrived = std::move(frame.body);
   });
 }
@@ -31,33 +32,33 @@ void* SocketWire::start(const Message& message) {
   slot.is_done = false;
   lock.unlock();
   const std::string_view data(static_cast<const char*>(message.data), message.bytes);
-  if (message.is_send) network_.send(message.peer, {kData, net::pack(message.tag, data)});
+  if (message.is_send) service_.send(message.peer, net::Frame::of(kData, message.tag, data));
   return &slot;
 }
 
 bool SocketWire::test(void* request) {
   Slot& slot = *static_cast<Slot*>(request);
   std::unique_lock lock(mutex_);
-  // The next message may arrive between the receipt's sending and our learning of that.
+  // While the acknowledgement is being sent, `data` is null, and what arrives is the next message.
   if (slot.is_done || !slot.arrived || slot.message.data == nullptr) return slot.is_done;
   const std::string body = *std::exchange(slot.arrived, std::nullopt);
   lock.unlock();
 
   net::Unpacker fields(body);
-  const int lane = fields.take<int>();
+  const int channel = fields.take<int>();
   const std::string_view data = fields.text();
   require(data.size() == slot.message.bytes, "it has ", data.size(), " bytes, not ",
           slot.message.bytes);
   data.copy(static_cast<char*>(std::exchange(slot.message.data, nullptr)), data.size());
-  // Done only once the receipt is out, since the process may exit right after.
-  network_.send(slot.message.peer, {kReceipt, net::pack(lane)},
+  // The receive is done only once the acknowledgement is out, since the process may exit next.
+  service_.send(slot.message.peer, net::Frame::of(kAck, channel),
                 [this, &slot] { update([&] { slot.is_done = true; }); });
   return false;
 }
 
 void SocketWire::pause(double /*idle*/) {
   std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, std::chrono::milliseconds(20), [this] { return has_changed_; });
+  changed_.wait_for(lock, Seconds(timeouts::kMessagePoll), [this] { return has_changed_; });
   has_changed_ = false;
 }
 

@@ -1,5 +1,5 @@
-// Messages over the control channel's own sockets, for jobs with no other wire. A send is done when
-// its receipt has come, so a rank holds one message at most for each peer and lane.
+// A wire over the control plane's own sockets, for jobs with no other wire. A send is done when the
+// receiver has acknowledged it, so a rank holds one message at most for each peer and channel.
 #pragma once
 
 #include <condition_variable>
@@ -9,14 +9,14 @@
 
 namespace shardwise::multinode {
 
-// The frames of a control channel.
-enum FrameType : uint8_t { kData = 1, kReceipt, kFailure, kGoodbye, kQuestion, kAnswer };
+// The frames of a control plane. The first two are this wire's.
+enum FrameType : uint8_t { kData = 1, kAck, kFailure, kGoodbye, kStatusRequest, kStatusReply };
 
 class SocketWire final : public Wire {
  public:
-  explicit SocketWire(net::Network& network) : network_(network) {}
+  explicit SocketWire(net::Service& service) : service_(service) {}
 
-  // For kData and kReceipt, on the network's thread.
+  // Takes a kData or kAck frame, on the network thread.
   void deliver(int peer, net::Frame frame);
 
   const char* name() const override { return "tcp"; }
@@ -26,7 +26,7 @@ class SocketWire final : public Wire {
   void pause(double idle) override;
 
  private:
-  // One direction of one lane with one peer, which is also the request.
+  // The state of one direction of one channel with one peer. Its address serves as the request.
   struct Slot {
     Message message{};
     std::optional<std::string> arrived;
@@ -35,10 +35,11 @@ class SocketWire final : public Wire {
 
   void update(const std::function<void()>& change);
 
-  net::Network& network_;
+  net::Service& service_;
   std::mutex mutex_;
   std::condition_variable changed_;
   bool has_changed_ = false;
+  // By peer, channel, and whether the slot is for sends.
   std::map<std::tuple<int, int, bool>, Slot> slots_;
 };
 

@@ -1,41 +1,46 @@
-// Where the ranks of a communicator are, when shared memory does not reach them all.
+// Where the ranks of a communicator are and how they reach each other, if shared memory does not.
 #pragma once
+
+#include <atomic>
 
 #include "comm/multinode/machines.hpp"
 #include "comm/wire.hpp"
-#include "net/network.hpp"
+#include "net/service.hpp"
 
 namespace shardwise::multinode {
 
-// Between two ranks, each lane's messages keep their order, and no lane holds up another.
-enum class Channel : uint8_t { kCollective, kSend, kReceipt };
-constexpr int kLanes = 3;
+// A sequence of messages between two ranks. Each keeps its order, and none holds up another.
+enum class Channel : uint8_t { kCollective, kSend, kAck };
+constexpr int kChannels = 3;
 
 // How to reach a rank.
 struct Contact {
   net::Address address = {};
-  // Its rank on the wire, and the first of the tags that it receives on. A wire serves all the
-  // communicators that are split from one, so each takes tags that its process never used before.
-  int peer = 0;
+  int wire_rank = 0;
+  // The first of the tags that the rank receives on. A wire serves all the communicators that are
+  // split from one, so each takes tags that its process has never used before.
   int tag = 0;
 };
 
-// A rank's end of a site, which is opened before the ranks tell each other their contacts.
-struct Listener {
-  // `host` has no port. With a null `wire`, the network will carry the data too.
-  static Listener open(const net::Address& host, std::shared_ptr<Wire> wire, int peer);
-
-  net::Address host;
-  std::shared_ptr<Wire> wire;
-  std::unique_ptr<net::Network> network;
-  Contact contact;
-};
-
 struct Topology {
+  // Opens `service` for `rank` of the communicator, and returns the contact to give the others.
+  Contact listen(const net::Token& token, int rank) {
+    static std::atomic<int> next_tag = kChannels;  // The first tags are the rendezvous's.
+    service = std::make_unique<net::Service>(token, rank, host);
+    return {.address = service->address(),
+            .wire_rank = wire ? wire_rank : rank,
+            .tag = wire ? next_tag.fetch_add(kChannels) : 0};
+  }
+
   Machines machines;
-  Listener door;
-  std::vector<Contact> contacts;
-  net::Token token;
+  // This machine's address for the others. It has no port.
+  net::Address host = {};
+  // Carries the data between machines. If it is null, the control plane's sockets do.
+  std::shared_ptr<Wire> wire = nullptr;
+  int wire_rank = 0;
+  std::unique_ptr<net::Service> service = nullptr;
+  // By rank.
+  std::vector<Contact> contacts = {};
 };
 
 }  // namespace shardwise::multinode

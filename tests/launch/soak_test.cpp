@@ -5,9 +5,10 @@
 #include <csignal>
 #include <random>
 
-#include "bootstrap/join.hpp"
 #include "core/environment.hpp"
+#include "core/text.hpp"
 #include "tests/checkpoint/support.hpp"
+#include "tests/support/pretended_machines.hpp"
 
 namespace shardwise::test {
 namespace {
@@ -47,7 +48,7 @@ void die_after(double seconds) {
 
 // Until it fails. It keeps making engines and RPC workers, so that kills land in those too.
 void work(const Round& round, int rank, Witness& witness) {
-  bootstrap::pretended_machine = rank % round.machines;
+  pretended_machine = rank % round.machines;
   const std::string master = cat("127.0.0.1:", std::getenv("MASTER_PORT"));
   sw_comm_options options = SW_COMM_OPTIONS_INIT;
   options.timeout = 2;

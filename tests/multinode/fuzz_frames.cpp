@@ -16,7 +16,7 @@ void parse_body(const net::Frame& frame) {
   };
   if (frame.type == rpc::kCall) insist(is_inside(rpc::CallMessage::parse(in).data));
   if (frame.type == rpc::kReply) insist(is_inside(rpc::ReplyMessage::parse(in).data));
-  if (frame.type == rpc::kNotice) insist(is_inside(rpc::NoticeMessage::parse(in).word));
+  if (frame.type == rpc::kArrival) insist(is_inside(rpc::ArrivalMessage::parse(in).label));
 }
 
 }  // namespace

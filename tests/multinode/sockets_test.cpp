@@ -3,11 +3,13 @@
 #include <sys/un.h>
 
 #include <filesystem>
+#include <fstream>
 #include <future>
 #include <random>
 
+#include "core/deadline.hpp"
 #include "net/handshake.hpp"
-#include "net/network.hpp"
+#include "net/service.hpp"
 #include "rpc/messages.hpp"
 #include "tests/multinode/fuzz_frames.hpp"
 #include "tests/support/ranks.hpp"
@@ -15,8 +17,8 @@
 namespace shardwise::test {
 namespace {
 
-// It has room for longer names than net::Address.
-struct Listener {
+// A socket's address, with room for longer names than net::Address.
+struct SocketAddress {
   sockaddr_storage storage{};
   socklen_t bytes = sizeof storage;
 
@@ -43,16 +45,16 @@ size_t drain(const Descriptor& socket) {
   return total;
 }
 
-std::vector<Listener> own_listeners() {
-  std::vector<Listener> found;
+std::vector<SocketAddress> own_listeners() {
+  std::vector<SocketAddress> found;
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
     const int fd = std::stoi(entry.path().filename());
     int listens = 0;
     socklen_t size = sizeof listens;
     if (fd <= 2 || getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &size) != 0 || listens == 0)
       continue;
-    Listener& door = found.emplace_back();
-    getsockname(fd, reinterpret_cast<sockaddr*>(&door.storage), &door.bytes);
+    SocketAddress& address = found.emplace_back();
+    getsockname(fd, reinterpret_cast<sockaddr*>(&address.storage), &address.bytes);
   }
   return found;
 }
@@ -74,21 +76,19 @@ void say(const Descriptor& socket, const std::string& bytes) {
   send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
 }
 
+// A service of rank 0 that counts its frames and keeps the reasons for its losses.
 class Listener {
  public:
   Listener() {
-    network_.start(
-        {0,
-         {},
-         token,
-         1 << 30,
-         100,
-         [this](int /*peer*/, const net::Frame& /*frame*/) { ++frames; },
-         [this](int /*peer*/, const std::string& how) { losses_.at(lost_++).set_value(how); }});
+    service_.start(
+        {.max_body = 1 << 30,
+         .timeout = 100,
+         .on_frame = [this](int /*peer*/, const net::Frame& /*frame*/) { ++frames; },
+         .on_lost = [this](int /*peer*/,
+                           const std::string& how) { losses_.at(lost_++).set_value(how); }});
   }
-  ~Listener() { network_.close(); }
 
-  Descriptor receive(const std::string& bytes) const { return call(network_.address(), bytes); }
+  Descriptor receive(const std::string& bytes) const { return call(service_.address(), bytes); }
   // The same from a caller that has proved the token. It reads the listener's proof, since closing
   // a socket with unread bytes may discard what was sent.
   Descriptor receive_from_member(const std::string& bytes) const {
@@ -108,7 +108,7 @@ class Listener {
   std::array<std::promise<std::string>, 64> losses_;
   size_t lost_ = 0;
   size_t told_ = 0;
-  net::Network network_{net::resolve({"127.0.0.1", 0})};
+  net::Service service_{token, 0, net::resolve({"127.0.0.1", 0})};
 };
 
 TEST(Sockets, DropACallerWithoutAFreshProofUnheardAndUnanswered) {
@@ -153,13 +153,14 @@ TEST(Handshake, NeedsTheCalleesProofToo) {
   const net::Token token = net::Token::random();
   for (const bool echoes : {false, true}) {
     net::Handshake caller = net::Handshake::of_caller(token, 1, 0);
-    net::Handshake callee = net::Handshake::of_callee(token, 0);
+    net::Handshake callee = net::Handshake::of_callee();
     const net::Frame answer = caller.take(callee.challenge()).value();
     const net::Frame echo{0, answer.body.substr(answer.body.size() - sizeof token)};
     if (echoes) {
       EXPECT_THROW(caller.take(echo), Error);
     } else {
-      caller.take(callee.take(answer).value());
+      ASSERT_TRUE(callee.accept(answer, token, 0));
+      caller.take(callee.proof());
     }
     EXPECT_EQ(caller.is_done(), !echoes);
   }
@@ -219,9 +220,9 @@ TEST(Sockets, KeepOnlySoManySilentCallers) {
 TEST(Sockets, OfAJobOnOneMachineAreLocalAndShrugOffGarbage) {
   run_connected({.machines = {0, 1}}, [](const Rank& rank, sw_comm* comm) {
     const sw::Rpc rpc = sw::make_rpc(comm, {});
-    const std::vector<Listener> listeners = own_listeners();
-    EXPECT_EQ(listeners.size(), 2) << "one for the communicator, and one for RPC";
-    for (const Listener& address : listeners) {
+    const std::vector<SocketAddress> listeners = own_listeners();
+    EXPECT_EQ(listeners.size(), 1) << "the communicator and RPC share one";
+    for (const SocketAddress& address : listeners) {
       ASSERT_TRUE(address.is_local());
       EXPECT_LE(drain(call(address, std::string(1 << 20, static_cast<char>(0xFF - rank.rank)))),
                 kChallengeBytes);
@@ -231,6 +232,86 @@ TEST(Sockets, OfAJobOnOneMachineAreLocalAndShrugOffGarbage) {
   });
   run_connected(
       {}, [](const Rank& /*rank*/, sw_comm* /*comm*/) { EXPECT_TRUE(own_listeners().empty()); });
+}
+
+// Returns how many threads of this process have `name`.
+size_t count_threads(const std::string& name) {
+  size_t count = 0;
+  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::string own;
+    std::ifstream(task.path() / "comm") >> own;
+    count += own == name ? 1 : 0;
+  }
+  return count;
+}
+
+// A thread that has been joined may stay in /proc for a moment.
+bool has_network_threads(size_t count) {
+  const Deadline deadline(10);
+  while (count_threads("sw-network") != count && !deadline.passed()) usleep(1000);
+  return !deadline.passed();
+}
+
+TEST(Endpoint, IsOneSocketAndOneThreadForAllCommunicatorsAndRpcWorkers) {
+  run_ranks({.machines = {0, 1}}, [](const Rank& rank) {
+    std::vector<sw::Comm> comms;
+    std::vector<sw::Rpc> workers;
+    comms.push_back(rank.connect());
+    for (int i = 0; i < 4; ++i) {
+      comms.push_back(sw::make<sw::Comm>(sw_comm_split, comms[0].get(), 0, i % 2 * -rank.rank));
+      workers.push_back(sw::make_rpc(comms.back().get(), {}));
+      sw::check(sw_rpc_barrier(workers.back().get(), nullptr, nullptr, 0, 0));
+    }
+    EXPECT_EQ(own_listeners().size(), 1);
+    EXPECT_TRUE(has_network_threads(1));
+
+    // The endpoint outlives the communicator that opened it, and ends with the last of its users.
+    while (!comms.empty()) {
+      sw::check(sw_barrier(comms.front().get(), nullptr));
+      comms.erase(comms.begin());
+    }
+    for (const sw::Rpc& worker : workers) sw::check(sw_rpc_shutdown(worker.get(), 0));
+    workers.clear();
+    EXPECT_TRUE(own_listeners().empty());
+    EXPECT_TRUE(has_network_threads(0));
+  });
+}
+
+TEST(Endpoint, GivesEachServiceOnlyTheCallersThatProveItsToken) {
+  run_ranks({.size = 1}, [](const Rank& /*rank*/) {
+    auto first = std::make_unique<Listener>();
+    Listener second;
+    ASSERT_EQ(own_listeners().size(), 1);
+    second.receive_from_member(whole({1, "call"}));
+    second.next_loss();
+    EXPECT_EQ(first->frames, 0);
+    EXPECT_EQ(second.frames, 1);
+
+    const net::Token closed = first->token;
+    first.reset();
+    const Descriptor socket = second.receive("");
+    say(socket, answer_on(socket, closed) + whole({1, "call"}));
+    EXPECT_EQ(drain(socket), 0);
+    EXPECT_EQ(second.frames, 1);
+  });
+}
+
+TEST(Endpoint, IsNotInheritedByAForkedChild) {
+  run_ranks({.size = 1}, [](const Rank& /*rank*/) {
+    const auto expect_one_frame = [](Listener& listener) {
+      listener.receive_from_member(whole({1, "call"}));
+      listener.next_loss();
+      EXPECT_EQ(listener.frames, 1);
+    };
+    Listener parents;
+    ASSERT_TRUE(has_network_threads(1));
+    run_ranks({.size = 2}, [&](const Rank& /*child*/) {
+      EXPECT_TRUE(own_listeners().empty());
+      Listener own;
+      expect_one_frame(own);
+    });
+    expect_one_frame(parents);
+  });
 }
 
 TEST(Sockets, OfARendezvousShrugOffGarbageAndAreClosedAfterIt) {
@@ -243,7 +324,7 @@ TEST(Sockets, OfARendezvousShrugOffGarbageAndAreClosedAfterIt) {
       });
       if (rank.rank == 0) {
         while (own_listeners().empty()) usleep(1000);
-        const Listener address = own_listeners()[0];
+        const SocketAddress address = own_listeners()[0];
         ASSERT_TRUE(address.is_local() ||
                     net::Address(address.data(), address.size()).is_loopback());
         for (const size_t bytes : {16, 32, 100'000}) {
@@ -264,7 +345,7 @@ TEST(Fuzzing, FindsNoBytesThatTheFrameParserNeitherAcceptsNorRefuses) {
   const std::string sample =
       whole(rpc::CallMessage{1, false, "f", "data"}.frame()) +
       whole(rpc::ReplyMessage{1, rpc::ReplyMessage::kResult, "reply"}.frame()) +
-      whole(rpc::NoticeMessage{3, "word"}.frame()) + whole({rpc::kGoodbye, {}});
+      whole(rpc::ArrivalMessage{3, "word"}.frame()) + whole({rpc::kGoodbye, {}});
   ASSERT_TRUE(fuzz_frames(sample));
   std::mt19937 random(1);
   int refused = 0;

@@ -10,9 +10,10 @@
 #include <csignal>
 #include <thread>
 
-#include "bootstrap/join.hpp"
 #include "core/environment.hpp"
+#include "core/text.hpp"
 #include "tests/support/barrier_hook.hpp"
+#include "tests/support/pretended_machines.hpp"
 
 // NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming): only under ASan.
 extern "C" [[gnu::weak]] int __lsan_do_recoverable_leak_check();
@@ -30,7 +31,7 @@ constexpr unsigned kHangSeconds = 300;
       *testing::UnitTest::GetInstance()->current_test_info()->result();
   const int inherited = result.total_part_count();
   if (!job.machines.empty()) {
-    bootstrap::pretended_machine = job.machines.at(rank.rank);
+    pretended_machine = job.machines.at(rank.rank);
   } else if (test_machines() > 0) {
     const Descriptor network(
         open(cat("/run/netns/m", rank.rank % test_machines()).c_str(), O_RDONLY));
