@@ -1,14 +1,14 @@
+// Implements include/shardwise/checkpoint.h.
 #include "api/bytes.hpp"
 #include "api/config.hpp"
 #include "api/handles.hpp"
 #include "checkpoint/consolidation.hpp"
 #include "checkpoint/latest.hpp"
-#include "checkpoint/loader.hpp"
 
 using namespace shardwise;
 using namespace shardwise::checkpoint;
 
-// With what it has handed out.
+// An open archive, which also owns all that the API has returned from it.
 struct sw_checkpoint : Archive {
   using Archive::Archive;
 
@@ -24,37 +24,55 @@ Path to_path(const char* path, const char* name) {
   return path;
 }
 
-// A forked child would wait for a thread that it does not have.
+// Returns an engine's saver, but not to a forked child, which would wait for a thread that it does
+// not have.
 Saver& saver_of(sw_engine* engine) {
   if (!deref(engine, "engine").origin.is_inherited()) return engine->saver;
   fail(Status::kOrder, "this engine belongs to the process that this one was forked from");
 }
 
+// Reads `other_engines` of save or load options, and waits for those engines' own saves.
+template <class Options>
+std::vector<StateCalls*> other_engines_of(const Options& options, sw_engine& first) {
+  const Mesh& mesh = first.state_calls().state().context.mesh;
+  const auto to_engine = [&](sw_engine* other) {
+    saver_of(other).wait();
+    const Mesh& its = other->state_calls().state().context.mesh;
+    require(its.rank() == mesh.rank() && its.all().size() == mesh.all().size() &&
+                other->device() == first.device(),
+            "it has other ranks or another device than the first engine");
+    return &other->state_calls();
+  };
+  return read_array(options.other_engines, options.other_engine_count, sizeof(sw_engine*),
+                    "other_engines", to_engine);
+}
+
 Blob to_blob(const sw_blob& blob) {
   require(blob.bytes <= kMaxBlobBytes, "its ", blob.bytes, " bytes are past the limit of 1 GiB");
   require(blob.data != nullptr || blob.bytes == 0, "its data is NULL");
-  return {to_name(blob.name, "its name"),
-          {static_cast<const std::byte*>(blob.data), blob.bytes},
-          blob.per_rank != 0};
+  return {.name = to_name(blob.name, "its name"),
+          .bytes = {static_cast<const std::byte*>(blob.data), blob.bytes},
+          .per_rank = blob.per_rank != 0};
 }
 
 Progress to_progress(sw_progress progress, void* context) {
   return [=](uint64_t done, uint64_t total) {
-    demand(progress == nullptr || progress(context, done, total) == 0, "stopped before the end");
+    require_file(progress == nullptr || progress(context, done, total) == 0,
+                 "stopped before the end");
   };
 }
 
 sw_param to_c_param(const Archive& archive, const StoredParam& param) {
-  return {param.name.c_str(),
-          to_c(*param.type),
-          static_cast<int32_t>(param.shape.size()),
-          param.shape.data(),
-          nullptr,
-          archive.owner(param).group,
-          0,
-          param.tie ? archive.owner(param).name.c_str() : nullptr,
-          static_cast<sw_role>(param.role),
-          0};
+  return {.name = param.name.c_str(),
+          .dtype = to_c(*param.type),
+          .ndim = static_cast<int32_t>(param.shape.size()),
+          .shape = param.shape.data(),
+          .data = nullptr,
+          .group = archive.owner(param).group,
+          .unit = 0,
+          .tied_to = param.tie ? archive.owner(param).name.c_str() : nullptr,
+          .role = static_cast<sw_role>(param.role),
+          .reserved = 0};
 }
 
 }  // namespace
@@ -62,14 +80,17 @@ sw_param to_c_param(const Archive& archive, const StoredParam& param) {
 sw_status sw_checkpoint_save(sw_engine* engine, const char* path, const sw_save_options* options,
                              sw_stream stream) {
   return guarded([&] {
-    const auto read = [&] {
+    const auto make_request = [&] {
       const sw_save_options o = with_defaults(options, SW_SAVE_OPTIONS_INIT, "options");
       return SaveRequest{
-          to_path(path, "path"), read_array(o.blobs, o.blob_count, o.blob_stride, "blobs", to_blob),
-          o.background != 0, o.keep_last,
-          read_array(o.buffers, o.buffer_count, o.buffer_stride, "buffers", to_param)};
+          .folder = to_path(path, "path"),
+          .other_engines = other_engines_of(o, *engine),
+          .blobs = read_array(o.blobs, o.blob_count, o.blob_stride, "blobs", to_blob),
+          .buffers = read_array(o.buffers, o.buffer_count, o.buffer_stride, "buffers", to_param),
+          .in_background = o.background != 0,
+          .keep_last = o.keep_last};
     };
-    saver_of(engine).save(*engine, read, {stream});
+    saver_of(engine).save(engine->state_calls(), make_request, {stream});
   });
 }
 
@@ -87,12 +108,15 @@ sw_status sw_checkpoint_load(sw_engine* engine, const char* path, const sw_load_
                              sw_bytes** left_out, sw_stream stream) {
   return guarded([&] {
     BytesResult result(left_out, "left_out");
-    const auto read = [&] {
+    const auto make_request = [&] {
       const sw_load_options o = with_defaults(options, SW_LOAD_OPTIONS_INIT, "options");
       const std::vector<std::string> skipped =
           read_array(o.skip, o.skip_count, sizeof *o.skip, "skip",
                      [](const char* name) { return to_name(name, "it"); });
-      return LoadRequest{.path = to_path(path, "path"),
+      // One of the other engines may still be saving to the path.
+      std::vector<StateCalls*> others = other_engines_of(o, *engine);
+      return LoadRequest{.archive = std::make_unique<Archive>(to_path(path, "path")),
+                         .other_engines = std::move(others),
                          .strict = o.strict != 0,
                          .weights_only = o.weights_only != 0,
                          .verify_first = o.verify_first != 0,
@@ -100,9 +124,8 @@ sw_status sw_checkpoint_load(sw_engine* engine, const char* path, const sw_load_
                          .skipped = {skipped.begin(), skipped.end()}};
     };
     saver_of(engine).wait();
-    Loaded loaded = load(*engine, read, {stream});
-    engine->saver.follow(loaded.time);
-    engine->saver.take_over(loaded.rotation);
+    LoadResult loaded = load(engine->state_calls(), "sw_checkpoint_load", make_request, {stream});
+    engine->saver.continue_from(loaded);
     result.hand_over(std::move(loaded.differences));
   });
 }
@@ -129,7 +152,7 @@ sw_status sw_checkpoint_open(const char* path, sw_checkpoint** checkpoint) {
 void sw_checkpoint_destroy(sw_checkpoint* checkpoint) { delete checkpoint; }
 
 int sw_checkpoint_ranks(const sw_checkpoint* checkpoint) {
-  return checkpoint != nullptr ? static_cast<int>(checkpoint->manifest().seals.size()) : 0;
+  return checkpoint != nullptr ? static_cast<int>(checkpoint->ranks()) : 0;
 }
 
 sw_status sw_checkpoint_params(sw_checkpoint* checkpoint, const sw_param** params, size_t* count,
@@ -189,15 +212,14 @@ sw_status sw_checkpoint_consolidate(sw_checkpoint* checkpoint, const char* out,
                                     const sw_consolidate_options* options) {
   return guarded([&] {
     const sw_consolidate_options o = with_defaults(options, SW_CONSOLIDATE_OPTIONS_INIT, "options");
-    Consolidation how{{},
-                      o.dtype == SW_OWN_DTYPE,
-                      o.with_optimizer != 0,
-                      o.max_file_bytes,
-                      to_progress(o.progress, o.progress_context)};
+    ConsolidateOptions request{.casts_to_own = o.dtype == SW_OWN_DTYPE,
+                               .with_optimizer = o.with_optimizer != 0,
+                               .max_file_bytes = o.max_file_bytes,
+                               .progress = to_progress(o.progress, o.progress_context)};
     if (o.dtype != SW_OWN_DTYPE && o.dtype != SW_STORED_DTYPE) {
-      how.dtype = to_enum<Dtype, int32_t>(o.dtype, SW_U8, "dtype");
-      require(is_trainable(*how.dtype), "weights can be cast only to f32, bf16 or f16");
+      request.dtype = to_enum<Dtype, int32_t>(o.dtype, SW_U8, "dtype");
+      require(is_trainable(*request.dtype), "weights can be cast only to f32, bf16 or f16");
     }
-    consolidate(deref(checkpoint, "checkpoint"), to_path(out, "out"), how);
+    consolidate(deref(checkpoint, "checkpoint"), to_path(out, "out"), request);
   });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/saver.hpp"
+#include "sharding/engine/engine.hpp"
 #include "shardwise/shardwise.h"
 
 struct sw_comm : shardwise::Communicator {

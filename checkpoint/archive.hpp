@@ -1,4 +1,4 @@
-// A checkpoint, or ordinary safetensors weights, open for reading by parameter.
+// Reads a checkpoint, or ordinary safetensors weights, by parameter and range of elements.
 #pragma once
 
 #include <deque>
@@ -9,65 +9,85 @@
 
 namespace shardwise::checkpoint {
 
+// The name of a parameter's stored weights, which are its master weights if it has any.
 constexpr const char* kWeights = "weights";
 constexpr const char* kModelName = "model.safetensors";
 constexpr size_t kMaxBlobBytes = size_t{1} << 30;
 
-// Is told of the bytes done so far, and in all.
+// A callback that is told of the bytes done so far, and in all.
 using Progress = std::function<void(uint64_t done, uint64_t total)>;
 
-// A checkpoint's shards are opened only when they are needed, and only a few files stay open.
+// An open checkpoint or model. It opens a checkpoint's shards only when they are needed, and keeps
+// only a few files open.
 class Archive {
  public:
-  // A checkpoint's folder, a safetensors file, an index, or a folder with either of those.
+  // Opens a checkpoint's folder, a safetensors file, an index, or a folder with either of those.
   explicit Archive(const Path& path);
+  // Opens a checkpoint of which there is only one shard, in memory: the file number `index`.
+  Archive(Manifest manifest, size_t index, File shard);
 
   const Path& path() const { return path_; }
   bool is_checkpoint() const { return !manifest_.generation.empty(); }
-  // Ordinary weights have one too, with parameters only.
+  // An archive in memory copies with its device, so `read` can write to that device's memory.
+  bool is_in_memory() const { return is_checkpoint() && shard_paths_.empty(); }
+  // How many ranks saved the checkpoint; 0 for ordinary weights.
+  size_t ranks() const { return ranks_; }
+  // The manifest of ordinary weights is made up, and has only parameters.
   const Manifest& manifest() const { return manifest_; }
+  // Returns the parameter of that name, or null.
+  const StoredParam* find(const std::string& name);
+  // Returns the parameter that has the values of `param`: itself, unless it is tied to another.
   const StoredParam& owner(const StoredParam& param) const {
     return param.tie ? manifest_.params[*param.tie] : param;
   }
   size_t file_count() const { return files_.size(); }
-  // It can read until the next call.
+  // Opens one of the files. The reader can read until the next call.
   const TensorReader& file(size_t index);
 
-  // A checkpoint has fp32 master weights.
+  // Returns the type in which a parameter's tensors are stored.
   const ElementType& stored_type(const StoredParam& param) const;
   // Checks that these elements of an owner's tensor are where they should be. Then reads them, as
   // they are stored, unless `into` is null.
   void read(const StoredParam& param, const std::string& tensor, size_t first, size_t count,
             std::byte* into);
-  // The same, into elements of another float type if need be.
+  // Reads elements of an owner's tensor from `first` on, and casts them to the type of `into`.
   void read_as(const StoredParam& param, const std::string& tensor, size_t first, Buffer into);
-
-  // All weights of a parameter, in its own type.
+  // Reads all weights of a parameter, in the model's type.
   void read_whole(const std::string& name, std::span<std::byte> into);
-
-  // A checksum of an owner's shape and of at most `count` of its first weights.
+  // Returns a checksum of an owner's shape and of at most `count` of its first weights.
   uint64_t sample(const StoredParam& param, size_t count);
 
-  // Of a rank, or shared.
-  std::optional<std::vector<std::byte>> blob(const std::string& name, std::optional<size_t> rank);
-  // Reads everything.
+  // Reads the blob of a rank, or without one a shared blob. Nothing if there is no such blob.
+  std::optional<std::vector<std::byte>> blob(std::string name, std::optional<size_t> rank);
+  // Returns what the names of the blobs in a file end with. That is nothing, except in a legacy
+  // set, whose members use the same names: there it is "@N" for each member N but the first.
+  std::string blob_suffix(size_t file) const;
+
+  // Checks that every shard has the size that was saved, without reading any.
+  void check_sizes() const;
+  // Reads everything, and throws at the first damage.
   void verify(const Progress& progress);
 
  private:
+  void open_checkpoints(const std::vector<Path>& folders);
   void open_index(const Path& index);
   void add_file(const Path& path);
   void note_open(size_t index);
 
   Path path_;
   Manifest manifest_;
+  // A legacy set reads as one checkpoint that has the files of all its members, one after another.
+  size_t ranks_ = 0;
+  std::vector<Path> shard_paths_;
   std::vector<std::unique_ptr<TensorReader>> files_;
   // The files that have a descriptor, the oldest first.
   std::deque<size_t> open_;
   std::unordered_map<std::string_view, const StoredParam*> by_name_;
+  // Values that wait to be cast.
   std::vector<std::byte> uncast_;
 };
 
-// For people, or as JSON.
+// Lists all that an archive holds, for people or as JSON.
 std::string describe(Archive& archive, bool json);
 
 }  // namespace shardwise::checkpoint

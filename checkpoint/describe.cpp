@@ -1,4 +1,4 @@
-// What `inspect` shows.
+// Lists what an archive holds, for `shardwise checkpoint inspect`.
 #include <ctime>
 
 #include "checkpoint/archive.hpp"
@@ -23,14 +23,16 @@ Summary summarize(Archive& archive) {
   Summary summary;
   for (const StoredParam& param : archive.manifest().params)
     summary.elements += param.tie ? 0 : element_count(param.shape);
-  for (size_t rank = 0; rank < archive.file_count(); ++rank) {
-    for (const Entry& entry : archive.file(rank).entries()) {
-      summary.bytes += entry.bytes();
+  for (size_t file = 0; file < archive.file_count(); ++file) {
+    for (const TensorInfo& info : archive.file(file).tensors()) {
+      summary.bytes += info.bytes();
       for (const bool per_rank : {false, true}) {
         const std::string prefix = blob_key("", per_rank);
-        if (!archive.is_checkpoint() || !entry.name.starts_with(prefix)) continue;
-        summary.blobs.push_back({entry.name.substr(prefix.size()),
-                                 per_rank ? std::optional(rank) : std::nullopt, entry.bytes()});
+        if (!archive.is_checkpoint() || !info.name.starts_with(prefix)) continue;
+        summary.blobs.push_back(
+            {.name = info.name.substr(prefix.size()) + archive.blob_suffix(file),
+             .rank = per_rank ? std::optional(file % archive.ranks()) : std::nullopt,
+             .bytes = info.bytes()});
       }
     }
   }
@@ -45,18 +47,24 @@ std::string date_of(int64_t microseconds) {
   return text.data();
 }
 
+std::string scaler_line(const std::optional<Scaler::Progress>& scaler) {
+  if (!scaler) return "";
+  return cat("loss scale ", scaler->scale, ", after ", scaler->good_steps, " good steps\n");
+}
+
 std::string as_text(const Archive& archive, const Summary& summary) {
   const Manifest& m = archive.manifest();
   std::string text = archive.is_checkpoint()
                          ? cat("A checkpoint of format ", kFormatVersion, ", saved by ",
-                               m.seals.size(), " ranks at ", date_of(m.time))
+                               archive.ranks(), " ranks at ", date_of(m.time))
                          : cat("Safetensors weights in ", archive.file_count(), " files");
   text += cat("\n", summary.elements, " parameters in ", m.params.size(), " tensors; ",
               summary.bytes, " bytes of data\n");
-  for (size_t i = 0; i < m.groups.size(); ++i)
-    text += cat("group ", i, ": ", m.groups[i].describe(), "\n");
-  if (m.scaler)
-    text += cat("loss scale ", m.scaler->scale, ", after ", m.scaler->good_steps, " good steps\n");
+  for (size_t i = 0; i < m.groups.size(); ++i) {
+    text += cat("group ", i, ": ", m.groups[i].optimizer.describe(), "\n",
+                scaler_line(m.groups[i].scaler));
+  }
+  text += scaler_line(m.scaler);
   for (const BlobInfo& blob : summary.blobs) {
     text += cat("blob ", in_quotes(blob.name), blob.rank ? cat(" of rank ", *blob.rank) : "", ": ",
                 blob.bytes, " bytes\n");
@@ -99,7 +107,7 @@ std::string as_json(const Archive& archive, const Summary& summary) {
   OrderedJson json = object({{"format", archive.is_checkpoint() ? "shardwise" : "safetensors"}});
   if (archive.is_checkpoint()) {
     json.update(object(
-        {{"version", kFormatVersion}, {"time", date_of(m.time)}, {"ranks", m.seals.size()}}));
+        {{"version", kFormatVersion}, {"time", date_of(m.time)}, {"ranks", archive.ranks()}}));
   }
   json.update(object({{"elements", summary.elements}, {"bytes", summary.bytes}}));
   json["groups"] = OrderedJson::parse(format_groups(m.groups));

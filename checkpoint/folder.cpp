@@ -7,30 +7,17 @@ namespace {
 
 constexpr size_t kGenerationDigits = 16;
 
-std::string repeated(const char* pattern, size_t times) {
-  std::string all;
-  for (size_t i = 0; i < times; ++i) all += pattern;
-  return all;
-}
-
-// The generation in the name of a shard, a draft or a tombstone.
+// Returns the generation in the name of a shard, a draft or a tombstone, or nothing for other
+// names.
 std::optional<std::string> generation_of(const std::string& name) {
-  const std::string tag = repeated("[0-9a-f]", kGenerationDigits);
-  const std::string number = repeated("[0-9]", 5);
+  const std::string tag = joined(std::vector<std::string>(kGenerationDigits, "[0-9a-f]"), "");
+  const std::string number = "[0-9][0-9][0-9][0-9][0-9]";
   const std::string shard = cat("shard-", number, "-of-", number, "-", tag, ".safetensors");
   for (const std::string& pattern : {shard, draft_name(tag), tombstone_name(tag)}) {
     if (fnmatch(pattern.c_str(), name.c_str(), 0) != 0) continue;
     return name.substr(name.rfind('.') - kGenerationDigits, kGenerationDigits);
   }
   return std::nullopt;
-}
-
-std::optional<std::string> committed_generation(const Path& folder) {
-  try {
-    return read_manifest(folder).generation;
-  } catch (const Error&) {
-    return std::nullopt;
-  }
 }
 
 }  // namespace
@@ -50,11 +37,11 @@ std::string tombstone_name(const std::string& generation) {
   return cat("shardwise-", generation, ".removed");
 }
 
-bool is_own_name(const std::string& name) {
+bool is_reserved_name(const std::string& name) {
   return name == kManifestName || name == kLockName || generation_of(name);
 }
 
-// A tensor's own name has no slash, and is not empty.
+// Keys cannot collide, since a tensor's own name has no slash and is not empty.
 std::string tensor_key(const std::string& tensor, const std::string& param) {
   return cat(tensor, "/", param);
 }
@@ -66,30 +53,26 @@ std::string blob_key(const std::string& name, bool per_rank) {
 bool has_manifest(const Path& folder) { return is_present(folder / kManifestName); }
 
 Manifest read_manifest(const Path& folder) {
-  const File file = File::open(folder / kManifestName, File::Links::kRefuse);
-  const std::string json = file.read_all(kMaxJsonBytes);
-  Manifest manifest;
-  about(file.path().native(), [&] { manifest = parse_manifest(json); });
-  return manifest;
+  return parse_file(folder / kManifestName, File::Links::kRefuse, parse_manifest);
 }
 
 Generations::Generations(const Path& folder) {
-  std::error_code error;
-  for (const Path& path : contents(folder, error)) {
+  for (const Path& path : list_folder(folder)) {
     const std::string name = path.filename();
     has_manifest |= name == kManifestName;
     const std::optional<std::string> generation = generation_of(name);
     if (!generation) continue;
-    auto& kind = name == draft_name(*generation)       ? with_draft
-                 : name == tombstone_name(*generation) ? with_tombstone
-                                                       : with_shards;
-    kind.insert(*generation);
+    if (name == draft_name(*generation)) {
+      with_draft.insert(*generation);
+    } else if (name == tombstone_name(*generation)) {
+      with_tombstone.insert(*generation);
+    } else {
+      with_shards.insert(*generation);
+    }
   }
-  demand(!error || error == std::errc::no_such_file_or_directory, folder.native(),
-         ": cannot list it: ", error.message());
 }
 
-void abandon(const Path& folder, const std::string& generation) {
+void cancel_save(const Path& folder, const std::string& generation) {
   const Path draft = folder / draft_name(generation);
   if (rename(draft.c_str(), (folder / tombstone_name(generation)).c_str()) != 0 &&
       errno != ENOENT) {
@@ -99,28 +82,25 @@ void abandon(const Path& folder, const std::string& generation) {
 
 // Without locks another save may commit meanwhile. It has a draft until then and the manifest from
 // then on, so the manifest is read last.
-void remove_strays(const Path& folder) {
+void remove_orphan_shards(const Path& folder) {
   const Generations found(folder);
-  std::set<std::string> strays = found.with_shards;
-  std::erase_if(strays, [&](const std::string& g) { return is_present(folder / draft_name(g)); });
-  const std::optional<std::string> committed = committed_generation(folder);
-  std::erase_if(strays, [&](const std::string& g) {
+  std::set<std::string> orphans = found.with_shards;
+  std::erase_if(orphans, [&](const std::string& g) { return is_present(folder / draft_name(g)); });
+  std::optional<std::string> committed;
+  despite_errors([&] { committed = read_manifest(folder).generation; });
+  std::erase_if(orphans, [&](const std::string& g) {
     return committed ? g == *committed : !found.with_tombstone.contains(g);
   });
-
-  std::error_code ignored;
-  for (const Path& path : contents(folder, ignored)) {
-    const std::optional<std::string> generation = generation_of(path.filename());
-    if (generation && strays.contains(*generation) && path.extension() == ".safetensors") {
-      unlink(path.c_str());
-    }
-  }
+  remove_files(folder, [&](const std::string& name) {
+    return name.ends_with(".safetensors") && orphans.contains(generation_of(name).value_or(""));
+  });
   for (const std::string& g : found.with_tombstone) unlink((folder / tombstone_name(g)).c_str());
 }
 
 void remove_unfinished_saves(const Path& folder) {
-  for (const std::string& generation : Generations(folder).with_draft) abandon(folder, generation);
-  remove_strays(folder);
+  for (const std::string& generation : Generations(folder).with_draft)
+    cancel_save(folder, generation);
+  remove_orphan_shards(folder);
 }
 
 }  // namespace shardwise::checkpoint

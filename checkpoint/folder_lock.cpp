@@ -11,6 +11,7 @@ bool set_lock(const Descriptor& file, short type) {
   return fcntl(file.get(), F_OFD_SETLK, &whole) == 0;
 }
 
+// Whether `path` still names the open file.
 bool is_named(const Descriptor& file, const Path& path) {
   struct stat held {};
   struct stat named {};
@@ -26,21 +27,21 @@ FolderLock::FolderLock(const Path& folder) : path_(folder / kLockName) {
   for (int attempt = 0; attempt < 3; ++attempt) {
     file_ = Descriptor(open(path_.c_str(), O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666));
     if (!file_ || !set_lock(file_, F_WRLCK)) {
-      const bool is_held = file_ && (errno == EAGAIN || errno == EACCES);
-      demand(!is_held, folder.native(), ": another save is writing to it");
+      const bool is_taken = file_ && (errno == EAGAIN || errno == EACCES);
+      require_file(!is_taken, folder.native(), ": another save is writing to it");
       return;
     }
-    is_real_ = is_named(file_, path_);
-    if (is_real_) return;
+    is_held_ = is_named(file_, path_);
+    if (is_held_) return;
     file_ = {};
   }
 }
 
 FolderLock::~FolderLock() {
-  if (!is_real_) file_ = {};
+  if (!is_held_) file_ = {};
   unlink(path_.c_str());
   // Closing would not be enough, if the process has forked since.
-  if (is_real_) set_lock(file_, F_UNLCK);
+  if (is_held_) set_lock(file_, F_UNLCK);
 }
 
 }  // namespace shardwise::checkpoint

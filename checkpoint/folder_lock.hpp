@@ -5,7 +5,7 @@
 
 namespace shardwise::checkpoint {
 
-// It is a record lock on a file in the folder. Between machines, NFS, Lustre and GPFS honour that
+// Holds a record lock on a file in the folder. Between machines, NFS, Lustre and GPFS honour that
 // kind, and no lock on a folder itself.
 class FolderLock {
  public:
@@ -14,13 +14,13 @@ class FolderLock {
   ~FolderLock();
   FolderLock(const FolderLock&) = delete;
 
-  // Some file systems have no locks.
-  bool is_real() const { return is_real_; }
+  // False on a file system that has no locks.
+  bool is_held() const { return is_held_; }
 
  private:
   Path path_;
   Descriptor file_;
-  bool is_real_ = false;
+  bool is_held_ = false;
 };
 
 }  // namespace shardwise::checkpoint

@@ -12,9 +12,9 @@ Index parse_index(std::string_view json) {
   return as_file_errors([&] {
     auto files = parse_tree(json).at("weight_map").get<Index>();
     for (const auto& [tensor, file] : files) {
-      demand(file.find_first_of(std::string_view("/\0", 2)) == file.npos &&
-                 file.ends_with(".safetensors"),
-             in_quotes(file), " is not the name of a safetensors file beside the index");
+      require_file(file.find_first_of(std::string_view("/\0", 2)) == file.npos &&
+                       file.ends_with(".safetensors"),
+                   in_quotes(file), " is not the name of a safetensors file beside the index");
     }
     return files;
   });

@@ -1,4 +1,4 @@
-// Hugging Face's index of a model in several files.
+// Reads and writes Hugging Face's index of a model in several files.
 #pragma once
 
 #include <cstdint>

@@ -1,96 +1,67 @@
 #include "checkpoint/latest.hpp"
 
-#include <fnmatch.h>
 #include <sys/stat.h>
 
-#include "checkpoint/json.hpp"
+#include "checkpoint/archive.hpp"
+#include "checkpoint/legacy_set.hpp"
 
 namespace shardwise::checkpoint {
 namespace {
 
-// The PyTorch package saves a checkpoint for each optimizer, in folders that this file lists.
-constexpr const char* kSetName = "optimizers.json";
-constexpr const char* kSetMember = "optimizer-[0-9]*-????????????????????????????????";
 constexpr const char* kAdvice =
     ". It may be the latest checkpoint; to go on without it, move its folder away.";
 
+// A checkpoint that may be the latest. The greatest one is.
 struct Candidate {
   int64_t time;
   // Of a link and the folder that it leads to, the folder counts.
   bool is_no_link;
   Path folder;
-  // The folder itself, or those of a set.
-  std::vector<Path> parts;
 
   auto operator<=>(const Candidate&) const = default;
 };
 
-std::vector<Path> members_of_set(const Path& folder) {
-  const Path list = folder / kSetName;
-  const std::string text = File::open(list, File::Links::kRefuse).read_all(kMaxJsonBytes);
-  std::vector<Path> members;
-  about(list.native(), [&] {
-    as_file_errors([&] {
-      const Json root = parse_tree(text);
-      for (const Json& name : root.at("folders")) {
-        members.push_back(folder / Path(name.get<std::string>()).filename());
-      }
-      demand(!members.empty(), "it lists no folders");
-    });
-  });
-  return members;
-}
-
-// Nothing if it is no checkpoint, or only an unfinished one. It throws for one that is damaged.
+// Returns nothing if `path` is no checkpoint, or only an unfinished one. Throws if it is damaged.
 std::optional<Candidate> examine(const Path& path) {
   if (!is_present(path)) return std::nullopt;
   struct stat status {};
   if (stat(path.c_str(), &status) != 0) fail_on(path, "follow the link");
   if (!S_ISDIR(status.st_mode)) return std::nullopt;
 
-  std::vector<Path> parts = {path};
   const Generations found(path);
-  if (is_present(path / kSetName)) {
-    parts = members_of_set(path);
+  if (is_present(path / kSetListName)) {
+    read_set_members(path);  // A list that cannot be read may be all that is left of a set.
   } else if (!found.has_manifest) {
     for (const std::string& generation : found.with_shards) {
-      demand(found.with_draft.contains(generation) || found.with_tombstone.contains(generation),
-             path.native(), ": it has shards, but no ", kManifestName);
+      require_file(
+          found.with_draft.contains(generation) || found.with_tombstone.contains(generation),
+          path.native(), ": it has shards, but no ", kManifestName);
     }
     return std::nullopt;
   }
   std::error_code ignored;
-  return Candidate{read_manifest(parts[0]).time, !std::filesystem::is_symlink(path, ignored), path,
-                   parts};
+  return Candidate{.time = Archive(path).manifest().time,
+                   .is_no_link = !std::filesystem::is_symlink(path, ignored),
+                   .folder = path};
 }
 
-// By the file system's clock, for comparing with a checkpoint whose own time cannot be read.
+// Returns when a checkpoint was written, by the file system's clock. That serves to compare it with
+// one whose own time cannot be read.
 std::pair<int64_t, int64_t> time_written(const Path& folder) {
   struct stat status {};
-  for (const Path& path : {folder / kSetName, folder / kManifestName, folder}) {
+  for (const Path& path : {folder / kSetListName, folder / kManifestName, folder}) {
     if (lstat(path.c_str(), &status) == 0) break;
   }
   return {status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
-}
-
-void check_shards(const Path& folder) {
-  const Manifest manifest = read_manifest(folder);
-  for (size_t rank = 0; rank < manifest.seals.size(); ++rank) {
-    const Path path = folder / shard_name(manifest.generation, rank, manifest.seals.size());
-    demand(File::open(path, File::Links::kRefuse).size() == manifest.seals[rank].file_bytes,
-           path.native(), ": it has another size than was saved");
-  }
 }
 
 }  // namespace
 
 std::optional<Path> find_latest(const Path& parent) {
   if (!is_present(parent)) return std::nullopt;
-  std::error_code error;
-  std::vector<Path> paths = contents(parent, error);
-  demand(!error, parent.native(), ": cannot list it: ", error.message());
+  std::vector<Path> paths = list_folder(parent);
   std::erase_if(paths, [](const Path& path) {
-    return path.filename() == "lost+found" || fnmatch(kSetMember, path.filename().c_str(), 0) == 0;
+    return path.filename() == "lost+found" || is_set_member(path);
   });
   paths.push_back(parent);
 
@@ -104,11 +75,12 @@ std::optional<Path> find_latest(const Path& parent) {
     }
   }
   for (const auto& [folder, why] : damaged) {
-    demand(latest && time_written(folder) < time_written(latest->folder), why.what(), kAdvice);
+    require_file(latest && time_written(folder) < time_written(latest->folder), why.what(),
+                 kAdvice);
   }
   if (!latest) return std::nullopt;
   try {
-    for (const Path& part : latest->parts) check_shards(part);
+    Archive(latest->folder).check_sizes();
   } catch (const Error& why) {
     fail(Status::kFile, why.what(), kAdvice);
   }

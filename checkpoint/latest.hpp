@@ -5,8 +5,8 @@
 
 namespace shardwise::checkpoint {
 
-// The one that was saved last, among `parent` itself and the folders in it. It throws if that one
-// is not whole, or if one that cannot be read might be later.
+// Returns the checkpoint that was saved last, among `parent` itself and the folders in it. Throws
+// if that one is not whole, or if one that cannot be read might be later.
 std::optional<Path> find_latest(const Path& parent);
 
 }  // namespace shardwise::checkpoint

@@ -6,157 +6,181 @@
 namespace shardwise::checkpoint {
 namespace {
 
-constexpr const char* kLoad = "sw_checkpoint_load";
 constexpr size_t kNamesInError = 50;
-// Elements that are read at once. For any type that is whole chunks.
-constexpr size_t kRun = kChunkBytes;
+// How many elements are read at once. For any type that is a whole number of chunks.
+constexpr size_t kRunElements = kChunkBytes;
+// How many weights of each tensor the ranks compare, if the archive has no generation.
+constexpr size_t kSampledWeights = 256;
 
+// Returns how many elements to read from `first` on, so as to stop where a chunk or a piece ends
+// and read no chunk twice.
+size_t run_length(const StoredParam& stored, size_t first) {
+  auto piece = stored.pieces.begin();
+  for (; first >= piece->count; ++piece) first -= piece->count;
+  return std::min(kRunElements - first % kRunElements, piece->count - first);
+}
+
+// One rank's part of a load. It does not communicate.
 class Loader {
  public:
-  Loader(const EngineState& engine, LoadRequest request)
-      : engine_(engine),
-        device_(engine.context.device()),
-        request_(std::move(request)),
-        archive_(request_.path),
-        weights_only_(request_.weights_only || !archive_.is_checkpoint()),
-        match_(archive_, engine.context.config, engine.optimizer, weights_only_, request_.skipped) {
-    if (request_.strict && !match_.misfits.empty()) {
-      fail(Status::kArgument, request_.path.native(),
-           " does not fit the engine, so nothing is loaded. ",
-           "A load that is not strict takes what does fit.\n", match_.differences(kNamesInError));
-    }
-    if (match_.pairs.empty() && !match_.misfits.empty()) {
-      fail(Status::kArgument, "nothing in ", request_.path.native(), " fits the engine.\n",
-           match_.differences(kNamesInError));
-    }
-    for_each_shard(
-        [&](const StoredParam& stored, const std::string& tensor, const ShardView& shard) {
-          archive_.read(stored, tensor, shard.first, shard.values.count, nullptr);
-        });
+  // Matches the names, and checks that this rank's pieces are there.
+  Loader(const std::vector<EngineState>& engines, const LoadRequest& request)
+      : request_(request),
+        archive_(*request.archive),
+        weights_only_(request.weights_only || !archive_.is_checkpoint()),
+        match_(archive_, engines, weights_only_, request.skipped) {
+    const std::string differences = match_.differences(kNamesInError);
+    require(differences.empty() || !request.strict, archive_.path().native(),
+            " does not fit the engine, so nothing is loaded. ",
+            archive_.is_in_memory() ? "\n" : "A load that is not strict takes what does fit.\n",
+            differences);
+    const auto gets_nothing = [](const EngineMatch& each) { return each.params.empty(); };
+    require(differences.empty() || !std::ranges::all_of(match_.engines(), gets_nothing),
+            "nothing in ", archive_.path().native(), " fits the engine.\n", differences);
+    for_each_shard([&](const StoredParam& stored, const std::string& tensor, const ShardView& shard,
+                       Device& /*device*/) {
+      archive_.read(stored, tensor, shard.first, shard.values.count, nullptr);
+    });
   }
 
-  // What the ranks must have alike. Ordinary weights have no generation, so a sample stands in.
+  // Returns a hash of all that the ranks must have alike.
   uint64_t identity() {
     std::string text = cat(archive_.manifest().generation, int{weights_only_},
                            int{request_.verify_first}, int{request_.dry_run});
-    for (const Match::Pair& pair : match_.pairs) {
-      text += cat(" ", pair.param, " ",
-                  archive_.is_checkpoint() ? 0 : archive_.sample(*pair.stored, 256));
+    for (const EngineMatch& each : match_.engines()) {
+      text += ';';
+      for (const ParamMatch& match : each.params) {
+        text += cat(" ", match.param, " ",
+                    archive_.is_checkpoint() ? 0 : archive_.sample(*match.stored, kSampledWeights));
+      }
     }
     return fingerprint(text);
   }
 
-  std::vector<size_t> params() const {
-    std::vector<size_t> all(match_.pairs.size());
-    std::transform(match_.pairs.begin(), match_.pairs.end(), all.begin(),
-                   [](const auto& pair) { return pair.param; });
+  // Returns the parameters that the load replaces in one of the engines.
+  std::vector<size_t> params(size_t engine) const {
+    std::vector<size_t> all;
+    for (const ParamMatch& match : match_.engines()[engine].params) all.push_back(match.param);
     return all;
   }
 
-  const LoadRequest& request() const { return request_; }
-  Loaded outcome() const {
-    const bool resumes = !weights_only_ && !request_.dry_run && match_.misfits.empty();
-    return {match_.differences(SIZE_MAX), archive_.manifest().time,
-            resumes ? archive_.manifest().rotation : std::vector<uint64_t>()};
+  LoadResult result() const {
+    std::string differences = match_.differences(SIZE_MAX);
+    const bool resumes = !weights_only_ && !request_.dry_run && differences.empty();
+    return {.differences = std::move(differences),
+            .time = archive_.manifest().time,
+            .rotation = resumes ? archive_.manifest().rotation : std::vector<uint64_t>()};
   }
 
-  // Without `keep`, it only checks the data.
+  // Reads this rank's data into its shards, or without `keep` only checks it.
   void read_shards(bool keep) {
-    std::vector<double> staged(kRun);
-    for_each_shard(
-        [&](const StoredParam& stored, const std::string& tensor, const ShardView& shard) {
-          const bool is_direct = keep && shard.is_on_host;
-          for (size_t done = 0, count = 0; done < shard.values.count; done += count) {
-            count = std::min(run_at(stored, shard.first + done), shard.values.count - done);
-            const Buffer to = shard.values.slice(done, count);
-            archive_.read_as(stored, tensor, shard.first + done,
-                             is_direct ? to : Buffer{staged.data(), count, to.dtype});
-            if (keep && !is_direct) device_.copy_now(to.data, staged.data(), to.bytes());
-          }
-        });
+    std::vector<std::byte> staged;
+    for_each_shard([&](const StoredParam& stored, const std::string& tensor, const ShardView& shard,
+                       Device& device) {
+      if (keep && archive_.is_in_memory() &&
+          archive_.stored_type(stored).carrier == shard.values.dtype) {
+        return archive_.read_as(stored, tensor, shard.first, shard.values);
+      }
+      const bool is_direct = keep && shard.is_on_host;
+      for (size_t done = 0, count = 0; done < shard.values.count; done += count) {
+        count = std::min(run_length(stored, shard.first + done), shard.values.count - done);
+        const Buffer to = shard.values.slice(done, count);
+        if (!is_direct) staged.resize(std::max(staged.size(), to.bytes()));
+        archive_.read_as(stored, tensor, shard.first + done,
+                         is_direct ? to : Buffer{staged.data(), count, to.dtype});
+        if (keep && !is_direct) device.copy_now(to.data, staged.data(), to.bytes());
+      }
+    });
   }
 
-  // Optimizer state that does not fit its new weights starts anew, as does any that is `spoiled`.
-  void set_the_rest(const std::set<size_t>& spoiled, Stream stream) const {
-    const Buffer on_device = engine_.optimizer.steps();
+  // Sets one engine's step counts, group settings and loss scale. It zeroes the optimizer state
+  // that the archive does not give: of all parameters, or in a load of only the weights, of those
+  // that an earlier load has left `damaged`.
+  void set_progress(size_t index, const std::set<size_t>& damaged, Stream stream) const {
+    const auto& [engine, params, groups, scaler] = match_.engines()[index];
+    Device& device = engine.context.device();
+    const Buffer on_device = engine.optimizer.steps();
     std::vector<int64_t> steps(on_device.count);
-    device_.copy_now(steps.data(), on_device.data, on_device.bytes());
-    for (const Match::Pair& pair : match_.pairs) {
-      if (weights_only_ && !spoiled.contains(pair.param)) continue;
-      steps[pair.param] = pair.has_state ? pair.stored->step : 0;
-      if (pair.has_state) continue;
-      for (const std::string& name : engine_.optimizer.names(pair.param)) {
-        const Buffer values = engine_.tensors.shard(pair.param, name).values;
-        device_.zero(values.data, values.bytes(), stream);
+    device.copy_now(steps.data(), on_device.data, on_device.bytes());
+    for (const ParamMatch& match : params) {
+      if (weights_only_ && !damaged.contains(match.param)) continue;
+      steps[match.param] = match.has_state ? match.stored->step : 0;
+      if (match.has_state) continue;
+      for (const std::string& state : saved_states(engine, match.param)) {
+        const Buffer values = engine.tensors.shard(match.param, state).values;
+        device.zero(values.data, values.bytes(), stream);
       }
     }
-    device_.copy_now(on_device.data, steps.data(), on_device.bytes());
-
-    const Manifest& manifest = archive_.manifest();
-    for (const auto& [group, settings] : match_.groups)
-      engine_.optimizer.set_group(group, settings);
-    if (!weights_only_ && manifest.scaler && engine_.context.config.scaler) {
-      device_.copy_now(engine_.scaler, &*manifest.scaler, sizeof(Scaler::Progress));
+    device.copy_now(on_device.data, steps.data(), on_device.bytes());
+    for (const auto& [group, settings] : groups) engine.optimizer.set_group(group, settings);
+    if (scaler && engine.context.config.scaler) {
+      device.copy_now(engine.scaler, &*scaler, sizeof *scaler);
     }
   }
 
  private:
-  using Visit =
-      std::function<void(const StoredParam&, const std::string& tensor, const ShardView&)>;
-
+  // Calls visit(stored parameter, stored tensor's name, shard, device) for each shard to load.
+  template <class Visit>
   void for_each_shard(const Visit& visit) const {
-    for (const Match::Pair& pair : match_.pairs) {
-      const std::vector<std::string> names = engine_.tensors.lasting_names(pair.param);
-      for (size_t i = 0; i < (pair.has_state ? names.size() : 1); ++i) {
-        ShardView shard = engine_.tensors.shard(pair.param, names[i]);
-        if (!pair.stored->type->is_arithmetic) {  // The archive counts its bytes.
-          shard.first *= size_of(shard.values.dtype);
-          shard.values = {shard.values.data, shard.values.bytes()};
+    for (const EngineMatch& each : match_.engines()) {
+      for (const ParamMatch& match : each.params) {
+        const auto specs = each.engine.tensors.saved(match.param);
+        for (size_t i = 0; i < (match.has_state ? specs.size() : 1); ++i) {
+          ShardView shard = each.engine.tensors.shard(match.param, specs[i].name);
+          if (!match.stored->type->is_arithmetic) {  // The archive counts its bytes.
+            shard.first *= size_of(shard.values.dtype);
+            shard.values = {shard.values.data, shard.values.bytes()};
+          }
+          visit(*match.stored, i == 0 ? kWeights : specs[i].name, shard,
+                each.engine.context.device());
         }
-        visit(*pair.stored, i == 0 ? kWeights : names[i], shard);
       }
     }
   }
 
-  // How far to read from an element on, so as to stop where a chunk ends and read none twice.
-  static size_t run_at(const StoredParam& stored, size_t first) {
-    auto piece = stored.pieces.begin();
-    for (; first >= piece->count; ++piece) first -= piece->count;
-    return std::min(kRun - first % kRun, piece->count - first);
-  }
-
-  const EngineState& engine_;
-  Device& device_;
-  LoadRequest request_;
-  Archive archive_;
+  const LoadRequest& request_;
+  Archive& archive_;
   bool weights_only_;
   Match match_;
 };
 
 }  // namespace
 
-Loaded load(Engine& engine, const std::function<LoadRequest()>& read, Stream stream) {
-  const EngineState state = engine.pause_to_replace(kLoad, stream);
-  Communicator& all = state.context.mesh.all();
+LoadResult load(StateCalls& engine, const char* call,
+                const std::function<LoadRequest()>& make_request, Stream stream) {
+  std::vector<StateCalls*> engines = {&engine};
+  std::vector<EngineState> states = {engine.pause_to_replace(call, stream)};
+  Communicator& all = states[0].context.mesh.all();
+  LoadRequest request;
   std::optional<Loader> loader;
   uint64_t identity = 0;
-  all.all_or_none(kLoad, [&] { identity = loader.emplace(state, read()).identity(); });
-  const std::vector<uint64_t> identities = all.share(identity, kLoad);
-  require(std::count(identities.begin(), identities.end(), identities[0]) == all.size(),
-          "the ranks have different checkpoints or options, so nothing is loaded: all must share "
-          "the path");
-  const LoadRequest& request = loader->request();
+  all.all_or_none(call, [&] {
+    request = make_request();
+    for (StateCalls* other : request.other_engines) {
+      engines.push_back(other);
+      states.push_back(other->pause_to_replace(call, stream));
+    }
+    identity = loader.emplace(states, request).identity();
+  });
+  require(std::ranges::count(all.share(identity, call), identity) == all.size(),
+          request.if_ranks_differ);
   if (request.verify_first || request.dry_run) {
-    all.all_or_none(kLoad, [&] { loader->read_shards(false); });
+    all.all_or_none(call, [&] { loader->read_shards(false); });
   }
-  if (request.dry_run) return loader->outcome();
+  if (request.dry_run) return loader->result();
 
-  const std::set<size_t> spoiled = engine.spoiled();
-  engine.spoil(loader->params());
+  std::vector<std::set<size_t>> damaged;
+  for (size_t i = 0; i < engines.size(); ++i) {
+    damaged.push_back(engines[i]->damaged());
+    engines[i]->mark_damaged(loader->params(i));
+  }
   about("the load stopped midway, and the engine will not step until one succeeds",
-        [&] { all.all_or_none(kLoad, [&] { loader->read_shards(true); }); });
-  engine.restore(loader->params(), stream, [&] { loader->set_the_rest(spoiled, stream); });
-  return loader->outcome();
+        [&] { all.all_or_none(call, [&] { loader->read_shards(true); }); });
+  for (size_t i = 0; i < engines.size(); ++i) {
+    engines[i]->restore(loader->params(i), stream,
+                        [&] { loader->set_progress(i, damaged[i], stream); });
+  }
+  return loader->result();
 }
 
 }  // namespace shardwise::checkpoint

@@ -12,7 +12,7 @@ namespace {
 constexpr std::array kRoles = {"trained", "frozen", "buffer"};
 constexpr std::array kAlgorithms = {"adamw", "adam", "sgd", "external"};
 
-// The settings that an algorithm has.
+// Returns the settings that an algorithm has, by their names in JSON.
 std::map<std::string, double Optimizer::*> settings_of(Algorithm algorithm) {
   using O = Optimizer;
   if (algorithm == Algorithm::kExternal) return {};
@@ -29,7 +29,7 @@ std::map<std::string, double Optimizer::*> settings_of(Algorithm algorithm) {
           {"eps", &O::eps}};
 }
 
-std::optional<int64_t> as_whole(const Json& value) {
+std::optional<int64_t> as_integer(const Json& value) {
   if (value.is_number_unsigned() && value.get<uint64_t>() > INT64_MAX) return std::nullopt;
   if (value.is_number_integer()) return value.get<int64_t>();
   const double x = value.is_number() ? value.get<double>() : NAN;
@@ -37,19 +37,20 @@ std::optional<int64_t> as_whole(const Json& value) {
                                                      : std::nullopt;
 }
 
-int64_t whole(const Json& value, const char* what, int64_t least, int64_t most) {
-  const std::optional<int64_t> number = as_whole(value);
-  demand(number && *number >= least && *number <= most, what, " must be a whole number from ",
-         least, " to ", most);
+// Reads an integer, and throws unless it is within the bounds.
+int64_t integer_in(const Json& value, const char* what, int64_t least, int64_t most) {
+  const std::optional<int64_t> number = as_integer(value);
+  require_file(number && *number >= least && *number <= most, what, " must be a whole number from ",
+               least, " to ", most);
   return *number;
 }
 
-const Json::array_t& list(const Json& value) { return value.get_ref<const Json::array_t&>(); }
+const Json::array_t& as_list(const Json& value) { return value.get_ref<const Json::array_t&>(); }
 
-std::string name_in(const Json& value) {
+std::string to_name(const Json& value) {
   auto name = value.get<std::string>();
-  demand(!name.empty() && name.size() <= kMaxNameBytes && name.find('\0') == name.npos,
-         "a name must have from 1 to ", kMaxNameBytes, " bytes, and no NUL");
+  require_file(!name.empty() && name.size() <= kMaxNameBytes && name.find('\0') == name.npos,
+               "a name must have from 1 to ", kMaxNameBytes, " bytes, and no NUL");
   return name;
 }
 
@@ -57,18 +58,19 @@ uint64_t from_hex(const Json& value) {
   const auto digits = value.get<std::string>();
   uint64_t number = 0;
   std::from_chars(digits.data(), digits.data() + digits.size(), number, 16);
-  demand(hex(number) == digits, "a generation or a checksum must be 16 hexadecimal digits");
+  require_file(hex(number) == digits, "a generation or a checksum must be 16 hexadecimal digits");
   return number;
 }
 
 template <class Enum, size_t kCount>
 Enum choice(const Json& value, const std::array<const char*, kCount>& names, const char* what) {
   const auto found = std::find(names.begin(), names.end(), value.get<std::string>());
-  demand(found != names.end(), "its ", what, " is not known");
+  require_file(found != names.end(), "its ", what, " is not known");
   return static_cast<Enum>(found - names.begin());
 }
 
-// The values alone, whatever the spacing, the order of keys and the spelling of numbers.
+// Appends the canonical form of a value, which the checksum covers. It does not depend on spacing,
+// the order of keys or the spelling of numbers.
 void append_values(const Json& value, std::string& out) {
   if (value.is_object()) {
     out += '{';
@@ -85,47 +87,67 @@ void append_values(const Json& value, std::string& out) {
     out +=
         cat(value.get_ref<const std::string&>().size(), ":", value.get_ref<const std::string&>());
   } else if (value.is_number()) {
-    const std::optional<int64_t> number = as_whole(value);
+    const std::optional<int64_t> number = as_integer(value);
     out += number ? cat(*number, ";") : cat("x", hex(std::bit_cast<uint64_t>(value.get<double>())));
   } else {
     out += value.dump();
   }
 }
 
-// `params` has the values of the items of that list, which the tree lacks.
+// Returns the checksum of a manifest. `params` is the canonical form of the items of "parameters",
+// which the tree lacks.
 uint64_t checksum_of(const Json& root, const std::string& params) {
   std::string values = "{";
   for (const auto& item : root.items()) {
     if (item.key() == "checksum") continue;
     append_values(item.key(), values);
-    item.key() == "parameters" ? append(values, cat("[", params, "]"))
-                               : append_values(item.value(), values);
+    if (item.key() == "parameters") {
+      values += cat("[", params, "]");
+    } else {
+      append_values(item.value(), values);
+    }
   }
   values += '}';
-  return checksum(std::as_bytes(std::span(values)));
+  return checksum(values);
 }
 
-Json to_json(const std::vector<Optimizer>& groups) {
+// Adds the key "scaler" to the manifest or to a group, if there is a scaler.
+void write_scaler(const std::optional<Scaler::Progress>& scaler, Json& json) {
+  if (!scaler) return;
+  json["scaler"] = object_of({{"scale", scaler->scale}, {"good_steps", scaler->good_steps}});
+}
+
+std::optional<Scaler::Progress> read_scaler(const Json& json) {
+  if (!json.contains("scaler")) return std::nullopt;
+  const auto scale = json["scaler"].at("scale").get<double>();
+  require_file(scale >= FLT_MIN && scale <= FLT_MAX, "its loss scale is out of range");
+  const int64_t steps = integer_in(json["scaler"].at("good_steps"), "good_steps", 0, INT32_MAX - 1);
+  return {{.scale = static_cast<float>(scale), .good_steps = static_cast<int32_t>(steps)}};
+}
+
+Json to_json(const std::vector<StoredGroup>& groups) {
   Json all = Json::array();
-  for (const Optimizer& group : groups) {
+  for (const auto& [group, scaler] : groups) {
     Json& one = all.emplace_back(
         object_of({{"algorithm", kAlgorithms[static_cast<size_t>(group.algorithm)]}}));
     for (const auto& [name, setting] : settings_of(group.algorithm)) one[name] = group.*setting;
     if (group.algorithm == Algorithm::kSgd) one["nesterov"] = group.nesterov != 0;
+    write_scaler(scaler, one);
   }
   return all;
 }
 
-Optimizer to_group(const Json& json) {
-  Optimizer group{choice<Algorithm>(json.at("algorithm"), kAlgorithms, "algorithm")};
+StoredGroup to_group(const Json& json) {
+  Optimizer group{.algorithm = choice<Algorithm>(json.at("algorithm"), kAlgorithms, "algorithm")};
   for (const auto& [name, setting] : settings_of(group.algorithm))
     group.*setting = json.at(name).get<double>();
   if (group.algorithm == Algorithm::kSgd) group.nesterov = json.at("nesterov").get<bool>() ? 1 : 0;
   group.validate();
-  return group;
+  return {.optimizer = group, .scaler = read_scaler(json)};
 }
 
-// A manifest counts the elements that a shard has, and one of those may be several of its carrier.
+// Returns how many elements of a type's carrier make one element of a shard file, which is what the
+// JSON counts.
 size_t piece_unit(const ElementType& type) { return carrier_count(type_in_shard(type), 1); }
 
 Json to_json(const StoredParam& param, const Manifest& manifest) {
@@ -138,7 +160,7 @@ Json to_json(const StoredParam& param, const Manifest& manifest) {
   json["shape"] = param.shape;
   json["role"] = name_of(param.role);
   Json& pieces = json["pieces"] = Json::array();
-  for (const Piece& piece : param.pieces) {
+  for (const StoredPiece& piece : param.pieces) {
     pieces.push_back(std::array{piece.file, piece.count / piece_unit(*param.type)});
   }
   if (param.role != Role::kTrained) return json;
@@ -152,46 +174,48 @@ void read_pieces(const Json& json, StoredParam& param) {
   const size_t unit = piece_unit(*param.type);
   size_t left = param.count() / unit;
   std::set<size_t> files;
-  for (const Json& pair : list(json)) {
-    const size_t file = whole(pair.at(0), "a piece's rank", 0, kMaxRanks - 1);
-    const size_t count = whole(pair.at(1), "a piece's count", 1, static_cast<int64_t>(left));
-    demand(files.insert(file).second, "it has two pieces in one file");
-    param.pieces.push_back({file, count * unit});
+  for (const Json& pair : as_list(json)) {
+    const size_t file = integer_in(pair.at(0), "a piece's rank", 0, kMaxRanks - 1);
+    const size_t count = integer_in(pair.at(1), "a piece's count", 1, static_cast<int64_t>(left));
+    require_file(files.insert(file).second, "it has two pieces in one file");
+    param.pieces.push_back({.file = file, .count = count * unit});
     left -= count;
   }
-  demand(left == 0, "its pieces lack ", left, " elements");
+  require_file(left == 0, "its pieces lack ", left, " elements");
 }
 
 StoredParam to_param(const Json& json, std::string name) {
-  StoredParam param{std::move(name),
-                    &type_named(json.at("dtype").get<std::string>()),
-                    {},
-                    choice<Role>(json.at("role"), kRoles, "role")};
-  for (const Json& extent : list(json.at("shape")))
-    param.shape.push_back(whole(extent, "an extent", 0, INT64_MAX));
+  StoredParam param{.name = std::move(name),
+                    .type = &type_named(json.at("dtype").get<std::string>()),
+                    .shape = {},
+                    .role = choice<Role>(json.at("role"), kRoles, "role")};
+  for (const Json& extent : as_list(json.at("shape")))
+    param.shape.push_back(integer_in(extent, "an extent", 0, INT64_MAX));
   read_pieces(json.at("pieces"), param);
   if (param.role != Role::kTrained) return param;
-  demand(param.type->is_trainable(), "its type cannot be trained");
-  param.group = whole(json.at("group"), "its group", 0, kMaxGroups);
-  param.step = whole(json.at("step"), "its step", 0, INT64_MAX - 1);
-  for (const Json& state : list(json.at("states"))) param.states.push_back(name_in(state));
+  require_file(param.type->is_trainable(), "its type cannot be trained");
+  param.group = integer_in(json.at("group"), "its group", 0, kMaxGroups);
+  param.step = integer_in(json.at("step"), "its step", 0, INT64_MAX - 1);
+  for (const Json& state : as_list(json.at("states"))) param.states.push_back(to_name(state));
   return param;
 }
 
+// Takes the items of "parameters" one by one as they are parsed, so that no tree of them is built.
 class ParamReader {
  public:
-  // An error waits for `finish`: a later format may have other parameters, and should say so.
+  // Reads one item. An error waits for `finish`, since a later format may have other items, and
+  // the error should then be about the version.
   void take(const Json& json) {
     if (failure_) return;
     append_values(json, values);
     try {
-      const std::string name = name_in(json.at("name"));
+      const std::string name = to_name(json.at("name"));
       about(cat("parameter ", in_quotes(name)), [&] {
-        params_.push_back(json.contains("tied_to") ? tied(name, name_in(json["tied_to"]))
+        params_.push_back(json.contains("tied_to") ? tied(name, to_name(json["tied_to"]))
                                                    : to_param(json, name));
       });
-      demand(earlier_.emplace(name, earlier_.size()).second, "two parameters are named ",
-             in_quotes(name));
+      require_file(earlier_.emplace(name, earlier_.size()).second, "two parameters are named ",
+                   in_quotes(name));
     } catch (const std::exception&) {
       failure_ = std::current_exception();
     }
@@ -199,10 +223,10 @@ class ParamReader {
 
   std::vector<StoredParam> finish(const Manifest& manifest) {
     if (failure_) std::rethrow_exception(failure_);
-    demand(!params_.empty(), "it has no parameters");
+    require_file(!params_.empty(), "it has no parameters");
     for (const StoredParam& param : params_) {
       bool fits = param.tie || param.role != Role::kTrained || param.group < manifest.groups.size();
-      for (const Piece& piece : param.pieces) fits &= piece.file < manifest.seals.size();
+      for (const StoredPiece& piece : param.pieces) fits &= piece.file < manifest.files.size();
       if (!fits)
         fail(Status::kFile, "parameter ", in_quotes(param.name),
              " has a group or a rank that there is not");
@@ -210,16 +234,20 @@ class ParamReader {
     return std::move(params_);
   }
 
-  // For the checksum.
+  // The canonical form of the items, for the checksum.
   std::string values;
 
  private:
   StoredParam tied(const std::string& name, const std::string& other) const {
     const auto tie = earlier_.find(other);
-    demand(tie != earlier_.end() && !params_[tie->second].tie,
-           "it is not tied to an earlier parameter that has values");
+    require_file(tie != earlier_.end() && !params_[tie->second].tie,
+                 "it is not tied to an earlier parameter that has values");
     const StoredParam& owner = params_[tie->second];
-    return {name, owner.type, owner.shape, owner.role, tie->second};
+    return {.name = name,
+            .type = owner.type,
+            .shape = owner.shape,
+            .role = owner.role,
+            .tie = tie->second};
   }
 
   std::vector<StoredParam> params_;
@@ -227,42 +255,34 @@ class ParamReader {
   std::exception_ptr failure_;
 };
 
-Manifest to_manifest(std::string_view text) {
-  ParamReader params;
-  const Json root = parse_tree(text, [&](const Json& one) { params.take(one); });
-  demand(root.is_object() && root.value("format", Json()) == "shardwise",
-         "it is not a Shardwise manifest");
-  const int64_t version = whole(root.at("version"), "its version", 1, INT32_MAX);
-  demand(version <= kFormatVersion, "it has format ", version, ", and this Shardwise reads up to ",
-         kFormatVersion, ": use a newer one");
+Manifest to_manifest(const Json& root, ParamReader& params) {
+  require_file(root.is_object() && is_text(root.value("format", Json()), "shardwise"),
+               "it is not a Shardwise manifest");
+  const int64_t version = integer_in(root.at("version"), "its version", 1, INT32_MAX);
+  require_file(version <= kFormatVersion, "it has format ", version,
+               ", and this Shardwise reads up to ", kFormatVersion, ": use a newer one");
   Manifest manifest;
   manifest.generation = hex(from_hex(root.at("generation")));
-  manifest.time = whole(root.at("time"), "its time", 0, int64_t{1} << 56);
-  for (const Json& file : list(root.at("files"))) {
-    const uint64_t bytes = whole(file.at("bytes"), "a file's size", 0, INT64_MAX);
-    manifest.seals.push_back({bytes, from_hex(file.at("checksum"))});
+  manifest.time = integer_in(root.at("time"), "its time", 0, int64_t{1} << 56);
+  for (const Json& file : as_list(root.at("files"))) {
+    const uint64_t bytes = integer_in(file.at("bytes"), "a file's size", 0, INT64_MAX);
+    manifest.files.push_back({.file_bytes = bytes, .checksum = from_hex(file.at("checksum"))});
   }
-  demand(!manifest.seals.empty() && manifest.seals.size() <= kMaxRanks, "it must have from 1 to ",
-         kMaxRanks, " files");
-  for (const Json& group : list(root.at("groups"))) {
+  require_file(!manifest.files.empty() && manifest.files.size() <= kMaxRanks,
+               "it must have from 1 to ", kMaxRanks, " files");
+  for (const Json& group : as_list(root.at("groups"))) {
     about(cat("group ", manifest.groups.size()),
           [&] { manifest.groups.push_back(to_group(group)); });
   }
-  if (root.contains("scaler")) {
-    const auto scale = root["scaler"].at("scale").get<double>();
-    demand(scale >= FLT_MIN && scale <= FLT_MAX, "its loss scale is out of range");
-    const int64_t good_steps =
-        whole(root["scaler"].at("good_steps"), "good_steps", 0, INT32_MAX - 1);
-    manifest.scaler = {static_cast<float>(scale), static_cast<int32_t>(good_steps)};
-  }
+  manifest.scaler = read_scaler(root);
   if (root.contains("rotation")) {
-    for (const Json& mark : list(root["rotation"])) manifest.rotation.push_back(from_hex(mark));
+    for (const Json& id : as_list(root["rotation"])) manifest.rotation.push_back(from_hex(id));
   }
-  demand(list(root.at("parameters")).empty(), "each of its parameters must be an object");
+  require_file(as_list(root.at("parameters")).empty(), "each of its parameters must be an object");
   manifest.params = params.finish(manifest);
 
-  demand(from_hex(root.at("checksum")) == checksum_of(root, params.values),
-         "it is damaged: its values do not match its checksum");
+  require_file(from_hex(root.at("checksum")) == checksum_of(root, params.values),
+               "it is damaged: its values do not match its checksum");
   return manifest;
 }
 
@@ -274,36 +294,72 @@ std::string StoredParam::describe() const {
 
 const char* name_of(Role role) { return kRoles[static_cast<size_t>(role)]; }
 
-std::string format_groups(const std::vector<Optimizer>& groups) { return to_json(groups).dump(); }
+std::string format_groups(const std::vector<StoredGroup>& groups) {
+  Json json = to_json(groups);
+  std::string text = json.dump();
+  free_tree(json);
+  return text;
+}
+
+void Manifest::append(Manifest other) {
+  const size_t first_param = params.size();
+  for (StoredParam& param : other.params) {
+    if (param.tie) *param.tie += first_param;
+    if (param.role == Role::kTrained) param.group += groups.size();
+    for (StoredPiece& piece : param.pieces) piece.file += files.size();
+    params.push_back(std::move(param));
+  }
+  for (const StoredGroup& group : other.groups) groups.push_back({group.optimizer, other.scaler});
+  files.insert(files.end(), other.files.begin(), other.files.end());
+}
+
+void Manifest::require_unique_names() const {
+  std::set<std::string_view> names;
+  for (const StoredParam& param : params) {
+    require(names.insert(param.name).second, "two parameters or buffers are named \"", param.name,
+            "\"");
+  }
+}
+
+// Each constant covers the keys, the punctuation and the longest spelling of the numbers.
+size_t max_json_bytes(const Manifest& manifest) {
+  size_t bytes = 320 + 64 * manifest.files.size() + 320 * manifest.groups.size() +
+                 20 * manifest.rotation.size();
+  for (const StoredParam& param : manifest.params) {
+    bytes +=
+        128 + in_quotes(param.name).size() + 20 * param.shape.size() + 32 * param.pieces.size();
+    if (param.tie) bytes += in_quotes(manifest.params[*param.tie].name).size();
+    for (const std::string& state : param.states) bytes += in_quotes(state).size() + 1;
+  }
+  return bytes;
+}
 
 std::string format_manifest(const Manifest& manifest) {
   Json root = object_of({{"format", "shardwise"},
                          {"version", kFormatVersion},
                          {"generation", manifest.generation},
-                         {"time", manifest.time},
-                         {"groups", to_json(manifest.groups)}});
+                         {"time", manifest.time}});
+  root["groups"] = to_json(manifest.groups);
   // A null that turns into a list is left broken if memory runs out, so each starts as one.
   root["files"] = Json::array();
   if (!manifest.rotation.empty()) root["rotation"] = Json::array();
-  for (const FileChecksum& seal : manifest.seals) {
+  for (const FileChecksum& file : manifest.files) {
     root["files"].push_back(
-        object_of({{"bytes", seal.file_bytes}, {"checksum", hex(seal.checksum)}}));
+        object_of({{"bytes", file.file_bytes}, {"checksum", hex(file.checksum)}}));
   }
-  if (manifest.scaler) {
-    root["scaler"] =
-        object_of({{"scale", manifest.scaler->scale}, {"good_steps", manifest.scaler->good_steps}});
-  }
-  for (const uint64_t mark : manifest.rotation) root["rotation"].push_back(hex(mark));
-  demand(manifest.groups.size() <= kMaxGroups, "a checkpoint is limited to ", kMaxGroups,
-         " groups");
+  write_scaler(manifest.scaler, root);
+  for (const uint64_t id : manifest.rotation) root["rotation"].push_back(hex(id));
+  require_file(manifest.groups.size() <= kMaxGroups, "a checkpoint is limited to ", kMaxGroups,
+               " groups");
 
   // A line for each parameter.
   std::string values;
   std::string lines;
   for (const StoredParam& param : manifest.params) {
-    const Json json = to_json(param, manifest);
+    Json json = to_json(param, manifest);
     append_values(json, values);
     lines += cat(lines.empty() ? "[\n  " : ",\n  ", json.dump());
+    free_tree(json);
   }
   root["parameters"] = Json::array();
   root["checksum"] = hex(checksum_of(root, values));
@@ -312,13 +368,20 @@ std::string format_manifest(const Manifest& manifest) {
     text += cat(text.empty() ? "{" : ",", "\n \"", item.key(), "\": ");
     text += item.key() == "parameters" ? lines + "\n ]" : item.value().dump();
   }
-  demand(text.size() < kMaxJsonBytes, "the manifest is past the limit of ", kMaxJsonBytes,
-         " bytes");
+  free_tree(root);
+  require_file(text.size() < kMaxJsonBytes, "the manifest is past the limit of ", kMaxJsonBytes,
+               " bytes");
   return text + "\n}\n";
 }
 
 Manifest parse_manifest(std::string_view json) {
-  return as_file_errors([&] { return to_manifest(json); });
+  return as_file_errors([&] {
+    ParamReader params;
+    Json root = parse_tree(json, [&](const Json& one) { params.take(one); });
+    Manifest manifest = to_manifest(root, params);
+    free_tree(root);
+    return manifest;
+  });
 }
 
 }  // namespace shardwise::checkpoint

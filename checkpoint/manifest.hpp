@@ -1,4 +1,5 @@
-// What a checkpoint holds, and in which files. docs/checkpoint-format.md describes the JSON.
+// The manifest says what a checkpoint holds, and in which files. docs/checkpoint-format.md
+// describes its JSON.
 #pragma once
 
 #include "checkpoint/tensor_file.hpp"
@@ -7,30 +8,41 @@
 namespace shardwise::checkpoint {
 
 constexpr int kFormatVersion = 1;
+// The type in which that format stores all tensors of a trained parameter.
+constexpr Dtype kStateDtype = Dtype::kF32;
 
-// The next `count` elements of a parameter, as Param::count has them, in each of its tensors.
-struct Piece {
+// The run of a parameter that one file has: the next `count` elements of each of its tensors,
+// counted as by Param::count.
+struct StoredPiece {
   size_t file;
   size_t count;
 };
 
+struct StoredGroup {
+  Optimizer optimizer;
+  // The loss scale of the group's engine, unless that is the checkpoint's first engine.
+  std::optional<Scaler::Progress> scaler = {};
+};
+
+// A parameter or a buffer in a checkpoint.
 struct StoredParam {
   std::string name;
   // The model's type.
   const ElementType* type = nullptr;
   std::vector<int64_t> shape;
   Role role = Role::kTrained;
-  // A tied parameter has nothing more.
+  // The earlier parameter that has its values. With a tie, the fields below mean nothing.
   std::optional<size_t> tie = {};
   size_t group = 0;
   int64_t step = 0;
-  // Its fp32 tensors besides the weights.
+  // The names of its tensors besides the weights.
   std::vector<std::string> states = {};
-  std::vector<Piece> pieces = {};
+  // In the order of the elements.
+  std::vector<StoredPiece> pieces = {};
 
-  // As Param::count.
+  // The number of elements of the type's carrier, as Param::count.
   size_t count() const { return byte_count(*type, shape) / size_of(type->carrier); }
-  // As "F32[2, 3]".
+  // Spells the type and the shape, as "F32[2, 3]".
   std::string describe() const;
 };
 
@@ -39,21 +51,28 @@ struct Manifest {
   std::string generation;
   // Microseconds since 1970.
   int64_t time = 0;
-  // For each rank's file.
-  std::vector<FileChecksum> seals;
+  // The size and checksum of each rank's file.
+  std::vector<FileChecksum> files;
   std::vector<StoredParam> params;
-  std::vector<Optimizer> groups;
+  std::vector<StoredGroup> groups;
+  // The loss scale of the first engine.
   std::optional<Scaler::Progress> scaler;
-  // The marks of the checkpoints that a training which resumes from this one may rotate away.
+  // The ids of the checkpoints that a training which resumes from this one may rotate away.
   std::vector<uint64_t> rotation;
+
+  // Adds the parameters, groups and files of one more engine, and gives its groups its loss scale.
+  void append(Manifest other);
+  void require_unique_names() const;
 };
 
 std::string format_manifest(const Manifest& manifest);
+// Returns a bound on the size of the JSON that holds for any step counts, settings and checksums.
+size_t max_json_bytes(const Manifest& manifest);
 // Throws kFile for anything that is not valid.
 Manifest parse_manifest(std::string_view json);
 
-// As JSON.
-std::string format_groups(const std::vector<Optimizer>& groups);
+// Spells groups as JSON.
+std::string format_groups(const std::vector<StoredGroup>& groups);
 const char* name_of(Role role);
 
 }  // namespace shardwise::checkpoint

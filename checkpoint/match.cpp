@@ -1,13 +1,12 @@
 #include "checkpoint/match.hpp"
 
 #include <algorithm>
-#include <set>
 
 namespace shardwise::checkpoint {
 namespace {
 
-// The trainable floats are cast. A caller may also keep the bits of a type that the library does
-// not compute with in an integer of that size.
+// Whether a stored type loads into an engine's. The trainable floats are cast. A caller may also
+// keep the bits of a type that the library does not compute with in an integer of that size.
 bool converts(const ElementType& from, const ElementType& to) {
   using Kind = ElementType::Kind;
   if (from.is_trainable()) return to.is_trainable();
@@ -16,97 +15,102 @@ bool converts(const ElementType& from, const ElementType& to) {
          (is_raw && to.is_arithmetic && to.kind == Kind::kInteger && to.bits == from.bits);
 }
 
-std::string listed(const std::vector<std::string>& items, size_t limit = SIZE_MAX) {
-  std::string text;
-  for (size_t i = 0; i < std::min(items.size(), limit); ++i)
-    text += cat(i == 0 ? "" : ", ", items[i]);
-  return items.empty()          ? "none"
-         : items.size() > limit ? cat(text, " and ", items.size() - limit, " more")
-                                : text;
+std::string names_of(const std::vector<std::string>& states) {
+  return states.empty() ? "none" : joined(states, ", ");
 }
 
 }  // namespace
 
-// For each owner. A tied tensor may be stored under any of its names, or under several.
+Match::Match(Archive& archive, const std::vector<EngineState>& engines, bool weights_only,
+             const std::set<std::string>& skipped) {
+  for (const EngineState& engine : engines) {
+    const Config& config = engine.context.config;
+    EngineMatch match{.engine = engine};
+    const std::vector<const StoredParam*> sources = find_sources(archive, config, skipped);
+    for (size_t i = 0; i < sources.size(); ++i) {
+      if (config.params[i].tie || skipped.contains(config.params[i].name)) continue;
+      match_param(match, i, sources[i], weights_only);
+    }
+    if (!weights_only) match_groups(match, archive.manifest());
+    engines_.push_back(std::move(match));
+  }
+  for (const StoredParam& stored : archive.manifest().params) {
+    if (claimed_.contains(&stored) || skipped.contains(stored.name)) continue;
+    mismatches_["extra"].push_back(in_quotes(stored.name));
+  }
+}
+
+// Returns the stored owner for each of an engine's owners, or null. A tied tensor may be stored
+// under any of its names, or under several, whose first values must then be equal.
 std::vector<const StoredParam*> Match::find_sources(Archive& archive, const Config& config,
                                                     const std::set<std::string>& skipped) {
   constexpr size_t kCompared = size_t{1} << 16;
-  std::unordered_map<std::string_view, const StoredParam*> unclaimed;
-  for (const StoredParam& stored : archive.manifest().params) {
-    if (!skipped.contains(stored.name)) unclaimed.emplace(stored.name, &stored);
-  }
   std::vector<const StoredParam*> sources(config.params.size());
   for (size_t i = 0; i < sources.size(); ++i) {
-    const auto claimed = unclaimed.extract(config.params[i].name);
-    if (!claimed) continue;
-    const StoredParam& stored = archive.owner(*claimed.mapped());
+    const StoredParam* named = archive.find(config.params[i].name);
+    if (named == nullptr || skipped.contains(named->name)) continue;
+    claimed_.insert(named);
+    const StoredParam& stored = archive.owner(*named);
     const StoredParam*& source = sources[config.owner(i)];
     if (source == nullptr) source = &stored;
-    if (source == &stored ||
-        archive.sample(*source, kCompared) == archive.sample(stored, kCompared))
-      continue;
-    misfits["tied here, but different there"].push_back(
-        cat(in_quotes(stored.name), " and ", in_quotes(source->name)));
-  }
-  for (const StoredParam& stored : archive.manifest().params) {
-    if (unclaimed.contains(stored.name)) misfits["extra"].push_back(in_quotes(stored.name));
+    if (source != &stored &&
+        archive.sample(*source, kCompared) != archive.sample(stored, kCompared)) {
+      mismatches_["tied here, but different there"].push_back(
+          cat(in_quotes(stored.name), " and ", in_quotes(source->name)));
+    }
   }
   return sources;
 }
 
-// A group gets the settings that its parameters had, whatever its number was.
-void Match::match_groups(const Archive& archive, const Config& config,
-                         const std::vector<Optimizer>& own) {
-  std::set<size_t> refused;
-  for (const Pair& pair : pairs) {
-    const Param& param = config.params[pair.param];
-    if (param.role != Role::kTrained || pair.stored->role != Role::kTrained) continue;
-    const Optimizer& saved = archive.manifest().groups[pair.stored->group];
-    const Optimizer& taken = groups.emplace(param.group, saved).first->second;
-    const bool fits = saved.algorithm == own[param.group].algorithm &&
-                      saved.moments() == own[param.group].moments();
-    if (fits && saved == taken) continue;
-    refused.insert(param.group);
-    misfits["another group"].push_back(
-        cat(in_quotes(param.name), " (", saved.describe(), " there, but its group here ",
-            fits ? "gets " + taken.describe() : "has " + own[param.group].describe(), ")"));
+// Adds a parameter to `match` if `stored` fits it, and notes whatever does not fit.
+void Match::match_param(EngineMatch& match, size_t index, const StoredParam* stored,
+                        bool weights_only) {
+  const Param& param = match.engine.context.config.params[index];
+  if (stored == nullptr) return mismatches_["missing"].push_back(in_quotes(param.name));
+  if (stored->shape != param.shape || !converts(*stored->type, *param.type)) {
+    const StoredParam wanted{.name = param.name, .type = param.type, .shape = param.shape};
+    return mismatches_["another shape or type"].push_back(cat(
+        in_quotes(param.name), " (", stored->describe(), " there, ", wanted.describe(), " here)"));
   }
-  for (const size_t group : refused) groups.erase(group);
+  const bool wants_state = !weights_only && param.role == Role::kTrained;
+  const std::vector<std::string> states = saved_states(match.engine, index);
+  const bool fits = std::ranges::is_permutation(states, stored->states);
+  if (wants_state && !fits) {
+    mismatches_["other optimizer state"].push_back(cat(in_quotes(param.name), " (",
+                                                       names_of(stored->states), " there; ",
+                                                       names_of(states), " here)"));
+  }
+  match.params.push_back({.param = index, .stored = stored, .has_state = wants_state && fits});
 }
 
-Match::Match(Archive& archive, const Config& config, const OptimizerState& optimizer,
-             bool weights_only, const std::set<std::string>& skipped) {
-  const std::vector<const StoredParam*> sources = find_sources(archive, config, skipped);
-  for (size_t i = 0; i < sources.size(); ++i) {
-    const Param& param = config.params[i];
-    const StoredParam* stored = sources[i];
-    if (param.tie || skipped.contains(param.name)) continue;
-    if (stored == nullptr) {
-      misfits["missing"].push_back(in_quotes(param.name));
-    } else if (stored->shape != param.shape || !converts(*stored->type, *param.type)) {
-      const StoredParam wanted{"", param.type, param.shape};
-      misfits["another shape or type"].push_back(cat(in_quotes(param.name), " (",
-                                                     stored->describe(), " there, ",
-                                                     wanted.describe(), " here)"));
-    } else {
-      const bool wants_state = !weights_only && param.role == Role::kTrained;
-      const std::vector<std::string> names = optimizer.names(i);
-      const bool fits = std::is_permutation(names.begin(), names.end(), stored->states.begin(),
-                                            stored->states.end());
-      if (wants_state && !fits) {
-        misfits["other optimizer state"].push_back(cat(in_quotes(param.name), " (",
-                                                       listed(stored->states), " there; ",
-                                                       listed(names), " here)"));
-      }
-      pairs.push_back({i, stored, wants_state && fits});
-    }
+// Gives each group the settings that its parameters had, whatever its number was. Likewise the
+// engine gets the loss scale that its parameters had.
+void Match::match_groups(EngineMatch& match, const Manifest& manifest) {
+  std::set<size_t> refused;
+  match.scaler = manifest.scaler;
+  for (const ParamMatch& each : match.params) {
+    const Param& param = match.engine.context.config.params[each.param];
+    if (param.role != Role::kTrained || each.stored->role != Role::kTrained) continue;
+    const auto& [saved, scaler] = manifest.groups[each.stored->group];
+    if (scaler) match.scaler = scaler;
+    const Optimizer& own = match.engine.optimizer.groups()[param.group];
+    const Optimizer& taken = match.groups.emplace(param.group, saved).first->second;
+    const bool fits = saved.algorithm == own.algorithm && saved.moments() == own.moments();
+    if (fits && saved == taken) continue;
+    refused.insert(param.group);
+    mismatches_["another group"].push_back(
+        cat(in_quotes(param.name), " (", saved.describe(), " there, but its group here ",
+            fits ? "gets " + taken.describe() : "has " + own.describe(), ")"));
   }
-  if (!weights_only) match_groups(archive, config, optimizer.groups());
+  for (const size_t group : refused) match.groups.erase(group);
 }
 
 std::string Match::differences(size_t limit) const {
-  return joined(misfits, "\n", [&](const auto& kind) {
-    return cat(kind.first, ": ", listed(kind.second, limit));
+  return joined(mismatches_, "\n", [&](const auto& mismatch) {
+    const auto& [kind, items] = mismatch;
+    const size_t shown = std::min(items.size(), limit);
+    return cat(kind, ": ", joined(std::span(items).first(shown), ", "),
+               shown < items.size() ? cat(" and ", items.size() - shown, " more") : "");
   });
 }
 

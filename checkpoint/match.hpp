@@ -1,38 +1,50 @@
-// Which of an archive's parameters go where in an engine, by name, and what does not fit.
+// The name matcher: finds where each of an archive's parameters goes in some engines, and what does
+// not fit. Of parameters that are tied to one another, only the *owner* has values.
 #pragma once
 
-#include "checkpoint/archive.hpp"
-#include "sharding/optim/state.hpp"
+#include "checkpoint/snapshot.hpp"
 
 namespace shardwise::checkpoint {
 
-struct Match {
-  struct Pair {
-    // Both are owners.
-    size_t param;
-    const StoredParam* stored;
-    // Whether the optimizer state fits too.
-    bool has_state;
-  };
+// An owner in an engine, and the owner in the archive whose weights it gets.
+struct ParamMatch {
+  size_t param;
+  const StoredParam* stored;
+  // Whether it gets the optimizer state too.
+  bool has_state;
+};
 
-  // The names in `skipped` count as being on neither side.
-  Match(Archive& archive, const Config& config, const OptimizerState& optimizer, bool weights_only,
+// All that one engine gets from the archive.
+struct EngineMatch {
+  EngineState engine;
+  std::vector<ParamMatch> params = {};
+  // The settings for those of the engine's groups that get any.
+  std::map<size_t, Optimizer> groups = {};
+  std::optional<Scaler::Progress> scaler = {};
+};
+
+class Match {
+ public:
+  // A name is extra only if no engine has it. The names in `skipped` count as being on neither
+  // side.
+  Match(Archive& archive, const std::vector<EngineState>& engines, bool weights_only,
         const std::set<std::string>& skipped);
 
-  // A line for each kind of difference, with at most `limit` names. Empty if everything fits.
+  const std::vector<EngineMatch>& engines() const { return engines_; }
+  // Returns a line for each kind of difference, with at most `limit` names. Empty if all fits.
   std::string differences(size_t limit) const;
-
-  std::vector<Pair> pairs;
-  // The settings for those of the engine's groups that get any.
-  std::map<size_t, Optimizer> groups;
-  // For each kind, what differs.
-  std::map<std::string, std::vector<std::string>> misfits;
 
  private:
   std::vector<const StoredParam*> find_sources(Archive& archive, const Config& config,
                                                const std::set<std::string>& skipped);
-  void match_groups(const Archive& archive, const Config& config,
-                    const std::vector<Optimizer>& own);
+  void match_param(EngineMatch& match, size_t index, const StoredParam* stored, bool weights_only);
+  void match_groups(EngineMatch& match, const Manifest& manifest);
+
+  std::vector<EngineMatch> engines_;
+  // The names in the archive that some engine has.
+  std::set<const StoredParam*> claimed_;
+  // For each kind of difference, what differs.
+  std::map<std::string, std::vector<std::string>> mismatches_;
 };
 
 }  // namespace shardwise::checkpoint

@@ -1,8 +1,15 @@
-// Removes old checkpoints, but only those that a line of training can prove to be its own.
+// Rotation: removes old checkpoints, but only those that a line of training can prove to be its
+// own.
 //
-// A *mark* is a checksum of a checkpoint's generation and of its folder's name, so a copy under
-// another name has another. The marks of what was saved under rotation go into every manifest, and
-// pass to the engine that resumes from it.
+// A *line of training* is a run and all the runs that resume from it. A checkpoint's *id* is a
+// checksum of its generation and of its folder's name, so a copy under another name has another id.
+// A save with keep_last adds its id to the engine's list. That list goes into every manifest, and
+// passes to the engine that resumes from it.
+//
+// To rotate, rank 0 reads the manifest of each folder beside the new checkpoint, takes those whose
+// ids are in the list, orders them by time, and removes the oldest. It removes one under that
+// folder's lock, by first renaming the manifest to a tombstone and syncing the folder. So a crash
+// leaves either a whole checkpoint, or shards that the next rotation knows to be worthless.
 #pragma once
 
 #include "checkpoint/folder.hpp"
@@ -11,19 +18,20 @@ namespace shardwise::checkpoint {
 
 class Rotation {
  public:
-  const std::vector<uint64_t>& marks() const { return marks_; }
-  void adopt(const std::vector<uint64_t>& marks);
-  // For a save to `folder`, which exists.
+  const std::vector<uint64_t>& ids() const { return ids_; }
+  // Adds the ids of a checkpoint that the training resumes from.
+  void adopt(const std::vector<uint64_t>& ids);
+  // Adds the id of a save to `folder`, which must exist.
   void add(const Path& folder, const std::string& generation, size_t keep_last);
 
   // Removes all but the latest `count` of our checkpoints beside `folder`.
   void keep_beside(const Path& folder, size_t count);
 
  private:
-  void remove(const Path& folder, uint64_t mark);
+  void remove(const Path& folder, uint64_t id);
 
   // Oldest first.
-  std::vector<uint64_t> marks_;
+  std::vector<uint64_t> ids_;
 };
 
 // Removes what killed saves have left in the folders beside `folder`.

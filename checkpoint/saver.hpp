@@ -1,51 +1,45 @@
-// Saves an engine so that, whenever it stops, the folder holds the old checkpoint or the new one.
+// Runs an engine's saves, in the foreground or on a thread, and keeps what lasts between them.
+// snapshot.hpp says what a save writes, and commit.hpp how it becomes a checkpoint.
 #pragma once
 
 #include <future>
 
-#include "checkpoint/rotation.hpp"
-#include "checkpoint/snapshot.hpp"
+#include "checkpoint/commit.hpp"
+#include "checkpoint/loader.hpp"
+#include "core/host/at_exit.hpp"
 
 namespace shardwise::checkpoint {
 
-// As sw_save_options.
-struct SaveRequest {
-  Path folder;
-  std::vector<Blob> blobs;
-  bool in_background = false;
-  size_t keep_last = 0;
-  std::vector<Param> buffers = {};
-};
-
 class Saver {
  public:
-  // Waits for a save in the background. If that has failed and the program was not told, the
-  // process will not end with status 0. So it is if the process ends first.
-  ~Saver() { finish_unasked(); }
+  ~Saver() { finish_at_exit(); }
 
-  // Collective. An error of `read` on any rank is one on all.
-  void save(Engine& engine, const std::function<SaveRequest()>& read, Stream stream);
+  // Saves `engine` and the request's other engines as one checkpoint. Collective. An error on any
+  // rank, also of `make_request`, is an error on all.
+  void save(StateCalls& engine, const std::function<SaveRequest()>& make_request, Stream stream);
 
   // Returns whether no save is running after `seconds`.
   bool is_done_within(double seconds) const;
-  // For a save in the background.
+  // Waits for the save in the background, if there is one.
   void wait() const;
-  // Waits likewise, and throws its error, once.
+  // Waits for the save in the background, and throws its error, once.
   void take_outcome();
 
-  // Later saves count as later than this, even if the clock disagrees.
-  void follow(int64_t time) { latest_time_ = std::max(latest_time_, time); }
-  // For a training that resumes from a checkpoint with these marks.
-  void take_over(const std::vector<uint64_t>& marks) { rotation_.adopt(marks); }
+  // Goes on from a checkpoint that was loaded: later saves count as later than it, even if the
+  // clock disagrees, and may remove the checkpoints of its rotation.
+  void continue_from(const LoadResult& loaded);
 
  private:
   void connect(const Mesh& mesh);
-  // Waits for a save in the background, and returns whether it has failed.
+  // Waits for the save in the background, and returns whether it has failed with nobody told.
   bool drop_outcome() noexcept;
-  void finish_unasked() noexcept;
+  // Waits for the save in the background. If it has failed with nobody told, the process will not
+  // end with status 0.
+  void finish_at_exit() noexcept;
 
   // On the host, and apart from the engine's, so that a save can go on while training does.
   std::unique_ptr<Communicator> comm_;
+  // The time of the latest checkpoint that was saved or loaded.
   int64_t latest_time_ = 0;
   // Only rank 0's is used.
   Rotation rotation_;

@@ -1,123 +1,177 @@
 #include "checkpoint/snapshot.hpp"
 
+#include <cstring>
 #include <set>
 
 namespace shardwise::checkpoint {
 namespace {
 
-// In the order of the elements. Rank 0 has all of a buffer.
-std::vector<Piece> pieces_of(const EngineContext& s, size_t param) {
-  const Placement& place = s.layout.placement(param);
+Metadata shard_metadata() { return {{"format", "pt"}}; }
+
+// Returns the ranks' slices of a parameter, in the order of its elements. Rank 0 has all of a
+// buffer.
+std::vector<StoredPiece> slices_of(const EngineContext& context, size_t param) {
+  const Layout& layout = context.layout;
+  const Placement& place = layout.placement(param);
   if (place.count == 0) return {};
-  if (s.config.params[param].role == Role::kBuffer) return {{0, place.count}};
-  const size_t length = s.layout.buckets()[place.bucket].count / s.layout.ranks();
-  std::vector<Piece> pieces;
+  if (context.config.params[param].role == Role::kBuffer)
+    return {{.file = 0, .count = place.count}};
+  const size_t length = layout.buckets()[place.bucket].count / layout.ranks();
+  std::vector<StoredPiece> pieces;
   for (auto slice = static_cast<int>(place.offset / length);
        slice * length < place.offset + place.count; ++slice) {
-    pieces.push_back({static_cast<size_t>(s.mesh.rank_of(slice)),
-                      s.layout.fragment(param, slice, s.layout.ranks()).count});
+    pieces.push_back({.file = static_cast<size_t>(context.mesh.rank_of(slice)),
+                      .count = layout.fragment(param, slice, layout.ranks()).count});
   }
   return pieces;
 }
 
 }  // namespace
 
-Snapshot::Snapshot(const EngineState& engine, const std::vector<Blob>& blobs,
-                   const std::vector<Param>& buffers)
-    : device_(engine.context.device()) {
-  const EngineContext& s = engine.context;
-  for (size_t param = 0; param < s.layout.param_count(); ++param) {
-    if (!s.config.params[param].tie) add_tensors(engine, param);
+std::vector<std::string> saved_states(const EngineState& engine, size_t param) {
+  const std::vector<StateSpec> specs = engine.tensors.saved(param);
+  std::vector<std::string> names(specs.size() - 1);  // The first has the weights.
+  std::transform(specs.begin() + 1, specs.end(), names.begin(), std::mem_fn(&StateSpec::name));
+  return names;
+}
+
+void read_progress(const EngineState& engine, Manifest& manifest) {
+  Device& device = engine.context.device();
+  std::vector<int64_t> steps(manifest.params.size());
+  device.copy_now(steps.data(), engine.optimizer.steps().data, engine.optimizer.steps().bytes());
+  for (size_t i = 0; i < steps.size(); ++i) manifest.params[i].step = steps[i];
+  if (!engine.context.config.scaler) return;
+  device.copy_now(&manifest.scaler.emplace(), engine.scaler, sizeof(Scaler::Progress));
+}
+
+Snapshot::Snapshot(const std::vector<EngineState>& engines, const std::vector<Blob>& blobs,
+                   const std::vector<Param>& buffers) {
+  const auto rank = static_cast<size_t>(engines[0].context.mesh.rank());
+  for (const EngineState& engine : engines) {
+    Manifest own = add_engine(engine, rank, [&](size_t i) { return slices_of(engine.context, i); });
+    if (rank != 0) continue;  // Only rank 0 writes the manifest.
+    read_progress(engine, own);
+    if (manifest_.params.empty()) {
+      manifest_ = std::move(own);
+    } else {
+      manifest_.append(std::move(own));
+    }
   }
   std::set<std::string> keys;
   for (const Blob& blob : blobs) {
     const std::string key = blob_key(blob.name, blob.per_rank);
     require(keys.insert(key).second, "two blobs are named \"", blob.name, "\"");
-    if (blob.per_rank || s.mesh.rank() == 0)
-      add(key, element_type(Dtype::kU8), {{blob.bytes.data(), blob.bytes.size()}, true});
+    if (!blob.per_rank && rank != 0) continue;
+    add(key, element_type(Dtype::kU8), {.values = {blob.bytes.data(), blob.bytes.size()}});
   }
-  if (s.mesh.rank() != 0) return;
-  describe(engine);
-  add_buffers(s.config, buffers);
+  if (rank != 0) return;
+  for (const Param& buffer : buffers) add_buffer(buffer);
+  manifest_.require_unique_names();
 }
 
-void Snapshot::add(std::string key, const ElementType& type, Part part) {
+// Adds the pieces of an engine that lie in `file`, and returns the manifest of that engine alone.
+Manifest Snapshot::add_engine(const EngineState& engine, size_t file, const PiecesOf& pieces_of) {
+  Manifest manifest;
+  for (const Optimizer& group : engine.optimizer.groups()) manifest.groups.push_back({group});
+  for (const Param& param : engine.context.config.params) {
+    const size_t index = manifest.params.size();
+    manifest.params.push_back(
+        {.name = param.name,
+         .type = param.is_frozen_with_master ? &element_type(kStateDtype) : param.type,
+         .shape = param.shape,
+         .role = param.role,
+         .tie = param.tie,
+         .group = param.group,
+         .states = saved_states(engine, index),
+         .pieces = pieces_of(index)});
+    if (param.tie) continue;
+    size_t first = 0;
+    for (const StoredPiece& piece : manifest.params.back().pieces) {
+      if (piece.file == file) add_piece(engine, index, first, piece.count);
+      first += piece.count;
+    }
+  }
+  return manifest;
+}
+
+void Snapshot::add(std::string key, const ElementType& type, TensorData data) {
   const ElementType& stored = type_in_shard(type);
-  const auto count = static_cast<int64_t>(part.values.bytes() / (stored.bits / 8));
-  entries_.push_back({std::move(key), &stored, {count}});
-  parts_.push_back(part);
+  const auto count = static_cast<int64_t>(data.values.bytes() / (stored.bits / 8));
+  tensors_.push_back({.name = std::move(key), .type = &stored, .shape = {count}});
+  data_.push_back(data);
 }
 
-void Snapshot::add_buffers(const Config& config, const std::vector<Param>& buffers) {
-  std::set<std::string_view> names;
-  for (const Param& param : config.params) names.insert(param.name);
-  for (const Param& buffer : buffers) {
-    const ConstBuffer values{buffer.data, buffer.count(), buffer.dtype()};
-    require(names.insert(buffer.name).second, "two parameters or buffers are named \"", buffer.name,
-            "\"");
-    require(values.data != nullptr || values.count == 0, "the data of buffer \"", buffer.name,
-            "\" is NULL");
-    StoredParam& stored = manifest_.params.emplace_back(
-        StoredParam{buffer.name, buffer.type, buffer.shape, Role::kBuffer});
-    if (values.count == 0) continue;
-    stored.pieces = {{0, values.count}};
-    add(tensor_key(kWeights, buffer.name), *buffer.type, {values, true});
+// Adds `count` elements of each saved tensor of a parameter, from element `first` on.
+void Snapshot::add_piece(const EngineState& engine, size_t param, size_t first, size_t count) {
+  const Param& given = engine.context.config.params[param];
+  for (const StateSpec& spec : engine.tensors.saved(param)) {
+    // The weights keep the model's type, of which an encoding knows only the carrier.
+    const bool is_weights = spec.name == tensor::kWeights;
+    require(is_weights || spec.encoding.dtype == kStateDtype, "the format cannot hold ", spec.name);
+    const ShardView shard = engine.tensors.shard(param, spec.name);
+    add(tensor_key(spec.name == tensor::kMaster ? kWeights : spec.name, given.name),
+        is_weights ? *given.type : element_type(spec.encoding.dtype),
+        {.values = shard.values.slice(first - shard.first, count),
+         .device = shard.is_on_host ? nullptr : &engine.context.device()});
   }
 }
 
-void Snapshot::add_tensors(const EngineState& engine, size_t param) {
-  const EngineContext& s = engine.context;
-  const Param& given = s.config.params[param];
-  Fragment own = s.layout.fragment(param, s.mesh.all().rank(), s.layout.ranks());
-  if (given.role == Role::kBuffer) own = {param, 0, s.mesh.rank() == 0 ? given.count() : 0, 0};
-  if (own.count == 0) return;
-  for (const std::string& name : engine.tensors.lasting_names(param)) {
-    const ShardView shard = engine.tensors.shard(param, name);
-    add(tensor_key(name == "master" ? kWeights : name, given.name),
-        name == "weights" ? *given.type : element_type(Dtype::kF32),
-        {shard.values.slice(own.first - shard.first, own.count), shard.is_on_host});
-  }
+// Adds a buffer that no engine knows.
+void Snapshot::add_buffer(const Param& buffer) {
+  const ConstBuffer values{buffer.data, buffer.count(), buffer.dtype()};
+  require(values.data != nullptr || values.count == 0, "the data of buffer \"", buffer.name,
+          "\" is NULL");
+  manifest_.params.push_back(
+      {.name = buffer.name, .type = buffer.type, .shape = buffer.shape, .role = Role::kBuffer});
+  if (values.count == 0) return;
+  manifest_.params.back().pieces = {{.file = 0, .count = values.count}};
+  add(tensor_key(kWeights, buffer.name), *buffer.type, {.values = values});
 }
 
-void Snapshot::describe(const EngineState& engine) {
-  const EngineContext& s = engine.context;
-  std::vector<int64_t> steps(s.layout.param_count());
-  device_.copy_now(steps.data(), engine.optimizer.steps().data, engine.optimizer.steps().bytes());
-  for (size_t i = 0; i < steps.size(); ++i) {
-    const Param& p = s.config.params[i];
-    const ElementType* type = p.is_frozen_with_master ? &element_type(Dtype::kF32) : p.type;
-    manifest_.params.push_back({p.name, type, p.shape, p.role, p.tie, p.group, steps[i],
-                                engine.optimizer.names(i), pieces_of(s, i)});
-  }
-  manifest_.groups = engine.optimizer.groups();
-  if (!s.config.scaler) return;
-  device_.copy_now(&manifest_.scaler.emplace(), engine.scaler, sizeof(Scaler::Progress));
+void Snapshot::TensorData::copy_to(void* host) const {
+  if (device != nullptr) return device->copy_now(host, values.data, values.bytes());
+  if (values.count > 0) std::memcpy(host, values.data, values.bytes());
 }
 
 void Snapshot::detach() {
   const std::shared_ptr<Device> host = open_device({.threads = 1});
-  std::vector<Buffer> shapes(parts_.size());
-  for (size_t i = 0; i < parts_.size(); ++i) shapes[i].count = parts_[i].values.bytes();
+  std::vector<Buffer> shapes(data_.size());
+  for (size_t i = 0; i < data_.size(); ++i) shapes[i].count = data_[i].values.bytes();
   copies_ = Arena(local(*host), shapes);
-  for (size_t i = 0; i < parts_.size(); ++i) {
-    Part& part = parts_[i];
-    (part.is_on_host ? *host : device_)
-        .copy_now(copies_[i].data, part.values.data, part.values.bytes());
-    part = {copies_[i], true};
+  for (size_t i = 0; i < data_.size(); ++i) {
+    data_[i].copy_to(copies_[i].data);
+    data_[i] = {.values = copies_[i]};
   }
 }
 
 FileChecksum Snapshot::write(File file) const {
   std::vector<std::byte> staged;
-  return write_tensors(std::move(file), entries_, {{"format", "pt"}}, true,
-                       [&](size_t index, uint64_t offset, size_t bytes) -> const std::byte* {
-                         const std::byte* from =
-                             element(parts_[index].values.data, offset, Dtype::kU8);
-                         if (parts_[index].is_on_host) return from;
-                         staged.resize(std::max(staged.size(), bytes));
-                         device_.copy_now(staged.data(), from, bytes);
-                         return staged.data();
-                       });
+  const auto source = [&](size_t index, uint64_t offset, size_t bytes) -> const std::byte* {
+    const auto [values, device] = data_[index];
+    const std::byte* from = element(values.data, offset, Dtype::kU8);
+    if (device == nullptr) return from;
+    staged.resize(std::max(staged.size(), bytes));
+    device->copy_now(staged.data(), from, bytes);
+    return staged.data();
+  };
+  return write_tensors(std::move(file), tensors_, shard_metadata(), Checksums::kWith, source);
+}
+
+FileChecksum Snapshot::write(std::byte* memory) const {
+  const FileLayout layout = lay_out(tensors_, shard_metadata(), Checksums::kWithout);
+  const auto header = std::as_bytes(std::span(layout.header));
+  std::byte* next = std::ranges::copy(header, memory).out;
+  for (const size_t index : layout.order) {
+    data_[index].copy_to(next);
+    next += data_[index].values.bytes();
+  }
+  return {.file_bytes = static_cast<uint64_t>(next - memory), .checksum = checksum(header)};
+}
+
+size_t Snapshot::memory_bytes() const {
+  size_t bytes = lay_out(tensors_, shard_metadata(), Checksums::kWithout).header.size();
+  for (const TensorData& data : data_) bytes += data.values.bytes();
+  return bytes;
 }
 
 }  // namespace shardwise::checkpoint

@@ -1,46 +1,72 @@
-// What one rank puts in a checkpoint. Every rank writes its slice, so replicas share the work.
+// The serializer: turns the state of engines into a manifest, and into one rank's shard of it.
+// What it takes of each parameter is the tensors whose StateSpec says that they are saved.
 #pragma once
 
 #include "checkpoint/archive.hpp"
-#include "sharding/engine.hpp"
+#include "sharding/engine/state_calls.hpp"
 
 namespace shardwise::checkpoint {
 
-// As sw_blob.
+// Named bytes of the caller's, as sw_blob.
 struct Blob {
   std::string name;
   std::span<const std::byte> bytes;
   bool per_rank;
 };
 
+// Returns the names of the tensors that are saved with a parameter besides its weights.
+std::vector<std::string> saved_states(const EngineState& engine, size_t param);
+
+// A manifest that lacks its generation, time and files, and the tensors of one of its shard files.
+// It refers to the memory of the engines and of the caller, and so must be written before training
+// goes on, unless it is detached.
 class Snapshot {
  public:
-  // It refers to the engine's memory and to the caller's blobs and buffers, until `detach`.
-  Snapshot(const EngineState& engine, const std::vector<Blob>& blobs,
+  // Gives the files in which a parameter lies.
+  using PiecesOf = std::function<std::vector<StoredPiece>(size_t param)>;
+
+  // Takes this rank's part of a checkpoint. That is its slice of each tensor, so that replicas
+  // share the writing. Only rank 0 takes buffers and shared blobs.
+  Snapshot(const std::vector<EngineState>& engines, const std::vector<Blob>& blobs,
            const std::vector<Param>& buffers);
-  // Copies them.
+  // Takes those pieces of one engine that lie in `file`. It reads nothing from the device, so the
+  // engine may be busy, and the step counts and the loss scale wait for `read_progress`.
+  Snapshot(const EngineState& engine, size_t file, const PiecesOf& pieces_of)
+      : manifest_(add_engine(engine, file, pieces_of)) {}
+
+  // Copies all tensors to host memory of the snapshot's own.
   void detach();
 
+  // Writes the shard to a file, with checksums of its data.
   FileChecksum write(File file) const;
-  // Only rank 0 has one, which lacks the generation, the time and the seals.
+  // Writes the shard to exactly `memory_bytes()` of host memory, with no checksums of its data.
+  FileChecksum write(std::byte* memory) const;
+  size_t memory_bytes() const;
+
   Manifest& manifest() { return manifest_; }
 
  private:
-  struct Part {
+  struct TensorData {
+    void copy_to(void* host) const;
+
     ConstBuffer values;
-    bool is_on_host;
+    // The device that has the values, or null if they are on the host.
+    Device* device = nullptr;
   };
 
-  void add(std::string key, const ElementType& type, Part part);
-  void add_buffers(const Config& config, const std::vector<Param>& buffers);
-  void add_tensors(const EngineState& engine, size_t param);
-  void describe(const EngineState& engine);
+  void add(std::string key, const ElementType& type, TensorData data);
+  Manifest add_engine(const EngineState& engine, size_t file, const PiecesOf& pieces_of);
+  void add_piece(const EngineState& engine, size_t param, size_t first, size_t count);
+  void add_buffer(const Param& buffer);
 
-  Device& device_;
-  std::vector<Entry> entries_;
-  std::vector<Part> parts_;
+  // These two run parallel.
+  std::vector<TensorInfo> tensors_;
+  std::vector<TensorData> data_;
   Arena copies_;
   Manifest manifest_;
 };
+
+// Copies an idle engine's step counts and loss scale from its device into its manifest.
+void read_progress(const EngineState& engine, Manifest& manifest);
 
 }  // namespace shardwise::checkpoint

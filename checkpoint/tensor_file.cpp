@@ -13,41 +13,8 @@ namespace shardwise::checkpoint {
 namespace {
 
 constexpr const char* kChecksums = "/checksums";
-// A multiple of a chunk.
+// How much is asked of a TensorSource at once. It is a multiple of a chunk.
 constexpr size_t kRequestBytes = size_t{4} << 20;
-
-// Gathers small pieces into few writes.
-class Appender {
- public:
-  explicit Appender(File& file) : file_(file) {}
-
-  void append(std::span<const std::byte> bytes) {
-    if (pending_.size() + bytes.size() >= kChunkBytes) flush();
-    if (bytes.size() >= kChunkBytes / 4 && pending_.empty()) return write(bytes);
-    pending_.insert(pending_.end(), bytes.begin(), bytes.end());
-  }
-  // Returns how much it has written.
-  uint64_t flush() {
-    write(pending_);
-    pending_.clear();
-    return written_;
-  }
-
- private:
-  void write(std::span<const std::byte> bytes) {
-    if (bytes.empty()) return;
-    file_.append(bytes);
-    written_ += bytes.size();
-    if (written_ - written_back_ < 2 * kRequestBytes) return;
-    file_.start_writeback();
-    written_back_ = written_;
-  }
-
-  File& file_;
-  uint64_t written_ = 0;
-  uint64_t written_back_ = 0;
-  std::vector<std::byte> pending_;
-};
 
 }  // namespace
 
@@ -55,69 +22,73 @@ uint64_t checksum(std::span<const std::byte> bytes) {
   return XXH3_64bits(bytes.data(), bytes.size());
 }
 
-TensorReader::TensorReader(File file, std::optional<FileChecksum> seal) : file_(std::move(file)) {
+uint64_t checksum(std::string_view text) { return checksum(std::as_bytes(std::span(text))); }
+
+TensorReader::TensorReader(File file, std::optional<FileChecksum> expected)
+    : file_(std::move(file)) {
   const std::string& name = path().native();
   const uint64_t size = file_.size();
   uint64_t length = UINT64_MAX;
   if (size >= sizeof length) file_.read(0, std::as_writable_bytes(std::span(&length, 1)));
-  demand(length <= kMaxJsonBytes, name, ": it is ", size < sizeof length ? "cut short, or " : "",
-         "not a safetensors file");
+  require_file(length <= kMaxJsonBytes, name, ": it is ",
+               size < sizeof length ? "cut short, or " : "", "not a safetensors file");
   data_start_ = sizeof length + length;
-  demand(data_start_ <= size, name, ": it is cut short in its header");
+  require_file(data_start_ <= size, name, ": it is cut short in its header");
   std::string prefix;
-  prefix.reserve(data_start_ + (seal ? length / 4 : 0));  // The checksums will follow.
+  prefix.reserve(data_start_ + (expected ? length / 4 : 0));  // The checksums will follow.
   prefix.resize(data_start_);
   file_.read(0, std::as_writable_bytes(std::span(prefix)));
   about(name, [&] {
-    entries_ = parse_header(std::string_view(prefix).substr(sizeof length), size - data_start_);
+    tensors_ = parse_header(std::string_view(prefix).substr(sizeof length), size - data_start_);
   });
-  if (seal) read_checksums(std::move(prefix), *seal);
-  for (size_t i = 0; i < entries_.size(); ++i) index_.emplace(entries_[i].name, i);
+  if (expected) read_checksums(std::move(prefix), *expected);
+  for (size_t i = 0; i < tensors_.size(); ++i) index_.emplace(tensors_[i].name, i);
 }
 
-void TensorReader::read_checksums(std::string prefix, const FileChecksum& seal) {
-  // The table is not one of the tensors.
-  const auto table = std::find_if(entries_.begin(), entries_.end(),
-                                  [](const Entry& e) { return e.name == kChecksums; });
-  const uint64_t table_end = table != entries_.end() ? table->end : UINT64_MAX;
-  if (table != entries_.end()) entries_.erase(table);
-  size_t chunks = 0;
-  for (const Entry& entry : entries_) {
-    first_chunks_.push_back(chunks);
-    chunks += divide_up(entry.bytes(), kChunkBytes);
+// Reads the table, if there is one, and checks it and the header, which is in `prefix`.
+void TensorReader::read_checksums(std::string prefix, const FileChecksum& expected) {
+  bool fits = file_.size() == expected.file_bytes;
+  if (const auto table = std::ranges::find(tensors_, kChecksums, &TensorInfo::name);
+      table != tensors_.end()) {
+    const uint64_t table_end = table->end;
+    tensors_.erase(table);
+    size_t chunks = 0;
+    for (const TensorInfo& info : tensors_) {
+      first_chunks_.push_back(chunks);
+      chunks += divide_up(info.bytes(), kChunkBytes);
+    }
+    fits &= table_end == chunks * sizeof(uint64_t) && table_end <= kMaxJsonBytes;
+    if (fits) {
+      checksums_.resize(chunks);
+      file_.read(data_start_, std::as_writable_bytes(std::span(checksums_)));
+      prefix.append(reinterpret_cast<const char*>(checksums_.data()), table_end);
+    }
   }
-  bool fits = file_.size() == seal.file_bytes && table_end == chunks * sizeof(uint64_t) &&
-              table_end <= kMaxJsonBytes;
-  if (fits) {
-    checksums_.resize(chunks);
-    file_.read(data_start_, std::as_writable_bytes(std::span(checksums_)));
-    prefix.append(reinterpret_cast<const char*>(checksums_.data()), table_end);
-    fits = checksum(std::as_bytes(std::span(prefix))) == seal.checksum;
-  }
-  demand(fits, path().native(),
-         ": it is from another save, or its header or checksums are damaged");
+  require_file(fits && checksum(prefix) == expected.checksum, path().native(),
+               ": it is from another save, or its header or checksums are damaged");
 }
 
-const Entry* TensorReader::find(const std::string& name) const {
+const TensorInfo* TensorReader::find(const std::string& name) const {
   const auto found = index_.find(name);
-  return found != index_.end() ? &entries_[found->second] : nullptr;
+  return found != index_.end() ? &tensors_[found->second] : nullptr;
 }
 
-void TensorReader::read(const Entry& entry, uint64_t offset, std::span<std::byte> into) const {
-  const uint64_t start = data_start_ + entry.begin;
+void TensorReader::read(const TensorInfo& info, uint64_t offset, std::span<std::byte> into) const {
+  const uint64_t start = data_start_ + info.begin;
   if (first_chunks_.empty()) return file_.read(start + offset, into);
 
+  // Only a whole chunk can be checked, so one that is wanted in part is read into `spare`.
   std::vector<std::byte> spare;
   while (!into.empty()) {
     const size_t chunk = offset / kChunkBytes;
     const size_t skipped = offset % kChunkBytes;
-    const size_t length = std::min<uint64_t>(kChunkBytes, entry.bytes() - chunk * kChunkBytes);
+    const size_t length = std::min<uint64_t>(kChunkBytes, info.bytes() - chunk * kChunkBytes);
     const size_t wanted = std::min(length - skipped, into.size());
     if (wanted < length) spare.resize(length);
     const std::span<std::byte> whole = wanted < length ? std::span(spare) : into.first(length);
     file_.read(start + chunk * kChunkBytes, whole);
-    if (checksum(whole) != checksums_[first_chunks_[&entry - entries_.data()] + chunk]) {
-      fail(Status::kFile, path().native(), ": tensor ", in_quotes(entry.name),
+    if (checksum(whole) != checksums_[first_chunks_[&info - tensors_.data()] + chunk]) {
+      fail(Status::kFile, path().native(), ": tensor ", in_quotes(info.name),
            " is damaged, in the ", length, " bytes from byte ", chunk * kChunkBytes, " of it");
     }
     if (wanted < length) std::memcpy(into.data(), spare.data() + skipped, wanted);
@@ -126,27 +97,30 @@ void TensorReader::read(const Entry& entry, uint64_t offset, std::span<std::byte
   }
 }
 
-FileChecksum write_tensors(File file, const std::vector<Entry>& entries, const Metadata& metadata,
-                           bool sealed, const TensorSource& source) {
-  const auto width = [&](size_t index) { return entries[index].type->bits; };
-  const auto bytes_of = [&](size_t index) {
-    return byte_count(*entries[index].type, entries[index].shape);
-  };
-  std::vector<size_t> order(entries.size());
+FileLayout lay_out(const std::vector<TensorInfo>& tensors, const Metadata& metadata,
+                   Checksums checksums) {
+  std::vector<size_t> order(tensors.size());
   std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(),
-                   [&](size_t a, size_t b) { return width(a) > width(b); });
+  std::ranges::stable_sort(order, std::greater(), [&](size_t i) { return tensors[i].type->bits; });
 
-  int64_t chunks = 0;
-  for (const size_t index : order) chunks += sealed ? divide_up(bytes_of(index), kChunkBytes) : 0;
-  const Entry table{kChecksums, &element_type(Dtype::kI64), {chunks}};
-  std::vector<const Entry*> laid_out(sealed ? 1 : 0, &table);
-  for (const size_t index : order) laid_out.push_back(&entries[index]);
-  std::string prefix = format_header(laid_out, metadata);
+  TensorInfo table{.name = kChecksums, .type = &element_type(Dtype::kI64), .shape = {0}};
+  std::vector<const TensorInfo*> laid_out;
+  if (checksums == Checksums::kWith) laid_out.push_back(&table);
+  for (const size_t i : order) {
+    table.shape[0] += divide_up(byte_count(*tensors[i].type, tensors[i].shape), kChunkBytes);
+    laid_out.push_back(&tensors[i]);
+  }
+  return {.header = format_header(laid_out, metadata), .order = std::move(order)};
+}
 
+FileChecksum write_tensors(File file, const std::vector<TensorInfo>& tensors,
+                           const Metadata& metadata, Checksums checksums,
+                           const TensorSource& source) {
+  FileLayout layout = lay_out(tensors, metadata, checksums);
+  std::string prefix = std::move(layout.header);
   const auto for_each_chunk = [&](const auto& visit) {
-    for (const size_t index : order) {
-      const uint64_t total = bytes_of(index);
+    for (const size_t index : layout.order) {
+      const uint64_t total = byte_count(*tensors[index].type, tensors[index].shape);
       for (uint64_t offset = 0; offset < total; offset += kRequestBytes) {
         const size_t length = std::min<uint64_t>(kRequestBytes, total - offset);
         const std::byte* given = source(index, offset, length);
@@ -156,19 +130,17 @@ FileChecksum write_tensors(File file, const std::vector<Entry>& entries, const M
       }
     }
   };
-  if (sealed) {
+  if (checksums == Checksums::kWith) {
     for_each_chunk([&](std::span<const std::byte> chunk) {
       const uint64_t sum = checksum(chunk);
       prefix.append(reinterpret_cast<const char*>(&sum), sizeof sum);
     });
   }
 
-  Appender out(file);
-  out.append(std::as_bytes(std::span(prefix)));
-  for_each_chunk([&](std::span<const std::byte> chunk) { out.append(chunk); });
-  const FileChecksum seal{out.flush(), checksum(std::as_bytes(std::span(prefix)))};
+  file.append(std::as_bytes(std::span(prefix)));
+  for_each_chunk([&](std::span<const std::byte> chunk) { file.append(chunk); });
   file.finish();
-  return seal;
+  return {.file_bytes = file.size(), .checksum = checksum(prefix)};
 }
 
 }  // namespace shardwise::checkpoint

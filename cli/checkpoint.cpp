@@ -12,7 +12,8 @@ namespace {
 
 volatile std::sig_atomic_t is_interrupted = 0;
 
-// On a terminal it redraws one line. In a log it adds a line for each tenth.
+// Shows progress on stderr. On a terminal it redraws one line, and in a log adds one for each
+// tenth.
 class ProgressBar {
  public:
   ~ProgressBar() {
@@ -89,7 +90,7 @@ int CheckpointCommand::run() {
                            : " is well formed. Ordinary weights have no checksums to verify.\n");
   } else {
     options_.max_file_bytes = static_cast<uint64_t>(max_file_bytes_);
-    // So that it can remove its unfinished files.
+    // A signal stops the work through the progress callback, so that unfinished files are removed.
     for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { is_interrupted = 1; });
     options_.progress = ProgressBar::update;
     options_.progress_context = &bar;

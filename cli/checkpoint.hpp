@@ -1,3 +1,4 @@
+// The command `shardwise checkpoint`, which inspects, verifies and consolidates checkpoints.
 #pragma once
 
 #include <CLI/CLI.hpp>
@@ -6,7 +7,7 @@
 
 namespace shardwise::cli {
 
-// `shardwise checkpoint` and its subcommands.
+// Adds the command and its subcommands to `app`, and runs the one that is chosen.
 class CheckpointCommand {
  public:
   explicit CheckpointCommand(CLI::App& app);

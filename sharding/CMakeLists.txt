@@ -5,6 +5,6 @@ shardwise_sources(TOGETHER
   engine/graph_capture.cpp engine/pass_calls.cpp engine/state_calls.cpp engine/step_calls.cpp
   engine/unit_schedule.cpp
   grads/buffers.cpp grads/local_sums.cpp grads/norm.cpp grads/reducer.cpp grads/shards.cpp
-  grads/tracker.cpp io/full_weights.cpp io/local_state.cpp io/tensor_io.cpp optim/offload.cpp
+  grads/tracker.cpp io/full_weights.cpp io/tensor_io.cpp optim/offload.cpp
   optim/skip_monitor.cpp optim/state.cpp optim/updater.cpp weights/gatherer.cpp
   weights/weights.cpp)

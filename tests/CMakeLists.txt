@@ -88,8 +88,9 @@ target_compile_definitions(api_objects PRIVATE HEADERS="${PROJECT_SOURCE_DIR}/in
 add_suite(sampler 0 samplers/dealing_test.cpp samplers/resuming_test.cpp samplers/shuffle_test.cpp)
 add_suite(checkpoint 5
   checkpoint/consolidation_test.cpp checkpoint/crash_test.cpp checkpoint/damage_test.cpp
-  checkpoint/fuzz_test.cpp checkpoint/fuzz_targets.cpp checkpoint/loading_test.cpp
-  checkpoint/resharding_test.cpp checkpoint/rotation_test.cpp checkpoint/types_test.cpp)
+  checkpoint/engines_test.cpp checkpoint/fuzz_test.cpp checkpoint/fuzz_targets.cpp
+  checkpoint/loading_test.cpp checkpoint/resharding_test.cpp checkpoint/rotation_test.cpp
+  checkpoint/types_test.cpp)
 target_compile_definitions(checkpoint_objects PRIVATE
   RELEASED_CHECKPOINT="${CMAKE_CURRENT_SOURCE_DIR}/release/checkpoint")
 # So that crash_test.cpp can watch these calls, and make them fail.

@@ -38,14 +38,20 @@ typedef struct sw_save_options {
   const sw_param* buffers;
   size_t buffer_count;
   size_t buffer_stride;
+  /** More engines to save in the same checkpoint, such as one for each optimizer of a model. They
+   *  have the ranks and the device of the first engine, and no name is in two of them. The first
+   *  engine is the one to wait for, and it remembers what `keep_last` may remove. */
+  sw_engine* const* other_engines;
+  size_t other_engine_count;
 } sw_save_options;
 
 #define SW_SAVE_OPTIONS_INIT \
-  { sizeof(sw_save_options), NULL, 0, sizeof(sw_blob), 0, 0, 0, NULL, 0, sizeof(sw_param) }
+  { sizeof(sw_save_options), NULL, 0, sizeof(sw_blob), 0, 0, 0, NULL, 0, sizeof(sw_param), NULL, 0 }
 
 /** Saves weights, optimizer state, step counts, group settings, the loss scaler, rank 0's buffers
- *  and the blobs to the folder `path`, which all ranks share, and makes it if need be. Gradients
- * are neither saved nor lost. A URL, and a path that starts with `~` or `$`, are refused.
+ *  and the blobs to the folder `path`, which all ranks share, and makes it if need be.
+ *  Gradients are neither saved nor lost. A URL is refused, as is a path that starts with `~` or
+ * `$`.
  *
  *  Whenever a save stops, the folder holds the whole of the checkpoint that was there or of the new
  *  one. `SW_ERROR_FILE` may thus follow a whole save, as when older ones cannot be removed; it is
@@ -76,18 +82,22 @@ typedef struct sw_load_options {
   size_t skip_count;
   /** If set, all is checked and read as for a load, but nothing changes. */
   int64_t dry_run;
+  /** More engines to load in the same call. Each takes the parameters that it has, and a name is
+   *  extra only if none has it. They need not divide the parameters as the saved engines did. */
+  sw_engine* const* other_engines;
+  size_t other_engine_count;
 } sw_load_options;
 
 #define SW_LOAD_OPTIONS_INIT \
-  { sizeof(sw_load_options), 1, 0, 1, 0, NULL, 0, 0 }
+  { sizeof(sw_load_options), 1, 0, 1, 0, NULL, 0, 0, NULL, 0 }
 
 /** Loads what `sw_checkpoint_open` takes, by name, and forgets any gradients. Floats are cast.
  *  Collective and blocking, with no unit acquired.
  *
  *  What does not fit is listed by name: in the error, or if the load is not strict in `*left_out`,
  *  unless that is `NULL`. It is an error if nothing fits. A load that is refused changes nothing.
- *  If one fails midway, as it can without `verify_first`, the engine does not step or save until a
- * load has succeeded. */
+ *  If one fails midway, as it can without `verify_first`, the engine does not step or save until
+ *  a load has succeeded. */
 SW_API sw_status sw_checkpoint_load(sw_engine* engine, const char* path,
                                     const sw_load_options* options, sw_bytes** left_out,
                                     sw_stream stream);
@@ -108,14 +118,14 @@ typedef struct sw_checkpoint sw_checkpoint;
  *  several, or a folder with either under its usual name. */
 SW_API sw_status sw_checkpoint_open(const char* path, sw_checkpoint** checkpoint);
 
-/** Also frees all that the calls below have returned. */
+/** Closes a checkpoint, and frees all that the calls below have returned. */
 SW_API void sw_checkpoint_destroy(sw_checkpoint* checkpoint);
 
-/** How many ranks saved it; 0 for ordinary weights and for `NULL`. */
+/** How many ranks saved the checkpoint; 0 for ordinary weights and for `NULL`. */
 SW_API int sw_checkpoint_ranks(const sw_checkpoint* checkpoint);
 
-/** Its parameters, without `data` or `unit`; `stride` is `sizeof(sw_param)` in this library. In
- *  ordinary weights, a type that cannot be trained counts as frozen. */
+/** Gives a checkpoint's parameters, without `data` or `unit`; `stride` is `sizeof(sw_param)` in
+ * this library. In ordinary weights, a type that cannot be trained counts as frozen. */
 SW_API sw_status sw_checkpoint_params(sw_checkpoint* checkpoint, const sw_param** params,
                                       size_t* count, size_t* stride);
 
@@ -130,7 +140,7 @@ SW_API sw_status sw_checkpoint_read(sw_checkpoint* checkpoint, const char* name,
 SW_API sw_status sw_checkpoint_blob(sw_checkpoint* checkpoint, const char* name, int rank,
                                     const void** data, size_t* bytes);
 
-/** All that it holds, for people or as JSON. */
+/** Lists all that the checkpoint holds, for people or as JSON. */
 SW_API sw_status sw_checkpoint_describe(sw_checkpoint* checkpoint, int as_json, const char** text);
 
 /** Is called now and then with the bytes done so far and in all. Any result but 0 stops the work,

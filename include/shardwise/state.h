@@ -9,9 +9,10 @@
  *     "step"      one int64, how many steps it has taken; it has no shards
  *
  * and those from `sw_engine_add_state`. A frozen parameter or a buffer has only "weights", and
- * with `SW_FROZEN_WITH_MASTER` "master" too. Calls
- * that take a stream do their work after what is now on it, and come between backward passes. Those
- * that change weights need every unit released. */
+ * with `SW_FROZEN_WITH_MASTER` "master" too.
+ *
+ * Calls that take a stream do their work after what is now on it, and come between backward passes.
+ * Those that change weights need every unit released. */
 #ifndef SHARDWISE_STATE_H_
 #define SHARDWISE_STATE_H_
 
@@ -55,7 +56,8 @@ SW_API sw_status sw_engine_reconcile(sw_engine* engine, sw_stream stream);
 SW_API sw_status sw_engine_get_tensor(sw_engine* engine, size_t param, const char* tensor,
                                       void* values, size_t bytes, int root, sw_stream stream);
 
-/** The reverse: sets a tensor, on every rank, to the root's `values`. */
+/** Sets a whole tensor, on every rank, to the root's `values`, which are as for
+ *  `sw_engine_get_tensor`. Collective and blocking. */
 SW_API sw_status sw_engine_set_tensor(sw_engine* engine, size_t param, const char* tensor,
                                       const void* values, size_t bytes, int root, sw_stream stream);
 

@@ -1,6 +1,8 @@
-// Saving and loading an engine, and shardwise.Checkpoint.
+// Binds the saving and loading of engines, and shardwise.Checkpoint.
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
+
+#include <deque>
 
 #include "python/binding/classes.hpp"
 
@@ -10,6 +12,20 @@ namespace {
 using Path = std::filesystem::path;
 using Names = std::optional<std::vector<std::string>>;
 using Blobs = std::optional<std::map<std::string, nb::bytes>>;
+using Engines = std::optional<std::vector<Engine*>>;
+
+// The other engines of a save or a load, which are in use for the time of the call.
+struct OtherEngines {
+  explicit OtherEngines(const Engines& engines) {
+    for (Engine* engine : engines.value_or(std::vector<Engine*>())) {
+      require(engine != nullptr, "other_engines must not have None");
+      handles.push_back(uses.emplace_back(*engine).get());
+    }
+  }
+
+  std::deque<Engine::Use> uses;
+  std::vector<sw_engine*> handles;
+};
 
 struct Checkpoint : Handle<sw_checkpoint> {};
 
@@ -19,13 +35,17 @@ int stop_if_interrupted(void* /*context*/, uint64_t /*done*/, uint64_t /*total*/
 
 void save(Engine& engine, const Path& path, const Blobs& blobs, const Blobs& rank_blobs,
           const std::optional<std::vector<Param>>& buffers, std::optional<size_t> keep_last,
-          bool background, const AnyStream& stream) {
+          bool background, const Engines& other_engines, const AnyStream& stream) {
   require(keep_last != size_t{0}, "keep_last must be at least 1, or None");
   std::vector<sw_blob> table;
   for (const Blobs* each : {&blobs, &rank_blobs}) {
     if (!*each) continue;
     for (const auto& [name, data] : **each) {
-      table.push_back({c_text(name), data.data(), data.size(), each == &rank_blobs, 0});
+      table.push_back({.name = c_text(name),
+                       .data = data.data(),
+                       .bytes = data.size(),
+                       .per_rank = each == &rank_blobs,
+                       .reserved = 0});
     }
   }
   std::vector<Buffer> arrays;
@@ -36,16 +56,16 @@ void save(Engine& engine, const Path& path, const Blobs& blobs, const Blobs& ran
     arrays.emplace_back(*buffer.data, c_text(buffer.name), Access::kRead).on({});
     described.push_back(buffer.to_c(arrays.back().data));
   }
-  const sw_save_options options{sizeof options,
-                                table.data(),
-                                table.size(),
-                                sizeof(sw_blob),
-                                keep_last.value_or(0),
-                                background,
-                                0,
-                                described.data(),
-                                described.size(),
-                                sizeof(sw_param)};
+  const OtherEngines others(other_engines);
+  sw_save_options options = SW_SAVE_OPTIONS_INIT;
+  options.blobs = table.data();
+  options.blob_count = table.size();
+  options.keep_last = keep_last.value_or(0);
+  options.background = background;
+  options.buffers = described.data();
+  options.buffer_count = described.size();
+  options.other_engines = others.handles.data();
+  options.other_engine_count = others.handles.size();
   engine.call(sw_checkpoint_save, c_text(path.native()), &options,
               Work(engine.place, stream).stream());
 }
@@ -56,11 +76,21 @@ bool wait_for_save(Engine& engine, std::optional<double> timeout) {
 }
 
 nb::str load(Engine& engine, const Path& path, bool strict, bool weights_only, bool verify_first,
-             const Names& skip, bool dry_run, const AnyStream& stream) {
+             const Names& skip, bool dry_run, const Engines& other_engines,
+             const AnyStream& stream) {
   std::vector<const char*> skipped;
   for (size_t i = 0; skip && i < skip->size(); ++i) skipped.push_back(c_text((*skip)[i]));
-  const sw_load_options options{sizeof options, strict,         weights_only, verify_first, 0,
-                                skipped.data(), skipped.size(), dry_run};
+  const OtherEngines others(other_engines);
+  const sw_load_options options{.struct_size = sizeof options,
+                                .strict = strict,
+                                .weights_only = weights_only,
+                                .verify_first = verify_first,
+                                .reserved = 0,
+                                .skip = skipped.data(),
+                                .skip_count = skipped.size(),
+                                .dry_run = dry_run,
+                                .other_engines = others.handles.data(),
+                                .other_engine_count = others.handles.size()};
   sw_bytes* left_out = nullptr;
   engine.call(sw_checkpoint_load, c_text(path.native()), &options, &left_out,
               Work(engine.place, stream).stream());
@@ -83,14 +113,14 @@ std::vector<Param> params_of(Checkpoint& checkpoint) {
   for (size_t i = 0; i < count; ++i) {
     const auto& p =
         *reinterpret_cast<const sw_param*>(reinterpret_cast<const char*>(first) + i * stride);
-    params.push_back({p.name,
-                      {},
-                      {p.shape, p.shape + p.ndim},
-                      p.dtype,
-                      p.group,
-                      0,
-                      p.tied_to != nullptr ? std::optional<std::string>(p.tied_to) : std::nullopt,
-                      p.role});
+    params.push_back(
+        {.name = p.name,
+         .data = {},
+         .shape = {p.shape, p.shape + p.ndim},
+         .dtype = p.dtype,
+         .group = p.group,
+         .tied_to = p.tied_to != nullptr ? std::optional<std::string>(p.tied_to) : std::nullopt,
+         .role = p.role});
   }
   return params;
 }
@@ -114,9 +144,11 @@ void consolidate(Checkpoint& checkpoint, const Path& out, const std::string& dty
   const int32_t type = dtype == "stored" ? SW_STORED_DTYPE
                        : dtype == "own"  ? SW_OWN_DTYPE
                                          : to_dtype(dtype);
-  const sw_consolidate_options options{sizeof options,      type,
-                                       with_optimizer,      max_file_bytes.value_or(0),
-                                       stop_if_interrupted, nullptr};
+  sw_consolidate_options options = SW_CONSOLIDATE_OPTIONS_INIT;
+  options.dtype = type;
+  options.with_optimizer = with_optimizer;
+  options.max_file_bytes = max_file_bytes.value_or(0);
+  options.progress = stop_if_interrupted;
   checkpoint.call(sw_checkpoint_consolidate, c_text(out.native()), &options);
 }
 
@@ -138,15 +170,20 @@ void bind_checkpoint(nb::module_& module, nb::class_<Engine>& engine) {
   const auto none = nb::none();
   engine
       .def("save", save, "path"_a, nb::kw_only(), "blobs"_a = none, "rank_blobs"_a = none,
-           "buffers"_a = none, "keep_last"_a = none, "background"_a = false, "stream"_a = none,
-           "Saves to a folder that all ranks share, with rank 0's `blobs` and each rank's\n"
-           "`rank_blobs`. Rank 0's `buffers`, on the host, are saved beside the engine's. "
-           "Collective.")
+           "buffers"_a = none, "keep_last"_a = none, "background"_a = false,
+           "other_engines"_a = none, "stream"_a = none,
+           "Saves to a folder that all ranks share. Collective.\n\nArgs:\n"
+           "    blobs: Named bytes, of which rank 0's are saved.\n"
+           "    rank_blobs: Named bytes, of which each rank's are saved.\n"
+           "    buffers: Arrays on the host that no engine knows. Rank 0's are saved.\n"
+           "    other_engines: More engines to save in the same checkpoint.")
       .def("wait_for_save", wait_for_save, "timeout"_a = none,
            "Whether the save in the background is done. Raises its failure.")
       .def("load", load, "path"_a, nb::kw_only(), "strict"_a = true, "weights_only"_a = false,
-           "verify_first"_a = true, "skip"_a = none, "dry_run"_a = false, "stream"_a = none,
-           "Loads a checkpoint or ordinary weights, and says what it left out. Collective.");
+           "verify_first"_a = true, "skip"_a = none, "dry_run"_a = false, "other_engines"_a = none,
+           "stream"_a = none,
+           "Loads a checkpoint or ordinary weights, and says what it left out. Collective.\n\n"
+           "Args:\n    other_engines: More engines to load, each with the parameters that it has.");
 
   nb::class_<Checkpoint> type(module, "Checkpoint",
                               "A checkpoint's folder, or safetensors weights. It needs no ranks.");
@@ -175,8 +212,6 @@ void bind_checkpoint(nb::module_& module, nb::class_<Engine>& engine) {
            "Writes whole tensors to a safetensors file, or with `max_file_bytes` to a folder.\n"
            "`dtype` is stored, own, float32, bfloat16 or float16.");
   closable(type, "Closes its files.");
-  module.def("check_save_path",
-             [](const Path& path) { check(sw_checkpoint_check_path(c_text(path.native()))); });
   module.def("latest_checkpoint", latest, "parent"_a,
              "The checkpoint that was saved last: that folder itself, or one in it.");
 }

@@ -4,7 +4,6 @@
 #include "core/host/at_exit.hpp"
 #include "sharding/engine/pass_calls.hpp"
 #include "sharding/engine/state_calls.hpp"
-#include "sharding/io/local_state.hpp"  // TEMPORARY
 
 namespace shardwise {
 
@@ -32,44 +31,6 @@ class Engine {
   // Waits for the engine's work, so that the profile is up to date.
   const Profiler& profile();
   DeviceKind device() const { return ctx_.device().kind(); }
-  // TEMPORARY BEGIN: forwarders until checkpoint/ and api/state.cpp use state_calls().
-#define FORWARD(from, to)                          \
-  template <class... A>                            \
-  decltype(auto) from(A&&... a) {                  \
-    return state_calls_.to(std::forward<A>(a)...); \
-  }
-  FORWARD(state, state)
-  FORWARD(pause_to_read, pause_to_read) FORWARD(pause_between_steps, pause_between_steps)
-      FORWARD(pause_to_replace, pause_to_replace) FORWARD(spoiled, damaged)
-          FORWARD(spoil, mark_damaged) FORWARD(restore, restore) FORWARD(add_state, add_state)
-              FORWARD(shard, shard)
-#undef FORWARD
-                  void reconcile(Stream s) {
-    state_calls_.reconcile(s);
-  }
-  void get_tensor(size_t p, const std::string& n, Buffer v, int r, Stream s) {
-    state_calls_.get_tensor(p, n, v, r, s);
-  }
-  void set_tensor(size_t p, const std::string& n, ConstBuffer v, int r, Stream s) {
-    state_calls_.set_tensor(p, n, v, r, s);
-  }
-  void gather_begin(size_t u, bool w, Stream s) { state_calls_.gather_begin(u, w, s); }
-  void gather_end(Stream s) { state_calls_.gather_end(s); }
-  size_t local_bytes() { return LocalState(state_calls_.state()).bytes(); }
-  void export_state(Buffer to, Stream stream) {
-    const LocalState local(state_calls_.pause_between_steps("sw_engine_export", stream));
-    require(to.data != nullptr, "state is NULL");
-    require(to.count == local.bytes(), "the local state has ", local.bytes(),
-            " bytes, but state has ", to.count);
-    local.write(static_cast<std::byte*>(to.data), steps_.version());
-  }
-  void import_state(ConstBuffer from, Stream stream) {
-    const LocalState local(state_calls_.pause_to_replace("sw_engine_import", stream));
-    const std::span bytes(static_cast<const std::byte*>(from.data), from.count);
-    local.check(bytes);
-    state_calls_.restore(ctx_.config.arrivals(), stream, [&] { local.read(bytes.data()); });
-  }
-  // TEMPORARY END
 
  private:
   // Waits for the work that is queued, even if it has failed.

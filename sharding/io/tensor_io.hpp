@@ -20,11 +20,6 @@ class TensorIo {
   StateSpec spec(size_t param, const std::string& name) const;
   // The tensors that a checkpoint stores: the master or else the weights, then the optimizer's.
   std::vector<StateSpec> saved(size_t param) const;
-  std::vector<std::string> lasting_names(size_t param) const {  // TEMPORARY
-    std::vector<std::string> all;
-    for (const StateSpec& s : saved(param)) all.push_back(s.name);
-    return all;
-  }
   // The count and type of a whole tensor.
   Buffer shape(size_t param, const std::string& name) const;
   // This rank's shard of a tensor, or all of one that is not sharded.

@@ -21,14 +21,6 @@ class OptimizerState {
   void reconcile_all(Stream stream);
   void reconcile_param(size_t param, Stream stream);
 
-  std::vector<std::string> names(size_t param) const {  // TEMPORARY
-    std::vector<std::string> all;
-    for (const StateSpec& s : ctx_.state.table().specs_of(param))
-      if (s.is_saved) all.push_back(s.name);
-    all.erase(all.begin());
-    return all;
-  }
-
   // The step count of each owner, in device memory. Every rank has them all.
   Buffer steps() const { return {steps_.data(), ctx_.layout.param_count(), Dtype::kI64}; }
 

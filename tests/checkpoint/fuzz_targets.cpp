@@ -30,20 +30,20 @@ bool is_accepted(const Read& read) {
 bool fuzz_safetensors(std::string_view bytes) {
   const Descriptor memory(memfd_create("fuzz", 0));
   insist(write(memory.get(), bytes.data(), bytes.size()) == std::ssize(bytes));
-  const auto read_all = [&](std::optional<FileChecksum> seal) {
+  const auto read_all = [&](std::optional<FileChecksum> expected) {
     const TensorReader reader(File::open(cat("/proc/self/fd/", memory.get()), File::Links::kFollow),
-                              seal);
-    for (const Entry& entry : reader.entries()) {
-      insist(entry.end <= bytes.size() && reader.find(entry.name) == &entry);
-      std::vector<std::byte> data(byte_count(*entry.type, entry.shape));
-      reader.read(entry, 0, data);
-      if (!data.empty()) reader.read(entry, 1, std::span(data).subspan(1));
+                              expected);
+    for (const TensorInfo& info : reader.tensors()) {
+      insist(info.end <= bytes.size() && reader.find(info.name) == &info);
+      std::vector<std::byte> data(byte_count(*info.type, info.shape));
+      reader.read(info, 0, data);
+      if (!data.empty()) reader.read(info, 1, std::span(data).subspan(1));
     }
-    return reader.entries().empty()
+    return reader.tensors().empty()
                ? 0
-               : bytes.size() - reader.entries().back().end + reader.entries()[0].end;
+               : bytes.size() - reader.tensors().back().end + reader.tensors()[0].end;
   };
-  // Anyone can make a seal that fits, so try the one for a table of checksums that comes first.
+  // Anyone can make a checksum that fits, so try the one for a table of checksums that comes first.
   return is_accepted([&] {
     const std::span prefix(bytes.data(), read_all(std::nullopt));
     is_accepted([&] { read_all(FileChecksum{bytes.size(), checksum(std::as_bytes(prefix))}); });
@@ -55,6 +55,7 @@ bool fuzz_manifest(std::string_view bytes) {
   return is_accepted([&] {
     const Manifest manifest = parse_manifest(bytes);
     const std::string text = format_manifest(manifest);
+    insist(text.size() <= max_json_bytes(manifest));
     insist(format_manifest(parse_manifest(text)) == text);
   });
 }

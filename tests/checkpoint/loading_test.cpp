@@ -168,7 +168,7 @@ TEST(Blobs, OfAnySavedRankAreReadWithoutRanks) {
                                   {"plan", shared.data(), shared.size(), 0, 0},
                                   {"plan", nullptr, 0, 0, 0}};
     sw_save_options options = {
-        sizeof options, blobs.data(), 3, sizeof(sw_blob), 0, 1, 0, nullptr, 0, 0};
+        sizeof options, blobs.data(), 3, sizeof(sw_blob), 0, 1, 0, nullptr, 0, 0, nullptr, 0};
     EXPECT_TRUE(fails(save(model, scratch, options), SW_ERROR_ARGUMENT, {"two blobs", "plan"}));
     options.blob_count = 2;
     sw::check(save(model, scratch, options));

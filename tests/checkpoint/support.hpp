@@ -73,7 +73,8 @@ struct TensorFile {
 };
 
 constexpr sw_load_options loading(int strict, int weights_only, int verify_first = 1) {
-  return {sizeof(sw_load_options), strict, weights_only, verify_first, 0, nullptr, 0, 0};
+  return {
+      sizeof(sw_load_options), strict, weights_only, verify_first, 0, nullptr, 0, 0, nullptr, 0};
 }
 
 constexpr sw_save_options keeping(size_t last) {

@@ -241,5 +241,19 @@ TEST_P(State, ThatDoesNotFitIsRefusedAndChangesNothing) {
   });
 }
 
+TEST_P(State, OfOtherShardsIsRefused) {
+  run_connected({device()}, [](const Rank& rank, sw_comm* comm) {
+    const std::vector<SmallParam> params = {{"a", Values(256, 1)}, {"b", Values(256, 2)}};
+    SmallModel in_two_buckets(rank, 2, params);
+    SmallModel in_one_bucket(rank, 2, params);
+    in_one_bucket.options.bucket_bytes = 1 << 20;
+    in_one_bucket.params[1].unit = 0;
+    in_two_buckets.create(comm);
+    in_one_bucket.create(comm);
+    EXPECT_TRUE(fails(import_state(in_one_bucket, export_state(in_two_buckets)), SW_ERROR_ARGUMENT,
+                      {"does not fit", "other shards"}));
+  });
+}
+
 }  // namespace
 }  // namespace shardwise::test

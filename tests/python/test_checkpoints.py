@@ -1,3 +1,6 @@
+import json
+import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -189,3 +192,45 @@ def test_refuses_to_hide_a_save_behind_one_of_several_optimizers(tmp_path):
     swt.save(tmp_path, *swt.shard(model, optimizers))
     with pytest.raises(shardwise.ArgumentError, match="several optimizers"):
         swt.save(tmp_path, *sharded(Net, sgd, 2))
+
+
+def test_muon_with_adamw_rotates_in_the_background_and_works_with_the_command(tmp_path):
+    def muon_and_adamw(model):
+        matrices = [block.up.weight for block in model.blocks]
+        rest = [p for p in model.parameters() if all(p is not matrix for matrix in matrices)]
+        return [torch.optim.AdamW(rest, 0.01, eps=1e-4), torch.optim.Muon(matrices, 0.001)]
+
+    def command(*words):
+        program = Path(shardwise.__file__).parent / "bin" / "shardwise"
+        return subprocess.check_output([program, "checkpoint", *words], text=True)
+
+    saves = tmp_path / "saves"
+    plain = seeded(Net)
+    train(plain, plain_optimizers := muon_and_adamw(plain), range(2))
+
+    @on_ranks(2)
+    def _(rank):
+        model, optimizers = sharded(Net, muon_and_adamw, 2)
+        for step in range(3):
+            train(model, optimizers, [rank], [step])
+            swt.save(saves / f"step-{step}", model, optimizers, keep_last=2, background=True)
+        swt.wait_for_save(model)
+
+    assert sorted(os.listdir(saves)) == ["step-1", "step-2"]
+    latest = shardwise.latest_checkpoint(saves)
+    assert "is whole" in command("verify", latest)
+    listed = json.loads(command("inspect", latest, "--json"))
+    assert [group["algorithm"] for group in listed["groups"]] == ["adamw", "external"]
+    command("consolidate", latest, tmp_path / "whole")
+    assert_close(load_file(tmp_path / "whole"), dict(plain.state_dict()), rtol=0, atol=1e-4)
+    train(plain, plain_optimizers, range(2), [3])
+
+    @on_ranks(1)
+    def _(rank):
+        model, optimizers = sharded(Net, muon_and_adamw, 3, seed=1)
+        swt.load(latest, model, optimizers)
+        train(model, optimizers, range(2), [3])
+        expect_weights(model, plain, 1e-4)  # Muon rounds to bfloat16.
+        swt.save(saves / "step-3", model, optimizers, keep_last=2)
+
+    assert sorted(os.listdir(saves)) == ["step-2", "step-3"]

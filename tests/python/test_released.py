@@ -1,10 +1,17 @@
-"""What the PyTorch layer of 1.0 saved still loads. `python test_released.py FOLDER` made it."""
+"""What earlier versions of the PyTorch layer saved still loads.
 
+`python test_released.py FOLDER` made it: torch-muon with the last version that wrote
+optimizers.json, and the rest with 1.0.
+"""
+
+import os
+import shutil
 import sys
 from pathlib import Path
 
 import torch
 
+import shardwise
 import shardwise.torch as swt
 from ranks import on_ranks
 from training import STAGES, Weights, expect_values
@@ -13,11 +20,13 @@ RELEASE = Path(__file__).parents[1] / "release"
 WIDENED = [torch.bool, torch.int8, torch.int16, torch.uint16, torch.float8_e4m3fn, torch.complex64]
 
 
-def make(start):
-    """An optimizer that is fused, one that steps shards, and one that needs whole tensors."""
+WITH_MUON = torch.optim.AdamW, torch.optim.Muon, torch.optim.Adafactor
+
+
+def make(start, kinds=(torch.optim.AdamW, torch.optim.Adagrad, torch.optim.Adafactor)):
+    """By default an optimizer that is fused, one that steps shards, and one of whole tensors."""
     model = Weights(**{name: start * torch.arange(4.0).view(2, 2) for name in "abc"})
     model.register_buffer("turns", torch.tensor([start * 1j]))
-    kinds = torch.optim.AdamW, torch.optim.Adagrad, torch.optim.Adafactor
     return model, [
         kind([p], 0.1 * start) for kind, p in zip(kinds, model.parameters(), strict=True)
     ]
@@ -47,6 +56,9 @@ def save(rank, folder):
     model, optimizers = swt.shard(*make(1))
     train(model, optimizers, [0, 1])
     swt.save(folder / "torch-checkpoint", model, optimizers, extra={"step": 2})
+    model, optimizers = swt.shard(*make(1, WITH_MUON))
+    train(model, optimizers, [0, 1])
+    swt.save(folder / "torch-muon", model, optimizers, extra=rank)
 
 
 def test_a_checkpoint_of_the_first_release_resumes():
@@ -60,6 +72,27 @@ def test_a_checkpoint_of_the_first_release_resumes():
         train(model, optimizers, [2])
         expect_values(model, **{name: p.tolist() for name, p in plain.named_parameters()})
         assert model.turns == 1j
+
+
+def test_a_folder_with_a_list_of_optimizers_resumes_and_is_saved_over(tmp_path):
+    folder = shutil.copytree(RELEASE / "torch-muon", tmp_path / "saved")
+    assert shardwise.latest_checkpoint(tmp_path) == folder
+    with shardwise.Checkpoint(folder) as old:
+        old.verify()
+        assert (old.ranks, {param.name for param in old.params}) == (2, {*"abc", "turns"})
+    plain, optimizers = make(1, WITH_MUON)
+    train(plain, optimizers, [0, 1, 2, 3])
+
+    @on_ranks(2)
+    def _(rank):
+        for step in (2, 3):
+            model, optimizers = swt.shard(*make(7, WITH_MUON), step)
+            assert swt.load(folder, model, optimizers) == rank
+            train(model, optimizers, [step])
+            swt.save(folder, model, optimizers, extra=rank)
+        expect_values(model, **{name: p.tolist() for name, p in plain.named_parameters()})
+
+    assert [name for name in os.listdir(folder) if not name.startswith("shard")] == []
 
 
 @STAGES

@@ -1,16 +1,15 @@
 """Saves a model and its optimizers, so that they load on any number of ranks and at any stage."""
 
+import contextlib
 import hashlib
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from .. import _core
-from ..errors import ArgumentError
-from . import _checkpoint_sets as sets
+from ..errors import ArgumentError, FileError
 from ._checkpoint_tensors import to_buffer
 from ._objects import all_or_none, broadcast_object, from_bytes, to_bytes
 from ._optim.driver import OptimizerDriver
@@ -24,6 +23,7 @@ Blobs = dict[str, bytes]
 
 
 def prepared(model: nn.Module, optimizer: Optimizers) -> Sharding:
+    """Returns the model's sharding, ready for a save or a load with these optimizers."""
     sharding = sharding_of(model)
     given = optimizer if isinstance(optimizer, Sequence) else [optimizer]
     if optimizer is not None and [getattr(o, "_driver", None) for o in given] != sharding.drivers:
@@ -33,6 +33,7 @@ def prepared(model: nn.Module, optimizer: Optimizers) -> Sharding:
 
 
 def describe(driver: OptimizerDriver) -> dict[str, Any]:
+    """Returns what a checkpoint records of an optimizer, apart from its parameters' state."""
     return {
         "kind": type(driver.plain).__name__,
         "rule": driver.rule.stored_name,
@@ -41,8 +42,13 @@ def describe(driver: OptimizerDriver) -> dict[str, Any]:
     }
 
 
+def blob_name(name: str, number: int) -> str:
+    """Returns the name under which the optimizer of that number keeps one of its blobs."""
+    return f"{name}@{number}" if number else name
+
+
 def _packed(value: object) -> bytes:
-    """What could not be loaded later is refused now."""
+    """Serializes a value, and refuses now what could not be loaded later."""
     try:
         data = to_bytes(value)
         from_bytes(data)
@@ -55,7 +61,7 @@ def _packed(value: object) -> bytes:
 
 
 def _beside_the_engine(sharding: Sharding, extra: Any) -> tuple[list[_core.Param], Blobs, Blobs]:
-    """Rank 0's buffers and blobs, and this rank's blobs. Collective."""
+    """Returns what no engine holds: buffers, shared blobs, and this rank's blobs. Collective."""
     comm, buffers = sharding.comm, sharding.buffers
     state = buffers.persistent_state(sharding.model)
     tensors = {name: value for name, value in state.items() if is_strided(value)}
@@ -75,6 +81,14 @@ def _beside_the_engine(sharding: Sharding, extra: Any) -> tuple[list[_core.Param
         {"torch": data},
         {"torch.extra": own} if differs else {},
     )
+
+
+def _refuse_to_replace_several(folder: str) -> None:
+    """Keeps a model with one optimizer from saving over the checkpoint of one with several."""
+    with contextlib.suppress(FileError), _core.Checkpoint(folder) as old:
+        data = old.blob("torch")
+        if data and len(from_bytes(data).get("optimizers", ())) > 1:
+            raise ArgumentError(f"{folder} has a checkpoint of several optimizers: save elsewhere")
 
 
 def save(
@@ -98,35 +112,25 @@ def save(
         background: Returns once the state is copied. `wait_for_save` gives the outcome.
     """
     sharding = prepared(model, optimizer)
-    comm, engine_states, folder = sharding.comm, sharding.engine_states, os.fspath(path)
-    if len(engine_states) > 1 and (keep_last is not None or background):
-        raise ArgumentError("keep_last and background are for a model with one optimizer")
-    all_or_none(comm, lambda: _core.check_save_path(folder))
-    buffers, common, own_extra = _beside_the_engine(sharding, extra)
-
-    def save_part(number: int, where: str) -> None:
-        blobs, own = sharding.drivers[number].rule.blobs() if sharding.drivers else ({}, {})
-        is_first = number == 0
-        engine_states[number].engine.save(
-            where,
-            blobs=blobs | common if is_first else blobs,
-            rank_blobs=own | own_extra if is_first else own,
-            buffers=buffers if is_first else None,
-            keep_last=keep_last,
-            background=background,
-            stream=engine_states[number].stream,
-        )
-
-    if len(engine_states) == 1:
-        all_or_none(comm, lambda: sets.refuse_set(Path(folder)) if comm.rank == 0 else None)
-        return save_part(0, folder)
-    with sets.NewSet() as new:
-        names = all_or_none(
-            comm, lambda: new.begin(Path(folder), len(engine_states)) if comm.rank == 0 else None
-        )
-        for number, name in enumerate(broadcast_object(comm, names)):
-            save_part(number, os.path.join(folder, name))
-        all_or_none(comm, lambda: new.commit() if comm.rank == 0 else None)
+    comm, folder = sharding.comm, os.fspath(path)
+    first, *others = sharding.engine_states
+    if not others:
+        all_or_none(comm, lambda: _refuse_to_replace_several(folder) if comm.rank == 0 else None)
+    buffers, blobs, rank_blobs = _beside_the_engine(sharding, extra)
+    for number, driver in enumerate(sharding.drivers):
+        shared, own = driver.rule.blobs()
+        blobs |= {blob_name(name, number): data for name, data in shared.items()}
+        rank_blobs |= {blob_name(name, number): data for name, data in own.items()}
+    first.engine.save(
+        folder,
+        blobs=blobs,
+        rank_blobs=rank_blobs,
+        buffers=buffers,
+        keep_last=keep_last,
+        background=background,
+        other_engines=[other.engine for other in others],
+        stream=first.stream,
+    )
 
 
 def wait_for_save(model: nn.Module) -> None:

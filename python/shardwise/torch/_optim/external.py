@@ -17,14 +17,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn, optim
 
-from ..._core import Checkpoint
 from ...errors import ArgumentError, OrderError
 from .._compat import tree_map_only
 from .._objects import broadcast_object, from_bytes, to_bytes
 from .._shard.engine_state import EngineState
 from .._shard.params import ParamInfo
 from .probe import probe, watch_operations
-from .rule import Blobs, Rule, States, common_state_in, group_settings
+from .rule import BlobReader, Blobs, Rule, States, common_state_in, group_settings
 
 Partition = Literal["elements", "tensors", "none"]
 
@@ -218,8 +217,8 @@ class ElementRule(_ExternalRule):
             saved[info.name] = keys, {key: state[key] for key in state if key not in keys}
         return {"torch.scalars": to_bytes(saved)}, {}
 
-    def prepare_load(self, checkpoint: Checkpoint) -> Callable[[], None]:
-        saved = from_bytes(checkpoint.blob("torch.scalars") or to_bytes({}))
+    def prepare_load(self, read_blob: BlobReader) -> Callable[[], None]:
+        saved = from_bytes(read_blob("torch.scalars", None) or to_bytes({}))
         for key in sorted({key for keys, _ in saved.values() for key in keys}):
             self._shards_of(key)
 
@@ -291,10 +290,10 @@ class TensorRule(_ExternalRule):
         own = {f"torch.state.{info.name}": to_bytes(self._state(info)) for info in self._proxies}
         return {"torch.owners": to_bytes(ranks)}, own
 
-    def prepare_load(self, checkpoint: Checkpoint) -> Callable[[], None]:
-        ranks = from_bytes(checkpoint.blob("torch.owners") or to_bytes({}))
+    def prepare_load(self, read_blob: BlobReader) -> Callable[[], None]:
+        ranks = from_bytes(read_blob("torch.owners", None) or to_bytes({}))
         states = {
-            info: from_bytes(checkpoint.blob(f"torch.state.{info.name}", ranks[info.name]) or b"")
+            info: from_bytes(read_blob(f"torch.state.{info.name}", ranks[info.name]) or b"")
             for info in self._proxies
             if info.name in ranks
         }

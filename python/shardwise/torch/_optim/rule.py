@@ -6,7 +6,6 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from ..._core import Checkpoint
 from .._shard.engine_state import EngineState
 from .._shard.params import ParamInfo
 
@@ -14,6 +13,8 @@ from .._shard.params import ParamInfo
 States = dict[ParamInfo, dict[str, Any]]
 # The blobs that rank 0 saves for all ranks, and those that each rank saves for itself.
 Blobs = tuple[dict[str, bytes], dict[str, bytes]]
+# Reads one of a rule's blobs from a checkpoint, by its name and its rank, or None if it is shared.
+BlobReader = Callable[[str, int | None], bytes | None]
 
 
 def group_settings(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -68,6 +69,6 @@ class Rule(ABC):
         """Returns the state that the engine does not hold, for a checkpoint."""
         return {}, {}
 
-    def prepare_load(self, checkpoint: Checkpoint) -> Callable[[], None]:
+    def prepare_load(self, read_blob: BlobReader) -> Callable[[], None]:
         """Reads the `blobs`. The function that it returns applies them, after the engine's load."""
         return lambda: None

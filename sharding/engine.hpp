@@ -1,3 +1,0 @@
-#pragma once
-// TEMPORARY
-#include "sharding/engine/engine.hpp"
