@@ -190,7 +190,7 @@ bool Stream::wait(std::optional<double> timeout) {
   return is_done;
 }
 
-Work::Work(const Place& place, const AnyStream& stream) : place_(place) {
+StreamUse::StreamUse(const Place& place, const AnyStream& stream) : place_(place) {
   if (!stream) return;
   const auto* address = std::get_if<uintptr_t>(&*stream);
   require((address != nullptr) == (place.device == SW_DEVICE_CUDA),
@@ -200,7 +200,7 @@ Work::Work(const Place& place, const AnyStream& stream) : place_(place) {
   stream_ = address != nullptr ? reinterpret_cast<sw_stream>(*address) : host_stream_->raw();
 }
 
-Buffer Work::take(const std::optional<Array>& array, const char* name, Access access) const {
+Buffer StreamUse::take(const std::optional<Array>& array, const char* name, Access access) const {
   if (!array) return {};
   Buffer buffer(*array, name, access);
   keep(buffer.on(place_));

@@ -81,9 +81,9 @@ class Stream {
 using AnyStream = std::optional<std::variant<Stream*, uintptr_t>>;
 
 // The stream of one call, and the arrays that the call uses on it.
-class Work {
+class StreamUse {
  public:
-  Work(const Place& place, const AnyStream& stream);
+  StreamUse(const Place& place, const AnyStream& stream);
 
   sw_stream stream() const { return stream_; }
   // These check an array's device, and keep it for a host stream. None gives a null buffer.

@@ -66,8 +66,7 @@ void save(Engine& engine, const Path& path, const Blobs& blobs, const Blobs& ran
   options.buffer_count = described.size();
   options.other_engines = others.handles.data();
   options.other_engine_count = others.handles.size();
-  engine.call(sw_checkpoint_save, c_text(path.native()), &options,
-              Work(engine.place, stream).stream());
+  engine.call(sw_checkpoint_save, c_text(path.native()), &options, engine.raw_stream(stream));
 }
 
 bool wait_for_save(Engine& engine, std::optional<double> timeout) {
@@ -93,7 +92,7 @@ nb::str load(Engine& engine, const Path& path, bool strict, bool weights_only, b
                                 .other_engine_count = others.handles.size()};
   sw_bytes* left_out = nullptr;
   engine.call(sw_checkpoint_load, c_text(path.native()), &options, &left_out,
-              Work(engine.place, stream).stream());
+              engine.raw_stream(stream));
   return to_text(to_bytes(left_out).c_str());
 }
 

@@ -12,7 +12,7 @@ struct Communicator : Handle<sw_comm> {
 
   // Calls `function(arguments..., comm, stream)`, as the C API's collectives take them.
   template <class Function, class... Arguments>
-  void call_on(const Work& work, Function function, Arguments... arguments) {
+  void call_on(const StreamUse& work, Function function, Arguments... arguments) {
     call([&](sw_comm* raw) { return function(arguments..., raw, work.stream()); });
   }
 
@@ -98,6 +98,8 @@ struct Engine : Handle<sw_engine> {
   std::vector<size_t> shape_of(size_t param) const {
     return {params[param].shape.begin(), params[param].shape.end()};
   }
+  // Returns the C API's stream for a call that has no arrays.
+  sw_stream raw_stream(const AnyStream& stream) const { return StreamUse(place, stream).stream(); }
   size_t count_of(size_t param) const { return params[param].count(); }
   template <class Function, class... Arguments>
   bool call(const Function& function, Arguments... arguments) {

@@ -67,7 +67,7 @@ struct Operands {
     comm.call_on(work, function, send.data, recv.data, count, dtype, extras...);
   }
 
-  Work work;
+  StreamUse work;
   Buffer recv;
   Buffer send;
   size_t count = 0;
@@ -90,7 +90,7 @@ void copy_rooted(Communicator& comm, const Send& send, const Recv& recv, int roo
 
 template <auto kFunction, Access kAccess>
 void send_or_recv(Communicator& comm, const Array& array, int peer, const AnyStream& stream) {
-  const Work work(comm.place, stream);
+  const StreamUse work(comm.place, stream);
   const Buffer buffer = work.take(array, "array", kAccess);
   comm.call_on(work, kFunction, buffer.data, buffer.count, buffer.dtype, peer);
 }
@@ -147,7 +147,7 @@ void bind_collectives(nb::class_<Communicator>& type) {
       .def(
           "barrier",
           [](Comm c, const std::optional<std::string>& name, On s) {
-            const Work work(c.place, s);
+            const StreamUse work(c.place, s);
             if (name) return c.call_on(work, sw_barrier_named, c_text(name));
             c.call_on(work, sw_barrier);
           },
@@ -160,7 +160,7 @@ void bind_collectives(nb::class_<Communicator>& type) {
       .def(
           "send_recv",
           [](Comm c, const Array& send, int to, const Array& recv, int from, On s) {
-            const Work work(c.place, s);
+            const StreamUse work(c.place, s);
             const Buffer out = work.read(send, "send");
             const Buffer in = work.write(recv, "recv");
             in.of(out.dtype, in.count);

@@ -94,7 +94,7 @@ void create_engine(Engine* self, Communicator& comm, std::vector<Param> params,
           "max_skips and min_loss_scale must be above 0, or None");
   o.max_skips = max_skips.value_or(0);
   o.min_loss_scale = min_loss_scale.value_or(0);
-  o.stream = Work(comm.place, stream).stream();
+  o.stream = StreamUse(comm.place, stream).stream();
   const auto allocator_calls = allocator ? wrap(*allocator) : nullptr;
   o.allocator = allocator ? &allocator_calls->table : nullptr;
 
@@ -143,7 +143,7 @@ void create_engine(Engine* self, Communicator& comm, std::vector<Param> params,
 
 std::optional<Array> acquire(Engine& engine, size_t unit, bool backward,
                              const std::optional<Array>& into, const AnyStream& stream) {
-  const Work work(engine.place, stream);
+  const StreamUse work(engine.place, stream);
   const auto member = std::find_if(engine.params.begin(), engine.params.end(), [&](const Param& p) {
     return p.unit == unit && p.role != SW_BUFFER;
   });
@@ -167,7 +167,7 @@ std::pair<Array, bool> grad_buffer(Engine& engine, const ParamKey& key, bool zer
   void* grad = nullptr;
   int add = 1;
   engine.call(sw_engine_grad_buffer, param, &grad, zero ? nullptr : &add,
-              Work(engine.place, stream).stream());
+              engine.raw_stream(stream));
   return {
       view(grad, engine.shape_of(param), engine.params[param].dtype, engine.place, engine.shared()),
       add != 0};
@@ -175,7 +175,7 @@ std::pair<Array, bool> grad_buffer(Engine& engine, const ParamKey& key, bool zer
 
 void add_grad(Engine& engine, const ParamKey& key, const Array& grad, const AnyStream& stream) {
   const size_t param = engine.index_of(key);
-  const Work work(engine.place, stream);
+  const StreamUse work(engine.place, stream);
   const Buffer buffer = work.read(grad, "grad");
   buffer.of_known_type().of(buffer.dtype, engine.count_of(param));
   engine.call(sw_engine_add_grad, param, buffer.data, buffer.dtype, work.stream());
@@ -183,7 +183,7 @@ void add_grad(Engine& engine, const ParamKey& key, const Array& grad, const AnyS
 
 void add_grads(Engine& engine, const std::vector<std::pair<ParamKey, std::optional<Array>>>& grads,
                bool ready, const AnyStream& stream) {
-  const Work work(engine.place, stream);
+  const StreamUse work(engine.place, stream);
   std::vector<Buffer> buffers;
   std::vector<sw_gradient> items;
   for (const auto& [key, grad] : grads) {
@@ -201,7 +201,7 @@ void add_grads(Engine& engine, const std::vector<std::pair<ParamKey, std::option
 std::vector<size_t> find_used(Engine& engine, std::vector<size_t> params, const AnyStream& stream) {
   std::vector<uint8_t> used(engine.params.size());
   for (const size_t param : params) used[engine.index_of(param)] = 1;
-  engine.call(sw_engine_find_used, used.data(), Work(engine.place, stream).stream());
+  engine.call(sw_engine_find_used, used.data(), engine.raw_stream(stream));
   std::erase_if(params, [&](size_t param) { return used[param] == 0; });
   return params;
 }
@@ -217,13 +217,13 @@ StepReport report(Engine& engine) {
 
 template <auto kFunction>
 void on_stream(Engine& engine, const AnyStream& stream) {
-  engine.call(kFunction, Work(engine.place, stream).stream());
+  engine.call(kFunction, engine.raw_stream(stream));
 }
 
 template <auto kFunction>
 void with_clipping(Engine& engine, Limit max_norm, Limit max_value, const AnyStream& stream) {
   const sw_clipping clipping = to_clipping(max_norm, max_value);
-  engine.call(kFunction, &clipping, Work(engine.place, stream).stream());
+  engine.call(kFunction, &clipping, engine.raw_stream(stream));
 }
 
 void bind_values(nb::module_& module) {
@@ -289,8 +289,7 @@ void bind_passes(nb::class_<Engine>& type) {
       .def(
           "release",
           [](Engine& e, size_t unit, bool backward, On on) {
-            e.call(sw_engine_release, unit, backward ? SW_BACKWARD : SW_FORWARD,
-                   Work(e.place, on).stream());
+            e.call(sw_engine_release, unit, backward ? SW_BACKWARD : SW_FORWARD, e.raw_stream(on));
           },
           "unit"_a, nb::kw_only(), "backward"_a = false, stream)
       .def(
@@ -321,7 +320,7 @@ void bind_passes(nb::class_<Engine>& type) {
       .def(
           "grad_ready",
           [](Engine& e, const ParamKey& key, On on) {
-            e.call(sw_engine_grad_ready, e.index_of(key), Work(e.place, on).stream());
+            e.call(sw_engine_grad_ready, e.index_of(key), e.raw_stream(on));
           },
           "param"_a, nb::kw_only(), stream, "Lets the gradient be reduced while the pass goes on.")
       .def("backward_end", on_stream<sw_engine_backward_end>, nb::kw_only(), stream,
@@ -369,7 +368,7 @@ void bind_steps(nb::class_<Engine>& type) {
       .def(
           "unscale",
           [](Engine& e, const Array& scale, const AnyStream& on) {
-            const Work work(e.place, on);
+            const StreamUse work(e.place, on);
             const Buffer buffer = work.read(scale, "scale").of(SW_F32, 1);
             e.call(sw_engine_unscale, static_cast<const float*>(buffer.data), work.stream());
           },
@@ -386,7 +385,7 @@ void bind_steps(nb::class_<Engine>& type) {
       .def(
           "norm",
           [](Engine& e, const std::optional<Array>& out, const AnyStream& on) {
-            const Work work(e.place, on);
+            const StreamUse work(e.place, on);
             const Buffer buffer = work.write(out, "out").of(SW_F64, 1);
             e.call(sw_engine_norm, static_cast<double*>(buffer.data), work.stream());
           },

@@ -14,8 +14,8 @@ struct Context : Handle<sw_context> {
 
 struct TensorList : Handle<sw_tensor_list> {
   // Begins a call on the list, and keeps the list's arrays until a host stream has run it.
-  Work work(const AnyStream& stream) const {
-    const Work result(place, stream);
+  StreamUse use_on(const AnyStream& stream) const {
+    const StreamUse result(place, stream);
     for (const Buffer& buffer : buffers) result.keep(buffer);
     return result;
   }
@@ -54,7 +54,7 @@ void create_list(TensorList* self, Context& context, const std::vector<Array>& a
 template <Access kAccess, auto kFunction>
 void convert(TensorList& list, const Array& flat, double scale, bool accumulate,
              const AnyStream& stream) {
-  const Work work = list.work(stream);
+  const StreamUse work = list.use_on(stream);
   const Buffer b = work.take(flat, "flat", kAccess);
   b.of_known_type().of(b.dtype, list.offset(list.buffers.size()));
   list.call(kFunction, b.data, b.dtype, scale, accumulate, work.stream());
@@ -62,7 +62,7 @@ void convert(TensorList& list, const Array& flat, double scale, bool accumulate,
 
 void norm(TensorList& list, const Array& out, double p, Communicator* comm,
           const AnyStream& stream) {
-  const Work work = list.work(stream);
+  const StreamUse work = list.use_on(stream);
   const Buffer result = work.write(out, "out").of(SW_F64, 1);
   const CommUse use(comm);
   list.call(sw_norm, p, static_cast<double*>(result.data), use.get(), work.stream());
@@ -73,10 +73,10 @@ void update(TensorList& params, TensorList& grads, const sw_optimizer& optimizer
             const std::optional<Array>& norm, const std::optional<Array>& loss_scale,
             std::optional<double> max_norm, std::optional<double> max_value,
             const AnyStream& stream) {
-  const Work work = params.work(stream);
+  const StreamUse work = params.use_on(stream);
   const auto raw = [&](const TensorList* list) -> sw_tensor_list* {
     if (list == nullptr) return nullptr;
-    list->work(stream);  // A host stream keeps this list's arrays too.
+    list->use_on(stream);  // A host stream keeps this list's arrays too.
     return list->shared().get();
   };
   const Buffer counts = work.write(steps, "steps").of(SW_I64, params.buffers.size());
@@ -168,7 +168,7 @@ void bind_kernels(nb::module_& module) {
       .def(
           "clip_by_norm",
           [](TensorList& list, const Array& total, double max_norm, const AnyStream& on) {
-            const Work work = list.work(on);
+            const StreamUse work = list.use_on(on);
             const Buffer b = work.read(total, "norm").of(SW_F64, 1);
             list.call(sw_clip_by_norm, static_cast<const double*>(b.data), max_norm, work.stream());
           },
@@ -176,7 +176,7 @@ void bind_kernels(nb::module_& module) {
       .def(
           "clip_by_value",
           [](TensorList& list, double max_value, const AnyStream& on) {
-            list.call(sw_clip_by_value, max_value, list.work(on).stream());
+            list.call(sw_clip_by_value, max_value, list.use_on(on).stream());
           },
           "max_value"_a, nb::kw_only(), stream);
   module.def("update", update, "params"_a, "grads"_a, "optimizer"_a, "steps"_a, nb::kw_only(),

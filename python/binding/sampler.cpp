@@ -87,7 +87,7 @@ void resume(Sampler& sampler, const State& given) {
 size_t gather_results(Communicator& comm, const Indices& indices, const Array& results,
                       const std::optional<Array>& ordered, std::optional<size_t> given,
                       bool allow_missing) {
-  const Work on_host({}, {});
+  const StreamUse on_host({}, {});
   const Buffer own = on_host.read(results, "results");
   const Buffer all = on_host.write(ordered, "ordered");
   require(own.array.ndim() > 0 && own.array.shape(0) == indices.size(),

@@ -43,13 +43,13 @@ void transfer(Engine& engine, const ParamKey& key, const std::string& tensor,
       is_arithmetic(dtype) || !values || buffer.stored_type == dtype || buffer.stored_type == SW_U8,
       "values must have the parameter's type, or be its bytes as uint8");
   engine.call(kFunction, param, c_text(tensor), buffer.data, bytes_of(buffer.dtype, buffer.count),
-              root, Work(engine.place, stream).stream());
+              root, engine.raw_stream(stream));
 }
 
 void gather_begin(Engine& engine, std::optional<size_t> unit, bool writable,
                   const AnyStream& stream) {
   engine.call(sw_engine_gather_begin, unit.value_or(SW_ALL_UNITS), writable,
-              Work(engine.place, stream).stream());
+              engine.raw_stream(stream));
   if (engine.stage == 3)
     engine.scope = std::make_shared<std::shared_ptr<sw_engine>>(engine.shared());
 }
@@ -59,7 +59,7 @@ void gather_end(Engine& engine, const AnyStream& stream) {
     fail(SW_ERROR_ORDER,
          "arrays from `weights` still point to the gathered memory: delete them first");
   }
-  engine.call(sw_engine_gather_end, Work(engine.place, stream).stream());
+  engine.call(sw_engine_gather_end, engine.raw_stream(stream));
   engine.scope.reset();
 }
 
@@ -67,8 +67,7 @@ nb::bytes export_state(Engine& engine, const AnyStream& stream) {
   size_t bytes = 0;
   engine.call(sw_engine_local_bytes, &bytes);
   nb::bytes state(static_cast<const void*>(nullptr), bytes);
-  engine.call(sw_engine_export, const_cast<void*>(state.data()), bytes,
-              Work(engine.place, stream).stream());
+  engine.call(sw_engine_export, const_cast<void*>(state.data()), bytes, engine.raw_stream(stream));
   return state;
 }
 
@@ -107,9 +106,7 @@ void bind_state(nb::module_& module, nb::class_<Engine>& engine) {
            "unit is acquired or gathered. A packed type comes as bytes.")
       .def(
           "reconcile",
-          [](Engine& e, const AnyStream& on) {
-            e.call(sw_engine_reconcile, Work(e.place, on).stream());
-          },
+          [](Engine& e, const AnyStream& on) { e.call(sw_engine_reconcile, e.raw_stream(on)); },
           nb::kw_only(), stream,
           "Takes writes to the weights into the master shards, between `clip` and `update`.")
       .def("shard", shard, "param"_a, "tensor"_a,
@@ -134,7 +131,7 @@ void bind_state(nb::module_& module, nb::class_<Engine>& engine) {
       .def(
           "import_state",
           [](Engine& e, const nb::bytes& state, const AnyStream& on) {
-            e.call(sw_engine_import, state.data(), state.size(), Work(e.place, on).stream());
+            e.call(sw_engine_import, state.data(), state.size(), e.raw_stream(on));
           },
           "state"_a, nb::kw_only(), stream)
       .def("memory", memory, "The bytes that the engine holds on this rank, by kind.")
