@@ -102,7 +102,7 @@ T read_struct(const T* given, size_t size, const char* name, const char* measure
   require(bytes.find_first_not_of('\0', sizeof(T)) == bytes.npos, name,
           " has a field set that needs a later Shardwise than " SHARDWISE_VERSION);
   T value{};
-  bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
+  bytes.copy(reinterpret_cast<char*>(&value), sizeof(T));
   if constexpr (requires { value.reserved; }) require(value.reserved == 0, "reserved must be 0");
   return value;
 }

@@ -28,7 +28,7 @@ inline bool is_text(const Json& value, std::string_view text) {
 
 // Empties a tree without allocating. The JSON library's destructor allocates for any tree that is
 // not empty, and so ends the process if memory runs out there.
-inline void free_tree(Json& tree) noexcept {
+inline void free_tree(Json& tree) {
   if (!tree.is_structured()) return;
   for (Json& child : tree) free_tree(child);
   tree.clear();
