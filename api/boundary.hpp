@@ -13,6 +13,7 @@ namespace shardwise {
 // Keeps the current exception's message for sw_last_error, and returns its status.
 sw_status report_current_exception() noexcept;
 
+// Runs the body of a C function, and turns what it throws into a status.
 template <class Body>
 sw_status guarded(const Body& body) noexcept {
   try {
@@ -23,6 +24,7 @@ sw_status guarded(const Body& body) noexcept {
   }
 }
 
+// Returns what a caller's pointer points at. Throws if it is NULL or misaligned.
 template <class T>
 T& deref(T* pointer, const char* name) {
   require(pointer != nullptr, name, " is NULL");
@@ -31,19 +33,20 @@ T& deref(T* pointer, const char* name) {
   return *pointer;
 }
 
-// For a pointer that may be NULL.
+// Returns a caller's pointer, which may be NULL. Throws if it is misaligned.
 template <class T>
 T* aligned(T* pointer, const char* name) {
   return pointer != nullptr ? &deref(pointer, name) : nullptr;
 }
 
-// For the result of a call: null, unless the call succeeds.
+// Sets an output pointer to null, so that it is null if the call fails, and returns it.
 template <class T>
 T*& cleared(T** result, const char* name) {
   return deref(result, name) = nullptr;
 }
 
-// Read as an integer, since C lets an enum hold anything.
+// Converts a C enum whose last value is `last`. It is read as an integer, since C lets an enum hold
+// any value.
 template <class Enum, class CEnum>
 Enum to_enum(const CEnum& given, CEnum last, const char* type) {
   int32_t value = 0;
@@ -74,7 +77,8 @@ inline DeviceChoice to_choice(const sw_device& device, int index) {
   return {to_enum<DeviceKind>(device, SW_DEVICE_CUDA, "sw_device"), index};
 }
 
-// The size of a struct in the release that it came with. One that grows needs that number here.
+// The size of a struct in the first release that had it, which is the least that a program may
+// pass. A struct that grows needs a specialization here.
 template <class T>
 constexpr size_t kFirstSize = sizeof(T);
 template <>
@@ -93,8 +97,8 @@ void check_size(size_t size, const char* name, const char* measure) {
           ". Use sizeof, or the struct's SW_..._INIT macro.");
 }
 
-// Reads a struct of any release. Fields that the program lacks are 0, and so must those be that
-// this library lacks.
+// Reads a struct that a program of any release has passed. Fields that the program's release lacks
+// read as 0. Fields that this library lacks must be 0.
 template <class T>
 T read_struct(const T* given, size_t size, const char* name, const char* measure) {
   check_size<T>(size, name, measure);
@@ -107,24 +111,28 @@ T read_struct(const T* given, size_t size, const char* name, const char* measure
   return value;
 }
 
+// Reads a struct that starts with its `struct_size`.
 template <class T>
 T checked(const T* given, const char* name) {
   return read_struct(given, deref(given, name).struct_size, name, "struct_size");
 }
 
+// Reads a struct that starts with its `struct_size`, or returns `defaults` for NULL.
 template <class T>
 T with_defaults(const T* given, const T& defaults, const char* name) {
   return given != nullptr ? checked(given, name) : defaults;
 }
 
-// Writes those fields of a result that the caller's struct, which has been checked, has.
+// Writes as much of `value` as the caller's struct has room for. `checked` must have accepted that
+// struct.
 template <class T>
 void fill_in(T* result, T value) {
   value.struct_size = result->struct_size;
   std::memcpy(result, &value, std::min<size_t>(value.struct_size, sizeof value));
 }
 
-// Converts each item of an array.
+// Reads a caller's array of structs that lie `stride` bytes apart, and returns `convert` of each.
+// An error names the item.
 template <class T, class Convert>
 auto read_array(const T* items, size_t count, size_t stride, const char* name,
                 const Convert& convert) {
@@ -141,7 +149,7 @@ auto read_array(const T* items, size_t count, size_t stride, const char* name,
   return converted;
 }
 
-// A name of the caller's.
+// Copies a name that the caller has passed. Throws unless it is UTF-8 of at most `limit` bytes.
 inline std::string to_name(const char* name, const char* what, size_t limit = kMaxNameBytes) {
   require(strnlen(&deref(name, what), limit + 1) <= limit, what, " is past the limit of ", limit,
           " bytes");
@@ -152,26 +160,26 @@ inline std::string to_name(const char* name, const char* what, size_t limit = kM
 inline Optimizer to_optimizer(const sw_optimizer* given) {
   const sw_optimizer o = checked(given, "optimizer");
   const auto algorithm = to_enum<Algorithm>(o.algorithm, SW_EXTERNAL, "sw_algorithm");
-  // What an algorithm does not use is not checked, and so is not kept.
+  // Settings that an algorithm does not use are not validated, so they are left at 0.
   if (algorithm == Algorithm::kExternal) return {algorithm};
   const bool has_betas = algorithm != Algorithm::kSgd;
-  return {algorithm,
-          o.nesterov != 0,
-          o.lr,
-          o.weight_decay,
-          has_betas ? o.beta1 : 0,
-          has_betas ? o.beta2 : 0,
-          has_betas ? o.eps : 0,
-          o.momentum,
-          o.dampening};
+  return {.algorithm = algorithm,
+          .nesterov = o.nesterov != 0,
+          .lr = o.lr,
+          .weight_decay = o.weight_decay,
+          .beta1 = has_betas ? o.beta1 : 0,
+          .beta2 = has_betas ? o.beta2 : 0,
+          .eps = has_betas ? o.eps : 0,
+          .momentum = o.momentum,
+          .dampening = o.dampening};
 }
 
 inline Clipping to_clipping(const sw_clipping* given) {
   const sw_clipping clipping = with_defaults(given, SW_CLIPPING_INIT, "clipping");
-  return {clipping.max_norm, clipping.max_value};
+  return {.max_norm = clipping.max_norm, .max_value = clipping.max_value};
 }
 
-// Each pair of enums is in the same order, and these hold their ends together.
+// Each C++ enum has the values of its C counterpart. These check the ends of each range.
 static_assert(static_cast<int>(Status::kArgument) == SW_ERROR_ARGUMENT);
 static_assert(static_cast<int>(Status::kDiverged) == SW_ERROR_DIVERGED);
 static_assert(static_cast<int>(Status::kSystem) == SW_ERROR_SYSTEM);

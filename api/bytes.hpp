@@ -1,3 +1,4 @@
+// Strings of bytes that cross the C API, in either direction.
 #pragma once
 
 #include <memory>
@@ -19,8 +20,8 @@ int filling(std::string& result, const Call& call) {
   return status;
 }
 
-// A result that the caller need not want. Its handle is made before the work, so that no finished
-// work is lost for want of memory.
+// An sw_bytes result, for which the caller may pass NULL. Its handle is allocated before the work,
+// so that a lack of memory cannot lose work that is done.
 class BytesResult {
  public:
   BytesResult(sw_bytes** result, const char* name) : result_(result) {

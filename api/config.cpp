@@ -60,7 +60,8 @@ Param to_param(const sw_param& param) {
 
 Config to_config(const sw_param* params, size_t count, size_t stride, const sw_engine_options& o,
                  DeviceKind device) {
-  const bool is_there_already = device == DeviceKind::kHost && o.move_params_to_cpu != 0;
+  // Offload to the host means nothing for an engine that is on the host.
+  const bool is_on_host = device == DeviceKind::kHost && o.move_params_to_cpu != 0;
   Config config{.params = read_array(params, count, stride, "params", to_param),
                 .groups = to_groups(o),
                 .stage = o.stage,
@@ -69,8 +70,8 @@ Config to_config(const sw_param* params, size_t count, size_t stride, const sw_e
                 .weighted = o.weighted != 0,
                 .strict = o.strict != 0,
                 .inference = o.inference != 0,
-                .move_params_to_cpu = o.move_params_to_cpu != 0 && !is_there_already,
-                .move_grads_to_cpu = o.move_grads_to_cpu != 0 && !is_there_already,
+                .move_params_to_cpu = o.move_params_to_cpu != 0 && !is_on_host,
+                .move_grads_to_cpu = o.move_grads_to_cpu != 0 && !is_on_host,
                 .bucket_bytes = o.bucket_bytes,
                 .write_back = o.write_back != 0,
                 .prefetch = o.prefetch != 0,

@@ -1,3 +1,4 @@
+// Converts the C API's parameters and engine options to a Config.
 #pragma once
 
 #include "api/boundary.hpp"
@@ -6,7 +7,7 @@
 namespace shardwise {
 
 Param to_param(const sw_param& param);
-// The caller must still call Config::complete.
+// Returns the Config as the program gave it. The caller must still call Config::complete.
 Config to_config(const sw_param* params, size_t count, size_t stride,
                  const sw_engine_options& options, DeviceKind device);
 

@@ -1,3 +1,4 @@
+// The C API for errors, bytes, interrupts and host streams.
 #include <list>
 
 #include "api/bytes.hpp"
@@ -9,10 +10,10 @@
 namespace shardwise {
 namespace {
 
-// Fixed in size, so that reporting an error needs no memory of its own.
+// The text of sw_last_error. Its size is fixed, so that reporting an error allocates nothing.
 thread_local std::array<char, 2048> last_error;
 
-void remember(std::string_view message) {
+void set_last_error(std::string_view message) {
   last_error[message.copy(last_error.data(), last_error.size() - 1)] = '\0';
 }
 
@@ -21,11 +22,11 @@ void remember(std::string_view message) {
 sw_status report_current_exception() noexcept {
   try {
     const Error error = as_error(std::current_exception());
-    remember(error.what());
+    set_last_error(error.what());
     if (error.status() == Status::kPeer) launch::report_lost_peer();
     return static_cast<sw_status>(error.status());
   } catch (...) {
-    remember("out of memory");
+    set_last_error("out of memory");
     return SW_ERROR_MEMORY;
   }
 }
@@ -58,7 +59,7 @@ void sw_bytes_destroy(sw_bytes* bytes) { delete bytes; }
 
 sw_status sw_set_interrupt(int (*is_interrupted)(void*), void* context) {
   return guarded([&] {
-    // Each is kept for good, since another thread may be reading it, even during exit.
+    // No check is ever freed, since another thread may be reading it, even during exit.
     static std::mutex mutex;
     static auto* all = new std::list<InterruptCheck>;
     const std::lock_guard lock(mutex);
@@ -78,7 +79,7 @@ sw_status sw_stream_create(sw_stream* stream) {
 void sw_stream_destroy(sw_stream stream) {
   if (stream == nullptr) return;
   guarded([&] {
-    HostStream::from({stream}).refuse_own_thread();
+    HostStream::from({stream}).check_not_own_thread();
     delete static_cast<HostStream*>(stream);
   });
 }

@@ -1,3 +1,7 @@
+// sw_info: a table of the devices and transports that work here, and why any does not.
+//
+// Each probe throws if its subject is unavailable. Some call `asked_transport` or `describe_gpus`
+// only because those throw for a malformed SHARDWISE_TRANSPORT, or if there is no GPU.
 #include "api/bytes.hpp"
 #include "bootstrap/launch_env.hpp"
 #include "comm/gpu_transport.hpp"
@@ -9,6 +13,7 @@
 namespace shardwise {
 namespace {
 
+// Returns a row with what `probe` finds, or with the error that it throws.
 std::string row(std::string name, const std::function<std::string()>& probe) {
   name.resize(8, ' ');
   try {

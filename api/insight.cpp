@@ -1,3 +1,4 @@
+// The C API for an engine's memory report, its profile, and plans.
 #include <fstream>
 
 #include "api/config.hpp"

@@ -1,3 +1,4 @@
+// The C API for lists of tensors: flattening, norms, clipping and updates.
 #include <cfloat>
 
 #include "api/boundary.hpp"
@@ -25,7 +26,7 @@ std::vector<Buffer> to_buffers(const sw_tensor* tensors, size_t count, size_t st
   });
 }
 
-ScaleAdd to_blend(double scale, int accumulate) {
+ScaleAdd to_scale_add(double scale, int accumulate) {
   require(std::abs(scale) <= FLT_MAX, "scale must be finite in fp32, but is ", scale);
   return {static_cast<float>(scale), accumulate != 0};
 }
@@ -76,7 +77,8 @@ sw_status sw_tensor_list_offset(const sw_tensor_list* list, size_t index, size_t
 sw_status sw_flatten(sw_tensor_list* list, void* flat, sw_dtype flat_dtype, double scale,
                      int accumulate, sw_stream stream) {
   return guarded([&] {
-    deref(list, "list").flatten(flat, to_dtype(flat_dtype), to_blend(scale, accumulate), {stream});
+    deref(list, "list")
+        .flatten(flat, to_dtype(flat_dtype), to_scale_add(scale, accumulate), {stream});
   });
 }
 
@@ -84,7 +86,7 @@ sw_status sw_unflatten(sw_tensor_list* list, const void* flat, sw_dtype flat_dty
                        int accumulate, sw_stream stream) {
   return guarded([&] {
     deref(list, "list")
-        .unflatten(flat, to_dtype(flat_dtype), to_blend(scale, accumulate), {stream});
+        .unflatten(flat, to_dtype(flat_dtype), to_scale_add(scale, accumulate), {stream});
   });
 }
 
@@ -108,14 +110,14 @@ sw_status sw_clip_by_norm(sw_tensor_list* list, const double* norm, double max_n
                           sw_stream stream) {
   return guarded([&] {
     require(max_norm > 0, "max_norm must be above 0, but is ", max_norm);
-    deref(list, "list").clip({norm, nullptr, nullptr, {max_norm, 0}}, {stream});
+    deref(list, "list").clip({.norm = norm, .clipping = {.max_norm = max_norm}}, {stream});
   });
 }
 
 sw_status sw_clip_by_value(sw_tensor_list* list, double max_value, sw_stream stream) {
   return guarded([&] {
     require(max_value > 0, "max_value must be above 0, but is ", max_value);
-    deref(list, "list").clip({nullptr, nullptr, nullptr, {0, max_value}}, {stream});
+    deref(list, "list").clip({.clipping = {.max_value = max_value}}, {stream});
   });
 }
 
@@ -123,10 +125,11 @@ sw_status sw_update(const sw_update_args* args, const sw_optimizer* optimizer,
                     const sw_clipping* clipping, sw_stream stream) {
   return guarded([&] {
     const sw_update_args a = checked(args, "args");
-    deref(a.params, "params")
-        .update({aligned(a.grads, "grads"), aligned(a.moment1, "moment1"),
-                 aligned(a.moment2, "moment2"), aligned(a.copies, "copies"), a.steps},
-                to_optimizer(optimizer), {a.norm, nullptr, a.loss_scale, to_clipping(clipping)},
-                {stream});
+    TensorList& params = deref(a.params, "params");
+    const UpdateLists lists{aligned(a.grads, "grads"), aligned(a.moment1, "moment1"),
+                            aligned(a.moment2, "moment2"), aligned(a.copies, "copies"), a.steps};
+    params.update(lists, to_optimizer(optimizer),
+                  {.norm = a.norm, .loss_scale = a.loss_scale, .clipping = to_clipping(clipping)},
+                  {stream});
   });
 }

@@ -1,3 +1,4 @@
+// The C API for samplers, and for gathering their results.
 #include "samplers/sampler.hpp"
 
 #include "api/boundary.hpp"
@@ -33,6 +34,7 @@ sw_status sw_sampler_wrap(sw_sampler* sampler, const int64_t* sequence, size_t c
                           sw_comm* comm) {
   return guarded([&] {
     constexpr const char* kCall = "sw_sampler_wrap";
+    // With a communicator, every rank takes rank 0's sequence.
     const size_t length = aligned(comm, "comm") ? comm->share(count, kCall)[0] : count;
     std::vector<int64_t> copy;
     const auto prepare = [&] {
@@ -68,15 +70,15 @@ sw_status sw_sampler_indices(sw_sampler* sampler, size_t first, size_t count, in
 
 sw_status sw_sampler_batch(sw_sampler* sampler, size_t batch, int64_t* indices, size_t* count) {
   return guarded([&] {
-    size_t& result = deref(count, "count") = 0;
-    result = deref(sampler, "sampler").batch(batch, aligned(indices, "indices"));
+    deref(count, "count") = 0;
+    *count = deref(sampler, "sampler").batch(batch, aligned(indices, "indices"));
   });
 }
 
 sw_status sw_sampler_next_batch(sw_sampler* sampler, int64_t* indices, size_t* count) {
   return guarded([&] {
-    size_t& result = deref(count, "count") = 0;
-    result = deref(sampler, "sampler").next_batch(aligned(indices, "indices"));
+    deref(count, "count") = 0;
+    *count = deref(sampler, "sampler").next_batch(aligned(indices, "indices"));
   });
 }
 
@@ -101,9 +103,9 @@ sw_status sw_gather_results(const int64_t* indices, const void* results, size_t 
                             size_t bytes_each, void* ordered, size_t samples, size_t* missing,
                             sw_comm* comm) {
   return guarded([&] {
-    const size_t lacking = gather_results(
+    const size_t missing_count = gather_results(
         deref(comm, "comm"), {aligned(indices, "indices"), results, count, bytes_each, ordered,
                               samples, aligned(missing, "missing") != nullptr});
-    if (missing != nullptr) *missing = lacking;
+    if (missing != nullptr) *missing = missing_count;
   });
 }

@@ -36,7 +36,7 @@ class Joiner {
   explicit Joiner(JoinRequest request) : request_(std::move(request)) {
     member_.timeout = choose_timeout(request_.timeout);
     member_.job = request_.job.value_or("");
-    member_.patrol = [] { fail_if_interrupted("while the job formed"); };
+    member_.check_joining = [] { fail_if_interrupted("while the job formed"); };
   }
 
   Membership run() {
@@ -73,7 +73,7 @@ class Joiner {
 
   void connect_mpi() {
     SW_MODULE_FUNCTION(choose_mpi_module(launcher_), shardwise_connect_mpi)
-    ({.comm = request_.mpi_comm, .timeout = member_.timeout, .before_finalize = ExitHook::say},
+    ({.comm = request_.mpi_comm, .timeout = member_.timeout, .before_finalize = ExitHook::run_all},
      mpi_);
     if (!request_.mpi_comm || has_own_ranks()) {
       const auto [rank, size] = find_rank_and_size();

@@ -32,7 +32,7 @@ void Rendezvous::await_messages(JoinReply& reply) {
     }
     if (tracker.absent().empty()) return;
     if (tracker.deadline().passed()) fail_absent(tracker.absent(), tracker.timeout());
-    member.patrol();
+    member.check_joining();
   }
 }
 
@@ -43,7 +43,7 @@ void Rendezvous::await_reply(const Payload& own, const FailureNote& failure, Joi
   const Stopwatch waited;
   while (!poll_reply({Hello::of(member, deadline), own, failure}, reply)) {
     if (waited.seconds() >= member.timeout + timeouts::kJoinExtra) fail_absent({0}, member.timeout);
-    member.patrol();
+    member.check_joining();
     timeouts::kJoinPoll.sleep(waited.seconds());
   }
 }

@@ -1,10 +1,11 @@
+// Command-line options that take one of a few names.
 #pragma once
 
 #include <CLI/CLI.hpp>
 
 namespace shardwise::cli {
 
-// An option that sets `value` by name.
+// Adds an option that sets `value` to the entry of `choices` that the user names.
 template <class T>
 void add_choice(CLI::App& command, const char* name, const char* help, T& value,
                 const std::map<std::string, T>& choices) {

@@ -17,11 +17,12 @@ struct Tensor {
   std::string tied_to = {};
 };
 
-// So many parameters, in equal units of eight equal tensors.
+// Returns a model of `total` elements, in equal units of eight equal tensors.
 std::vector<Tensor> even_model(int64_t total, size_t units);
 
-// From the headers of the files. Tensors whose names agree up to their first number, as the layers
-// of a transformer do, share a unit; so do the others of one module.
+// Reads a model from its files' headers. Tensors share a unit if their names agree up to their
+// first number, as those of a transformer's layer do. Tensors with no number share a unit with the
+// others of their module.
 std::vector<Tensor> read_model(const std::vector<std::string>& paths);
 
 }  // namespace shardwise::cli

@@ -1,3 +1,4 @@
+// Asks sw_plan about each preset, and prints the table.
 #include "plan.hpp"
 
 #include <array>
@@ -13,7 +14,7 @@ namespace {
 constexpr int kNameWidth = 17;
 constexpr int kCellWidth = 12;
 
-std::string in_units(double bytes) {
+std::string format_bytes(double bytes) {
   constexpr std::array kUnits = {"B", "KiB", "MiB", "GiB", "TiB", "PiB"};
   size_t unit = 0;
   for (; bytes >= 1024 && unit + 1 < kUnits.size(); ++unit) bytes /= 1024;
@@ -44,7 +45,7 @@ std::string plan_row(const char* preset, const std::vector<sw_param>& params,
   for (const uint64_t bytes :
        {m.weights, m.gradients, m.optimizer, m.buffers,
         m.weights + m.gradients + m.optimizer + m.buffers, m.offloaded, sent}) {
-    cells.push_back(in_units(static_cast<double>(bytes)));
+    cells.push_back(format_bytes(static_cast<double>(bytes)));
   }
   return row(preset, cells);
 }

@@ -1,3 +1,4 @@
+// `shardwise plan` and its options.
 #pragma once
 
 #include <CLI/CLI.hpp>
@@ -10,7 +11,7 @@ namespace shardwise::cli {
 struct PlanSettings {
   int ranks = 1;
   int shard_ranks = 0;
-  // For the trained tensors, in place of their own.
+  // If set, the type that the trained tensors get in place of their own.
   std::optional<sw_dtype> dtype;
   sw_optimizer optimizer = SW_ADAMW_INIT;
   sw_device device = SW_DEVICE_CUDA;

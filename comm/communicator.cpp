@@ -1,13 +1,16 @@
-// The communicator's connection, calls and argument checks. Splitting is in split.cpp, and the
-// choice of a GPU transport in gpu_transport.cpp.
+// The communicator's connection, calls and argument checks. Splitting is in split.cpp.
 #include "comm/communicator.hpp"
 
+#include <set>
+
+#include "comm/gpu_transport.hpp"
 #include "comm/multinode/multinode_transport.hpp"
 #include "comm/multinode/topology.hpp"
 #include "comm/nccl/memory.hpp"
 #include "comm/shm/header.hpp"
 #include "comm/shm/shm_transport.hpp"
 #include "comm/single_rank_transport.hpp"
+#include "core/hash.hpp"
 #include "core/log.hpp"
 
 namespace shardwise {
@@ -58,7 +61,7 @@ void Communicator::connect() {
           ? shm::connect(membership_, static_cast<HostDevice&>(host->device()).pool())
           : multinode::connect(membership_, host,
                                on_host ? multinode::kRoundBytes : multinode::kControlRoundBytes);
-  membership_.patrol = nullptr;
+  membership_.check_joining = nullptr;
   if (!on_host) {
     connect_gpus();
     watchdog_ = std::make_unique<Watchdog>(membership_, *host_transport_, *transport_, device());
@@ -71,17 +74,50 @@ void Communicator::connect() {
                            ", with ", local_size(), " on its machine"));
 }
 
+// Connects the GPUs. All ranks try p2p if it is chosen, and fall back to NCCL together.
+void Communicator::connect_gpus() {
+  const std::string asked = asked_transport();
+  const bool requires_p2p = asked == "p2p";
+  const std::string label =
+      cat("sw_comm_create on CUDA", membership_.workload == Workload::kLight ? ", lightweight" : "",
+          requires_p2p || asked == "nccl" ? cat(" with SHARDWISE_TRANSPORT=", asked) : "");
+  const std::vector<uint64_t> gpus = share(fingerprint(device().identity()), label);
+  const bool share_a_gpu = std::set(gpus.begin(), gpus.end()).size() < gpus.size();
+  // NCCL is large, and is not loaded for a job that will not use it.
+  const uint8_t lacks_nccl = !requires_p2p && !share_a_gpu && !has_nccl();
+  const bool all_have_nccl = std::ranges::max(share(lacks_nccl, label)) == 0;
+  const HostLink link{*host_transport_, host_transport_->health()};
+
+  if (choose_gpu_transport(asked, share_a_gpu, all_have_nccl).tries_p2p) {
+    try {
+      require(membership_.topology == nullptr, "the ranks are on several machines");
+      require(size() <= kMaxP2pRanks, size(), " ranks are past its limit of ", kMaxP2pRanks);
+      all_or_none(label, [&] {
+        SW_MODULE_FUNCTION("cuda", shardwise_connect_p2p)(membership_, link, device(), transport_);
+      });
+      is_p2p_ = true;
+      return;
+    } catch (const Error& error) {
+      transport_ = host_transport_;
+      link.health.check();
+      const std::string message = cat("the p2p transport cannot be used: ", error.what());
+      if (requires_p2p) fail(Status::kUnavailable, message);
+      log(LogLevel::kError, cat(message, ". Trying NCCL."));
+    }
+  }
+  all_or_none(label, [] { nccl_version(); });
+  SW_MODULE_FUNCTION("cuda", shardwise_connect_nccl)(membership_, link, device(), transport_);
+  run_on_host(barrier(label));  // No rank may leave while another is still connecting.
+}
+
 int Communicator::local_size() const {
   if (membership_.topology == nullptr) return size();
   return static_cast<int>(membership_.topology->machines.local_peers(rank()).size());
 }
 
+// An error of the wait is ignored: a call that has failed no longer uses the communicator either.
 Communicator::~Communicator() {
-  try {
-    wait();
-  } catch (const std::exception&) {
-    // A call that has failed no longer uses the communicator either.
-  }
+  despite_errors([this] { wait(); });
 }
 
 // Waits at exit for the queued calls. CUDA would drop them, and the peers would then fail in calls

@@ -1,11 +1,11 @@
 // The process-wide registry of exit hooks.
 #include "comm/exit_hook.hpp"
 
-#include <pthread.h>
-
 #include <atomic>
 #include <mutex>
 #include <set>
+
+#include "core/host/fork.hpp"
 
 namespace shardwise {
 namespace {
@@ -16,14 +16,8 @@ struct Registry {
   std::atomic<bool> has_failed = false;
 };
 
-// The registry is never freed, since it is used during exit. A forked child gets an empty one, so
-// that it does not leave its parent's communicators.
-Registry& registry() {
-  static Registry* own = new Registry;
-  [[maybe_unused]] static const int once =
-      pthread_atfork(nullptr, nullptr, [] { own = new Registry; });
-  return *own;
-}
+// A forked child gets an empty registry, so that it does not leave its parent's communicators.
+Registry& registry() { return process_local<Registry>(); }
 
 }  // namespace
 
@@ -40,7 +34,7 @@ ExitHook::~ExitHook() {
 
 void ExitHook::note_failure() { registry().has_failed = true; }
 
-bool ExitHook::say(bool only_for_mpi) {
+bool ExitHook::run_all(bool only_for_mpi) {
   const std::lock_guard lock(registry().mutex);
   for (ExitHook* exit_hook : registry().all) {
     if (!only_for_mpi || exit_hook->needs_mpi_) exit_hook->leave_();

@@ -17,7 +17,7 @@ class ExitHook {
 
   // Runs the hooks of this process: all, or those that cannot go on without MPI. Returns false if a
   // communicator of this process has ever failed, in which case its peers may be stuck.
-  static bool say(bool only_for_mpi);
+  static bool run_all(bool only_for_mpi);
   static void note_failure();
 
  private:

@@ -45,7 +45,7 @@ class HealthMonitor {
   virtual Error fail_all(Status status, const std::string& message) = 0;
   // Returns how `rank` has gone, if it is known to have. Of the ranks on other machines, only those
   // that this rank talks to are known.
-  virtual std::optional<PeerExit> absence(int rank) = 0;
+  virtual std::optional<PeerExit> exit_of(int rank) = 0;
 
   double timeout() const { return timeout_; }
 
@@ -79,7 +79,7 @@ class HealthMonitor {
     throw fail_all(status, message);
   }
   // Reports that `rank` has gone while this rank waited for it in the call named `what`.
-  [[noreturn]] void raise_absent(int rank, const PeerExit& gone, const std::string& what) {
+  [[noreturn]] void raise_peer_exit(int rank, const PeerExit& gone, const std::string& what) {
     raise(Status::kPeer,
           cat("rank ", rank, " ", gone.how, " while rank ", own_rank_, " waited for it in ", what));
   }
@@ -134,13 +134,13 @@ class PeerWatch {
 
   // Throws if one of the ranks in `awaited` is gone. The waiting loop calls it at each poll. A
   // death counts only after a grace period, since the peer may have done its part before it exited.
-  void patrol(const std::vector<int>& awaited, const Describe& what) {
+  void check(const std::vector<int>& awaited, const Describe& what) {
     health_.raise_if_interrupted(what);
     for (const int rank : awaited) {
-      const std::optional<PeerExit> gone = health_.absence(rank);
+      const std::optional<PeerExit> gone = health_.exit_of(rank);
       if (!gone || (gone->is_orderly && leavers_ == Leavers::kHaveDoneTheirPart)) continue;
       if (!std::exchange(is_in_grace_, true)) grace_ = Deadline(timeouts::kPeerExitGrace);
-      if (gone->is_orderly || grace_.passed()) health_.raise_absent(rank, *gone, what());
+      if (gone->is_orderly || grace_.passed()) health_.raise_peer_exit(rank, *gone, what());
       return;
     }
     is_in_grace_ = false;

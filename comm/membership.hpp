@@ -37,7 +37,7 @@ struct Membership {
   // Null if shared memory reaches all the ranks.
   std::shared_ptr<multinode::Topology> topology = nullptr;
   // Is called now and then while the ranks join. Throws if it knows that one never will.
-  std::function<void()> patrol = [] {};
+  std::function<void()> check_joining = [] {};
   Workload workload = Workload::kAny;
 };
 

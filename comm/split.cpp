@@ -59,10 +59,11 @@ Membership Communicator::agree_on_split(int color, int key) {
   if (membership_.topology) part.topology = topology_of(*this, members, part.rank, token);
   if (size() == 1) return part;
   HealthMonitor& health = host_transport_->health();
-  part.patrol = [members, &health,
-                 watch = PeerWatch(health, PeerWatch::Leavers::kHaveDoneTheirPart)]() mutable {
+  part.check_joining = [members, &health,
+                        watch =
+                            PeerWatch(health, PeerWatch::Leavers::kHaveDoneTheirPart)]() mutable {
     health.check();
-    watch.patrol(members, [] { return kSplit; });
+    watch.check(members, [] { return kSplit; });
   };
   return part;
 }

@@ -37,7 +37,8 @@ void Watchdog::stop() {
 
 // Returns the stream for the next comparison. A null stream runs it at once.
 Stream Watchdog::comparison_stream() {
-  if (++compared_ % kMaxBacklog == 0) finish_comparisons();
+  ++compared_;
+  if (compared_ % kMaxBacklog == 0) finish_comparisons();
   return {checks_first_ ? nullptr : &comparisons_};
 }
 
@@ -106,7 +107,7 @@ void Watchdog::run_thread() {
 
 // Throws if a peer of an unfinished call is gone, or if the call has waited too long.
 void Watchdog::check_call(const Call& call, double waited, PeerWatch& watch) {
-  watch.patrol(call.peers.empty() ? all_ranks_ : call.peers, [&] { return call.name; });
+  watch.check(call.peers.empty() ? all_ranks_ : call.peers, [&] { return call.name; });
   HealthMonitor& health = host_.health();
   if (waited > health.timeout() + timeouts::kWatchdogExtra) health.raise_timeout({}, call.name);
 }
@@ -114,7 +115,8 @@ void Watchdog::check_call(const Call& call, double waited, PeerWatch& watch) {
 void Watchdog::check_graphs() {
   GraphPosition& position = *position_.data<GraphPosition>();
   const uint32_t number = std::atomic_ref(position.call).load();
-  if (std::atomic_ref(position.has_moved).exchange(0) != 0 || number == 0) since_graph_moved_ = {};
+  const bool has_moved = std::atomic_ref(position.has_moved).exchange(0) != 0;
+  if (has_moved || number == 0) since_graph_moved_ = {};
   std::unique_lock lock(mutex_);
   if (number == 0 || number > captured_.size()) return;
   if (since_graph_moved_.seconds() < timeouts::kWatchdogMinAge) return;

@@ -1,10 +1,11 @@
+// A framework's allocator, from which an engine takes its transient buffers.
 #pragma once
 
 #include "core/device.hpp"
 
 namespace shardwise {
 
-// As sw_allocator.
+// The C++ form of sw_allocator, which says what each method must do.
 class Allocator {
  public:
   static constexpr size_t kNoUnit = SIZE_MAX;

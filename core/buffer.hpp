@@ -6,7 +6,7 @@
 
 namespace shardwise {
 
-// As sw_op.
+// The reduction operations, with the values of sw_op.
 enum class Op : uint8_t { kSum, kAvg, kProd, kMin, kMax };
 
 inline const char* name_of(Op op) {
@@ -17,6 +17,7 @@ inline const char* name_of(Op op) {
 // No count or size in bytes may pass this, which leaves room to add and pad without overflow.
 constexpr size_t kMaxCount = size_t{1} << 56;
 
+// `times` and `plus` multiply and add sizes, and throw if the result is above kMaxCount.
 inline size_t times(size_t a, size_t b) {
   size_t product = 0;
   require(!__builtin_mul_overflow(a, b, &product) && product <= kMaxCount, "a size of ", a, " x ",
@@ -30,7 +31,7 @@ inline size_t plus(size_t a, size_t b) {
   return a + b;
 }
 
-// How many elements of its carrier hold so many `values` of a type.
+// Returns how many elements of `type.carrier` hold `values` values of `type`.
 inline size_t carrier_count(const ElementType& type, size_t values) {
   if (type.is_arithmetic) return values;
   if (type.bits % 8 == 0) return times(values, type.bits / 8);
@@ -41,11 +42,12 @@ inline size_t carrier_count(const ElementType& type, size_t values) {
 SW_HOST_DEVICE constexpr size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
 SW_HOST_DEVICE constexpr size_t round_up(size_t a, size_t b) { return divide_up(a, b) * b; }
 
-// The address of element `index`. Like strchr, it leaves constness to the caller.
+// Returns the address of element `index`. Like strchr, it leaves constness to the caller.
 SW_HOST_DEVICE inline std::byte* element(const void* data, size_t index, Dtype dtype) {
   return static_cast<std::byte*>(const_cast<void*>(data)) + index * size_of(dtype);
 }
 
+// A view of `count` elements in host or device memory, which it does not own.
 template <class Void>
 struct BasicBuffer {
   Void* data = nullptr;

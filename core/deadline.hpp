@@ -1,3 +1,4 @@
+// Measures time on the steady clock. The lengths of the deadlines are in timeouts.hpp.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +10,8 @@ using Clock = std::chrono::steady_clock;
 
 class Deadline {
  public:
-  // Anything longer than ten years, infinity included, is ten years.
+  // Starts a deadline `seconds` from now. More than ten years, infinity included, counts as ten
+  // years.
   explicit Deadline(double seconds)
       : end_(Clock::now() + std::chrono::duration_cast<Clock::duration>(
                                 std::chrono::duration<double>(std::min(seconds, 3.2e8)))) {}

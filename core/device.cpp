@@ -1,3 +1,4 @@
+// Opens the host, or a GPU through the CUDA module.
 #include "core/device.hpp"
 
 #include "core/host/cores.hpp"
@@ -12,7 +13,7 @@ std::atomic<bool> used_cuda = false;
 }  // namespace
 
 std::string find_unreachable_gpus() {
-  describe_gpus();
+  describe_gpus();  // Throws if there is no GPU, and notes that CUDA has been used.
   std::string pair;
   SW_MODULE_FUNCTION("cuda", shardwise_find_unreachable_gpus)(pair);
   return pair;
@@ -21,7 +22,7 @@ std::string find_unreachable_gpus() {
 bool has_used_cuda() { return used_cuda; }
 
 std::shared_ptr<Device> open_device(const DeviceChoice& choice) {
-  log_level();  // Everything starts here, so this is where a malformed setting is reported.
+  log_level();  // Reports a malformed SHARDWISE_LOG, since every job opens a device early.
   if (choice.kind == DeviceKind::kHost) {
     return std::make_shared<HostDevice>(choice.threads > 0 ? choice.threads
                                                            : default_threads(choice.local_size));

@@ -14,13 +14,16 @@ namespace shardwise {
 
 enum class DeviceKind : uint8_t { kHost, kCuda };
 
-// A cudaStream_t, or a HostStream* where null means "now".
+// A queue of work: a cudaStream_t on a GPU, and a HostStream* on the host. On the host, work on the
+// null stream runs at once.
 struct Stream {
   void* handle = nullptr;
 };
 
+// Owns any resource, and frees it with its own deleter.
 using Owner = std::unique_ptr<void, std::function<void(void*)>>;
 
+// Owns an allocation in host or device memory.
 class Memory {
  public:
   Memory() = default;
@@ -42,65 +45,71 @@ class Event {
  public:
   virtual ~Event() = default;
   virtual void record(Stream stream) = 0;
-  // Holds back later work on `stream` until the point recorded last is reached.
+  // Makes later work on `stream` wait for the latest record, as cudaStreamWaitEvent does.
   virtual void hold(Stream stream) = 0;
-  // Later work on `after` waits for the work now on `before`.
+  // Makes later work on `after` wait for the work that is now on `before`.
   virtual void relay(Stream before, Stream after) {
     record(before);
     hold(after);
   }
   // Returns whether the point was reached within `seconds`.
   virtual bool wait(double seconds) = 0;
-  // Both events are timed, and have been reached.
+  // Returns the time between two events. Both must be kTimed, and have been reached.
   virtual double seconds_since(Event& earlier) = 0;
 };
 
-// A record that is captured in a graph holds back only work in the same capture, and only such a
-// record holds that work back. A lasting event is recorded and waited for at each replay too.
+// What an event can do besides ordering streams. kTimed can measure time. kLasting orders work
+// across the edge of a CUDA graph, because each replay records it and waits for it again. Without
+// that, a record in a capture orders only work in the same capture.
 enum class EventKind : uint8_t { kPlain, kTimed, kLasting };
 
 class Device {
  public:
   static constexpr size_t kAlignment = 256;
 
+  explicit Device(int index) : index_(index) {}
   virtual ~Device() = default;
 
-  virtual DeviceKind kind() const = 0;
-  // -1 for the host.
-  virtual int index() const = 0;
+  // The GPU's index, or -1 for the host.
+  int index() const { return index_; }
+  DeviceKind kind() const { return index_ < 0 ? DeviceKind::kHost : DeviceKind::kCuda; }
   std::string name() const { return index() < 0 ? "the host" : cat("GPU ", index()); }
-  // The same in all processes that use it, whatever its index there.
+  // Returns bytes that identify the device in every process, whatever its index there.
   virtual std::string identity() const { return name(); }
   // Whether the host can read and write its memory directly.
   bool has_host_memory() const { return kind() == DeviceKind::kHost; }
 
-  // Zeroed and aligned to kAlignment. May wait for the device, so it is for set-up.
+  // Allocates zeroed device memory, aligned to kAlignment. It may wait for the device, so it is for
+  // set-up.
   virtual Memory allocate(size_t bytes) = 0;
-  // The same in host memory, which the device can use too and copies in the background.
+  // Allocates zeroed host memory that the device can address, and can copy in the background.
   virtual Memory allocate_pinned(size_t bytes) = 0;
-  // Copies between host and device memory at once, in order with no stream. For set-up and reports.
+  // Copies between host and device memory, and blocks until that is done. It is ordered with no
+  // stream, so it is for set-up and reports.
   virtual void copy_now(void* to, const void* from, size_t bytes) = 0;
 
   virtual void copy(void* to, const void* from, size_t bytes, Stream stream) = 0;
   virtual void fill(void* data, uint8_t byte, size_t bytes, Stream stream) = 0;
   void zero(void* data, size_t bytes, Stream stream) { fill(data, 0, bytes, stream); }
-  // For a few host values, which are read before it returns. Never waits for the device.
+  // Queues a copy of a few host values, which it reads before it returns. It never waits for the
+  // device.
   virtual void upload(void* to, std::span<const std::byte> values, Stream stream) = 0;
 
-  // Keeps `owner` of device memory alive for the work now on `stream`.
+  // Keeps `owner`, which owns device memory, alive until the work that is now on `stream` is done.
   virtual void keep(const std::shared_ptr<const void>& owner, Stream stream) = 0;
 
-  // Its work runs beside that of all other streams.
+  // Makes a stream whose work runs concurrently with that of all other streams.
   virtual Owner make_stream() = 0;
   virtual std::unique_ptr<Event> make_event(EventKind kind = EventKind::kPlain) = 0;
-  // Tells apart the graphs that streams are captured in; 0 for a stream that runs its work.
+  // Returns a number that identifies the graph capture that a stream is in, or 0 if it is in none.
   virtual uint64_t capture_of(Stream /*stream*/) const { return 0; }
 
-  // Marks the calls in between for the device's profiler, if it has one.
+  // Begin and end a named range for the device's profiler, if it has one.
   virtual uint64_t begin_range(const std::string& /*name*/) { return 0; }
   virtual void end_range(uint64_t /*range*/) {}
 
-  // Throw for what a caller passed, if the device could not use it.
+  // Throw if the device cannot use a caller's stream or buffer. `what` names the buffer in the
+  // error.
   virtual void check(Stream stream) const = 0;
   void check(ConstBuffer buffer, std::string_view what) const {
     if (times(buffer.count, size_of(buffer.dtype)) == 0) return;
@@ -119,29 +128,33 @@ class Device {
 
  private:
   virtual bool can_access(const void* data) const = 0;
+
+  int index_;
 };
 
+// Which device to open.
 struct DeviceChoice {
   DeviceKind kind = DeviceKind::kHost;
-  // The GPU; -1 for that of `local_rank`, or for the current one if that is -1 too.
+  // The GPU's index. -1 means the GPU of `local_rank`, or the current one if that is -1 too.
   int index = -1;
   int local_rank = -1;
-  // Host threads; 0 for this process's share of the cores among `local_size` ranks.
+  // The host's kernel threads. 0 means this process's share of the cores among `local_size` ranks.
   int threads = 0;
   int local_size = 1;
 };
 
 std::shared_ptr<Device> open_device(const DeviceChoice& choice);
 
-// A line for each GPU. Throws kUnavailable with the reason if there is none.
+// Returns a line of text for each GPU. Throws kUnavailable with the reason if there is none.
 std::vector<std::string> describe_gpus();
 
-// Two GPUs without peer access, in words. Empty if there are none.
+// Returns a phrase that names two GPUs without peer access, or an empty string if all have it.
 std::string find_unreachable_gpus();
 
 // Whether this library has initialized CUDA.
 bool has_used_cuda();
 
+// The CUDA module's entry points behind the functions above.
 SW_MODULE_API void shardwise_open_gpu(const DeviceChoice& choice, std::shared_ptr<Device>& device);
 SW_MODULE_API void shardwise_find_unreachable_gpus(std::string& pair);
 SW_MODULE_API void shardwise_describe_gpus(std::vector<std::string>& lines);

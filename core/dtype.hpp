@@ -21,12 +21,12 @@ SW_HOST_DEVICE constexpr bool is_trainable(Dtype dtype) {
   return dtype == Dtype::kF32 || dtype == Dtype::kF16 || dtype == Dtype::kBF16;
 }
 
-// Any sw_dtype. One that is not arithmetic is only stored and moved, as bytes.
+// The traits of an sw_dtype. A type that is not arithmetic is only stored and moved, as bytes.
 struct ElementType {
   enum class Kind : uint8_t { kFloat, kInteger, kBool, kComplex };
 
   const char* name;
-  // In manifests, and in safetensors files unless `is_in_safetensors` is false.
+  // Its name in manifests, and in safetensors files unless `is_in_safetensors` is false.
   const char* file_name;
   size_t bits;
   Kind kind;
@@ -38,7 +38,7 @@ struct ElementType {
   constexpr bool is_trainable() const { return shardwise::is_trainable(carrier); }
 };
 
-// In the order of sw_dtype.
+// Every element type, in the order of sw_dtype.
 inline constexpr auto kElementTypes = [] {
   using Kind = ElementType::Kind;
   return std::to_array<ElementType>({
@@ -78,7 +78,8 @@ constexpr bool is_integer(Dtype dtype) {
   return element_type(dtype).kind == ElementType::Kind::kInteger;
 }
 
-// Kernels cannot read the table, so this repeats its sizes.
+// Returns the bytes of an element. GPU kernels cannot read kElementTypes, so this repeats its
+// sizes, and the static_assert below compares the two.
 SW_HOST_DEVICE constexpr size_t size_of(Dtype dtype) {
   if (dtype == Dtype::kF16 || dtype == Dtype::kBF16) return 2;
   if (dtype == Dtype::kF32 || dtype == Dtype::kI32) return 4;

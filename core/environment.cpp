@@ -1,3 +1,4 @@
+// Reads and checks environment variables.
 #include "core/environment.hpp"
 
 #include <cstdlib>

@@ -10,7 +10,7 @@
 
 namespace shardwise {
 
-// As sw_status, which says what each means.
+// The error statuses, with the values of sw_status, which says what each means.
 enum class Status : int32_t {
   kArgument = 2,
   kOrder,
@@ -36,17 +36,19 @@ class Error : public std::runtime_error {
   Status status_;
 };
 
+// Throws an Error whose message is the parts, joined by `cat`.
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(Status status, const Parts&... parts) {
   throw Error(status, cat(parts...));
 }
 
+// Throws kArgument unless `condition` holds.
 template <class... Parts>
-void require(bool condition, const Parts&... complaint) {
-  if (!condition) fail(Status::kArgument, complaint...);
+void require(bool condition, const Parts&... parts) {
+  if (!condition) fail(Status::kArgument, parts...);
 }
 
-// Runs `check`, and says what its error is about.
+// Runs `check`. If that throws an Error, this puts "`subject`: " before its message.
 template <class Check>
 void about(const std::string& subject, const Check& check) {
   try {
@@ -56,7 +58,8 @@ void about(const std::string& subject, const Check& check) {
   }
 }
 
-// For a destructor, or a thread's last act, when there is nobody to tell.
+// Runs `work`, and ignores what it throws. It is for places that have no caller to report to, such
+// as a destructor.
 template <class Work>
 void despite_errors(const Work& work) noexcept {
   try {
@@ -66,13 +69,14 @@ void despite_errors(const Work& work) noexcept {
   }
 }
 
-// Reports the system call that has just set errno.
+// Throws "cannot `action`" for the system call that has just set errno.
 [[noreturn]] inline void fail_system(std::string_view action) {
   const int code = errno;
   fail(code == ENOMEM || code == ENOSPC ? Status::kMemory : Status::kSystem, "cannot ", action,
        ": ", std::generic_category().message(code));
 }
 
+// Converts any exception to an Error.
 inline Error as_error(const std::exception_ptr& exception) {
   try {
     std::rethrow_exception(exception);

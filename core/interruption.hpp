@@ -15,7 +15,7 @@ struct InterruptCheck {
   void* context;
 };
 
-// A module has a copy of its own, which is never set.
+// The program's check, or null. A module has its own copy of this variable, which is never set.
 inline std::atomic<const InterruptCheck*> interrupt_check = nullptr;
 
 inline bool is_interrupted() {
@@ -27,18 +27,20 @@ inline void fail_if_interrupted(std::string_view when) {
   if (is_interrupted()) fail(Status::kPeer, "this rank was interrupted ", when);
 }
 
-// Calls `wait(seconds)` until it returns true or the deadline has passed, and `patrol` in between.
-template <class Wait, class Patrol>
-bool wait_in_slices(const Deadline& deadline, const Wait& wait, const Patrol& patrol) {
+// Calls `wait(seconds)` with short times until it returns true, and `check` in between, which may
+// throw. Returns false if the deadline passes first.
+template <class Wait, class Check>
+bool wait_in_slices(const Deadline& deadline, const Wait& wait, const Check& check) {
   while (!wait(std::min(timeouts::kInterruptPoll, deadline.seconds_left()))) {
     if (deadline.passed()) return false;
-    patrol();
+    check();
   }
   return true;
 }
 
-// For work that another thread gives up when it is interrupted. The program may notice signals only
-// when this thread asks.
+// Waits with no deadline for work on another of the library's threads, which gives up by itself on
+// an interrupt. This thread still polls the program's check, since a program such as Python notices
+// signals only on its main thread.
 template <class Wait>
 void wait_for_own_thread(const Wait& wait) {
   wait_in_slices(Deadline(HUGE_VAL), wait, is_interrupted);

@@ -1,3 +1,4 @@
+// Reads SHARDWISE_LOG, and writes the log.
 #include "core/log.hpp"
 
 #include <unistd.h>
@@ -18,12 +19,11 @@ LogLevel log_level() {
 }
 
 void log(LogLevel level, std::string_view message) noexcept {
-  try {
+  // A line that cannot be logged must not hide the error that it was about.
+  despite_errors([&] {
     if (level > log_level()) return;
     std::fputs(cat("shardwise[", getpid(), "]: ", message, "\n").c_str(), stderr);
-  } catch (const std::exception&) {
-    // A line that cannot be logged must not hide the error that it was about.
-  }
+  });
 }
 
 }  // namespace shardwise

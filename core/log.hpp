@@ -1,4 +1,4 @@
-// Lines on stderr, as far as SHARDWISE_LOG asks for them.
+// The log: lines on stderr, up to the level that SHARDWISE_LOG asks for.
 #pragma once
 
 #include <string_view>
@@ -7,7 +7,7 @@ namespace shardwise {
 
 enum class LogLevel { kOff, kError, kInfo };
 
-// Throws if SHARDWISE_LOG is malformed.
+// Returns the level in SHARDWISE_LOG. Throws if that is malformed.
 LogLevel log_level();
 
 void log(LogLevel level, std::string_view message) noexcept;

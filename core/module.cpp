@@ -1,3 +1,4 @@
+// Finds and loads the modules.
 #include "core/module.hpp"
 
 #include <dlfcn.h>
@@ -16,10 +17,12 @@ std::filesystem::path find_own_directory() noexcept {
   return std::filesystem::canonical(self.dli_fname, ignored).parent_path();
 }
 
-// Found at load time: the path may be relative, and the program may change directory.
+// The library's folder is found at load time, because its path may be relative and the program may
+// change directory.
 const std::filesystem::path own_directory = find_own_directory();
 
-// The interface is C++ and private, so the name ties a module to its own version.
+// Returns a module's file. Its name has the version, because a module's interface is private C++
+// that may change in any release.
 std::filesystem::path path_of(const std::string& name) {
   return own_directory / cat("libshardwise-", name, "-" SHARDWISE_VERSION ".so");
 }

@@ -1,16 +1,18 @@
-// Modules are libraries beside this one that hold what needs CUDA or MPI, so that it loads without.
+// A module is a shared library beside the main one that holds the code that needs CUDA or MPI. It
+// is loaded on first use, so the main library loads on a machine that has neither.
 #pragma once
 
 #include <string>
 
-// Marks a module's entry point.
+// Marks a module's entry point. It has C linkage, so it gives its result through a reference.
 #define SW_MODULE_API extern "C" __attribute__((visibility("default")))
 
 namespace shardwise {
 
 bool has_module(const std::string& name);
 
-// Loads module `name` for good, or throws kUnavailable with the reason.
+// Returns a symbol of module `name`, which stays loaded. Throws kUnavailable with the reason if it
+// cannot be loaded.
 void* module_symbol(const std::string& name, const char* symbol);
 
 }  // namespace shardwise

@@ -14,7 +14,7 @@ namespace shardwise {
 
 inline void append(std::string& text, std::string_view part) { text += part; }
 
-// A float gets the fewest digits that tell it from every other.
+// Appends a number. A float gets the fewest digits that tell it from every other.
 template <class Number>
 requires std::is_arithmetic_v<Number>
 void append(std::string& text, Number number) {
@@ -22,6 +22,7 @@ void append(std::string& text, Number number) {
   text.append(digits.data(), std::to_chars(digits.begin(), digits.end(), number).ptr);
 }
 
+// Concatenates strings and numbers.
 template <class... Parts>
 std::string cat(const Parts&... parts) {
   std::string text;
@@ -29,6 +30,7 @@ std::string cat(const Parts&... parts) {
   return text;
 }
 
+// Returns `show(item)` of each item, with `between` between them.
 template <class Items, class Show = std::identity>
 std::string joined(const Items& items, std::string_view between, const Show& show = {}) {
   std::string text;
@@ -39,6 +41,8 @@ std::string joined(const Items& items, std::string_view between, const Show& sho
   return text;
 }
 
+// Returns whether `text` is valid UTF-8, with no overlong form, no surrogate and nothing above
+// U+10FFFF.
 inline bool is_utf8(std::string_view text) {
   for (size_t i = 0; i < text.size();) {
     const auto lead = static_cast<unsigned char>(text[i++]);

@@ -70,8 +70,6 @@ constexpr double kLocalConnectFirstRetry = 100e-6;
 constexpr double kLocalConnectLongestRetry = 0.02;
 // How long rank 0 listens to new local ranks alone, before it also watches those that have joined.
 constexpr double kLocalJoinBurst = 0.01;
-// The longest single poll() of local sockets, which keeps its milliseconds within an int.
-constexpr double kLocalSocketLongestPoll = 60;
 
 // ---- Shared memory (comm/shm/) ----
 
@@ -98,8 +96,11 @@ constexpr double kStragglerAnswer = 1;
 // How long a failing rank waits for its error to be sent to the other machines.
 constexpr double kFailureFlush = 0.25;
 
-// ---- GPUs (comm/watchdog.cpp, comm/nccl/, comm/p2p/) ----
+// ---- GPUs (core/cuda/, comm/watchdog.cpp, comm/nccl/, comm/p2p/) ----
 
+// How long a wait for a CUDA event yields its core, and how often it polls after that.
+constexpr double kEventYield = 1e-3;
+constexpr double kEventPoll = 50e-6;
 // How often the watchdog's thread wakes.
 constexpr double kWatchdogPoll = 0.025;
 // How old a launch is before the watchdog queries it, so that a healthy job is seldom queried.

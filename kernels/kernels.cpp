@@ -6,8 +6,10 @@
 namespace shardwise {
 
 TensorTable Kernels::make_table(std::vector<TableEntry> entries) const {
+  constexpr size_t kMaxElements = size_t{1} << 40;  // Refused before a table of gigabytes is built.
   size_t elements = 0;
   for (const TableEntry& entry : entries) elements = plus(elements, entry.tensor.count);
+  require(elements <= kMaxElements, "a list of ", elements, " elements is past the limit of 2^40");
   return {*device_, std::move(entries), piece_size(elements)};
 }
 

@@ -95,18 +95,18 @@ void TensorList::update(const UpdateLists& lists, const Optimizer& optimizer,
           "SW_EXTERNAL is only for an engine's groups");
   check_trainable("params");
   Update update{table_, {}, {}, {}, scratch_->coefficients.data<Coefficients>()};
-  std::vector<const TensorList*> taken = {this};
-  const auto take = [&](const TensorList* list, const char* role, bool is_moment) {
-    check_companion(list, role, is_moment);
-    require(std::count(taken.begin(), taken.end(), list) == 0, role,
+  std::vector<const TensorList*> used = {this};
+  const auto add_list = [&](const TensorList* list, const char* role, bool is_moment) {
+    check_like_params(list, role, is_moment);
+    require(std::count(used.begin(), used.end(), list) == 0, role,
             " is a list that the update already uses for something else");
-    taken.push_back(list);
+    used.push_back(list);
     return list->table_;
   };
-  update.grads = take(lists.grads, "grads", false);
-  if (optimizer.moments() >= 1) update.moment1 = take(lists.moment1, "moment1", true);
-  if (optimizer.moments() >= 2) update.moment2 = take(lists.moment2, "moment2", true);
-  if (lists.copies != nullptr) update.copies = take(lists.copies, "copies", false);
+  update.grads = add_list(lists.grads, "grads", false);
+  if (optimizer.moments() >= 1) update.moment1 = add_list(lists.moment1, "moment1", true);
+  if (optimizer.moments() >= 2) update.moment2 = add_list(lists.moment2, "moment2", true);
+  if (lists.copies != nullptr) update.copies = add_list(lists.copies, "copies", false);
   const size_t tensors = table_.entries().size();
   kernels_->device().check({lists.steps, tensors, Dtype::kI64}, "steps");
 
@@ -152,7 +152,8 @@ void TensorList::check_trainable(const char* role) const {
   require((dtypes_ & ~kTrainable) == 0, role, " has a tensor that is not f32, bf16 or f16");
 }
 
-void TensorList::check_companion(const TensorList* other, const char* role, bool is_moment) const {
+void TensorList::check_like_params(const TensorList* other, const char* role,
+                                   bool is_moment) const {
   require(other != nullptr, role, " is NULL, but this optimizer needs it");
   require(other->kernels_ == kernels_, role, " and params are of different contexts");
   other->check_trainable(role);

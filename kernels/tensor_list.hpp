@@ -54,7 +54,8 @@ class TensorList {
 
   void check_flat(ConstBuffer flat, ScaleAdd scale_add, Stream stream) const;
   void check_trainable(const char* role) const;
-  void check_companion(const TensorList* other, const char* role, bool is_moment) const;
+  // Throws unless `other` can take part in an update of this list, as its `role`.
+  void check_like_params(const TensorList* other, const char* role, bool is_moment) const;
   const ClipResult* compute_clip(const ClipInputs& clip_inputs, Stream stream);
 
   std::shared_ptr<Kernels> kernels_;

@@ -4,16 +4,12 @@
 namespace shardwise {
 
 TensorTable::TensorTable(Device& device, std::vector<TableEntry> entries, size_t piece_size) {
-  constexpr size_t kMaxElements = size_t{1} << 40;  // Refused before a table of gigabytes is built.
-  size_t elements = 0;
   size_t pieces = 0;
   for (TableEntry& entry : entries) {
     entry.first_piece = pieces;
-    elements = plus(elements, entry.tensor.count);
     pieces += divide_up(entry.tensor.count, piece_size);
     bytes_ += entry.tensor.bytes();
   }
-  require(elements <= kMaxElements, "a list of ", elements, " elements is past the limit of 2^40");
 
   std::vector<uint32_t> piece_entries;
   piece_entries.reserve(pieces);

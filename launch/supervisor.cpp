@@ -188,7 +188,7 @@ class Supervisor {
       report.write(result);
       return status % 256 != 0 ? status : 1;
     }
-    ExitHook::say(false);
+    ExitHook::run_all(false);
     report.set(Report::kHasReturned);
     kill(supervisor, SIGCHLD);
     gates_[local == 0].wait();

@@ -15,7 +15,7 @@ constexpr size_t kMaxMessageBytes = 4096;
 
 }  // namespace
 
-SupervisorLink::SupervisorLink(const SpawnRequest& request, std::function<void()> patrol)
+SupervisorLink::SupervisorLink(const SpawnRequest& request, std::function<void()> check_joining)
     : machine_(request.machine), machines_(request.machines), ranks_(request.workers) {
   if (machines_ == 1) return;
   const net::HostPort& master = request.master.value();
@@ -23,7 +23,7 @@ SupervisorLink::SupervisorLink(const SpawnRequest& request, std::function<void()
                                                         .size = machines_,
                                                         .job = "the launchers",
                                                         .timeout = request.timeout,
-                                                        .patrol = std::move(patrol)},
+                                                        .check_joining = std::move(check_joining)},
                                                        master);
   std::vector<int> workers;
   about("among the launchers, which count as one rank for each machine", [&] {

@@ -12,9 +12,9 @@ namespace shardwise::launch {
 
 class SupervisorLink {
  public:
-  // Collective. Agrees on the ranks' numbers. `patrol` is called during the wait, and may throw to
-  // give up. This leaves no thread running, so that the supervisor can fork.
-  SupervisorLink(const SpawnRequest& request, std::function<void()> patrol);
+  // Collective. Agrees on the ranks' numbers. `check_joining` is called during the wait, and may
+  // throw to give up. This leaves no thread running, so that the supervisor can fork.
+  SupervisorLink(const SpawnRequest& request, std::function<void()> check_joining);
 
   int first_rank() const { return first_rank_; }
   int ranks() const { return ranks_; }

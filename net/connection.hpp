@@ -21,7 +21,7 @@ using Protocol = asio::generic::stream_protocol;
 // Closes a socket that was given to close_in_children, unless it is closed already.
 template <class Socket>
 void close_socket(Socket& socket) {
-  if (socket.is_open()) unlist(socket.native_handle());
+  if (socket.is_open()) stop_closing_in_children(socket.native_handle());
   std::error_code ignored;
   socket.close(ignored);
 }

@@ -21,7 +21,7 @@ add_library(test_support OBJECT
   support/barrier_hook.cpp support/device.cpp support/numbers.cpp
   support/pretended_machines.cpp support/ranks.cpp)
 target_link_libraries(test_support PUBLIC shardwise_objects GTest::gtest)
-target_link_options(test_support INTERFACE LINKER:--wrap=_ZN9shardwise3shm5Group4meetEv
+target_link_options(test_support INTERFACE LINKER:--wrap=_ZN9shardwise3shm5Group7barrierEv
   LINKER:--wrap=_ZN9shardwise3net12this_machineEv
   LINKER:--wrap=_ZN9shardwise3net8needs_ipERKSt6vectorImSaImEE)
 if(SHARDWISE_HAS_CUDA)

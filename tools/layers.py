@@ -16,7 +16,7 @@ LAYERS = {
     "": "api > checkpoint > sharding > launch > rpc > bootstrap > comm > net > samplers > kernels"
     " > core",
     "sharding/": "engine > io > optim > grads weights",
-    "comm/": "gpu_transport results split > communicator > multinode > mpi nccl p2p shm",
+    "comm/": "results split > communicator > multinode > mpi nccl p2p shm",
 }
 
 

@@ -57,9 +57,9 @@ void Collectives::run(const Collective& call, Dtype result) {
 // also a barrier. It costs two local barriers and one step of M - 1 messages for each leader.
 void Collectives::compare_calls(const Collective& call) {
   group_.begin(call);
-  group_.meet();
+  group_.barrier();
   if (group_.rank() == 0) {
-    const auto own = new (queue_.outbox()) shm::CallSignature(group_.claim());
+    const auto own = new (queue_.outbox()) shm::CallSignature(group_.own_signature());
     const auto theirs = reinterpret_cast<shm::CallSignature*>(queue_.inbox());
     for (int machine = 0; machine < machines_.count(); ++machine) {
       const int leader = machines_.leader(machine);
@@ -75,7 +75,7 @@ void Collectives::compare_calls(const Collective& call) {
       group_.raise_mismatch(0, theirs[0], machines_.leader(machine), theirs[machine]);
     }
   }
-  group_.meet();
+  group_.barrier();
 }
 
 // Runs a reduce-scatter. A machine with L ranks sends (W - L) n bytes, or twice that if 16-bit
@@ -170,7 +170,7 @@ void Collectives::reduce_round(const Parts& parts, Op op, Buffer result) {
       if (machines.delegate(here, rank) == rank_) continue;
       copy(staging(rank_) + offsets_[rank], part.data, part.bytes());
     }
-    group_.meet();
+    group_.barrier();
   }
   // This rank's own part comes last, so that it is combined while the others are on the wire.
   for (int step = 1; step <= size_; ++step) {
@@ -220,7 +220,7 @@ void Collectives::gather_round(ConstBuffer own, const Parts& parts) {
   finish();
 
   if (!has_local_peers) return;
-  group_.meet();
+  group_.barrier();
   for (int rank = 0; rank < size_; ++rank) {
     const int delegate = machines_.delegate(here, rank);
     const Buffer part = parts(rank);

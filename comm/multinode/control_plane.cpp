@@ -11,7 +11,7 @@ Membership local_membership(const Membership& whole) {
           .size = static_cast<int>(machines.local_peers(whole.rank).size()),
           .job = cat(whole.job, ", machine ", machines.of(whole.rank)),
           .timeout = whole.timeout,
-          .patrol = whole.patrol};
+          .check_joining = whole.check_joining};
 }
 
 }  // namespace
@@ -68,7 +68,7 @@ void ControlPlane::connect_to_leaders(const Membership& membership) {
     while (!peer.has_connected && !peer.exit && !deadline.passed()) {
       changed_.wait_for(lock, Seconds(timeouts::kMessagePoll));
       lock.unlock();
-      membership.patrol();
+      membership.check_joining();
       lock.lock();
     }
     if (peer.has_connected) continue;
@@ -108,7 +108,7 @@ void ControlPlane::finish(const PeerWatch::Describe& what) {
   Deadline next_status(timeouts::kRemoteHealthPoll);
   queue_.finish([&](const std::vector<int>& awaited, double idle) {
     group_.check_in_call();
-    watch.patrol(awaited, what);
+    watch.check(awaited, what);
     if (next_status.passed()) {
       check_remote_machines(awaited, what);
       next_status = Deadline(timeouts::kRemoteHealthPoll);
@@ -153,12 +153,12 @@ Error ControlPlane::fail_all(Status status, const std::string& message) {
 }
 
 // A peer that has said goodbye counts as gone only once all that it sent has been received.
-std::optional<PeerExit> ControlPlane::absence(int rank) {
+std::optional<PeerExit> ControlPlane::exit_of(int rank) {
   const std::lock_guard lock(mutex_);
   const Peer& peer = peers_[rank];
   if (peer.is_watched) return queue_.done_with(rank) < peer.messages ? std::nullopt : peer.exit;
   const bool is_local = machines().of(rank) == machines().of(rank_);
-  return is_local ? group_.absence(machines().local_rank(rank)) : std::nullopt;
+  return is_local ? group_.exit_of(machines().local_rank(rank)) : std::nullopt;
 }
 
 // Says goodbye to the connected peers. If the communicator has failed, the failure goes first, so

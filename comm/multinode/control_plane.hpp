@@ -7,7 +7,7 @@
 //
 // 1. A peer dies, and the kernel closes its sockets. The network thread sees that (`report_loss` in
 //    net/service.cpp) and records it here (`on_lost`). At its next poll a wait for the peer
-//    (`finish`) reads the record (`absence`), and throws. A peer that destroys its communicator
+//    (`finish`) reads the record (`exit_of`), and throws. A peer that destroys its communicator
 //    sends a goodbye first.
 // 2. A rank fails. It sends its error to every other machine, where the rank that receives it
 //    fails the whole group in shared memory.
@@ -37,7 +37,7 @@ class ControlPlane final : public HealthMonitor {
 
   void check() const override { group_.check(); }
   Error fail_all(Status status, const std::string& message) override;
-  std::optional<PeerExit> absence(int rank) override;
+  std::optional<PeerExit> exit_of(int rank) override;
 
  private:
   struct Peer {

@@ -16,10 +16,10 @@ enum class RankState : uint8_t { kPresent, kLeft, kDead };
 void ControlPlane::send_status(int rank) {
   net::Frame frame = net::Frame::of(kStatusReply);
   for (int local = 0; local < group_.size(); ++local) {
-    const std::optional<PeerExit> gone = group_.absence(local);
+    const std::optional<PeerExit> gone = group_.exit_of(local);
     RankState state = RankState::kPresent;
     if (gone) state = gone->is_orderly ? RankState::kLeft : RankState::kDead;
-    frame.body += net::pack(state, group_.seat(local).history.collectives());
+    frame.body += net::pack(state, group_.slot(local).history.collectives());
   }
   service_.send(rank, std::move(frame));
 }
@@ -41,7 +41,7 @@ void ControlPlane::on_status(int rank, net::Unpacker fields) {
 // another on its machine came to wait for it.
 void ControlPlane::check_remote_machines(const std::vector<int>& awaited,
                                          const PeerWatch::Describe& what) {
-  const uint64_t own = group_.seat(group_.rank()).history.collectives();
+  const uint64_t own = group_.slot(group_.rank()).history.collectives();
   std::unique_lock lock(mutex_);
   for (const int rank : awaited) {
     if (machines().local_peers(rank).size() == 1) continue;
@@ -49,7 +49,7 @@ void ControlPlane::check_remote_machines(const std::vector<int>& awaited,
       const Peer peer = peers_[member];
       if (!peer.reported_exit || peer.collectives.value_or(own) >= own) continue;
       lock.unlock();
-      raise_absent(member, *peer.reported_exit, what());
+      raise_peer_exit(member, *peer.reported_exit, what());
     }
     service_.send(rank, net::Frame::of(kStatusRequest));
   }
@@ -79,7 +79,7 @@ HealthMonitor::Stragglers ControlPlane::find_stragglers(const std::vector<int>& 
   std::erase_if(leaders, [&](int rank) { return rank != rank_ && !machines().is_leader(rank); });
   request_status(lock, leaders);
 
-  const uint64_t own = group_.seat(group_.rank()).history.collectives();
+  const uint64_t own = group_.slot(group_.rank()).history.collectives();
   const auto is_behind = [&](int rank) {
     const Peer& peer = peers_[rank];
     return peer.collectives ? *peer.collectives < own : !peer.exit || !peer.exit->is_orderly;

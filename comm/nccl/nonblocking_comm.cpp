@@ -59,7 +59,9 @@ NonBlockingComm::~NonBlockingComm() {
   }
   despite_errors([&] {
     if (comm_ != nullptr) free_in_background(is_finalized ? nccl_.comm_destroy : nccl_.comm_abort);
-    wait_until_freed();
+    if (!was_captured_) return freed_.wait();
+    // NCCL waits until each graph with its calls is destroyed, which only the program can do.
+    freed_.wait_for(Seconds(timeouts::kNcclFree));
   });
 }
 
@@ -150,7 +152,7 @@ void NonBlockingComm::wait_until(const std::function<bool()>& is_done) {
       std::this_thread::yield();  // NCCL's thread may have no other core.
       if (waited.seconds() < timeouts::kNcclYield) continue;
       health_.check();
-      watch.patrol(all_ranks(size_), [&] { return what; });
+      watch.check(all_ranks(size_), [&] { return what; });
       if (waited.seconds() > limit) health_.raise_timeout({}, what);
       sleep_seconds(timeouts::kNcclPoll);
     }
@@ -178,8 +180,8 @@ void NonBlockingComm::check_result(Result result) {
   if (result == Result::kSuccess || result == Result::kInProgress) return;
   // NCCL does not say which peer it has lost.
   for (int peer = 0; peer < size_; ++peer) {
-    const std::optional<PeerExit> gone = health_.absence(peer);
-    if (gone && !gone->is_orderly) health_.raise_absent(peer, *gone, "a call to NCCL");
+    const std::optional<PeerExit> gone = health_.exit_of(peer);
+    if (gone && !gone->is_orderly) health_.raise_peer_exit(peer, *gone, "a call to NCCL");
   }
   health_.raise(Status::kSystem,
                 cat("NCCL failed on rank ", rank_, ": ", nccl_.get_error_string(result), ": ",
@@ -210,16 +212,6 @@ void NonBlockingComm::free_in_background(Result (*how)(Comm)) {
   std::thread(std::move(task)).detach();
   freed_ = std::move(freed);
   comm_ = nullptr;
-}
-
-// Waits for the background thread, but only briefly if a call was captured. NCCL then waits until
-// every such graph is destroyed, which only the program can do.
-void NonBlockingComm::wait_until_freed() {
-  if (was_captured_) {
-    freed_.wait_for(Seconds(timeouts::kNcclFree));
-  } else {
-    freed_.wait();
-  }
 }
 
 }  // namespace shardwise::nccl

@@ -56,7 +56,6 @@ class NonBlockingComm {
   Result state();
   void check_result(Result result);
   void free_in_background(Result (*how)(Comm));
-  void wait_until_freed();
 
   const Library& nccl_ = Library::get();
   int rank_;

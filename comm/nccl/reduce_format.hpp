@@ -5,9 +5,9 @@
 // well with the same operation, and decodes the result:
 //
 //     16-bit sum, average or product    fp32
-//     minimum or maximum of floats      int64 keys in the order of the floats; NaN gets the key
-//     that wins average of u8 or i32              int64 average of i64                    two
-//     int64, for its upper and its lower half
+//     minimum or maximum of floats      int64 keys in the floats' order, where NaN's key wins
+//     average of u8 or i32              int64
+//     average of i64                    two int64, for its upper and its lower half
 #pragma once
 
 #include "core/device.hpp"

@@ -63,12 +63,9 @@ void free_retired_heaps(Device& device) {
 Heap::Heap(const Membership& membership, const HostLink& host, Device& device)
     : rank_(membership.rank), size_(membership.size), host_(host), device_(device) {}
 
+// `leave` fails only if the GPU is lost, and then its memory is gone too.
 Heap::~Heap() {
-  try {
-    if (pad_ != nullptr) leave();
-  } catch (const std::exception&) {
-    // The GPU is lost, and its memory with it.
-  }
+  if (pad_ != nullptr) despite_errors([this] { leave(); });
 }
 
 // Unmaps the peers' memory, tells them so through their pads, and waits briefly for them to do the
@@ -76,7 +73,7 @@ Heap::~Heap() {
 void Heap::leave() {
   const cuda::OnDevice scope(device_.index());
   RetiredHeap retired{.memory = {}, .pad = pad_, .peers = all_ranks(size_)};
-  const auto is_gone = [&](int peer) { return peer == rank_ || host_.health.absence(peer); };
+  const auto is_gone = [&](int peer) { return peer == rank_ || host_.health.exit_of(peer); };
   for (auto& [data, allocation] : allocations_) {
     if (data != pad_) unmap(allocation);
     retired.memory.push_back(std::move(allocation.own));
@@ -84,7 +81,7 @@ void Heap::leave() {
   Allocation& pads = allocations_.at(pad_);
   const uint8_t yes = 1;
   for (int peer = 0; peer < size_; ++peer) {
-    const std::optional<PeerExit> gone = host_.health.absence(peer);
+    const std::optional<PeerExit> gone = host_.health.exit_of(peer);
     if (peer == rank_ || (gone && !gone->is_orderly)) continue;
     device_.copy_now(has_left_of(pads.peers[peer]) + rank_, &yes, 1);
   }

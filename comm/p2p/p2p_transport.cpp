@@ -85,7 +85,9 @@ class P2pTransport final : public Transport {
 
   PeerBuffers open_sources(Buffer flat, const std::string& label, Stream stream) override {
     fence_on(flat, label, stream);  // Every rank's values are ready.
-    return own_slice_everywhere(flat);
+    if (flat.count == 0) return {std::vector<void*>(size_), flat.dtype};
+    const ByRank slices = heap_.counterparts(flat.slice(flat.count / size_ * rank_, 0).data);
+    return {{slices.begin(), slices.begin() + size_}, flat.dtype, true};
   }
 
   void close_sources(Stream stream) override {
@@ -93,8 +95,8 @@ class P2pTransport final : public Transport {
   }
 
   PeerBuffers open_destinations(Buffer flat, const std::string& label, Stream stream) override {
-    fence_on(flat, label, stream);  // Every rank is done with the old values.
-    PeerBuffers peers = own_slice_everywhere(flat);
+    // The slices are those of the sources. Here the fence shows that no rank reads the old values.
+    PeerBuffers peers = open_sources(flat, label, stream);
     peers.data.erase(peers.data.begin() + rank_);
     return peers;
   }
@@ -124,12 +126,6 @@ class P2pTransport final : public Transport {
     fence(cat(label, ", ", buffer.bytes(), " bytes at ",
               buffer.count > 0 ? heap_.name_of(buffer.data) : ""),
           stream);
-  }
-
-  PeerBuffers own_slice_everywhere(Buffer flat) const {
-    if (flat.count == 0) return {std::vector<void*>(size_), flat.dtype};
-    const ByRank slices = heap_.counterparts(flat.slice(flat.count / size_ * rank_, 0).data);
-    return {{slices.begin(), slices.begin() + size_}, flat.dtype, true};
   }
 
   // Decides whether peers can read this rank's buffers directly, or the kernel must stage them.
@@ -197,7 +193,7 @@ class P2pTransport final : public Transport {
     PeerWatch watch(health_, PeerWatch::Leavers::kHaveDoneTheirPart);
     abort_on_error([&] {
       while (!end->wait(timeouts::kP2pSelfCheckPoll)) {
-        watch.patrol(all_ranks(size_), [] { return "sw_comm_create"; });
+        watch.check(all_ranks(size_), [] { return "sw_comm_create"; });
       }
     });
 

@@ -64,7 +64,7 @@ void Collectives::run(const Collective& call) {
 // Ends a call in which the ranks use each other's buffers. It then checks for a failure: a peer
 // that has given up waiting has returned to its caller, so what was read from it may be anything.
 void Collectives::release_buffers() {
-  group_.meet();
+  group_.barrier();
   group_.check_in_call();
 }
 
@@ -79,7 +79,7 @@ bool Collectives::may_read_remotely(const Collective& call) const {
 // copy of each byte. Returns false, on every rank, if the system refused any of them.
 bool Collectives::remote(const Collective& call) {
   std::memcpy(group_.outgoing(sizeof call.send), &call.send, sizeof call.send);
-  group_.meet();
+  group_.barrier();
   // The kernel writes through the cache, so our own part gains nothing by avoiding it sooner.
   output_ = host::output_for(call.bytes());
   bool is_done = true;
@@ -93,7 +93,7 @@ bool Collectives::remote(const Collective& call) {
     if (peer == rank_) {
       copy(to, from, call.bytes());
     } else {
-      is_done = read_remote(group_.seat(rank_).process, group_.seat(peer).process, from, to,
+      is_done = read_remote(group_.slot(rank_).process, group_.slot(peer).process, from, to,
                             call.bytes());
     }
   }
@@ -128,7 +128,7 @@ void Collectives::staged(const Collective& call) {
         std::memcpy(box + i * bytes, input_for(reader), bytes);
       }
     }
-    group_.meet();
+    group_.barrier();
     for (int peer = 0; peer < size_; ++peer) {
       sources_[peer] = peer == rank_
                            ? input_for(rank_)
@@ -152,7 +152,7 @@ void Collectives::staged_all_reduce(const Collective& call) {
     std::byte* box = group_.outgoing(kMailboxBytes);
     std::memcpy(box, input, own.offset);
     std::memcpy(box + own.offset, input + own_end, bytes - own_end);
-    group_.meet();
+    group_.barrier();
     for (int peer = 0; peer < size_; ++peer) {
       const size_t left_out = peer < rank_ ? RankRange(bytes, peer, size_).bytes : 0;
       const std::byte* all = peer == rank_ ? input : group_.incoming(peer, kMailboxBytes);
@@ -161,7 +161,7 @@ void Collectives::staged_all_reduce(const Collective& call) {
     const std::array<void*, 2> sums = {group_.outgoing(kMailboxBytes), result + own.offset};
     host::combine({sources_, sums, 0, call.dtype, call.op, size_}, 0,
                   own.bytes / size_of(call.dtype), host::Output::kToCache);
-    group_.meet();
+    group_.barrier();
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
       const RankRange share(bytes, peer, size_);
@@ -184,7 +184,7 @@ bool Collectives::find_shared_buffers(const Collective& call) {
   Offsets offsets{readable ? heap.offset_of(call.send, send_bytes) : Heap::kNotShared,
                   heap.offset_of(call.recv, call.bytes())};
   std::memcpy(group_.outgoing(sizeof offsets), &offsets, sizeof offsets);
-  group_.meet();
+  group_.barrier();
 
   for (int peer = 0; peer < size_; ++peer) {
     std::memcpy(&offsets, group_.incoming(peer, sizeof offsets), sizeof offsets);

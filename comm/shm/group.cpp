@@ -48,13 +48,13 @@ Group::Group(const Membership& membership, std::vector<int> job_ranks, HealthMon
       header_(mapping_.data<Header>()),
       slots_(reinterpret_cast<RankSlot*>(header_ + 1)),
       heap_(segment_, header_bytes(size_), rank_, size_) {
-  seat(rank_).process = process_;
+  slot(rank_).process = process_;
 }
 
 void Group::leave() {
   if (this_process() != process_) return;  // A forked child must not leave for its parent.
   if (header_->failed) ExitHook::note_failure();
-  seat(rank_).left = true;
+  slot(rank_).left = true;
   wake_sleepers();
 }
 
@@ -63,15 +63,15 @@ void Group::begin(const Collective& call) {
   ++collectives_;
   call_ = &call;
   label_hash_ = call.label.empty() ? 0 : static_cast<uint32_t>(fingerprint(call.label)) | 1;
-  seat(rank_).history.add(collectives_, call, call.label);
+  slot(rank_).history.add(collectives_, call, call.label);
 }
 
 void Group::begin(const Exchange& exchange) {
   check();
-  seat(rank_).history.add(0, {}, exchange.describe());
+  slot(rank_).history.add(0, {}, exchange.describe());
 }
 
-void Group::meet() {
+void Group::barrier() {
   Mailbox& own = mailbox(rank_, ++round_);
   if (label_hash_ != 0) own.label[call_->label.copy(own.label.data(), own.label.size() - 1)] = '\0';
   own.label_hash = label_hash_;
@@ -153,19 +153,19 @@ void Group::check_missing(const Condition& condition, bool timed_out) {
   std::vector<int> late;
   for (int peer = 0; peer < size_; ++peer) {
     if (peer == rank_ || !condition.missing(peer)) continue;
-    const std::optional<PeerExit> gone = absence(peer);
+    const std::optional<PeerExit> gone = exit_of(peer);
     // Ask again: it may have done its part just before it went.
     if (!condition.missing(peer)) continue;
-    if (gone) job_.raise_absent(job_ranks_[peer], *gone, condition.describe());
+    if (gone) job_.raise_peer_exit(job_ranks_[peer], *gone, condition.describe());
     late.push_back(job_ranks_[peer]);
   }
   if (timed_out && !late.empty()) job_.raise_timeout(late, condition.describe());
 }
 
-std::optional<PeerExit> Group::absence(int rank) {
+std::optional<PeerExit> Group::exit_of(int rank) {
   // A process cannot see its own locks, and its ranks live as long as it does.
-  const bool alive = segment_.is_locked_by_another(rank) || seat(rank).process == process_;
-  if (seat(rank).left) return PeerExit::left();
+  const bool alive = segment_.is_locked_by_another(rank) || slot(rank).process == process_;
+  if (slot(rank).left) return PeerExit::left();
   return alive ? std::nullopt : std::optional(PeerExit{});
 }
 
@@ -197,22 +197,20 @@ CallSignature Group::signature_of(int rank) const {
 }
 
 std::string Group::describe_collective() const {
-  return cat("collective ", collectives_, ", ", claim().describe());
+  return cat("collective ", collectives_, ", ", own_signature().describe());
 }
 
 // Lists the ranks' last calls for the log. Ranks with the same history are listed together.
 std::string Group::describe_histories() const {
   std::map<std::string, std::vector<int>> ranks_by_history;
   for (int rank = 0; rank < size_; ++rank) {
-    ranks_by_history[seat(rank).history.describe()].push_back(job_ranks_[rank]);
+    ranks_by_history[slot(rank).history.describe()].push_back(job_ranks_[rank]);
   }
   std::map<int, std::string> in_order;
   for (const auto& [history, ranks] : ranks_by_history) {
     in_order[ranks[0]] = cat("\n  the last calls of ", name_ranks(ranks), ":", history);
   }
-  std::string text;
-  for (const auto& [rank, part] : in_order) text += part;
-  return text;
+  return joined(in_order, "", [](const auto& entry) { return entry.second; });
 }
 
 void Group::raise_mismatch(int a, const CallSignature& of_a, int b, const CallSignature& of_b) {

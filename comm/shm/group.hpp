@@ -35,13 +35,13 @@ class Group final : public HealthMonitor {
   int rank() const { return rank_; }
   int size() const { return size_; }
   Heap& heap() { return heap_; }
-  RankSlot& seat(int rank) const { return slots_[rank]; }
+  RankSlot& slot(int rank) const { return slots_[rank]; }
 
   // Starts a call, and records it in this rank's history.
   void begin(const Collective& call);
   void begin(const Exchange& exchange);
   // This rank's signature of the current collective, once a round of it has ended.
-  CallSignature claim() const { return signature_of(rank_); }
+  CallSignature own_signature() const { return signature_of(rank_); }
   std::string describe_collective() const;
   // Reports that ranks `a` and `b`, as the job numbers them, are in different collectives.
   [[noreturn]] void raise_mismatch(int a, const CallSignature& of_a, int b,
@@ -50,7 +50,7 @@ class Group final : public HealthMonitor {
   std::byte* outgoing(size_t bytes) const { return mailbox(rank_, round_ + 1).payload(bytes); }
   // Ends a round: waits for all ranks, and checks that they are in the same collective. Whatever a
   // rank wrote before it, anywhere, is visible to all after it.
-  void meet();
+  void barrier();
   // What `rank` wrote in the last round. It stays valid until this rank's next barrier.
   const std::byte* incoming(int rank, size_t bytes) const {
     return mailbox(rank, round_).payload(bytes);
@@ -74,9 +74,9 @@ class Group final : public HealthMonitor {
   void check() const override {
     if (header_->failed.load(std::memory_order_acquire)) throw header_->failure.error();
   }
-  std::optional<PeerExit> absence(int rank) override;
+  std::optional<PeerExit> exit_of(int rank) override;
   Error fail_all(Status status, const std::string& message) override {
-    return fail_in(seat(rank_).history.collectives(), status, message);
+    return fail_in(slot(rank_).history.collectives(), status, message);
   }
   // As `fail_all`, for a failure that happened in the collective of the given number.
   Error fail_in(uint64_t collective, Status status, const std::string& message);

@@ -8,7 +8,6 @@
 #include <cstring>
 
 #include "core/error.hpp"
-#include "core/timeouts.hpp"
 
 namespace shardwise::shm {
 namespace {
@@ -41,8 +40,8 @@ Descriptor if_same_user(Descriptor socket) {
 }
 
 // A message with room for one file descriptor.
-struct Envelope {
-  Envelope(const void* data, size_t bytes) : payload{const_cast<void*>(data), bytes} {
+struct SocketMessage {
+  SocketMessage(const void* data, size_t bytes) : payload{const_cast<void*>(data), bytes} {
     header.msg_iov = &payload;
     header.msg_iovlen = 1;
     header.msg_control = control.data();
@@ -73,21 +72,21 @@ Descriptor accept_from(const Descriptor& listener) {
 }
 
 void send_message(const Descriptor& socket, std::span<const std::byte> message, int file) {
-  Envelope envelope(message.data(), message.size());
-  cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+  SocketMessage raw(message.data(), message.size());
+  cmsghdr* rights = CMSG_FIRSTHDR(&raw.header);
   rights->cmsg_len = CMSG_LEN(sizeof file);
   rights->cmsg_level = SOL_SOCKET;
   rights->cmsg_type = SCM_RIGHTS;
   std::memcpy(CMSG_DATA(rights), &file, sizeof file);
-  if (file < 0) envelope.header.msg_controllen = 0;
-  sendmsg(socket.get(), &envelope.header, MSG_NOSIGNAL);
+  if (file < 0) raw.header.msg_controllen = 0;
+  sendmsg(socket.get(), &raw.header, MSG_NOSIGNAL);
 }
 
 bool receive_message(const Descriptor& socket, std::span<std::byte> message, Descriptor* file) {
-  Envelope envelope(message.data(), message.size());
-  if (file == nullptr) envelope.header.msg_controllen = 0;
-  const ssize_t bytes = recvmsg(socket.get(), &envelope.header, MSG_CMSG_CLOEXEC | MSG_TRUNC);
-  const cmsghdr* rights = bytes > 0 ? CMSG_FIRSTHDR(&envelope.header) : nullptr;
+  SocketMessage raw(message.data(), message.size());
+  if (file == nullptr) raw.header.msg_controllen = 0;
+  const ssize_t bytes = recvmsg(socket.get(), &raw.header, MSG_CMSG_CLOEXEC | MSG_TRUNC);
+  const cmsghdr* rights = bytes > 0 ? CMSG_FIRSTHDR(&raw.header) : nullptr;
   if (file != nullptr && rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
     int fd = -1;
     std::memcpy(&fd, CMSG_DATA(rights), sizeof fd);
@@ -96,20 +95,17 @@ bool receive_message(const Descriptor& socket, std::span<std::byte> message, Des
   return bytes == static_cast<ssize_t>(message.size());
 }
 
-int wait_for_any(const std::vector<int>& sockets, const Deadline& deadline) {
+int wait_for_any(const std::vector<int>& sockets, double seconds) {
   std::vector<pollfd> watched;
   watched.reserve(sockets.size());
   for (const int socket : sockets) watched.push_back({socket, POLLIN, 0});
-  do {
-    const double seconds = std::min(deadline.seconds_left(), timeouts::kLocalSocketLongestPoll);
-    const int milliseconds = static_cast<int>(seconds * 1000) + 1;
-    if (poll(watched.data(), watched.size(), milliseconds) < 0 && errno != EINTR) {
-      fail_system("wait for the other ranks");
-    }
-    for (size_t i = 0; i < watched.size(); ++i) {
-      if (watched[i].revents != 0) return static_cast<int>(i);
-    }
-  } while (!deadline.passed());
+  const int milliseconds = static_cast<int>(seconds * 1000) + 1;
+  if (poll(watched.data(), watched.size(), milliseconds) < 0 && errno != EINTR) {
+    fail_system("wait for the other ranks");
+  }
+  for (size_t i = 0; i < watched.size(); ++i) {
+    if (watched[i].revents != 0) return static_cast<int>(i);
+  }
   return -1;
 }
 

@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "core/deadline.hpp"
 #include "core/host/descriptor.hpp"
 
 namespace shardwise::shm {
@@ -24,7 +23,8 @@ void send_message(const Descriptor& socket, std::span<const std::byte> message, 
 bool receive_message(const Descriptor& socket, std::span<std::byte> message,
                      Descriptor* file = nullptr);
 
-// Returns the index of a socket that has a message or has been closed, or -1 at the deadline.
-int wait_for_any(const std::vector<int>& sockets, const Deadline& deadline);
+// Waits briefly for a socket that has a message or has been closed, and returns its index. Returns
+// -1 after `seconds`, or sooner if a signal arrives.
+int wait_for_any(const std::vector<int>& sockets, double seconds);
 
 }  // namespace shardwise::shm

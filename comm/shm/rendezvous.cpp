@@ -42,10 +42,10 @@ struct JoinContext : Membership {
   int wait(const std::vector<int>& sockets, const Deadline& deadline) const {
     int ready = -1;
     const auto any = [&](double seconds) {
-      ready = wait_for_any(sockets, Deadline(seconds));
+      ready = wait_for_any(sockets, seconds);
       return ready >= 0;
     };
-    wait_in_slices(deadline, any, patrol);
+    wait_in_slices(deadline, any, check_joining);
     return ready;
   }
 };
@@ -97,7 +97,7 @@ class Server {
 
   void handle_next_event(const Descriptor& listener, const Segment& segment) {
     // A rank that has joined can only die, so it is not polled while others keep arriving.
-    int ready = wait_for_any(sockets(listener, false), Deadline(timeouts::kLocalJoinBurst));
+    int ready = wait_for_any(sockets(listener, false), timeouts::kLocalJoinBurst);
     if (ready < 0) ready = membership_.wait(sockets(listener, true), tracker_.deadline());
     if (ready < 0) membership_.fail_absent(tracker_.absent(), tracker_.timeout());
     if (ready < std::ssize(clients_)) {
@@ -147,7 +147,7 @@ Segment join(const JoinContext& membership) {
   for (double pause = timeouts::kLocalConnectFirstRetry; !socket; pause *= 2) {
     pause = std::min(pause, timeouts::kLocalConnectLongestRetry);
     if (deadline.passed()) membership.fail_absent({0}, membership.timeout);
-    membership.patrol();
+    membership.check_joining();
     sleep_seconds(pause);
     socket = connect_to(socket_name(membership));
   }

@@ -46,7 +46,7 @@ class Transfer {
     return buffer.slice(chunk * each, std::min(each, buffer.count - chunk * each));
   }
 
-  Outbox& outbox(int rank, size_t chunk) const { return group_.seat(rank).outboxes[chunk % 2]; }
+  Outbox& outbox(int rank, size_t chunk) const { return group_.slot(rank).outboxes[chunk % 2]; }
   bool is_free(size_t chunk) const {
     return Group::observe(outbox(group_.rank(), chunk).receiver) == 0;
   }

@@ -21,7 +21,12 @@ class ShmTransport final : public HostTransport {
 
   PeerBuffers open_sources(Buffer flat, const std::string& label, Stream stream) override {
     run(barrier(label), stream);  // Every rank's values are ready.
-    return own_slice_everywhere(flat);
+    const void* slice = flat.slice(flat.count / group_.size() * group_.rank(), 0).data;
+    PeerBuffers slices{{}, flat.dtype};
+    for (int rank = 0; rank < group_.size(); ++rank) {
+      slices.data.push_back(group_.heap().counterpart(slice, rank));
+    }
+    return slices;
   }
 
   void close_sources(Stream stream) override {
@@ -29,8 +34,8 @@ class ShmTransport final : public HostTransport {
   }
 
   PeerBuffers open_destinations(Buffer flat, const std::string& label, Stream stream) override {
-    run(barrier(label), stream);  // Every rank is done with the old values.
-    PeerBuffers peers = own_slice_everywhere(flat);
+    // The slices are those of the sources. Here the barrier shows that no rank reads old values.
+    PeerBuffers peers = open_sources(flat, label, stream);
     peers.data.erase(peers.data.begin() + group_.rank());
     return peers;
   }
@@ -44,15 +49,6 @@ class ShmTransport final : public HostTransport {
  private:
   void run_now(const Collective& call) override { collectives_.run(call); }
   void exchange_now(const Exchange& exchange) override { send_and_receive(group_, exchange); }
-
-  PeerBuffers own_slice_everywhere(Buffer flat) {
-    const void* slice = flat.slice(flat.count / group_.size() * group_.rank(), 0).data;
-    PeerBuffers slices{{}, flat.dtype};
-    for (int rank = 0; rank < group_.size(); ++rank) {
-      slices.data.push_back(group_.heap().counterpart(slice, rank));
-    }
-    return slices;
-  }
 
   Group group_;
   Collectives collectives_;

@@ -1,3 +1,4 @@
+// A GPU as a Device, and the CUDA module's entry points for finding and opening GPUs.
 #include <nvtx3/nvToolsExt.h>
 
 #include <cstring>
@@ -9,7 +10,8 @@ namespace shardwise {
 namespace cuda {
 namespace {
 
-// High priority, so that communication is not starved by the kernels that it overlaps.
+// Creates a stream of high priority, so that the kernels that communication overlaps do not starve
+// it.
 Owner create_stream(int index) {
   const OnDevice scope(index);
   int least = 0;
@@ -22,27 +24,24 @@ Owner create_stream(int index) {
 
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(int index) : index_(index), setup_stream_(create_stream(index)) {
-    const OnDevice scope(index_);
+  explicit CudaDevice(int index) : Device(index), setup_stream_(create_stream(index)) {
+    const OnDevice scope(index);
     load_kernels();
   }
 
-  DeviceKind kind() const override { return DeviceKind::kCuda; }
-  int index() const override { return index_; }
-
   std::string identity() const override {
     cudaDeviceProp gpu{};
-    cuda::check(cudaGetDeviceProperties(&gpu, index_), "query a GPU");
+    cuda::check(cudaGetDeviceProperties(&gpu, index()), "query a GPU");
     return {gpu.uuid.bytes, sizeof gpu.uuid.bytes};
   }
 
   Memory allocate(size_t bytes) override {
-    const OnDevice scope(index_);
+    const OnDevice scope(index());
     void* data = nullptr;
     cuda::check(cudaMalloc(&data, std::max<size_t>(bytes, 1)),
                 cat("allocate ", bytes, " bytes on ", name()));
-    Owner owner(data, [index = index_](void* memory) {
-      const OnDevice free_scope(index);
+    Owner owner(data, [gpu = index()](void* memory) {
+      const OnDevice free_scope(gpu);
       cudaFree(memory);
     });
     zero(data, bytes, {setup_stream_.get()});
@@ -51,7 +50,7 @@ class CudaDevice final : public Device {
   }
 
   Memory allocate_pinned(size_t bytes) override {
-    const OnDevice scope(index_);
+    const OnDevice scope(index());
     void* data = nullptr;
     cuda::check(cudaHostAlloc(&data, std::max<size_t>(bytes, 1), cudaHostAllocPortable),
                 cat("pin ", bytes, " bytes of host memory"));
@@ -65,30 +64,30 @@ class CudaDevice final : public Device {
 
   void copy(void* to, const void* from, size_t bytes, Stream stream) override {
     if (bytes == 0 || to == from) return;
-    const OnDevice scope(index_);
+    const OnDevice scope(index());
     cuda::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, native(stream)), "copy memory");
   }
 
   void fill(void* data, uint8_t byte, size_t bytes, Stream stream) override {
     if (bytes == 0) return;
-    const OnDevice scope(index_);
+    const OnDevice scope(index());
     cuda::check(cudaMemsetAsync(data, byte, bytes, native(stream)), "fill memory");
   }
 
   void upload(void* to, std::span<const std::byte> values, Stream stream) override {
-    const OnDevice scope(index_);
+    const OnDevice scope(index());
     cuda::upload(to, values, stream);
   }
 
-  // cudaFree waits for the device.
+  // Nothing needs to be kept alive, since cudaFree waits for all work on the GPU.
   void keep(const std::shared_ptr<const void>& /*owner*/, Stream /*stream*/) override {}
 
-  Owner make_stream() override { return create_stream(index_); }
+  Owner make_stream() override { return create_stream(index()); }
   std::unique_ptr<Event> make_event(EventKind kind) override {
-    return std::make_unique<CudaEvent>(index_, kind);
+    return std::make_unique<CudaEvent>(index(), kind);
   }
   uint64_t capture_of(Stream stream) const override {
-    const OnDevice scope(index_);
+    const OnDevice scope(index());
     return cuda::capture_of(stream);
   }
 
@@ -100,19 +99,19 @@ class CudaDevice final : public Device {
 
  private:
   bool can_access(const void* data) const override {
-    const OnDevice scope(index_);
+    const OnDevice scope(index());
     cudaPointerAttributes attributes{};
     cuda::check(cudaPointerGetAttributes(&attributes, data), "look up a pointer");
-    if (attributes.type == cudaMemoryTypeDevice) return attributes.device == index_;
+    if (attributes.type == cudaMemoryTypeDevice) return attributes.device == index();
     return attributes.type != cudaMemoryTypeUnregistered;
   }
 
   void finish_setup() {
-    const OnDevice scope(index_);
+    const OnDevice scope(index());
     cuda::check(cudaStreamSynchronize(native({setup_stream_.get()})), "finish a copy");
   }
 
-  int index_;
+  // The stream of `allocate` and `copy_now`, which wait for it.
   Owner setup_stream_;
 };
 
@@ -155,8 +154,9 @@ void shardwise_open_gpu(const DeviceChoice& choice, std::shared_ptr<Device>& dev
 
 void shardwise_find_unreachable_gpus(std::string& pair) {
   for (int from = 0, count = cuda::count_gpus(); from < count; ++from) {
-    for (int to = 0, can_access = 1; to < count && pair.empty(); ++to) {
+    for (int to = 0; to < count && pair.empty(); ++to) {
       if (to == from) continue;
+      int can_access = 1;
       cuda::check(cudaDeviceCanAccessPeer(&can_access, from, to), "ask about peer access");
       if (can_access == 0) pair = cat("GPU ", from, " has no peer access to GPU ", to);
     }

@@ -1,9 +1,14 @@
+// An Event on a GPU.
+//
+// CUDA treats an event that is recorded during graph capture as an edge of that graph: only the
+// same capture can wait for it, and a replay does not record it. So a lasting event has two CUDA
+// events. `within_capture_` is that edge. `event_` is recorded and waited for by external nodes of
+// the graph, which run at each replay, so that work outside the graph can be ordered with it.
 #pragma once
-
-#include <thread>
 
 #include "core/cuda/runtime.hpp"
 #include "core/deadline.hpp"
+#include "core/timeouts.hpp"
 
 namespace shardwise::cuda {
 
@@ -40,23 +45,23 @@ class CudaEvent final : public Event {
     if (is_lasting()) make_wait(stream, event_, capture != 0 ? cudaEventWaitExternal : 0);
   }
 
-  // This also draws `after` into a capture of `before`.
+  // If `before` is being captured, this also adds `after` to that capture.
   void relay(Stream before, Stream after) override {
     const OnDevice scope(index_);
     record(before);
     make_wait(after, latest());
   }
 
-  // CUDA has no wait with a time limit.
+  // Polls the event, since CUDA has no wait with a time limit.
   bool wait(double seconds) override {
     if (capture_ != 0 && !is_lasting()) return true;
     const OnDevice scope(index_);
     const Deadline deadline(seconds);
-    const Deadline eager(1e-3);
+    const Deadline yielding(timeouts::kEventYield);
     cudaError_t state = query();
     for (; state == cudaErrorNotReady; state = query()) {
       if (deadline.passed()) return false;
-      if (eager.passed()) std::this_thread::sleep_for(std::chrono::microseconds(50));
+      if (yielding.passed()) sleep_seconds(timeouts::kEventPoll);
       std::this_thread::yield();
     }
     check(state, "finish the work on a stream");
@@ -78,7 +83,8 @@ class CudaEvent final : public Event {
     check(cudaStreamWaitEvent(native(stream), event, flags), "make a stream wait");
   }
 
-  // In its default mode, a query on any thread would spoil a capture that is under way.
+  // Queries the event in the relaxed capture mode. In the default mode, a query on any thread would
+  // invalidate a capture that is under way.
   cudaError_t query() const {
     cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
     cudaThreadExchangeStreamCaptureMode(&mode);
@@ -90,7 +96,7 @@ class CudaEvent final : public Event {
   int index_;
   cudaEvent_t event_ = nullptr;
   cudaEvent_t within_capture_ = nullptr;
-  // That of the latest record.
+  // The capture in which the event was last recorded, or 0 if it was recorded outside any.
   uint64_t capture_ = 0;
 };
 

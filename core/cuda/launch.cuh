@@ -1,3 +1,4 @@
+// Declares and launches CUDA kernels.
 #pragma once
 
 #include <climits>
@@ -8,9 +9,10 @@ namespace shardwise::cuda {
 
 constexpr int kThreads = 256;
 
+// A kernel's address. Naming this variable registers the kernel when the module is loaded.
 template <auto kKernel>
-inline const void* const kKnown =
-    known_kernels().emplace_back(reinterpret_cast<const void*>(kKernel));
+inline const void* const kRegistered =
+    registered_kernels().emplace_back(reinterpret_cast<const void*>(kKernel));
 
 // Launches `blocks` blocks of kThreads on the current GPU. A kernel takes one struct.
 template <auto kKernel, class Args>
@@ -19,8 +21,8 @@ void launch(size_t blocks, Stream stream, const Args& args) {
   if (blocks == 0) return;
   require(blocks <= INT_MAX, "a kernel of ", blocks, " blocks is past CUDA's limit");
   void* arguments[] = {const_cast<Args*>(&args)};
-  check(cudaLaunchKernel(kKnown<kKernel>, static_cast<unsigned>(blocks), kThreads, arguments, 0,
-                         native(stream)),
+  check(cudaLaunchKernel(kRegistered<kKernel>, static_cast<unsigned>(blocks), kThreads, arguments,
+                         0, native(stream)),
         "launch a kernel");
 }
 

@@ -1,3 +1,4 @@
+// The kernel that writes its own arguments to device memory.
 #include "core/cuda/upload.hpp"
 
 #include <algorithm>
@@ -7,25 +8,25 @@
 namespace shardwise::cuda {
 namespace {
 
-struct Parcel {
+struct UploadArgs {
   std::byte* to;
   size_t bytes;
   std::byte values[2048];
 };
 
-SW_KERNEL(deliver, Parcel) {
+SW_KERNEL(upload_kernel, UploadArgs) {
   for (size_t i = threadIdx.x; i < args.bytes; i += kThreads) args.to[i] = args.values[i];
 }
 
 }  // namespace
 
 void upload(void* to, std::span<const std::byte> values, Stream stream) {
-  Parcel parcel{};
-  for (size_t sent = 0; sent < values.size(); sent += parcel.bytes) {
-    parcel.to = static_cast<std::byte*>(to) + sent;
-    parcel.bytes = std::min(sizeof parcel.values, values.size() - sent);
-    std::copy_n(values.data() + sent, parcel.bytes, parcel.values);
-    launch<deliver>(1, stream, parcel);
+  UploadArgs chunk{};
+  for (size_t sent = 0; sent < values.size(); sent += chunk.bytes) {
+    chunk.to = static_cast<std::byte*>(to) + sent;
+    chunk.bytes = std::min(sizeof chunk.values, values.size() - sent);
+    std::copy_n(values.data() + sent, chunk.bytes, chunk.values);
+    launch<upload_kernel>(1, stream, chunk);
   }
 }
 

@@ -1,3 +1,4 @@
+// The process's list of AtExit objects, and the exit handler that runs them.
 #include "core/host/at_exit.hpp"
 
 #include <unistd.h>
@@ -9,21 +10,19 @@
 #include <vector>
 
 #include "core/error.hpp"
+#include "core/host/fork.hpp"
 
 namespace shardwise {
 namespace {
 
+// A forked child starts with an empty list, since it has neither its parent's threads nor its GPU.
 struct ExitList {
   std::mutex mutex;
   std::vector<AtExit*> waiting;
-  std::atomic<pid_t> failing_process = 0;
+  std::atomic<bool> has_failed = false;
 };
 
-// Never freed: it is used during exit.
-ExitList& exit_list() {
-  static ExitList& list = *new ExitList;
-  return list;
-}
+ExitList& exit_list() { return process_local<ExitList>(); }
 
 void on_process_exit(int status, void* /*context*/) {
   const int final_status = AtExit::run_all(status);
@@ -50,13 +49,11 @@ int AtExit::run_all(int status) {
   ExitList& list = exit_list();
   const std::lock_guard lock(list.mutex);
   for (; !list.waiting.empty(); list.waiting.pop_back()) {
-    const AtExit& next = *list.waiting.back();
-    // A forked child has neither its parent's threads nor its GPU.
-    if (!next.origin_.is_inherited()) despite_errors([&] { next.work_(status); });
+    despite_errors([&] { list.waiting.back()->work_(status); });
   }
-  return status == 0 && list.failing_process == getpid() ? 1 : status;
+  return status == 0 && list.has_failed ? 1 : status;
 }
 
-void AtExit::fail() { exit_list().failing_process = getpid(); }
+void AtExit::fail() { exit_list().has_failed = true; }
 
 }  // namespace shardwise

@@ -1,3 +1,4 @@
+// Reads the process's CPU affinity, its cgroups' quotas and the machine's memory.
 #include "core/host/cores.hpp"
 
 #include <sched.h>
@@ -18,7 +19,8 @@ int cores_of(pid_t process) {
   return sched_getaffinity(process, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : get_nprocs();
 }
 
-// Version 2 has both numbers in one file. No limit is "max" there, and -1 in version 1.
+// Returns the CPU quota of one cgroup, in whole cores. Cgroups version 2 has the quota and its
+// period in one file. No limit is "max" there, and -1 in version 1.
 int quota_of(const std::string& group) {
   long quota = 0;
   long period = 0;
@@ -30,7 +32,8 @@ int quota_of(const std::string& group) {
   return static_cast<int>(std::clamp<long>(quota / period, 1, kMaxThreads));
 }
 
-// A container may have its own group mounted as the top, so that the lower levels are missing.
+// Returns the least quota of the cgroup at `path` and of those above it. A container may have its
+// own group mounted as `top`, so that the lower levels are missing.
 int least_quota_from(const std::string& top, std::string path) {
   int cores = quota_of(top);
   for (; path.starts_with('/'); path.erase(path.rfind('/'))) {
@@ -46,9 +49,11 @@ int quota_cores(const std::string& root) {
   int cores = std::min(quota_of(top), quota_of(top + "/cpu"));
   std::ifstream groups(root + "/proc/self/cgroup");
   // Each line is "number:controllers:path". Version 2 names no controllers.
-  for (std::string controllers, path; std::getline(groups, controllers, ':') &&
-                                      std::getline(groups, controllers, ':') &&
-                                      std::getline(groups, path);) {
+  std::string number;
+  std::string controllers;
+  std::string path;
+  while (std::getline(groups, number, ':') && std::getline(groups, controllers, ':') &&
+         std::getline(groups, path)) {
     if (controllers.empty()) cores = std::min(cores, least_quota_from(top, path));
     if (cat(",", controllers, ",").find(",cpu,") == std::string::npos) continue;
     cores = std::min({cores, least_quota_from(top + "/cpu", path),
@@ -67,7 +72,7 @@ int default_threads(int local_size) {
 }
 
 size_t cache_bytes() {
-  // Some systems do not say, and a larger cache is shared by many more cores.
+  // It is clamped, because some systems report no size, and a larger cache is shared by many cores.
   static const long bytes = std::clamp(sysconf(_SC_LEVEL3_CACHE_SIZE), 8L << 20, 32L << 20);
   return bytes;
 }

@@ -1,3 +1,4 @@
+// Ownership of a file descriptor.
 #pragma once
 
 #include <fcntl.h>
@@ -7,11 +8,12 @@
 
 namespace shardwise {
 
-// Owns a file descriptor.
+// Closes its file descriptor when it is destroyed. It is false if it has none.
 class Descriptor {
  public:
   Descriptor() = default;
-  // In a program that has closed a standard stream, printing must not write into our file.
+  // Takes `fd`, and moves it above the standard streams. In a program that has closed one of those,
+  // printing would otherwise write into our file.
   explicit Descriptor(int fd) : fd_(fd) {
     if (fd < 0 || fd > STDERR_FILENO) return;
     fd_ = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);

@@ -1,7 +1,7 @@
+// The fork handler, which counts forks and closes the parent's sockets in the child.
 #include "core/host/fork.hpp"
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <unistd.h>
 
 #include <mutex>
@@ -10,7 +10,8 @@
 namespace shardwise {
 namespace {
 
-// Changes only while the process has one thread.
+// How many forks lie between the first process and this one. It changes only while the process has
+// one thread.
 int forks = 0;
 std::mutex listed_mutex;
 
@@ -41,7 +42,7 @@ void close_in_children(int fd) {
   listed().insert(fd);
 }
 
-void unlist(int fd) {
+void stop_closing_in_children(int fd) {
   const std::lock_guard lock(listed_mutex);
   listed().erase(fd);
 }

@@ -1,24 +1,24 @@
+// The host's events and allocations.
 #include "core/host/host_device.hpp"
 
 #include <sys/mman.h>
 
-#include <cstring>
 #include <future>
 
-#include "core/host/host_stream.hpp"
 #include "core/interruption.hpp"
 
 namespace shardwise {
 namespace {
 
-// Carries a failure of its stream to whatever waits for it.
+// An event on a host stream. If the stream has failed, whatever waits for the event gets that
+// error.
 class HostEvent final : public Event {
  public:
   explicit HostEvent(EventKind kind) : is_timed_(kind == EventKind::kTimed) {}
 
   void record(Stream stream) override {
     reached_ = {};
-    if (is_timed_) recorded_ = Clock::now();  // It costs a fifth of a tiny collective.
+    if (is_timed_) recorded_ = Clock::now();  // Reading the clock slows a tiny collective by 20%.
     if (stream.handle == nullptr) return;
     try {
       const auto promise = std::make_shared<std::promise<Clock::time_point>>();
@@ -26,8 +26,8 @@ class HostEvent final : public Event {
           [promise] { promise->set_value(Clock::now()); },
           [promise](const std::exception_ptr& failure) { promise->set_exception(failure); });
       reached_ = promise->get_future();
-    } catch (
-        const std::bad_alloc&) {  // The work before it is under way, and must not be forgotten.
+    } catch (const std::bad_alloc&) {
+      // The earlier work is under way, so the order is kept by waiting for it here.
       HostStream::from(stream).wait(HUGE_VAL);
     }
   }
@@ -40,7 +40,8 @@ class HostEvent final : public Event {
     };
     try {
       submit(stream, wait);
-    } catch (const std::bad_alloc&) {  // As in record.
+    } catch (const std::bad_alloc&) {
+      // The wait could not be queued, so the order is kept by waiting here.
       wait();
     }
   }
@@ -65,7 +66,7 @@ class HostEvent final : public Event {
 
   bool is_timed_;
   Clock::time_point recorded_;
-  // Not valid if it was reached when it was recorded.
+  // The time at which the stream reaches the event. It is not valid if the record needed no wait.
   std::shared_future<Clock::time_point> reached_;
 };
 
@@ -90,36 +91,8 @@ Memory allocate_on_host(size_t bytes) {
           bytes};
 }
 
-void HostDevice::copy_now(void* to, const void* from, size_t bytes) { copy(to, from, bytes, {}); }
-
-void HostDevice::copy(void* to, const void* from, size_t bytes, Stream stream) {
-  if (bytes > 0 && to != from) submit(stream, [=] { std::memcpy(to, from, bytes); });
-}
-
-void HostDevice::fill(void* data, uint8_t byte, size_t bytes, Stream stream) {
-  if (bytes > 0) submit(stream, [=] { std::memset(data, byte, bytes); });
-}
-
-void HostDevice::upload(void* to, std::span<const std::byte> values, Stream stream) {
-  submit(stream, [to, kept = std::vector(values.begin(), values.end())] {
-    std::copy(kept.begin(), kept.end(), static_cast<std::byte*>(to));
-  });
-}
-
-void HostDevice::keep(const std::shared_ptr<const void>& owner, Stream stream) {
-  submit(stream, [owner] {});
-}
-
-Owner HostDevice::make_stream() {
-  return {new HostStream, [](void* stream) { delete static_cast<HostStream*>(stream); }};
-}
-
 std::unique_ptr<Event> HostDevice::make_event(EventKind kind) {
   return std::make_unique<HostEvent>(kind);
-}
-
-void HostDevice::check(Stream stream) const {
-  if (stream.handle != nullptr) HostStream::from(stream);
 }
 
 }  // namespace shardwise

@@ -1,41 +1,33 @@
+// A host stream's queue and thread, and the set of live streams.
 #include "core/host/host_stream.hpp"
-
-#include <pthread.h>
 
 #include <unordered_set>
 #include <utility>
 
 #include "core/deadline.hpp"
+#include "core/host/fork.hpp"
 
 namespace shardwise {
 namespace {
 
-// A stream crosses the API as void*, so only this tells it from a CUDA stream or a freed one.
+// The host streams of this process. A stream crosses the C API as void*, so only this set tells it
+// from a CUDA stream or a freed one. A forked child has none, since it lacks their threads.
 struct LiveStreams {
   std::mutex mutex;
   std::unordered_set<const void*> all;
-  // So that a leak checker sees it.
-  const LiveStreams* parents = nullptr;
 };
 
-LiveStreams& live_streams() {
-  // Never freed: streams may be destroyed during exit. A forked child has none of their threads.
-  static LiveStreams* streams = (pthread_atfork(nullptr, nullptr,
-                                                [] {
-                                                  streams = new LiveStreams{{}, {}, streams};
-                                                }),
-                                 new LiveStreams);
-  return *streams;
-}
+LiveStreams& live_streams() { return process_local<LiveStreams>(); }
 
 }  // namespace
 
 HostStream::HostStream() {
   const std::lock_guard lock(live_streams().mutex);
+  // The entry is allocated first, because nothing may throw once the thread has started.
   auto entry = std::unordered_set<const void*>{this};
   live_streams().all.reserve(live_streams().all.size() + 1);
-  thread_ = std::thread([this] { drain(); });
-  live_streams().all.merge(entry);  // Cannot throw, which would abandon the thread.
+  thread_ = std::thread([this] { run_thread(); });
+  live_streams().all.merge(entry);
 }
 
 HostStream::~HostStream() {
@@ -66,13 +58,13 @@ void HostStream::push(Work work, OnSkip on_skip) {
   pushed_.notify_one();
 }
 
-void HostStream::refuse_own_thread() const {
+void HostStream::check_not_own_thread() const {
   if (std::this_thread::get_id() != thread_.get_id()) return;
   fail(Status::kOrder, "a function that a stream runs cannot wait for that stream");
 }
 
 bool HostStream::wait(double seconds) {
-  refuse_own_thread();
+  check_not_own_thread();
   std::unique_lock lock(mutex_);
   const uint64_t goal = pushed_count_;
   const auto done = [&] { return done_count_ >= goal; };
@@ -81,25 +73,25 @@ bool HostStream::wait(double seconds) {
   return true;
 }
 
-void HostStream::drain() {
+void HostStream::run_thread() {
   std::unique_lock lock(mutex_);
   while (true) {
     pushed_.wait(lock, [this] { return stopping_ || !tasks_.empty(); });
     if (tasks_.empty()) return;
     Task task = std::move(tasks_.front());
     tasks_.pop_front();
-    const std::exception_ptr earlier = failure_;
-    std::exception_ptr own;
+    const std::exception_ptr earlier_failure = failure_;
+    std::exception_ptr new_failure;
     lock.unlock();
     try {
-      if (!earlier) task.work();
-      if (earlier && task.on_skip) task.on_skip(earlier);
+      if (!earlier_failure) task.work();
+      if (earlier_failure && task.on_skip) task.on_skip(earlier_failure);
     } catch (...) {
-      own = std::current_exception();
+      new_failure = std::current_exception();
     }
-    task = {};
+    task = {};  // What the task owns is freed outside the lock.
     lock.lock();
-    if (own) failure_ = own;
+    if (new_failure) failure_ = new_failure;
     ++done_count_;
     progressed_.notify_all();
   }

@@ -1,3 +1,4 @@
+// The host's counterpart of a CUDA stream.
 #pragma once
 
 #include <condition_variable>
@@ -16,21 +17,21 @@ namespace shardwise {
 class HostStream {
  public:
   using Work = std::function<void()>;
-  // Is told of the failure for which its work is skipped. Must not throw.
+  // Is called in place of work that is skipped, with the earlier failure. It must not throw.
   using OnSkip = std::function<void(const std::exception_ptr&)>;
 
   HostStream();
-  // Finishes the queue.
+  // Waits for the queued work.
   ~HostStream();
 
-  // Throws unless `stream` is a live HostStream.
+  // Returns the HostStream that `stream` refers to, or throws if it is not a live one.
   static HostStream& from(Stream stream);
 
   void push(Work work, OnSkip on_skip = nullptr);
   // Returns whether the work pushed so far was done within `seconds`.
   bool wait(double seconds);
-  // Its thread can neither wait for it nor destroy it.
-  void refuse_own_thread() const;
+  // Throws on the stream's own thread, which can neither wait for the stream nor destroy it.
+  void check_not_own_thread() const;
 
  private:
   struct Task {
@@ -38,7 +39,7 @@ class HostStream {
     OnSkip on_skip;
   };
 
-  void drain();
+  void run_thread();
 
   std::mutex mutex_;
   std::condition_variable pushed_;

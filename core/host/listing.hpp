@@ -1,3 +1,4 @@
+// Lists a folder.
 #pragma once
 
 #include <dirent.h>
@@ -10,11 +11,15 @@
 
 namespace shardwise {
 
-// The names in a folder. libstdc++'s directory_iterator ends the process if memory runs out.
+// Returns the names in a folder. It does not use libstdc++'s directory_iterator, which ends the
+// process if memory runs out.
 inline std::vector<std::string> names_in(const char* folder, std::error_code& error) {
   std::vector<std::string> names;
   const std::unique_ptr<DIR, int (*)(DIR*)> listing(opendir(folder), closedir);
-  while (const dirent* entry = listing ? (errno = 0, readdir(listing.get())) : nullptr) {
+  while (listing) {
+    errno = 0;  // Only errno tells the end of the folder from an error.
+    const dirent* entry = readdir(listing.get());
+    if (entry == nullptr) break;
     const std::string_view name = entry->d_name;
     if (name != "." && name != "..") names.emplace_back(name);
   }

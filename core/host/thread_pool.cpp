@@ -1,3 +1,5 @@
+// The pool's worker threads. The caller posts a job and wakes them, and then every thread claims
+// runs of iterations from one atomic counter until none are left. The pool runs one job at a time.
 #include "core/host/thread_pool.hpp"
 
 #include <algorithm>
@@ -11,12 +13,12 @@
 
 namespace shardwise {
 
-class ThreadPool::Team : public Origin {
+class ThreadPool::Workers : public Origin {
  public:
-  explicit Team(int threads) : threads_(threads) {}
-  ~Team();
+  explicit Workers(int threads) : threads_(threads) {}
+  ~Workers();
 
-  bool try_share(size_t count, const std::function<void(size_t)>& body);
+  bool try_in_parallel(size_t count, const std::function<void(size_t)>& body);
 
  private:
   struct Job {
@@ -26,7 +28,7 @@ class ThreadPool::Team : public Origin {
   };
 
   void work_on(Job& job) const;
-  void serve();
+  void run_thread();
 
   const int threads_;
   std::mutex caller_mutex_;
@@ -34,40 +36,41 @@ class ThreadPool::Team : public Origin {
   std::condition_variable posted_;
   std::condition_variable finished_;
   Job* job_ = nullptr;
-  int helping_ = 0;
+  int busy_ = 0;
   bool stopping_ = false;
-  std::vector<std::thread> helpers_;
+  std::vector<std::thread> spawned_;
 };
 
-ThreadPool::ThreadPool(int threads) : threads_(threads), team_(new Team(threads)) {}
+ThreadPool::ThreadPool(int threads) : threads_(threads), workers_(new Workers(threads)) {}
 
 ThreadPool::~ThreadPool() {
-  if (!team_.load()->is_inherited()) delete team_.load();
+  if (!workers_.load()->is_inherited()) delete workers_.load();
 }
 
-bool ThreadPool::try_share(size_t count, const std::function<void(size_t)>& body) {
-  if (Team* old = team_; old->is_inherited()) {
-    auto fresh = std::make_unique<Team>(threads_);
-    if (team_.compare_exchange_strong(old, fresh.get())) static_cast<void>(fresh.release());
+bool ThreadPool::try_in_parallel(size_t count, const std::function<void(size_t)>& body) {
+  if (Workers* old = workers_; old->is_inherited()) {
+    auto replacement = std::make_unique<Workers>(threads_);
+    if (workers_.compare_exchange_strong(old, replacement.get()))
+      static_cast<void>(replacement.release());
   }
-  return team_.load()->try_share(count, body);
+  return workers_.load()->try_in_parallel(count, body);
 }
 
-ThreadPool::Team::~Team() {
+ThreadPool::Workers::~Workers() {
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
   }
   posted_.notify_all();
-  for (std::thread& helper : helpers_) helper.join();
+  for (std::thread& thread : spawned_) thread.join();
 }
 
-bool ThreadPool::Team::try_share(size_t count, const std::function<void(size_t)>& body) {
-  const std::unique_lock turn(caller_mutex_, std::try_to_lock);
-  if (!turn) return false;
+bool ThreadPool::Workers::try_in_parallel(size_t count, const std::function<void(size_t)>& body) {
+  const std::unique_lock exclusive(caller_mutex_, std::try_to_lock);
+  if (!exclusive) return false;
   try {
-    while (helpers_.size() + 1 < static_cast<size_t>(threads_)) {
-      helpers_.emplace_back([this] { serve(); });
+    while (spawned_.size() + 1 < static_cast<size_t>(threads_)) {
+      spawned_.emplace_back([this] { run_thread(); });
     }
   } catch (const std::system_error&) {
     // Out of threads: those that exist do the work, with the same result.
@@ -81,12 +84,13 @@ bool ThreadPool::Team::try_share(size_t count, const std::function<void(size_t)>
   work_on(job);
   lock.lock();
   job_ = nullptr;
-  finished_.wait(lock, [this] { return helping_ == 0; });
+  finished_.wait(lock, [this] { return busy_ == 0; });
   return true;
 }
 
-// Runs shrink as the job does: long ones suit the prefetcher, and short ones end together.
-void ThreadPool::Team::work_on(Job& job) const {
+// Claims and runs iterations of `job`. Each run is a fraction of what is left: long runs suit the
+// prefetcher, and short ones at the end let the threads finish together.
+void ThreadPool::Workers::work_on(Job& job) const {
   for (size_t first = job.next; first < job.count;) {
     const size_t run = std::max<size_t>(1, (job.count - first) / 4 / threads_);
     if (!job.next.compare_exchange_weak(first, first + run)) continue;
@@ -95,17 +99,17 @@ void ThreadPool::Team::work_on(Job& job) const {
   }
 }
 
-void ThreadPool::Team::serve() {
+void ThreadPool::Workers::run_thread() {
   std::unique_lock lock(mutex_);
   while (true) {
     posted_.wait(lock, [this] { return stopping_ || (job_ && job_->next < job_->count); });
     if (stopping_) return;
     Job& job = *job_;
-    ++helping_;
+    ++busy_;
     lock.unlock();
     work_on(job);
     lock.lock();
-    if (--helping_ == 0) finished_.notify_one();
+    if (--busy_ == 0) finished_.notify_one();
   }
 }
 

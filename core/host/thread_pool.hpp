@@ -1,3 +1,4 @@
+// The threads among which the host's kernels divide their loops.
 #pragma once
 
 #include <atomic>
@@ -5,7 +6,8 @@
 
 namespace shardwise {
 
-// Threads that help whichever thread calls for_each, and sleep otherwise.
+// Runs the iterations of a loop in parallel, on the calling thread and on worker threads that
+// otherwise sleep.
 class ThreadPool {
  public:
   // The caller counts as one of `threads`. The others start when there is first work for them.
@@ -16,20 +18,22 @@ class ThreadPool {
   // calls together. Small jobs, and those that find the pool busy, run on the caller alone.
   template <class Body>
   void for_each(size_t count, size_t bytes, const Body& body) {
-    if (threads_ > 1 && bytes >= kWorthWaking && try_share(count, std::cref(body))) return;
+    if (threads_ > 1 && bytes >= kMinParallelBytes && try_in_parallel(count, std::cref(body)))
+      return;
     for (size_t i = 0; i < count; ++i) body(i);
   }
 
  private:
-  static constexpr size_t kWorthWaking = size_t{1} << 20;
+  // Below this much traffic, waking the workers costs more than it saves.
+  static constexpr size_t kMinParallelBytes = size_t{1} << 20;
 
-  class Team;
+  class Workers;
 
-  bool try_share(size_t count, const std::function<void(size_t)>& body);
+  bool try_in_parallel(size_t count, const std::function<void(size_t)>& body);
 
   const int threads_;
-  // A forked child lacks the threads of the team that it inherits, so it leaves that for a new one.
-  std::atomic<Team*> team_;
+  // A forked child lacks the threads of the Workers that it inherits, so it makes new ones.
+  std::atomic<Workers*> workers_;
 };
 
 }  // namespace shardwise

@@ -4,8 +4,8 @@
 
 namespace shardwise::test {
 
-void real_barrier(void* group) asm("__real__ZN9shardwise3shm5Group4meetEv");
-void wrapped_barrier(void* group) asm("__wrap__ZN9shardwise3shm5Group4meetEv");
+void real_barrier(void* group) asm("__real__ZN9shardwise3shm5Group7barrierEv");
+void wrapped_barrier(void* group) asm("__wrap__ZN9shardwise3shm5Group7barrierEv");
 
 void wrapped_barrier(void* group) {
   real_barrier(group);
