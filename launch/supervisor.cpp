@@ -20,6 +20,7 @@
 #include "comm/failure_note.hpp"
 #include "core/deadline.hpp"
 #include "core/host/at_exit.hpp"
+#include "core/timeouts.hpp"
 #include "launch/descendants.hpp"
 #include "launch/report.hpp"
 #include "launch/supervisor_link.hpp"

@@ -44,7 +44,9 @@ class Service {
   // Listens at `host`, if there is one. Peers that connect before `start` are kept waiting. A
   // service that has not started needs no thread, so the process may still fork.
   Service(const Token& token, int rank, const std::optional<Address>& host);
-  ~Service() { close(); }
+  ~Service() {
+    despite_errors([this] { close(); });
+  }
   Service(const Service&) = delete;
 
   // Where peers reach this service, for as long as it listens.
