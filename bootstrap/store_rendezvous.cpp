@@ -4,7 +4,7 @@
 // random number for each round and sets it as "round", and all other keys carry that number. A rank
 // sets its message under the latest round that has no reply yet, and again if rank 0 begins
 // another. Rank 0 sets the payloads as "table", and last its reply's failure, if only an empty one,
-// as "verdict".
+// as "outcome".
 #include "bootstrap/rendezvous.hpp"
 #include "net/token.hpp"
 
@@ -44,19 +44,19 @@ class StoreRendezvous final : public Rendezvous {
   void send_reply(JoinReply& reply) override {
     const uint64_t round = std::exchange(round_, 0);
     store_->set(key("table", round), reply.table());
-    store_->set(key("verdict", round), bytes_of(reply.failure));
+    store_->set(key("outcome", round), bytes_of(reply.failure));
   }
 
   bool poll_reply(const JoinMessage& message, JoinReply& reply) override {
     // Read first: if rank 0 has begun another round, the reply to this rank's is there by now.
     uint64_t latest = 0;
     store_->get(key("round"), bytes_of(latest));
-    if (round_ != 0 && store_->get(key("verdict", round_), bytes_of(reply.failure))) {
+    if (round_ != 0 && store_->get(key("outcome", round_), bytes_of(reply.failure))) {
       const uint64_t round = std::exchange(round_, 0);
       return reply.failure.status != Status{} || store_->get(key("table", round), reply.table());
     }
     FailureNote old;
-    if (latest == 0 || latest == round_ || store_->get(key("verdict", latest), bytes_of(old))) {
+    if (latest == 0 || latest == round_ || store_->get(key("outcome", latest), bytes_of(old))) {
       return false;
     }
     round_ = latest;

@@ -19,7 +19,7 @@ bool set_in(const Descriptor& file, Report::Flag flag) {
 
 }  // namespace
 
-// The seal tells a report from any other file that a stale path may lead to.
+// F_SEAL_SHRINK tells a report from any other file that a stale path may lead to.
 Report::Report() : file_(memfd_create("shardwise report", MFD_CLOEXEC | MFD_ALLOW_SEALING)) {
   if (!file_ || fcntl(file_.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0) fail_system("make a report");
 }

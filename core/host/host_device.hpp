@@ -1,4 +1,4 @@
-// The host as a Device. Its streams are HostStreams, and its kernels share a pool of threads.
+// The host as a Device. A stream is a HostStream, and the kernels share a pool of threads.
 #pragma once
 
 #include <cstring>
