@@ -8,6 +8,9 @@ import sys
 from pathlib import Path
 
 CLIENTS = ("bench/", "cli/", "examples/", "include/", "python/")
+# The command's launcher has deadlines too, and they keep an order with the library's. That header
+# has only constants and inline functions.
+SHARED_WITH_COMMAND = "core/timeouts.hpp"
 
 # For the root and for two of its folders: their parts, from the top layer down. A part is a folder,
 # or a header with its source file. Parts of one layer do not include each other. What is not listed
@@ -34,6 +37,8 @@ def objection(path: str, header: str) -> str | None:
     """Why the file at `path` may not include `header`, or None if it may."""
     is_internal = "/" in header and place_of(header, "")[1] != ""
     if not is_internal or path.startswith("tests/"):
+        return None
+    if path.startswith("cli/") and header == SHARED_WITH_COMMAND:
         return None
     if path.startswith(CLIENTS):
         return "a client includes only the public headers"
