@@ -8,7 +8,7 @@
 namespace shardwise::bootstrap {
 namespace {
 
-constexpr multinode::Channel kChannel = multinode::Channel::kCollective;
+constexpr multinode::Channel kChannel = multinode::Channel::kAgreement;
 
 std::vector<multinode::Contact> contacts_of(int size) {
   std::vector<multinode::Contact> contacts(size);

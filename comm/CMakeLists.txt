@@ -1,8 +1,8 @@
 shardwise_sources(
   communicator.cpp exit_hook.cpp gpu_transport.cpp results.cpp split.cpp watchdog.cpp
-  multinode/collectives.cpp multinode/control_plane.cpp multinode/stragglers.cpp
-  multinode/message_queue.cpp multinode/multinode_transport.cpp multinode/send_recv.cpp
-  multinode/socket_wire.cpp
+  multinode/agreement.cpp multinode/collectives.cpp multinode/control_plane.cpp
+  multinode/message_queue.cpp multinode/multinode_transport.cpp multinode/rounds.cpp
+  multinode/send_recv.cpp multinode/socket_wire.cpp multinode/stragglers.cpp
   shm/collectives.cpp shm/group.cpp shm/local_socket.cpp shm/rendezvous.cpp shm/segment.cpp
   shm/send_recv.cpp shm/shm_transport.cpp
   CUDA nccl/library.cpp nccl/nccl_transport.cpp nccl/nonblocking_comm.cpp nccl/reduce_format.cu

@@ -60,7 +60,7 @@ void Communicator::connect() {
       topology == nullptr
           ? shm::connect(membership_, static_cast<HostDevice&>(host->device()).pool())
           : multinode::connect(membership_, host,
-                               on_host ? multinode::kRoundBytes : multinode::kControlRoundBytes);
+                               on_host ? multinode::Load::kBulk : multinode::Load::kControl);
   membership_.check_joining = nullptr;
   if (!on_host) {
     connect_gpus();

@@ -11,8 +11,8 @@
 
 namespace shardwise {
 
-// A send and a receive match if they name each other's ranks and the same tag. They then have the
-// same size, which is never 0, and match in the order of their starts.
+// A send and a receive match if they name each other's ranks and the same tag, in the order of their
+// starts. Neither is empty. They have the same size, unless the wire allows shorter sends.
 struct Message {
   bool is_send = false;
   int peer;
@@ -27,6 +27,8 @@ class Wire {
   virtual ~Wire() = default;
 
   virtual const char* name() const = 0;
+  // Whether a send may have fewer bytes than its receive has room for.
+  virtual bool allows_shorter_sends() const { return false; }
   // Starts a message. Returns a request, which must be tested until it is done, or else abandoned.
   virtual void* start(const Message& message) = 0;
   virtual bool test(void* request) = 0;

@@ -147,6 +147,7 @@ class MpiWire final : public Wire {
   }
 
   const char* name() const override { return "mpi"; }
+  bool allows_shorter_sends() const override { return true; }
 
   // Sends are synchronous. A plain send may count as done while its bytes wait in this process for
   // another call to MPI, which a rank that goes on to compute does not make.

@@ -1,122 +1,144 @@
-// Cuts each collective into rounds, and runs them. collectives.hpp defines the terms. Costs are for
-// W ranks on M machines, and for n bytes in the call's `count` elements.
+// Computes a small collective from the gathered inputs, and cuts a large one into rounds. Costs are
+// for W ranks on M machines, and for n bytes in the call's `count` elements.
 #include "comm/multinode/collectives.hpp"
-
-#include "kernels/host/host_kernels.hpp"
-
-#include <cstring>
 
 namespace shardwise::multinode {
 namespace {
 
-constexpr size_t kCacheLine = 64;
-// An all-reduce of at most this many bytes, for all ranks together, takes one round and not two:
-// every rank reduces all of the data.
-constexpr size_t kOneRoundBytes = size_t{32} << 10;
+// A range of a call's `count` elements.
+struct Chunk {
+  size_t first;
+  size_t count;
 
-void copy(void* to, const void* from, size_t bytes) {
-  if (to != nullptr && to != from && bytes > 0) std::memcpy(to, from, bytes);
-}
+  Buffer of(const void* data, Dtype dtype) const {
+    return {data != nullptr ? element(data, first, dtype) : nullptr, count, dtype};
+  }
+};
 
-Buffer part_of(const void* data, size_t first, size_t count, Dtype dtype) {
-  return {data != nullptr ? element(data, first, dtype) : nullptr, count, dtype};
-}
+// Cuts `count` elements into the fewest chunks of at most `most`, all of about one size.
+class Chunks {
+ public:
+  Chunks(size_t count, size_t most)
+      : count_(count), each_(std::min(most, round_up(divide_up(count, divide_up(count, most)), 16))) {}
 
-// Whether a machine's partial result can be stored without loss. If not, the ranks of a machine do
-// not reduce among themselves first.
-bool has_partials(Dtype dtype, Op op) {
-  return !(op == Op::kAvg && is_integer(dtype)) && !(op == Op::kProd && size_of(dtype) == 2);
+  size_t size() const { return divide_up(count_, each_); }
+  Chunk operator[](size_t index) const {
+    return {.first = index * each_, .count = std::min(each_, count_ - index * each_)};
+  }
+
+ private:
+  size_t count_;
+  size_t each_;
+};
+
+// Returns the W-th of a chunk that a rank reduces.
+Chunk share_of(Chunk chunk, int rank, int ranks) {
+  const size_t each = divide_up(chunk.count, ranks);
+  const size_t start = std::min(rank * each, chunk.count);
+  return {.first = chunk.first + start, .count = std::min(each, chunk.count - start)};
 }
 
 }  // namespace
 
-Collectives::Collectives(ControlPlane& control, Kernels& kernels, int rank, size_t round_bytes)
-    : control_(control),
-      group_(control.group()),
-      queue_(control.queue()),
-      kernels_(kernels),
+Collectives::Collectives(ControlPlane& control, Kernels& kernels, int rank, size_t part_bytes)
+    : kernels_(kernels),
       machines_(control.machines()),
       one_rank_each_(Machines::one_rank_each(machines_.ranks())),
       rank_(rank),
       size_(machines_.ranks()),
-      round_bytes_(round_bytes),
-      offsets_(size_),
-      scratch_(kernels.device().allocate(round_bytes / size_)) {
-  if (group_.size() > 1) staging_ = group_.heap().allocate(2 * round_bytes);
-}
+      part_bytes_(part_bytes),
+      agreement_(control, rank),
+      rounds_(control, agreement_, rank, part_bytes),
+      share_(kernels.device().allocate(part_bytes)) {}
 
 void Collectives::run(const Collective& call, Dtype result) {
-  compare_calls(call);
-  if (call.kind == Kind::kReduceScatter) return reduce_scatter(call, result);
-  if (call.pattern().reduces) return reduce_whole(call);
-  copy_only(call);
+  agreement_.start(call);
+  const bool reduces = call.pattern().reduces;
+  if (agreement_.carries_inputs()) {
+    agreement_.finish();
+    if (call.count == 0 || !call.receives(rank_)) return;
+    return reduces ? reduce_carried(call, result) : copy_carried(call);
+  }
+  if (call.kind == Kind::kReduceScatter) {
+    reduce_scatter(call, result);
+  } else if (reduces) {
+    reduce_whole(call);
+  } else {
+    copy_only(call);
+  }
+  rounds_.end_all();
 }
 
-// Checks that all ranks are in the same call, before any sends data. The ranks of each machine
-// compare in shared memory, and then each leader sends its signature to every other leader. This is
-// also a barrier. It costs two local barriers and one step of M - 1 messages for each leader.
-void Collectives::compare_calls(const Collective& call) {
-  group_.begin(call);
-  group_.barrier();
-  if (group_.rank() == 0) {
-    const auto own = new (queue_.outbox()) shm::CallSignature(group_.own_signature());
-    const auto theirs = reinterpret_cast<shm::CallSignature*>(queue_.inbox());
-    for (int machine = 0; machine < machines_.count(); ++machine) {
-      const int leader = machines_.leader(machine);
-      if (leader == rank_) continue;
-      queue_.receive(leader, Channel::kCollective, reinterpret_cast<std::byte*>(theirs + machine),
-                     sizeof *own);
-      queue_.send(leader, Channel::kCollective, queue_.outbox(), sizeof *own);
-    }
-    finish();
-    theirs[machines_.of(rank_)] = *own;
-    for (int machine = 1; machine < machines_.count(); ++machine) {
-      if (theirs[machine].agrees_with(theirs[0])) continue;
-      group_.raise_mismatch(0, theirs[0], machines_.leader(machine), theirs[machine]);
-    }
+void Collectives::copy_carried(const Collective& call) {
+  for (int peer = 0; peer < size_; ++peer) {
+    if (!call.sends(peer)) continue;
+    const Buffer to = call.incoming(rank_, peer, 0, call.count);
+    copy_bytes(to.data, carried_input(call, peer), to.bytes());
   }
-  group_.barrier();
+}
+
+void Collectives::reduce_carried(const Collective& call, Dtype result) {
+  const Reduction reduction = reduction_of(call);
+  const Machines& machines = reduction.machines();
+  const size_t partial_bytes = call.count * size_of(reduction.partial_dtype());
+  partial_memory_.resize(std::max(partial_memory_.size(), machines.count() * partial_bytes));
+  partials_.clear();
+  for (int machine = 0; machine < machines.count(); ++machine) {
+    sources_.clear();
+    for (const int rank : machines.members(machine)) {
+      sources_.push_back(const_cast<std::byte*>(carried_input(call, rank)));
+    }
+    if (reduction.is_own_partial(machine)) {
+      partials_.push_back(sources_[0]);
+      continue;
+    }
+    partials_.push_back(&partial_memory_[machine * partial_bytes]);
+    reduction.combine_ranks(sources_, call.count, partials_.back());
+  }
+  reduction.combine_partials(partials_, {call.recv, call.count, result});
 }
 
 // Runs a reduce-scatter. A machine with L ranks sends (W - L) n bytes, or twice that if 16-bit
 // values travel as fp32 sums.
 void Collectives::reduce_scatter(const Collective& call, Dtype result) {
-  const size_t chunk = round_count(call.dtype);
-  for (size_t first = 0; first < call.count; first += chunk) {
-    const size_t count = std::min(chunk, call.count - first);
-    reduce_round(
-        [&](int rank) { return part_of(call.send, rank * call.count + first, count, call.dtype); },
-        call.op, part_of(call.recv, first, count, result));
+  const Chunks chunks(call.count, reduced_part_count(call));
+  for (size_t i = 0; i < chunks.size(); ++i) {
+    const Chunk chunk = chunks[i];
+    rounds_.reduce([&](int rank) { return call.outgoing(rank_, rank, chunk.first, chunk.count); },
+                   reduction_of(call), chunk.of(call.recv, result));
   }
 }
 
 // Runs an all-reduce or a reduce. Each rank reduces one W-th of a chunk, its share, and then passes
-// the result on. In an all-reduce a machine thus sends 2n (M - 1) / M bytes.
+// the result on. In an all-reduce a machine thus sends 2n (M - 1) / M bytes. The next chunk's
+// reduction begins first, so that the wire has work while this one's ends.
 void Collectives::reduce_whole(const Collective& call) {
-  const bool to_all = call.kind == Kind::kAllReduce;
-  if (to_all && call.count > 0 && call.count <= kOneRoundBytes / size_of(call.dtype) / size_) {
-    return reduce_round([&](int) { return part_of(call.send, 0, call.count, call.dtype); }, call.op,
-                        {call.recv, call.count, call.dtype});
-  }
-  const size_t chunk = round_count(call.dtype) * size_;
-  for (size_t first = 0; first < call.count; first += chunk) {
-    const size_t count = std::min(chunk, call.count - first);
-    const size_t each = divide_up(count, size_);
-    const auto share = [&](const void* data, int rank) {
-      const size_t start = std::min(rank * each, count);
-      return part_of(data, first + start, std::min(each, count - start), call.dtype);
-    };
-    const auto results = [&](int rank) {
-      return call.receives(rank_) ? share(call.recv, rank) : Buffer{};
-    };
-    Buffer own = share(call.recv, rank_);
-    if (!call.receives(rank_)) own.data = scratch_.data();
-    reduce_round([&](int rank) { return share(call.send, rank); }, call.op, own);
-    if (to_all) {
-      gather_round(own, results);
-    } else {
-      direct_round([&](int rank) { return rank == call.root ? own : Buffer{}; }, results);
+  const Chunks chunks(call.count, reduced_part_count(call) * size_);
+  const auto shares = [&call, this](Chunk chunk, const void* data) {
+    return [=, &call, this](int rank) { return share_of(chunk, rank, size_).of(data, call.dtype); };
+  };
+  const auto own_result = [&](Chunk chunk) {
+    const size_t count = share_of(chunk, rank_, size_).count;
+    return call.receives(rank_) ? shares(chunk, call.recv)(rank_)
+                                : Buffer{share_.data(), count, call.dtype};
+  };
+  const auto begin_reduction = [&](Chunk chunk) {
+    return rounds_.reduce(shares(chunk, call.send), reduction_of(call), own_result(chunk));
+  };
+
+  size_t next_round = begin_reduction(chunks[0]);
+  for (size_t i = 0; i < chunks.size(); ++i) {
+    const size_t round = next_round;
+    if (i + 1 < chunks.size()) next_round = begin_reduction(chunks[i + 1]);
+    rounds_.end_through(round);
+    const Buffer own = own_result(chunks[i]);
+    if (call.kind == Kind::kAllReduce) {
+      rounds_.gather(own, shares(chunks[i], call.recv));
+      continue;
     }
+    const Chunk received = call.receives(rank_) ? chunks[i] : Chunk{};
+    rounds_.direct([&](int rank) { return rank == call.root ? own : Buffer{}; },
+                   shares(received, call.recv));
   }
 }
 
@@ -125,166 +147,37 @@ void Collectives::reduce_whole(const Collective& call) {
 void Collectives::copy_only(const Collective& call) {
   const Pattern& pattern = call.pattern();
   const bool goes_to_all = !pattern.sliced_send && !pattern.root_receives;
-  const size_t chunk = round_count(call.dtype) * (call.kind == Kind::kBroadcast ? size_ : 1);
-  for (size_t first = 0; first < call.count; first += chunk) {
-    const size_t count = std::min(chunk, call.count - first);
-    const auto outgoing = [&](int peer) { return call.outgoing(rank_, peer, first, count); };
-    const auto incoming = [&](int peer) { return call.incoming(rank_, peer, first, count); };
+  const size_t most_bytes = call.kind == Kind::kBroadcast
+                                ? std::min(size_ * part_bytes_, kMaxMessageBytes)
+                                : part_bytes_;
+  const Chunks chunks(call.count, most_bytes / size_of(call.dtype));
+  for (size_t i = 0; i < chunks.size(); ++i) {
+    const auto outgoing = [&call, this, chunk = chunks[i]](int peer) {
+      return call.outgoing(rank_, peer, chunk.first, chunk.count);
+    };
+    const auto incoming = [&call, this, chunk = chunks[i]](int peer) {
+      return call.incoming(rank_, peer, chunk.first, chunk.count);
+    };
     if (goes_to_all) {
-      gather_round(outgoing(rank_), incoming);
+      rounds_.gather(outgoing(rank_), incoming);
     } else {
-      direct_round(outgoing, incoming);
+      rounds_.direct(outgoing, incoming);
     }
   }
 }
 
-// Reduces all ranks' parts for this rank into `result`:
-//
-// 1. Each rank stages the parts that it is not the delegate for, and waits for its local peers.
-// 2. For each rank that it is the delegate of, it combines its machine's parts in rank order, and
-//    sends that rank the partial result. Sums of 16-bit values are widened to fp32.
-// 3. It combines the M partial results for itself in the order of the machines, and rounds once.
-//
-// That is one local barrier, and one step on the wire in which each rank receives M - 1 messages.
-void Collectives::reduce_round(const Parts& parts, Op op, Buffer result) {
-  const Dtype dtype = parts(rank_).dtype;
-  const Machines& machines = has_partials(dtype, op) ? machines_ : one_rank_each_;
-  const bool widens = size_of(dtype) == 2 && machines.count() < size_ && op <= Op::kAvg;
-  const Dtype partial = widens ? Dtype::kF32 : dtype;
-  const int here = machines.of(rank_);
-  const size_t own_bytes = result.count * size_of(partial);
-  const auto from = [&](int machine) {
-    return queue_.inbox() + machine * round_up(own_bytes, kCacheLine);
-  };
-  for (int machine = 0; machine < machines.count(); ++machine) {
-    if (machine == here) continue;
-    queue_.receive(machines.delegate(machine, rank_), Channel::kCollective, from(machine),
-                   own_bytes);
-  }
-
-  lay_out(parts, partial);
-  if (machines.members(here).size() > 1) {
-    ++staged_rounds_;
-    for (int rank = 0; rank < size_; ++rank) {
-      const Buffer part = parts(rank);
-      if (machines.delegate(here, rank) == rank_) continue;
-      copy(staging(rank_) + offsets_[rank], part.data, part.bytes());
-    }
-    group_.barrier();
-  }
-  // This rank's own part comes last, so that it is combined while the others are on the wire.
-  for (int step = 1; step <= size_; ++step) {
-    const int rank = (rank_ + step) % size_;
-    const Buffer part = parts(rank);
-    if (machines.delegate(here, rank) != rank_ || part.count == 0) continue;
-    sources_.clear();
-    for (const int member : machines.members(here)) {
-      sources_.push_back(member == rank_ ? part.data : staging(member) + offsets_[rank]);
-    }
-    std::byte* sum = rank == rank_ ? from(here) : queue_.outbox() + offsets_[rank];
-    combine(sources_, dtype, op == Op::kAvg ? Op::kSum : op, {sum, part.count, partial});
-    if (rank != rank_) queue_.send(rank, Channel::kCollective, sum, part.count * size_of(partial));
-  }
-  finish();
-
-  sources_.clear();
-  for (int machine = 0; machine < machines.count(); ++machine) sources_.push_back(from(machine));
-  if (result.count > 0) combine(sources_, partial, op, result);
+Reduction Collectives::reduction_of(const Collective& call) const {
+  return {kernels_, machines_, one_rank_each_, call.dtype, call.op};
 }
 
-// Gives all ranks each rank's part. A rank sends `own` to its delegate on every other machine. Each
-// delegate stages what it receives, and after a local barrier the others there copy it. That is one
-// step on the wire, in which each rank sends M - 1 messages.
-void Collectives::gather_round(ConstBuffer own, const Parts& parts) {
-  const int here = machines_.of(rank_);
-  const bool has_local_peers = group_.size() > 1;
-  lay_out(parts, Dtype::kU8);
-  ++staged_rounds_;
-  const auto take = [&](int rank, const void* data) {
-    const Buffer part = parts(rank);
-    if (has_local_peers) copy(staging(rank_) + offsets_[rank], data, part.bytes());
-    copy(part.data, data, part.bytes());
-  };
-  for (int rank = 0; rank < size_; ++rank) {
-    if (rank == rank_ || machines_.delegate(here, rank) != rank_) continue;
-    std::byte* data = queue_.inbox() + offsets_[rank];
-    queue_.receive(rank, Channel::kCollective, data, parts(rank).bytes(),
-                   [&take, rank, data] { take(rank, data); });
-  }
-  copy(queue_.outbox(), own.data, own.bytes());
-  for (int step = 1; step < machines_.count(); ++step) {
-    queue_.send(machines_.delegate((here + step) % machines_.count(), rank_), Channel::kCollective,
-                queue_.outbox(), own.bytes());
-  }
-  take(rank_, own.data);
-  finish();
-
-  if (!has_local_peers) return;
-  group_.barrier();
-  for (int rank = 0; rank < size_; ++rank) {
-    const int delegate = machines_.delegate(here, rank);
-    const Buffer part = parts(rank);
-    if (delegate != rank_) copy(part.data, staging(delegate) + offsets_[rank], part.bytes());
-  }
+// Returns the part of a peer's carried input that is for this rank.
+const std::byte* Collectives::carried_input(const Collective& call, int peer) const {
+  return agreement_.input_of(peer) + (call.pattern().sliced_send ? rank_ * call.bytes() : 0);
 }
 
-// Sends each rank its part, and receives one from each, in one step of W - 1 messages. All that
-// goes out is copied before anything comes in, so the two may be the same memory.
-void Collectives::direct_round(const Parts& outgoing, const Parts& incoming) {
-  const size_t slot = round_bytes_ / size_ / kCacheLine * kCacheLine;
-  for (int step = 1; step < size_; ++step) {
-    const int rank = (rank_ + step) % size_;
-    const Buffer in = incoming(rank);
-    const Buffer out = outgoing(rank);
-    std::byte* data = queue_.inbox() + rank * slot;
-    queue_.receive(rank, Channel::kCollective, data, in.bytes(),
-                   [in, data] { copy(in.data, data, in.bytes()); });
-    copy(queue_.outbox() + rank * slot, out.data, out.bytes());
-    queue_.send(rank, Channel::kCollective, queue_.outbox() + rank * slot, out.bytes());
-  }
-  copy(incoming(rank_).data, outgoing(rank_).data, incoming(rank_).bytes());
-  finish();
-}
-
-// Reduces `sources`, of type `from`, in order into `result`. Into a wider type it can only sum.
-// Into a narrower one it overwrites the first source.
-void Collectives::combine(std::vector<void*>& sources, Dtype from, Op op, Buffer result) {
-  if (size_of(from) < size_of(result.dtype)) {
-    for (void* source : sources) {
-      kernels_.convert({source, result.count, from}, result, {1, source != sources[0]}, {});
-    }
-    return;
-  }
-  void* total = from == result.dtype ? result.data : sources[0];
-  host::combine(*static_cast<HostDevice&>(kernels_.device()).pool(),
-                {sources, {&total, 1}, result.count, from, op, size_});
-  if (from != result.dtype) kernels_.convert({total, result.count, from}, result, {}, {});
-}
-
-// Returns the most elements that a part may have. 16-bit ones get the room to widen to fp32.
-size_t Collectives::round_count(Dtype dtype) const {
-  const size_t width = size_of(dtype) == 2 ? sizeof(float) : size_of(dtype);
-  return round_bytes_ / size_ / kCacheLine * kCacheLine / width;
-}
-
-// Sets `offsets_`, with room for each part as `dtype` if that is wider than its own type.
-void Collectives::lay_out(const Parts& parts, Dtype dtype) {
-  size_t offset = 0;
-  for (int rank = 0; rank < size_; ++rank) {
-    const Buffer part = parts(rank);
-    offsets_[rank] = offset;
-    offset += round_up(std::max(part.bytes(), part.count * size_of(dtype)), kCacheLine);
-  }
-}
-
-// Returns the half of a local peer's staging buffer that this round uses.
-std::byte* Collectives::staging(int rank) const {
-  return group_.heap().counterpart(staging_, machines_.local_rank(rank)) +
-         staged_rounds_ % 2 * round_bytes_;
-}
-
-void Collectives::finish() {
-  control_.finish([this] { return group_.describe_collective(); });
+// Returns the most elements in a part of a reduction, whose partials may have a wider type.
+size_t Collectives::reduced_part_count(const Collective& call) const {
+  return part_bytes_ / size_of(reduction_of(call).partial_dtype());
 }
 
 }  // namespace shardwise::multinode

@@ -16,7 +16,7 @@ Membership local_membership(const Membership& whole) {
 
 }  // namespace
 
-ControlPlane::ControlPlane(const Membership& membership, size_t message_bytes)
+ControlPlane::ControlPlane(const Membership& membership, size_t box_bytes)
     : HealthMonitor(membership.rank, membership.timeout),
       rank_(membership.rank),
       topology_(membership.topology),
@@ -24,11 +24,11 @@ ControlPlane::ControlPlane(const Membership& membership, size_t message_bytes)
       group_(local_membership(membership), machines().local_peers(rank_), this),
       sockets_(std::make_shared<SocketWire>(service_)),
       queue_(topology_->wire ? topology_->wire : sockets_, topology_->contacts, rank_,
-             message_bytes),
+             box_bytes),
       peers_(membership.size) {
   queue_.on_first_use = [this](int peer) { watch(peer); };
   try {
-    start_service(message_bytes);
+    start_service();
     if (machines().is_leader(rank_)) connect_to_leaders(membership);
     const bool needs_mpi = topology_->wire && topology_->wire->name() == std::string_view("mpi");
     exit_hook_.emplace([this] { leave(); }, needs_mpi);
@@ -44,11 +44,11 @@ ControlPlane::~ControlPlane() {
   service_.close();
 }
 
-void ControlPlane::start_service(size_t message_bytes) {
+void ControlPlane::start_service() {
   std::vector<net::Address> addresses(peers_.size());
   std::ranges::transform(topology_->contacts, addresses.begin(), &Contact::address);
   service_.start({.addresses = std::move(addresses),
-                  .max_body = message_bytes + 64,
+                  .max_body = kMaxMessageBytes + 64,
                   .timeout = timeout(),
                   .on_frame = std::bind_front(&ControlPlane::on_frame, this),
                   .on_lost = std::bind_front(&ControlPlane::on_lost, this),
@@ -103,10 +103,10 @@ void ControlPlane::watch(int rank) {
   if (!std::exchange(peers_[rank].is_watched, true)) service_.connect(rank);
 }
 
-void ControlPlane::finish(const PeerWatch::Describe& what) {
+void ControlPlane::finish(const PeerWatch::Describe& what, std::optional<Channel> channel) {
   PeerWatch watch(*this, PeerWatch::Leavers::kFail);
   Deadline next_status(timeouts::kRemoteHealthPoll);
-  queue_.finish([&](const std::vector<int>& awaited, double idle) {
+  const auto poll = [&](const std::vector<int>& awaited, double idle) {
     group_.check_in_call();
     watch.check(awaited, what);
     if (next_status.passed()) {
@@ -114,7 +114,8 @@ void ControlPlane::finish(const PeerWatch::Describe& what) {
       next_status = Deadline(timeouts::kRemoteHealthPoll);
     }
     if (idle >= timeout()) raise_timeout(awaited, what());
-  });
+  };
+  queue_.finish(std::ref(poll), channel);
 }
 
 void ControlPlane::on_frame(int rank, net::Frame frame) {

@@ -25,15 +25,16 @@ namespace shardwise::multinode {
 
 class ControlPlane final : public HealthMonitor {
  public:
-  // Collective. No message of the queue is longer than `message_bytes`.
-  ControlPlane(const Membership& membership, size_t message_bytes);
+  // Collective. The queue's outbox and inbox have `box_bytes` each.
+  ControlPlane(const Membership& membership, size_t box_bytes);
   ~ControlPlane();
 
   const Machines& machines() const { return topology_->machines; }
   shm::Group& group() { return group_; }
   MessageQueue& queue() { return queue_; }
-  // Waits for the queue's messages. Throws if a peer is gone, a rank fails, or time runs out.
-  void finish(const PeerWatch::Describe& what);
+  // Waits for the messages of a channel, or else for all. Throws if a peer is gone, a rank fails,
+  // or time runs out.
+  void finish(const PeerWatch::Describe& what, std::optional<Channel> channel = std::nullopt);
 
   void check() const override { group_.check(); }
   Error fail_all(Status status, const std::string& message) override;
@@ -55,7 +56,7 @@ class ControlPlane final : public HealthMonitor {
   };
 
   // In control_plane.cpp.
-  void start_service(size_t message_bytes);
+  void start_service();
   void connect_to_leaders(const Membership& membership);
   void watch(int rank);
   void on_connected(int rank);

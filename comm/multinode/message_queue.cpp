@@ -25,13 +25,13 @@ MessageQueue::~MessageQueue() {
 void MessageQueue::send(int peer, Channel channel, std::byte* data, size_t bytes,
                         Continuation then) {
   const int tag = contacts_[peer].tag + static_cast<int>(channel);
-  start({.is_send = true, .peer = peer, .tag = tag, .data = data, .bytes = bytes}, std::move(then));
+  start({.is_send = true, .peer = peer, .tag = tag, .data = data, .bytes = bytes}, channel, std::move(then));
 }
 
 void MessageQueue::receive(int peer, Channel channel, std::byte* data, size_t bytes,
                            Continuation then) {
   const int tag = contacts_[rank_].tag + static_cast<int>(channel);
-  start({.peer = peer, .tag = tag, .data = data, .bytes = bytes}, std::move(then));
+  start({.peer = peer, .tag = tag, .data = data, .bytes = bytes}, channel, std::move(then));
 }
 
 // Makes a call to the wire, and names `peer` in its error.
@@ -50,14 +50,14 @@ auto MessageQueue::with_peer(int peer, const Call& call) {
 }
 
 // Starts `message`, whose peer is still a rank of the communicator and not yet of the wire.
-void MessageQueue::start(Message message, Continuation then) {
+void MessageQueue::start(Message message, Channel channel, Continuation then) {
   if (message.bytes == 0) return;
   const int peer = std::exchange(message.peer, contacts_[message.peer].wire_rank);
   if (done_[peer] == 0) on_first_use(peer);
   // The room is reserved first, so that a started message is never lost to an exception.
   if (pending_.size() == pending_.capacity()) pending_.reserve(2 * pending_.size() + 1);
   void* request = with_peer(peer, [&] { return wire_->start(message); });
-  pending_.push_back({.peer = peer, .request = request, .then = std::move(then)});
+  pending_.push_back({.peer = peer, .channel = channel, .request = request, .then = std::move(then)});
 }
 
 bool MessageQueue::advance() {
@@ -77,14 +77,17 @@ bool MessageQueue::advance() {
   return any;
 }
 
-void MessageQueue::finish(const Poll& poll) {
+void MessageQueue::finish(const Poll& poll, std::optional<Channel> channel) {
+  const auto is_awaited = [&](const Pending& each) { return !channel || each.channel == channel; };
   Deadline next_poll(timeouts::kMessagePoll);
-  for (Stopwatch idle; !pending_.empty();) {
+  for (Stopwatch idle; std::ranges::any_of(pending_, is_awaited);) {
     if (advance()) {
       idle = {};
     } else if (next_poll.passed()) {
       std::set<int> awaited;
-      for (const Pending& message : pending_) awaited.insert(message.peer);
+      for (const Pending& message : pending_) {
+        if (is_awaited(message)) awaited.insert(message.peer);
+      }
       poll({awaited.begin(), awaited.end()}, idle.seconds());
       next_poll = Deadline(timeouts::kMessagePoll);
     } else {

@@ -5,9 +5,19 @@
 // safe.
 #pragma once
 
+#include <cstring>
+
 #include "comm/multinode/topology.hpp"
 
 namespace shardwise::multinode {
+
+// The longest message of a collective or a send. sw_transport promises 4 MiB at most.
+constexpr size_t kMaxMessageBytes = size_t{1} << 20;
+
+// Copies to or from a message, unless there is nothing to copy or the bytes are in place already.
+inline void copy_bytes(void* to, const void* from, size_t bytes) {
+  if (bytes > 0 && to != from) std::memcpy(to, from, bytes);
+}
 
 class MessageQueue {
  public:
@@ -22,6 +32,8 @@ class MessageQueue {
 
   std::byte* outbox() const { return reinterpret_cast<std::byte*>(lines_.get()); }
   std::byte* inbox() const { return outbox() + bytes_; }
+  size_t box_bytes() const { return bytes_; }
+  bool allows_shorter_sends() const { return wire_->allows_shorter_sends(); }
 
   // Start a message. `then` runs when it is done, and may start others. An empty message is
   // skipped, and so is its `then`.
@@ -31,8 +43,8 @@ class MessageQueue {
 
   // Tests each message once. Returns whether any was done.
   bool advance();
-  // Waits until all messages are done.
-  void finish(const Poll& poll);
+  // Waits until the messages of a channel are done, or else all. The others make progress too.
+  void finish(const Poll& poll, std::optional<Channel> channel = std::nullopt);
 
   // How many messages to and from `peer` are done. Any thread may ask.
   uint64_t done_with(int peer) const { return done_[peer]; }
@@ -42,6 +54,7 @@ class MessageQueue {
  private:
   struct Pending {
     int peer;
+    Channel channel;
     void* request;
     Continuation then;
   };
@@ -49,7 +62,7 @@ class MessageQueue {
     std::array<std::byte, 64> bytes;
   };
 
-  void start(Message message, Continuation then);
+  void start(Message message, Channel channel, Continuation then);
   template <class Call>
   auto with_peer(int peer, const Call& call);
 

@@ -1,24 +1,35 @@
 // Puts the control plane and the collectives behind the Transport interface.
 #include "comm/multinode/multinode_transport.hpp"
 
+#include <bit>
+
 #include "comm/multinode/collectives.hpp"
+#include "comm/multinode/send_recv.hpp"
 
 namespace shardwise::multinode {
 namespace {
+
+// Returns the bytes that a round has for each peer. With few ranks a part is small enough to stay in
+// the cache from the copy to the send. With many it shrinks, to bound the memory, but never so far
+// that a message costs more than its bytes.
+size_t choose_part_bytes(int ranks, Load load) {
+  const size_t bulk = std::clamp<size_t>((size_t{1} << 20) / ranks, 32 << 10, 256 << 10);
+  return std::bit_floor(load == Load::kBulk ? bulk : bulk / 16);
+}
 
 // This transport's windows are local memory. It sums the sources when their window opens, and sends
 // the destinations when theirs closes.
 class MultinodeTransport final : public HostTransport {
  public:
   MultinodeTransport(const Membership& membership, std::shared_ptr<Kernels> kernels,
-                     size_t round_bytes)
+                     Load load)
       : HostTransport(membership.rank),
         rank_(membership.rank),
         size_(membership.size),
-        round_bytes_(std::max(round_bytes, size_ * 2 * sizeof(shm::CallSignature))),
+        part_bytes_(choose_part_bytes(size_, load)),
         kernels_(std::move(kernels)),
-        control_(membership, round_bytes_),
-        collectives_(control_, *kernels_, rank_, round_bytes_) {
+        control_(membership, Collectives::box_bytes(membership.topology->machines, part_bytes_)),
+        collectives_(control_, *kernels_, rank_, part_bytes_) {
     // No rank may leave until all have started their services.
     run_now(barrier("sw_comm_create"));
   }
@@ -47,10 +58,9 @@ class MultinodeTransport final : public HostTransport {
     run(all_gather_in_place(flat, rank_, size_, label), stream);
   }
 
-  // Counts the queue's outbox and inbox, the two halves of the staging buffer, and the scratch.
   size_t bytes_for_machines() const override {
-    const bool has_staging = control_.machines().local_peers(rank_).size() > 1;
-    return (has_staging ? 4 : 2) * round_bytes_ + round_bytes_ / size_ + sums_.bytes();
+    const size_t boxes = 2 * Collectives::box_bytes(control_.machines(), part_bytes_);
+    return boxes + collectives_.bytes() + sums_.bytes();
   }
 
  private:
@@ -59,7 +69,7 @@ class MultinodeTransport final : public HostTransport {
   }
 
   void exchange_now(const Exchange& exchange) override {
-    fail_all_on_error([&] { send_and_receive(control_, exchange, rank_, round_bytes_); });
+    fail_all_on_error([&] { send_and_receive(control_, exchange, rank_); });
   }
 
   // Runs `call`. An error midway leaves the ranks out of step, so it fails them all.
@@ -76,7 +86,7 @@ class MultinodeTransport final : public HostTransport {
 
   int rank_;
   int size_;
-  size_t round_bytes_;
+  size_t part_bytes_;
   std::shared_ptr<Kernels> kernels_;
   ControlPlane control_;
   Collectives collectives_;
@@ -86,8 +96,8 @@ class MultinodeTransport final : public HostTransport {
 }  // namespace
 
 std::shared_ptr<HostTransport> connect(const Membership& membership,
-                                       std::shared_ptr<Kernels> kernels, size_t round_bytes) {
-  return std::make_shared<MultinodeTransport>(membership, std::move(kernels), round_bytes);
+                                       std::shared_ptr<Kernels> kernels, Load load) {
+  return std::make_shared<MultinodeTransport>(membership, std::move(kernels), load);
 }
 
 }  // namespace shardwise::multinode

@@ -5,14 +5,13 @@
 
 namespace shardwise::multinode {
 
-// The most bytes that a round moves for each rank: in a host communicator, and in the host
-// transport beside a GPU communicator.
-constexpr size_t kRoundBytes = size_t{2} << 20;
-constexpr size_t kControlRoundBytes = size_t{256} << 10;
+// What the transport carries: a host communicator's data, or only the small calls beside a GPU
+// communicator, for which it takes less memory.
+enum class Load : uint8_t { kBulk, kControl };
 
 // Collective. Returns a transport that uses shared memory within each machine of
 // `membership.topology`, and the topology's wire between them.
 std::shared_ptr<HostTransport> connect(const Membership& membership,
-                                       std::shared_ptr<Kernels> kernels, size_t round_bytes);
+                                       std::shared_ptr<Kernels> kernels, Load load);
 
 }  // namespace shardwise::multinode

@@ -3,9 +3,7 @@
 // The sender sends a header with its count and type. The receiver compares that with what it
 // expects, and acknowledges it. The data then follows in chunks that fit the message queue, and a
 // second acknowledgement ends the transfer, so a send is done only once it has been received.
-#include <cstring>
-
-#include "comm/multinode/collectives.hpp"
+#include "comm/multinode/send_recv.hpp"
 
 namespace shardwise::multinode {
 namespace {
@@ -21,12 +19,12 @@ constexpr size_t kDataOffset = 64;
 // One exchange. Each step starts a message whose continuation is the next step.
 class Transfer {
  public:
-  Transfer(ControlPlane& control, const Exchange& exchange, int rank, size_t round_bytes)
+  Transfer(ControlPlane& control, const Exchange& exchange, int rank)
       : control_(control),
         queue_(control.queue()),
         exchange_(exchange),
         rank_(rank),
-        chunk_(round_bytes - kDataOffset),
+        chunk_(std::min(queue_.box_bytes() - kDataOffset, kMaxMessageBytes)),
         out_(queue_.outbox() + kDataOffset),
         in_(queue_.inbox() + kDataOffset) {}
 
@@ -89,10 +87,9 @@ class Transfer {
 
 }  // namespace
 
-void send_and_receive(ControlPlane& control, const Exchange& exchange, int rank,
-                      size_t round_bytes) {
+void send_and_receive(ControlPlane& control, const Exchange& exchange, int rank) {
   control.group().begin(exchange);
-  if (exchange.to != rank) return Transfer(control, exchange, rank, round_bytes).run();
+  if (exchange.to != rank) return Transfer(control, exchange, rank).run();
   if (exchange.is_dry) return;
   std::copy_n(static_cast<const char*>(exchange.send.data), exchange.send.bytes(),
               static_cast<char*>(exchange.recv.data));

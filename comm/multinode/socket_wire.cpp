@@ -47,7 +47,7 @@ bool SocketWire::test(void* request) {
   net::Unpacker fields(body);
   const int channel = fields.take<int>();
   const std::string_view data = fields.text();
-  require(data.size() == slot.message.bytes, "it has ", data.size(), " bytes, not ",
+  require(data.size() <= slot.message.bytes, "it has ", data.size(), " bytes, not ",
           slot.message.bytes);
   data.copy(static_cast<char*>(std::exchange(slot.message.data, nullptr)), data.size());
   // The receive is done only once the acknowledgement is out, since the process may exit next.

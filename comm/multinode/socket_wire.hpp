@@ -20,6 +20,7 @@ class SocketWire final : public Wire {
   void deliver(int peer, net::Frame frame);
 
   const char* name() const override { return "tcp"; }
+  bool allows_shorter_sends() const override { return true; }
   void* start(const Message& message) override;
   bool test(void* request) override;
   bool abandon(void* /*request*/) noexcept override { return true; }

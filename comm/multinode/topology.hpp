@@ -10,8 +10,14 @@
 namespace shardwise::multinode {
 
 // A sequence of messages between two ranks. Each keeps its order, and none holds up another.
-enum class Channel : uint8_t { kCollective, kSend, kAck };
-constexpr int kChannels = 3;
+enum class Channel : uint8_t { kAgreement, kSend, kAck, kFirstRound };
+// How many rounds of a collective may be under way. Each has a channel.
+constexpr int kRoundsInFlight = 4;
+constexpr int kChannels = static_cast<int>(Channel::kFirstRound) + kRoundsInFlight;
+
+inline Channel round_channel(int slot) {
+  return static_cast<Channel>(static_cast<int>(Channel::kFirstRound) + slot);
+}
 
 // How to reach a rank.
 struct Contact {

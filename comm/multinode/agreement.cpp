@@ -1,0 +1,143 @@
+// The steps in which the machines' leaders compare a call, and gather its inputs if it is small.
+#include "comm/multinode/agreement.hpp"
+
+#include <bit>
+#include <cstring>
+
+namespace shardwise::multinode {
+namespace {
+
+size_t input_bytes(const Collective& call, int ranks) {
+  return call.bytes() * (call.pattern().sliced_send ? ranks : 1);
+}
+
+}  // namespace
+
+// Each step has a message of its own, since the one before may still be on its way.
+size_t Agreement::box_bytes(int machines) {
+  return std::bit_width(static_cast<unsigned>(machines - 1)) * kMessageBytes;
+}
+
+Agreement::Agreement(ControlPlane& control, int rank)
+    : control_(control),
+      group_(control.group()),
+      queue_(control.queue()),
+      machines_(control.machines()),
+      here_(machines_.of(rank)),
+      capacity_(queue_.allows_shorter_sends() ? kMaxInputBytes : 0),
+      starts_(machines_.count() + 1) {
+  static_assert(kMaxInputBytes <= shm::kMailboxBytes);
+}
+
+void Agreement::start(const Collective& call) {
+  group_.begin(call);
+  lay_out(call);
+  const bool is_leader = group_.rank() == 0;
+  const int rank = machines_.members(here_)[group_.rank()];
+  const size_t bytes = carries_inputs_ ? input_bytes(call, machines_.ranks()) : 0;
+  if (!is_leader && bytes > 0 && call.sends(rank)) {
+    std::memcpy(group_.outgoing(bytes), call.send, bytes);
+  }
+  group_.barrier();
+  is_under_way_ = true;
+  if (!is_leader) return;
+
+  if (bytes > 0) collect_local_inputs(call);
+  summary_ = {.first = {.machine = here_, .call = group_.own_signature()}, .differing = {}};
+  start_step(1, queue_.outbox());
+}
+
+void Agreement::finish() {
+  if (!std::exchange(is_under_way_, false)) return;
+  if (group_.rank() == 0) {
+    control_.finish([this] { return group_.describe_collective(); }, Channel::kAgreement);
+    if (!summary_.is_unanimous()) {
+      const auto& [first, differing] = summary_;
+      group_.raise_mismatch(machines_.leader(first.machine), first.call,
+                            machines_.leader(differing.machine), differing.call);
+    }
+  }
+  group_.barrier();
+}
+
+const std::byte* Agreement::input_of(int rank) const {
+  const int distance = (machines_.of(rank) - here_ + machines_.count()) % machines_.count();
+  return group_.incoming(0, starts_.back()) + starts_[distance] +
+         machines_.local_rank(rank) * stride_;
+}
+
+// Decides whether the inputs are carried, and where each lies. If only the root sends, its input is
+// all there is, and the stride is 0.
+void Agreement::lay_out(const Collective& call) {
+  const bool only_root = call.pattern().root_sends;
+  size_t each = round_up(input_bytes(call, machines_.ranks()), sizeof(int64_t));
+  carries_inputs_ = each <= capacity_ / (only_root ? 1 : machines_.ranks());
+  if (!carries_inputs_) each = 0;
+  stride_ = only_root ? 0 : each;
+  for (int distance = 0; distance < machines_.count(); ++distance) {
+    const int machine = (here_ + distance) % machines_.count();
+    size_t senders = machines_.members(machine).size();
+    if (only_root) senders = machines_.of(call.root) == machine ? 1 : 0;
+    starts_[distance + 1] = starts_[distance] + senders * each;
+  }
+}
+
+// Copies the inputs of this machine's ranks to the leader's next mailbox, on the leader.
+void Agreement::collect_local_inputs(const Collective& call) {
+  const size_t bytes = input_bytes(call, machines_.ranks());
+  std::byte* inputs = group_.outgoing(starts_.back());
+  for (int local = 0; local < group_.size(); ++local) {
+    if (!call.sends(machines_.members(here_)[local])) continue;
+    const void* input = local == 0 ? call.send : group_.incoming(local, bytes);
+    std::memcpy(inputs + local * stride_, input, bytes);
+  }
+}
+
+// Starts a step, which goes on to the next by itself. The last step sends the inputs of only as
+// many machines as its receiver lacks.
+void Agreement::start_step(int distance, std::byte* message) {
+  if (distance >= machines_.count()) return;
+  const int machines = std::min(distance, machines_.count() - distance);
+  const size_t bytes = starts_[machines];
+  std::memcpy(message, &summary_, sizeof summary_);
+  std::memcpy(message + sizeof summary_, group_.outgoing(starts_.back()), bytes);
+  queue_.receive(leader_after(distance), Channel::kAgreement, queue_.inbox(),
+                 sizeof summary_ + capacity_, [this, distance, message] {
+                   take_message(distance);
+                   start_step(2 * distance, message + kMessageBytes);
+                 });
+  queue_.send(leader_after(machines_.count() - distance), Channel::kAgreement, message,
+              sizeof summary_ + bytes);
+}
+
+// The inputs in a message have the layout that this rank expects only if the calls agree.
+void Agreement::take_message(int distance) {
+  Summary theirs;
+  std::memcpy(&theirs, queue_.inbox(), sizeof theirs);
+  summary_.merge(theirs);
+  if (!summary_.is_unanimous()) return;
+  const int end = std::min(2 * distance, machines_.count());
+  std::memcpy(group_.outgoing(starts_.back()) + starts_[distance], queue_.inbox() + sizeof theirs,
+              starts_[end] - starts_[distance]);
+}
+
+int Agreement::leader_after(int distance) const {
+  return machines_.leader((here_ + distance) % machines_.count());
+}
+
+// The two sets may overlap. In the set that lacks the lowest machine, the lowest to differ from it
+// is that set's `first` or, if that one agrees, its `differing`.
+void Agreement::Summary::merge(const Summary& other) {
+  const bool has_lowest = first.machine <= other.first.machine;
+  Summary merged = has_lowest ? *this : other;
+  const Summary& rest = has_lowest ? other : *this;
+  const MachineCall& candidate =
+      rest.first.call.agrees_with(merged.first.call) ? rest.differing : rest.first;
+  if (candidate.machine >= 0 &&
+      (merged.is_unanimous() || candidate.machine < merged.differing.machine)) {
+    merged.differing = candidate;
+  }
+  *this = merged;
+}
+
+}  // namespace shardwise::multinode

@@ -1,0 +1,67 @@
+// The arithmetic of a reduction across machines, which has two levels. The values of each machine's
+// ranks are combined in rank order into a *partial* result. The partials are then combined in the
+// order of the machines. Partial sums of 16-bit values are fp32, so the result is rounded once.
+#pragma once
+
+#include "comm/multinode/machines.hpp"
+#include "kernels/host/host_kernels.hpp"
+
+namespace shardwise::multinode {
+
+class Reduction {
+ public:
+  // `apart` has the same ranks as `machines`, each on a machine of its own.
+  Reduction(Kernels& kernels, const Machines& machines, const Machines& apart, Dtype dtype, Op op)
+      : kernels_(kernels),
+        machines_(has_partials(dtype, op) ? machines : apart),
+        dtype_(dtype),
+        op_(op) {}
+
+  // The groups of ranks that have a partial each.
+  const Machines& machines() const { return machines_; }
+  Dtype partial_dtype() const {
+    const bool adds = op_ == Op::kSum || op_ == Op::kAvg;
+    const bool has_sums = adds && machines_.count() < machines_.ranks();
+    return has_sums && size_of(dtype_) == 2 ? Dtype::kF32 : dtype_;
+  }
+  // Whether the one rank of a machine has values that are its partial as they are.
+  bool is_own_partial(int machine) const {
+    return machines_.members(machine).size() == 1 && partial_dtype() == dtype_;
+  }
+
+  // Combines `count` values of each of a machine's ranks into `partial`.
+  void combine_ranks(const std::vector<void*>& values, size_t count, void* partial) const {
+    combine(values, dtype_, op_ == Op::kAvg ? Op::kSum : op_, {partial, count, partial_dtype()});
+  }
+  // Combines all machines' partials. It overwrites the first if the result has a narrower type.
+  void combine_partials(const std::vector<void*>& partials, Buffer result) const {
+    combine(partials, partial_dtype(), op_, result);
+  }
+
+ private:
+  // Whether a machine's partial result can be stored without loss.
+  static bool has_partials(Dtype dtype, Op op) {
+    return !(op == Op::kAvg && is_integer(dtype)) && !(op == Op::kProd && size_of(dtype) == 2);
+  }
+
+  // Reduces `sources`, of type `from`, in order into `result`. Into a wider type it can only sum.
+  void combine(const std::vector<void*>& sources, Dtype from, Op op, Buffer result) const {
+    if (size_of(from) < size_of(result.dtype)) {
+      for (void* source : sources) {
+        kernels_.convert({source, result.count, from}, result, {1, source != sources[0]}, {});
+      }
+      return;
+    }
+    void* total = from == result.dtype ? result.data : sources[0];
+    host::combine(*static_cast<HostDevice&>(kernels_.device()).pool(),
+                  {sources, {&total, 1}, result.count, from, op, machines_.ranks()});
+    if (from != result.dtype) kernels_.convert({total, result.count, from}, result, {}, {});
+  }
+
+  Kernels& kernels_;
+  const Machines& machines_;
+  Dtype dtype_;
+  Op op_;
+};
+
+}  // namespace shardwise::multinode
