@@ -8,6 +8,7 @@ project(shardwise VERSION ${version} LANGUAGES C CXX
 
 set(SHARDWISE_CUDA AUTO CACHE STRING "Build the CUDA module: ON, OFF, or AUTO (if there is a toolkit)")
 set(SHARDWISE_MPI AUTO CACHE STRING "Build the MPI modules: ON, OFF, or AUTO (for each MPI there is)")
+set(SHARDWISE_UCX AUTO CACHE STRING "Build the UCX module: ON, OFF, or AUTO (if there is a UCX)")
 option(SHARDWISE_ALL_GPUS "Compile for every GPU from sm_75 on, and not only for this machine's" ON)
 option(SHARDWISE_EXAMPLES "Build the examples" OFF)
 option(SHARDWISE_PYTHON "Build the Python package" OFF)
@@ -24,6 +25,7 @@ include(third_party/sodium.cmake)
 include(third_party/xxhash.cmake)
 include(third_party/cuda.cmake)
 include(third_party/mpi.cmake)
+include(third_party/ucx.cmake)
 
 # The layers, as objects, so that the tests can reach inside them.
 add_library(shardwise_objects OBJECT)

@@ -5,6 +5,7 @@ JOBS ?= $(shell nproc)
 # ON fails if it is not found, AUTO then builds without it and says so, OFF does not look.
 CUDA ?= AUTO
 MPI ?= AUTO
+UCX ?= AUTO
 RANKS ?= 2
 STAGE ?= 2
 PRECISION ?= fp32
@@ -26,8 +27,9 @@ unexport PYTHONDONTWRITEBYTECODE
 # $(call configure,OPTIONS). What an earlier target switched on stays on.
 configure = ccache=$$(command -v ccache); \
 	cmake -S . -B $(BUILD) -G Ninja -DSHARDWISE_CUDA=$(CUDA) -DSHARDWISE_MPI=$(MPI) \
-	-DSHARDWISE_ALL_GPUS=OFF \
+	-DSHARDWISE_UCX=$(UCX) -DSHARDWISE_ALL_GPUS=OFF \
 	-DCMAKE_CXX_COMPILER_LAUNCHER=$$ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=$$ccache $(1) $(CMAKE_FLAGS)
+ucx = $(if $(filter OFF,$(UCX)),,ucx)
 with_python = -DSHARDWISE_PYTHON=ON -DPython_EXECUTABLE="$$(realpath $(BUILD))/venv/bin/python"
 build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
 
@@ -35,7 +37,7 @@ build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
 .NOTPARALLEL:
 
 all:
-	@tools/setup build
+	@tools/setup build $(ucx)
 	@$(call configure,)
 	@$(call build,shardwise_cli)
 
@@ -53,7 +55,7 @@ environments:
 	@tools/python-env $(BUILD)/venv & first=$$!; tools/compat $(BUILD)/compat --install && wait $$first
 
 test test-slow:
-	@tools/setup build examples tests python $(if $(filter OFF,$(MPI)),,mpi)
+	@tools/setup build examples tests python $(if $(filter OFF,$(MPI)),,mpi) $(ucx)
 	@tools/python-env $(BUILD)/venv
 	@$(call configure,-DSHARDWISE_TESTS=ON $(with_python))
 	@$(call build,)
@@ -67,8 +69,9 @@ test-pip:
 	@tests/python/pip_test.sh $(BUILD)/venv $(BUILD)/python3.12 $(BUILD)/python3.15 $(CUDA)
 
 test-compat:
-	@tools/setup build examples tests bench python $(if $(filter OFF,$(MPI)),,mpi)
-	@tools/compat $(BUILD)/compat $(JOBS) -DSHARDWISE_CUDA=$(CUDA) -DSHARDWISE_MPI=$(MPI) $(CMAKE_FLAGS)
+	@tools/setup build examples tests bench python $(if $(filter OFF,$(MPI)),,mpi) $(ucx)
+	@tools/compat $(BUILD)/compat $(JOBS) -DSHARDWISE_CUDA=$(CUDA) -DSHARDWISE_MPI=$(MPI) \
+		-DSHARDWISE_UCX=$(UCX) $(CMAKE_FLAGS)
 
 sanitize:
 	@tools/setup build examples tests clang
@@ -81,7 +84,7 @@ soak:
 	@ROUNDS=$(ROUNDS) SEED=$(SEED) $(BIN)/spawn_tests --gtest_filter='Soak.*'
 
 lint:
-	@tools/setup build examples tests mpi bench lint python
+	@tools/setup build examples tests mpi ucx bench lint python
 	@tools/python-env $(BUILD)/venv
 	@$(call configure,-DSHARDWISE_TESTS=ON -DSHARDWISE_BENCHMARKS=ON -DSHARDWISE_WERROR=ON $(with_python) \
 		-DCMAKE_EXPORT_COMPILE_COMMANDS=ON)
@@ -96,7 +99,7 @@ format:
 	@tools/lint $(BUILD) --fix
 
 bench:
-	@tools/setup build mpi bench python
+	@tools/setup build mpi ucx bench python
 	@tools/python-env $(BUILD)/venv
 	@$(BUILD)/venv/bin/pip install --quiet --disable-pip-version-check -r bench/requirements.txt
 	@$(call configure,-DSHARDWISE_BENCHMARKS=ON $(with_python))
@@ -120,7 +123,7 @@ fuzz:
 	@tools/fuzz $(BUILD) $(FUZZ_SECONDS)
 
 install:
-	@tools/setup build
+	@tools/setup build $(ucx)
 	@$(call configure,-DSHARDWISE_ALL_GPUS=ON)
 	@$(call build,shardwise_cli)
 	@cmake --install $(BUILD) --prefix "$$PREFIX"

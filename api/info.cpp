@@ -4,6 +4,7 @@
 // only because those throw for a malformed SHARDWISE_TRANSPORT, or if there is no GPU.
 #include "api/bytes.hpp"
 #include "bootstrap/launch_env.hpp"
+#include "bootstrap/ucx.hpp"
 #include "comm/gpu_transport.hpp"
 #include "comm/shm/rendezvous.hpp"
 #include "comm/transport.hpp"
@@ -42,6 +43,17 @@ std::string describe_shm() {
   asked_transport();
   shm::check_support();
   return "host buffers, between the processes of this machine";
+}
+
+std::string describe_ucx() {
+  const std::string version = bootstrap::ucx_version();
+  bootstrap::check_ucx_is_allowed();
+  return cat("host buffers, between machines, with UCX ", version);
+}
+
+std::string describe_tcp() {
+  asked_transport();
+  return "control between machines, and their host buffers, slowly, without UCX or MPI";
 }
 
 // Only one MPI can be loaded into a process, so this looks no further than the modules' files.
@@ -83,7 +95,8 @@ sw_status sw_info(sw_bytes** text) {
     sw_bytes*& result = cleared(text, "text");
     std::string info = cat("Shardwise " SHARDWISE_VERSION "\n",                                  //
                            "devices\n", row("host", describe_host), row("cuda", describe_cuda),  //
-                           "transports\n", row("shm", describe_shm), row("mpi", describe_mpi),
+                           "transports\n", row("shm", describe_shm), row("ucx", describe_ucx),
+ row("mpi", describe_mpi), row("tcp", describe_tcp),
                            row("nccl", describe_nccl), row("p2p", describe_p2p),  //
                            "CUDA ranks use, if their GPUs are\n",
                            row("apart", [] { return describe_choice(false); }),

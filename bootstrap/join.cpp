@@ -4,6 +4,7 @@
 #include <link.h>
 
 #include "bootstrap/launch_env.hpp"
+#include "bootstrap/ucx.hpp"
 #include "comm/gpu_transport.hpp"
 #include "comm/multinode/topology.hpp"
 #include "comm/shm/group.hpp"
@@ -94,10 +95,14 @@ class Joiner {
               "`srun --mpi`");
       return connect_mpi();
     }
-    if ((has_own_ranks() && request_.job) || !launcher_.may_span_machines(member_.size)) return;
+    const bool is_on_one_machine =
+        (has_own_ranks() && request_.job) || !launcher_.may_span_machines(member_.size);
+    if (is_on_one_machine && !wants_ucx_) return;
     request_.master = launcher_.master();
     if (launcher_.is_mpirun() && (on_host_ || !request_.master)) return connect_mpi();
-    require(request_.master.has_value(), "the job spans machines, but MASTER_PORT is not set");
+    require(request_.master.has_value(),
+            is_on_one_machine ? "SHARDWISE_TRANSPORT is \"ucx\"" : "the job spans machines",
+            ", but MASTER_PORT is not set");
     launcher_.check_master();
     member_.job += launcher_.run_name();
     if (!launcher_.has_store()) return;
@@ -112,55 +117,77 @@ class Joiner {
     return master_rendezvous(member_, *request_.master);
   }
 
-  // Forms the job in up to four rounds. In the first, the ranks learn each other's machines, and
-  // take rank 0's random token as the job's name and key. If the machines differ, two rounds find
-  // each one's address; no socket is opened to the network before that is known. In the last, each
-  // rank says where it listens, or why it cannot start.
+  // Forms the job in a few rounds. In the first, the ranks learn each other's machines, and take rank
+  // 0's random token as the job's name and key. If the machines differ, two rounds find each one's
+  // address; no socket is opened to the network before that is known. Then come UCX's addresses, if
+  // it may be used. In the last round, each rank says where it listens.
   void form_job(Rendezvous& rendezvous) {
     struct Introduction {
       uint64_t machine;
       net::Token token;
+      bool wants_ucx;
     };
-    const auto all = rendezvous.share(Introduction{net::this_machine(), net::Token::random()});
+    const auto all = rendezvous.share(Introduction{
+        .machine = net::this_machine(), .token = net::Token::random(), .wants_ucx = wants_ucx_});
     member_.job = cat(all[0].token.id());
     std::vector<uint64_t> ids(all.size());
     std::ranges::transform(all, ids.begin(), &Introduction::machine);
+    const bool has_callers_wire = request_.wire && !mpi_.wire;
+    const bool requires_ucx =
+        !has_callers_wire && std::ranges::any_of(all, &Introduction::wants_ucx);
+    const bool needs_ip = net::needs_ip(ids);
 
     std::function<net::Address()> choose_address = [] { return net::Address(); };
-    if (net::needs_ip(ids)) {
+    if (needs_ip) {
       choose_address =
           rendezvous.compare_routes(request_.master ? request_.master : launcher_.master_hint());
     }
     multinode::Topology topology{.machines = multinode::Machines(ids), .wire_rank = member_.rank};
     multinode::Machines& machines = topology.machines;
-    multinode::Contact contact;
-    FailureNote failure;
-    try {
+    attempt([&] {
       request_.open_device(machines.local_rank(member_.rank),
                            static_cast<int>(machines.local_peers(member_.rank).size()));
-      // Across machines MPI has shared memory beside it. Asked for on one machine, it is alone.
-      if (request_.wire_is_for_all && on_host_ && (!mpi_.wire || machines.count() == 1)) {
-        machines = multinode::Machines::one_rank_each(member_.size);
-      }
-      if (machines.count() > 1) {
-        topology.host = choose_address();
-        // A GPU's host transport carries little, so its threads stay out of MPI and of callbacks.
-        if (on_host_) topology.wire = wire_between_machines();
-        contact = topology.listen(net::Token::of_job(net::pack(all[0].token)), member_.rank);
-      }
-    } catch (const Error& error) {
-      failure = FailureNote::of(error.status(), cat("on rank ", member_.rank, ", ", error.what()));
+      // Across machines MPI and UCX have shared memory beside them. Asked for on one machine, they
+      // are alone.
+      const bool replaces_shm =
+          has_callers_wire ? request_.wire_is_for_all
+                           : (request_.wire_is_for_all || requires_ucx) && machines.count() == 1;
+      if (on_host_ && replaces_shm) machines = multinode::Machines::one_rank_each(member_.size);
+      if (machines.count() == 1) return;
+      topology.host = choose_address();
+      // A GPU's host transport carries little, so its threads stay out of all wires but our own.
+      if (on_host_ && !requires_ucx) topology.wire = wire_between_machines();
+    });
+    if (requires_ucx || (on_host_ && needs_ip && !request_.wire)) {
+      topology.wire = connect_ucx(rendezvous, member_.rank, topology.host, requires_ucx, failure_);
     }
-    topology.contacts = rendezvous.share(contact, failure);
+
+    multinode::Contact contact;
+    attempt([&] {
+      if (machines.count() == 1) return;
+      contact = topology.listen(net::Token::of_job(net::pack(all[0].token)), member_.rank);
+    });
+    topology.contacts = rendezvous.share(contact, failure_);
     if (machines.count() == 1) return;
     member_.topology = std::make_shared<multinode::Topology>(std::move(topology));
   }
 
-  // Readies and returns the wire of a host communicator. Null stands for the library's sockets.
+  // Runs a step that only this rank takes, unless one has failed already. The next round passes its
+  // error on, so that all ranks throw it.
+  void attempt(const std::function<void()>& step) {
+    try {
+      if (failure_.status == Status{}) step();
+    } catch (const Error& error) {
+      failure_ = FailureNote::of(error.status(), cat("on rank ", member_.rank, ", ", error.what()));
+    }
+  }
+
+  // Readies and returns the wire that the ranks have met over, or null if there is none to use.
   std::shared_ptr<Wire> wire_between_machines() const {
     if (transport_ == "shm") {
       fail(Status::kUnavailable, "SHARDWISE_TRANSPORT is \"shm\", but the job spans machines");
     }
+    if (mpi_.wire && transport_ == "tcp") return nullptr;
     if (mpi_.wire && !mpi_.allows_threads) {
       fail(Status::kUnavailable, "Shardwise communicates from threads of its own, so MPI must be ",
            "initialized by MPI_Init_thread with MPI_THREAD_MULTIPLE or MPI_THREAD_SERIALIZED");
@@ -174,8 +201,10 @@ class Joiner {
   bool on_host_ = request_.device == DeviceKind::kHost;
   std::string transport_ = asked_transport();
   bool wants_mpi_ = on_host_ && transport_ == "mpi";
+  bool wants_ucx_ = on_host_ && transport_ == "ucx";
   Membership member_;
   MpiWorld mpi_;
+  FailureNote failure_;
 };
 
 }  // namespace

@@ -54,6 +54,30 @@ void Rendezvous::fail_absent(const std::vector<int>& ranks, double timeout) cons
        "Check that every rank was started, or raise ", name_timeout(timeout), ".");
 }
 
+std::vector<std::string> Rendezvous::share_text(const std::string& own, const FailureNote& failure) {
+  struct Piece {
+    // Whether more of the text follows.
+    bool has_more;
+    uint8_t length;
+    std::array<char, sizeof(Payload) - 2> bytes;
+  };
+  std::vector<std::string> texts(member.size);
+  std::string_view rest = own;
+  for (bool has_more = true; has_more;) {
+    Piece piece{};
+    piece.length = rest.copy(piece.bytes.data(), piece.bytes.size());
+    rest.remove_prefix(piece.length);
+    piece.has_more = !rest.empty();
+    const std::vector<Piece> pieces = share(piece, failure);
+    for (int rank = 0; rank < member.size; ++rank) {
+      const auto& bytes = pieces[rank].bytes;
+      texts[rank] += std::string_view(bytes.data(), bytes.size()).substr(0, pieces[rank].length);
+    }
+    has_more = std::ranges::any_of(pieces, &Piece::has_more);
+  }
+  return texts;
+}
+
 std::function<net::Address()> Rendezvous::compare_routes(std::optional<net::HostPort> master) {
   std::array<char, sizeof(Payload)> name{};
   net::host_name().copy(name.data(), name.size() - 1);

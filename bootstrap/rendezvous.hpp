@@ -31,6 +31,9 @@ class Rendezvous {
     return all;
   }
 
+  // Collective. As `share`, for texts of any length. A long one takes several rounds.
+  std::vector<std::string> share_text(const std::string& own, const FailureNote& failure);
+
   // Collective. Compares the addresses at which the ranks find `master`, or rank 0's host name if
   // there is none. Returns a function that chooses this machine's address from them. The choice may
   // fail, and is apart so that the caller can pass that on in its next round.

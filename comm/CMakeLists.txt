@@ -16,3 +16,8 @@ foreach(family IN LISTS SHARDWISE_MPI_FAMILIES)
   shardwise_module(${family} mpi/mpi_wire.cpp)
   target_link_libraries(shardwise_${family} PRIVATE mpi::${family})
 endforeach()
+
+if(TARGET PkgConfig::ucx)
+  shardwise_module(ucx ucx/settings.cpp ucx/ucx_wire.cpp ucx/worker.cpp)
+  target_link_libraries(shardwise_ucx PRIVATE PkgConfig::ucx Threads::Threads)
+endif()

@@ -8,8 +8,9 @@ namespace shardwise {
 
 std::string asked_transport() {
   std::string asked = env_text("SHARDWISE_TRANSPORT").value_or("");
-  require(asked.empty() || asked == "shm" || asked == "mpi" || asked == "nccl" || asked == "p2p",
-          "SHARDWISE_TRANSPORT is \"", asked, "\", but must be shm, mpi, nccl or p2p");
+  constexpr std::array kKnown = {"", "shm", "ucx", "mpi", "tcp", "nccl", "p2p"};
+  require(std::ranges::count(kKnown, asked) > 0, "SHARDWISE_TRANSPORT is \"", asked,
+          "\", but must be shm, ucx, mpi, tcp, nccl or p2p");
   return asked;
 }
 

@@ -1,9 +1,10 @@
-// The interface of what carries messages between machines: MPI, a framework's callbacks, or the
-// library's own sockets. Also the entry point of the MPI modules.
+// The interface of what carries messages between machines: UCX, MPI, a framework's callbacks, or the
+// library's own sockets. Also the entry points of the UCX and MPI modules.
 #pragma once
 
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "core/deadline.hpp"
 #include "core/module.hpp"
@@ -43,6 +44,29 @@ class Wire {
     timeouts::kWirePoll.sleep(idle);
   }
 };
+
+// A wire whose ranks must be told each other's addresses before the first message.
+class AddressedWire : public Wire {
+ public:
+  // This rank's address, which is bytes of any kind and never empty.
+  virtual std::string address() const = 0;
+  // Takes the addresses of all ranks. It connects to none of them yet.
+  virtual void set_peers(int rank, const std::vector<std::string>& addresses) = 0;
+};
+
+// Where UCX is to listen.
+struct UcxRequest {
+  // The network interface on which this rank talks to other machines.
+  std::string interface;
+  bool is_ipv6 = false;
+  // Whether the user has named the interface. Only RDMA devices that belong to it are then used.
+  bool is_named = false;
+};
+
+// Makes a wire over UCX. Throws kUnavailable if UCX cannot start.
+SW_MODULE_API void shardwise_open_ucx(const UcxRequest& request,
+                                      std::shared_ptr<AddressedWire>& wire);
+SW_MODULE_API void shardwise_ucx_version(std::string& version);
 
 // What the library asks of an MPI module.
 struct MpiRequest {

@@ -1,5 +1,5 @@
-// A module is a shared library beside the main one that holds the code that needs CUDA or MPI. It
-// is loaded on first use, so the main library loads on a machine that has neither.
+// A module is a shared library beside the main one that holds the code that needs CUDA, MPI or UCX.
+// It is loaded on first use, so the main library loads on a machine that has none of them.
 #pragma once
 
 #include <string>

@@ -82,11 +82,17 @@ constexpr double kShmFinishGrace = 0.5;
 // How long a rank waits for another to write the first failure, before it writes its own instead.
 constexpr double kShmFailureWrite = 1;
 
-// ---- Between machines (comm/multinode/, comm/mpi/, comm/wire.hpp) ----
+// ---- Between machines (comm/multinode/, comm/mpi/, comm/ucx/, comm/wire.hpp) ----
 
 // How long a wait for a wire's messages yields its core, and how often it tests them after that.
 constexpr double kWireYield = 1e-3;
 constexpr Backoff kWirePoll{.fraction = 0.05, .shortest = 0, .longest = 1e-3};
+// How long a wait for UCX's messages yields its core, once nothing moves, before it sleeps.
+constexpr double kUcxYield = 200e-6;
+// How long no caller drives UCX before the progress thread does.
+constexpr double kUcxTakeOver = 1e-3;
+// How long a failure that UCX reports waits for the control plane, which can name the cause.
+constexpr double kUcxFailureGrace = 2;
 // How often a wait for messages, or for a connection, checks for failures and interrupts.
 constexpr double kMessagePoll = 0.02;
 // How often a waiting rank asks its peers' machines whether a rank there has died.
@@ -148,7 +154,7 @@ constexpr double kAcceptRetry = 0.05;
 // another connection. The delay repeats, up to this many times, while handshakes are under way.
 constexpr double kPeerLostDelay = 0.05;
 constexpr int kPeerLostMaxDelays = 10;
-// How long a closing endpoint waits for its connections to send what is queued.
+// How long a closing endpoint, or UCX worker, waits for its connections to send what is queued.
 constexpr double kCloseLinger = 0.25;
 // How long the addresses of a host name have to accept a probe, how long once one of them has
 // refused it, and how often the probe checks.
@@ -201,11 +207,13 @@ static_assert(kWatchdogExtra + 2 * kStragglerAnswer + kFailureFlush < kSocketExt
 // Rank 0 notices T, and another rank reads its answer, before that rank gives up.
 static_assert(2 * (kJoinPoll.longest + kStoreSocketPoll) < kJoinExtra);
 static_assert(kLocalJoinBurst + kInterruptPoll < kJoinExtra);
+// The control plane reports a dead peer before UCX's failure counts.
+static_assert(kPeerLostMaxDelays * kPeerLostDelay + kPeerExitGrace + kMessagePoll < kUcxFailureGrace);
 // A rank that waits for a gradient buffer goes on before the peers that wait for it time out.
 static_assert(kGradBufferWaitFraction < 1);
 // A failing worker tells its peers, destroys a communicator and exits while the supervisor still
 // waits for the cause.
-static_assert(kFailureFlush + kCloseLinger + std::max(kNcclFinalize + kNcclFree, kP2pUnmap) <
+static_assert(kFailureFlush + 2 * kCloseLinger + std::max(kNcclFinalize + kNcclFree, kP2pUnmap) <
               kRootCauseWait);
 // An interrupted launcher passes on the ranks' last output before it ends.
 static_assert(kOutputPoll + kOutputDrain + kOutputPoll < kInterruptedExit);

@@ -154,4 +154,13 @@ std::string interface_of(const Address& address) {
   return "lo";
 }
 
+bool is_first_of_its_interface(const Address& address) {
+  const std::string name = interface_of(address);
+  for (const Interface& each : interfaces()) {
+    if (each.name != name || each.address.family() != address.family()) continue;
+    return each.address.describe() == address.describe();
+  }
+  return false;
+}
+
 }  // namespace shardwise::net

@@ -21,5 +21,7 @@ Address outward_address(const Address& own_view, std::span<const Address> views)
 
 // Returns the name of this machine's interface that has `address`, or "lo" if none has.
 std::string interface_of(const Address& address);
+// Whether `address` is the first of its family on its interface.
+bool is_first_of_its_interface(const Address& address);
 
 }  // namespace shardwise::net

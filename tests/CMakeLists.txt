@@ -112,7 +112,8 @@ add_test(NAME examples.host COMMAND ${scripts}/examples_test.sh ${bin} ${PROJECT
 add_cuda_test(examples.cuda 2 ${bin}/shardwise run -n 2 -- ${bin}/train_cuda)
 add_test(NAME install COMMAND ${scripts}/install_test.sh ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR})
 add_test(NAME subproject COMMAND ${scripts}/cmake_client_test.sh ${PROJECT_SOURCE_DIR}/examples/minimal.c
-  "add_subdirectory(\"${PROJECT_SOURCE_DIR}\" shardwise)" -DSHARDWISE_CUDA=OFF -DSHARDWISE_MPI=OFF)
+  "add_subdirectory(\"${PROJECT_SOURCE_DIR}\" shardwise)"
+  -DSHARDWISE_CUDA=OFF -DSHARDWISE_MPI=OFF -DSHARDWISE_UCX=OFF)
 
 set(mpi_headers "")
 if(SHARDWISE_MPI_FAMILIES)

@@ -19,7 +19,7 @@ LAYERS = {
     "": "api > checkpoint > sharding > launch > rpc > bootstrap > comm > net > samplers > kernels"
     " > core",
     "sharding/": "engine > io > optim > grads weights",
-    "comm/": "results split > communicator > multinode > mpi nccl p2p shm",
+    "comm/": "results split > communicator > multinode > mpi nccl p2p shm ucx",
 }
 
 

@@ -1,0 +1,22 @@
+// Decides whether UCX carries a job's host data between machines, and connects it if so.
+#pragma once
+
+#include "bootstrap/rendezvous.hpp"
+
+namespace shardwise::bootstrap {
+
+// Returns UCX's version. Throws kUnavailable if its module cannot be loaded.
+std::string ucx_version();
+
+// Throws kUnavailable if the environment keeps a job from using UCX unless it asks for it.
+void check_ucx_is_allowed();
+
+// Collective. Returns a wire over UCX, if it starts on all ranks. If it does not, that is an error
+// when `is_required`, and otherwise this returns null and logs the reason.
+//
+// `host` is this machine's address for the others. A rank that cannot take part in the job at all
+// passes its `failure`, which all ranks then throw.
+std::shared_ptr<Wire> connect_ucx(Rendezvous& rendezvous, int rank, const net::Address& host,
+                                  bool is_required, FailureNote failure);
+
+}  // namespace shardwise::bootstrap
