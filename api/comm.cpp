@@ -72,6 +72,10 @@ void sw_comm_destroy(sw_comm* comm) {
   if (comm != nullptr && !comm->is_inherited()) delete comm;
 }
 
+sw_status sw_comm_abort(sw_comm* comm) {
+  return guarded([&] { deref(comm, "comm").abort(); });
+}
+
 int sw_comm_rank(const sw_comm* comm) { return comm != nullptr ? comm->rank() : -1; }
 
 int sw_comm_size(const sw_comm* comm) { return comm != nullptr ? comm->size() : -1; }

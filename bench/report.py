@@ -48,17 +48,47 @@ def torch(records: list[Record]) -> str:
 
 
 def machines(records: list[Record]) -> str:
+    links = grouped(records, "link")
+    return "\n".join([beside_peer(links["unlimited",], "Open MPI"), shaped_link(links["1gbit",])])
+
+
+def machines_torch(records: list[Record]) -> str:
+    return beside_peer(records, "Gloo, through PyTorch")
+
+
+def beside_peer(records: list[Record], peer: str) -> str:
+    rows = [
+        (ranks // 2, *map(sweep, grouped(each, "collective").values()), sweep(each))
+        for (ranks,), each in grouped(records, "ranks").items()
+    ]
+    head = "Ranks on each", "All-reduce", "Reduce-scatter", "All-gather", "All three"
+    return table(f"Two machines, speed-up over {peer}: geometric mean, worst size", head, rows)
+
+
+def shaped_link(records: list[Record]) -> str:
+    def share_of_rate(record: Record, seconds: list[float]) -> str:
+        """Counts only the bytes that must cross: half the buffer each way, or all of it."""
+        least = record["bytes"] / (1 if record["collective"] == "all_reduce" else 2)
+        return f"{least / middle(seconds) / 125e6:.0%}"
+
     rows = [
         (
-            *case,
-            " / ".join(f"{count / 2**20:.2f}" for count in each[0]["link_bytes"]),
-            *(" / ".join(f"{1e3 * middle(s):.2f}" for s in r["seconds"].values()) for r in each),
+            *(r["ranks"] // 2, r["collective"], r["dtype"], r["bytes"] >> 20),
+            " / ".join(f"{count / 2**20:.2f}" for count in r["link_bytes"]),
+            " / ".join(share_of_rate(r, seconds) for seconds in r["seconds"].values()),
         )
-        for case, each in grouped(records, "elements", "collective", "dtype").items()
+        for r in records
     ]
-    links = (f"ms, {link}" for (link,) in grouped(records, "link"))
-    head = "Elements", "Collective", "Type", "MiB on the link", *links
-    return table("Between machines: Shardwise / Open MPI", head, rows)
+    head = "Ranks on each", "Collective", "Type", "MiB", "MiB on the link", "Share of its rate"
+    return table("Two machines at 1 Gbit/s: Shardwise / Open MPI", head, rows)
+
+
+def machines_step(records: list[Record]) -> str:
+    rows = [
+        (r["ranks"] // 2, *map(timing, r["seconds"].values()), f"{speedup(r):.2f}x") for r in records
+    ]
+    head = "Ranks on each", "Stage 2, ms", "DDP on Gloo, ms", "Speed-up"
+    return table("A step on two machines at 1 Gbit/s", head, rows)
 
 
 def kernels(records: list[Record]) -> str:
@@ -129,7 +159,7 @@ def main(folder: Path, shardwise: str) -> None:
     (folder / "results.json").write_text(json.dumps({"machine": machine, "records": records}))
 
     benches = {bench: each for (bench,), each in grouped(records, "bench").items()}
-    makers = collectives, torch, machines, kernels, engine, update, step
+    makers = collectives, torch, machines, machines_torch, machines_step, kernels, engine, update, step
     tables = [make(benches[make.__name__]) for make in makers if make.__name__ in benches]
     heading = f"# On {machine}\n\nTimes are medians, with their quartiles in brackets.\n"
     text = "\n".join([heading, *tables, plans(shardwise)])

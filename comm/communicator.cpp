@@ -134,6 +134,12 @@ void Communicator::finish_at_exit(int status) {
   if (watchdog_) watchdog_->stop();
 }
 
+void Communicator::abort() {
+  check_origin();
+  if (size() > 1) host_transport_->health().fail_all(Status::kPeer, describe_abort(rank()));
+  transport_->abort();
+}
+
 void Communicator::check_origin() const {
   if (!is_inherited() || size() == 1) return;
   fail(Status::kOrder, "this communicator belongs to the process that this one was forked from");

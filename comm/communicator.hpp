@@ -87,6 +87,8 @@ class Communicator {
   static uint64_t all_calls();
 
   void check() { transport_->check(); }
+  // Fails the communicator on all ranks. Any thread may call it at any time.
+  void abort();
   // Waits for all calls that this rank has made so far.
   void wait() { wait(*last_call_, {this}); }
   // Waits for an event that depends on the calls of `comms`. If one of them has failed, this throws

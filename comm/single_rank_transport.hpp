@@ -1,6 +1,8 @@
 // The transport of a communicator with one rank, on any device: every collective is a copy.
 #pragma once
 
+#include <atomic>
+
 #include "comm/transport.hpp"
 
 namespace shardwise {
@@ -22,10 +24,14 @@ class SingleRankTransport final : public Transport {
   }
   void close_destinations(Buffer /*flat*/, const std::string& /*label*/,
                           Stream /*stream*/) override {}
-  void check() override {}
+  void check() override {
+    if (is_aborted_) fail(Status::kPeer, describe_abort(0));
+  }
+  void abort() override { is_aborted_ = true; }
 
  private:
   Device& device_;
+  std::atomic<bool> is_aborted_ = false;
 };
 
 }  // namespace shardwise

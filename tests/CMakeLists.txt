@@ -62,6 +62,9 @@ add_suite(comm 8
 add_suite(multinode 3
   multinode/callbacks_test.cpp multinode/fuzz_frames.cpp multinode/machines_test.cpp
   multinode/sockets_test.cpp)
+if(TARGET shardwise_ucx)
+  target_sources(multinode_objects PRIVATE multinode/ucx_test.cpp)
+endif()
 add_suite(rpc 3 rpc/rpc_test.cpp)
 add_suite(spawn 1 launch/soak_test.cpp launch/spawn_test.cpp)
 add_library(fake_driver SHARED launch/fake_driver.cpp)

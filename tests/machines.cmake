@@ -16,6 +16,17 @@ foreach(suite comm engine rpc)
   add_machines_test(${suite}.machines 2
     $<TARGET_FILE:${suite}_tests> --gtest_filter=-*/cuda:${one_machine}:HugeCounts.*)
 endforeach()
+# Those run over UCX if it is built. Our own sockets then get the tests of lost and late ranks too.
+if(TARGET shardwise_ucx)
+  add_machines_test(comm.machines.tcp 2 env SHARDWISE_TRANSPORT=tcp $<TARGET_FILE:comm_tests>
+    --gtest_filter=LostRank.*:LostPeer.*:CutLink.*:Collectives.WorkInAndOut*-*/cuda)
+  add_test(NAME multinode.ucx COMMAND env SHARDWISE_TRANSPORT=ucx $<TARGET_FILE:multinode_tests>
+    --gtest_filter=Machines.*-*OnlySharedMemory*)
+else()
+  add_test(NAME multinode.ucx
+    COMMAND sh -c "echo UCX is skipped: this build has no UCX module. && exit 77")
+  set_tests_properties(multinode.ucx PROPERTIES SKIP_RETURN_CODE 77)
+endif()
 add_machines_test(launchers.machines 2 ${scripts}/machines_test.sh ${bin})
 if(SHARDWISE_HAS_CUDA)
   foreach(suite comm engine)

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from fairscale.nn.data_parallel import ShardedDataParallel
 from fairscale.optim import OSS
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -23,32 +23,16 @@ from torch.optim import AdamW
 
 import shardwise.torch
 from ranks import on_two_cores, race, record, summary
+from transformer import Transformer
 
-WORDS, WIDTH, TOKENS, LR = 8192, 768, 64, 1e-4
+WORDS, TOKENS, LR = 8192, 64, 1e-4
 PEERS = {"stage2": ["ddp", "ddp_zero", "fairscale"], "stage3": ["fsdp2"]}
-
-
-class Transformer(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.embed = nn.Embedding(WORDS, WIDTH)
-        nn.init.normal_(self.embed.weight, std=0.02)
-        self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(WIDTH, 12, 4 * WIDTH, 0, batch_first=True, norm_first=True)
-            for _ in range(6)
-        )
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        x = self.embed(tokens)
-        for layer in self.layers:
-            x = layer(x)
-        return nn.functional.linear(x, self.embed.weight)
 
 
 def trainer(name: str, rank: int) -> Callable[[], float]:
     """Returns a function that takes a step and gives its loss."""
     torch.manual_seed(0)
-    model = plain = Transformer()
+    model = plain = Transformer(WORDS, width=768, layers=6, heads=12)
 
     def clip() -> object:
         return nn.utils.clip_grad_norm_(plain.parameters(), 1.0, foreach=True)

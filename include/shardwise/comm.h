@@ -112,6 +112,12 @@ SW_API sw_status sw_comm_create(const sw_comm_options* options, sw_comm** comm);
  *  Over p2p it gives the others a second to unmap that memory. */
 SW_API void sw_comm_destroy(sw_comm* comm);
 
+/** Fails the communicator on all ranks with `SW_ERROR_PEER`, unless it has failed already. Calls
+ *  that wait for other ranks end, and so do those that are queued. Other communicators go on, its
+ *  splits and engines too. Not collective. Any thread may call it, also while another is in a call
+ *  on the communicator, which must still be destroyed afterwards. */
+SW_API sw_status sw_comm_abort(sw_comm* comm);
+
 /** Both give -1 for `NULL`. */
 SW_API int sw_comm_rank(const sw_comm* comm);
 SW_API int sw_comm_size(const sw_comm* comm);

@@ -56,8 +56,8 @@ typedef enum sw_status {
    * RPC goes on, and so does a communicator if only the engines asked of it differ. */
   SW_ERROR_MISMATCH = 64, /**< The ranks made different calls. */
   SW_ERROR_TIMEOUT = 65,  /**< A rank did not arrive before the deadline. */
-  SW_ERROR_PEER = 66,     /**< A rank died, left or was interrupted. */
-  SW_ERROR_SYSTEM = 67,   /**< The operating system, CUDA, NCCL or MPI reported a failure. */
+  SW_ERROR_PEER = 66,     /**< A rank died, left, aborted or was interrupted. */
+  SW_ERROR_SYSTEM = 67,   /**< The operating system, CUDA, NCCL, MPI or UCX reported a failure. */
 
   SW_STATUS_32_BITS = 0x7FFFFFFF
 } sw_status;

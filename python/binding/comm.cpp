@@ -177,6 +177,12 @@ std::optional<Communicator> split(Communicator& comm, std::optional<int> color, 
   return part != nullptr ? std::optional(Communicator(part, comm.transport)) : std::nullopt;
 }
 
+// This does not reserve the handle, since another thread's call may hold it.
+void abort_comm(Communicator& comm) {
+  const std::shared_ptr<sw_comm> handle = comm.shared();
+  check(unchecked([&] { return sw_comm_abort(handle.get()); }));
+}
+
 std::optional<std::string> interface_of(Communicator& comm) {
   sw_bytes* name = nullptr;
   check(sw_comm_interface(comm.shared().get(), &name));
@@ -226,6 +232,9 @@ void bind_comm(nb::module_& module) {
            "Collective.")
       .def("check", forwarding<sw_comm_check, Communicator>,
            "Raises the communicator's failure, if it has had one.")
+      .def("abort", abort_comm,
+           "Fails the communicator on all ranks, which ends its waiting calls. Any thread may\n"
+           "call it, also while another is in a call.")
       .def("wait", forwarding<sw_comm_wait, Communicator>,
            "Waits until this rank's calls so far are done.");
   closable(type, "Leaves the job, once no array from `alloc` is left.");

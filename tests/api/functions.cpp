@@ -142,6 +142,7 @@ const std::vector<Function> kFunctions = {
   FUNCTION(sw_comm_split, ".??.", w.comm(), 0, 0, w.result<sw::Comm>()),
   FUNCTION(sw_comm_alloc, "...", w.comm(), 8, w.keep<void*>()),
   FUNCTION(sw_comm_free, ".?", w.comm(), allocated(w)),
+  FUNCTION(sw_comm_abort, ".", w.comm()),
   FUNCTION(sw_comm_check, ".", w.comm()),
   FUNCTION(sw_comm_wait, ".", w.comm()),
   FUNCTION(sw_all_reduce, "......?", w.values(), w.values(), kCount, SW_F32, SW_OP_SUM, w.comm(), w.stream()),

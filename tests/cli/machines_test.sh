@@ -14,7 +14,8 @@ on_both() {
 
 run='"$bin/shardwise" run -n $((2 - $0)) --machines 2 --machine $0 --master m0:29500'
 on_both "shardwise run spans machines" 0 "$(trained_by 3)" "$run -- \"\$bin/minimal\""
-grep -q 'rank 1 of 3 .* over tcp, with 2 on its machine' <<<"$output" || fail "needs no MPI"
+wire=$("$bin/shardwise" info | grep -q 'ucx  *host buffers' && echo ucx || echo tcp)
+grep -q "rank 1 of 3 .* over $wire, with 2 on its machine" <<<"$output" || fail "needs no MPI"
 on_both "reports one failure on all machines" 5 'rank 2 exited with status 5' \
   "$run -- sh -c '[ \$RANK = 2 ] && exit 5; exec sleep 1000'"
 on_both "notices that another machine's launcher was killed" '[1-9]*' '^$|launcher of machine 1' \
@@ -27,6 +28,19 @@ on_both "so are those of srun" 0 'w = 0\.50' \
    SLURM_LOCALID=0 SLURM_STEP_NODELIST="m[0-1]" "$bin/minimal"'
 on_both "explains an address that the others cannot reach" 1 'SHARDWISE_INTERFACE|rank 1' \
   'SHARDWISE_INTERFACE=lo RANK=$0 WORLD_SIZE=2 MASTER_ADDR=m0 MASTER_PORT=29500 "$bin/minimal"'
+
+if [ "$wire" = ucx ]; then
+  by_hand='RANK=$0 WORLD_SIZE=2 MASTER_ADDR=m0 MASTER_PORT=29500 "$bin/minimal"'
+  on_both "does without UCX if it fails on one machine" 0 'over tcp' \
+    '[ $0 = 0 ] || export UCX_NET_DEVICES=absent;'"$by_hand"
+  on_both "or says why, if UCX was asked for" 1 'on rank 1, UCX cannot start: .*absent' \
+    '[ $0 = 0 ] || export UCX_NET_DEVICES=absent; SHARDWISE_TRANSPORT=ucx '"$by_hand"
+  on_both "gives UCX the interface that is named" 0 'over ucx' \
+    "UCX_NET_DEVICES=absent SHARDWISE_INTERFACE=eth0 $by_hand"
+  on_both "keeps a job with a secret off UCX" 0 'does not use UCX: SHARDWISE_TOKEN is set' \
+    "SHARDWISE_TOKEN=secret $by_hand"
+  on_both "unless it asks" 0 'over ucx' "SHARDWISE_TOKEN=secret SHARDWISE_TRANSPORT=ucx $by_hand"
+fi
 
 on_both "says at once that a node's name is no host name" 1 'not a known host name.*MASTER_ADDR' \
   'SLURM_JOB_ID=7 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2 SLURM_PROCID=$0 \
@@ -53,6 +67,16 @@ for master in head twice $([ -n "${has_no_ipv6-}" ] || echo '[fd77::1]'); do
   on_both "so does shardwise run at $master" 0 'w = 0\.50' 'with_own_hosts $0 "$bin/shardwise" run -n 1 \
     --machines 2 --machine $0 --master "$master:29500" -- "$bin/minimal"'
 done
+
+# Only the second address of each interface leads to the other machine.
+for i in 0 1; do
+  ip -n m$i address del 10.9.0.$((10 + i))/24 dev eth0 &&
+    ip -n m$i address add 10.7.$i.1/24 dev eth0 &&
+    ip -n m$i address add 10.9.0.$((10 + i))/24 dev eth0 || fail "adds an address"
+done
+on_both "starts at an interface's second address" 0 'w = 0\.50' \
+  'RANK=$0 WORLD_SIZE=2 MASTER_ADDR=m0 MASTER_PORT=29500 "$bin/minimal"'
+for i in 0 1; do ip -n m$i address del 10.7.$i.1/24 dev eth0; done
 
 # torchrun keeps MASTER_PORT for its store. TORCHRUN may name the real one.
 if [ -n "${TORCHRUN-}" ]; then

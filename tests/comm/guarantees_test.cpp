@@ -57,6 +57,33 @@ TEST_P(Guarantees, EndAWaitThatTheProgramInterrupts) {
   });
 }
 
+TEST_P(Guarantees, EndAWaitThatAnotherThreadAbortsAndLeaveOtherCommunicatorsAlone) {
+  const auto has_failed = make_visible_to_ranks<std::atomic<bool>>();
+  run_connected({device(), 2, kNobody, kNobody, kForever}, [&](const Rank& rank, sw_comm* whole) {
+    sw_comm* split = nullptr;
+    sw::check(sw_comm_split(whole, 0, 0, &split));
+    const sw::Comm comm(split);
+    const Array ones(rank.device, SW_F32, {1});
+    const std::jthread aborter([&] {
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+      if (rank.rank == 0) EXPECT_EQ(sw_comm_abort(split), SW_OK);
+    });
+    if (rank.rank == 1) sleep_until([&] { return *has_failed && sw_comm_check(split) != SW_OK; });
+    EXPECT_TRUE(fails(finished(sw_barrier(split, nullptr), split), SW_ERROR_PEER,
+                      {"rank 0 aborted the communicator"}));
+    *has_failed = true;
+    sw::check(finished(start_sum(whole, ones), whole));
+    EXPECT_EQ(ones.scalar(), 2);
+  });
+}
+
+TEST_P(Guarantees, FailALoneRankThatAborts) {
+  run_connected({device(), 1}, [](const Rank& /*rank*/, sw_comm* comm) {
+    sw::check(sw_comm_abort(comm));
+    EXPECT_TRUE(fails(sw_barrier(comm, nullptr), SW_ERROR_PEER, {"rank 0 aborted"}));
+  });
+}
+
 TEST_P(Guarantees, ShowBothNamesOfABarrier) {
   run_connected({device(), 2}, [](const Rank& rank, sw_comm* comm) {
     EXPECT_TRUE(fails(finished(sw_barrier_named(rank.pick({"a", "b"}), comm, nullptr), comm),

@@ -182,6 +182,16 @@ TEST(Transport, CarriesEachValueOnceForEachMachine) {
                  });
 }
 
+TEST(Transport, CarriesTheComparisonOfEightMachinesToThreeOthersEach) {
+  with_framework({.size = 8, .machines = {0, 1, 2, 3, 4, 5, 6, 7}}, false,
+                 [](Rank& rank, Framework& framework) {
+                   const sw::Comm comm = rank.connect();
+                   framework.sent.clear();
+                   sw::check(sw_barrier(comm.get(), nullptr));
+                   EXPECT_EQ(framework.sent.size(), 3);
+                 });
+}
+
 TEST(Transport, FailsEveryRankIfItFailsOnOne) {
   with_framework({.size = 3, .timeout = 1e6, .machines = {0, 1, 1}}, false,
                  [](Rank& rank, Framework& framework) {

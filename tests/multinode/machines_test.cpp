@@ -1,5 +1,6 @@
 // What only a job on several machines, or one with many ranks, can get wrong.
 #include <csignal>
+#include <numeric>
 
 #include "tests/checkpoint/support.hpp"
 #include "tests/support/barrier_hook.hpp"
@@ -25,6 +26,44 @@ TEST(Machines, AddTheirOwnRanksInOrderAndThenEachOther) {
                        Values(count, 258)));
     }
   });
+}
+
+// Each number of machines has its own steps in the comparison, and each size its own rounds.
+TEST(Machines, GatherAndSumAtEachSizeHoweverManyThereAre) {
+  for (const std::vector<int>& machines :
+       {std::vector{0, 1}, {0, 1, 1, 2}, {0, 1, 2, 3, 4, 0}, {0, 1, 2, 3, 4, 5, 6}}) {
+    const int size = static_cast<int>(machines.size());
+    run_connected({.size = size, .machines = machines}, [&](const Rank& rank, sw_comm* comm) {
+      const size_t most_carried = 65536 / size / 8 * 2;
+      for (const size_t count : {size_t{1}, most_carried, most_carried + 1, size_t{300'001}}) {
+        std::vector<int32_t> all(size * count);
+        std::vector<int32_t> expected(size * count);
+        std::iota(expected.begin(), expected.end(), 0);
+        int32_t* own = &all[rank.rank * count];
+        std::iota(own, own + count, static_cast<int32_t>(rank.rank * count));
+        sw::check(sw_all_gather(own, all.data(), count, SW_I32, comm, nullptr));
+        EXPECT_TRUE(all == expected) << count;
+        sw::check(sw_all_reduce(all.data(), all.data(), all.size(), SW_I32, SW_OP_SUM, comm, nullptr));
+        for (int32_t& value : expected) value *= size;
+        EXPECT_TRUE(all == expected) << count;
+      }
+    });
+  }
+}
+
+// Ranks 3 and 5 both differ, and only some machines hear from either of them directly.
+TEST(Machines, AllReportTheFirstThatDiffersAndWriteNothing) {
+  for (const size_t usual : {3, 100'000}) {
+    run_connected({.size = 6, .machines = {0, 1, 2, 3, 4, 5}}, [&](const Rank& rank, sw_comm* comm) {
+      std::vector<float> values(rank.pick<size_t>({usual, usual, usual, 50'000, usual, 7}), 1);
+      EXPECT_TRUE(fails(sw_all_reduce(values.data(), values.data(), values.size(), SW_F32, SW_OP_SUM,
+                                      comm, nullptr),
+                        SW_ERROR_MISMATCH,
+                        {"rank 0 called all_reduce(" + std::to_string(usual) + " x",
+                         "rank 3 called all_reduce(50000 x"}));
+      EXPECT_EQ(std::ranges::count(values, 1), values.size());
+    });
+  }
 }
 
 TEST(Machines, GiveTheEngineSixteenBitGradientsSummedAndNotRounded) {

@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -48,13 +49,11 @@ def test_a_c_program_meets_in_torchruns_store():
     assert torchrun(29501, "--no-python", minimal).count("w = ") == 3
 
 
-def test_gloo_carries_the_leg_between_machines():
+def test_ucx_carries_the_leg_between_machines_if_it_is_built():
     output = torchrun(29502, __file__)
     assert output.count("matches one process") == 3
-    assert "over the caller's transport, with 2 on its machine" in output
-    # Our own sockets serve a sender and its receiver, and each of the three setups of Gloo.
-    assert output.count("of 2 is on the host, over tcp") == 4
-    assert output.count("over tcp") == 4 + 3 * 3
+    has_ucx = "with UCX" in shardwise.info()
+    assert set(re.findall(r"on the host, over (\w+)", output)) == {"shm", "ucx" if has_ucx else "tcp"}
 
 
 def on_two_machines(body, port, **environment):
@@ -120,8 +119,6 @@ def test_a_killed_rank_on_another_machine_is_named(environment):
     import shardwise.torch
 
     def body(rank):
-        if environment:
-            os.environ["GLOO_SOCKET_IFNAME"] = "absent"
         dist.init_process_group("shardwise")
         dist.all_reduce(torch.ones(1))
         if rank == 1:
