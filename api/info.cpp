@@ -96,7 +96,7 @@ sw_status sw_info(sw_bytes** text) {
     std::string info = cat("Shardwise " SHARDWISE_VERSION "\n",                                  //
                            "devices\n", row("host", describe_host), row("cuda", describe_cuda),  //
                            "transports\n", row("shm", describe_shm), row("ucx", describe_ucx),
- row("mpi", describe_mpi), row("tcp", describe_tcp),
+                           row("mpi", describe_mpi), row("tcp", describe_tcp),
                            row("nccl", describe_nccl), row("p2p", describe_p2p),  //
                            "CUDA ranks use, if their GPUs are\n",
                            row("apart", [] { return describe_choice(false); }),

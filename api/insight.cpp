@@ -14,6 +14,16 @@ sw_memory_report to_c(const MemoryUse& use) {
   return {0, use.weights, use.gradients, use.optimizer, use.buffers, use.offloaded};
 }
 
+Config planned_config(const sw_param* params, size_t count, size_t stride,
+                      const sw_engine_options* options, DeviceKind device, int ranks) {
+  require(ranks >= 1 && ranks <= kMaxPlannedRanks, "ranks must be from 1 to ", kMaxPlannedRanks,
+          ", but is ", ranks);
+  Config config = to_config(params, count, stride,
+                            with_defaults(options, SW_ENGINE_OPTIONS_INIT, "options"), device);
+  config.complete(ranks);
+  return config;
+}
+
 }  // namespace
 
 sw_status sw_engine_memory(const sw_engine* engine, sw_memory_report* report) {
@@ -56,14 +66,22 @@ sw_status sw_plan(const sw_param* params, size_t count, size_t stride,
   return guarded([&] {
     checked(memory, "memory");
     uint64_t& sent = deref(sent_bytes, "sent_bytes");
-    require(ranks >= 1 && ranks <= kMaxPlannedRanks, "ranks must be from 1 to ", kMaxPlannedRanks,
-            ", but is ", ranks);
     const DeviceKind kind = to_choice(device, -1).kind;
-    Config config = to_config(params, count, stride,
-                              with_defaults(options, SW_ENGINE_OPTIONS_INIT, "options"), kind);
-    config.complete(ranks);
+    const Config config = planned_config(params, count, stride, options, kind, ranks);
     const Layout layout(config, ranks);
-    sent = plan_traffic(config, layout, kind);
+    sent = Traffic(layout, kind, false).in_a_step(config);
     fill_in(memory, to_c(plan_memory(config, layout, kind)));
+  });
+}
+
+sw_status sw_plan_machines(const sw_param* params, size_t count, size_t stride,
+                           const sw_engine_options* options, sw_device device, int ranks,
+                           int machine_ranks, uint64_t* sent_bytes) {
+  return guarded([&] {
+    uint64_t& sent = deref(sent_bytes, "sent_bytes");
+    const DeviceKind kind = to_choice(device, -1).kind;
+    const Config config = planned_config(params, count, stride, options, kind, ranks);
+    const Layout layout(config, ranks);
+    sent = Traffic(layout, kind, false, machine_ranks).in_a_step(config);
   });
 }

@@ -42,9 +42,9 @@ struct Sweep {
     const std::array rivals = {trial.ours(buffers), trial.theirs(buffers)};
     const std::array on_link = {bytes_of(rivals[0], interface), bytes_of(rivals[1], interface)};
     const auto times = trial.race(rivals, turns, std::clamp<size_t>((4 << 20) / bytes, 1, 100));
-    std::printf("%16s%6s%10zu%12.1f%12.1f%8.2fx%12.2f%12.2f\n", name_of(kind), name_of(dtype), bytes,
-                median(times[0]) * 1e6, median(times[1]) * 1e6, median(times[1]) / median(times[0]),
-                on_link[0] / 0x1p20, on_link[1] / 0x1p20);
+    std::printf("%16s%6s%10zu%12.1f%12.1f%8.2fx%12.2f%12.2f\n", name_of(kind), name_of(dtype),
+                bytes, median(times[0]) * 1e6, median(times[1]) * 1e6,
+                median(times[1]) / median(times[0]), on_link[0] / 0x1p20, on_link[1] / 0x1p20);
     record("machines",
            {{"link", link},
             {"ranks", sw_comm_size(comm)},

@@ -85,7 +85,8 @@ def shaped_link(records: list[Record]) -> str:
 
 def machines_step(records: list[Record]) -> str:
     rows = [
-        (r["ranks"] // 2, *map(timing, r["seconds"].values()), f"{speedup(r):.2f}x") for r in records
+        (r["ranks"] // 2, *map(timing, r["seconds"].values()), f"{speedup(r):.2f}x")
+        for r in records
     ]
     head = "Ranks on each", "Stage 2, ms", "DDP on Gloo, ms", "Speed-up"
     return table("A step on two machines at 1 Gbit/s", head, rows)
@@ -159,7 +160,17 @@ def main(folder: Path, shardwise: str) -> None:
     (folder / "results.json").write_text(json.dumps({"machine": machine, "records": records}))
 
     benches = {bench: each for (bench,), each in grouped(records, "bench").items()}
-    makers = collectives, torch, machines, machines_torch, machines_step, kernels, engine, update, step
+    makers = (
+        collectives,
+        torch,
+        machines,
+        machines_torch,
+        machines_step,
+        kernels,
+        engine,
+        update,
+        step,
+    )
     tables = [make(benches[make.__name__]) for make in makers if make.__name__ in benches]
     heading = f"# On {machine}\n\nTimes are medians, with their quartiles in brackets.\n"
     text = "\n".join([heading, *tables, plans(shardwise)])

@@ -117,10 +117,10 @@ class Joiner {
     return master_rendezvous(member_, *request_.master);
   }
 
-  // Forms the job in a few rounds. In the first, the ranks learn each other's machines, and take rank
-  // 0's random token as the job's name and key. If the machines differ, two rounds find each one's
-  // address; no socket is opened to the network before that is known. Then come UCX's addresses, if
-  // it may be used. In the last round, each rank says where it listens.
+  // Forms the job in a few rounds. In the first, the ranks learn each other's machines, and take
+  // rank 0's random token as the job's name and key. If the machines differ, two rounds find each
+  // one's address; no socket is opened to the network before that is known. Then come UCX's
+  // addresses, if it may be used. In the last round, each rank says where it listens.
   void form_job(Rendezvous& rendezvous) {
     struct Introduction {
       uint64_t machine;

@@ -54,7 +54,8 @@ void Rendezvous::fail_absent(const std::vector<int>& ranks, double timeout) cons
        "Check that every rank was started, or raise ", name_timeout(timeout), ".");
 }
 
-std::vector<std::string> Rendezvous::share_text(const std::string& own, const FailureNote& failure) {
+std::vector<std::string> Rendezvous::share_text(const std::string& own,
+                                                const FailureNote& failure) {
   struct Piece {
     // Whether more of the text follows.
     bool has_more;

@@ -23,7 +23,9 @@ bool load_module_and_keep_signals() {
   return true;
 }
 
-void load_module() { [[maybe_unused]] static const bool is_loaded = load_module_and_keep_signals(); }
+void load_module() {
+  [[maybe_unused]] static const bool is_loaded = load_module_and_keep_signals();
+}
 
 std::shared_ptr<AddressedWire> open_ucx(const net::Address& host, bool is_required) {
   if (!is_required) check_ucx_is_allowed();
@@ -49,8 +51,8 @@ std::string ucx_version() {
   return version;
 }
 
-// A secret says that the network is not trusted. UCX serves whoever connects, and lets them write to
-// the process's memory.
+// A secret says that the network is not trusted. UCX serves whoever connects, and lets them write
+// to the process's memory.
 void check_ucx_is_allowed() {
   const std::string asked = asked_transport();
   if (asked == "tcp") fail(Status::kUnavailable, "SHARDWISE_TRANSPORT is \"tcp\"");
@@ -65,10 +67,12 @@ std::shared_ptr<Wire> connect_ucx(Rendezvous& rendezvous, int rank, const net::A
   try {
     if (failure.status == Status{}) wire = open_ucx(host, is_required);
   } catch (const Error& error) {
-    if (is_required) failure = FailureNote::of(error.status(), cat("on rank ", rank, ", ", error.what()));
+    if (is_required)
+      failure = FailureNote::of(error.status(), cat("on rank ", rank, ", ", error.what()));
     log(LogLevel::kInfo, cat("rank ", rank, " does not use UCX: ", error.what()));
   }
-  const std::vector<std::string> addresses = rendezvous.share_text(wire ? wire->address() : "", failure);
+  const std::vector<std::string> addresses =
+      rendezvous.share_text(wire ? wire->address() : "", failure);
   if (std::ranges::any_of(addresses, &std::string::empty)) return nullptr;
   wire->set_peers(rank, addresses);
   return wire;

@@ -47,6 +47,11 @@ std::string plan_row(const char* preset, const std::vector<sw_param>& params,
         m.weights + m.gradients + m.optimizer + m.buffers, m.offloaded, sent}) {
     cells.push_back(format_bytes(static_cast<double>(bytes)));
   }
+  if (settings.machine_ranks) {
+    sw::check(sw_plan_machines(params.data(), params.size(), sizeof(sw_param), &options,
+                               settings.device, settings.ranks, *settings.machine_ranks, &sent));
+    cells.push_back(format_bytes(static_cast<double>(sent)));
+  }
   return row(preset, cells);
 }
 
@@ -65,13 +70,19 @@ std::string describe_plans(const std::vector<Tensor>& model, const PlanSettings&
     units = std::max(units, t.unit + 1);
   }
 
+  std::vector<std::string> head = {"weights", "gradients", "optimizer", "buffers",
+                                   "total",   "offloaded", "sent/step"};
+  if (settings.machine_ranks) head.emplace_back("link/step");
   std::ostringstream text;
   text << elements << " parameters in " << params.size() << " tensors and " << units
        << " units. For each of " << settings.ranks << " ranks, without activations:\n\n"
-       << row("",
-              {"weights", "gradients", "optimizer", "buffers", "total", "offloaded", "sent/step"});
+       << row("", head);
   for (size_t i = 0; sw_preset_name(i) != nullptr; ++i)
     text << plan_row(sw_preset_name(i), params, settings);
+  if (settings.machine_ranks) {
+    text << "\nlink/step is what each machine of " << *settings.machine_ranks
+         << " ranks sends to the others.\n";
+  }
   text << '\n';
   for (size_t i = 0; sw_preset_name(i) != nullptr; ++i) {
     text << std::left << std::setw(kNameWidth + 1) << sw_preset_name(i) << sw_preset_description(i)
@@ -98,6 +109,8 @@ PlanCommand::PlanCommand(CLI::App& app)
       ->excludes(files)
       ->capture_default_str();
   command_->add_option("--shard-ranks", settings_.shard_ranks, "Shard in groups of this size");
+  command_->add_option("--machine-ranks", settings_.machine_ranks,
+                       "The ranks of a machine, to show the bytes between machines");
   add_choice(*command_, "--dtype", "Of the weights; by default the files' own, or bf16",
              settings_.dtype, {{"fp32", SW_F32}, {"bf16", SW_BF16}, {"fp16", SW_F16}});
   sw_optimizer momentum = SW_SGD_INIT;

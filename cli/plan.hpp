@@ -11,6 +11,8 @@ namespace shardwise::cli {
 struct PlanSettings {
   int ranks = 1;
   int shard_ranks = 0;
+  // If set, the table also shows what a machine of so many ranks sends to the others.
+  std::optional<int> machine_ranks;
   // If set, the type that the trained tensors get in place of their own.
   std::optional<sw_dtype> dtype;
   sw_optimizer optimizer = SW_ADAMW_INIT;

@@ -36,7 +36,9 @@ struct PeerExit {
   std::string how = "died or exited";
 };
 
-inline std::string describe_abort(int rank) { return cat("rank ", rank, " aborted the communicator"); }
+inline std::string describe_abort(int rank) {
+  return cat("rank ", rank, " aborted the communicator");
+}
 
 // Knows which ranks of a communicator are gone, and holds its first failure. Any thread may use it.
 class HealthMonitor {

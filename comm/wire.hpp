@@ -1,5 +1,5 @@
-// The interface of what carries messages between machines: UCX, MPI, a framework's callbacks, or the
-// library's own sockets. Also the entry points of the UCX and MPI modules.
+// The interface of what carries messages between machines: UCX, MPI, a framework's callbacks, or
+// the library's own sockets. Also the entry points of the UCX and MPI modules.
 #pragma once
 
 #include <memory>
@@ -12,8 +12,8 @@
 
 namespace shardwise {
 
-// A send and a receive match if they name each other's ranks and the same tag, in the order of their
-// starts. Neither is empty. They have the same size, unless the wire allows shorter sends.
+// A send and a receive match if they name each other's ranks and the same tag, in the order of
+// their starts. Neither is empty. They have the same size, unless the wire allows shorter sends.
 struct Message {
   bool is_send = false;
   int peer;

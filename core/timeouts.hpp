@@ -208,7 +208,8 @@ static_assert(kWatchdogExtra + 2 * kStragglerAnswer + kFailureFlush < kSocketExt
 static_assert(2 * (kJoinPoll.longest + kStoreSocketPoll) < kJoinExtra);
 static_assert(kLocalJoinBurst + kInterruptPoll < kJoinExtra);
 // The control plane reports a dead peer before UCX's failure counts.
-static_assert(kPeerLostMaxDelays * kPeerLostDelay + kPeerExitGrace + kMessagePoll < kUcxFailureGrace);
+static_assert(kPeerLostMaxDelays * kPeerLostDelay + kPeerExitGrace + kMessagePoll <
+              kUcxFailureGrace);
 // A rank that waits for a gradient buffer goes on before the peers that wait for it time out.
 static_assert(kGradBufferWaitFraction < 1);
 // A failing worker tells its peers, destroys a communicator and exits while the supervisor still

@@ -1,5 +1,5 @@
 shardwise_sources(TOGETHER
-  agreement.cpp config.cpp layout.cpp plan.cpp pool.cpp profiler.cpp state_store.cpp state_table.cpp
+  agreement.cpp config.cpp layout.cpp plan.cpp pool.cpp profiler.cpp state_store.cpp state_table.cpp traffic.cpp
   transient_memory.cpp
   engine/bucket_schedule.cpp engine/call_guard.cpp engine/call_order.cpp engine/engine.cpp
   engine/graph_capture.cpp engine/pass_calls.cpp engine/state_calls.cpp engine/step_calls.cpp

@@ -4,6 +4,7 @@
 #include "sharding/plan.hpp"
 #include "sharding/profiler.hpp"
 #include "sharding/state_store.hpp"
+#include "sharding/traffic.hpp"
 #include "sharding/transient_memory.hpp"
 
 namespace shardwise {
@@ -27,6 +28,7 @@ struct EngineContext {
 
   Device& device() const { return mesh.device(); }
   Kernels& kernels() const { return mesh.kernels(); }
+  Traffic traffic() const { return {layout, device().kind(), mesh.all().is_p2p()}; }
   size_t bucket_count() const { return layout.buckets().size(); }
 
   // The part of a parameter that lies in this rank's shard.

@@ -124,24 +124,6 @@ size_t transport_bytes(const Layout& layout, DeviceKind device, bool is_p2p) {
          transport_bytes(device, is_p2p, layout.shard_count());
 }
 
-size_t sent_to_reduce(const Layout& layout, size_t unit, DeviceKind device, bool is_p2p) {
-  const bool is_widened = device == DeviceKind::kCuda && !is_p2p;
-  const size_t other_replicas = layout.ranks() / layout.shard_count() - 1;
-  size_t bytes = 0;
-  for (const UnitBucket& placed : layout.units()[unit].trained()) {
-    const Bucket& bucket = layout.buckets()[placed.bucket];
-    const size_t width = is_widened ? sizeof(float) : size_of(bucket.wire);
-    bytes += bucket.count / layout.ranks() *
-             (width * (layout.ranks() - 1) + sizeof(float) * other_replicas);
-  }
-  return bytes;
-}
-
-size_t sent_to_gather(const Layout& layout, size_t bucket) {
-  return layout.shard_length(bucket) * size_of(layout.buckets()[bucket].dtype) *
-         (layout.shard_count() - 1);
-}
-
 MemoryUse memory_use(const Config& config, const Layout& layout, const StateTable& table,
                      const InFlight& in_flight) {
   MemoryUse use;
@@ -165,24 +147,6 @@ MemoryUse plan_memory(const Config& config, const Layout& layout, DeviceKind dev
           total(gather_pool(config, layout, true)) + total(gather_pool(config, layout, false)),
       .transport = transport_bytes(layout, device)};
   return memory_use(config, layout, StateTable(config, layout), in_flight);
-}
-
-size_t plan_traffic(const Config& config, const Layout& layout, DeviceKind device) {
-  size_t bytes = 0;
-  for (size_t index = 0; index < layout.units().size(); ++index) {
-    const Unit& unit = layout.units()[index];
-    size_t gathers = unit.trained_buckets > 0 ? 1 : 0;
-    if (!config.keeps_weights()) {
-      // Prefetch keeps the last unit of the forward pass for the backward pass.
-      const bool stays = config.prefetch && index + 1 == layout.units().size();
-      gathers = config.inference || stays || !config.reshards[index] ? 1 : 2;
-    }
-    bytes = plus(bytes, sent_to_reduce(layout, index, device));
-    for (const UnitBucket& placed : unit.buckets) {
-      bytes = plus(bytes, gathers * sent_to_gather(layout, placed.bucket));
-    }
-  }
-  return bytes;
 }
 
 }  // namespace shardwise

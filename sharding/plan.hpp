@@ -1,5 +1,5 @@
-// How much memory and traffic a layout takes. The engine sizes its buffers with these functions, so
-// a plan needs no engine.
+// How much memory a layout takes. The engine sizes its buffers with these functions, so a plan
+// needs no engine.
 #pragma once
 
 #include "core/device.hpp"
@@ -40,11 +40,6 @@ size_t largest_narrow_bucket(const Layout& layout);
 // What the transports of the engine's communicators take on its device.
 size_t transport_bytes(const Layout& layout, DeviceKind device, bool is_p2p = false);
 
-// What a rank sends to sum a unit's gradients, and to make a bucket's weights whole.
-// NCCL sums 16-bit gradients as fp32.
-size_t sent_to_reduce(const Layout& layout, size_t unit, DeviceKind device, bool is_p2p = false);
-size_t sent_to_gather(const Layout& layout, size_t bucket);
-
 // The bytes of the buffers whose size changes during training.
 struct InFlight {
   // Whole gradients that wait for their reduction, and whole weights that are gathered.
@@ -58,7 +53,5 @@ struct InFlight {
 MemoryUse memory_use(const Config& config, const Layout& layout, const StateTable& table,
                      const InFlight& in_flight);
 MemoryUse plan_memory(const Config& config, const Layout& layout, DeviceKind device);
-// The bytes that a rank sends in a step of one pass.
-size_t plan_traffic(const Config& config, const Layout& layout, DeviceKind device);
 
 }  // namespace shardwise

@@ -46,7 +46,7 @@ function(add_suite name gpus)
     add_dependencies(${name}_tests shardwise)  # For the modules beside it.
   endif()
   if(NOT name STREQUAL gpu)
-    add_test(NAME ${name}.host COMMAND ${name}_tests --gtest_filter=-*/cuda:CutLink.*)
+    add_test(NAME ${name}.host COMMAND ${name}_tests --gtest_filter=-*/cuda:CutLink.*:Link.*)
   endif()
   if(gpus GREATER 0)
     add_cuda_test(${name}.cuda ${gpus} $<TARGET_FILE:${name}_tests> --gtest_filter=*/cuda-CutLink.*)
@@ -77,7 +77,7 @@ add_suite(engine 4
   engine/gathering_test.cpp engine/gradients_test.cpp engine/layout_test.cpp
   engine/misuse_test.cpp engine/precision_test.cpp engine/skips_test.cpp engine/state_test.cpp
   engine/streams_test.cpp)
-add_suite(insight 4 engine/memory_test.cpp engine/profile_test.cpp)
+add_suite(insight 4 engine/link_test.cpp engine/memory_test.cpp engine/profile_test.cpp)
 if(SHARDWISE_HAS_CUDA)
   add_library(nvtx_printer MODULE support/nvtx_printer.cpp)
   target_link_libraries(nvtx_printer PRIVATE CUDA::toolkit)

@@ -12,14 +12,14 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from sweep import race_collectives
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW
+from transformer import Transformer
 
 import shardwise.torch
 from ranks import race, record, summary
-from sweep import race_collectives
-from transformer import Transformer
 
 WORDS, TOKENS, LR = 2048, 64, 1e-4
 
@@ -59,7 +59,9 @@ def race_steps(link: str) -> None:
     if dist.get_rank() == 0:
         record("machines_step", times, link=link, ranks=dist.get_world_size())
         ratio = statistics.median(times["DDP"]) / statistics.median(times["Shardwise"])
-        print(*(f"{name} {summary(each, 1e-3)} ms" for name, each in times.items()), f"{ratio:.2f}x")
+        print(
+            *(f"{name} {summary(each, 1e-3)} ms" for name, each in times.items()), f"{ratio:.2f}x"
+        )
 
 
 dist.init_process_group("gloo")

@@ -20,10 +20,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW
+from transformer import Transformer
 
 import shardwise.torch
 from ranks import on_two_cores, race, record, summary
-from transformer import Transformer
 
 WORDS, TOKENS, LR = 8192, 64, 1e-4
 PEERS = {"stage2": ["ddp", "ddp_zero", "fairscale"], "stage3": ["fsdp2"]}

@@ -20,7 +20,9 @@ def race_collectives(bench: str, sizes: list[int], turns: int = 7) -> None:
             if kind is not dist.all_reduce and count < ranks:
                 continue
             # Whole numbers have the same sum in any order.
-            send = torch.randint(1000, [count // ranks if kind is dist.all_gather_single else count])
+            send = torch.randint(
+                1000, [count // ranks if kind is dist.all_gather_single else count]
+            )
             send, calls, results = send.float(), {}, []
             for name, group in groups.items():
                 if kind is dist.all_reduce:

@@ -9,7 +9,9 @@ class Transformer(nn.Module):
         self.embed = nn.Embedding(words, width)
         nn.init.normal_(self.embed.weight, std=0.02)
         self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(width, heads, 4 * width, 0, batch_first=True, norm_first=True)
+            nn.TransformerEncoderLayer(
+                width, heads, 4 * width, 0, batch_first=True, norm_first=True
+            )
             for _ in range(layers)
         )
 

@@ -19,7 +19,8 @@ struct Chunk {
 class Chunks {
  public:
   Chunks(size_t count, size_t most)
-      : count_(count), each_(std::min(most, round_up(divide_up(count, divide_up(count, most)), 16))) {}
+      : count_(count),
+        each_(std::min(most, round_up(divide_up(count, divide_up(count, most)), 16))) {}
 
   size_t size() const { return divide_up(count_, each_); }
   Chunk operator[](size_t index) const {
@@ -147,9 +148,8 @@ void Collectives::reduce_whole(const Collective& call) {
 void Collectives::copy_only(const Collective& call) {
   const Pattern& pattern = call.pattern();
   const bool goes_to_all = !pattern.sliced_send && !pattern.root_receives;
-  const size_t most_bytes = call.kind == Kind::kBroadcast
-                                ? std::min(size_ * part_bytes_, kMaxMessageBytes)
-                                : part_bytes_;
+  const size_t most_bytes =
+      call.kind == Kind::kBroadcast ? std::min(size_ * part_bytes_, kMaxMessageBytes) : part_bytes_;
   const Chunks chunks(call.count, most_bytes / size_of(call.dtype));
   for (size_t i = 0; i < chunks.size(); ++i) {
     const auto outgoing = [&call, this, chunk = chunks[i]](int peer) {

@@ -1,7 +1,7 @@
 // The collectives of a communicator that spans machines.
 //
-// A small call is done by the Agreement alone, which gives every rank all inputs. A large one is cut
-// into chunks, and each chunk takes one or two Rounds:
+// A small call is done by the Agreement alone, which gives every rank all inputs. A large one is
+// cut into chunks, and each chunk takes one or two Rounds:
 //
 //   reduce-scatter                 reduce
 //   all-reduce                     reduce, then gather

@@ -23,8 +23,7 @@ ControlPlane::ControlPlane(const Membership& membership, size_t box_bytes)
       service_(*topology_->service),
       group_(local_membership(membership), machines().local_peers(rank_), this),
       sockets_(std::make_shared<SocketWire>(service_)),
-      queue_(topology_->wire ? topology_->wire : sockets_, topology_->contacts, rank_,
-             box_bytes),
+      queue_(topology_->wire ? topology_->wire : sockets_, topology_->contacts, rank_, box_bytes),
       peers_(membership.size) {
   queue_.on_first_use = [this](int peer) { watch(peer); };
   try {

@@ -25,7 +25,8 @@ MessageQueue::~MessageQueue() {
 void MessageQueue::send(int peer, Channel channel, std::byte* data, size_t bytes,
                         Continuation then) {
   const int tag = contacts_[peer].tag + static_cast<int>(channel);
-  start({.is_send = true, .peer = peer, .tag = tag, .data = data, .bytes = bytes}, channel, std::move(then));
+  start({.is_send = true, .peer = peer, .tag = tag, .data = data, .bytes = bytes}, channel,
+        std::move(then));
 }
 
 void MessageQueue::receive(int peer, Channel channel, std::byte* data, size_t bytes,
@@ -57,7 +58,8 @@ void MessageQueue::start(Message message, Channel channel, Continuation then) {
   // The room is reserved first, so that a started message is never lost to an exception.
   if (pending_.size() == pending_.capacity()) pending_.reserve(2 * pending_.size() + 1);
   void* request = with_peer(peer, [&] { return wire_->start(message); });
-  pending_.push_back({.peer = peer, .channel = channel, .request = request, .then = std::move(then)});
+  pending_.push_back(
+      {.peer = peer, .channel = channel, .request = request, .then = std::move(then)});
 }
 
 bool MessageQueue::advance() {

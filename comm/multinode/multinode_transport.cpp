@@ -9,9 +9,9 @@
 namespace shardwise::multinode {
 namespace {
 
-// Returns the bytes that a round has for each peer. With few ranks a part is small enough to stay in
-// the cache from the copy to the send. With many it shrinks, to bound the memory, but never so far
-// that a message costs more than its bytes.
+// Returns the bytes that a round has for each peer. With few ranks a part is small enough to stay
+// in the cache from the copy to the send. With many it shrinks, to bound the memory, but never so
+// far that a message costs more than its bytes.
 size_t choose_part_bytes(int ranks, Load load) {
   const size_t bulk = std::clamp<size_t>((size_t{1} << 20) / ranks, 32 << 10, 256 << 10);
   return std::bit_floor(load == Load::kBulk ? bulk : bulk / 16);
@@ -21,8 +21,7 @@ size_t choose_part_bytes(int ranks, Load load) {
 // the destinations when theirs closes.
 class MultinodeTransport final : public HostTransport {
  public:
-  MultinodeTransport(const Membership& membership, std::shared_ptr<Kernels> kernels,
-                     Load load)
+  MultinodeTransport(const Membership& membership, std::shared_ptr<Kernels> kernels, Load load)
       : HostTransport(membership.rank),
         rank_(membership.rank),
         size_(membership.size),

@@ -144,7 +144,8 @@ void Rounds::stage_for_delegates(const Parts& parts, const Machines& machines) {
 }
 
 // Combines this machine's parts for `rank`, of which this rank is the delegate.
-void Rounds::combine_local(const Parts& parts, const Reduction& reduction, int rank, void* partial) {
+void Rounds::combine_local(const Parts& parts, const Reduction& reduction, int rank,
+                           void* partial) {
   const Buffer part = parts(rank);
   if (part.count == 0) return;
   sources_.clear();

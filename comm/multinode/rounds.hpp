@@ -10,10 +10,10 @@
 //   staging   A rank's buffer in shared memory, through which parts pass within a machine.
 //   slot      Room for a part for every rank, in the queue's outbox and in its inbox.
 //
-// A round *begins* by starting its messages, and *ends* by waiting for them and writing its results.
-// Up to kRoundsInFlight are under way, each with a slot and a channel of its own, so the wire is
-// busy while the rank copies and adds. They end in the order in which they began. All ranks must
-// begin and end the same rounds in the same order.
+// A round *begins* by starting its messages, and *ends* by waiting for them and writing its
+// results. Up to kRoundsInFlight are under way, each with a slot and a channel of its own, so the
+// wire is busy while the rank copies and adds. They end in the order in which they began. All ranks
+// must begin and end the same rounds in the same order.
 #pragma once
 
 #include "comm/multinode/agreement.hpp"
@@ -32,7 +32,8 @@ class Rounds {
     return kRoundsInFlight * ranks * part_bytes;
   }
 
-  // Collective. A part has `part_bytes` at most, but one that is alone in its round may fill a slot.
+  // Collective. A part has `part_bytes` at most, but one that is alone in its round may fill a
+  // slot.
   Rounds(ControlPlane& control, Agreement& agreement, int rank, size_t part_bytes);
 
   // These three begin a round, and return its number.

@@ -33,9 +33,9 @@ bool is_set_by_user(const std::string& name) { return std::getenv(cat("UCX_", na
 }  // namespace
 
 Settings choose_settings(const UcxRequest& request) {
-  const std::string rdma_ports =
-      list_rdma_ports(request.is_named ? cat("/sys/class/net/", request.interface, "/device/infiniband")
-                                       : "/sys/class/infiniband");
+  const std::string rdma_ports = list_rdma_ports(
+      request.is_named ? cat("/sys/class/net/", request.interface, "/device/infiniband")
+                       : "/sys/class/infiniband");
   Settings settings;
   if (request.is_named) settings["NET_DEVICES"] = request.interface + rdma_ports;
   const auto set = [&](const std::string& name, const std::string& value) {
@@ -61,7 +61,8 @@ Settings choose_settings(const UcxRequest& request) {
   set_for_tcp("RX_SEG_SIZE", "264k");
   set_for_tcp("TX_BUFS_GROW", "2");
   set_for_tcp("RX_BUFS_GROW", "2");
-  // Over TCP a rendezvous saves no copy, and costs a round trip. The rounds bound what is in flight.
+  // Over TCP a rendezvous saves no copy, and costs a round trip. The rounds bound what is in
+  // flight.
   if (rdma_ports.empty()) {
     set("RNDV_THRESH", "inf");
     set("ZCOPY_THRESH", "8k");

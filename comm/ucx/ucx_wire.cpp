@@ -118,7 +118,8 @@ class UcxWire final : public AddressedWire {
 }  // namespace
 }  // namespace shardwise::ucx
 
-void shardwise::shardwise_open_ucx(const UcxRequest& request, std::shared_ptr<AddressedWire>& wire) {
+void shardwise::shardwise_open_ucx(const UcxRequest& request,
+                                   std::shared_ptr<AddressedWire>& wire) {
   wire = std::make_shared<ucx::UcxWire>(ucx::worker_with(ucx::choose_settings(request)));
 }
 

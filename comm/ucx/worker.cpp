@@ -27,8 +27,8 @@ void Worker::open(const Settings& settings) {
   const LogCapture log;
   const auto check = [&](ucs_status_t status) {
     if (status == UCS_OK) return;
-    fail(Status::kUnavailable, "UCX cannot start: ",
-         *log.first() != '\0' ? log.first() : ucs_status_string(status));
+    fail(Status::kUnavailable,
+         "UCX cannot start: ", *log.first() != '\0' ? log.first() : ucs_status_string(status));
   };
   ucp_config_t* config = nullptr;
   check(ucp_config_read(nullptr, nullptr, &config));
@@ -61,8 +61,8 @@ void Worker::open(const Settings& settings) {
   ucp_worker_release_address(worker, found.address);
 }
 
-// Locks the worker for a caller. If the progress thread sleeps on the descriptor it is moved off it,
-// or each message that the caller is about to take would wake it too.
+// Locks the worker for a caller. If the progress thread sleeps on the descriptor it is moved off
+// it, or each message that the caller is about to take would wake it too.
 std::unique_lock<std::mutex> Worker::enter() {
   std::unique_lock lock(mutex_);
   if (is_closed_) fail(Status::kOrder, "UCX has been closed, since the process is exiting");

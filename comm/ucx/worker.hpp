@@ -2,8 +2,8 @@
 //
 // UCX moves data only inside calls to it. A thread that waits for a message makes those calls
 // itself, which is quickest. Once it has waited a while it goes to sleep, and the *progress thread*
-// takes over and wakes it when a message is done. That thread also takes over whenever no caller has
-// come for a moment, so that what a rank owes its peers is sent while the rank computes. With
+// takes over and wakes it when a message is done. That thread also takes over whenever no caller
+// has come for a moment, so that what a rank owes its peers is sent while the rank computes. With
 // nothing to do it sleeps on the worker's file descriptor.
 #pragma once
 

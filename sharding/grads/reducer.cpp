@@ -85,8 +85,7 @@ void Reducer::trim() {
 void Reducer::reduce(size_t unit, const char* noun) {
   const Stream stream = ctx_.mesh.stream();
   const std::string label = cat("the reduction of gradient ", noun, " ", unit);
-  const Communicator& all = ctx_.mesh.all();
-  const size_t sent = sent_to_reduce(ctx_.layout, unit, all.device().kind(), all.is_p2p());
+  const size_t sent = ctx_.traffic().to_reduce(unit);
   ctx_.profiler.measure(Activity::kReduce, unit, sent, stream, [&] {
     buffers_.drain(unit, [&](size_t bucket, Buffer whole) {
       zero_absent(unit, bucket, whole);

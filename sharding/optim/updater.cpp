@@ -52,7 +52,7 @@ void Updater::update(const ClipResult* clip_result, const double* uses, Mode mod
       stream);
   if (offload_) ctx_.mesh.synchronize(stream);
   for (Task& task : tasks_) {
-    const size_t sent = ctx_.config.keeps_weights() ? sent_to_gather(ctx_.layout, task.bucket) : 0;
+    const size_t sent = ctx_.config.keeps_weights() ? ctx_.traffic().to_gather(task.bucket) : 0;
     ctx_.profiler.begin(Activity::kUpdate, task.bucket, stream);
     const Stream last = run(task, mode.reconciles, stream);
     ctx_.profiler.end(Activity::kUpdate, task.bucket, sent, last);

@@ -78,7 +78,7 @@ void Gatherer::gather(size_t unit, std::byte* into) {
   const Stream stream = ctx_.mesh.stream();
   const std::vector<UnitBucket>& buckets = ctx_.layout.units()[unit].buckets;
   size_t sent = 0;
-  for (const UnitBucket& placed : buckets) sent += sent_to_gather(ctx_.layout, placed.bucket);
+  for (const UnitBucket& placed : buckets) sent += ctx_.traffic().to_gather(placed.bucket);
   ctx_.profiler.measure(Activity::kGather, unit, sent, stream, [&] {
     weights_.gather(buckets, into, cat("the gather of unit ", unit), stream);
   });

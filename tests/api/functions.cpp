@@ -225,6 +225,7 @@ const std::vector<Function> kFunctions = {
   FUNCTION(sw_engine_phase, "...", w.engine(), SW_PHASE_NORM, GIVEN(sw_phase_report, SW_PHASE_REPORT_INIT)),
   FUNCTION(sw_engine_write_trace, ".!", w.engine(), w.path("trace")),
   FUNCTION(sw_plan, "...?....", w.param(), 1, sizeof(sw_param), GIVEN(sw_engine_options, SW_ENGINE_OPTIONS_INIT), SW_DEVICE_CUDA, 8, GIVEN(sw_memory_report, SW_MEMORY_REPORT_INIT), w.keep<uint64_t>()),
+  FUNCTION(sw_plan_machines, "...?....", w.param(), 1, sizeof(sw_param), GIVEN(sw_engine_options, SW_ENGINE_OPTIONS_INIT), SW_DEVICE_CUDA, 8, 4, w.keep<uint64_t>()),
 
   // checkpoint.h
   FUNCTION(sw_checkpoint_save, ".!??", w.engine(), w.path("new"), GIVEN(sw_save_options, SW_SAVE_OPTIONS_INIT), w.stream()),

@@ -24,6 +24,17 @@ plan "stage 3" 0 '^zero3 +2.00 GiB +4.00 GiB +12.00 GiB +2.89 GiB +20.89 GiB' -n
 plan "offload" 0 '^zero3_min_memory +2.00 GiB +0 B +0 B .* 18.00 GiB +56.00 GiB$' -n 8 --params $count
 plan "hybrid, fp32 and SGD" 0 '^zero3 +8.00 GiB +8.00 GiB +0 B' \
   -n 4096 --shard-ranks 4 --params $count --dtype fp32 --optimizer sgd
+# Two machines of 8 on the host: each sends half of the fp32 sums, and half of the bf16 weights.
+plan "between machines" 0 '^zero2 .* 24.00 GiB$' -n 16 --machine-ranks 8 --params $count --device host
+# Sharded within each machine, the weights stay there. Half of the sums cross, and half come back.
+plan "between machines, hybrid" 0 '^zero3 .* 32.00 GiB$' \
+  -n 16 --machine-ranks 8 --shard-ranks 8 --params $count --device host
+# A ring passes 15/16 of each over the link.
+plan "between machines over NCCL" 0 '^zero2 .* 45.00 GiB +45.00 GiB$' -n 16 --machine-ranks 8 --params $count
+plan "one machine" 0 '^zero3 .* 0 B$' -n 8 --machine-ranks 8 --params $count
+plan "machines that do not divide the ranks" 1 'machines of 3 ranks' -n 8 --machine-ranks 3 --params 1M
+plan "machines that cut groups unevenly" 1 'shard groups of 6 ranks, machines of 4' \
+  -n 12 --machine-ranks 4 --shard-ranks 6 --params 1M
 plan "a count with a suffix" 0 '^1500000000 parameters' -n 2 --params 1.5B
 plan "a bad count" 2 'params: x unit not recognized' -n 2 --params 7x
 plan "no model" 2 'required' -n 2

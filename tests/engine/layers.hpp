@@ -52,6 +52,13 @@ class Layers {
     return plan;
   }
 
+  uint64_t plan_between_machines(int machine_ranks) const {
+    uint64_t sent = 0;
+    sw::check(sw_plan_machines(params_.data(), params_.size(), sizeof(sw_param), &options,
+                               rank_.device, rank_.size, machine_ranks, &sent));
+    return sent;
+  }
+
   sw_memory_report memory() const {
     sw_memory_report report = SW_MEMORY_REPORT_INIT;
     sw::check(sw_engine_memory(*this, &report));

@@ -43,7 +43,8 @@ TEST(Machines, GatherAndSumAtEachSizeHoweverManyThereAre) {
         std::iota(own, own + count, static_cast<int32_t>(rank.rank * count));
         sw::check(sw_all_gather(own, all.data(), count, SW_I32, comm, nullptr));
         EXPECT_TRUE(all == expected) << count;
-        sw::check(sw_all_reduce(all.data(), all.data(), all.size(), SW_I32, SW_OP_SUM, comm, nullptr));
+        sw::check(
+            sw_all_reduce(all.data(), all.data(), all.size(), SW_I32, SW_OP_SUM, comm, nullptr));
         for (int32_t& value : expected) value *= size;
         EXPECT_TRUE(all == expected) << count;
       }
@@ -54,15 +55,16 @@ TEST(Machines, GatherAndSumAtEachSizeHoweverManyThereAre) {
 // Ranks 3 and 5 both differ, and only some machines hear from either of them directly.
 TEST(Machines, AllReportTheFirstThatDiffersAndWriteNothing) {
   for (const size_t usual : {3, 100'000}) {
-    run_connected({.size = 6, .machines = {0, 1, 2, 3, 4, 5}}, [&](const Rank& rank, sw_comm* comm) {
-      std::vector<float> values(rank.pick<size_t>({usual, usual, usual, 50'000, usual, 7}), 1);
-      EXPECT_TRUE(fails(sw_all_reduce(values.data(), values.data(), values.size(), SW_F32, SW_OP_SUM,
-                                      comm, nullptr),
-                        SW_ERROR_MISMATCH,
-                        {"rank 0 called all_reduce(" + std::to_string(usual) + " x",
-                         "rank 3 called all_reduce(50000 x"}));
-      EXPECT_EQ(std::ranges::count(values, 1), values.size());
-    });
+    run_connected(
+        {.size = 6, .machines = {0, 1, 2, 3, 4, 5}}, [&](const Rank& rank, sw_comm* comm) {
+          std::vector<float> values(rank.pick<size_t>({usual, usual, usual, 50'000, usual, 7}), 1);
+          EXPECT_TRUE(fails(sw_all_reduce(values.data(), values.data(), values.size(), SW_F32,
+                                          SW_OP_SUM, comm, nullptr),
+                            SW_ERROR_MISMATCH,
+                            {"rank 0 called all_reduce(" + std::to_string(usual) + " x",
+                             "rank 3 called all_reduce(50000 x"}));
+          EXPECT_EQ(std::ranges::count(values, 1), values.size());
+        });
   }
 }
 

@@ -106,7 +106,8 @@ TEST(Ucx, DeliversAllOfARankThatEndsRightAfterItsCall) {
     run_over_ucx(2, [&](const Rank& rank) {
       const sw::Comm comm = rank.connect();
       std::vector<char> bytes(20 << 20, rank.pick<char>({7, 0}));
-      sw::check(sw_broadcast(bytes.data(), bytes.data(), bytes.size(), SW_U8, 0, comm.get(), nullptr));
+      sw::check(
+          sw_broadcast(bytes.data(), bytes.data(), bytes.size(), SW_U8, 0, comm.get(), nullptr));
       if (rank.rank == 0) end(0);
       EXPECT_EQ(std::ranges::count(bytes, 7), bytes.size());
     });

@@ -1,0 +1,65 @@
+// Counts the slices that each reduce-scatter and all-gather of a step sends.
+#include "sharding/traffic.hpp"
+
+namespace shardwise {
+
+Traffic::Traffic(const Layout& layout, DeviceKind device, bool is_p2p, int machine_ranks)
+    : layout_(layout),
+      is_nccl_(device == DeviceKind::kCuda && !is_p2p),
+      machine_ranks_(machine_ranks) {
+  require(machine_ranks >= 1 && layout.ranks() % machine_ranks == 0, "machines of ", machine_ranks,
+          " ranks do not divide the ", layout.ranks(), " ranks");
+  const int group = layout.shard_count();
+  require(group % machine_ranks == 0 || machine_ranks % group == 0, "with shard groups of ", group,
+          " ranks, machines of ", machine_ranks, " would differ in what they send");
+}
+
+// Returns how many slices leave a machine when groups of `group_ranks`, each with `local_ranks` on
+// it, all run a reduce-scatter or an all-gather. On the host a machine sends one for each rank of
+// the group that is elsewhere. A ring of NCCL's passes all slices but one over every link.
+size_t Traffic::slices_sent(int group_ranks, int local_ranks) const {
+  if (local_ranks == group_ranks) return 0;
+  const size_t groups = machine_ranks_ / local_ranks;
+  return groups * (group_ranks - (is_nccl_ ? 1 : local_ranks));
+}
+
+// All ranks sum a slice each, and the replicas of a shard then gather their slices in fp32. 16-bit
+// gradients travel as fp32 over NCCL, and once a machine has added its ranks' together.
+size_t Traffic::to_reduce(size_t unit) const {
+  const size_t to_sum = slices_sent(layout_.ranks(), machine_ranks_);
+  const size_t to_replicas = slices_sent(layout_.ranks() / layout_.shard_count(),
+                                         std::max(1, machine_ranks_ / layout_.shard_count()));
+  size_t bytes = 0;
+  for (const UnitBucket& placed : layout_.units()[unit].trained()) {
+    const Bucket& bucket = layout_.buckets()[placed.bucket];
+    const size_t width = is_nccl_ || machine_ranks_ > 1 ? sizeof(float) : size_of(bucket.wire);
+    bytes += bucket.count / layout_.ranks() * (width * to_sum + sizeof(float) * to_replicas);
+  }
+  return bytes;
+}
+
+size_t Traffic::to_gather(size_t bucket) const {
+  const int group = layout_.shard_count();
+  return layout_.shard_length(bucket) * size_of(layout_.buckets()[bucket].dtype) *
+         slices_sent(group, std::min(group, machine_ranks_));
+}
+
+size_t Traffic::in_a_step(const Config& config) const {
+  size_t bytes = 0;
+  for (size_t index = 0; index < layout_.units().size(); ++index) {
+    const Unit& unit = layout_.units()[index];
+    size_t gathers = unit.trained_buckets > 0 ? 1 : 0;
+    if (!config.keeps_weights()) {
+      // Prefetch keeps the last unit of the forward pass for the backward pass.
+      const bool stays = config.prefetch && index + 1 == layout_.units().size();
+      gathers = config.inference || stays || !config.reshards[index] ? 1 : 2;
+    }
+    bytes = plus(bytes, to_reduce(index));
+    for (const UnitBucket& placed : unit.buckets) {
+      bytes = plus(bytes, gathers * to_gather(placed.bucket));
+    }
+  }
+  return bytes;
+}
+
+}  // namespace shardwise
