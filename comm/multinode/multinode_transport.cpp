@@ -13,7 +13,7 @@ namespace {
 // in the cache from the copy to the send. With many it shrinks, to bound the memory, but never so
 // far that a message costs more than its bytes.
 size_t choose_part_bytes(int ranks, Load load) {
-  const size_t bulk = std::clamp<size_t>((size_t{1} << 20) / ranks, 32 << 10, 256 << 10);
+  const size_t bulk = std::clamp<size_t>((size_t{1} << 20) / ranks, 32 << 10, 128 << 10);
   return std::bit_floor(load == Load::kBulk ? bulk : bulk / 16);
 }
 

@@ -32,8 +32,7 @@ class Rounds {
     return kRoundsInFlight * ranks * part_bytes;
   }
 
-  // Collective. A part has `part_bytes` at most, but one that is alone in its round may fill a
-  // slot.
+  // Collective. A part has `part_bytes` at most, but a round's only part may fill its slot.
   Rounds(ControlPlane& control, Agreement& agreement, int rank, size_t part_bytes);
 
   // These three begin a round, and return its number.

@@ -56,13 +56,12 @@ Settings choose_settings(const UcxRequest& request) {
   // A blocking connect to a machine that is cut off would outlast the deadline.
   set_for_tcp("CONN_NB", "y");
   set_for_tcp("AF_PRIO", request.is_ipv6 ? "inet6" : "inet");
-  // One system call then moves a whole part of a round, and not 8 KiB of it.
-  set_for_tcp("TX_SEG_SIZE", "264k");
-  set_for_tcp("RX_SEG_SIZE", "264k");
-  set_for_tcp("TX_BUFS_GROW", "2");
-  set_for_tcp("RX_BUFS_GROW", "2");
-  // Over TCP a rendezvous saves no copy, and costs a round trip. The rounds bound what is in
-  // flight.
+  // A system call then moves 64 KiB with its headers, and not 8. More would no longer stay cached.
+  set_for_tcp("TX_SEG_SIZE", "66k");
+  set_for_tcp("RX_SEG_SIZE", "66k");
+  set_for_tcp("TX_BUFS_GROW", "4");
+  set_for_tcp("RX_BUFS_GROW", "4");
+  // Over TCP a rendezvous saves no copy, and costs a round trip.
   if (rdma_ports.empty()) {
     set("RNDV_THRESH", "inf");
     set("ZCOPY_THRESH", "8k");

@@ -66,7 +66,8 @@ TEST_P(Guarantees, EndAWaitThatAnotherThreadAbortsAndLeaveOtherCommunicatorsAlon
     const Array ones(rank.device, SW_F32, {1});
     const std::jthread aborter([&] {
       std::this_thread::sleep_for(std::chrono::milliseconds(50));
-      if (rank.rank == 0) EXPECT_EQ(sw_comm_abort(split), SW_OK);
+      if (rank.rank != 0) return;
+      EXPECT_EQ(sw_comm_abort(split), SW_OK);
     });
     if (rank.rank == 1) sleep_until([&] { return *has_failed && sw_comm_check(split) != SW_OK; });
     EXPECT_TRUE(fails(finished(sw_barrier(split, nullptr), split), SW_ERROR_PEER,

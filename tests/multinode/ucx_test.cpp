@@ -102,13 +102,14 @@ TEST(Ucx, LetsAWaitingRankSleep) {
 }
 
 TEST(Ucx, DeliversAllOfARankThatEndsRightAfterItsCall) {
-  for (const auto end : {exit, _exit}) {
+  for (const bool runs_handlers : {true, false}) {
     run_over_ucx(2, [&](const Rank& rank) {
       const sw::Comm comm = rank.connect();
       std::vector<char> bytes(20 << 20, rank.pick<char>({7, 0}));
       sw::check(
           sw_broadcast(bytes.data(), bytes.data(), bytes.size(), SW_U8, 0, comm.get(), nullptr));
-      if (rank.rank == 0) end(0);
+      if (rank.rank == 0 && runs_handlers) exit(0);
+      if (rank.rank == 0) _exit(0);
       EXPECT_EQ(std::ranges::count(bytes, 7), bytes.size());
     });
   }

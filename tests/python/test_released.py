@@ -51,7 +51,25 @@ def with_widened_types(start):
     return model, torch.optim.SGD([model.w], 1)
 
 
+def recurrent():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.RNN(2, 2))
+    for number, param in enumerate(model.parameters()):
+        torch.nn.init.constant_(param, number / 8)
+    return model
+
+
+def save_whole_model(rank, folder):
+    """Its pickle names the hooks of stage 3, of mixed precision and of a recurrent layer."""
+    model = recurrent()
+    optimizer = torch.optim.SGD(model.parameters())
+    swt.shard(model, optimizer, 3, units=[torch.nn.Linear], mixed_precision=True)
+    with swt.gathered(model):
+        if rank == 0:
+            torch.save(model, folder / "torch-model.pt")
+
+
 def save(rank, folder):
+    save_whole_model(rank, folder)
     swt.save(folder / "torch-widened", *swt.shard(*with_widened_types(3), mixed_precision=True))
     model, optimizers = swt.shard(*make(1))
     train(model, optimizers, [0, 1])
@@ -93,6 +111,12 @@ def test_a_folder_with_a_list_of_optimizers_resumes_and_is_saved_over(tmp_path):
         expect_values(model, **{name: p.tolist() for name, p in plain.named_parameters()})
 
     assert [name for name in os.listdir(folder) if not name.startswith("shard")] == []
+
+
+def test_a_whole_model_that_the_first_release_pickled_is_a_plain_one():
+    model = torch.load(RELEASE / "torch-model.pt", weights_only=False).float()
+    with model.no_sync():
+        torch.testing.assert_close(model(torch.eye(2)), recurrent()(torch.eye(2)))
 
 
 @STAGES

@@ -80,7 +80,7 @@ def engine_settings(
     groups: list[_core.Optimizer] | None,
     units: list[nn.Module],
     root: nn.Module,
-    device: str,
+    comm: _core.Communicator,
 ) -> dict[str, Any]:
     """Returns the keywords of `Engine`, for inference if `groups` is None.
 
@@ -96,8 +96,10 @@ def engine_settings(
         ]
     wire = options.get("reduce_dtype") or (torch.float16 if options.get("reduce_fp16") else None)
     megabytes = options.get("bucket_cap_mb")
-    if megabytes is None and device == "cpu":
-        megabytes = 4  # There a reduction costs little to start, and several buckets are in flight.
+    if megabytes is None and comm.device == "cpu":
+        # There a reduction costs little to start, and several buckets are in flight. A link between
+        # machines is the slowest part of a step, so it gets its first bucket sooner still.
+        megabytes = 4 if comm.interface is None else 2
     settings: dict[str, Any] = {name: options.get(name) for name in _PASSED_ON}
     settings.update({name: options.get(name, False) for name in ("weighted", "strict", "poison")})
     settings.update(

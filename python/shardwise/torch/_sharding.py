@@ -159,8 +159,7 @@ class Sharding:
         """Creates an optimizer's engine. The first also has the parameters that none trains."""
         infos = [info for info in self.infos if (info.optimizer or 0) == number]
         used = [units[unit] for unit in sorted({info.unit for info in infos})]
-        device = self.comm.device
-        settings = engine_settings(self._options, self.stage, groups, used, self.model, device)
+        settings = engine_settings(self._options, self.stage, groups, used, self.model, self.comm)
         return EngineState(self.comm, infos, self._dtype, settings)
 
     def _move_to_engine(self, info: ParamInfo) -> None:
