@@ -159,7 +159,7 @@ class Joiner {
       if (on_host_ && !requires_ucx) topology.wire = wire_between_machines();
     });
     if (requires_ucx || (on_host_ && needs_ip && !request_.wire)) {
-      topology.wire = connect_ucx(rendezvous, member_.rank, topology.host, requires_ucx, failure_);
+      topology.wire = connect_ucx(rendezvous, member_, topology, requires_ucx, failure_);
     }
 
     multinode::Contact contact;

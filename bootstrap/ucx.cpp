@@ -1,10 +1,12 @@
-// Loads the UCX module, opens it on this rank's interface, and exchanges the ranks' addresses.
+// Loads the UCX module, opens it on this rank's interface, exchanges addresses, and tries them.
 #include "bootstrap/ucx.hpp"
 
 #include <csignal>
 
 #include "comm/gpu_transport.hpp"
+#include "comm/multinode/message_queue.hpp"
 #include "core/environment.hpp"
+#include "core/hash.hpp"
 #include "core/log.hpp"
 #include "net/route.hpp"
 
@@ -42,6 +44,31 @@ std::shared_ptr<AddressedWire> open_ucx(const net::Address& host, bool is_requir
   return wire;
 }
 
+// Has each machine's leader pass a byte to the one before it, and throws if that fails. UCX may
+// start and yet reach nobody, as with a UCX_TLS that is meant for one machine, or with RDMA ports
+// that are not connected to each other.
+void check_reach(const std::shared_ptr<Wire>& wire, const Membership& member,
+                 const multinode::Machines& machines) {
+  if (!machines.is_leader(member.rank)) return;
+  // Other jobs of this process may share the worker. The tag is this job's, and no communicator's.
+  const int tag = static_cast<int>(fingerprint(member.job) >> 35) + (1 << 30);
+  std::vector<multinode::Contact> contacts(member.size, {.tag = tag});
+  for (int rank = 0; rank < member.size; ++rank) contacts[rank].wire_rank = rank;
+  const auto leader_after = [&](int distance) {
+    return machines.leader((machines.of(member.rank) + distance) % machines.count());
+  };
+  multinode::MessageQueue queue(wire, std::move(contacts), member.rank, 1);
+  *queue.outbox() = {};
+  queue.receive(leader_after(1), multinode::Channel::kSend, queue.inbox(), 1);
+  queue.send(leader_after(machines.count() - 1), multinode::Channel::kSend, queue.outbox(), 1);
+  const double limit = std::min(timeouts::kUcxSelfCheck, member.timeout / 2);
+  queue.finish([&](const std::vector<int>& awaited, double idle) {
+    member.check_joining();
+    if (idle < limit) return;
+    fail(Status::kUnavailable, "UCX did not reach ", name_ranks(awaited), " within ", limit, " s");
+  });
+}
+
 }  // namespace
 
 std::string ucx_version() {
@@ -61,21 +88,32 @@ void check_ucx_is_allowed() {
        "SHARDWISE_TRANSPORT=ucx uses it all the same");
 }
 
-std::shared_ptr<Wire> connect_ucx(Rendezvous& rendezvous, int rank, const net::Address& host,
-                                  bool is_required, FailureNote failure) {
+std::shared_ptr<Wire> connect_ucx(Rendezvous& rendezvous, const Membership& member,
+                                  const multinode::Topology& topology, bool is_required,
+                                  FailureNote failure) {
+  const auto succeeds = [&](const std::function<void()>& step) {
+    try {
+      step();
+      return true;
+    } catch (const Error& error) {
+      log(LogLevel::kInfo, cat("rank ", member.rank, " does not use UCX: ", error.what()));
+      const bool is_interrupted = error.status() == Status::kPeer;
+      if (is_required || is_interrupted) {
+        failure = FailureNote::of(error.status(), cat("on rank ", member.rank, ", ", error.what()));
+      }
+      return false;
+    }
+  };
+
   std::shared_ptr<AddressedWire> wire;
-  try {
-    if (failure.status == Status{}) wire = open_ucx(host, is_required);
-  } catch (const Error& error) {
-    if (is_required)
-      failure = FailureNote::of(error.status(), cat("on rank ", rank, ", ", error.what()));
-    log(LogLevel::kInfo, cat("rank ", rank, " does not use UCX: ", error.what()));
-  }
+  if (failure.status == Status{}) succeeds([&] { wire = open_ucx(topology.host, is_required); });
   const std::vector<std::string> addresses =
       rendezvous.share_text(wire ? wire->address() : "", failure);
   if (std::ranges::any_of(addresses, &std::string::empty)) return nullptr;
-  wire->set_peers(rank, addresses);
-  return wire;
+
+  wire->set_peers(member.rank, addresses);
+  const uint8_t works = succeeds([&] { check_reach(wire, member, topology.machines); });
+  return std::ranges::min(rendezvous.share(works, failure)) != 0 ? wire : nullptr;
 }
 
 }  // namespace shardwise::bootstrap

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bootstrap/rendezvous.hpp"
+#include "comm/multinode/topology.hpp"
 
 namespace shardwise::bootstrap {
 
@@ -11,12 +12,14 @@ std::string ucx_version();
 // Throws kUnavailable if the environment keeps a job from using UCX unless it asks for it.
 void check_ucx_is_allowed();
 
-// Collective. Returns a wire over UCX, if it starts on all ranks. If it does not, that is an error
-// when `is_required`, and otherwise this returns null and logs the reason.
+// Collective. Returns a wire over UCX, if it starts on all ranks and reaches all machines. If it
+// does not, that is an error when `is_required`, and otherwise this returns null and logs the
+// reason.
 //
-// `host` is this machine's address for the others. A rank that cannot take part in the job at all
+// `topology` needs only its machines and its host. A rank that cannot take part in the job at all
 // passes its `failure`, which all ranks then throw.
-std::shared_ptr<Wire> connect_ucx(Rendezvous& rendezvous, int rank, const net::Address& host,
-                                  bool is_required, FailureNote failure);
+std::shared_ptr<Wire> connect_ucx(Rendezvous& rendezvous, const Membership& member,
+                                  const multinode::Topology& topology, bool is_required,
+                                  FailureNote failure);
 
 }  // namespace shardwise::bootstrap

@@ -60,6 +60,8 @@ constexpr double kPeerExitGrace = 0.5;
 constexpr double kJoinExtra = 1;
 // How often a rank asks a store or a wire whether the others have joined.
 constexpr Backoff kJoinPoll{.fraction = 0.1, .shortest = 100e-6, .longest = 0.1};
+// How long UCX has to carry its first message, if half of T is longer.
+constexpr double kUcxSelfCheck = 10;
 // How long rank 0 tries to send a failed rendezvous's error over a wire.
 constexpr double kJoinFailureFlush = 1;
 // How long one connect, send or receive on the socket to torchrun's store may block.

@@ -35,6 +35,7 @@ if [ "$wire" = ucx ]; then
     '[ $0 = 0 ] || export UCX_NET_DEVICES=absent;'"$by_hand"
   on_both "or says why, if UCX was asked for" 1 'on rank 1, UCX cannot start: .*absent' \
     '[ $0 = 0 ] || export UCX_NET_DEVICES=absent; SHARDWISE_TRANSPORT=ucx '"$by_hand"
+  on_both "does without a UCX that reaches no other machine" 0 'over tcp' "UCX_TLS=self,sm $by_hand"
   on_both "gives UCX the interface that is named" 0 'over ucx' \
     "UCX_NET_DEVICES=absent SHARDWISE_INTERFACE=eth0 $by_hand"
   on_both "keeps a job with a secret off UCX" 0 'does not use UCX: SHARDWISE_TOKEN is set' \
