@@ -179,8 +179,7 @@ std::optional<Communicator> split(Communicator& comm, std::optional<int> color, 
 
 // This does not reserve the handle, since another thread's call may hold it.
 void abort_comm(Communicator& comm) {
-  const std::shared_ptr<sw_comm> handle = comm.shared();
-  check(unchecked([&] { return sw_comm_abort(handle.get()); }));
+  check(unchecked([handle = comm.shared()] { return sw_comm_abort(handle.get()); }));
 }
 
 std::optional<std::string> interface_of(Communicator& comm) {

@@ -97,6 +97,8 @@ TEST(EveryFunction, LeavesItsHandleUsableInAnyOrder) {
   std::vector<Function> functions = all_functions();
   // The first would keep the second from forking.
   std::erase_if(functions, [](const Function& f) { return f.name == "sw_info"; });
+  // Making its handle unusable is what this one is for.
+  std::erase_if(functions, [](const Function& f) { return f.name == "sw_comm_abort"; });
   with_folder([&](const fs::path& folder) {
     std::set<sw_status> seen;
     for (int seed = 0; seed < 24; ++seed) {
