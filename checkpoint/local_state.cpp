@@ -53,6 +53,7 @@ std::string generation_of(uint64_t version, const Manifest& manifest) {
 std::unique_ptr<Archive> open_local_state(const EngineContext& context,
                                           std::span<const std::byte> state) {
   require(state.data() != nullptr, "state is NULL");
+  require(state.size() <= kMaxCount, state.size(), " bytes are past the limit of 2^56");
   const std::string_view given(reinterpret_cast<const char*>(state.data()), state.size());
   const std::string lines = first_lines(context);
   if (const auto differing = first_difference(given.substr(0, lines.size()), lines)) {
