@@ -66,11 +66,16 @@ inline sw_dtype to_c(const ElementType& type) {
 inline Dtype to_dtype(const sw_dtype& dtype) {
   const ElementType& type = to_element_type(dtype);
   require(type.is_arithmetic, "the sw_dtype ", type.name,
-          " is only for frozen parameters and buffers: pass its bytes as SW_U8");
+          " is only for frozen parameters and buffers",
+          dtype <= SW_F8_E5M2 ? ", and collectives" : "", ": pass its bytes as SW_U8");
   return type.carrier;
 }
 
-inline Op to_op(const sw_op& op) { return to_enum<Op>(op, SW_OP_MAX, "sw_op"); }
+// As `to_dtype`, for collectives and messages, which take more types.
+inline Dtype to_comm_dtype(const sw_dtype& dtype) {
+  const sw_dtype valid = to_c(to_element_type(dtype));
+  return valid <= SW_F8_E5M2 ? static_cast<Dtype>(valid) : to_dtype(valid);
+}
 
 inline DeviceChoice to_choice(const sw_device& device, int index) {
   require(index >= -1, "device_index must be -1 or a GPU's index, but is ", index);
@@ -183,9 +188,9 @@ inline Clipping to_clipping(const sw_clipping* given) {
 static_assert(static_cast<int>(Status::kArgument) == SW_ERROR_ARGUMENT);
 static_assert(static_cast<int>(Status::kDiverged) == SW_ERROR_DIVERGED);
 static_assert(static_cast<int>(Status::kSystem) == SW_ERROR_SYSTEM);
-static_assert(static_cast<int>(Dtype::kU8) == SW_U8);
+static_assert(static_cast<int>(Dtype::kF8E5M2) == SW_F8_E5M2);
 static_assert(kElementTypes.size() == SW_C128 + 1);
-static_assert(static_cast<int>(Op::kMax) == SW_OP_MAX);
+static_assert(static_cast<int>(Op::kXor) == SW_OP_XOR);
 static_assert(static_cast<int>(Algorithm::kExternal) == SW_EXTERNAL);
 static_assert(static_cast<int>(DeviceKind::kCuda) == SW_DEVICE_CUDA);
 

@@ -1,4 +1,4 @@
-// The C API of communicators and collectives (shardwise/comm.h).
+// The C API of communicators (shardwise/comm.h).
 #include "api/bytes.hpp"
 #include "api/callbacks.hpp"
 #include "api/handles.hpp"
@@ -10,19 +10,6 @@
 using namespace shardwise;
 
 namespace {
-
-sw_status run(Kind kind, const void* send, void* recv, size_t count, sw_dtype dtype, sw_op op,
-              int root, sw_comm* comm, sw_stream stream) {
-  return guarded([&] {
-    deref(comm, "comm")
-        .run({{kind, to_dtype(dtype), to_op(op), root, count}, send, recv}, {stream});
-  });
-}
-
-int to_peer(int rank) {
-  require(rank >= 0, "peer ", rank, " is not a rank");
-  return rank;
-}
 
 bootstrap::JoinRequest to_request(const sw_comm_options& o, DeviceKind device) {
   bootstrap::JoinRequest request;
@@ -119,80 +106,8 @@ sw_status sw_comm_check(sw_comm* comm) {
 }
 
 sw_status sw_comm_wait(sw_comm* comm) {
-  return guarded([&] { deref(comm, "comm").wait(); });
-}
-
-sw_status sw_all_reduce(const void* send, void* recv, size_t count, sw_dtype dtype, sw_op op,
-                        sw_comm* comm, sw_stream stream) {
-  return run(Kind::kAllReduce, send, recv, count, dtype, op, 0, comm, stream);
-}
-
-sw_status sw_reduce_scatter(const void* send, void* recv, size_t recv_count, sw_dtype dtype,
-                            sw_op op, sw_comm* comm, sw_stream stream) {
-  return run(Kind::kReduceScatter, send, recv, recv_count, dtype, op, 0, comm, stream);
-}
-
-sw_status sw_all_gather(const void* send, void* recv, size_t send_count, sw_dtype dtype,
-                        sw_comm* comm, sw_stream stream) {
-  return run(Kind::kAllGather, send, recv, send_count, dtype, SW_OP_SUM, 0, comm, stream);
-}
-
-sw_status sw_broadcast(const void* send, void* recv, size_t count, sw_dtype dtype, int root,
-                       sw_comm* comm, sw_stream stream) {
-  return run(Kind::kBroadcast, send, recv, count, dtype, SW_OP_SUM, root, comm, stream);
-}
-
-sw_status sw_reduce(const void* send, void* recv, size_t count, sw_dtype dtype, sw_op op, int root,
-                    sw_comm* comm, sw_stream stream) {
-  return run(Kind::kReduce, send, recv, count, dtype, op, root, comm, stream);
-}
-
-sw_status sw_gather(const void* send, void* recv, size_t send_count, sw_dtype dtype, int root,
-                    sw_comm* comm, sw_stream stream) {
-  return run(Kind::kGather, send, recv, send_count, dtype, SW_OP_SUM, root, comm, stream);
-}
-
-sw_status sw_scatter(const void* send, void* recv, size_t recv_count, sw_dtype dtype, int root,
-                     sw_comm* comm, sw_stream stream) {
-  return run(Kind::kScatter, send, recv, recv_count, dtype, SW_OP_SUM, root, comm, stream);
-}
-
-sw_status sw_all_to_all(const void* send, void* recv, size_t count, sw_dtype dtype, sw_comm* comm,
-                        sw_stream stream) {
-  return run(Kind::kAllToAll, send, recv, count, dtype, SW_OP_SUM, 0, comm, stream);
-}
-
-sw_status sw_barrier(sw_comm* comm, sw_stream stream) {
-  return guarded([&] { deref(comm, "comm").run(barrier(), {stream}); });
-}
-
-sw_status sw_barrier_named(const char* name, sw_comm* comm, sw_stream stream) {
   return guarded([&] {
-    deref(comm, "comm").run(barrier(cat("barrier \"", to_name(name, "name"), "\"")), {stream});
-  });
-}
-
-sw_status sw_send(const void* send, size_t count, sw_dtype dtype, int to, sw_comm* comm,
-                  sw_stream stream) {
-  return guarded([&] {
-    deref(comm, "comm").exchange({{send, count, to_dtype(dtype)}, to_peer(to), {}}, {stream});
-  });
-}
-
-sw_status sw_recv(void* recv, size_t count, sw_dtype dtype, int from, sw_comm* comm,
-                  sw_stream stream) {
-  return guarded([&] {
-    const Exchange exchange{{}, Exchange::kNobody, {recv, count, to_dtype(dtype)}, to_peer(from)};
-    deref(comm, "comm").exchange(exchange, {stream});
-  });
-}
-
-sw_status sw_send_recv(const void* send, size_t send_count, int to, void* recv, size_t recv_count,
-                       int from, sw_dtype dtype, sw_comm* comm, sw_stream stream) {
-  return guarded([&] {
-    const Dtype type = to_dtype(dtype);
-    const Exchange exchange{
-        {send, send_count, type}, to_peer(to), {recv, recv_count, type}, to_peer(from)};
-    deref(comm, "comm").exchange(exchange, {stream});
+    deref(comm, "comm").check_no_open_group();
+    comm->wait();
   });
 }

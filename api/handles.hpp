@@ -2,11 +2,16 @@
 #pragma once
 
 #include "checkpoint/saver.hpp"
+#include "comm/call_group.hpp"
 #include "sharding/engine/engine.hpp"
 #include "shardwise/shardwise.h"
 
 struct sw_comm : shardwise::Communicator {
   using Communicator::Communicator;
+
+  shardwise::CallGroup group{*this};
+  // The scales of the sums from sw_op_create_scaled_sum, by their sw_op.
+  std::map<int32_t, double> scales;
 };
 
 struct sw_engine : shardwise::Engine {

@@ -59,8 +59,8 @@ void check_reach(const std::shared_ptr<Wire>& wire, const Membership& member,
   };
   multinode::MessageQueue queue(wire, std::move(contacts), member.rank, 1);
   *queue.outbox() = {};
-  queue.receive(leader_after(1), multinode::Channel::kSend, queue.inbox(), 1);
-  queue.send(leader_after(machines.count() - 1), multinode::Channel::kSend, queue.outbox(), 1);
+  queue.receive(leader_after(1), multinode::Channel::kNote, queue.inbox(), 1);
+  queue.send(leader_after(machines.count() - 1), multinode::Channel::kNote, queue.outbox(), 1);
   const double limit = std::min(timeouts::kUcxSelfCheck, member.timeout / 2);
   queue.finish([&](const std::vector<int>& awaited, double idle) {
     member.check_joining();

@@ -1,10 +1,11 @@
 shardwise_sources(
-  communicator.cpp exit_hook.cpp gpu_transport.cpp results.cpp split.cpp watchdog.cpp
+  call_group.cpp communicator.cpp exchange.cpp exit_hook.cpp gpu_transport.cpp results.cpp split.cpp
+  uneven.cpp watchdog.cpp messages/conversation.cpp messages/messenger.cpp
   multinode/agreement.cpp multinode/collectives.cpp multinode/control_plane.cpp
   multinode/message_queue.cpp multinode/multinode_transport.cpp multinode/rounds.cpp
-  multinode/send_recv.cpp multinode/socket_wire.cpp multinode/stragglers.cpp
+  multinode/socket_wire.cpp multinode/stragglers.cpp multinode/wire_link.cpp
   shm/collectives.cpp shm/group.cpp shm/local_socket.cpp shm/rendezvous.cpp shm/segment.cpp
-  shm/send_recv.cpp shm/shm_transport.cpp
+  shm/shm_link.cpp shm/shm_transport.cpp
   CUDA nccl/library.cpp nccl/nccl_transport.cpp nccl/nonblocking_comm.cpp nccl/reduce_format.cu
   p2p/heap.cpp p2p/kernels.cu p2p/p2p_transport.cpp)
 

@@ -1,8 +1,7 @@
-// Describes a collective, or a send and a receive, independently of any transport. Argument checks
-// and the transports' algorithms are derived from these descriptions.
+// Describes a collective, independently of any transport. Argument checks and the transports'
+// algorithms are derived from these descriptions.
 #pragma once
 
-#include <optional>
 #include <string>
 
 #include "core/buffer.hpp"
@@ -54,6 +53,8 @@ struct Signature {
   Op op = Op::kSum;
   int32_t root = 0;
   size_t count = 0;
+  // What a sum of floats is multiplied by, before it is rounded.
+  double scale = 1;
 
   bool operator==(const Signature&) const = default;
 
@@ -62,10 +63,13 @@ struct Signature {
   bool sends(int rank) const { return !pattern().root_sends || rank == root; }
   bool receives(int rank) const { return !pattern().root_receives || rank == root; }
 
+  std::string describe_op() const {
+    return cat(name_of(op), scale != 1 ? cat(" times ", scale) : "");
+  }
   std::string describe() const {
     const Pattern& p = pattern();
     if (kind == Kind::kBarrier) return p.name;
-    return cat(p.name, "(", count, " x ", name_of(dtype), p.reduces ? cat(", ", name_of(op)) : "",
+    return cat(p.name, "(", count, " x ", name_of(dtype), p.reduces ? cat(", ", describe_op()) : "",
                p.root_sends || p.root_receives ? cat(", root ", root) : "", ")");
   }
 };
@@ -113,33 +117,5 @@ inline Collective broadcast_in_place(Buffer buffer, int root, std::string label 
           buffer.data,
           std::move(label)};
 }
-
-// A send and a receive, either of which may be absent.
-struct Exchange {
-  static constexpr int kNobody = -1;
-
-  ConstBuffer send;
-  int to = kNobody;
-  Buffer recv;
-  int from = kNobody;
-  // If set, the two ends are only compared, and no data moves.
-  bool is_dry = false;
-
-  std::string describe() const {
-    const auto side = [](const char* what, int peer) {
-      return peer == kNobody ? "" : cat(what, " rank ", peer);
-    };
-    return cat(side("a send to", to), to != kNobody && from != kNobody ? " and " : "",
-               side("a receive from", from));
-  }
-
-  // Returns an error message if the message `sent` does not match this receive, which is `rank`'s.
-  std::optional<std::string> compare(ConstBuffer sent, int rank) const {
-    if (sent.count == recv.count && sent.dtype == recv.dtype) return std::nullopt;
-    return cat("rank ", from, " sent ", sent.count, " x ", name_of(sent.dtype), ", but rank ", rank,
-               " expected ", recv.count, " x ", name_of(recv.dtype),
-               ". A send and its receive must agree.");
-  }
-};
 
 }  // namespace shardwise

@@ -22,8 +22,8 @@ std::atomic<uint64_t> calls_in_process = 0;
 Watchdog::Call watched(const std::string& label) { return {.name = label}; }
 Watchdog::Call watched(const Collective& call) { return {.name = call.name()}; }
 Watchdog::Call watched(const Exchange& exchange) {
-  std::vector<int> peers = {exchange.to, exchange.from};
-  std::erase(peers, Exchange::kNobody);
+  std::vector<int> peers;
+  for (const Transfer& transfer : exchange.transfers) peers.push_back(transfer.peer);
   return {.name = exchange.describe(), .peers = std::move(peers)};
 }
 
@@ -65,6 +65,7 @@ void Communicator::connect() {
   if (!on_host) {
     connect_gpus();
     watchdog_ = std::make_unique<Watchdog>(membership_, *host_transport_, *transport_, device());
+    if (membership_.workload == Workload::kAny) messenger()->use_gpu(device(), *transport_);
   }
   const char* wire = topology == nullptr ? "shm" : topology->wire ? topology->wire->name() : "tcp";
   log(LogLevel::kInfo, cat("rank ", rank(), " of ", size(), " is on ", device().name(), ", over ",
@@ -118,11 +119,12 @@ int Communicator::local_size() const {
 // An error of the wait is ignored: a call that has failed no longer uses the communicator either.
 Communicator::~Communicator() {
   despite_errors([this] { wait(); });
+  if (size() > 1) despite_errors([this] { messenger()->close(); });
 }
 
 // Waits at exit for the queued calls. CUDA would drop them, and the peers would then fail in calls
 // that this rank has made. A program that exits with an error fails its peers instead of waiting
-// for them. Either way the watchdog stops, since it must not outlive CUDA.
+// for them. Either way the threads stop, since they must not outlive CUDA.
 void Communicator::finish_at_exit(int status) {
   despite_errors([&] {
     if (status == 0) return wait();
@@ -131,7 +133,9 @@ void Communicator::finish_at_exit(int status) {
         Status::kPeer, cat("rank ", rank(), " exited with status ", status, " during a call"));
     transport_->abort();
   });
-  if (watchdog_) watchdog_->stop();
+  if (!watchdog_) return;
+  messenger()->finish(status == 0 ? HUGE_VAL : 0);
+  watchdog_->stop();
 }
 
 void Communicator::abort() {
@@ -145,11 +149,18 @@ void Communicator::check_origin() const {
   fail(Status::kOrder, "this communicator belongs to the process that this one was forked from");
 }
 
+void Communicator::check_no_open_group() const {
+  if (!has_open_group_) return;
+  fail(Status::kOrder, "rank ", rank(), " has called sw_group_start, and this call cannot be part ",
+       "of a group. Call sw_group_end first.");
+}
+
 // Runs `call`, which queues work on `stream`, after the communicator's previous call on any stream.
 // `described` is the Collective, the Exchange or the label that the ranks compare.
 template <class Described, class Call>
 void Communicator::enqueue(const Described& described, Stream stream, const Call& call) {
   check_origin();
+  check_no_open_group();
   device().check(stream);
   check();
   if (watchdog_) watchdog_->compare(described);
@@ -171,7 +182,39 @@ void Communicator::run(const Collective& call, Stream stream) {
 
 void Communicator::exchange(const Exchange& exchange, Stream stream) {
   validate(exchange);
-  enqueue(exchange, stream, [&] { transport_->exchange(exchange, stream); });
+  const std::vector<LocalCopy> copies = match_own_transfers(exchange, rank());
+  Exchange remote = exchange;
+  std::erase_if(remote.transfers, [this](const Transfer& each) { return each.peer == rank(); });
+  enqueue(remote, stream, [&] {
+    transport_->exchange(remote, stream);
+    for (const auto& [from, to] : copies) device().copy(to.data, from.data, to.bytes(), stream);
+  });
+}
+
+messages::RequestPtr Communicator::post(const Transfer& transfer, int64_t tag, Stream stream) {
+  check_origin();
+  validate(transfer);
+  require(tag >= 0, "the tag of ", transfer.describe(), " on rank ", rank(), " is ", tag,
+          ", but must not be negative");
+  require(transfer.peer != rank(), "rank ", rank(),
+          " can send to itself only with sw_send_recv or in a group");
+  device().check(stream);
+  require(device().capture_of(stream) == 0,
+          "a tagged message cannot be captured in a graph: use sw_send and sw_recv in a group");
+  const bool on_gpu = !device().has_host_memory();
+  if (on_gpu && membership_.workload != Workload::kAny) {
+    fail(Status::kUnavailable, "a lightweight communicator on a GPU has no tagged messages");
+  }
+  auto request = std::make_shared<messages::Request>(messages::Request{transfer, tag});
+  if (on_gpu) {
+    request->path = transfer.buffer.count > 0 ? messages::Path::kGpu : messages::Path::kNoData;
+  }
+  if (on_gpu || stream.handle != nullptr) {
+    request->event = device().make_event();
+    request->event->record(stream);
+  }
+  messenger()->post(request);
+  return request;
 }
 
 // Over NCCL this broadcasts, which needs only the ring. A send would connect the two ranks, which
@@ -179,8 +222,8 @@ void Communicator::exchange(const Exchange& exchange, Stream stream) {
 void Communicator::deliver(Buffer buffer, int from, int to, const std::string& label,
                            Stream stream) {
   if (has_local_windows()) return run(broadcast_in_place(buffer, from, label), stream);
-  if (rank() == from) exchange({buffer, to, {}, Exchange::kNobody}, stream);
-  if (rank() == to) exchange({{}, Exchange::kNobody, buffer, from}, stream);
+  if (rank() == from) exchange({{Transfer::send(buffer, to)}}, stream);
+  if (rank() == to) exchange({{Transfer::receive(buffer, from)}}, stream);
 }
 
 void Communicator::gather(std::span<const Collective> calls, Stream stream) {
@@ -198,6 +241,7 @@ void Communicator::agree(const std::string& label, Stream stream) {
 
 void Communicator::run_on_host(const Collective& call) {
   check_origin();
+  check_no_open_group();
   if (watchdog_) watchdog_->finish_comparisons();
   if (device().kind() == DeviceKind::kHost) wait();
   if (size() > 1) return host_transport_->run(call, {});
@@ -293,6 +337,9 @@ void Communicator::validate(const Collective& call) const {
   const Pattern& pattern = call.pattern();
   require(call.root >= 0 && call.root < size(), "root ", call.root, " is not one of the ", size(),
           " ranks");
+  require(!is_bitwise(call.op) || !is_float(call.dtype), "the bitwise operation ", name_of(call.op),
+          " is not defined for ", name_of(call.dtype));
+  require(call.op != Op::kAvg || call.dtype != Dtype::kBool, "an average is not defined for bool");
   const size_t whole = times(call.count, pattern.sliced_send || pattern.sliced_recv ? size() : 1);
   const ConstBuffer send{call.send, pattern.sliced_send ? whole : call.count, call.dtype};
   const ConstBuffer recv{call.recv, pattern.sliced_recv ? whole : call.count, call.dtype};
@@ -309,16 +356,15 @@ void Communicator::validate(const Collective& call) const {
                                    : "the smaller is this rank's slice of the larger");
 }
 
+void Communicator::validate(const Transfer& transfer) const {
+  require(transfer.peer >= 0 && transfer.peer < size(), "peer ", transfer.peer,
+          " is not one of the ", size(), " ranks");
+  device().check(transfer.buffer, transfer.is_send ? "send" : "recv");
+}
+
 void Communicator::validate(const Exchange& exchange) const {
-  for (const int peer : {exchange.to, exchange.from}) {
-    require(peer < size(), "peer ", peer, " is not one of the ", size(), " ranks");
-  }
-  device().check(exchange.send, "send");
-  device().check(exchange.recv, "recv");
-  require(!overlap(exchange.send, exchange.recv), "send and recv overlap");
-  if (exchange.to != rank() && exchange.from != rank()) return;
-  require(exchange.to == exchange.from && exchange.send.count == exchange.recv.count, "rank ",
-          rank(), " can send to itself only with sw_send_recv, receiving as much from itself");
+  for (const Transfer& transfer : exchange.transfers) validate(transfer);
+  check_no_overlap(exchange, rank());
 }
 
 }  // namespace shardwise

@@ -28,6 +28,23 @@ class Communicator {
 
   void run(const Collective& call, Stream stream);
   void exchange(const Exchange& exchange, Stream stream);
+  // These throw kArgument if a call is wrong, as `run` and `exchange` do. A send to this rank
+  // itself passes, since its receive may come later in a group.
+  void validate(const Collective& call) const;
+  void validate(const Exchange& exchange) const;
+  // While a CallGroup is open, any call that reaches the communicator would overtake it, and
+  // throws.
+  void set_open_group(bool is_open) { has_open_group_ = is_open; }
+  void check_no_open_group() const;
+
+  // Posts a tagged message, which starts after the work that is now on `stream`, and is not in
+  // order with the other calls. Any thread may call it at any time. The request belongs to
+  // `messenger`, which may outlive the communicator.
+  messages::RequestPtr post(const Transfer& transfer, int64_t tag, Stream stream);
+  const std::shared_ptr<messages::Messenger>& messenger() const {
+    return host_transport_->messenger();
+  }
+
   // Collective. Copies `buffer` from one rank to another. On the rest it may be overwritten.
   void deliver(Buffer buffer, int from, int to, const std::string& label, Stream stream);
   // Runs several all-gathers, as Transport::gather. There is at least one call, and none is empty.
@@ -106,8 +123,7 @@ class Communicator {
   void finish_at_exit(int status);
   // Agrees with the other ranks on a split, and returns this rank's place in its new group.
   Membership agree_on_split(int color, int key);
-  void validate(const Collective& call) const;
-  void validate(const Exchange& exchange) const;
+  void validate(const Transfer& transfer) const;
   void check_origin() const;
   template <class Described, class Call>
   void enqueue(const Described& described, Stream stream, const Call& call);
@@ -124,6 +140,7 @@ class Communicator {
   size_t allocation_count_ = 0;
   uint64_t calls_ = 0;
   bool is_p2p_ = false;
+  bool has_open_group_ = false;
   // Set only on a GPU, where queued work must finish before the process exits.
   std::optional<AtExit> at_exit_;
 };

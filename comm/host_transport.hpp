@@ -2,6 +2,7 @@
 // runs at once, or queues on a host stream.
 #pragma once
 
+#include "comm/messages/messenger.hpp"
 #include "comm/transport.hpp"
 #include "core/host/host_stream.hpp"
 
@@ -10,6 +11,7 @@ namespace shardwise {
 class HostTransport : public Transport {
  public:
   virtual HealthMonitor& health() = 0;
+  const std::shared_ptr<messages::Messenger>& messenger() const { return messenger_; }
 
   void run(const Collective& call, Stream stream) final {
     if (stream.handle == nullptr) return run_now(call);
@@ -17,6 +19,7 @@ class HostTransport : public Transport {
   }
 
   void exchange(const Exchange& exchange, Stream stream) final {
+    if (stream.handle == nullptr) return exchange_now(exchange);
     queue(stream, [this, exchange] { exchange_now(exchange); });
   }
 
@@ -38,11 +41,24 @@ class HostTransport : public Transport {
 
   explicit HostTransport(int rank) : rank_(rank) {}
 
+  // A derived class calls this in its constructor.
+  void open_messenger(HealthMonitor& health, std::unique_ptr<messages::Link> link) {
+    messenger_ = std::make_shared<messages::Messenger>(rank_, health, std::move(link));
+  }
+
   virtual void run_now(const Collective& call) = 0;
-  virtual void exchange_now(const Exchange& exchange) = 0;
+  // Records an exchange that is not a collective in this rank's history.
+  virtual void begin(const Exchange& exchange) = 0;
 
  private:
+  void exchange_now(const Exchange& exchange) {
+    if (exchange.label.empty() && exchange.transfers.empty()) return;
+    if (exchange.label.empty()) begin(exchange);
+    messenger_->run(exchange, [&] { run_now(barrier(exchange.label)); });
+  }
+
   int rank_;
+  std::shared_ptr<messages::Messenger> messenger_;
 };
 
 }  // namespace shardwise

@@ -14,9 +14,7 @@ class SingleRankTransport final : public Transport {
   void run(const Collective& call, Stream stream) override {
     device_.copy(call.recv, call.send, call.bytes(), stream);
   }
-  void exchange(const Exchange& exchange, Stream stream) override {
-    device_.copy(exchange.recv.data, exchange.send.data, exchange.send.bytes(), stream);
-  }
+  void exchange(const Exchange& /*exchange*/, Stream /*stream*/) override {}
   Memory allocate(size_t bytes) override { return device_.allocate(bytes); }
   bool has_local_windows() const override { return true; }
   PeerBuffers open_sources(Buffer flat, const std::string& /*label*/, Stream /*stream*/) override {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "comm/collective.hpp"
+#include "comm/exchange.hpp"
 #include "comm/health.hpp"
 #include "kernels/kernels.hpp"
 
@@ -18,7 +19,13 @@ class Transport {
   virtual ~Transport() = default;
 
   virtual void run(const Collective& call, Stream stream) = 0;
+  // None of the transfers is with this rank itself.
   virtual void exchange(const Exchange& exchange, Stream stream) = 0;
+  // Runs a tagged message on a GPU, for a GpuLane. It may be called during any other call, and its
+  // kernel shares nothing with theirs. The peer is about to launch the other end.
+  virtual void run_tagged(const Transfer& /*transfer*/, Stream /*stream*/) {
+    fail(Status::kSystem, "this transport has no GPU");
+  }
 
   // Compares `label` between the ranks, if the transport can at no cost.
   virtual void agree(const std::string& /*label*/, Stream /*stream*/) {}

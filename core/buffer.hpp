@@ -7,10 +7,14 @@
 namespace shardwise {
 
 // The reduction operations, with the values of sw_op.
-enum class Op : uint8_t { kSum, kAvg, kProd, kMin, kMax };
+enum class Op : uint8_t { kSum, kAvg, kProd, kMin, kMax, kAnd, kOr, kXor };
+
+SW_HOST_DEVICE constexpr bool is_bitwise(Op op) {
+  return op == Op::kAnd || op == Op::kOr || op == Op::kXor;
+}
 
 inline const char* name_of(Op op) {
-  constexpr std::array kNames = {"sum", "avg", "prod", "min", "max"};
+  constexpr std::array kNames = {"sum", "avg", "prod", "min", "max", "and", "or", "xor"};
   return kNames.at(static_cast<size_t>(op));
 }
 

@@ -13,15 +13,32 @@
 
 namespace shardwise {
 
-// The types that kernels and collectives compute with: the first values of sw_dtype.
-enum class Dtype : uint8_t { kF64, kF32, kF16, kBF16, kI64, kI32, kU8 };
+// The types that collectives take: the first values of sw_dtype. Kernels take those up to kU8.
+enum class Dtype : uint8_t {
+  kF64,
+  kF32,
+  kF16,
+  kBF16,
+  kI64,
+  kI32,
+  kU8,
+  kI8,
+  kI16,
+  kU16,
+  kU32,
+  kU64,
+  kBool,
+  kF8E4M3,
+  kF8E5M2
+};
 
 // The types that fp32 holds exactly, and so can be trained and cast to one another.
 SW_HOST_DEVICE constexpr bool is_trainable(Dtype dtype) {
   return dtype == Dtype::kF32 || dtype == Dtype::kF16 || dtype == Dtype::kBF16;
 }
 
-// The traits of an sw_dtype. A type that is not arithmetic is only stored and moved, as bytes.
+// The traits of an sw_dtype. Kernels and engines store and move a type that is not arithmetic as
+// bytes.
 struct ElementType {
   enum class Kind : uint8_t { kFloat, kInteger, kBool, kComplex };
 
@@ -74,23 +91,27 @@ constexpr const ElementType& element_type(Dtype dtype) {
 }
 
 constexpr const char* name_of(Dtype dtype) { return element_type(dtype).name; }
-constexpr bool is_integer(Dtype dtype) {
-  return element_type(dtype).kind == ElementType::Kind::kInteger;
+constexpr bool is_float(Dtype dtype) {
+  return element_type(dtype).kind == ElementType::Kind::kFloat;
+}
+// Whether it is a float that is computed with as fp32, and rounded afterwards.
+constexpr bool is_narrow_float(Dtype dtype) {
+  return is_float(dtype) && element_type(dtype).bits < 32;
 }
 
 // Returns the bytes of an element. GPU kernels cannot read kElementTypes, so this repeats its
 // sizes, and the static_assert below compares the two.
 SW_HOST_DEVICE constexpr size_t size_of(Dtype dtype) {
-  if (dtype == Dtype::kF16 || dtype == Dtype::kBF16) return 2;
-  if (dtype == Dtype::kF32 || dtype == Dtype::kI32) return 4;
-  return dtype == Dtype::kU8 ? 1 : 8;
+  // A hexadecimal digit for each type, with the first type's last.
+  return 0x111842211482248ULL >> 4 * static_cast<int>(dtype) & 0xF;
 }
 
 constexpr bool table_agrees_with_dtype() {
   bool agrees = true;
-  for (const ElementType& type : kElementTypes) {
-    if (!type.is_arithmetic) continue;
-    agrees &= &element_type(type.carrier) == &type && type.bits == 8 * size_of(type.carrier);
+  for (size_t i = 0; i <= static_cast<size_t>(Dtype::kF8E5M2); ++i) {
+    const ElementType& type = kElementTypes[i];
+    agrees &= type.bits == 8 * size_of(static_cast<Dtype>(i));
+    agrees &= !type.is_arithmetic || type.carrier == static_cast<Dtype>(i);
   }
   return agrees;
 }

@@ -37,9 +37,8 @@ struct Backoff {
   double shortest;
   double longest;
 
-  void sleep(double waited) const {
-    sleep_seconds(std::clamp(waited * fraction, shortest, longest));
-  }
+  double interval(double waited) const { return std::clamp(waited * fraction, shortest, longest); }
+  void sleep(double waited) const { sleep_seconds(interval(waited)); }
 };
 
 namespace timeouts {
@@ -224,6 +223,7 @@ static_assert(kOutputPoll + kOutputDrain + kOutputPoll < kInterruptedExit);
 static_assert(std::max({kMessagePoll, kWatchdogPoll, kNcclPoll, kP2pSelfCheckPoll}) <
               kPeerExitGrace);
 static_assert(kShmYield < kShmPoll && kShmPoll < kShmFinishGrace);
+static_assert(kShmPoll < 1, "a Futex sleeps for less than a second");
 static_assert(kWirePoll.longest < kMessagePoll && kMessagePoll < kRemoteHealthPoll);
 static_assert(kWatchdogPoll < kWatchdogMinAge && kWatchdogMinAge < kWatchdogExtra);
 static_assert(kP2pMismatchPoll < kP2pMismatchGrace && kP2pUnmapPoll < kP2pUnmap);

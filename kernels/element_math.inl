@@ -30,6 +30,9 @@ template <class V>
 SW_ELEMENT V combine_elements(Op op, V a, V b) {
   if (op == Op::kSum || op == Op::kAvg) return a + b;
   if (op == Op::kProd) return a * b;
+  if constexpr (std::is_unsigned_v<V>) {
+    if (is_bitwise(op)) return op == Op::kAnd ? a & b : op == Op::kOr ? a | b : a ^ b;
+  }
   // NOLINTNEXTLINE(misc-redundant-expression): it is false for a NaN.
   return choose(op == Op::kMin ? b < a : a < b, b, choose(b == b, a, b));
 }

@@ -57,8 +57,8 @@ add_suite(kernel 1
   kernels/flatten_test.cpp kernels/main.cpp kernels/norm_test.cpp kernels/update_test.cpp)
 add_suite(comm 8
   comm/collectives_test.cpp comm/communicator_test.cpp comm/cut_link_test.cpp comm/failure_test.cpp
-  comm/guarantees_test.cpp comm/joining_test.cpp comm/numerics_test.cpp comm/resources_test.cpp
-  comm/windows_test.cpp)
+  comm/guarantees_test.cpp comm/joining_test.cpp comm/messages_test.cpp comm/numerics_test.cpp
+  comm/resources_test.cpp comm/uneven_test.cpp comm/windows_test.cpp)
 add_suite(multinode 3
   multinode/callbacks_test.cpp multinode/fuzz_frames.cpp multinode/machines_test.cpp
   multinode/sockets_test.cpp)

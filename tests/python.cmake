@@ -12,7 +12,7 @@ add_executable(odd_mount checkpoint/odd_mount.c)
 target_link_libraries(odd_mount PRIVATE PkgConfig::Fuse)
 
 add_python_test(package arrays file_systems imports rpc spawn)
-add_python_test(distributed backend samplers)
+add_python_test(distributed backend messages samplers)
 add_python_test(shard
   cases checkpoints compat costs loops names optimizers released shard stage3 streams)
 add_python_test(guards buffers jobs mixed_precision saving silent_faults)

@@ -19,7 +19,8 @@ LAYERS = {
     "": "api > checkpoint > sharding > launch > rpc > bootstrap > comm > net > samplers > kernels"
     " > core",
     "sharding/": "engine > io > optim > grads weights",
-    "comm/": "results split > communicator > multinode > mpi nccl p2p shm ucx",
+    "comm/": "uneven > call_group results split > communicator > multinode"
+    " > mpi nccl p2p shm ucx > watchdog > host_transport > messages",
 }
 
 

@@ -167,7 +167,7 @@ void Collectives::copy_only(const Collective& call) {
 }
 
 Reduction Collectives::reduction_of(const Collective& call) const {
-  return {kernels_, machines_, one_rank_each_, call.dtype, call.op};
+  return {kernels_, machines_, one_rank_each_, call};
 }
 
 // Returns the part of a peer's carried input that is for this rank.

@@ -16,7 +16,7 @@ Membership local_membership(const Membership& whole) {
 
 }  // namespace
 
-ControlPlane::ControlPlane(const Membership& membership, size_t box_bytes)
+ControlPlane::ControlPlane(const Membership& membership, size_t box_bytes, size_t link_box_bytes)
     : HealthMonitor(membership.rank, membership.timeout),
       rank_(membership.rank),
       topology_(membership.topology),
@@ -24,8 +24,11 @@ ControlPlane::ControlPlane(const Membership& membership, size_t box_bytes)
       group_(local_membership(membership), machines().local_peers(rank_), this),
       sockets_(std::make_shared<SocketWire>(service_)),
       queue_(topology_->wire ? topology_->wire : sockets_, topology_->contacts, rank_, box_bytes),
+      link_queue_(topology_->wire ? topology_->wire : sockets_, topology_->contacts, rank_,
+                  link_box_bytes),
       peers_(membership.size) {
   queue_.on_first_use = [this](int peer) { watch(peer); };
+  link_queue_.on_first_use = queue_.on_first_use;
   try {
     start_service();
     if (machines().is_leader(rank_)) connect_to_leaders(membership);
@@ -127,6 +130,7 @@ void ControlPlane::on_frame(int rank, net::Frame frame) {
   } else if (frame.type == kGoodbye) {
     const std::lock_guard lock(mutex_);
     peers_[rank].messages = fields.take<uint64_t>();
+    peers_[rank].link_messages = fields.take<uint64_t>();
     peers_[rank].exit = PeerExit::left();
     changed_.notify_all();
   } else if (frame.type == kStatusRequest) {
@@ -161,6 +165,12 @@ std::optional<PeerExit> ControlPlane::exit_of(int rank) {
   return is_local ? group_.exit_of(machines().local_rank(rank)) : std::nullopt;
 }
 
+std::optional<PeerExit> ControlPlane::exit_from_link(int rank) {
+  const std::lock_guard lock(mutex_);
+  const Peer& peer = peers_[rank];
+  return link_queue_.done_with(rank) < peer.link_messages ? std::nullopt : peer.exit;
+}
+
 // Says goodbye to the connected peers. If the communicator has failed, the failure goes first, so
 // that they report it and not this rank's leaving.
 void ControlPlane::leave() {
@@ -175,7 +185,8 @@ void ControlPlane::leave() {
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     if (!peers_[rank].is_watched || peers_[rank].exit) continue;
     if (failure) send_failure(rank, *failure);
-    service_.send(rank, net::Frame::of(kGoodbye, queue_.done_with(rank)));
+    service_.send(rank,
+                  net::Frame::of(kGoodbye, queue_.done_with(rank), link_queue_.done_with(rank)));
   }
 }
 

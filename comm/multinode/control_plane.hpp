@@ -25,13 +25,15 @@ namespace shardwise::multinode {
 
 class ControlPlane final : public HealthMonitor {
  public:
-  // Collective. The queue's outbox and inbox have `box_bytes` each.
-  ControlPlane(const Membership& membership, size_t box_bytes);
+  // Collective. The sizes are those of the boxes of `queue`, and of `link_queue`.
+  ControlPlane(const Membership& membership, size_t box_bytes, size_t link_box_bytes);
   ~ControlPlane();
 
   const Machines& machines() const { return topology_->machines; }
   shm::Group& group() { return group_; }
+  // The collectives' messages, and those of the sends and receives, which other threads drive.
   MessageQueue& queue() { return queue_; }
+  MessageQueue& link_queue() { return link_queue_; }
   // Waits for the messages of a channel, or else for all. Throws if a peer is gone, a rank fails,
   // or time runs out.
   void finish(const PeerWatch::Describe& what, std::optional<Channel> channel = std::nullopt);
@@ -39,6 +41,8 @@ class ControlPlane final : public HealthMonitor {
   void check() const override { group_.check(); }
   Error fail_all(Status status, const std::string& message) override;
   std::optional<PeerExit> exit_of(int rank) override;
+  // The same, but a rank that has left counts only once its part of `link_queue` has arrived.
+  std::optional<PeerExit> exit_from_link(int rank);
 
  private:
   struct Peer {
@@ -46,8 +50,10 @@ class ControlPlane final : public HealthMonitor {
     bool is_watched = false;
     bool has_connected = false;
     std::optional<PeerExit> exit;
-    // From its goodbye: how many messages with this rank it had finished. Some may be on their way.
+    // From its goodbye: how many messages with this rank it had finished, in each of the two
+    // queues. Some may be on their way.
     uint64_t messages = 0;
+    uint64_t link_messages = 0;
     // From its machine's last status: how many collectives it has begun, and whether it is gone.
     std::optional<uint64_t> collectives;
     std::optional<PeerExit> reported_exit;
@@ -78,6 +84,7 @@ class ControlPlane final : public HealthMonitor {
   shm::Group group_;
   std::shared_ptr<SocketWire> sockets_;
   MessageQueue queue_;
+  MessageQueue link_queue_;
   // Lets one thread at a time search for stragglers.
   std::mutex search_mutex_;
   // Guards `peers_`.

@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "comm/multinode/collectives.hpp"
-#include "comm/multinode/send_recv.hpp"
+#include "comm/multinode/wire_link.hpp"
 
 namespace shardwise::multinode {
 namespace {
@@ -27,8 +27,10 @@ class MultinodeTransport final : public HostTransport {
         size_(membership.size),
         part_bytes_(choose_part_bytes(size_, load)),
         kernels_(std::move(kernels)),
-        control_(membership, Collectives::box_bytes(membership.topology->machines, part_bytes_)),
+        control_(membership, Collectives::box_bytes(membership.topology->machines, part_bytes_),
+                 WireLink::box_bytes(size_, part_bytes_)),
         collectives_(control_, *kernels_, rank_, part_bytes_) {
+    open_messenger(control_, std::make_unique<WireLink>(control_, rank_, part_bytes_));
     // No rank may leave until all have started their services.
     run_now(barrier("sw_comm_create"));
   }
@@ -67,9 +69,7 @@ class MultinodeTransport final : public HostTransport {
     fail_all_on_error([&] { collectives_.run(call, call.dtype); });
   }
 
-  void exchange_now(const Exchange& exchange) override {
-    fail_all_on_error([&] { send_and_receive(control_, exchange, rank_); });
-  }
+  void begin(const Exchange& exchange) override { control_.group().begin(exchange); }
 
   // Runs `call`. An error midway leaves the ranks out of step, so it fails them all.
   template <class Call>

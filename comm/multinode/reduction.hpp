@@ -11,18 +11,20 @@ namespace shardwise::multinode {
 class Reduction {
  public:
   // `apart` has the same ranks as `machines`, each on a machine of its own.
-  Reduction(Kernels& kernels, const Machines& machines, const Machines& apart, Dtype dtype, Op op)
+  Reduction(Kernels& kernels, const Machines& machines, const Machines& apart,
+            const Signature& call)
       : kernels_(kernels),
-        machines_(has_partials(dtype, op) ? machines : apart),
-        dtype_(dtype),
-        op_(op) {}
+        machines_(has_partials(call.dtype, call.op) ? machines : apart),
+        dtype_(call.dtype),
+        op_(call.op),
+        scale_(call.scale) {}
 
   // The groups of ranks that have a partial each.
   const Machines& machines() const { return machines_; }
   Dtype partial_dtype() const {
     const bool adds = op_ == Op::kSum || op_ == Op::kAvg;
     const bool has_sums = adds && machines_.count() < machines_.ranks();
-    return has_sums && size_of(dtype_) == 2 ? Dtype::kF32 : dtype_;
+    return has_sums && is_narrow_float(dtype_) ? Dtype::kF32 : dtype_;
   }
   // Whether the one rank of a machine has values that are its partial as they are.
   bool is_own_partial(int machine) const {
@@ -31,21 +33,23 @@ class Reduction {
 
   // Combines `count` values of each of a machine's ranks into `partial`.
   void combine_ranks(const std::vector<void*>& values, size_t count, void* partial) const {
-    combine(values, dtype_, op_ == Op::kAvg ? Op::kSum : op_, {partial, count, partial_dtype()});
+    combine(values, dtype_, op_ == Op::kAvg ? Op::kSum : op_, 1, {partial, count, partial_dtype()});
   }
   // Combines all machines' partials. It overwrites the first if the result has a narrower type.
   void combine_partials(const std::vector<void*>& partials, Buffer result) const {
-    combine(partials, partial_dtype(), op_, result);
+    combine(partials, partial_dtype(), op_, scale_, result);
   }
 
  private:
-  // Whether a machine's partial result can be stored without loss.
+  // Whether a machine's partial result can be stored without loss, and the kernels can convert it.
   static bool has_partials(Dtype dtype, Op op) {
-    return !(op == Op::kAvg && is_integer(dtype)) && !(op == Op::kProd && size_of(dtype) == 2);
+    if (!is_float(dtype)) return op != Op::kAvg;
+    return !is_narrow_float(dtype) || (is_trainable(dtype) && op != Op::kProd);
   }
 
   // Reduces `sources`, of type `from`, in order into `result`. Into a wider type it can only sum.
-  void combine(const std::vector<void*>& sources, Dtype from, Op op, Buffer result) const {
+  void combine(const std::vector<void*>& sources, Dtype from, Op op, double scale,
+               Buffer result) const {
     if (size_of(from) < size_of(result.dtype)) {
       for (void* source : sources) {
         kernels_.convert({source, result.count, from}, result, {1, source != sources[0]}, {});
@@ -54,7 +58,7 @@ class Reduction {
     }
     void* total = from == result.dtype ? result.data : sources[0];
     host::combine(*static_cast<HostDevice&>(kernels_.device()).pool(),
-                  {sources, {&total, 1}, result.count, from, op, machines_.ranks()});
+                  {sources, {&total, 1}, result.count, from, op, machines_.ranks(), scale});
     if (from != result.dtype) kernels_.convert({total, result.count, from}, result, {}, {});
   }
 
@@ -62,6 +66,7 @@ class Reduction {
   const Machines& machines_;
   Dtype dtype_;
   Op op_;
+  double scale_;
 };
 
 }  // namespace shardwise::multinode

@@ -9,12 +9,23 @@
 
 namespace shardwise::multinode {
 
-// A sequence of messages between two ranks. Each keeps its order, and none holds up another.
-enum class Channel : uint8_t { kAgreement, kSend, kAck, kFirstRound };
-// How many rounds of a collective may be under way. Each has a channel.
+// How many chunks of a send may be under way to one peer, and how many rounds of a collective.
+constexpr int kChunksInFlight = 2;
 constexpr int kRoundsInFlight = 4;
+
+// A sequence of messages between two ranks. Each keeps its order, and none holds up another. Every
+// chunk and every round that is under way has one.
+enum class Channel : uint8_t {
+  kAgreement,
+  kNote,
+  kFirstChunk,
+  kFirstRound = kFirstChunk + kChunksInFlight
+};
 constexpr int kChannels = static_cast<int>(Channel::kFirstRound) + kRoundsInFlight;
 
+inline Channel chunk_channel(int slot) {
+  return static_cast<Channel>(static_cast<int>(Channel::kFirstChunk) + slot);
+}
 inline Channel round_channel(int slot) {
   return static_cast<Channel>(static_cast<int>(Channel::kFirstRound) + slot);
 }

@@ -12,7 +12,18 @@ namespace shardwise::nccl {
 // header, so the tests compare the two.
 // NOLINTBEGIN(performance-enum-size)
 enum class Result : int { kSuccess = 0, kInProgress = 7 };
-enum class DataType : int { kU8 = 1, kI32 = 2, kI64 = 4, kF16 = 6, kF32 = 7, kF64 = 8, kBF16 = 9 };
+enum class DataType : int {
+  kI8 = 0,
+  kU8 = 1,
+  kI32 = 2,
+  kU32 = 3,
+  kI64 = 4,
+  kU64 = 5,
+  kF16 = 6,
+  kF32 = 7,
+  kF64 = 8,
+  kBF16 = 9
+};
 enum class RedOp : int { kSum = 0, kProd = 1, kMax = 2, kMin = 3 };
 // NOLINTEND(performance-enum-size)
 

@@ -6,7 +6,8 @@
 //
 // Reductions are always NCCL's own rings and trees, in a wider format if need be. Sends and
 // receives need a connection with every peer, so they have a second NCCL communicator with fewer
-// channels. The Communicator runs one call at a time, so the two never overlap.
+// channels. The Communicator runs one call at a time, so the two never overlap. Tagged messages do
+// run beside those calls, and have a third. Its two ends launch together, so it can connect late.
 #include "comm/nccl/memory.hpp"
 #include "comm/nccl/nonblocking_comm.hpp"
 #include "comm/nccl/reduce_format.hpp"
@@ -36,6 +37,10 @@ class NcclTransport final : public Transport {
       messages_ =
           std::make_shared<NonBlockingComm>(membership, host, device, message_channels(size_));
     }
+    if (connects_pairs) {
+      tagged_ = std::make_unique<NonBlockingComm>(membership, host, device, message_channels(size_),
+                                                  "a tagged message");
+    }
     connect_collectives();
     is_connected_[rank_] = true;
     if (connects_pairs && size_ <= kMaxRanksConnectedAtOnce) {
@@ -62,9 +67,12 @@ class NcclTransport final : public Transport {
     collectives_->run(calls, stream);
   }
 
-  void exchange(const Exchange& e, Stream stream) override {
-    send_and_receive([&](int peer) { return peer == e.to ? e.send : ConstBuffer{}; },
-                     [&](int peer) { return peer == e.from ? e.recv : Buffer{}; }, stream);
+  void exchange(const Exchange& exchange, Stream stream) override {
+    send_and_receive(exchange.transfers, stream);
+  }
+
+  void run_tagged(const Transfer& transfer, Stream stream) override {
+    tagged_->exchange({&transfer, 1}, stream);
   }
 
   Memory allocate(size_t bytes) override { return device_.allocate(bytes); }
@@ -99,18 +107,17 @@ class NcclTransport final : public Transport {
     abort_on_error([this] {
       collectives_->check();
       messages_->check();
+      if (tagged_) tagged_->check();
     });
   }
 
   void abort() override {
     collectives_->abort();
     messages_->abort();
+    if (tagged_) tagged_->abort();
   }
 
  private:
-  using Outgoing = std::function<ConstBuffer(int peer)>;
-  using Incoming = std::function<Buffer(int peer)>;
-
   Stream setup_stream() const { return {setup_stream_.get()}; }
 
   // Makes the collectives' connections, by running a call for each of NCCL's algorithms. NCCL
@@ -134,22 +141,22 @@ class NcclTransport final : public Transport {
   // Connects to each of `peers` that is new, by exchanging a byte. Both directions are connected
   // together, so the two ends agree on it whichever of them sends first.
   void connect_peers(const std::vector<int>& peers) {
-    std::vector<NonBlockingComm::Message> handshakes;
+    std::vector<Transfer> handshakes;
     for (const int peer : peers) {
       if (is_connected_[peer]) continue;
       is_connected_[peer] = true;
-      handshakes.push_back(
-          {peer, {handshake_bytes_.data() + rank_, 1}, {handshake_bytes_.data() + peer, 1}});
+      handshakes.push_back(Transfer::send({handshake_bytes_.data() + rank_, 1}, peer));
+      handshakes.push_back(Transfer::receive({handshake_bytes_.data() + peer, 1}, peer));
     }
     if (!handshakes.empty()) messages_->exchange(handshakes, setup_stream());
   }
 
   void reduce(const Collective& call, Stream stream) {
     const cuda::OnDevice scope(device_.index());
-    const ReduceFormat format(call.dtype, call.op);
+    const ReduceFormat format(call);
     if (format.is_original()) {
       collectives_->run(call, stream);
-      if (call.op != Op::kAvg || !call.receives(rank_)) return;
+      if ((call.op != Op::kAvg && call.scale == 1) || !call.receives(rank_)) return;
       return format.decode(call.recv, call.count, size_, call.recv, stream);
     }
     encode_in_chunks(call, staging_, stream, [&](size_t first, const Collective& chunk) {
@@ -166,7 +173,7 @@ class NcclTransport final : public Transport {
                         const std::function<void(size_t first, const Collective&)>& use) {
     constexpr size_t kAlignedValues = 64;
     const cuda::OnDevice scope(device_.index());
-    const ReduceFormat format(call.dtype, call.op);
+    const ReduceFormat format(call);
     const bool scatters = call.kind == Kind::kReduceScatter;
     const size_t rows = scatters ? size_ : 1;
     const size_t chunk_count =
@@ -176,26 +183,20 @@ class NcclTransport final : public Transport {
       format.encode(element(call.send, first, call.dtype), count, rows, call.count, scratch.data(),
                     stream);
       const size_t own_row = scatters ? rank_ * count * format.bytes_per_value() : 0;
-      use(first, {{call.kind, format.dtype, call.op, call.root, count * format.words},
+      use(first, {{call.kind, format.dtype, format.carrier_op(), call.root, count * format.words},
                   scratch.data(),
                   scratch.data() + own_row});
     }
   }
 
-  // Sends to and receives from every peer in one NCCL group. Empty buffers are skipped.
-  void send_and_receive(const Outgoing& outgoing, const Incoming& incoming, Stream stream) {
-    const Buffer own = incoming(rank_);
-    device_.copy(own.data, outgoing(rank_).data, own.bytes(), stream);
-    std::vector<int> peers;
-    std::vector<NonBlockingComm::Message> messages;
-    for (int peer = 0; peer < size_; ++peer) {
-      const NonBlockingComm::Message message{peer, outgoing(peer), incoming(peer)};
-      if (peer == rank_ || message.outgoing.count + message.incoming.count == 0) continue;
-      peers.push_back(peer);
-      messages.push_back(message);
-    }
+  // Runs the transfers as one NCCL group. Empty buffers are skipped.
+  void send_and_receive(std::vector<Transfer> transfers, Stream stream) {
+    std::erase_if(transfers, [](const Transfer& each) { return each.buffer.count == 0; });
+    if (transfers.empty()) return;
+    std::vector<int> peers(transfers.size());
+    std::ranges::transform(transfers, peers.begin(), &Transfer::peer);
     connect_peers(peers);
-    if (!messages.empty()) messages_->exchange(messages, stream);
+    messages_->exchange(transfers, stream);
   }
 
   // Runs a gather, a scatter or an all-to-all as sends and receives, since NCCL has had these calls
@@ -206,14 +207,21 @@ class NcclTransport final : public Transport {
     const size_t chunk_count = is_staged ? bytes_per_peer / size_of(call.dtype) : call.count;
     for (size_t first = 0; first < call.count; first += chunk_count) {
       const size_t count = std::min(chunk_count, call.count - first);
-      const auto outgoing = [&](int peer) { return call.outgoing(rank_, peer, first, count); };
       const auto incoming = [&](int peer) { return call.incoming(rank_, peer, first, count); };
-      if (!is_staged) return send_and_receive(outgoing, incoming, stream);
       const auto staged = [&](int peer) {
         return Buffer{staging_.data() + peer * bytes_per_peer, count, call.dtype};
       };
-      send_and_receive(outgoing, staged, stream);
+      std::vector<Transfer> transfers;
       for (int peer = 0; peer < size_; ++peer) {
+        if (peer == rank_) continue;
+        transfers.push_back(Transfer::send(call.outgoing(rank_, peer, first, count), peer));
+        transfers.push_back(Transfer::receive(is_staged ? staged(peer) : incoming(peer), peer));
+      }
+      device_.copy(incoming(rank_).data, call.outgoing(rank_, rank_, first, count).data,
+                   incoming(rank_).bytes(), stream);
+      send_and_receive(std::move(transfers), stream);
+      for (int peer = 0; is_staged && peer < size_; ++peer) {
+        if (peer == rank_) continue;
         device_.copy(incoming(peer).data, staged(peer).data, staged(peer).bytes(), stream);
       }
     }
@@ -232,6 +240,8 @@ class NcclTransport final : public Transport {
   // These are the same NCCL communicator if both need the same number of channels.
   std::shared_ptr<NonBlockingComm> collectives_;
   std::shared_ptr<NonBlockingComm> messages_;
+  // Null if the communicator has no tagged messages.
+  std::unique_ptr<NonBlockingComm> tagged_;
 };
 
 }  // namespace

@@ -7,9 +7,13 @@
 namespace shardwise::nccl {
 namespace {
 
+// Only reductions need a type. NCCL has no 16-bit integers, and ReduceFormat widens those.
 DataType type_of(Dtype dtype) {
   using enum DataType;
-  constexpr std::array kTypes = {kF64, kF32, kF16, kBF16, kI64, kI32, kU8};
+  if (dtype == Dtype::kU32) return kU32;
+  if (dtype == Dtype::kU64) return kU64;
+  if (dtype == Dtype::kBool) return kU8;
+  constexpr std::array kTypes = {kF64, kF32, kF16, kBF16, kI64, kI32, kU8, kI8};
   return kTypes.at(static_cast<size_t>(dtype));
 }
 
@@ -23,9 +27,10 @@ RedOp operation_of(Op op) {
 }  // namespace
 
 NonBlockingComm::NonBlockingComm(const Membership& membership, const HostLink& host, Device& device,
-                                 int channels)
+                                 int channels, const char* purpose)
     : rank_(membership.rank),
       size_(membership.size),
+      purpose_(purpose),
       health_(host.health),
       device_(device),
       own_stream_(device.make_stream()),
@@ -68,7 +73,7 @@ NonBlockingComm::~NonBlockingComm() {
 void NonBlockingComm::run(std::span<const Collective> calls, Stream stream) {
   launch(stream, [&](cudaStream_t on, const OnResult& on_result) {
     for (const Collective& c : calls) {
-      const DataType type = type_of(c.dtype);
+      const DataType type = c.pattern().reduces ? type_of(c.dtype) : DataType::kU8;
       const RedOp op = operation_of(c.op);
       if (c.kind == Kind::kAllReduce) {
         on_result(nccl_.all_reduce(c.send, c.recv, c.count, type, op, comm_, on));
@@ -78,22 +83,20 @@ void NonBlockingComm::run(std::span<const Collective> calls, Stream stream) {
         void* recv = c.receives(rank_) ? c.recv : nullptr;
         on_result(nccl_.reduce(c.send, recv, c.count, type, op, c.root, comm_, on));
       } else if (c.kind == Kind::kAllGather) {
-        on_result(nccl_.all_gather(c.send, c.recv, c.count, type, comm_, on));
+        on_result(nccl_.all_gather(c.send, c.recv, c.bytes(), type, comm_, on));
       } else {
         const void* send = c.sends(rank_) ? c.send : c.recv;
-        on_result(nccl_.broadcast(send, c.recv, c.count, type, c.root, comm_, on));
+        on_result(nccl_.broadcast(send, c.recv, c.bytes(), type, c.root, comm_, on));
       }
     }
   });
 }
 
-void NonBlockingComm::exchange(std::span<const Message> messages, Stream stream) {
+void NonBlockingComm::exchange(std::span<const Transfer> transfers, Stream stream) {
   launch(stream, [&](cudaStream_t on, const OnResult& on_result) {
-    for (const auto& [peer, out, in] : messages) {
-      if (out.count > 0)
-        on_result(nccl_.send(out.data, out.count, type_of(out.dtype), peer, comm_, on));
-      if (in.count > 0)
-        on_result(nccl_.recv(in.data, in.count, type_of(in.dtype), peer, comm_, on));
+    for (const auto& [is_send, peer, buffer] : transfers) {
+      on_result(is_send ? nccl_.send(buffer.data, buffer.bytes(), DataType::kU8, peer, comm_, on)
+                        : nccl_.recv(buffer.data, buffer.bytes(), DataType::kU8, peer, comm_, on));
     }
   });
 }
@@ -144,7 +147,8 @@ void NonBlockingComm::wait_for_call(Result result) {
 
 // Polls `is_done`. If a peer is lost or time runs out, it fails all ranks, aborts and throws.
 void NonBlockingComm::wait_until(const std::function<bool()>& is_done) {
-  const char* const what = health_.launching() != nullptr ? health_.launching() : "a call to NCCL";
+  const char* what = purpose_ != nullptr ? purpose_ : health_.launching();
+  if (what == nullptr) what = "a call to NCCL";
   const double limit = health_.timeout() + timeouts::kWatchdogExtra;
   PeerWatch watch(health_, PeerWatch::Leavers::kHaveDoneTheirPart);
   try {

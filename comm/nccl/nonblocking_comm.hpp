@@ -20,8 +20,11 @@ namespace shardwise::nccl {
 
 class NonBlockingComm {
  public:
-  // Creates the communicator, whose kernels have at most `channels` blocks. Collective.
-  NonBlockingComm(const Membership& membership, const HostLink& host, Device& device, int channels);
+  // Creates the communicator, whose kernels have at most `channels` blocks. Collective. If it is
+  // to be used beside the Communicator's calls, its errors name `purpose` and not the call that is
+  // being launched.
+  NonBlockingComm(const Membership& membership, const HostLink& host, Device& device, int channels,
+                  const char* purpose = nullptr);
   ~NonBlockingComm();
 
   // `run` and `exchange` make one NCCL group each, and return once its kernel is on the stream.
@@ -30,13 +33,8 @@ class NonBlockingComm {
   // sum.
   void run(std::span<const Collective> calls, Stream stream);
   void run(const Collective& call, Stream stream) { run(std::span(&call, 1), stream); }
-  // A send to and a receive from one peer. Either buffer may be empty.
-  struct Message {
-    int peer;
-    ConstBuffer outgoing;
-    Buffer incoming;
-  };
-  void exchange(std::span<const Message> messages, Stream stream);
+  // None of the buffers is empty.
+  void exchange(std::span<const Transfer> transfers, Stream stream);
 
   // Waits for the work on a stream, and gives up if a peer is lost or the deadline passes.
   void finish(Stream stream);
@@ -60,6 +58,7 @@ class NonBlockingComm {
   const Library& nccl_ = Library::get();
   int rank_;
   int size_;
+  const char* purpose_;
   HealthMonitor& health_;
   Device& device_;
   // Stands in for cudaStreamPerThread.

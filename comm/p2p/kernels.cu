@@ -15,6 +15,9 @@
 // one slice and, after one more barrier, gathers the others. That reads 2 (N - 1) B / N.
 #include "comm/p2p/kernels.hpp"
 
+#include <deque>
+#include <map>
+
 #include "comm/p2p/barrier.cuh"
 #include "comm/p2p/combine.cuh"
 
@@ -27,8 +30,6 @@ constexpr size_t kOneShotBytes = 256 << 10;
 constexpr size_t kBytesPerBlock = 8 << 10;
 // Ranges start at multiples of this many elements, so that they stay aligned and fill their warps.
 constexpr size_t kGrain = kTile;
-// A send and a receive make progress together, so their blocks must fit on the GPU together.
-constexpr size_t kMaxBlocksPerSide = 8;
 
 size_t blocks_for(size_t bytes, size_t most) {
   return std::clamp<size_t>(bytes / kBytesPerBlock, 1, most);
@@ -102,7 +103,7 @@ struct CollectiveArgs {
   const void* send;
   void* recv;
   Dtype dtype;
-  Op op;
+  Arithmetic arithmetic;
   // The elements of a slice, and of all of `send`, whose last slices may be short.
   size_t count;
   size_t total;
@@ -169,7 +170,7 @@ SW_KERNEL(collective_kernel, CollectiveArgs, 2) {
       const AddressList sources{inputs, comm.size, dtype};
       const AddressList sums{results, args.takes_two_shots && stages ? 2 : 1, dtype};
       for_each_piece(part(args.send, own_slice).count, [&](Piece piece) {
-        Combiner::combine(sources, sums, piece, args.op, comm.size);
+        Combiner::combine(sources, sums, piece, args.arithmetic);
       });
     }
     if (args.takes_two_shots && !sync_all()) return;
@@ -189,55 +190,81 @@ SW_KERNEL(collective_kernel, CollectiveArgs, 2) {
   }
 }
 
-// The send or the receive of an exchange.
-struct Side {
-  Buffer buffer;
-  int peer;
-  unsigned blocks;
+// The most messages of one launch, whose arguments must stay under 4 KiB.
+constexpr size_t kMaxMessages = 64;
+
+struct Message {
+  void* data;
+  size_t count;
+  // Where the receiver can read a send directly, or null.
+  const std::byte* as_peer_sees;
   uint32_t fingerprint;
+  Dtype dtype;
+  uint8_t blocks;
+};
+
+// The messages to one peer, or from one peer. They run in order, on blocks of their own.
+struct Side {
+  bool sends;
+  uint8_t peer;
+  uint8_t first_message;
+  uint8_t end_message;
+  uint8_t first_block;
+  // The first of the sender's staging buffers that this side uses.
+  uint8_t first_staging;
 };
 
 struct ExchangeArgs {
   DeviceComm comm;
-  Side send;
-  Side receive;
-  Location location;
+  Message messages[kMaxMessages];
+  Side sides[2 * kMaxP2pRanks];
+  int side_count;
 };
 
-// Runs a send in the first blocks, and a receive in the others. The receiver does the copying.
+// Runs all sides at once, so none waits for another. The receiver does the copying.
 SW_KERNEL(exchange_kernel, ExchangeArgs) {
   __shared__ Location locations[kMaxP2pRanks];
-  const bool sends = blockIdx.x < args.send.blocks;
-  const Side& side = sends ? args.send : args.receive;
-  const unsigned block = sends ? blockIdx.x : blockIdx.x - args.send.blocks;
-  const Barrier barrier{sends ? Channel::kSend : Channel::kReceive, block, 1U << side.peer,
-                        side.fingerprint};
-  std::byte* staging = args.comm.staging(sends ? args.comm.rank : side.peer, block);
-  const size_t chunk = kBlockStagingBytes / size_of(side.buffer.dtype);
+  int index = args.side_count - 1;
+  while (args.sides[index].first_block > blockIdx.x) --index;
+  const Side& side = args.sides[index];
+  const unsigned block = blockIdx.x - side.first_block;
+  std::byte* staging =
+      args.comm.staging(side.sends ? args.comm.rank : side.peer, side.first_staging + block);
 
-  Range range = range_of(side.buffer.count, block, side.blocks);
-  do {
-    const Buffer part = side.buffer.slice(range.first, min(chunk, range.end - range.first));
-    if (sends && !args.location.is_direct) copy(part, staging);
-    if (!block_barrier(args.comm, barrier, args.location, locations)) return;
-    if (!sends) {
-      const Location& location = locations[side.peer];
-      const void* from =
-          location.is_direct ? element(location.input, range.first, part.dtype) : staging;
-      copy({from, part.count, part.dtype}, part.data);
-    }
-    if (!block_barrier(args.comm, barrier, args.location, locations)) return;
-    range.first += part.count;
-  } while (range.first < range.end);
+  for (int m = side.first_message; m < side.end_message; ++m) {
+    const Message& message = args.messages[m];
+    if (block >= message.blocks) continue;
+    const Barrier barrier{side.sends ? Channel::kSend : Channel::kReceive, block, 1U << side.peer,
+                          message.fingerprint};
+    const Location own{message.as_peer_sees != nullptr, message.as_peer_sees, nullptr};
+    const size_t chunk = kBlockStagingBytes / size_of(message.dtype);
+    Range range = range_of(message.count, block, message.blocks);
+    do {
+      const Buffer part{element(message.data, range.first, message.dtype),
+                        min(chunk, range.end - range.first), message.dtype};
+      if (side.sends && !own.is_direct) copy(part, staging);
+      if (!block_barrier(args.comm, barrier, own, locations)) return;
+      if (!side.sends) {
+        const Location& theirs = locations[side.peer];
+        const void* from =
+            theirs.is_direct ? element(theirs.input, range.first, part.dtype) : staging;
+        copy({from, part.count, part.dtype}, part.data);
+      }
+      if (!block_barrier(args.comm, barrier, own, locations)) return;
+      range.first += part.count;
+    } while (range.first < range.end);
+  }
 }
 
-Side side_of(ConstBuffer buffer, int peer) {
-  if (peer == Exchange::kNobody) return {};
-  const uint64_t hash = buffer.count * 8 + static_cast<uint64_t>(buffer.dtype);
-  return {.buffer = {const_cast<void*>(buffer.data), buffer.count, buffer.dtype},
-          .peer = peer,
-          .blocks = static_cast<unsigned>(blocks_for(buffer.bytes(), kMaxBlocksPerSide)),
-          .fingerprint = static_cast<uint32_t>(hash ^ hash >> 32)};
+Message message_of(const DeviceComm& comm, const LocatedTransfer& located) {
+  const Buffer& buffer = located.transfer.buffer;
+  const uint64_t hash = buffer.count * 16 + static_cast<uint64_t>(buffer.dtype);
+  return {.data = buffer.data,
+          .count = buffer.count,
+          .as_peer_sees = located.as_peer_sees,
+          .fingerprint = static_cast<uint32_t>(hash ^ hash >> 32),
+          .dtype = buffer.dtype,
+          .blocks = static_cast<uint8_t>(blocks_for(buffer.bytes(), comm.blocks_per_side))};
 }
 
 }  // namespace
@@ -261,7 +288,7 @@ void collective(const DeviceComm& comm, const Collective& call, uint32_t fingerp
       .send = call.send,
       .recv = call.recv,
       .dtype = call.dtype,
-      .op = call.op,
+      .arithmetic = {call.op, comm.size, call.scale},
       .count = two_shots ? round_up(divide_up(call.count, comm.size), kGrain) : call.count,
       .total = call.count,
       .senders = pattern.root_sends ? 1U << call.root : all_ranks_mask(comm),
@@ -271,16 +298,43 @@ void collective(const DeviceComm& comm, const Collective& call, uint32_t fingerp
       .sliced_recv = pattern.sliced_recv || two_shots,
       .takes_two_shots = two_shots};
   const size_t blocks = blocks_for(args.count * size_of(call.dtype), comm.max_blocks);
-  with_combiner(pattern.reduces ? call.dtype : Dtype::kF32, call.op, [&]<class Combiner>() {
-    launch<collective_kernel<Combiner>>(blocks, stream, args);
-  });
+  if (!pattern.reduces || is_trainable(call.dtype)) {
+    launch<collective_kernel<FloatCombiner>>(blocks, stream, args);
+  } else {
+    launch<collective_kernel<PlainCombiner>>(blocks, stream, args);
+  }
 }
 
-void exchange(const DeviceComm& comm, const Exchange& exchange, const Location& location,
-              Stream stream) {
-  const ExchangeArgs args{comm, side_of(exchange.send, exchange.to),
-                          side_of(exchange.recv, exchange.from), location};
-  launch<exchange_kernel>(args.send.blocks + args.receive.blocks, stream, args);
+// If the messages need several launches, every side gets its turn in each.
+void exchange(const DeviceComm& comm, std::span<const LocatedTransfer> transfers, Stream stream) {
+  std::map<std::pair<bool, int>, std::deque<Message>> sides;
+  for (const LocatedTransfer& each : transfers) {
+    sides[{each.transfer.is_send, each.transfer.peer}].push_back(message_of(comm, each));
+  }
+  for (size_t left = transfers.size(); left > 0;) {
+    const size_t most = left <= kMaxMessages ? left : kMaxMessages / sides.size();
+    ExchangeArgs args{.comm = comm, .messages = {}, .sides = {}, .side_count = 0};
+    uint8_t messages = 0;
+    uint8_t blocks = 0;
+    for (auto& [key, queue] : sides) {
+      const auto [sends, peer] = key;
+      const int distance = ((sends ? peer - comm.rank : comm.rank - peer) + comm.size) % comm.size;
+      Side& side = args.sides[args.side_count++];
+      side = {.sends = sends,
+              .peer = static_cast<uint8_t>(peer),
+              .first_message = messages,
+              .end_message = messages,
+              .first_block = blocks,
+              .first_staging = static_cast<uint8_t>((distance - 1) * comm.staging_per_peer)};
+      for (size_t i = 0; i < most && !queue.empty(); ++i, --left, queue.pop_front()) {
+        args.messages[side.end_message++] = queue.front();
+        blocks = std::max<uint8_t>(blocks, side.first_block + queue.front().blocks);
+      }
+      messages = side.end_message;
+    }
+    launch<exchange_kernel>(blocks, stream, args);
+    std::erase_if(sides, [](const auto& side) { return side.second.empty(); });
+  }
 }
 
 }  // namespace shardwise::p2p

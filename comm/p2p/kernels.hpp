@@ -18,8 +18,13 @@ bool takes_two_shots(const Signature& call);
 void collective(const DeviceComm& comm, const Collective& call, uint32_t fingerprint,
                 const Locations& locations, Stream stream);
 
-// Runs a send and a receive, neither of which is with this rank itself.
-void exchange(const DeviceComm& comm, const Exchange& exchange, const Location& location,
-              Stream stream);
+struct LocatedTransfer {
+  Transfer transfer;
+  // The receiver's address of a send's buffer, or null if that must be staged.
+  const std::byte* as_peer_sees = nullptr;
+};
+
+// Runs sends and receives together. None of them is with this rank itself.
+void exchange(const DeviceComm& comm, std::span<const LocatedTransfer> transfers, Stream stream);
 
 }  // namespace shardwise::p2p

@@ -24,6 +24,7 @@ class P2pTransport final : public Transport {
   P2pTransport(const Membership& membership, const HostLink& host, Device& device)
       : rank_(membership.rank),
         size_(membership.size),
+        has_tagged_messages_(membership.workload == Workload::kAny),
         health_(host.health),
         device_(device),
         heap_(membership, host, device) {}
@@ -33,18 +34,32 @@ class P2pTransport final : public Transport {
   void start() {
     std::byte* pad = heap_.allocate(kGpuStagingBytes);
     if (pad == nullptr) return;
+    std::byte* tagged_pad = nullptr;
+    if (has_tagged_messages_) {
+      tagged_pad = heap_.allocate(sizeof(SignalPad) + kMaxBlocksPerSide * kBlockStagingBytes);
+      if (tagged_pad == nullptr) return;
+    }
     const cuda::OnDevice scope(device_.index());
     int sms = 1;
     cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device_.index());
     // Ranks may share a GPU, and then all their blocks must fit on it, two on an SM.
     comm_.max_blocks = std::clamp(2 * std::ranges::min(heap_.share(sms)) / size_, 1, kMaxBlocks);
+    // An exchange may have two sides for every peer, whose blocks must all run at once.
+    comm_.blocks_per_side =
+        std::clamp(std::max(comm_.max_blocks, kMaxBlocks / 2) / (size_ - 1), 1, kMaxBlocksPerSide);
+    comm_.staging_per_peer = comm_.blocks_per_side;
     host_flags_ = device_.allocate_pinned(sizeof(HostFlags));
     comm_.host_flags = host_flags_.data<HostFlags>();
-    std::ranges::transform(heap_.counterparts(pad), comm_.pads,
-                           [](std::byte* base) { return reinterpret_cast<SignalPad*>(base); });
+    set_pads(comm_, pad);
     comm_.timeout_nanoseconds = nanoseconds(std::min(timeouts::kP2pSelfCheck, health_.timeout()));
     check_self();
     comm_.timeout_nanoseconds = nanoseconds(health_.timeout() + timeouts::kP2pKernelExtra);
+    if (tagged_pad == nullptr) return;
+    // Tagged messages run one at a time, so all peers share their staging buffers.
+    tagged_ = comm_;
+    tagged_.blocks_per_side = kMaxBlocksPerSide;
+    tagged_.staging_per_peer = 0;
+    set_pads(tagged_, tagged_pad);
   }
 
   void run(const Collective& call, Stream stream) override {
@@ -55,11 +70,22 @@ class P2pTransport final : public Transport {
     collective(comm_, call, hash, locations_for(call), stream);
   }
 
-  void exchange(const Exchange& e, Stream stream) override {
-    if (e.to == rank_) return device_.copy(e.recv.data, e.send.data, e.send.bytes(), stream);
+  void exchange(const Exchange& exchange, Stream stream) override {
+    std::vector<LocatedTransfer> transfers;
+    for (const Transfer& transfer : exchange.transfers) {
+      if (transfer.buffer.count == 0) continue;
+      const auto seen = transfer.is_send ? heap_.as_others_see(transfer.buffer) : std::nullopt;
+      transfers.push_back({transfer, seen ? (*seen)[transfer.peer] : nullptr});
+    }
     const cuda::OnDevice scope(device_.index());
-    const auto seen = e.to != Exchange::kNobody ? heap_.as_others_see(e.send) : std::nullopt;
-    p2p::exchange(comm_, e, {seen.has_value(), seen ? (*seen)[e.to] : nullptr, nullptr}, stream);
+    p2p::exchange(comm_, transfers, stream);
+  }
+
+  // It always stages, since another thread may be changing the heap.
+  void run_tagged(const Transfer& transfer, Stream stream) override {
+    const cuda::OnDevice scope(device_.index());
+    const LocatedTransfer staged{transfer};
+    p2p::exchange(tagged_, {&staged, 1}, stream);
   }
 
   Memory allocate(size_t bytes) override {
@@ -115,6 +141,11 @@ class P2pTransport final : public Transport {
   void abort() override { std::atomic_ref(comm_.host_flags->is_aborted).store(1); }
 
  private:
+  void set_pads(DeviceComm& comm, std::byte* pad) const {
+    std::ranges::transform(heap_.counterparts(pad), comm.pads,
+                           [](std::byte* base) { return reinterpret_cast<SignalPad*>(base); });
+  }
+
   void fence(const std::string& label, Stream stream) {
     const cuda::OnDevice scope(device_.index());
     p2p::fence(comm_, fingerprint32(label), stream);
@@ -210,6 +241,7 @@ class P2pTransport final : public Transport {
 
   int rank_;
   int size_;
+  bool has_tagged_messages_;
   HealthMonitor& health_;
   Device& device_;
   Memory host_flags_;
@@ -218,6 +250,8 @@ class P2pTransport final : public Transport {
   Memory check_values_;
   Heap heap_;
   DeviceComm comm_{.rank = rank_, .size = size_};
+  // The same with signal pads and staging buffers of its own, for tagged messages.
+  DeviceComm tagged_ = comm_;
 };
 
 }  // namespace

@@ -8,6 +8,8 @@ namespace shardwise::p2p {
 
 // The most blocks of a p2p kernel. They are few, so that a backward pass keeps most of the GPU.
 constexpr int kMaxBlocks = 32;
+// The most blocks of one send or receive.
+constexpr int kMaxBlocksPerSide = 8;
 
 // Barriers on different channels are independent. A collective's pair with the peers' collectives,
 // and a send's with its receiver's.
@@ -62,6 +64,9 @@ struct DeviceComm {
   int rank;
   int size;
   int max_blocks = 0;
+  // The most blocks for the sends to one peer, and how many staging buffers lie between two peers'.
+  int blocks_per_side = 0;
+  int staging_per_peer = 0;
   HostFlags* host_flags = nullptr;
   uint64_t timeout_nanoseconds = 0;
 

@@ -159,7 +159,7 @@ void Collectives::staged_all_reduce(const Collective& call) {
       sources_[peer] = all + own.offset - left_out;
     }
     const std::array<void*, 2> sums = {group_.outgoing(kMailboxBytes), result + own.offset};
-    host::combine({sources_, sums, 0, call.dtype, call.op, size_}, 0,
+    host::combine({sources_, sums, 0, call.dtype, call.op, size_, call.scale}, 0,
                   own.bytes / size_of(call.dtype), host::Output::kToCache);
     group_.barrier();
     for (int peer = 0; peer < size_; ++peer) {
@@ -234,7 +234,8 @@ void Collectives::write_result(const Collective& call, size_t offset, size_t byt
 
 void Collectives::combine(const Collective& call, std::span<void* const> results, size_t bytes) {
   const size_t width = size_of(call.dtype);
-  const host::Combination all{sources_, results, bytes / width, call.dtype, call.op, size_};
+  const host::Combination all{sources_, results, bytes / width, call.dtype,
+                              call.op,  size_,   call.scale};
   host::for_each_range(*pool_, all.count, width, [&](size_t first, size_t count) {
     host::combine(all, first, count, output_);
   });

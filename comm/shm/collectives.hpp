@@ -50,7 +50,4 @@ class Collectives {
   bool was_refused_ = false;
 };
 
-// Runs a send and a receive together, chunk by chunk through the sender's outboxes.
-void send_and_receive(Group& group, const Exchange& exchange);
-
 }  // namespace shardwise::shm

@@ -2,11 +2,8 @@
 #include "comm/shm/group.hpp"
 
 #include <hwy/cache_control.h>
-#include <linux/futex.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 
-#include <climits>
 #include <map>
 
 #include "comm/shm/rendezvous.hpp"
@@ -19,12 +16,6 @@ namespace {
 
 // How often the barrier spins before it yields. A peer on another core usually arrives by then.
 constexpr int kSpins = 32;
-
-static_assert(timeouts::kShmPoll < 1, "futex() takes less than a second");
-void futex(std::atomic<uint32_t>& word, int operation, uint32_t value, double seconds) {
-  const timespec timeout{0, static_cast<long>(seconds * 1e9)};
-  syscall(SYS_futex, &word, operation, value, &timeout, nullptr, 0);
-}
 
 // Tells processes apart even if they are in different PID namespaces.
 uint64_t this_process() {
@@ -55,7 +46,7 @@ void Group::leave() {
   if (this_process() != process_) return;  // A forked child must not leave for its parent.
   if (header_->failed) ExitHook::note_failure();
   slot(rank_).left = true;
-  wake_sleepers();
+  wake_everyone();
 }
 
 void Group::begin(const Collective& call) {
@@ -86,12 +77,10 @@ void Group::barrier() {
   for (int spins = 0; !all_arrived(); ++spins) {
     hwy::Pause();
     if (spins < kSpins) continue;
-    await({.ready = std::cref(all_arrived),
-           .missing = [this](int rank) { return !has_arrived(rank); },
-           .describe = [this] { return describe_collective(); }});
+    await(std::cref(all_arrived));
   }
   // The last rank to arrive gets here without sleeping, and wakes the others.
-  wake_sleepers();
+  header_->sleepers.wake_all();
 
   for (int peer = 0; peer < size_; ++peer) {
     const Mailbox& theirs = mailbox(peer, round_);
@@ -104,62 +93,45 @@ void Group::barrier() {
   }
 }
 
-void Group::signal(std::atomic<uint32_t>& flag, uint32_t value) {
-  flag.store(value, std::memory_order_release);
-  wake_sleepers();
+void Group::wake_everyone() {
+  header_->sleepers.wake_all();
+  for (int rank = 0; rank < size_; ++rank) slot(rank).doorbell.wake_all();
 }
 
-// Wakes all sleeping ranks, if there are any. A waker writes its flag and then reads the futex, and
-// a sleeper writes the futex and then reads the flag. With a full fence between the two steps of
-// each, at least one sees the other's write, so no wake-up is lost.
-void Group::wake_sleepers() {
-  std::atomic_thread_fence(std::memory_order_seq_cst);
-  uint32_t word = header_->futex_word.load(std::memory_order_relaxed);
-  if (word % 2 == 1 && header_->futex_word.compare_exchange_strong(word, word + 1)) {
-    futex(header_->futex_word, FUTEX_WAKE, INT_MAX, 0);
-  }
-}
-
-void Group::await(const Condition& condition) {
-  if (condition.ready()) return;
+// Waits in a barrier. Throws if a missing rank is gone, any rank fails, or time runs out.
+void Group::await(const std::function<bool()>& all_arrived) {
   for (const Deadline yielding(timeouts::kShmYield); !yielding.passed();) {
+    if (all_arrived()) return;
     std::this_thread::yield();
-    if (condition.ready()) return;
   }
-  sleep_until(condition);
-}
-
-void Group::sleep_until(const Condition& condition) {
   const Deadline deadline(timeout());
   for (Deadline next_poll(timeouts::kShmPoll);;) {
-    const uint32_t word = header_->futex_word.fetch_or(1) | 1;
-    std::atomic_thread_fence(std::memory_order_seq_cst);
-    if (condition.ready()) return;
+    const uint32_t ticket = header_->sleepers.take_ticket();
+    if (all_arrived()) return;
     check_in_call();
     if (const auto work = while_asleep.load()) work();
     if (next_poll.passed() || deadline.passed()) {
-      job_.raise_if_interrupted(condition.describe);
-      check_missing(condition, deadline.passed());
+      job_.raise_if_interrupted([this] { return describe_collective(); });
+      check_missing(deadline.passed());
       next_poll = Deadline(timeouts::kShmPoll);
     }
-    futex(header_->futex_word, FUTEX_WAIT, word,
-          std::min(next_poll.seconds_left(), deadline.seconds_left()));
+    header_->sleepers.sleep(ticket, std::min(next_poll.seconds_left(), deadline.seconds_left()));
   }
 }
 
-// Throws if a rank that the wait needs is gone or, after the timeout, late. This is where a dead
+// Throws if a rank that has not arrived is gone or, after the timeout, late. This is where a dead
 // rank on the same machine is noticed: the kernel has released its lock on the segment.
-void Group::check_missing(const Condition& condition, bool timed_out) {
+void Group::check_missing(bool timed_out) {
   std::vector<int> late;
   for (int peer = 0; peer < size_; ++peer) {
-    if (peer == rank_ || !condition.missing(peer)) continue;
+    if (peer == rank_ || has_arrived(peer)) continue;
     const std::optional<PeerExit> gone = exit_of(peer);
-    // Ask again: it may have done its part just before it went.
-    if (!condition.missing(peer)) continue;
-    if (gone) job_.raise_peer_exit(job_ranks_[peer], *gone, condition.describe());
+    // Ask again: it may have arrived just before it went.
+    if (has_arrived(peer)) continue;
+    if (gone) job_.raise_peer_exit(job_ranks_[peer], *gone, describe_collective());
     late.push_back(job_ranks_[peer]);
   }
-  if (timed_out && !late.empty()) job_.raise_timeout(late, condition.describe());
+  if (timed_out && !late.empty()) job_.raise_timeout(late, describe_collective());
 }
 
 std::optional<PeerExit> Group::exit_of(int rank) {
@@ -186,7 +158,7 @@ Error Group::fail_in(uint64_t collective, Status status, const std::string& mess
   header_->failure = FailureNote::of(status, message);
   header_->failed_in = collective;
   header_->failed = true;
-  wake_sleepers();
+  wake_everyone();
   log(LogLevel::kError, message + describe_histories());
   return header_->failure.error();
 }

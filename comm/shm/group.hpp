@@ -1,5 +1,5 @@
-// The ranks that share a segment, and all waiting and memory ordering between them. There are two
-// primitives: a barrier of all ranks, and `signal` with `await` between two.
+// The ranks that share a segment, and their barrier, which holds all the waiting and memory
+// ordering of the collectives. Sends and receives are in shm_link.hpp.
 //
 // A collective is one or more *rounds*, each of which ends in the barrier. A rank writes its data
 // and the call's signature to its mailbox, stores the round's number there with release order, and
@@ -36,6 +36,9 @@ class Group final : public HealthMonitor {
   int size() const { return size_; }
   Heap& heap() { return heap_; }
   RankSlot& slot(int rank) const { return slots_[rank]; }
+  NoteSlot& note_slot(int from, int to) const {
+    return reinterpret_cast<NoteSlot*>(slots_ + size_)[from * size_ + to];
+  }
 
   // Starts a call, and records it in this rank's history.
   void begin(const Collective& call);
@@ -54,21 +57,6 @@ class Group final : public HealthMonitor {
   // What `rank` wrote in the last round. It stays valid until this rank's next barrier.
   const std::byte* incoming(int rank, size_t bytes) const {
     return mailbox(rank, round_).payload(bytes);
-  }
-
-  struct Condition {
-    // Returns whether the wait is over. It must read flags with `observe`.
-    std::function<bool()> ready;
-    // Returns whether the wait still needs a given rank.
-    std::function<bool(int)> missing;
-    std::function<std::string()> describe;
-  };
-  // Waits for a condition. Throws if a missing rank is gone, any rank fails, or time runs out.
-  void await(const Condition& condition);
-  // Stores `value` in a flag that a peer awaits, and wakes that peer.
-  void signal(std::atomic<uint32_t>& flag, uint32_t value);
-  static uint32_t observe(const std::atomic<uint32_t>& flag) {
-    return flag.load(std::memory_order_acquire);
   }
 
   void check() const override {
@@ -92,10 +80,12 @@ class Group final : public HealthMonitor {
   Mailbox& mailbox(int rank, uint32_t round) const {
     return slots_[size_ == 2 ? rank ^ (round / 2 % 2) : rank].mailboxes[round % 2];
   }
-  bool has_arrived(int rank) const { return observe(mailbox(rank, round_).round) == round_; }
-  void wake_sleepers();
-  void sleep_until(const Condition& condition);
-  void check_missing(const Condition& condition, bool timed_out);
+  bool has_arrived(int rank) const {
+    return mailbox(rank, round_).round.load(std::memory_order_acquire) == round_;
+  }
+  void wake_everyone();
+  void await(const std::function<bool()>& all_arrived);
+  void check_missing(bool timed_out);
   CallSignature signature_of(int rank) const;
   std::string describe_histories() const;
 

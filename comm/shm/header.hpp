@@ -1,11 +1,14 @@
-// The layout of the start of the shared segment: a Header, and then a RankSlot for each rank.
-// sw_comm_alloc memory follows them. Their size depends on no message's, and they start as zeros.
+// The layout of the start of the shared segment: a Header, a RankSlot for each rank, and a NoteSlot
+// for each ordered pair. sw_comm_alloc memory follows them. Their size depends on no message's, and
+// they start as zeros.
 #pragma once
 
 #include <atomic>
 
 #include "comm/collective.hpp"
 #include "comm/failure_note.hpp"
+#include "comm/messages/link.hpp"
+#include "comm/shm/futex.hpp"
 #include "comm/shm/history.hpp"
 
 namespace shardwise::shm {
@@ -39,7 +42,7 @@ struct alignas(kLinePair) Mailbox {
   std::atomic<uint32_t> round;
   uint32_t label_hash;
   Signature signature;
-  alignas(8) std::array<std::byte, 104> tiny;
+  alignas(8) std::array<std::byte, 96> tiny;
 
   Label label;
   alignas(kLinePair) std::array<std::byte, kMailboxBytes> large;
@@ -47,20 +50,27 @@ struct alignas(kLinePair) Mailbox {
   std::byte* payload(size_t bytes) { return bytes <= tiny.size() ? tiny.data() : large.data(); }
 };
 
-// One chunk of a point-to-point send.
+// One chunk of a send.
 struct alignas(kLinePair) Outbox {
-  // The receiver's rank plus 1, set by the sender. The receiver clears it.
-  std::atomic<uint32_t> receiver;
-  Dtype dtype;
-  size_t count;
-  std::array<std::byte, kOutboxBytes> data;
+  // Who is to take it, and which of that rank's chunks it is. The receiver sets it back to 0.
+  std::atomic<uint64_t> address;
+  alignas(kLinePair) std::array<std::byte, kOutboxBytes> data;
 };
+
+// The next note from one rank to another.
+struct alignas(kLinePair) NoteSlot {
+  std::atomic<uint64_t> is_full;
+  messages::Note note;
+};
+static_assert(sizeof(NoteSlot) == kLinePair);
 
 // One rank's part of the segment's start.
 struct RankSlot {
   std::atomic<bool> left;
   // The inode of its PID namespace in the upper half, and its process id in the lower.
   std::atomic<uint64_t> process;
+  // Where the rank sleeps while it waits for sends and receives.
+  alignas(kLinePair) Futex doorbell;
   alignas(kLinePair) History history;
   // Two are enough: a peer can be at most one round ahead of us.
   std::array<Mailbox, 2> mailboxes;
@@ -69,8 +79,8 @@ struct RankSlot {
 
 // The state of the whole group.
 struct alignas(kLinePair) Header {
-  // The futex on which waiting ranks sleep. Its lowest bit is set while any rank sleeps.
-  std::atomic<uint32_t> futex_word;
+  // Where the ranks sleep while they wait in a barrier.
+  Futex sleepers;
   alignas(kLinePair) std::atomic<bool> failed;
   // Set by the first rank to fail, which then writes the next two fields and sets `failed`.
   std::atomic<bool> failure_claimed;
@@ -79,6 +89,8 @@ struct alignas(kLinePair) Header {
   FailureNote failure;
 };
 
-constexpr size_t header_bytes(int ranks) { return sizeof(Header) + ranks * sizeof(RankSlot); }
+constexpr size_t header_bytes(int ranks) {
+  return sizeof(Header) + ranks * (sizeof(RankSlot) + ranks * sizeof(NoteSlot));
+}
 
 }  // namespace shardwise::shm

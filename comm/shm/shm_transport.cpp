@@ -3,6 +3,7 @@
 #include "comm/shm/shm_transport.hpp"
 
 #include "comm/shm/collectives.hpp"
+#include "comm/shm/shm_link.hpp"
 
 namespace shardwise::shm {
 namespace {
@@ -10,7 +11,9 @@ namespace {
 class ShmTransport final : public HostTransport {
  public:
   ShmTransport(const Membership& membership, std::shared_ptr<ThreadPool> pool)
-      : HostTransport(membership.rank), group_(membership), collectives_(group_, std::move(pool)) {}
+      : HostTransport(membership.rank), group_(membership), collectives_(group_, std::move(pool)) {
+    open_messenger(group_, std::make_unique<ShmLink>(group_));
+  }
 
   HealthMonitor& health() override { return group_; }
 
@@ -48,7 +51,7 @@ class ShmTransport final : public HostTransport {
 
  private:
   void run_now(const Collective& call) override { collectives_.run(call); }
-  void exchange_now(const Exchange& exchange) override { send_and_receive(group_, exchange); }
+  void begin(const Exchange& exchange) override { group_.begin(exchange); }
 
   Group group_;
   Collectives collectives_;

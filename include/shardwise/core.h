@@ -72,7 +72,8 @@ typedef enum sw_dtype {
   SW_I32 = 5,
   SW_U8 = 6,
 
-  /* These are for frozen parameters and buffers, which keep their type and bits. */
+  /* The rest are for frozen parameters and buffers, which keep their type and bits. Collectives
+   * take these too. */
   SW_I8 = 7,
   SW_I16 = 8,
   SW_U16 = 9,
@@ -81,6 +82,8 @@ typedef enum sw_dtype {
   SW_BOOL = 12,
   SW_F8_E4M3 = 13,
   SW_F8_E5M2 = 14,
+
+  /* These are only stored. */
   SW_F8_E4M3FNUZ = 15,
   SW_F8_E5M2FNUZ = 16,
   SW_F8_E8M0 = 17,

@@ -36,6 +36,7 @@ using Comm = std::unique_ptr<sw_comm, Deleter<sw_comm, sw_comm_destroy>>;
 using Context = std::unique_ptr<sw_context, Deleter<sw_context, sw_context_destroy>>;
 using Engine = std::unique_ptr<sw_engine, Deleter<sw_engine, sw_engine_destroy>>;
 using HostStream = std::unique_ptr<void, Deleter<void, sw_stream_destroy>>;
+using Request = std::unique_ptr<sw_request, Deleter<sw_request, sw_request_destroy>>;
 using Rpc = std::unique_ptr<sw_rpc, Deleter<sw_rpc, sw_rpc_destroy>>;
 using RpcFuture = std::unique_ptr<sw_rpc_future, Deleter<sw_rpc_future, sw_rpc_future_destroy>>;
 using Sampler = std::unique_ptr<sw_sampler, Deleter<sw_sampler, sw_sampler_destroy>>;

@@ -30,6 +30,9 @@ HWY_INLINE void combine_vectors(const Combination& c, Op op, size_t first, Width
   if (op == Op::kAvg) {
     for (Floats& total : totals) total /= splat(static_cast<float>(c.ranks));
   }
+  if (c.scale != 1) {
+    for (Floats& total : totals) total *= splat(static_cast<float>(c.scale));
+  }
   for (const void* result : c.results) {
     each_vector(result,
                 [&](Floats total, void* to) SW_LAMBDA { store(total, to, kDtype, width, output); });
@@ -53,7 +56,7 @@ HWY_INLINE void combine_floats(const Combination c, Op op, size_t first, size_t 
   finish(output);
 }
 
-// Combines the types that are not computed as fp32. It takes a block that fits in the first-level
+// Combines the types that are not trainable. It takes a block that fits in the first-level
 // cache, in simple loops that the compiler vectorizes.
 template <class T, class Accumulator>
 void combine_plain(const Combination& c, size_t first, size_t count) {
@@ -61,15 +64,21 @@ void combine_plain(const Combination& c, size_t first, size_t count) {
   std::array<Accumulator, 512> totals;
   for (size_t at = first; at < first + count; at += totals.size()) {
     const size_t n = std::min(totals.size(), first + count - at);
-    std::copy_n(static_cast<const T*>(c.sources[0]) + at, n, totals.begin());
+    const T* own = static_cast<const T*>(c.sources[0]) + at;
+    for (size_t i = 0; i < n; ++i) totals[i] = static_cast<Accumulator>(own[i]);
     for (const void* source : c.sources.subspan(1)) {
       const T* values = static_cast<const T*>(source) + at;
       for (size_t i = 0; i < n; ++i) {
-        totals[i] = combine_elements<Accumulator>(op, totals[i], values[i]);
+        totals[i] = combine_elements(op, totals[i], static_cast<Accumulator>(values[i]));
       }
     }
-    for (size_t i = 0; op == Op::kAvg && i < n; ++i) totals[i] /= c.ranks;
-    for (void* result : c.results) std::copy_n(totals.begin(), n, static_cast<T*>(result) + at);
+    for (size_t i = 0; (op == Op::kAvg || c.scale != 1) && i < n; ++i) {
+      totals[i] = finish_total(totals[i], op, c.ranks, c.scale);
+    }
+    for (void* result : c.results) {
+      T* to = static_cast<T*>(result) + at;
+      for (size_t i = 0; i < n; ++i) to[i] = static_cast<T>(totals[i]);
+    }
   }
 }
 

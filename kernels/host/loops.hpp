@@ -65,6 +65,8 @@ struct Combination {
   Op op = Op::kSum;
   // What an average divides by.
   int ranks = 1;
+  // What the result of floats is multiplied by.
+  double scale = 1;
 };
 
 void copy(void* to, const void* from, size_t bytes, Output output);

@@ -7,8 +7,18 @@
 
 namespace shardwise::python {
 
+struct Message;
+
+// What must outlive a communicator's handle.
+struct CommHoldings {
+  // The caller's transport, which must also outlive all that is made from the communicator.
+  KeepAlive transport;
+  // The tagged messages whose Request is gone, and which may still use their arrays.
+  std::vector<std::shared_ptr<Message>> dropped;
+};
+
 struct Communicator : Handle<sw_comm> {
-  Communicator(sw_comm* raw, KeepAlive callers_transport);
+  Communicator(sw_comm* raw, KeepAlive transport);
 
   // Calls `function(arguments..., comm, stream)`, as the C API's collectives take them.
   template <class Function, class... Arguments>
@@ -16,11 +26,13 @@ struct Communicator : Handle<sw_comm> {
     call([&](sw_comm* raw) { return function(arguments..., raw, work.stream()); });
   }
 
-  // The caller's transport, which must also outlive all that is made from the communicator.
-  KeepAlive transport;
+  std::shared_ptr<CommHoldings> holdings;
   int rank;
   int size;
   Place place;
+
+ private:
+  Communicator(sw_comm* raw, std::shared_ptr<CommHoldings> kept);
 };
 
 // Reserves a communicator for one call, if there is one.
@@ -124,6 +136,8 @@ inline sw_clipping to_clipping(std::optional<double> max_norm, std::optional<dou
 }
 
 void bind_comm(nb::module_& module);
+void bind_collectives(nb::class_<Communicator>& type);
+void bind_messages(nb::module_& module, nb::class_<Communicator>& type);
 void bind_kernels(nb::module_& module);
 nb::class_<Engine> bind_engine(nb::module_& module);
 void bind_state(nb::module_& module, nb::class_<Engine>& engine);

@@ -110,7 +110,8 @@ void create_engine(Engine* self, Communicator& comm, std::vector<Param> params,
     }
   }
 
-  const auto borrowed = std::make_shared<Borrowed>(Borrowed{comm.transport, allocator_calls, {}});
+  const auto borrowed =
+      std::make_shared<Borrowed>(Borrowed{comm.holdings->transport, allocator_calls, {}});
   std::vector<Buffer> initial;
   std::vector<sw_param> table;
   for (const Param& p : params) {

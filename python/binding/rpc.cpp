@@ -55,7 +55,7 @@ void create_worker(Worker* self, Communicator& comm, std::map<std::string, Handl
                    const std::optional<std::string>& name, int threads, double timeout,
                    int64_t port) {
   const auto context =
-      std::make_shared<WorkerContext>(WorkerContext{comm.transport, std::move(handlers)});
+      std::make_shared<WorkerContext>(WorkerContext{comm.holdings->transport, std::move(handlers)});
   std::vector<sw_rpc_function> table;
   for (auto& [key, handler] : context->handlers) table.push_back({c_text(key), serve, &handler});
   const sw_rpc_options options{sizeof options, c_text(name), threads, timeout, port};

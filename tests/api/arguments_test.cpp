@@ -97,8 +97,10 @@ TEST(EveryFunction, LeavesItsHandleUsableInAnyOrder) {
   std::vector<Function> functions = all_functions();
   // The first would keep the second from forking.
   std::erase_if(functions, [](const Function& f) { return f.name == "sw_info"; });
-  // Making its handle unusable is what this one is for.
-  std::erase_if(functions, [](const Function& f) { return f.name == "sw_comm_abort"; });
+  // These two are meant to keep later calls from running.
+  std::erase_if(functions, [](const Function& f) {
+    return f.name == "sw_comm_abort" || f.name == "sw_group_start";
+  });
   with_folder([&](const fs::path& folder) {
     std::set<sw_status> seen;
     for (int seed = 0; seed < 24; ++seed) {

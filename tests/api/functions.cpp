@@ -58,6 +58,17 @@ void* allocated(World& w) {
   return memory;
 }
 
+sw_op scaled_sum(World& w) {
+  sw_op op = SW_OP_SUM;
+  sw::check(sw_op_create_scaled_sum(0.5, w.comm(), &op));
+  return op;
+}
+
+sw_comm* in_group(World& w) {
+  sw::check(sw_group_start(w.comm()));
+  return w.comm();
+}
+
 sw_rpc_future* started(World& w) {
   sw_rpc_future** future = w.result<sw::RpcFuture>();
   sw_rpc_start(w.rpc(), "w", "echo", "hi", 2, 0, future);
@@ -153,11 +164,24 @@ const std::vector<Function> kFunctions = {
   FUNCTION(sw_gather, "......?", w.values(), w.values(), kCount, SW_F32, 0, w.comm(), w.stream()),
   FUNCTION(sw_scatter, "......?", w.values(), w.values(), kCount, SW_F32, 0, w.comm(), w.stream()),
   FUNCTION(sw_all_to_all, ".....?", w.values(), w.values(), kCount, SW_F32, w.comm(), w.stream()),
+  FUNCTION(sw_op_create_scaled_sum, "?..", 0.5, w.comm(), w.keep<sw_op>()),
+  FUNCTION(sw_op_destroy, "..", scaled_sum(w), w.comm()),
+  FUNCTION(sw_all_to_all_v, "..?..?..?", w.values(), w.keep<size_t>(kCount), w.keep<size_t>(), w.values(), w.keep<size_t>(kCount), w.keep<size_t>(), SW_F32, w.comm(), w.stream()),
+  FUNCTION(sw_all_gather_v, "...?..?", w.values(), w.values(), w.keep<size_t>(kCount), w.keep<size_t>(), SW_F32, w.comm(), w.stream()),
+  FUNCTION(sw_reduce_scatter_v, "..?....?", w.values(), w.keep<size_t>(kCount), w.keep<size_t>(), w.values(), SW_F32, SW_OP_SUM, w.comm(), w.stream()),
+  FUNCTION(sw_gather_v, "....?...?", w.values(), kCount, w.values(), w.keep<size_t>(kCount), w.keep<size_t>(), SW_F32, 0, w.comm(), w.stream()),
+  FUNCTION(sw_scatter_v, "..?.....?", w.values(), w.keep<size_t>(kCount), w.keep<size_t>(), w.values(), kCount, SW_F32, 0, w.comm(), w.stream()),
   FUNCTION(sw_barrier, ".?", w.comm(), w.stream()),
   FUNCTION(sw_barrier_named, "..?", "name", w.comm(), w.stream()),
   REFUSED(SW_ERROR_ARGUMENT, sw_send, ".....?", w.values(), kCount, SW_F32, 0, w.comm(), w.stream()),
   REFUSED(SW_ERROR_ARGUMENT, sw_recv, ".....?", w.values(), kCount, SW_F32, 0, w.comm(), w.stream()),
   FUNCTION(sw_send_recv, "........?", w.values(), kCount, 0, w.values(), kCount, 0, SW_F32, w.comm(), w.stream()),
+  FUNCTION(sw_group_start, ".", w.comm()),
+  FUNCTION(sw_group_end, ".", in_group(w)),
+  REFUSED(SW_ERROR_ARGUMENT, sw_isend, "....?.?.", w.values(), kCount, SW_F32, 0, 0, w.comm(), w.stream(), w.result<sw::Request>()),
+  REFUSED(SW_ERROR_ARGUMENT, sw_irecv, "....?.?.", w.values(), kCount, SW_F32, 0, 0, w.comm(), w.stream(), w.result<sw::Request>()),
+  REFUSED(SW_ERROR_ARGUMENT, sw_request_wait, ".?", nullptr, 0),
+  DESTROY(sw_request_destroy, sw::Request()),
 
   // kernels.h
   FUNCTION(sw_context_create, "?.", GIVEN(sw_context_options, SW_CONTEXT_OPTIONS_INIT), w.result<sw::Context>()),

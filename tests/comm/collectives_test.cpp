@@ -47,7 +47,10 @@ class Trial {
       // Exact in every type, as are their sums and products in fp32.
       Values values =
           random_values(r * 7919 + c.count, c.count * (sliced ? rank.size : 1), SW_I32, 9);
-      for (double& x : values) x = round_to(c.dtype, is_float(c.dtype) ? x / 4 : x);
+      const bool is_positive = c.dtype == SW_U32 || c.dtype == SW_U64;  // Doubles cannot wrap.
+      for (double& x : values) {
+        x = round_to(c.dtype, is_float(c.dtype) ? x / 4 : is_positive ? std::abs(x) : x);
+      }
       inputs_.push_back(values);
     }
   }
@@ -122,7 +125,11 @@ class Trial {
       double& x = total[i];
       for (int r = 1; r < rank_.size; ++r) {
         const double y = inputs_[r][i];
-        x = std::array{x + y, x + y, x * y, std::min(x, y), std::max(x, y)}[c_.op];
+        const auto a = static_cast<int64_t>(x);
+        const auto b = static_cast<int64_t>(y);
+        x = c_.op <= SW_OP_MAX
+                ? std::array{x + y, x + y, x * y, std::min(x, y), std::max(x, y)}[c_.op]
+                : static_cast<double>(std::array{a & b, a | b, a ^ b}[c_.op - SW_OP_AND]);
       }
       if (c_.op == SW_OP_AVG) x /= rank_.size;
     }
@@ -161,6 +168,30 @@ TEST_P(Collectives, TakeEveryTypeAndOperation) {
         }
       }
     }
+  });
+}
+
+// Tries the types that kernels lack with every operation, and all integers with the bitwise ones.
+void try_other_types_and_operations(const Rank& rank, sw_comm* comm, size_t count) {
+  const TestStream stream(rank.device, false);
+  size_t turn = 0;
+  const auto run = [&](sw_dtype dtype, sw_op op) {
+    Trial(rank, comm, {kCalls[++turn % 3], count, dtype, op, turn % 2 == 0, kOrdinary, 1})
+        .run(stream);
+  };
+  for (const sw_dtype dtype : kOtherNumberTypes) {
+    for (const sw_op op : kOps) run(dtype, op);
+    Trial(rank, comm, {kCalls[3 + turn % 4], count, dtype}).run(stream);
+  }
+  for (const sw_dtype dtype : {SW_I64, SW_I32, SW_U8, SW_I8, SW_I16, SW_U16, SW_U32, SW_U64}) {
+    for (const sw_op op : {SW_OP_AND, SW_OP_OR, SW_OP_XOR}) run(dtype, op);
+    ++turn;
+  }
+}
+
+TEST_P(Collectives, TakeOtherIntegersEightBitFloatsAndBitwiseOperations) {
+  run_connected({device(), 3}, [](const Rank& rank, sw_comm* comm) {
+    try_other_types_and_operations(rank, comm, 131);
   });
 }
 
@@ -244,6 +275,7 @@ TEST(Hierarchy, TakesEveryTypeAndOperationInSeveralRounds) {
     for (const sw_dtype dtype : kAllTypes) {
       for (const sw_op op : kOps) Trial(rank, comm, {kAllReduce, 11'001, dtype, op}).run(stream);
     }
+    try_other_types_and_operations(rank, comm, 23'001);
     for (const Call call : kCalls) {
       const bool is_whole = call == kAllReduce || call == kReduce || call == kBroadcast;
       Trial(rank, comm,

@@ -120,7 +120,7 @@ TEST_P(Communicator, RefusesBadArgumentsAndStaysUsable) {
     EXPECT_TRUE(refuses(sum(nullptr, a.data(), 1), "send is NULL"));
     EXPECT_TRUE(refuses(sum(a.data(), a.data(1), 4), "overlap"));
     EXPECT_TRUE(refuses(sum(a.data(), a.data(), SIZE_MAX), "limit"));
-    EXPECT_TRUE(refuses(sum(a.data(), a.data(), 1, sw_op(5)), "sw_op"));
+    EXPECT_TRUE(refuses(sum(a.data(), a.data(), 1, sw_op(8)), "sw_op"));
     EXPECT_TRUE(
         refuses(sw_all_gather(a.data(4 - 4 * rank.rank), a.data(), 4, SW_F32, comm, nullptr),
                 "this rank's slice"));

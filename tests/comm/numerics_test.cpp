@@ -51,6 +51,86 @@ TEST_P(Reductions, AverageIntegersWithoutOverflow) {
   });
 }
 
+TEST_P(Reductions, OrderAndAverageUnsignedIntegersPastTheSignedRange) {
+  run_connected({device(), 2}, [](const Rank& rank, sw_comm* comm) {
+    for (const auto& [dtype, top] :
+         {std::pair{SW_U64, 0x1p64}, {SW_U32, 0x1p32}, {SW_U16, 0x1p16}}) {
+      const Values values = rank.values({{top * 0.75, top / 4}, {top * 0.875, top * 0.75}});
+      EXPECT_TRUE(same(all_reduce(rank, comm, dtype, SW_OP_AVG, values), {top * 0.8125, top / 2}));
+      EXPECT_TRUE(same(all_reduce(rank, comm, dtype, SW_OP_MIN, values), {top * 0.75, top / 4}));
+      EXPECT_TRUE(same(all_reduce(rank, comm, dtype, SW_OP_SUM, values), {top * 0.625, 0}));
+      EXPECT_TRUE(same(all_reduce(rank, comm, dtype, SW_OP_XOR, values), {top / 8, top / 2}));
+    }
+  });
+}
+
+TEST_P(Reductions, KeepBoolsAtZeroOrOne) {
+  run_connected({device(), 3}, [](const Rank& rank, sw_comm* comm) {
+    const Values flags = rank.values({{0, 1, 1, 1}, {0, 0, 1, 1}, {0, 0, 0, 1}});
+    for (const sw_op op : {SW_OP_SUM, SW_OP_MAX, SW_OP_OR}) {
+      EXPECT_TRUE(same(all_reduce(rank, comm, SW_BOOL, op, flags), {0, 1, 1, 1}));
+    }
+    for (const sw_op op : {SW_OP_PROD, SW_OP_MIN, SW_OP_AND}) {
+      EXPECT_TRUE(same(all_reduce(rank, comm, SW_BOOL, op, flags), {0, 0, 0, 1}));
+    }
+    EXPECT_TRUE(same(all_reduce(rank, comm, SW_BOOL, SW_OP_XOR, flags), {0, 1, 0, 1}));
+  });
+}
+
+// On a GPU the simulator gets every 17th pair of codes.
+TEST_P(Reductions, AddAndMultiplyEveryPairOfEightBitFloats) {
+  run_connected({device(), 2}, [](const Rank& rank, sw_comm* comm) {
+    for (const sw_dtype dtype : {SW_F8_E4M3, SW_F8_E5M2}) {
+      Values own;
+      Values sums;
+      Values products;
+      for (int pair = 0; pair < 1 << 16; pair += on_host() ? 1 : 17) {
+        const Values both = decode(dtype, {std::byte(pair >> 8), std::byte(pair & 0xFF)});
+        own.push_back(both[rank.rank]);
+        sums.push_back(round_to(dtype, both[0] + both[1]));
+        products.push_back(round_to(dtype, both[0] * both[1]));
+      }
+      EXPECT_TRUE(same(all_reduce(rank, comm, dtype, SW_OP_SUM, own), sums));
+      EXPECT_TRUE(same(all_reduce(rank, comm, dtype, SW_OP_PROD, own), products));
+    }
+  });
+}
+
+TEST_P(Reductions, ScaleASumBeforeTheyRoundIt) {
+  run_connected({device(), 3}, [](const Rank& rank, sw_comm* comm) {
+    sw_op eighth = SW_OP_SUM;
+    sw::check(sw_op_create_scaled_sum(0.125, comm, &eighth));
+    // The sums of the narrow types are past their ranges.
+    for (const auto& [dtype, unit] :
+         {std::pair{SW_F64, 1.0}, {SW_F32, 1.0}, {SW_F16, 0x1p13}, {SW_F8_E4M3, 64.0}}) {
+      for (const size_t count : {1, on_host() ? 70'001 : 301}) {
+        const Values values(count, rank.pick({3, 4, 5}) * unit);
+        EXPECT_TRUE(same(all_reduce(rank, comm, dtype, eighth, values), Values(count, 1.5 * unit)));
+      }
+    }
+    sw::check(sw_op_destroy(eighth, comm));
+    EXPECT_TRUE(fails(sw_all_reduce(nullptr, nullptr, 0, SW_F32, eighth, comm, nullptr),
+                      SW_ERROR_ARGUMENT, {"not a valid sw_op"}));
+  });
+}
+
+TEST_P(Reductions, RefuseOperationsThatTheirTypeLacksAndScalesThatDiffer) {
+  run_connected({device(), 2}, [](const Rank& rank, sw_comm* comm) {
+    sw_op scaled = SW_OP_SUM;
+    sw::check(sw_op_create_scaled_sum(rank.pick({0.5, 0.25}), comm, &scaled));
+    const Array array(rank.device, SW_F32, {1});
+    const auto reduce = [&](sw_dtype dtype, sw_op op) {
+      const sw_status status =
+          sw_all_reduce(array.data(), array.data(), 1, dtype, op, comm, nullptr);
+      return status != SW_OK ? status : sw_comm_wait(comm);
+    };
+    EXPECT_TRUE(fails(reduce(SW_F32, SW_OP_XOR), SW_ERROR_ARGUMENT, {"xor", "f32"}));
+    EXPECT_TRUE(fails(reduce(SW_BOOL, SW_OP_AVG), SW_ERROR_ARGUMENT, {"average", "bool"}));
+    EXPECT_TRUE(fails(reduce(SW_I32, scaled), SW_ERROR_ARGUMENT, {"scale", "i32"}));
+    EXPECT_TRUE(fails(reduce(SW_F32, scaled), SW_ERROR_MISMATCH, {"times 0.5", "times 0.25"}));
+  });
+}
+
 // Over NCCL each of these values travels in 16 bytes, so they pass through its staging in two
 // parts.
 TEST_P(Reductions, AverageMoreLargeIntegersThanFitInStaging) {

@@ -60,14 +60,19 @@ def test_collectives_match_numpy(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "complex128"])
-def test_other_types_can_be_moved_but_not_combined(dtype):
+def test_other_types_can_be_moved_and_all_but_complex_ones_combined(dtype):
     @on_ranks(2)
     def _(rank):
         comm, both = sw.Communicator(), np.empty((2, 3), dtype)
         comm.all_gather(np.full(3, rank, dtype), both)
         assert (both == [[0] * 3, [1] * 3]).all()
-        with pytest.raises(sw.ArgumentError, match="send must be of float64|recv must be of"):
+        if dtype == "complex128":
+            with pytest.raises(sw.ArgumentError, match="send must be of float64|recv must be of"):
+                comm.all_reduce(both)
+        else:
+            expected = both + both
             comm.all_reduce(both)
+            assert (both == expected).all()
 
 
 def test_arrays_that_do_not_fit_are_refused_by_name():

@@ -201,7 +201,7 @@ def test_a_first_message_fails_when_the_other_rank_is_gone(transfer, leave):
         dist.barrier()
         if rank == 1:
             return leave()
-        with pytest.raises(shardwise.PeerError, match="(?s)left the group or died.*, rank 1"):
+        with pytest.raises(shardwise.PeerError, match="rank 1 (destroyed|died).* rank 0 waited"):
             work.wait(datetime.timedelta(seconds=60))
 
 

@@ -4,7 +4,6 @@ import ctypes
 import gc
 import multiprocessing
 import os
-import pickle
 import re
 import signal
 import subprocess
@@ -91,24 +90,19 @@ def test_rpc_across_machines_needs_a_secret():
     assert on_two_machines(served, 29504, SHARDWISE_TOKEN="a long random text") == [0, 0]
 
 
-class Bomb:
-    def __reduce__(self):
-        return os._exit, (9,)
-
-
-def test_a_process_groups_listener_unpickles_nothing():
+def test_a_process_group_serves_no_remote_calls():
     import torch
     import torch.distributed as dist
 
-    from shardwise.torch._backend.pair_rendezvous import PairRendezvous
+    import shardwise.torch
 
     def body(rank):
         dist.init_process_group("shardwise")
-        rendezvous = next(each for each in gc.get_objects() if type(each) is PairRendezvous)
-        with pytest.raises(shardwise.WorkerError):
-            rendezvous._rpc.call(f"worker{1 - rank}", "deliver", pickle.dumps(Bomb()), None)
         (dist.recv if rank else dist.send)(value := torch.tensor(rank + 7), 1 - rank)
         assert value == 7
+        held = gc.get_referents(*gc.get_objects())
+        assert any(type(each) is shardwise.Communicator for each in held)
+        assert not any(type(each) is shardwise._core.RpcWorker for each in held)
         dist.barrier()
 
     assert on_two_machines(body, 29505) == [0, 0]

@@ -40,6 +40,45 @@ struct Format {
   }
 };
 
+// An 8-bit float, by a table of its codes. E4M3 saturates, and E5M2 has infinity as its next step.
+class Float8Table {
+ public:
+  explicit Float8Table(int fraction_bits) : overflow_(fraction_bits == 2 ? 0x7C : 0x7F) {
+    const int bias = fraction_bits == 2 ? 15 : 7;
+    for (int code = 0; code <= overflow_; ++code) {
+      const int exponent = code >> fraction_bits;
+      const double fraction = std::ldexp(code % (1 << fraction_bits), -fraction_bits);
+      sizes_.push_back(std::ldexp(fraction + (exponent > 0), std::max(exponent, 1) - bias));
+    }
+  }
+
+  static const Float8Table& of(sw_dtype dtype) {
+    static const std::array tables = {Float8Table(3), Float8Table(2)};
+    return tables.at(dtype - SW_F8_E4M3);
+  }
+
+  uint8_t encode(double value) const {
+    if (std::isnan(value)) return 0x7F;
+    const double size = std::min(std::abs(value), overflow_ == 0x7C ? 65536.0 : 448.0);
+    auto code = std::lower_bound(sizes_.begin(), sizes_.end(), size) - sizes_.begin();
+    const double middle = code > 0 ? (sizes_[code - 1] + sizes_[code]) / 2 : -1;
+    if (size < middle || (size == middle && code % 2 == 1)) --code;
+    return (std::signbit(value) ? 0x80 : 0) | code;
+  }
+
+  double decode(uint8_t bits) const {
+    const int code = bits & 0x7F;
+    const double size = code < overflow_ ? sizes_[code] : code == 0x7C ? INFINITY : NAN;
+    return bits >= 0x80 ? -size : size;
+  }
+
+ private:
+  int overflow_;
+  Values sizes_;
+};
+
+bool is_float8(sw_dtype dtype) { return dtype == SW_F8_E4M3 || dtype == SW_F8_E5M2; }
+
 template <class T>
 void put(std::byte* to, T value) {
   std::memcpy(to, &value, sizeof value);
@@ -55,11 +94,13 @@ T get(const std::byte* from) {
 void encode_one(sw_dtype dtype, double value, std::byte* to) {
   if (dtype == SW_F64) return put(to, value);
   if (dtype == SW_F32) return put(to, static_cast<float>(value));
+  if (is_float8(dtype)) return put(to, Float8Table::of(dtype).encode(value));
   if (is_float(dtype)) return put(to, Format::of(dtype).encode(value));
-  const auto integer = static_cast<int64_t>(value);
-  if (dtype == SW_I64) return put(to, integer);
-  if (dtype == SW_I32) return put(to, static_cast<int32_t>(integer));
-  put(to, static_cast<uint8_t>(integer));
+  const uint64_t bits = value < 0 ? static_cast<int64_t>(value) : static_cast<uint64_t>(value);
+  if (width_of(dtype) == 8) return put(to, bits);
+  if (width_of(dtype) == 4) return put(to, static_cast<uint32_t>(bits));
+  if (width_of(dtype) == 2) return put(to, static_cast<uint16_t>(bits));
+  put(to, static_cast<uint8_t>(bits));
 }
 
 double decode_one(sw_dtype dtype, const std::byte* from) {
@@ -67,14 +108,22 @@ double decode_one(sw_dtype dtype, const std::byte* from) {
   if (dtype == SW_F32) return get<float>(from);
   if (dtype == SW_I64) return static_cast<double>(get<int64_t>(from));
   if (dtype == SW_I32) return get<int32_t>(from);
-  if (dtype == SW_U8) return get<uint8_t>(from);
+  if (dtype == SW_U8 || dtype == SW_BOOL) return get<uint8_t>(from);
+  if (dtype == SW_I8) return get<int8_t>(from);
+  if (dtype == SW_I16) return get<int16_t>(from);
+  if (dtype == SW_U16) return get<uint16_t>(from);
+  if (dtype == SW_U32) return get<uint32_t>(from);
+  if (dtype == SW_U64) return static_cast<double>(get<uint64_t>(from));
+  if (is_float8(dtype)) return Float8Table::of(dtype).decode(get<uint8_t>(from));
   return Format::of(dtype).decode(get<uint16_t>(from));
 }
 
 }  // namespace
 
-size_t width_of(sw_dtype dtype) { return std::array{8, 4, 2, 2, 8, 4, 1}.at(dtype); }
-bool is_float(sw_dtype dtype) { return dtype <= SW_BF16; }
+size_t width_of(sw_dtype dtype) {
+  return std::array{8, 4, 2, 2, 8, 4, 1, 1, 2, 2, 4, 8, 1, 1, 1}.at(dtype);
+}
+bool is_float(sw_dtype dtype) { return dtype <= SW_BF16 || is_float8(dtype); }
 
 double round_to(sw_dtype dtype, double value) {
   std::array<std::byte, 8> stored{};

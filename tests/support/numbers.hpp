@@ -17,6 +17,9 @@ using Bytes = std::vector<std::byte>;
 
 inline constexpr std::array kFloatTypes = {SW_F32, SW_BF16, SW_F16};
 inline constexpr std::array kAllTypes = {SW_F64, SW_F32, SW_F16, SW_BF16, SW_I64, SW_I32, SW_U8};
+// The numbers that collectives take, and kernels do not.
+inline constexpr std::array kOtherNumberTypes = {SW_I8,  SW_I16,     SW_U16,    SW_U32,
+                                                 SW_U64, SW_F8_E4M3, SW_F8_E5M2};
 
 size_t width_of(sw_dtype dtype);
 bool is_float(sw_dtype dtype);

@@ -1,6 +1,6 @@
 """Collectives on any tensors: of every type, strided, sparse or in lists of uneven sizes."""
 
-import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch.distributed import ReduceOp
 
 from ..._core import Communicator
 from ...errors import ArgumentError
-from .._tensors import NATIVE, copy_into, copyable, dense, export, stream_of, widened
+from .._tensors import copy_into, copyable, dense, export, name_of, stream_of, widened
 
 _NAMES: dict[Any, str] = {
     ReduceOp.SUM: "sum",
@@ -18,13 +18,11 @@ _NAMES: dict[Any, str] = {
     ReduceOp.PRODUCT: "prod",
     ReduceOp.MIN: "min",
     ReduceOp.MAX: "max",
+    ReduceOp.BAND: "and",
+    ReduceOp.BOR: "or",
+    ReduceOp.BXOR: "xor",
 }
-_ON_BOOLS = {"sum": "max", "prod": "min", "min": "min", "max": "max"}
-_BITWISE: dict[Any, Any] = {
-    ReduceOp.BAND: torch.bitwise_and,
-    ReduceOp.BOR: torch.bitwise_or,
-    ReduceOp.BXOR: torch.bitwise_xor,
-}
+_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
@@ -34,7 +32,7 @@ def _joined(tensors: Sequence[Tensor]) -> Tensor:
 
 def _split_into(joined: Tensor, tensors: Sequence[Tensor]) -> None:
     """Copies the pieces of a flat tensor into `tensors`, as the reverse of `_joined`."""
-    for tensor, values in zip(tensors, joined.split([t.numel() for t in tensors]), strict=True):
+    for tensor, values in zip(tensors, joined.split(_sizes(tensors)), strict=True):
         copy_into(tensor, values)
 
 
@@ -42,10 +40,20 @@ def _have_one_size(tensors: Sequence[Tensor]) -> bool:
     return len({tensor.numel() for tensor in tensors}) == 1
 
 
-def _dense_output(tensor: Tensor) -> Tensor:
+def dense_output(tensor: Tensor) -> Tensor:
     if tensor.layout != torch.strided:
         raise ArgumentError(f"only all_reduce takes a tensor of layout {tensor.layout}")
     return dense(tensor)
+
+
+def _native_name(dtype: torch.dtype, op: ReduceOp) -> str | None:
+    """Returns the library's name for `op`, if it has it and can reduce values of `dtype`."""
+    is_other_float8 = dtype.is_floating_point and dtype.itemsize == 1 and dtype not in _FLOAT8
+    return None if dtype.is_complex or is_other_float8 else _NAMES.get(op.op)
+
+
+def _sizes(tensors: Sequence[Tensor]) -> list[int]:
+    return [tensor.numel() for tensor in tensors]
 
 
 class Collectives:
@@ -59,6 +67,12 @@ class Collectives:
     def _stream(self) -> int | None:
         return stream_of(self._device)
 
+    def _numbers(self, tensor: Tensor) -> Any:
+        """Exports a dense tensor for a reduction. `export` alone gives 8-bit floats as bytes."""
+        if tensor.dtype not in _FLOAT8:
+            return export(tensor)
+        return self.comm.view_bytes_as(export(tensor), name_of(tensor.dtype))
+
     def _check_list(self, tensors: Sequence[Tensor]) -> None:
         if len(tensors) != self.comm.size:
             raise ArgumentError(f"the list has {len(tensors)} tensors for {self.comm.size} ranks")
@@ -68,7 +82,7 @@ class Collectives:
         self.comm.wait()
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
-        values = _dense_output(tensor)
+        values = dense_output(tensor)
         self.comm.broadcast(export(values), root=root, stream=self._stream)
         if self.comm.rank != root:
             copy_into(tensor, values)
@@ -76,9 +90,9 @@ class Collectives:
     def all_reduce(self, tensor: Tensor, op: ReduceOp) -> None:
         if tensor.is_sparse:
             return self._all_reduce_sparse(tensor, op)
-        values, name = _dense_output(tensor), _NAMES.get(op.op)
-        if name and values.dtype in NATIVE:
-            self.comm.all_reduce(export(values), op=name, stream=self._stream)
+        values = dense_output(tensor)
+        if name := _native_name(values.dtype, op):
+            self.comm.all_reduce(self._numbers(values), op=name, stream=self._stream)
         else:
             values = self._emulate_all_reduce(values.detach(), op)
         copy_into(tensor, values)
@@ -86,21 +100,13 @@ class Collectives:
     def _emulate_all_reduce(self, values: Tensor, op: ReduceOp) -> Tensor:
         """Reduces with a type or an operation that the library lacks. It may overwrite `values`."""
         name = _NAMES.get(op.op, "")
-        if op.op in _BITWISE:
-            rows = values.new_empty(self.comm.size, *values.shape)
-            self.all_gather(rows, values)
-            combined: Tensor = functools.reduce(_BITWISE[op.op], rows)
-            return combined
-        if op.op == ReduceOp.PREMUL_SUM:
+        if op.op == ReduceOp.PREMUL_SUM:  # Its factor may be a tensor, and differ by rank.
             values, name = values * op.__getstate__()[1], "sum"  # type: ignore[index]
         if values.is_complex() and name in ("sum", "avg"):
             real = torch.view_as_real(values)
             self.comm.all_reduce(export(real), op=name, stream=self._stream)
             return values
-        if values.dtype == torch.bool:
-            name = _ON_BOOLS.get(name, "")
-        is_too_wide = values.dtype == torch.uint64 and name not in ("sum", "prod")
-        if not name or values.is_complex() or is_too_wide:
+        if not name or values.is_complex():
             raise ArgumentError(f"{op.op} is not defined for {values.dtype}")
         wide = values.to(widened(values.dtype))
         self.comm.all_reduce(export(wide), op=name, stream=self._stream)
@@ -127,18 +133,20 @@ class Collectives:
             tensor.copy_(result.coalesce())
 
     def reduce(self, tensor: Tensor, op: ReduceOp, root: int) -> None:
-        values, name = _dense_output(tensor), _NAMES.get(op.op)
-        if name and values.dtype in NATIVE:
-            self.comm.reduce(export(values), op=name, root=root, stream=self._stream)
+        values = dense_output(tensor)
+        if name := _native_name(values.dtype, op):
+            self.comm.reduce(self._numbers(values), op=name, root=root, stream=self._stream)
         else:
             values = self._emulate_all_reduce(values.detach().clone(), op)
         if self.comm.rank == root:
             copy_into(tensor, values)
 
     def reduce_scatter(self, output: Tensor, whole: Tensor, op: ReduceOp) -> None:
-        send, recv, name = dense(whole), _dense_output(output), _NAMES.get(op.op)
-        if name and send.dtype in NATIVE:
-            self.comm.reduce_scatter(export(send), export(recv), op=name, stream=self._stream)
+        send, recv = dense(whole), dense_output(output)
+        if name := _native_name(send.dtype, op):
+            self.comm.reduce_scatter(
+                self._numbers(send), self._numbers(recv), op=name, stream=self._stream
+            )
             return copy_into(output, recv)
         combined = self._emulate_all_reduce(send.detach().clone(), op)
         copy_into(output, combined.view(self.comm.size, output.numel())[self.comm.rank])
@@ -146,25 +154,37 @@ class Collectives:
     def reduce_scatter_list(self, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp) -> None:
         self._check_list(inputs)
         whole = _joined(inputs)
+        if inputs[0].dtype.itemsize == 1:  # Some such types are joined as bytes.
+            whole = whole.view(inputs[0].dtype)
         if _have_one_size(inputs):
             return self.reduce_scatter(output, whole, op)
+        if name := _native_name(whole.dtype, op):
+            recv = dense_output(output)
+            self.comm.reduce_scatter_v(
+                self._numbers(whole),
+                _sizes(inputs),
+                self._numbers(recv),
+                op=name,
+                stream=self._stream,
+            )
+            return copy_into(output, recv)
         self.all_reduce(whole, op)
-        copy_into(output, whole.split([tensor.numel() for tensor in inputs])[self.comm.rank])
+        copy_into(output, whole.split(_sizes(inputs))[self.comm.rank])
 
     def all_gather(self, output: Tensor, own: Tensor) -> None:
-        recv = _dense_output(output)
+        recv = dense_output(output)
         self.comm.all_gather(export(dense(own)), export(recv), stream=self._stream)
         copy_into(output, recv)
 
     def all_gather_list(self, outputs: Sequence[Tensor], own: Tensor) -> None:
         self._check_list(outputs)
+        sizes = _sizes(outputs)
+        whole = own.new_empty(sum(sizes))
         if _have_one_size(outputs):
-            whole = own.new_empty(self.comm.size * outputs[0].numel())
             self.all_gather(whole, own)
-            return _split_into(whole, outputs)
-        copy_into(outputs[self.comm.rank], own)
-        for root, output in enumerate(outputs):
-            self.broadcast(output, root)
+        else:
+            self.comm.all_gather_v(export(dense(own)), export(whole), sizes, stream=self._stream)
+        _split_into(whole, outputs)
 
     def gather(self, outputs: Sequence[Tensor], own: Tensor, root: int) -> None:
         """Gathers each rank's `own` into the root's `outputs`, which may also be one tensor."""
@@ -178,7 +198,7 @@ class Collectives:
             _split_into(whole, outputs)
 
     def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int) -> None:
-        send, recv = None, _dense_output(output)
+        send, recv = None, dense_output(output)
         if self.comm.rank == root:
             self._check_list(inputs)
             if not _have_one_size(inputs):
@@ -190,34 +210,27 @@ class Collectives:
     def all_to_all(
         self, output: Tensor, whole: Tensor, output_rows: list[int], input_rows: list[int]
     ) -> None:
-        send, recv = dense(whole), _dense_output(output)
+        send, recv = dense(whole), dense_output(output)
+        if send.untyped_storage().data_ptr() == recv.untyped_storage().data_ptr():
+            send = copyable(send.detach()).clone()
         # Some ranks may give sizes and others not, so both cases take the same path.
-        self.all_to_all_list(self._split(recv, output_rows), self._split(send, input_rows))
+        sent, received = self._counts(send, input_rows), self._counts(recv, output_rows)
+        self.comm.all_to_all_v(export(send), sent, export(recv), received, stream=self._stream)
         copy_into(output, recv)
 
-    def _split(self, tensor: Tensor, rows: list[int]) -> Sequence[Tensor]:
+    def _counts(self, tensor: Tensor, rows: list[int]) -> list[int]:
+        """Returns each rank's number of elements, given its number of rows or else equal shares."""
+        if any(count < 0 for count in rows):
+            raise ArgumentError(f"the split sizes {rows} must not be negative")
         if rows:
-            return torch.split(tensor.detach(), rows)
+            return [count * math.prod(tensor.shape[1:]) for count in rows]
         if tensor.numel() % self.comm.size:
             raise ArgumentError(f"{self.comm.size} ranks cannot share {tensor.numel()} elements")
-        return tensor.detach().view(self.comm.size, tensor.numel() // self.comm.size).unbind()
+        return [tensor.numel() // self.comm.size] * self.comm.size
 
     def all_to_all_list(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         self._check_list(outputs)
         self._check_list(inputs)
-        rank, size = self.comm.rank, self.comm.size
-        received = [tensor.new_empty(tensor.shape) for tensor in outputs]  # They may be the inputs.
-        for distance in range(size):
-            to, source = (rank + distance) % size, (rank - distance) % size
-            send, recv = export(dense(inputs[to])), export(received[source])
-            self.comm.send_recv(send, to, recv, source, stream=self._stream)
-        for output, values in zip(outputs, received, strict=True):
-            copy_into(output, values)
-
-    def send(self, tensor: Tensor, to: int) -> None:
-        self.comm.send(export(dense(tensor)), to, stream=self._stream)
-
-    def recv(self, tensor: Tensor, source: int) -> None:
-        values = _dense_output(tensor)
-        self.comm.recv(export(values), source, stream=self._stream)
-        copy_into(tensor, values)
+        received = outputs[0].new_empty(sum(_sizes(outputs)))
+        self.all_to_all(received, _joined(inputs), _sizes(outputs), _sizes(inputs))
+        _split_into(received, outputs)

@@ -3,7 +3,6 @@
 # PyTorch calls the methods in one way, but its stubs declare them in several.
 # mypy: disable-error-code="override, assignment"
 
-import functools
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..._core import Communicator
 from ...errors import ArgumentError, UnavailableError
 from .. import _compat
 from .._connect import choose_timeout, connect
@@ -64,19 +64,23 @@ class ProcessGroupShardwise(dist.ProcessGroup):
         self._name = ""
         self._queues: dict[torch.device, WorkQueue] = {}
         self._coalesced: list[Work] | None = None
-        self._queue_for(_HOST).run(self._start_p2p, [], in_background=False)  # This connects.
+        self._queue_for(_HOST).run(lambda _: None, [], in_background=False)  # This connects.
 
-    def _start_p2p(self, collectives: Collectives) -> None:
-        self._p2p = PointToPoint(collectives.comm, self.timeout_seconds)
+    def _connect(self, device: torch.device) -> Communicator:
+        store = dist.PrefixStore(device.type, self._store)
+        comm = connect(store, self.rank(), self.size(), device, self.timeout_seconds)
+        if device == _HOST:
+            self._p2p = PointToPoint(comm)
+        else:
+            self._p2p.use_gpu(comm)
+        return comm
 
     def _queue_for(self, device: torch.device) -> WorkQueue:
         if device in self._queues:
             return self._queues[device]
         if device.type not in ("cpu", "cuda"):
             raise ArgumentError(f"a tensor is on {device}, but must be on the CPU or a CUDA GPU")
-        store, timeout = dist.PrefixStore(device.type, self._store), self.timeout_seconds
-        join = functools.partial(connect, store, self.rank(), self.size(), device, timeout)
-        return self._queues.setdefault(device, WorkQueue(join))
+        return self._queues.setdefault(device, WorkQueue(lambda: self._connect(device)))
 
     def _run(
         self, call: Call, tensors: list[Tensor], opts: Any, like: list[Tensor] | None = None
@@ -158,10 +162,10 @@ class ProcessGroupShardwise(dist.ProcessGroup):
         return self._run(Collectives.barrier, [], opts)
 
     def send(self, tensors: list[Tensor], to: int, tag: int) -> Work:
-        return self._p2p.transfer(tensors, self.rank(), to, tag)
+        return self._p2p.send(tensors, to, tag)
 
     def recv(self, tensors: list[Tensor], source: int, tag: int) -> Work:
-        return self._p2p.transfer(tensors, source, self.rank(), tag)
+        return self._p2p.recv(tensors, source, tag)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
         raise UnavailableError("the shardwise backend receives only from a rank that is named")
@@ -203,11 +207,9 @@ class ProcessGroupShardwise(dist.ProcessGroup):
         return self._name
 
     def shutdown(self) -> None:
-        self._p2p.close(aborts_sends=False)
         for queue in self._queues.values():
             queue.close()
 
     def abort(self) -> None:
-        self._p2p.close(aborts_sends=True)
         for queue in self._queues.values():
             queue.abort()

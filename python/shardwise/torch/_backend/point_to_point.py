@@ -1,94 +1,165 @@
-"""The backend's sends and receives.
+"""The backend's sends and receives, which are the library's tagged messages.
 
-A communicator keeps its calls in order, and these must not hold each other up. So each sender,
-receiver and tag has a communicator and a queue of its own.
+A group's GPUs connect in its first CUDA collective, which needs all ranks. Two ranks must not wait
+for a third, so until then their CUDA tensors are staged through the host.
 """
 
-import functools
+import threading
 from collections import Counter
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._core import Communicator
-from ...errors import ArgumentError
-from .collectives import Collectives
-from .pair_rendezvous import PairRendezvous
-from .work_queue import Work, WorkQueue
+from ..._core import Communicator, Request
+from ...errors import DeadlineError, Error
+from .._compat import uncompiled_class
+from .._tensors import copy_into, copy_of, dense, export, stream_of
+from .collectives import dense_output
+from .work_queue import Progress, Work, future_of
 
-# The tags whose queues are kept. Any other gets a queue for each message, since a program may count
-# its tags up without end.
-_KEPT_TAGS = range(16)
-# The sender, the receiver, and a name for the device type and the tag.
-Key = tuple[int, int, str]
+# PyTorch's tags have 32 bits. As with NCCL, messages between GPUs ignore theirs.
+_STAGED_TAG = 1 << 32
+
+
+class StagedCounts:
+    """Decides which messages between GPUs are staged, so that both of their ends agree.
+
+    One end may be posted before the GPUs connect and the other after. So on connecting, the ranks
+    find out how many messages either end of each pair has posted, and that many are staged.
+    """
+
+    def __init__(self) -> None:
+        self._posted: Counter[tuple[int, int]] = Counter()
+        self._limits: dict[tuple[int, int], int] | None = None
+
+    def is_next_staged(self, source: int, to: int) -> bool:
+        self._posted[source, to] += 1
+        return self._limits is None or self._posted[source, to] <= self._limits.get((source, to), 0)
+
+    def agree(self, comm: Communicator) -> None:
+        """Collective and blocking."""
+        device = torch.device(comm.device)
+
+        def maximum(values: Tensor) -> Tensor:
+            values = values.to(device)
+            comm.all_reduce(export(values), op="max", stream=stream_of(device))
+            return values.cpu()
+
+        self._limits = {}
+        if not maximum(torch.tensor([len(self._posted)], device="cpu")):
+            return
+        counts = torch.zeros(comm.size, comm.size, dtype=torch.int64, device="cpu")
+        for pair, count in self._posted.items():
+            counts[pair] = count
+        counts = maximum(counts)
+        self._limits = {(a, b): int(counts[a, b]) for a, b in counts.nonzero().tolist()}
+
+
+@uncompiled_class
+class MessageWork(Work):
+    """The handle of a send or a receive. `after` copies what was received to where it belongs."""
+
+    def __init__(
+        self, tensors: list[Tensor], source: int, requests: list[Request], after: Callable[[], None]
+    ) -> None:
+        super().__init__([])
+        self._tensors, self.source, self._requests = tensors, source, requests
+        self._after: Callable[[], None] | None = after
+        self._lock = threading.Lock()
+
+    def _finish(self, seconds: float | None) -> bool:
+        if not all(request.wait(seconds) for request in self._requests):
+            return False
+        with self._lock:
+            if self._after is not None:
+                self._after()
+                self._after = None
+        return True
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if not self._finish(timeout.total_seconds() if timeout else None):
+            raise DeadlineError(f"the work is still running after {timeout}")
+        return True
+
+    def is_completed(self) -> bool:
+        try:
+            return self._finish(0)
+        except Error:
+            return True
+
+    def exception(self) -> BaseException | None:
+        try:
+            self._finish(0)
+        except Error as error:
+            return error
+        return None
+
+    def get_future(self) -> Any:
+        def wait_for_future(progress: Progress) -> None:
+            try:
+                self.wait()
+            except Error as error:
+                return progress.set_exception(error)
+            progress.set_result(None)
+
+        if self._future is None:
+            self._future = future_of(progress := Progress(), self._tensors)
+            threading.Thread(target=wait_for_future, args=[progress], daemon=True).start()
+        return self._future
 
 
 class PointToPoint:
-    def __init__(self, comm: Communicator, timeout: float) -> None:
-        """Collective."""
-        self._rank, self._size = comm.rank, comm.size
-        self._rendezvous = PairRendezvous(comm, timeout)
-        self._queues: dict[Key, WorkQueue] = {}
-        self._single_use: list[Key] = []
-        self._counts: Counter[tuple[int, int, int]] = Counter()
-        self._streams: dict[WorkQueue, torch.cuda.Stream] = {}
+    def __init__(self, host: Communicator) -> None:
+        self._host = host
+        self._gpu: Communicator | None = None
+        self._staged = StagedCounts()
+        self._lock = threading.Lock()
 
-    def transfer(self, tensors: list[Tensor], source: int, to: int, tag: int) -> Work:
-        """Starts this rank's side of a message from the rank `source` to the rank `to`."""
-        if source == to or not 0 <= min(source, to) <= max(source, to) < self._size:
-            raise ArgumentError(f"rank {source} cannot send to rank {to} of {self._size}")
-        device = tensors[0].device
-        tag = 0 if device.type == "cuda" else tag  # As with NCCL.
-        name = f"{device.type}/{tag}"
-        if tag not in _KEPT_TAGS:
-            self._counts[source, to, tag] += 1
-            name += f"/{self._counts[source, to, tag]}"
-        queue = self._queue_for((source, to, name), device)
+    def use_gpu(self, comm: Communicator) -> None:
+        """Takes the group's CUDA communicator, once it has connected. Collective."""
+        with self._lock:
+            if self._gpu is None:
+                self._staged.agree(comm)
+                self._gpu = comm
 
-        stream = self._streams.get(queue)
-        ready = torch.cuda.current_stream(device).record_event() if stream else None
+    def send(self, tensors: list[Tensor], to: int, tag: int) -> Work:
+        requests = []
+        for tensor in tensors:
+            comm, own_tag = self._route(tensor, self._host.rank, to, tag)
+            values = dense(tensor)
+            if own_tag == _STAGED_TAG:
+                values = copy_of(values, "cpu", values.dtype)
+            stream = stream_of(values.device)
+            requests.append(comm.isend(export(values), to, tag=own_tag, stream=stream))
+        return MessageWork(tensors, self._host.rank, requests, lambda: None)
 
-        def call(collectives: Collectives) -> None:
-            for tensor in tensors:
-                if source == self._rank:
-                    collectives.send(tensor, 1)
-                else:
-                    collectives.recv(tensor, 0)
+    def recv(self, tensors: list[Tensor], source: int, tag: int) -> Work:
+        requests, buffers = [], []
+        for tensor in tensors:
+            values = dense_output(tensor)
+            comm, own_tag = self._route(tensor, source, self._host.rank, tag)
+            if own_tag == _STAGED_TAG:
+                values = torch.empty_like(values, device="cpu")
+            stream = stream_of(values.device)
+            requests.append(comm.irecv(export(values), source, tag=own_tag, stream=stream))
+            buffers.append(values)
 
-        def on_own_stream(collectives: Collectives) -> None:
-            assert stream is not None and ready is not None
-            stream.wait_event(ready)
-            with torch.cuda.stream(stream):
-                call(collectives)
-                stream.synchronize()
-            collectives.comm.check()
+        def copy_back() -> None:
+            for tensor, values in zip(tensors, buffers, strict=True):
+                copy_into(tensor, values)
+                if tensor.is_cuda and values is not tensor:  # Any stream may use it next.
+                    torch.cuda.current_stream(tensor.device).synchronize()
 
-        work = queue.run(on_own_stream if stream else call, tensors, in_background=True)
-        work.source = source
-        if tag not in _KEPT_TAGS:
-            queue.close_when_done()
-            for key in [key for key in self._single_use if self._queues[key].is_idle]:
-                self._single_use.remove(key)
-                del self._queues[key]
-            self._single_use.append((source, to, name))
-        return work
+        return MessageWork(tensors, source, requests, copy_back)
 
-    def _queue_for(self, key: Key, device: torch.device) -> WorkQueue:
-        if key not in self._queues:
-            source, to, _ = key
-            peer, rank = (source, 1) if self._rank == to else (to, 0)
-            hint = f"Here rank 0 is the sender, rank {source}, and rank 1 the receiver, rank {to}."
-            connect = functools.partial(self._rendezvous.connect, str(key), peer, rank, device)
-            self._queues[key] = WorkQueue(connect, f"\n{hint}")
-            if device.type == "cuda":  # A send blocks its stream until it is received.
-                self._streams[self._queues[key]] = torch.cuda.Stream(device, priority=-1)
-        return self._queues[key]
-
-    def close(self, *, aborts_sends: bool) -> None:
-        """Aborts the open receives, and waits for the open sends unless told to abort them."""
-        for (_, to, _), queue in self._queues.items():
-            if aborts_sends or to == self._rank:
-                queue.abort()
-        for queue in self._queues.values():
-            queue.close()
-        self._rendezvous.close()
+    def _route(self, tensor: Tensor, source: int, to: int, tag: int) -> tuple[Communicator, int]:
+        """Returns the communicator and the tag that carry a message."""
+        if not tensor.is_cuda:
+            return self._host, tag % _STAGED_TAG
+        with self._lock:
+            if self._staged.is_next_staged(source, to) or self._gpu is None:
+                return self._host, _STAGED_TAG
+            return self._gpu, 0

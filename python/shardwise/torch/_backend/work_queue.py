@@ -11,13 +11,28 @@ import torch
 import torch.distributed as dist
 
 from ... import _core, _exit
-from ...errors import DeadlineError, FatalError, PeerError
+from ...errors import DeadlineError, PeerError
 from .._compat import uncompiled_class
 from .collectives import Collectives
 from .side_stream import SideStream
 
 Call = Callable[[Collectives], None]
 Progress = concurrent.futures.Future[None]
+
+
+def _new_future(tensors: list[torch.Tensor]) -> torch.futures.Future[Any]:
+    gpus: list[Any] = list({tensor.device for tensor in tensors if tensor.is_cuda})
+    return torch.futures.Future(devices=gpus)
+
+
+def future_of(progress: Progress, tensors: list[torch.Tensor]) -> "torch.Future[Any]":
+    """Returns a future of PyTorch's that gives `tensors` once `progress` is done."""
+    done = _new_future(tensors)
+    # DDP would take what set_exception stores for tensors, and crash. What a callback raises does
+    # reach the user.
+    future = done.then(lambda _: progress.result() or tensors)
+    progress.add_done_callback(lambda _: done.set_result(None))
+    return future
 
 
 @uncompiled_class
@@ -64,19 +79,11 @@ class Work(dist.Work):
         return self.source
 
     def get_future(self) -> Any:
-        if self._future is not None:
-            return self._future
-        tensors, progress = self._tensors, self._progress
-        gpus: list[Any] = list({tensor.device for tensor in tensors if tensor.is_cuda})
-        done: torch.futures.Future[Any] = torch.futures.Future(devices=gpus)
-        if progress is None:
-            self._complete(done)
+        if self._future is None and self._progress is not None:
+            self._future = future_of(self._progress, self._tensors)
+        elif self._future is None:
+            self._complete(done := _new_future(self._tensors))
             self._future = done
-        else:
-            # DDP would take what set_exception stores for tensors, and crash. What a callback
-            # raises does reach the user.
-            self._future = done.then(lambda _: progress.result() or tensors)
-            progress.add_done_callback(lambda _: done.set_result(None))
         return self._future
 
     def _complete(self, future: torch.futures.Future[Any]) -> None:
@@ -114,9 +121,8 @@ class WorkQueue:
     which starts when it is first needed.
     """
 
-    def __init__(self, connect: Callable[[], _core.Communicator], hint: str = "") -> None:
+    def __init__(self, connect: Callable[[], _core.Communicator]) -> None:
         self._connect = connect
-        self._hint = hint  # Ends the message of a failure in the background.
         self._collectives: Collectives | None = None
         self._cancel_token = _core.CancelToken()
         self._is_aborted = False
@@ -128,14 +134,14 @@ class WorkQueue:
         _exit.on_exit(self, WorkQueue.abort)
 
     @property
-    def is_idle(self) -> bool:
+    def _is_idle(self) -> bool:
         return self._last is None or self._last.done()
 
     def run(self, call: Call, tensors: list[torch.Tensor], *, in_background: bool) -> Work:
         with self._lock:
             if self._is_aborted:
                 raise PeerError("the process group has been aborted or destroyed")
-            if not in_background and self.is_idle:
+            if not in_background and self._is_idle:
                 self._perform(call)
                 return Work(tensors)
             if self._thread is None:
@@ -166,13 +172,13 @@ class WorkQueue:
                 self._cancel_token.cancel()
             raise
 
-    def close_when_done(self) -> None:
+    def _close_when_done(self) -> None:
         """Has the thread disconnect once the queued work is done, and does not wait for that."""
         self._queue.put(None)
 
     def close(self) -> None:
         """Finishes the queued work, and disconnects."""
-        self.close_when_done()
+        self._close_when_done()
         if self._thread is None:
             self._disconnect()
         elif self._thread is not threading.current_thread():
@@ -187,7 +193,7 @@ class WorkQueue:
     def _disconnect(self) -> None:
         self._is_aborted = True
         if self._collectives is not None:
-            self._collectives.comm.close()
+            self._cancel_token.run(self._collectives.comm.close)  # It waits for open sends.
 
     def _perform(self, call: Call) -> None:
         def connected() -> None:
@@ -203,7 +209,7 @@ class WorkQueue:
         """
         while threading.current_thread() is self._thread and not progress.done():
             if not self._serve_one():
-                self.close_when_done()
+                self._close_when_done()
 
     def _serve_one(self) -> bool:
         task = self._queue.get()
@@ -214,8 +220,6 @@ class WorkQueue:
             if self._is_aborted:
                 raise PeerError("the process group has been aborted")
             self._perform(call)
-        except FatalError as error:
-            progress.set_exception(type(error)(f"{error}{self._hint}"))
         except Exception as error:
             progress.set_exception(error)
         else:
