@@ -1,4 +1,5 @@
 /* What the manual's C takes for granted: the reader's own variables and functions. */
+#include <math.h>
 #include <shardwise/shardwise.h>
 #include <string.h>
 

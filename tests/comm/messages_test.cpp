@@ -225,7 +225,6 @@ TEST_P(TaggedMessages, ThatNeitherRankReceivesDoNotHoldUpClosing) {
     sw::Comm comm = rank.connect();
     const Array array(rank.device, SW_F32, {1});
     const sw::Request request = isend(array, 1 - rank.rank, 6, comm.get());
-    sw::check(barrier(comm.get()));
     comm.reset();
     EXPECT_TRUE(fails(finish(request), SW_ERROR_MISMATCH, {"is leaving", "with tag 6"}));
   });

@@ -139,7 +139,10 @@ TEST_P(UnevenCollectives, NameBothSidesOfAWrongCountOrCall) {
        },
        {"rank 0 called all_to_all_v", "rank 1 called barrier"}}};
   for (const auto& each : cases) {
-    run_connected({device(), 2}, [&](const Rank& rank, sw_comm* comm) {
+    run_ranks({device(), 2}, [&](const Rank& rank) {
+      setenv("GPUSIM_MISMATCH_HANGS", "1", 1);  // The simulator would end the process instead.
+      const sw::Comm owner = rank.connect();
+      sw_comm* comm = owner.get();
       const Array send(rank.device, SW_F32, {1, 2, 3});
       const Array recv(rank.device, SW_F32, {0, 0, 0});
       sw_status status = each.first(rank, send.data(), recv.data(), comm);

@@ -98,7 +98,8 @@ def test_groups_cost_no_thread_and_their_messages_one():
             works.append(dist.isend(torch.Tensor([rank, tag]), peer, groups[0], tag))
         assert all(work.wait() for work in works)
         assert all(tensor.tolist() == list(end) for end, tensor in got.items())
-        assert (held() - before).tolist() == [1, 0]
+        threads, descriptors = held() - before  # The store closes those of the joining meanwhile.
+        assert threads == 1 and descriptors <= 0
         dist.destroy_process_group()
 
 
