@@ -40,7 +40,7 @@ void sweep(sw_comm* comm, Kind kind, const std::string& memory, Buffers ours, Bu
               {"collective", name_of(kind)},
               {"bytes", trial.bytes()},
               {"in_place", in_place}},
-             {{"Shardwise", times[0]}, {kMpi, times[1]}});
+             {{"Shardwise", times[0]}, {mpi_name(), times[1]}});
     }
   }
 }
@@ -55,7 +55,8 @@ void run(sw_comm* comm, const std::string& memory, size_t max_bytes) {
   const auto halves = [&](void* data) {
     return Buffers{static_cast<char*>(data), static_cast<char*>(data) + max_bytes};
   };
-  std::printf("# %d ranks, %s buffers, beside %s\n", sw_comm_size(comm), memory.c_str(), kMpi);
+  std::printf("# %d ranks, %s buffers, beside %s\n", sw_comm_size(comm), memory.c_str(),
+              mpi_name().c_str());
   for (const Kind kind : kKinds) {
     sweep(comm, kind, memory, halves(ours), halves(ordinary.get()), max_bytes);
   }

@@ -52,7 +52,7 @@ struct Sweep {
             {"dtype", name_of(dtype)},
             {"bytes", bytes},
             {"link_bytes", on_link}},
-           {{"Shardwise", times[0]}, {kMpi, times[1]}});
+           {{"Shardwise", times[0]}, {"Open MPI", times[1]}});
   }
 };
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
-from records import STEP_PEERS, Record, beside_faster_mpi, grouped, middle, quartiles, ratios
+from records import STEP_PEERS, Record, beside_fastest_mpi, grouped, middle, quartiles, ratios
 
 COLORS = {"ordinary": "tab:blue", "shared": "tab:orange"}
 BUFFERS = {"ordinary": "ordinary buffers", "shared": "sw_comm_alloc"}
@@ -12,7 +12,7 @@ BUFFERS = {"ordinary": "ordinary buffers", "shared": "sw_comm_alloc"}
 
 def collectives(records: list[Record]) -> Figure:
     figure = Figure(figsize=(10, 3.6), layout="constrained")
-    pairs = beside_faster_mpi([record for record in records if record["ranks"] == 2])
+    pairs = beside_fastest_mpi([record for record in records if record["ranks"] == 2])
     panels = figure.subplots(1, 3, sharey=True)
     for axes, ((name,), of_kind) in zip(panels, grouped(pairs, "collective").items(), strict=False):
         for (memory, in_place), line in grouped(of_kind, "memory", "in_place").items():
@@ -29,7 +29,7 @@ def collectives(records: list[Record]) -> Figure:
         )
         axes.set_yticks([1, 2, 4, 8, 16], ["1x", "2x", "4x", "8x", "16x"])
         axes.minorticks_off()
-    panels[0].set_ylabel("speed-up over the faster MPI")
+    panels[0].set_ylabel("speed-up over the fastest MPI")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     return figure
 

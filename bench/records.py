@@ -41,7 +41,7 @@ def grouped(records: Iterable[Record], *keys: str) -> dict[tuple[Any, ...], list
     return groups
 
 
-def beside_faster_mpi(records: list[Record]) -> list[Record]:
-    """Each MPI has a run of its own. Of each case this keeps the one that we beat by less."""
+def beside_fastest_mpi(records: list[Record]) -> list[Record]:
+    """Each MPI has a run of its own. Of each case this keeps the one that we beat by least."""
     cases = grouped(records, "ranks", "memory", "collective", "bytes", "in_place")
     return [min(each, key=speedup) for each in cases.values()]

@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import plots
-from records import STEP_PEERS, Record, beside_faster_mpi, grouped, middle, quartiles, speedup
+from records import STEP_PEERS, Record, beside_fastest_mpi, grouped, middle, quartiles, speedup
 
 
 def table(title: str, head: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
@@ -35,10 +35,19 @@ def sweep(records: list[Record]) -> str:
 def collectives(records: list[Record]) -> str:
     rows = [
         (*case, *map(sweep, grouped(each, "collective").values()), sweep(each))
-        for case, each in grouped(beside_faster_mpi(records), "ranks", "memory").items()
+        for case, each in grouped(beside_fastest_mpi(records), "ranks", "memory").items()
     ]
     head = "Ranks", "Buffers", "All-reduce", "Reduce-scatter", "All-gather", "All three"
-    return table("Speed-up over the faster MPI: geometric mean, worst size", head, rows)
+    by_peer: dict[str, list[Record]] = {}
+    for record in records:
+        if record["memory"] == "ordinary":
+            by_peer.setdefault(list(record["seconds"])[-1], []).append(record)
+    each_peer = [
+        (peer, *map(sweep, grouped(each, "collective").values()), sweep(each))
+        for peer, each in by_peer.items()
+    ]
+    fastest = table("Speed-up over the fastest MPI: geometric mean, worst size", head, rows)
+    return f"{fastest}\n{table('Over each, on ordinary buffers', ('Peer', *head[2:]), each_peer)}"
 
 
 def torch(records: list[Record]) -> str:

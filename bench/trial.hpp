@@ -154,11 +154,15 @@ class Trial {
   bool in_place_;
 };
 
-#ifdef OPEN_MPI
-constexpr const char* kMpi = "Open MPI";
-#else
-constexpr const char* kMpi = "MPICH";
-#endif
+// The MPI that is loaded, which may be a later one than this was compiled against.
+inline std::string mpi_name() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  std::string name(text.data(), std::strcspn(text.data(), ",\n"));
+  std::ranges::replace(name, '\t', ' ');
+  return name + (std::getenv("OMPI_MCA_coll_ucc_enable") != nullptr ? " with UCC" : "");
+}
 
 // Runs `body` on a communicator of MPI's ranks, of which only the first prints and records.
 inline int mpi_main(int argc, char** argv, int threads, const std::function<void(sw_comm*)>& body) {

@@ -142,8 +142,8 @@ class Joiner {
       choose_address =
           rendezvous.compare_routes(request_.master ? request_.master : launcher_.master_hint());
     }
-    multinode::Topology topology{.machines = multinode::Machines(ids), .wire_rank = member_.rank};
-    multinode::Machines& machines = topology.machines;
+    multinode::Topology topology{.machines = Machines(ids), .wire_rank = member_.rank};
+    Machines& machines = topology.machines;
     attempt([&] {
       request_.open_device(machines.local_rank(member_.rank),
                            static_cast<int>(machines.local_peers(member_.rank).size()));
@@ -152,7 +152,7 @@ class Joiner {
       const bool replaces_shm =
           has_callers_wire ? request_.wire_is_for_all
                            : (request_.wire_is_for_all || requires_ucx) && machines.count() == 1;
-      if (on_host_ && replaces_shm) machines = multinode::Machines::one_rank_each(member_.size);
+      if (on_host_ && replaces_shm) machines = Machines::one_rank_each(member_.size);
       if (machines.count() == 1) return;
       topology.host = choose_address();
       // A GPU's host transport carries little, so its threads stay out of all wires but our own.

@@ -48,7 +48,7 @@ std::shared_ptr<AddressedWire> open_ucx(const net::Address& host, bool is_requir
 // start and yet reach nobody, as with a UCX_TLS that is meant for one machine, or with RDMA ports
 // that are not connected to each other.
 void check_reach(const std::shared_ptr<Wire>& wire, const Membership& member,
-                 const multinode::Machines& machines) {
+                 const Machines& machines) {
   if (!machines.is_leader(member.rank)) return;
   // Other jobs of this process may share the worker. The tag is this job's, and no communicator's.
   const int tag = static_cast<int>(fingerprint(member.job) >> 35) + (1 << 30);

@@ -7,7 +7,7 @@ shardwise_sources(
   shm/collectives.cpp shm/group.cpp shm/local_socket.cpp shm/rendezvous.cpp shm/segment.cpp
   shm/shm_link.cpp shm/shm_transport.cpp
   CUDA nccl/library.cpp nccl/nccl_transport.cpp nccl/nonblocking_comm.cpp nccl/reduce_format.cu
-  p2p/heap.cpp p2p/kernels.cu p2p/p2p_transport.cpp)
+  nccl/two_levels.cpp p2p/heap.cpp p2p/kernels.cu p2p/p2p_transport.cpp)
 
 # Compiled apart from its callers, so that the tests can wrap its barrier at link time.
 set_source_files_properties(shm/group.cpp TARGET_DIRECTORY shardwise_objects

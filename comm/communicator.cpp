@@ -56,6 +56,7 @@ void Communicator::connect() {
   const bool on_host = device().kind() == DeviceKind::kHost;
   const std::shared_ptr<Kernels> host = on_host ? kernels_ : open_kernels({.threads = 1});
   const multinode::Topology* topology = membership_.topology.get();
+  if (topology != nullptr) membership_.machines = &topology->machines;
   transport_ = host_transport_ =
       topology == nullptr
           ? shm::connect(membership_, static_cast<HostDevice&>(host->device()).pool())

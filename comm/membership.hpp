@@ -15,6 +15,7 @@ namespace shardwise {
 constexpr int kMaxRanks = 4096;
 constexpr int kMaxLocalRanks = 512;
 
+class Machines;
 namespace multinode {
 struct Topology;
 }
@@ -39,6 +40,8 @@ struct Membership {
   // Is called now and then while the ranks join. Throws if it knows that one never will.
   std::function<void()> check_joining = [] {};
   Workload workload = Workload::kAny;
+  // The topology's machines, for the GPU transports. The Communicator sets it.
+  const Machines* machines = nullptr;
 };
 
 inline std::vector<int> all_ranks(int size) {

@@ -31,7 +31,7 @@ std::shared_ptr<multinode::Topology> topology_of(Communicator& comm,
   std::vector<int> machines;
   machines.reserve(members.size());
   for (const int rank : members) machines.push_back(whole.machines.of(rank));
-  multinode::Topology part{.machines = multinode::Machines(machines),
+  multinode::Topology part{.machines = Machines(machines),
                            .host = whole.host,
                            .wire = whole.wire,
                            .wire_rank = whole.wire_rank};

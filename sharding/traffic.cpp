@@ -1,6 +1,8 @@
 // Counts the slices that each reduce-scatter and all-gather of a step sends.
 #include "sharding/traffic.hpp"
 
+#include "comm/nccl/memory.hpp"
+
 namespace shardwise {
 
 Traffic::Traffic(const Layout& layout, DeviceKind device, bool is_p2p, int machine_ranks)
@@ -15,12 +17,13 @@ Traffic::Traffic(const Layout& layout, DeviceKind device, bool is_p2p, int machi
 }
 
 // Returns how many slices leave a machine when groups of `group_ranks`, each with `local_ranks` on
-// it, all run a reduce-scatter or an all-gather. On the host a machine sends one for each rank of
-// the group that is elsewhere. A ring of NCCL's passes all slices but one over every link.
+// it, all run a reduce-scatter or an all-gather. With two levels a machine sends one for each rank
+// of the group that is elsewhere. One ring of NCCL's passes all slices but one over every link.
 size_t Traffic::slices_sent(int group_ranks, int local_ranks) const {
   if (local_ranks == group_ranks) return 0;
   const size_t groups = machine_ranks_ / local_ranks;
-  return groups * (group_ranks - (is_nccl_ ? 1 : local_ranks));
+  const bool is_ring = is_nccl_ && !nccl::has_two_levels(group_ranks / local_ranks, local_ranks);
+  return groups * (group_ranks - (is_ring ? 1 : local_ranks));
 }
 
 // All ranks sum a slice each, and the replicas of a shard then gather their slices in fp32. 16-bit

@@ -3,7 +3,7 @@
 // order of the machines. Partial sums of 16-bit values are fp32, so the result is rounded once.
 #pragma once
 
-#include "comm/multinode/machines.hpp"
+#include "comm/machines.hpp"
 #include "kernels/host/host_kernels.hpp"
 
 namespace shardwise::multinode {

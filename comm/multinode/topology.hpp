@@ -3,7 +3,7 @@
 
 #include <atomic>
 
-#include "comm/multinode/machines.hpp"
+#include "comm/machines.hpp"
 #include "comm/wire.hpp"
 #include "net/service.hpp"
 

@@ -38,6 +38,12 @@ constexpr size_t connection_bytes(int ranks, Workload workload) {
   return collective_channels(workload) * (kConnectionBytes + (ranks > 2 ? further : 0));
 }
 
+// Whether an engine's buckets take two levels, on so many machines of `local_ranks` each. On more
+// than 16, one ring sends at most 7% more between them, and needs no second launch.
+constexpr bool has_two_levels(int machines, int local_ranks) {
+  return machines > 1 && machines <= 16 && local_ranks > 1;
+}
+
 // A 16-bit bucket is widened to fp32 and summed in chunks of at most this size.
 constexpr size_t kMaxWidenedBytes = size_t{128} << 20;
 

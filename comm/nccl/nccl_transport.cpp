@@ -8,9 +8,11 @@
 // receives need a connection with every peer, so they have a second NCCL communicator with fewer
 // channels. The Communicator runs one call at a time, so the two never overlap. Tagged messages do
 // run beside those calls, and have a third. Its two ends launch together, so it can connect late.
+#include "comm/machines.hpp"
 #include "comm/nccl/memory.hpp"
 #include "comm/nccl/nonblocking_comm.hpp"
 #include "comm/nccl/reduce_format.hpp"
+#include "comm/nccl/two_levels.hpp"
 
 namespace shardwise {
 namespace nccl {
@@ -18,6 +20,13 @@ namespace {
 
 // With more ranks, connecting all pairs would take too long, and a pair connects at its first use.
 constexpr int kMaxRanksConnectedAtOnce = 64;
+
+bool takes_two_levels(const Membership& membership) {
+  const Machines* machines = membership.machines;
+  return membership.workload == Workload::kEngine && machines != nullptr &&
+         machines->are_equally_large() &&
+         has_two_levels(machines->count(), membership.size / machines->count());
+}
 
 class NcclTransport final : public Transport {
  public:
@@ -29,19 +38,29 @@ class NcclTransport final : public Transport {
         handshake_bytes_(device.allocate(size_)),
         setup_stream_(device.make_stream()),
         is_connected_(size_) {
-    const int channels = collective_channels(membership.workload);
+    const auto make = [&](const NonBlockingComm::Options& options) {
+      auto comm = std::make_shared<NonBlockingComm>(membership, host, device, options);
+      comms_.push_back(comm.get());
+      return comm;
+    };
+    // With two levels, the communicator of all ranks is left with the small and the rare calls.
+    const bool has_levels = takes_two_levels(membership);
+    const int channels = collective_channels(has_levels ? Workload::kLight : membership.workload);
     const bool connects_pairs = membership.workload == Workload::kAny;
-    collectives_ = std::make_shared<NonBlockingComm>(membership, host, device, channels);
-    messages_ = collectives_;
-    if (connects_pairs && message_channels(size_) != channels) {
-      messages_ =
-          std::make_shared<NonBlockingComm>(membership, host, device, message_channels(size_));
-    }
+    messages_ = collectives_ = make({.channels = channels});
     if (connects_pairs) {
-      tagged_ = std::make_unique<NonBlockingComm>(membership, host, device, message_channels(size_),
-                                                  "a tagged message");
+      const int fewer = message_channels(size_);
+      if (fewer != channels) messages_ = make({.channels = fewer});
+      tagged_ = make({.channels = fewer, .purpose = "a tagged message"});
     }
-    connect_collectives();
+    connect_collectives(*collectives_);
+    if (has_levels) {
+      two_levels_.emplace(membership, host, device);
+      for (NonBlockingComm* level : two_levels_->comms()) {
+        comms_.push_back(level);
+        connect_collectives(*level);
+      }
+    }
     is_connected_[rank_] = true;
     if (connects_pairs && size_ <= kMaxRanksConnectedAtOnce) {
       connect_peers(all_ranks(size_));
@@ -64,7 +83,14 @@ class NcclTransport final : public Transport {
   }
 
   void gather(std::span<const Collective> calls, Stream stream) override {
-    collectives_->run(calls, stream);
+    if (!two_levels_) return collectives_->run(calls, stream);
+    std::vector<Buffer> wholes;
+    for (const Collective& call : calls) {
+      wholes.push_back({call.recv, call.count * size_, call.dtype});
+      device_.copy(element(call.recv, rank_ * call.count, call.dtype), call.send, call.bytes(),
+                   stream);
+    }
+    two_levels_->all_gather(wholes, stream);
   }
 
   void exchange(const Exchange& exchange, Stream stream) override {
@@ -89,32 +115,38 @@ class NcclTransport final : public Transport {
     const Signature sum{Kind::kReduceScatter, flat.dtype, Op::kSum, 0, count};
     if (flat.dtype == Dtype::kF32) {
       void* own = flat.slice(rank_ * count, count).data;
-      collectives_->run({sum, flat.data, own}, stream);
+      sum_slices({sum, flat.data, own}, stream);
       return {{own}, Dtype::kF32};
     }
     encode_in_chunks({sum, flat.data}, widened_, stream, [&](size_t first, Collective chunk) {
       chunk.recv = sums_.data<float>() + first;
-      collectives_->run(chunk, stream);
+      sum_slices(chunk, stream);
     });
     return {{sums_.data()}, Dtype::kF32};
   }
 
   void close_destinations(Buffer flat, const std::string& /*label*/, Stream stream) override {
-    run(all_gather_in_place(flat, rank_, size_), stream);
+    const Collective call = all_gather_in_place(flat, rank_, size_);
+    if (call.count > 0) gather({&call, 1}, stream);
+  }
+
+  size_t bytes_for_machines() const override {
+    if (!two_levels_) return 0;
+    const int local_ranks = two_levels_->local_ranks();
+    const size_t all = connection_bytes(size_, Workload::kLight) +
+                       connection_bytes(local_ranks, Workload::kEngine) +
+                       connection_bytes(size_ / local_ranks, Workload::kEngine);
+    return all - std::min(all, connection_bytes(size_, Workload::kEngine));
   }
 
   void check() override {
     abort_on_error([this] {
-      collectives_->check();
-      messages_->check();
-      if (tagged_) tagged_->check();
+      for (NonBlockingComm* comm : comms_) comm->check();
     });
   }
 
   void abort() override {
-    collectives_->abort();
-    messages_->abort();
-    if (tagged_) tagged_->abort();
+    for (NonBlockingComm* comm : comms_) comm->abort();
   }
 
  private:
@@ -123,19 +155,26 @@ class NcclTransport final : public Transport {
   // Makes the collectives' connections, by running a call for each of NCCL's algorithms. NCCL
   // chooses by the kind and size of a call: a broadcast always takes the ring, small gathers may
   // take PAT, small all-reduces the tree, and large ones NVLS.
-  void connect_collectives() {
+  void connect_collectives(NonBlockingComm& comm) {
     const auto warm_up = [&](Kind kind, size_t bytes) {
       const Signature call{kind, Dtype::kF32, Op::kSum, 0, bytes / sizeof(float)};
-      collectives_->run({call, staging_.data(), staging_.data() + kGpuStagingBytes / 2},
-                        setup_stream());
+      comm.run({call, staging_.data(), staging_.data() + kGpuStagingBytes / 2}, setup_stream());
     };
     for (const Kind kind :
          {Kind::kBroadcast, Kind::kAllGather, Kind::kReduceScatter, Kind::kAllReduce}) {
       warm_up(kind, sizeof(float));
     }
     warm_up(Kind::kAllReduce, size_t{128} << 10);
-    if (size_ > 2) warm_up(Kind::kAllReduce, size_t{4} << 20);
-    collectives_->finish(setup_stream());
+    if (comm.size() > 2) warm_up(Kind::kAllReduce, size_t{4} << 20);
+    comm.finish(setup_stream());
+  }
+
+  // Runs a reduce-scatter of a window, whose input it may overwrite.
+  void sum_slices(const Collective& call, Stream stream) {
+    if (!two_levels_) return collectives_->run(call, stream);
+    const Buffer whole{const_cast<void*>(call.send), call.count * size_, call.dtype};
+    two_levels_->reduce_scatter(whole, stream);
+    device_.copy(call.recv, whole.slice(rank_ * call.count, 0).data, call.bytes(), stream);
   }
 
   // Connects to each of `peers` that is new, by exchanging a byte. Both directions are connected
@@ -241,7 +280,10 @@ class NcclTransport final : public Transport {
   std::shared_ptr<NonBlockingComm> collectives_;
   std::shared_ptr<NonBlockingComm> messages_;
   // Null if the communicator has no tagged messages.
-  std::unique_ptr<NonBlockingComm> tagged_;
+  std::shared_ptr<NonBlockingComm> tagged_;
+  std::optional<TwoLevels> two_levels_;
+  // All the NCCL communicators above.
+  std::vector<NonBlockingComm*> comms_;
 };
 
 }  // namespace

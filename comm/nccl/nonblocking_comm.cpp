@@ -27,22 +27,25 @@ RedOp operation_of(Op op) {
 }  // namespace
 
 NonBlockingComm::NonBlockingComm(const Membership& membership, const HostLink& host, Device& device,
-                                 int channels, const char* purpose)
-    : rank_(membership.rank),
-      size_(membership.size),
-      purpose_(purpose),
+                                 const Options& options)
+    : job_rank_(membership.rank),
+      members_(options.members.empty() ? all_ranks(membership.size) : options.members),
+      rank_(static_cast<int>(std::ranges::find(members_, job_rank_) - members_.begin())),
+      purpose_(options.purpose),
       health_(host.health),
       device_(device),
       own_stream_(device.make_stream()),
       event_(device.make_event()) {
   const cuda::OnDevice scope(device_.index());
-  UniqueId id{};
-  if (rank_ == 0) check_result(nccl_.get_unique_id(&id));
-  host.transport.run(broadcast_in_place({&id, sizeof id}, 0, "sw_comm_create on CUDA"), {});
+  std::vector<UniqueId> ids(membership.size);
+  if (rank_ == 0) check_result(nccl_.get_unique_id(&ids[job_rank_]));
+  host.transport.run(all_gather_in_place({ids.data(), ids.size() * sizeof(UniqueId)}, job_rank_,
+                                         membership.size, "sw_comm_create on CUDA"),
+                     {});
 
-  Config config{.blocking = nccl_.can_be_non_blocking() ? 0 : 1, .max_ctas = channels};
+  Config config{.blocking = nccl_.can_be_non_blocking() ? 0 : 1, .max_ctas = options.channels};
   try {
-    wait_for_call(nccl_.comm_init_rank_config(&comm_, size_, id, rank_, &config));
+    wait_for_call(nccl_.comm_init_rank_config(&comm_, size(), ids[members_[0]], rank_, &config));
   } catch (const Error&) {
     if (freed_.valid()) freed_.wait_for(Seconds(timeouts::kNcclFree));
     throw;
@@ -156,7 +159,7 @@ void NonBlockingComm::wait_until(const std::function<bool()>& is_done) {
       std::this_thread::yield();  // NCCL's thread may have no other core.
       if (waited.seconds() < timeouts::kNcclYield) continue;
       health_.check();
-      watch.check(all_ranks(size_), [&] { return what; });
+      watch.check(members_, [&] { return what; });
       if (waited.seconds() > limit) health_.raise_timeout({}, what);
       sleep_seconds(timeouts::kNcclPoll);
     }
@@ -183,12 +186,12 @@ Result NonBlockingComm::state() {
 void NonBlockingComm::check_result(Result result) {
   if (result == Result::kSuccess || result == Result::kInProgress) return;
   // NCCL does not say which peer it has lost.
-  for (int peer = 0; peer < size_; ++peer) {
+  for (const int peer : members_) {
     const std::optional<PeerExit> gone = health_.exit_of(peer);
     if (gone && !gone->is_orderly) health_.raise_peer_exit(peer, *gone, "a call to NCCL");
   }
   health_.raise(Status::kSystem,
-                cat("NCCL failed on rank ", rank_, ": ", nccl_.get_error_string(result), ": ",
+                cat("NCCL failed on rank ", job_rank_, ": ", nccl_.get_error_string(result), ": ",
                     nccl_.get_last_error(nullptr)));
 }
 

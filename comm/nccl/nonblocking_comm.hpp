@@ -1,7 +1,7 @@
 // An NCCL communicator that cannot hang its caller.
 //
-// Start: rank 0 makes NCCL's unique id, and broadcasts it over the host transport. Every rank then
-// creates the communicator in non-blocking mode, in which an NCCL call returns at once and is
+// Start: its first rank makes NCCL's unique id, and shares it over the host transport. Every rank
+// then creates the communicator in non-blocking mode, in which an NCCL call returns at once and is
 // polled until it is done. Each poll also checks the peers and the timeout, so every wait can be
 // given up.
 //
@@ -20,12 +20,22 @@ namespace shardwise::nccl {
 
 class NonBlockingComm {
  public:
-  // Creates the communicator, whose kernels have at most `channels` blocks. Collective. If it is
-  // to be used beside the Communicator's calls, its errors name `purpose` and not the call that is
-  // being launched.
-  NonBlockingComm(const Membership& membership, const HostLink& host, Device& device, int channels,
-                  const char* purpose = nullptr);
+  struct Options {
+    // The most blocks of a kernel.
+    int channels;
+    // The ranks of the membership that it has, in its own order. Empty means all.
+    std::vector<int> members = {};
+    // If it is used beside the Communicator's calls, its errors name this and not one of those.
+    const char* purpose = nullptr;
+  };
+
+  // Collective over the whole membership, each of whose ranks creates the one that it is in.
+  NonBlockingComm(const Membership& membership, const HostLink& host, Device& device,
+                  const Options& options);
   ~NonBlockingComm();
+
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(members_.size()); }
 
   // `run` and `exchange` make one NCCL group each, and return once its kernel is on the stream.
 
@@ -56,8 +66,10 @@ class NonBlockingComm {
   void free_in_background(Result (*how)(Comm));
 
   const Library& nccl_ = Library::get();
+  // The membership's numbers of this rank and of all, and then this rank's number in NCCL.
+  int job_rank_;
+  std::vector<int> members_;
   int rank_;
-  int size_;
   const char* purpose_;
   HealthMonitor& health_;
   Device& device_;

@@ -72,7 +72,7 @@ SW_API sw_status sw_plan(const sw_param* params, size_t count, size_t stride,
 
 /** The bytes that each machine would send to the others in such a step, if it has `machine_ranks`
  *  consecutive ranks. That number must divide `ranks`, and divide the size of a shard group or be a
- *  multiple of it. On CUDA it takes each collective for a ring that leaves each machine once. */
+ *  multiple of it. On CUDA it takes NCCL's part for rings that leave each machine once. */
 SW_API sw_status sw_plan_machines(const sw_param* params, size_t count, size_t stride,
                                   const sw_engine_options* options, sw_device device, int ranks,
                                   int machine_ranks, uint64_t* sent_bytes);

@@ -64,6 +64,9 @@ sw_op scaled_sum(World& w) {
   return op;
 }
 
+// A single rank has no peer to post a message to.
+sw::Request no_request(World& /*world*/) { return nullptr; }
+
 sw_comm* in_group(World& w) {
   sw::check(sw_group_start(w.comm()));
   return w.comm();
@@ -181,7 +184,7 @@ const std::vector<Function> kFunctions = {
   REFUSED(SW_ERROR_ARGUMENT, sw_isend, "....?.?.", w.values(), kCount, SW_F32, 0, 0, w.comm(), w.stream(), w.result<sw::Request>()),
   REFUSED(SW_ERROR_ARGUMENT, sw_irecv, "....?.?.", w.values(), kCount, SW_F32, 0, 0, w.comm(), w.stream(), w.result<sw::Request>()),
   REFUSED(SW_ERROR_ARGUMENT, sw_request_wait, ".?", nullptr, 0),
-  DESTROY(sw_request_destroy, sw::Request()),
+  DESTROY(sw_request_destroy, no_request(w)),
 
   // kernels.h
   FUNCTION(sw_context_create, "?.", GIVEN(sw_context_options, SW_CONTEXT_OPTIONS_INIT), w.result<sw::Context>()),

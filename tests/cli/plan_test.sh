@@ -29,8 +29,10 @@ plan "between machines" 0 '^zero2 .* 24.00 GiB$' -n 16 --machine-ranks 8 --param
 # Sharded within each machine, the weights stay there. Half of the sums cross, and half come back.
 plan "between machines, hybrid" 0 '^zero3 .* 32.00 GiB$' \
   -n 16 --machine-ranks 8 --shard-ranks 8 --params $count --device host
-# A ring passes 15/16 of each over the link.
-plan "between machines over NCCL" 0 '^zero2 .* 45.00 GiB +45.00 GiB$' -n 16 --machine-ranks 8 --params $count
+# Over NCCL a rank sends 15/16 of each, but with two levels only half of that leaves its machine.
+plan "between machines over NCCL" 0 '^zero2 .* 45.00 GiB +24.00 GiB$' -n 16 --machine-ranks 8 --params $count
+# On 32 machines one ring passes 63/64 over each link.
+plan "many machines over NCCL" 0 '^zero2 .* 47.25 GiB +47.25 GiB$' -n 64 --machine-ranks 2 --params $count
 plan "one machine" 0 '^zero3 .* 0 B$' -n 8 --machine-ranks 8 --params $count
 plan "machines that do not divide the ranks" 1 'machines of 3 ranks' -n 8 --machine-ranks 3 --params 1M
 plan "machines that cut groups unevenly" 1 'shard groups of 6 ranks, machines of 4' \

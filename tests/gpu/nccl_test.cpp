@@ -243,5 +243,67 @@ TEST_P(SimulatedNccl, Sums16BitGradientsInOneReduceScatterOfTwiceTheirBytes) {
   });
 }
 
+// The last arrangement has no two levels, since its machines differ in size.
+TEST_P(SimulatedNccl, SumsAndGathersOnRanksThatAreSpreadInAnyWay) {
+  for (const std::vector<int>& machines :
+       {std::vector{0, 0, 0, 1, 1, 1}, {0, 1, 2, 0, 1, 2}, {0, 1, 1, 0, 2, 2}, {0, 0, 1}}) {
+    const int size = static_cast<int>(machines.size());
+    run_ranks({.device = device(), .size = size, .machines = machines}, [](Rank rank) {
+      rank.options.lightweight = 1;
+      const auto comm = connect_nccl(rank)->split(0, 0, Workload::kEngine);
+      const TestStream stream(device());
+      const auto input = [&](int of) { return random_values(of, 64 * rank.size, SW_I32, 20); };
+      Values sums(input(0).size());
+      for (int of = 0; of < rank.size; ++of) {
+        std::ranges::transform(sums, input(of), sums.begin(), std::plus());
+      }
+      comm->reserve_sources(sums.size());
+      for (const sw_dtype dtype : {SW_F32, SW_BF16}) {
+        const Array own(device(), dtype, input(rank.rank));
+        const Array all(device(), SW_F32, Values(sums.size()));
+        comm->with_sources({own.data(), own.count(), static_cast<Dtype>(dtype)}, "", {stream},
+                           [&](const PeerBuffers& sum) {
+                             stream.copy(all.data(64 * rank.rank), sum.data[0], 64 * sizeof(float));
+                           });
+        comm->with_destinations({all.data(), all.count(), Dtype::kF32}, "", {stream},
+                                [](const PeerBuffers& /*peers*/) {});
+        EXPECT_TRUE(same(all.read(stream), sums));
+      }
+    });
+  }
+}
+
+// Each of the three machines has two ranks. A call's bytes are those of one of its ranks' parts.
+TEST_P(SimulatedNccl, SendsOnlyEachMachinesSumsBetweenMachines) {
+  for (const int shard_ranks : {6, 2}) {
+    run_ranks({.device = device(), .size = 6, .machines = {0, 0, 1, 1, 2, 2}}, [&](Rank rank) {
+      Report report;
+      rank.options.lightweight = 1;
+      const sw::Comm comm = connect_nccl(rank);
+      sw_engine_options options = SW_ENGINE_OPTIONS_INIT;
+      options.shard_ranks = shard_ranks;
+      constexpr size_t kCount = 6 * 1024;
+      const Model model(comm.get(), 3, {kCount}, 1, options);
+      const Array gradient(device(), SW_BF16, Values(kCount, rank.rank));
+      report.news();
+      model.queue_step(gradient.data());
+      sw_step_report step = SW_STEP_REPORT_INIT;
+      sw::check(sw_engine_wait(model.engine(), &step));
+      EXPECT_NEAR(step.norm, std::sqrt(kCount) * 2.5, 1e-4);
+
+      // By the number of ranks, what this one has put into reductions.
+      std::map<int, size_t> summed;
+      for (const nlohmann::json& line : report.news()) {
+        if (line["type"] != "nccl") continue;
+        const size_t bytes = line["bytes"];
+        const int ranks = line["ranks"];
+        if (line["api"] == "ncclReduce") summed[ranks] += bytes;
+        if (line["api"] == "ncclReduceScatter") summed[ranks] += ranks * bytes;
+      }
+      EXPECT_EQ(summed, (decltype(summed){{2, 4 * kCount}, {3, 4 * kCount / 2}}));
+    });
+  }
+}
+
 }  // namespace
 }  // namespace shardwise::test

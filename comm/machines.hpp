@@ -1,12 +1,13 @@
 // Which ranks share a machine. They may be any of them, and any number.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <vector>
 
 #include "comm/membership.hpp"
 
-namespace shardwise::multinode {
+namespace shardwise {
 
 class Machines {
  public:
@@ -34,6 +35,10 @@ class Machines {
   const std::vector<int>& members(int machine) const { return members_[machine]; }
   // The ranks on the machine of `rank`, itself included.
   const std::vector<int>& local_peers(int rank) const { return members_[of(rank)]; }
+  bool are_equally_large() const {
+    return std::ranges::all_of(members_,
+                               [&](auto& each) { return each.size() == members_[0].size(); });
+  }
   // A machine's leader is its lowest rank.
   int leader(int machine) const { return members_[machine][0]; }
   bool is_leader(int rank) const { return local_rank(rank) == 0; }
@@ -50,4 +55,4 @@ class Machines {
   std::vector<std::vector<int>> members_;
 };
 
-}  // namespace shardwise::multinode
+}  // namespace shardwise
