@@ -183,7 +183,7 @@ const std::vector<Function> kFunctions = {
   FUNCTION(sw_group_end, ".", in_group(w)),
   REFUSED(SW_ERROR_ARGUMENT, sw_isend, "....?.?.", w.values(), kCount, SW_F32, 0, 0, w.comm(), w.stream(), w.result<sw::Request>()),
   REFUSED(SW_ERROR_ARGUMENT, sw_irecv, "....?.?.", w.values(), kCount, SW_F32, 0, 0, w.comm(), w.stream(), w.result<sw::Request>()),
-  REFUSED(SW_ERROR_ARGUMENT, sw_request_wait, ".?", nullptr, 0),
+  REFUSED(SW_ERROR_ARGUMENT, sw_request_wait, ".?", no_request(w).get(), 0),
   DESTROY(sw_request_destroy, no_request(w)),
 
   // kernels.h

@@ -52,10 +52,7 @@ def test_ucx_carries_the_leg_between_machines_if_it_is_built():
     output = torchrun(29502, __file__)
     assert output.count("matches one process") == 3
     has_ucx = "with UCX" in shardwise.info()
-    assert set(re.findall(r"on the host, over (\w+)", output)) == {
-        "shm",
-        "ucx" if has_ucx else "tcp",
-    }
+    assert set(re.findall(r"on the host, over (\w+)", output)) == {"ucx" if has_ucx else "tcp"}
 
 
 def on_two_machines(body, port, **environment):
