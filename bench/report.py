@@ -40,14 +40,14 @@ def collectives(records: list[Record]) -> str:
     head = "Ranks", "Buffers", "All-reduce", "Reduce-scatter", "All-gather", "All three"
     by_peer: dict[str, list[Record]] = {}
     for record in records:
-        if record["memory"] == "ordinary":
-            by_peer.setdefault(list(record["seconds"])[-1], []).append(record)
+        if record["memory"] == "ordinary" and record["ranks"] == 2:
+            by_peer.setdefault(" ".join(list(record["seconds"])[-1].split()), []).append(record)
     each_peer = [
         (peer, *map(sweep, grouped(each, "collective").values()), sweep(each))
         for peer, each in by_peer.items()
     ]
     fastest = table("Speed-up over the fastest MPI: geometric mean, worst size", head, rows)
-    return f"{fastest}\n{table('Over each, on ordinary buffers', ('Peer', *head[2:]), each_peer)}"
+    return f"{fastest}\n{table('Over each: 2 ranks, ordinary buffers', ('Peer', *head[2:]), each_peer)}"
 
 
 def torch(records: list[Record]) -> str:

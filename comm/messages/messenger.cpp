@@ -1,10 +1,15 @@
 // Drives the conversations, sleeps when nothing moves, and ends waits that cannot succeed.
 #include "comm/messages/messenger.hpp"
 
+#include <hwy/cache_control.h>
+
 #include <set>
 
 namespace shardwise::messages {
 namespace {
+
+// How often a wait looks for progress before it yields. A peer on another core answers by then.
+constexpr int kSpins = 32;
 
 bool are_done(std::span<const RequestPtr> requests) {
   return std::ranges::all_of(requests, [](const RequestPtr& each) { return each->is_done; });
@@ -81,6 +86,7 @@ bool Messenger::wait(Lock& lock, std::span<const RequestPtr> requests, double se
   try {
     for (bool is_last = false; !is_last && !are_done(requests);) {
       step(lock, waiting);
+      if (are_done(requests)) break;
       is_last = waiting.deadline.passed();
       if (!is_last && !next_poll.passed()) continue;
       next_poll = Deadline(timeouts::kMessagePoll);
@@ -106,9 +112,9 @@ bool Messenger::wait(Lock& lock, std::span<const RequestPtr> requests, double se
   return are_done(requests);
 }
 
-// Makes progress if it can, and otherwise pauses: first by yielding, and later by sleeping. A
-// failure of another rank is looked for only then, so that a message that has arrived is still
-// received.
+// Makes progress if it can, and otherwise pauses: first by spinning and yielding, and later by
+// sleeping. A failure of another rank is looked for only then, so that a message that has arrived
+// is still received.
 void Messenger::step(Lock& lock, Waiting& waiting) {
   const bool polls = std::ranges::any_of(conversations_, [](const auto& entry) {
     return !entry.second.open().empty() && entry.second.needs_polling();
@@ -116,7 +122,12 @@ void Messenger::step(Lock& lock, Waiting& waiting) {
   const double idle = waiting.idle.seconds();
   const bool sleeps = idle > (polls ? timeouts::kWireYield : timeouts::kShmYield);
   const uint32_t ticket = sleeps ? link_->take_ticket() : 0;
-  if (advance()) {
+  bool has_moved = advance();
+  for (int spins = polls || sleeps ? 0 : kSpins; spins > 0 && !has_moved; --spins) {
+    hwy::Pause();
+    has_moved = advance();
+  }
+  if (has_moved) {
     waiting.idle = {};
     if (pausing_ > 0) link_->wake();
     return;

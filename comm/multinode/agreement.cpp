@@ -99,30 +99,55 @@ void Agreement::start_step(int distance, std::byte* message) {
   if (distance >= machines_.count()) return;
   const int machines = std::min(distance, machines_.count() - distance);
   const size_t bytes = starts_[machines];
-  std::memcpy(message, &summary_, sizeof summary_);
-  std::memcpy(message + sizeof summary_, group_.outgoing(starts_.back()), bytes);
+  if (capacity_ == 0) std::memset(message, 0, sizeof summary_);
+  const size_t packed = summary_.pack(message);
+  std::memcpy(message + packed, group_.outgoing(starts_.back()), bytes);
   queue_.receive(leader_after(distance), Channel::kAgreement, queue_.inbox(),
                  sizeof summary_ + capacity_, [this, distance, message] {
                    take_message(distance);
                    start_step(2 * distance, message + kMessageBytes);
                  });
   queue_.send(leader_after(machines_.count() - distance), Channel::kAgreement, message,
-              sizeof summary_ + bytes);
+              capacity_ == 0 ? sizeof summary_ : packed + bytes);
 }
 
 // The inputs in a message have the layout that this rank expects only if the calls agree.
 void Agreement::take_message(int distance) {
   Summary theirs;
-  std::memcpy(&theirs, queue_.inbox(), sizeof theirs);
+  const size_t packed = theirs.unpack(queue_.inbox());
   summary_.merge(theirs);
   if (!summary_.is_unanimous()) return;
   const int end = std::min(2 * distance, machines_.count());
-  std::memcpy(group_.outgoing(starts_.back()) + starts_[distance], queue_.inbox() + sizeof theirs,
+  std::memcpy(group_.outgoing(starts_.back()) + starts_[distance], queue_.inbox() + packed,
               starts_[end] - starts_[distance]);
 }
 
 int Agreement::leader_after(int distance) const {
   return machines_.leader((here_ + distance) % machines_.count());
+}
+
+size_t Agreement::Summary::pack(std::byte* message) const {
+  size_t bytes = 0;
+  for (const MachineCall* each : {&first, &differing}) {
+    const size_t label = each->call.label_hash != 0 ? std::strlen(each->call.label.data()) + 1 : 0;
+    std::memcpy(message + bytes, each, kBeforeLabel + label);
+    bytes += kBeforeLabel + label;
+  }
+  return bytes;
+}
+
+size_t Agreement::Summary::unpack(const std::byte* message) {
+  size_t bytes = 0;
+  for (MachineCall* each : {&first, &differing}) {
+    std::memcpy(static_cast<void*>(each), message + bytes, kBeforeLabel);
+    bytes += kBeforeLabel;
+    if (each->call.label_hash == 0) continue;
+    const size_t label =
+        strnlen(reinterpret_cast<const char*>(message + bytes), each->call.label.size() - 1);
+    std::memcpy(each->call.label.data(), message + bytes, label);
+    bytes += label + 1;
+  }
+  return bytes;
 }
 
 // The two sets may overlap. In the set that lacks the lowest machine, the lowest to differ from it

@@ -39,6 +39,7 @@ class Agreement {
     int machine = -1;
     shm::CallSignature call = {};
   };
+  static constexpr size_t kBeforeLabel = sizeof(MachineCall) - sizeof(shm::Label);
   // What is known of a set of machines: the lowest, and the lowest whose call differs from that.
   struct Summary {
     MachineCall first;
@@ -46,6 +47,10 @@ class Agreement {
 
     bool is_unanimous() const { return differing.machine < 0; }
     void merge(const Summary& other);
+    // These write and read its form in a message, which leaves out the unused ends of the labels so
+    // that a small call fits in one packet. They return its bytes, at most sizeof(Summary).
+    size_t pack(std::byte* message) const;
+    size_t unpack(const std::byte* message);
   };
   // The room for one message, which is a Summary and then inputs.
   static constexpr size_t kMessageBytes = round_up(sizeof(Summary), 64) + kMaxInputBytes;
