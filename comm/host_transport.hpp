@@ -42,8 +42,8 @@ class HostTransport : public Transport {
   explicit HostTransport(int rank) : rank_(rank) {}
 
   // A derived class calls this in its constructor.
-  void open_messenger(HealthMonitor& health, std::unique_ptr<messages::Link> link) {
-    messenger_ = std::make_shared<messages::Messenger>(rank_, health, std::move(link));
+  void open_messenger(int size, HealthMonitor& health, std::unique_ptr<messages::Link> link) {
+    messenger_ = std::make_shared<messages::Messenger>(rank_, size, health, std::move(link));
   }
 
   virtual void run_now(const Collective& call) = 0;

@@ -52,6 +52,8 @@ constexpr double kInterruptPoll = 0.05;
 // How long a wait outlasts a peer's death. The peer may have done its part and exited just before
 // this rank's part is done.
 constexpr double kPeerExitGrace = 0.5;
+// How long a leaving rank waits for its sends before it listens for offers from every rank.
+constexpr double kLeaverListens = 0.5;
 
 // ---- Forming a job (bootstrap/, comm/shm/rendezvous.cpp) ----
 

@@ -45,6 +45,8 @@ class Conversation {
   // returns an empty string.
   std::string describe_unmatched() const;
   bool has_unmatched_offer() const { return !offers_.empty(); }
+  // Takes notes from now on even if none is sure to come.
+  void listen_for_good() { ++answers_due_; }
   // Ends the receives that have no offer yet.
   void cancel_unmatched(const Error& error);
 

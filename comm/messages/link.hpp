@@ -35,7 +35,8 @@ class Link {
   virtual bool put_note(int peer, const Note& note) = 0;
   // Whether the last note would arrive even if this process ended now.
   virtual bool is_note_sent(int /*peer*/) { return true; }
-  // Call it only if a note is sure to come, since a wire cannot always take a receive back.
+  // Except while leaving, call it only if a note is sure to come, since a wire cannot always take a
+  // receive back.
   virtual bool take_note(int peer, Note& note) = 0;
 
   // These move a first part of `rest`, which is all that is left of a message, and return its

@@ -56,16 +56,18 @@ void Messenger::run(const Exchange& exchange, const std::function<void()>& agree
   wait(lock, requests, HUGE_VAL);
 }
 
+Conversation& Messenger::conversation_with(int peer) {
+  GpuLane* lane = lane_ ? &*lane_ : nullptr;
+  return conversations_.try_emplace(peer, rank_, peer, *link_, lane).first->second;
+}
+
 void Messenger::add(const RequestPtr& request) {
   try {
     health_.check();
-    const int peer = request->transfer.peer;
-    GpuLane* lane = lane_ ? &*lane_ : nullptr;
-    Conversation& conversation =
-        conversations_.try_emplace(peer, rank_, peer, *link_, lane).first->second;
+    Conversation& conversation = conversation_with(request->transfer.peer);
     conversation.post(request);
     // Only the messenger's thread and its waiters launch, since a launch may wait for the peer.
-    if (lane == nullptr) conversation.advance();
+    if (!lane_) conversation.advance();
     if (pausing_ > 0) link_->wake();
   } catch (const std::exception&) {
     fail_open_requests();
@@ -95,7 +97,8 @@ bool Messenger::wait(Lock& lock, std::span<const RequestPtr> requests, double se
       lock.lock();
       if (are_done(requests)) break;
       if (is_cut_short) {
-        fail(Status::kPeer, "rank ", rank_, " was interrupted while it waited in ",
+        fail(Status::kPeer, "rank ", rank_,
+             is_finishing_ ? " left during " : " was interrupted while it waited in ",
              describe(requests));
       }
       check_peers(requests);
@@ -150,7 +153,7 @@ void Messenger::step(Lock& lock, Waiting& waiting) {
 bool Messenger::advance() {
   bool any = link_->advance();
   for (auto& [peer, conversation] : conversations_) {
-    if (conversation.open().empty()) continue;
+    if (conversation.open().empty() && !is_finishing_) continue;
     any |= conversation.advance();
     if (is_finishing_ && conversation.has_unmatched_offer()) {
       fail(Status::kMismatch, "rank ", rank_, " is leaving, but ",
@@ -190,7 +193,7 @@ void Messenger::check_time(std::span<const RequestPtr> requests, double waited) 
     if (request->is_done || (request->event && !request->is_launched && !request->event->wait(0))) {
       continue;
     }
-    request->waited += waited;
+    request->waited += std::min(waited, std::exchange(request->since_counted, {}).seconds());
     if (request->waited >= health_.timeout()) late.insert(request->transfer.peer);
     if (request->waited >= health_.timeout() / 2 && !std::exchange(request->has_complained, true)) {
       conversations_.at(request->transfer.peer).complain(request);
@@ -269,8 +272,14 @@ void Messenger::finish(double seconds) {
       rest.insert(rest.end(), conversation.open().begin(), conversation.open().end());
     }
     is_finishing_ = true;
+    if (!wait(lock, rest, std::min(seconds, timeouts::kLeaverListens)) && seconds > 0) {
+      // Ranks that all leave, and wait for each other's receives in a cycle, find that out so.
+      for (int peer = 0; peer < size_; ++peer) {
+        if (peer != rank_) conversation_with(peer).listen_for_good();
+      }
+    }
     if (!wait(lock, rest, seconds)) {
-      fail(Status::kPeer, "rank ", rank_, " exited during ", describe(rest));
+      fail(Status::kPeer, "rank ", rank_, " left during ", describe(rest));
     }
   } catch (const std::exception&) {
     despite_errors([this] { fail_open_requests(); });

@@ -15,8 +15,8 @@ namespace shardwise::messages {
 
 class Messenger {
  public:
-  Messenger(int rank, HealthMonitor& health, std::unique_ptr<Link> link)
-      : rank_(rank), health_(health), link_(std::move(link)) {}
+  Messenger(int rank, int size, HealthMonitor& health, std::unique_ptr<Link> link)
+      : rank_(rank), size_(size), health_(health), link_(std::move(link)) {}
 
   // Gives the messenger the means to move tagged messages on a GPU, before the first is posted.
   void use_gpu(Device& device, Transport& transport) { lane_.emplace(device, transport); }
@@ -44,6 +44,7 @@ class Messenger {
     Deadline deadline{HUGE_VAL};
   };
 
+  Conversation& conversation_with(int peer);
   void add(const RequestPtr& request);
   bool wait(Lock& lock, std::span<const RequestPtr> requests, double seconds);
   void step(Lock& lock, Waiting& waiting);
@@ -56,6 +57,7 @@ class Messenger {
   void run_thread();
 
   int rank_;
+  int size_;
   HealthMonitor& health_;
   std::unique_ptr<Link> link_;
   std::optional<GpuLane> lane_;

@@ -35,6 +35,8 @@ struct Request {
   size_t bytes_moved = 0;
   // The seconds that callers have waited for it since it last made progress.
   double waited = 0;
+  // When `waited` last grew, so that threads that wait together count the time once.
+  Stopwatch since_counted = {};
   // Whether the peer has been told that this receive has waited for long.
   bool has_complained = false;
 

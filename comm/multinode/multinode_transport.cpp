@@ -30,7 +30,7 @@ class MultinodeTransport final : public HostTransport {
         control_(membership, Collectives::box_bytes(membership.topology->machines, part_bytes_),
                  WireLink::box_bytes(size_, part_bytes_)),
         collectives_(control_, *kernels_, rank_, part_bytes_) {
-    open_messenger(control_, std::make_unique<WireLink>(control_, rank_, part_bytes_));
+    open_messenger(size_, control_, std::make_unique<WireLink>(control_, rank_, part_bytes_));
     // No rank may leave until all have started their services.
     run_now(barrier("sw_comm_create"));
   }

@@ -12,7 +12,7 @@ class ShmTransport final : public HostTransport {
  public:
   ShmTransport(const Membership& membership, std::shared_ptr<ThreadPool> pool)
       : HostTransport(membership.rank), group_(membership), collectives_(group_, std::move(pool)) {
-    open_messenger(group_, std::make_unique<ShmLink>(group_));
+    open_messenger(membership.size, group_, std::make_unique<ShmLink>(group_));
   }
 
   HealthMonitor& health() override { return group_; }

@@ -54,7 +54,7 @@ typedef struct sw_store {
  *  A message has at most 4 MiB of host memory and is never empty. Those with the same two ranks
  *  and tag match in order, and have the same size. No callback may wait for another rank. They are
  *  called one at a time, from any thread, until the communicator and all that were made from it,
- *  engines too, are destroyed. After a failure, or a destroy that cancels an `sw_irecv`, a message
+ *  engines too, are destroyed. After a failure, or a destroy with tagged messages open, a message
  * may never be tested again; its memory then stays valid for good. If it is `sw_comm_create` that
  * fails, another attempt needs a transport on which no such message is left. */
 typedef struct sw_transport {
@@ -211,7 +211,8 @@ SW_API sw_status sw_all_to_all(const void* send, void* recv, size_t count, sw_dt
 /* The next five are collectives with a count for each rank. Where a buffer has a part for each
  * rank, part `r` has `counts[r]` elements from element `offsets[r]` on. If `offsets` is `NULL`, the
  * parts follow one another. Both arrays are in host memory, and are read before the call returns.
- * In place, this rank's part of one buffer is the other buffer, or its part of that. */
+ * Only this rank's own part may be in place, where it is the other buffer or its part of that.
+ * Nothing else that is written may overlap. */
 
 /** Copies part `j` of rank `i`'s `send` to part `i` of rank `j`'s `recv`, which must have the same
  *  count. */

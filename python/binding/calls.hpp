@@ -72,6 +72,7 @@ void wait_quietly(const Call& call) {
     call();
     blocking.finish();
   } catch (nb::python_error& error) {
+    if (error.matches(PyExc_KeyboardInterrupt)) return PyErr_SetInterrupt();  // Raised next.
     error.discard_as_unraisable("closing an object of Shardwise");
   }
 }

@@ -32,6 +32,7 @@ class MessageRequest {
   }
 
   bool wait(std::optional<double> timeout) {
+    require(timeout.value_or(0) >= 0, "timeout must be at least 0");
     return check(message_->wait(timeout.value_or(INFINITY)));
   }
 

@@ -220,13 +220,31 @@ TEST_P(TaggedMessages, AreSentBeforeTheirCommunicatorGoesAndUnmatchedReceivesAre
   });
 }
 
-TEST_P(TaggedMessages, ThatNeitherRankReceivesDoNotHoldUpClosing) {
-  run_ranks({.device = device(), .timeout = kForever}, [](const Rank& rank) {
-    sw::Comm comm = rank.connect();
+TEST_P(TaggedMessages, ThatNoRankReceivesDoNotHoldUpClosing) {
+  for (const int size : {2, 3}) {
+    run_ranks({.device = device(), .size = size, .timeout = kForever}, [](const Rank& rank) {
+      sw::Comm comm = rank.connect();
+      const Array array(rank.device, SW_F32, {1});
+      sw_request* raw = nullptr;
+      // A slow rank may find that the others have failed already.
+      sw_status status = sw_isend(array.data(), 1, SW_F32, (rank.rank + 1) % rank.size, 6,
+                                  comm.get(), nullptr, &raw);
+      const sw::Request request(raw);
+      comm.reset();
+      if (status == SW_OK) status = finish(request);
+      EXPECT_TRUE(fails(status, SW_ERROR_MISMATCH, {"is leaving", "with tag 6"}));
+    });
+  }
+}
+
+TEST_P(TaggedMessages, CountTheTimeOnceIfManyThreadsWait) {
+  run_connected({.device = device(), .timeout = 10}, [](const Rank& rank, sw_comm* comm) {
     const Array array(rank.device, SW_F32, {1});
-    const sw::Request request = isend(array, 1 - rank.rank, 6, comm.get());
-    comm.reset();
-    EXPECT_TRUE(fails(finish(request), SW_ERROR_MISMATCH, {"is leaving", "with tag 6"}));
+    if (rank.rank == 1) std::this_thread::sleep_for(std::chrono::seconds(1));
+    const sw::Request request = (rank.rank == 0 ? irecv : isend)(array, 1 - rank.rank, 0, comm, {});
+    std::vector<std::jthread> waiters(16);
+    for (std::jthread& each : waiters)
+      each = std::jthread([&] { EXPECT_EQ(finish(request), SW_OK); });
   });
 }
 

@@ -2,6 +2,8 @@
 
 import gc
 import os
+import signal
+import threading
 import weakref
 
 import numpy as np
@@ -14,7 +16,7 @@ from torch.distributed import pipelining
 from torch.testing import assert_close
 
 import shardwise as sw
-from ranks import on_ranks
+from ranks import on_ranks, wait_until
 from shardwise.torch._backend.point_to_point import StagedCounts
 
 
@@ -78,6 +80,20 @@ def test_a_dropped_request_keeps_its_array_until_the_message_is_done():
         for tag in (3, 4):
             assert comm.isend(np.zeros(1 << 20), 1, tag=tag).wait()
         assert watched() is None
+
+
+def test_ctrl_c_ends_a_close_that_waits_for_a_send():
+    @on_ranks(2)
+    def _(rank):
+        comm, other = sw.Communicator(), sw.Communicator()
+        if rank == 0:
+            comm.isend(np.zeros(1), 1)
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            with pytest.raises(KeyboardInterrupt):
+                threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+                comm.close()
+                wait_until(lambda: False)
+        other.barrier()
 
 
 def test_groups_cost_no_thread_and_their_messages_one():
@@ -182,6 +198,9 @@ def test_an_all_to_all_may_be_in_place_and_names_both_sides_of_a_wrong_split():
         dist.init_process_group("shardwise")
         dist.all_to_all_single(both := torch.arange(2) + 10 * rank, both)
         assert both.tolist() == [rank, 10 + rank]
+        for rows, words in [(None, "cannot share 3 rows"), ([1, 1], "do not give 3 rows")]:
+            with pytest.raises(sw.ArgumentError, match=words):
+                dist.all_to_all_single(torch.empty(3, 2), torch.ones(3, 2), rows, rows)
         with pytest.raises(
             sw.MismatchError, match="rank 1 sent 1 x f32 .* rank 0 expected 2 x f32"
         ):

@@ -220,13 +220,13 @@ class Collectives:
 
     def _counts(self, tensor: Tensor, rows: list[int]) -> list[int]:
         """Returns each rank's number of elements, given its number of rows or else equal shares."""
-        if any(count < 0 for count in rows):
-            raise ArgumentError(f"the split sizes {rows} must not be negative")
-        if rows:
-            return [count * math.prod(tensor.shape[1:]) for count in rows]
-        if tensor.numel() % self.comm.size:
-            raise ArgumentError(f"{self.comm.size} ranks cannot share {tensor.numel()} elements")
-        return [tensor.numel() // self.comm.size] * self.comm.size
+        size, length = self.comm.size, len(tensor) if tensor.dim() else 1
+        if not rows and length % size:
+            raise ArgumentError(f"{size} ranks cannot share {length} rows equally")
+        rows = rows or [length // size] * size
+        if len(rows) != size or min(rows) < 0 or sum(rows) != length:
+            raise ArgumentError(f"the split sizes {rows} do not give {length} rows to {size} ranks")
+        return [count * math.prod(tensor.shape[1:]) for count in rows]
 
     def all_to_all_list(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         self._check_list(outputs)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..._core import Communicator, Request
-from ...errors import DeadlineError, Error
+from ...errors import ArgumentError, DeadlineError, Error
 from .._compat import uncompiled_class
 from .._tensors import copy_into, copy_of, dense, export, stream_of
 from .collectives import dense_output
@@ -157,6 +157,8 @@ class PointToPoint:
 
     def _route(self, tensor: Tensor, source: int, to: int, tag: int) -> tuple[Communicator, int]:
         """Returns the communicator and the tag that carry a message."""
+        if source == to:
+            raise ArgumentError(f"rank {to} cannot send to itself")
         if not tensor.is_cuda:
             return self._host, tag % _STAGED_TAG
         with self._lock:
