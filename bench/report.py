@@ -47,7 +47,8 @@ def collectives(records: list[Record]) -> str:
         for peer, each in by_peer.items()
     ]
     fastest = table("Speed-up over the fastest MPI: geometric mean, worst size", head, rows)
-    return f"{fastest}\n{table('Over each: 2 ranks, ordinary buffers', ('Peer', *head[2:]), each_peer)}"
+    over_each = table("Over each: 2 ranks, ordinary buffers", ("Peer", *head[2:]), each_peer)
+    return f"{fastest}\n{over_each}"
 
 
 def torch(records: list[Record]) -> str:
