@@ -22,8 +22,8 @@ std::atomic<uint64_t> calls_in_process = 0;
 Watchdog::Call watched(const std::string& label) { return {.name = label}; }
 Watchdog::Call watched(const Collective& call) { return {.name = call.name()}; }
 Watchdog::Call watched(const Exchange& exchange) {
-  std::vector<int> peers;
-  for (const Transfer& transfer : exchange.transfers) peers.push_back(transfer.peer);
+  std::vector<int> peers(exchange.transfers.size());
+  std::ranges::transform(exchange.transfers, peers.begin(), &Transfer::peer);
   return {.name = exchange.describe(), .peers = std::move(peers)};
 }
 

@@ -65,6 +65,7 @@ void combine_plain(const Combination& c, size_t first, size_t count) {
   for (size_t at = first; at < first + count; at += totals.size()) {
     const size_t n = std::min(totals.size(), first + count - at);
     const T* own = static_cast<const T*>(c.sources[0]) + at;
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): an int8_t is a number here.
     for (size_t i = 0; i < n; ++i) totals[i] = static_cast<Accumulator>(own[i]);
     for (const void* source : c.sources.subspan(1)) {
       const T* values = static_cast<const T*>(source) + at;
