@@ -157,7 +157,10 @@ def beside_gloo(size, run):
 
 
 @pytest.mark.parametrize("name", ["GPipe", "1F1B", "Interleaved1F1B"])
-def test_a_pipeline_schedule_matches_gloo(name):
+def test_a_pipeline_schedule_matches_gloo(name, monkeypatch):
+    # PyTorch 2.9's greeting between stages sends an int64 to a float32, which aborts Gloo too.
+    if torch.__version__ < "2.10":
+        monkeypatch.setattr(pipelining.PipelineStage, "_get_init_p2p_neighbors_ops", lambda _: [])
     count = 6 if name.startswith("Interleaved") else 3
 
     def run(rank, group):
