@@ -36,6 +36,9 @@ class Wire {
   // Gives a request up. Returns whether the wire has let go of the message's memory.
   virtual bool abandon(void* /*request*/) noexcept { return false; }
 
+  // Moves what can move now, on a wire whose `test` only looks. A caller that tests again and again
+  // must call this or `pause` in between.
+  virtual void progress() {}
   // Waits a moment between tests, when none has succeeded for `idle` seconds.
   virtual void pause(double idle) { back_off(idle); }
 

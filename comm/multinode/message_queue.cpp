@@ -63,6 +63,11 @@ void MessageQueue::start(Message message, Channel channel, Continuation then) {
 }
 
 bool MessageQueue::advance() {
+  if (!pending_.empty()) wire_->progress();
+  return test_all();
+}
+
+bool MessageQueue::test_all() {
   bool any = false;
   for (size_t i = 0; i < pending_.size();) {
     if (!with_peer(pending_[i].peer, [&] { return wire_->test(pending_[i].request); })) {
@@ -83,7 +88,7 @@ void MessageQueue::finish(const Poll& poll, std::optional<Channel> channel) {
   const auto is_awaited = [&](const Pending& each) { return !channel || each.channel == channel; };
   Deadline next_poll(timeouts::kMessagePoll);
   for (Stopwatch idle; std::ranges::any_of(pending_, is_awaited);) {
-    if (advance()) {
+    if (test_all()) {
       idle = {};
     } else if (next_poll.passed()) {
       std::set<int> awaited;

@@ -41,7 +41,7 @@ class MessageQueue {
   void receive(int peer, Channel channel, std::byte* data, size_t bytes,
                Continuation then = nullptr);
 
-  // Tests each message once. Returns whether any was done.
+  // Drives the wire and tests each message, without waiting. Returns whether any was done.
   bool advance();
   // Waits until the messages of a channel are done, or else all. The others make progress too.
   void finish(const Poll& poll, std::optional<Channel> channel = std::nullopt);
@@ -63,6 +63,7 @@ class MessageQueue {
   };
 
   void start(Message message, Channel channel, Continuation then);
+  bool test_all();
   template <class Call>
   auto with_peer(int peer, const Call& call);
 

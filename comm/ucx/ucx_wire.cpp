@@ -94,6 +94,7 @@ class UcxWire final : public AddressedWire {
     return request->status != UCS_INPROGRESS || worker_->abandon(request->handle);
   }
 
+  void progress() override { worker_->progress(); }
   void pause(double idle) override { worker_->pause(idle); }
 
  private:

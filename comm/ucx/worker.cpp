@@ -151,6 +151,12 @@ bool Worker::abandon(void* request) noexcept {
   return has_ended;
 }
 
+void Worker::progress() {
+  const auto lock = enter();
+  const LogCapture log;
+  ucp_worker_progress(worker_.get());
+}
+
 void Worker::pause(double idle) {
   std::unique_lock lock = enter();
   const auto has_news = [] { return messages_done != messages_seen; };

@@ -45,6 +45,8 @@ class Worker {
   // Frees a request. Returns whether it has ended, so that UCX will not touch its memory.
   bool abandon(void* request) noexcept;
 
+  // Makes progress without waiting. The progress thread makes none while callers keep coming.
+  void progress();
   // Makes progress, or waits a moment for it. No message of the caller's has ended for `idle`
   // seconds.
   void pause(double idle);

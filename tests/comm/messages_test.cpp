@@ -248,6 +248,21 @@ TEST_P(TaggedMessages, CountTheTimeOnceIfManyThreadsWait) {
   });
 }
 
+TEST_P(TaggedMessages, ArriveWhileTheyArePolledWithoutAPause) {
+  run_connected({.device = device(), .timeout = 10}, [](const Rank& rank, sw_comm* comm) {
+    for (int number = 0; number < 8; ++number) {
+      const Values values = message(rank, 0, 1, number);
+      const Array array(rank.device, SW_F32, rank.rank == 0 ? values : Values(values.size()));
+      const sw::Request request =
+          (rank.rank == 0 ? isend : irecv)(array, 1 - rank.rank, 0, comm, {});
+      sw_status status = SW_PENDING;
+      while (status == SW_PENDING) status = sw_request_wait(request.get(), 0);
+      sw::check(status);
+      EXPECT_TRUE(same(array.read(), values));
+    }
+  });
+}
+
 TEST_P(TaggedMessages, EndWhenTheirPeerLeavesOrAborts) {
   for (const bool aborts : {false, true}) {
     run_ranks({.device = device(), .timeout = kForever}, [&](const Rank& rank) {
