@@ -22,7 +22,6 @@ Launch launch(int workers, const std::function<int(int, sw_bytes*)>& body,
               const sw_spawn_options& options = SW_SPAWN_OPTIONS_INIT) {
   sw_bytes* bytes = nullptr;
   Launch outcome{};
-  let_other_threads_fall_asleep();
   outcome.status = sw::spawn(body, workers, &options, &bytes, &outcome.exit_status);
   outcome.bytes = sw::view(sw::Bytes(bytes).get());
   return outcome;

@@ -8,8 +8,6 @@
 #include <sys/wait.h>
 
 #include <csignal>
-#include <filesystem>
-#include <fstream>
 #include <thread>
 
 #include "core/environment.hpp"
@@ -62,7 +60,6 @@ void fork_ranks(const Job& job, const std::function<void(const Rank&)>& body) {
   std::fflush(nullptr);
   std::vector<pid_t> children;
   for (int rank = 0; rank < job.size; ++rank) {
-    let_other_threads_fall_asleep();
     children.push_back(fork());
     ASSERT_GE(children.back(), 0);
     if (children.back() != 0) continue;
@@ -110,20 +107,6 @@ void act(const Rank& rank, const std::function<void(const Rank&)>& body) {
     ADD_FAILURE() << error.what();
   }
   alarm(0);
-}
-
-void let_other_threads_fall_asleep() {
-  const auto is_awake = [](const std::filesystem::directory_entry& task) {
-    std::string stat;
-    std::getline(std::ifstream(task.path() / "stat"), stat);
-    return stat.find(") R ") != stat.npos || stat.find(") D ") != stat.npos;
-  };
-  for (int tries = 0; tries < 5000; ++tries) {
-    // This thread is one of those that are awake.
-    if (std::count_if(std::filesystem::directory_iterator("/proc/self/task"), {}, is_awake) < 2)
-      return;
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
 }
 
 int test_machines() { return env_integer("TEST_MACHINES", 0, 9).value_or(0); }

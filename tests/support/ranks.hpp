@@ -71,11 +71,6 @@ std::shared_ptr<T> make_visible_to_ranks() {
           [](T* value) { munmap(value, sizeof(T)); }};
 }
 
-// Waits, for a few seconds at most, until this process's other threads sleep. Call it before a
-// fork: AddressSanitizer's allocator stays locked in the child if a thread was in it, as one that
-// starts is.
-void let_other_threads_fall_asleep();
-
 // How many namespaces tests/on-machines has made, or 0.
 int test_machines();
 
