@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import gc
 import weakref
 
@@ -14,7 +15,7 @@ from torch.optim import SGD
 
 import shardwise
 import shardwise.torch as swt
-from ranks import on_ranks
+from ranks import on_ranks, wait_until
 from training import STAGES, Block, Net, Weights, expect_values, seeded, sgd, sharded, tokens, train
 
 
@@ -240,6 +241,7 @@ def test_packed_floats_arrive_whole():
 @pytest.mark.parametrize("mixed", [False, True])
 def test_a_model_that_is_dropped_frees_its_memory_without_the_collector(stage, mixed):
     def resident_mib():
+        ctypes.CDLL(None).malloc_trim(0)  # The allocator keeps some of what has been freed.
         with open("/proc/self/statm") as statm:
             return int(statm.read().split()[1]) / 256
 
@@ -256,7 +258,7 @@ def test_a_model_that_is_dropped_frees_its_memory_without_the_collector(stage, m
         trial(), trial()
         before = resident_mib()
         assert all(trial()() is None for _ in range(6))
-        assert resident_mib() < before + 64
+        wait_until(lambda: resident_mib() < before + 64)  # Another thread frees the last one.
 
 
 @STAGES
