@@ -114,7 +114,7 @@ gpu-kit:
 	@$(call configure,-B $(BUILD)/kit -DSHARDWISE_TESTS=ON -DSHARDWISE_BENCHMARKS=ON -DSHARDWISE_CUDA=ON \
 		-DSHARDWISE_PYTHON=ON -DPython_EXECUTABLE="$$(realpath $(BUILD))/python3.12/bin/python")
 	@cmake --build $(BUILD)/kit -j $(JOBS) --target gpu_kit_programs
-	@tools/gpu-kit/pack $(BUILD)/kit $(BUILD)/gpu-kit
+	@tools/gpu-kit/pack $(BUILD)/kit $(BUILD)/gpu-kit $(BUILD)/python3.12/bin/python
 
 fuzz:
 	@tools/setup build examples clang

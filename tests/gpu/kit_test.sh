@@ -4,7 +4,7 @@
 source "$(dirname "$0")/../cli/checks.sh"
 simulator=$3
 [ -x "$simulator" ] || { echo "CUDA is skipped: the simulator needs CUDA 13." && exit 77; }
-expect "packs" 0 'has [0-9]+ MiB' "$(dirname "$0")/../../tools/gpu-kit/pack" "$1" "$work/packed"
+expect "packs" 0 'has [0-9]+ MiB' "$(dirname "$0")/../../tools/gpu-kit/pack" "$1" "$work/packed" "$2"
 kit="$work/a kit"
 mv "$work/packed" "$kit"
 run=("$simulator" "$2" "$kit/run" --out "$work/out")
@@ -17,6 +17,9 @@ has_rows() {
 
 output=$(LD_LIBRARY_PATH=$kit/bin:$kit/lib ldd "$kit"/bin/* "$kit"/python/shardwise/*.so | grep ' => ' |
   grep -vE "=> $kit/|libnccl|lib(c|m|dl|pthread|rt|stdc\+\+|gcc_s)\.so") && fail "has its own libraries"
+
+expect "has what its package and its tests import" 0 '^imported' \
+  env PYTHONPATH="$kit/python" "$2" -S -c 'import shardwise, pytest_timeout; print("imported")'
 
 expect "runs part 1 on two GPUs" 0 '^Part 1, on 2 x gpusim.*SIMULATOR' \
   env GPUSIM_DEVICES=2 "${run[@]}" 1 --only 'smoke|benchmark|profile'

@@ -73,8 +73,7 @@ def python_env(machine: Machine) -> dict[str, str]:
 
 def pytorch_suite(machine: Machine, name: str, weight: float, transport: str) -> Suite:
     """Importing PyTorch takes seconds, so a file's tests share a process."""
-    packages = ("torch", "transformers", "lightning", "safetensors", "pytest", "pytest_timeout")
-    if missing := missing_packages(*packages):
+    if missing := missing_packages("torch", "transformers", "lightning", "safetensors"):
         return Suite(name, [], weight, lacks=", ".join(missing))
     env = python_env(machine)
     if machine.torch_device == "cuda":
