@@ -1,3 +1,3 @@
 shardwise_sources(
-  join.cpp launch_env.cpp master_rendezvous.cpp rendezvous.cpp store_rendezvous.cpp
-  torchrun_store.cpp ucx.cpp wire_rendezvous.cpp)
+  ancestors.cpp join.cpp launch_env.cpp master_rendezvous.cpp rendezvous.cpp
+  store_rendezvous.cpp torchrun_store.cpp ucx.cpp wire_rendezvous.cpp)

@@ -6,6 +6,7 @@
 
 #include <climits>
 
+#include "bootstrap/ancestors.hpp"
 #include "core/environment.hpp"
 #include "core/error.hpp"
 #include "core/hash.hpp"
@@ -105,10 +106,15 @@ void LaunchEnv::check_nesting(int size) const {
             size, ". Start that many ranks, or set RANK too, or unset WORLD_SIZE.");
     return;
   }
-  // torchrun and `shardwise run` start ranks of their own, whatever has started them.
-  if (env_text("TORCHELASTIC_RUN_ID") || env_text("SHARDWISE_RUN_ID")) return;
-  if (const Kind outer = cluster_launcher(); outer != Kind::kVariables) {
-    const char* name = names_of(outer).size;
+  // torchrun and `shardwise run` start ranks of their own, whatever has started them. But
+  // those ranks may have started a cluster's launcher in turn.
+  const Kind cluster = cluster_launcher();
+  for (const char* run_id : {"TORCHELASTIC_RUN_ID", "SHARDWISE_RUN_ID"}) {
+    if (!env_text(run_id)) continue;
+    if (cluster == Kind::kVariables || !is_set_inside(names_of(cluster).size, run_id)) return;
+  }
+  if (cluster != Kind::kVariables) {
+    const char* name = names_of(cluster).size;
     const int started = env_integer(name, 1, INT_MAX).value_or(1);
     require(started <= size, "WORLD_SIZE is ", size, ", but ", name, " is ", started,
             ". For one job of all those processes, unset RANK and WORLD_SIZE. For separate jobs, "

@@ -172,7 +172,7 @@ LoadResult load(StateCalls& engine, const char* call,
   std::vector<std::set<size_t>> damaged;
   for (size_t i = 0; i < engines.size(); ++i) {
     damaged.push_back(engines[i]->damaged());
-    engines[i]->mark_damaged(loader->params(i));
+    engines[i]->mark_damaged(loader->params(i), stream);
   }
   about("the load stopped midway, and the engine will not step until one succeeds",
         [&] { all.all_or_none(call, [&] { loader->read_shards(true); }); });

@@ -48,6 +48,8 @@ void Saver::save(StateCalls& engine, const std::function<SaveRequest()>& make_re
   });
   require(std::ranges::count(all.share(identity, kSaveCall), identity) == all.size(),
           "the ranks have passed different engines, so nothing is saved");
+  engine.check_writes(kSaveCall, stream);
+  for (StateCalls* other : request.other_engines) other->check_writes(kSaveCall, stream);
   connect(mesh);
   const int64_t now =
       std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);

@@ -1,5 +1,6 @@
 shardwise_sources(
   buckets.cpp kernels.cpp optimizer.cpp tensor_list.cpp tensor_table.cpp host/host_kernels.cpp
-  CUDA cuda/cuda_kernels.cpp cuda/norm.cu cuda/sum.cu cuda/update.cu)
+  CUDA cuda/checksum.cu cuda/cuda_kernels.cpp cuda/norm.cu cuda/sum.cu cuda/update.cu)
 # Highway includes each of these once for each instruction set, so they are compiled apart.
-target_sources(shardwise_objects PRIVATE host/combine.cpp host/norm.cpp host/sum.cpp host/update.cpp)
+target_sources(shardwise_objects PRIVATE
+  host/checksum.cpp host/combine.cpp host/norm.cpp host/sum.cpp host/update.cpp)

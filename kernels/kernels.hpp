@@ -2,6 +2,7 @@
 // communicator and the engine check them.
 #pragma once
 
+#include "kernels/checksum.hpp"
 #include "kernels/optimizer.hpp"
 #include "kernels/tensor_table.hpp"
 
@@ -104,6 +105,7 @@ class Kernels {
   virtual void update(const Update& update, Stream stream) = 0;
   // Gives fp32 `master` the value of `weights` wherever it does not round to it.
   virtual void reconcile(ConstBuffer weights, Buffer master, Stream stream) = 0;
+  virtual void checksum(const Checksum& checksum, Stream stream) = 0;
 
  private:
   // Returns the elements in each piece of a table that has `elements` in all.

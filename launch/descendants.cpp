@@ -5,24 +5,12 @@
 #include <unistd.h>
 
 #include <filesystem>
-#include <fstream>
 #include <map>
 
 #include "core/host/listing.hpp"
+#include "core/host/parent.hpp"
 
 namespace shardwise::launch {
-namespace {
-
-pid_t parent_of(const std::filesystem::path& process) {
-  std::ifstream status(process / "status");
-  pid_t parent = 0;
-  for (std::string word; status >> word;) {
-    if (word == "PPid:" && status >> parent) break;
-  }
-  return parent;
-}
-
-}  // namespace
 
 std::vector<pid_t> find_children(bool with_descendants) {
   std::error_code ignored;

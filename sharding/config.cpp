@@ -139,6 +139,7 @@ std::vector<std::string> Config::describe() const {
       cat("bucket_bytes ", bucket_bytes),
       cat("max_skips ", max_skips),
       cat("min_loss_scale ", min_loss_scale),
+      cat("trusts_writes ", int{trusts_writes}),
       cat("prefetch ", int{prefetch})};
   for (const Optimizer& group : groups) lines.push_back(cat("a group with ", group.describe()));
   for (const Param& param : params) {

@@ -77,6 +77,7 @@ struct Config {
   std::shared_ptr<Allocator> allocator = nullptr;
   int64_t max_skips = 20;
   double min_loss_scale = 0;
+  bool trusts_writes = false;
 
   // What a stage means: into how many shards the state is cut, and whether every rank keeps whole
   // gradients and whole weights.

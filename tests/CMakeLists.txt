@@ -54,7 +54,8 @@ function(add_suite name gpus)
 endfunction()
 
 add_suite(kernel 1
-  kernels/flatten_test.cpp kernels/main.cpp kernels/norm_test.cpp kernels/update_test.cpp)
+  kernels/checksum_test.cpp kernels/flatten_test.cpp kernels/main.cpp
+  kernels/norm_test.cpp kernels/update_test.cpp)
 add_suite(comm 8
   comm/collectives_test.cpp comm/communicator_test.cpp comm/cut_link_test.cpp comm/failure_test.cpp
   comm/guarantees_test.cpp comm/joining_test.cpp comm/messages_test.cpp comm/numerics_test.cpp
@@ -76,7 +77,7 @@ add_suite(engine 4
   engine/allocator_test.cpp engine/batches_test.cpp engine/cases_test.cpp
   engine/gathering_test.cpp engine/gradients_test.cpp engine/layout_test.cpp
   engine/misuse_test.cpp engine/precision_test.cpp engine/skips_test.cpp engine/state_test.cpp
-  engine/streams_test.cpp)
+  engine/streams_test.cpp engine/writes_test.cpp)
 add_suite(insight 4 engine/link_test.cpp engine/memory_test.cpp engine/profile_test.cpp)
 if(SHARDWISE_HAS_CUDA)
   add_library(nvtx_printer MODULE support/nvtx_printer.cpp)

@@ -140,7 +140,8 @@ typedef struct sw_engine_options {
    *  `sw_engine_grad_order`. Buckets are formed in this order. `NULL`: from last to first. */
   const size_t* grad_order;
   /** Stages 0 to 2. If set, each parameter's `data` is device memory that lives as long as the
-   *  engine, and receives the weights at creation and whenever they change. */
+   *  engine, and receives the weights at creation and whenever they change. What you write to it
+   *  between updates counts, in place of writes to the engine's own memory. */
   int32_t write_back;
 
   /** Stage 3. If 0, a unit has memory of its own and is gathered only once in each step. */
@@ -163,12 +164,17 @@ typedef struct sw_engine_options {
   /** So is an overflow once the loss scale has fallen to this. In a `weighted` engine the scale is
    *  taken times a rank's mean weight. 0 is 1, or 1/256 of the first scale if that is less. */
   double min_loss_scale;
+
+  /** For a framework that itself keeps its users from writing to gathered weights and to shards.
+   *  The engine then saves the passes over memory in which it looks for such writes. */
+  int32_t trusts_writes;
+  int32_t reserved; /**< 0. */
 } sw_engine_options;
 
 #define SW_ENGINE_OPTIONS_INIT                                                                  \
   {                                                                                             \
     sizeof(sw_engine_options), 2, 0, NULL, 0, 2.0, NULL, SW_OWN_DTYPE, 0, 0, 0, 0, 0, 25 << 20, \
-        NULL, 0, 1, NULL, 1, 0, NULL, NULL, 0, 0.0                                              \
+        NULL, 0, 1, NULL, 1, 0, NULL, NULL, 0, 0.0, 0, 0                                        \
   }
 
 /** A preset is a name for a stage and its settings. Both give `NULL` past the last one. */
@@ -212,7 +218,8 @@ SW_API sw_status sw_engine_release(sw_engine* engine, size_t unit, sw_pass pass,
 
 /** A parameter's whole weights, at a multiple of 64 elements in the engine's memory. Up to stage 2
  *  what every rank writes to them between updates counts, for the master weights too. At stage 3
- *  write to them only in a scope of `sw_engine_gather_begin`.
+ *  or with `write_back`, write to them only in a writable scope of `sw_engine_gather_begin`.
+ *  `sw_engine_update` reports other writes, and writes that differ among the ranks.
  *
  *  At stage 3 its unit must be acquired or in such a scope, and the address holds for that time. At
  *  the other stages it never changes, and reads outside an acquire must be ordered with the stream
@@ -336,7 +343,11 @@ SW_API sw_status sw_engine_clip(sw_engine* engine, const sw_clipping* clipping, 
 
 /** Clips the gradients, updates every rank's weights and forgets the gradients. If a gradient is
  *  inf or NaN on any rank, all ranks leave weights and optimizer state as they are. Collective. No
- *  unit may be acquired. */
+ *  unit may be acquired.
+ *
+ *  It returns `SW_ERROR_ORDER`, once, if the ranks have written different weights, or if weights or
+ *  master shards were written where that is not allowed. On a GPU or a host stream that comes up to
+ *  eight updates late, or from the first call that waits for the engine. */
 SW_API sw_status sw_engine_update(sw_engine* engine, const sw_clipping* clipping, sw_stream stream);
 
 /** Forgets the gradients and weights of this step, if there are any, between passes or in place of

@@ -43,6 +43,7 @@ class CudaKernels final : public Kernels {
   void prepare(const Preparation& preparation, Stream stream) override;
   void update(const Update& update, Stream stream) override;
   void reconcile(ConstBuffer weights, Buffer master, Stream stream) override;
+  void checksum(const Checksum& checksum, Stream stream) override;
 
  private:
   size_t piece_size(size_t elements) const override { return piece_size_for(elements); }

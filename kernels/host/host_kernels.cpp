@@ -1,6 +1,7 @@
 // Spreads the vector loops over the thread pool, in the order of a host stream.
 #include "kernels/host/host_kernels.hpp"
 
+#include <atomic>
 #include <cstring>
 
 #include "core/host/host_stream.hpp"
@@ -127,6 +128,14 @@ class HostKernels final : public Kernels {
     submit(stream, [=, pool = pool_] {
       for_each_range(*pool, master.count, sizeof(float), [&](size_t first, size_t count) {
         host::reconcile(weights.slice(first, count), master.slice(first, count));
+      });
+    });
+  }
+
+  void checksum(const Checksum& c, Stream stream) override {
+    submit(stream, [=, pool = pool_] {
+      for_each_range(*pool, c.count, sizeof(uint64_t), [&](size_t first, size_t count) {
+        std::atomic_ref(*c.total) += c.factor * host::checksum(c, first, count);
       });
     });
   }

@@ -78,6 +78,8 @@ double norm(ConstBuffer values, double p);
 void clip(Buffer values, float multiplier, float limit);
 void update(const UpdateRange& range);
 void reconcile(ConstBuffer weights, Buffer master);
+// Returns the sum of the terms of words `first` to `first + count`.
+uint64_t checksum(const Checksum& checksum, size_t first, size_t count);
 
 // The name of the instruction set in use.
 const char* instruction_set();

@@ -68,7 +68,7 @@ void create_engine(Engine* self, Communicator& comm, std::vector<Param> params,
                    const std::optional<Reshard>& reshard_after_forward, Flag prefetch, bool poison,
                    const std::optional<AllocatorObject>& allocator,
                    std::optional<int64_t> max_skips, std::optional<double> min_loss_scale,
-                   const AnyStream& stream) {
+                   bool trusts_writes, const AnyStream& stream) {
   sw_engine_options o = SW_ENGINE_OPTIONS_INIT;
   if (preset) check(sw_preset_apply(c_text(*preset), &o));
   o.stage = stage.value_or(o.stage);
@@ -94,6 +94,7 @@ void create_engine(Engine* self, Communicator& comm, std::vector<Param> params,
           "max_skips and min_loss_scale must be above 0, or None");
   o.max_skips = max_skips.value_or(0);
   o.min_loss_scale = min_loss_scale.value_or(0);
+  o.trusts_writes = trusts_writes;
   o.stream = StreamUse(comm.place, stream).stream();
   const auto allocator_calls = allocator ? wrap(*allocator) : nullptr;
   o.allocator = allocator ? &allocator_calls->table : nullptr;
@@ -450,7 +451,8 @@ nb::class_<Engine> bind_engine(nb::module_& module) {
            "inference"_a = false, "move_params_to_cpu"_a = none, "move_grads_to_cpu"_a = none,
            "bucket_bytes"_a = none, "grad_order"_a = none, "write_back"_a = false,
            "reshard_after_forward"_a = none, "prefetch"_a = none, "poison"_a = false,
-           "allocator"_a = none, "max_skips"_a = none, "min_loss_scale"_a = none, "stream"_a = none,
+           "allocator"_a = none, "max_skips"_a = none, "min_loss_scale"_a = none,
+           "trusts_writes"_a = false, "stream"_a = none,
            "Collective. Options that are None are the preset's, or else those of stage 2 with "
            "AdamW.")
       .def_ro("stage", &Engine::stage)

@@ -29,7 +29,7 @@ void CallGuard::run_binding(CallKind kind, Stream stream, const std::function<vo
     if (joins_streams) ctx_.mesh.wait_for_caller(stream);
   } catch (const std::exception&) {
     // Part of the work may be queued, and the engine must not be freed before that is over.
-    if (joins_streams) despite_errors([&] { ctx_.mesh.wait_for_caller(stream); });
+    despite_errors([&] { ctx_.mesh.wait_for_caller(stream); });
     const Error error = as_error(std::current_exception());
     if (error.is_fatal()) throw;
     fail(Status::kSystem, "the engine failed in the middle of a call: ", error.what());

@@ -33,8 +33,9 @@ class CallOrder {
     return phase_ == Phase::kEmpty && total_holds_[0] + total_holds_[1] == 0 && !in_scope;
   }
 
-  // Whether the caller is between sw_engine_gather_begin and sw_engine_gather_end.
+  // Whether the caller is between sw_engine_gather_begin and sw_engine_gather_end, and may write.
   bool in_scope = false;
+  bool in_writable_scope = false;
   // The parameters that a load has begun to replace, and has not finished.
   std::set<size_t> damaged;
 

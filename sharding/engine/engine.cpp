@@ -1,5 +1,7 @@
 #include "sharding/engine/engine.hpp"
 
+#include "core/log.hpp"
+
 namespace shardwise {
 
 Engine::Engine(Communicator& comm, Config config, Stream stream)
@@ -26,7 +28,7 @@ Engine::~Engine() {
 }
 
 void Engine::wait() {
-  steps_.wait();
+  state_calls_.wait_and_check();
   if (graphs_.has_graphs()) steps_.skips().check_now();
 }
 
@@ -35,6 +37,8 @@ void Engine::drain() noexcept {
     graphs_.wait_for_replays();
     ctx_.mesh.synchronize(ctx_.mesh.stream());
     steps_.skips().log_all();
+    const std::optional<Error> unreported = writes_.find_now();
+    if (unreported && ctx_.mesh.rank() == 0) log(LogLevel::kError, unreported->what());
   });
 }
 

@@ -46,10 +46,12 @@ class Engine {
   std::unique_ptr<Schedule> schedule_;
   GraphCapture graphs_{ctx_, order_, step_, *schedule_, optimizer_};
   CallGuard guard_{ctx_, order_, graphs_};
+  CallerWrites writes_{ctx_, order_, graphs_, weights_, optimizer_};
 
-  PassCalls passes_{ctx_, guard_, graphs_, step_, *schedule_, reducer_};
-  StepCalls steps_{ctx_, guard_, graphs_, step_, *schedule_, reducer_, weights_, optimizer_};
-  StateCalls state_calls_{ctx_, guard_, steps_, *schedule_, weights_, optimizer_};
+  PassCalls passes_{ctx_, guard_, graphs_, step_, *schedule_, reducer_, writes_};
+  StepCalls steps_{ctx_,     guard_,   graphs_,    step_,  *schedule_,
+                   reducer_, weights_, optimizer_, writes_};
+  StateCalls state_calls_{ctx_, guard_, steps_, *schedule_, weights_, optimizer_, writes_};
   // CUDA would drop the work that is queued when the program ends.
   std::optional<AtExit> at_exit_;
 };

@@ -38,10 +38,19 @@ void PassCalls::release(size_t unit, Pass pass, Stream stream) {
   }
   guard_.run(CallKind::kBinding, stream, [&] {
     order.note_release(unit, pass);
-    if (order.holds(unit, pass) == 0) ctx_.profiler.end(activity_of(pass), unit, 0, stream);
+    if (order.holds(unit, pass) == 0) end_use(unit, pass, stream);
     ctx_.mesh.wait_for_caller(stream);
     schedule_.release(unit, pass, stream);
   });
+}
+
+void PassCalls::end_use(size_t unit, Pass pass, Stream stream) {
+  ctx_.profiler.end(activity_of(pass), unit, 0, stream);
+  const std::byte* gathered = schedule_.gathered(unit);
+  if (gathered == nullptr) return;
+  for (const UnitBucket& placed : ctx_.layout.units()[unit].buckets) {
+    writes_.note_read(placed.bucket, gathered + placed.offset, stream);
+  }
 }
 
 std::pair<size_t, size_t> PassCalls::locate(size_t param) const {

@@ -3,19 +3,21 @@
 #pragma once
 
 #include "sharding/engine/call_guard.hpp"
+#include "sharding/engine/caller_writes.hpp"
 
 namespace shardwise {
 
 class PassCalls {
  public:
   PassCalls(EngineContext& context, CallGuard& guard, const GraphCapture& graphs, StepState& step,
-            Schedule& schedule, Reducer& reducer)
+            Schedule& schedule, Reducer& reducer, CallerWrites& writes)
       : ctx_(context),
         guard_(guard),
         graphs_(graphs),
         step_(step),
         schedule_(schedule),
-        reducer_(reducer) {}
+        reducer_(reducer),
+        writes_(writes) {}
 
   void* acquire(size_t unit, Pass pass, void* into, Stream stream);
   void release(size_t unit, Pass pass, Stream stream);
@@ -37,6 +39,7 @@ class PassCalls {
   void end_batches() { step_.discards = false; }
 
  private:
+  void end_use(size_t unit, Pass pass, Stream stream);
   void submit(std::span<const Gradient> gradients, Stream stream);
   void expect_gradient(const char* call, size_t param) const;
   ConstBuffer checked_gradient(size_t param, const void* grad, Dtype dtype) const;
@@ -48,6 +51,7 @@ class PassCalls {
   StepState& step_;
   Schedule& schedule_;
   Reducer& reducer_;
+  CallerWrites& writes_;
 };
 
 }  // namespace shardwise

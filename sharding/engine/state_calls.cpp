@@ -3,7 +3,10 @@
 namespace shardwise {
 
 void StateCalls::initialize(Stream stream) {
-  guard_.run(CallKind::kBetweenPasses, stream, [&] { tensors_.initialize(stream); });
+  guard_.run(CallKind::kBetweenPasses, stream, [&] {
+    tensors_.initialize(stream);
+    writes_.seal(stream);
+  });
   steps_.wait();
 }
 
@@ -36,14 +39,17 @@ void StateCalls::add_state(const std::string& name) {
 ShardView StateCalls::shard(size_t param, const std::string& name) {
   tensors_.spec(param, name);
   require(name != tensor::kStep, "\"step\" has no shards: use sw_engine_get_tensor");
-  if (name == tensor::kMaster) steps_.note_lent_master();
+  writes_.note_lent(name);
   return tensors_.shard(param, name);
 }
 
 void StateCalls::reconcile(Stream stream) {
   guard_.order().expect_no_backward("sw_engine_reconcile");
   guard_.order().expect_intact("sw_engine_reconcile");
-  guard_.run(CallKind::kBetweenPasses, stream, [&] { optimizer_.reconcile_all(stream); });
+  guard_.run(CallKind::kBetweenPasses, stream, [&] {
+    writes_.take_all(stream);
+    writes_.seal(stream);
+  });
 }
 
 void StateCalls::check_transfer(const char* call, size_t param, const std::string& name,
@@ -77,11 +83,19 @@ void StateCalls::get_tensor(size_t param, const std::string& name, Buffer values
                             Stream stream) {
   guard_.order().expect_intact("sw_engine_get_tensor");
   check_transfer("sw_engine_get_tensor", param, name, values, false, root, stream);
-  guard_.run(CallKind::kBetweenPasses, stream, [&] {
-    const bool may_lag = name == tensor::kMaster && !steps_.are_masters_open();
-    if (may_lag) optimizer_.reconcile_param(param, stream);
-    tensors_.get(param, name, values.data, root, stream);
-  });
+  if (name == tensor::kMaster || name == tensor::kWeights) {
+    guard_.run(CallKind::kBetweenPasses, stream, [&] {
+      if (!writes_.are_masters_open()) {
+        writes_.take(ctx_.layout.placement(param).bucket, stream);
+        optimizer_.reconcile_param(param, stream);
+        writes_.seal(stream);
+      }
+      writes_.compare_for_export(param, "sw_engine_get_tensor", stream);
+    });
+    wait_and_check();
+  }
+  guard_.run(CallKind::kBetweenPasses, stream,
+             [&] { tensors_.get(param, name, values.data, root, stream); });
   steps_.wait();
 }
 
@@ -91,8 +105,10 @@ void StateCalls::set_tensor(size_t param, const std::string& name, ConstBuffer v
   guard_.order().expect_released(kCall);
   check_transfer(kCall, param, name, values, true, root, stream);
   guard_.run(CallKind::kBetweenPasses, stream, [&] {
+    if (!writes_.are_masters_open()) writes_.take(ctx_.layout.placement(param).bucket, stream);
     tensors_.set(param, name, values.data, root, stream);
     steps_.note_change(stream);
+    writes_.seal(stream);
   });
   steps_.wait();
 }
@@ -105,8 +121,15 @@ void StateCalls::gather_begin(size_t unit, bool writable, Stream stream) {
   guard_.order().expect_intact(kCall);
   steps_.wait();
   guard_.run(CallKind::kRecoverable, stream, [&] { full_weights_.emplace(ctx_, unit, writable); });
-  guard_.run(CallKind::kBetweenPasses, stream, [&] { full_weights_->gather(weights_, stream); });
-  guard_.order().in_scope = true;
+  guard_.run(CallKind::kBetweenPasses, stream, [&] {
+    for (const size_t bucket : full_weights_->buckets()) {
+      if (!writes_.are_masters_open()) writes_.take(bucket, stream);
+    }
+    guard_.order().in_scope = true;
+    guard_.order().in_writable_scope = writable;
+    writes_.seal(stream);
+    full_weights_->gather(weights_, stream);
+  });
   steps_.wait();
 }
 
@@ -115,13 +138,28 @@ void StateCalls::gather_end(Stream stream) {
     out_of_order("sw_engine_gather_end", "no scope is open: call sw_engine_gather_begin first");
   }
   guard_.run(CallKind::kBetweenPasses, stream, [&] {
-    if (!full_weights_->is_writable()) return;
-    full_weights_->commit(weights_, optimizer_, stream);
-    steps_.note_change(stream);
+    if (std::exchange(guard_.order().in_writable_scope, false)) {
+      full_weights_->commit(weights_, optimizer_, stream);
+      steps_.note_change(stream);
+      writes_.seal(stream);
+    } else if (!ctx_.config.keeps_weights()) {
+      for (const size_t bucket : full_weights_->buckets()) {
+        writes_.note_read(bucket, full_weights_->whole(bucket), stream);
+      }
+      writes_.compare("sw_engine_gather_end", stream);
+    }
   });
   steps_.wait();
   full_weights_.reset();
   guard_.order().in_scope = false;
+  wait_and_check();
+}
+
+void StateCalls::wait_and_check() {
+  steps_.wait();
+  guard_.run(CallKind::kRecoverable, {}, [&] {
+    if (const std::optional<Error> fault = writes_.find_now()) throw Error(*fault);
+  });
 }
 
 EngineState StateCalls::pause_to_read(const char* call, Stream stream) {
@@ -143,10 +181,23 @@ EngineState StateCalls::pause_to_replace(const char* call, Stream stream) {
 
 EngineState StateCalls::pause(Stream stream) {
   guard_.run(CallKind::kBetweenPasses, stream, [&] {
-    if (!steps_.are_masters_open()) optimizer_.reconcile_all(stream);
+    if (!writes_.are_masters_open()) writes_.take_all(stream);
+    writes_.seal(stream);
     ctx_.mesh.synchronize(stream);
   });
   return state();
+}
+
+void StateCalls::check_writes(const char* call, Stream stream) {
+  guard_.run(CallKind::kBetweenPasses, stream,
+             [&] { writes_.compare_for_export(std::nullopt, call, stream); });
+  wait_and_check();
+}
+
+void StateCalls::mark_damaged(const std::vector<size_t>& params, Stream stream) {
+  guard_.order().damaged.insert(params.begin(), params.end());
+  guard_.run(CallKind::kBetweenPasses, stream, [&] { writes_.unseal_all(stream); });
+  steps_.wait();
 }
 
 void StateCalls::restore(const std::vector<size_t>& params, Stream stream,
@@ -154,9 +205,10 @@ void StateCalls::restore(const std::vector<size_t>& params, Stream stream,
   guard_.run(CallKind::kBetweenPasses, stream, [&] {
     finish();
     steps_.publish_masters(stream);
+    steps_.end_step();
+    writes_.seal(stream);
   });
   for (const size_t param : params) guard_.order().damaged.erase(param);
-  steps_.end_step();
   steps_.wait();
   steps_.skips().ignore_past_steps();
 }

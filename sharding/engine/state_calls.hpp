@@ -11,13 +11,14 @@ namespace shardwise {
 class StateCalls {
  public:
   StateCalls(EngineContext& context, CallGuard& guard, StepCalls& steps, const Schedule& schedule,
-             Weights& weights, OptimizerState& optimizer)
+             Weights& weights, OptimizerState& optimizer, CallerWrites& writes)
       : ctx_(context),
         guard_(guard),
         steps_(steps),
         schedule_(schedule),
         weights_(weights),
-        optimizer_(optimizer) {}
+        optimizer_(optimizer),
+        writes_(writes) {}
 
   // Sets all weights to rank 0's initial values. Collective and blocking.
   void initialize(Stream stream);
@@ -31,6 +32,8 @@ class StateCalls {
                   Stream stream);
   void gather_begin(size_t unit, bool writable, Stream stream);
   void gather_end(Stream stream);
+  // Waits for the engine, and throws if the last comparison of writes has found a fault.
+  void wait_and_check();
   // The bytes of the whole weights in an open scope.
   size_t gathered_bytes() const { return full_weights_ ? full_weights_->bytes() : 0; }
 
@@ -42,12 +45,13 @@ class StateCalls {
   EngineState pause_to_read(const char* call, Stream stream);
   EngineState pause_between_steps(const char* call, Stream stream);
   EngineState pause_to_replace(const char* call, Stream stream);
+  // After a pause: throws on every rank if their weights differ, or if a write has been lost.
+  void check_writes(const char* call, Stream stream);
   // A parameter is damaged while it is partly replaced. The engine then neither steps nor gives out
   // weights.
   const std::set<size_t>& damaged() const { return guard_.order().damaged; }
-  void mark_damaged(const std::vector<size_t>& params) {
-    guard_.order().damaged.insert(params.begin(), params.end());
-  }
+  // Comes before any of their shards is written.
+  void mark_damaged(const std::vector<size_t>& params, Stream stream);
   // Runs `finish`, after which these parameters' saved tensors are whole, forgets the gradients,
   // and brings the weights up to date. Collective and blocking.
   void restore(const std::vector<size_t>& params, Stream stream,
@@ -65,6 +69,7 @@ class StateCalls {
   const Schedule& schedule_;
   Weights& weights_;
   OptimizerState& optimizer_;
+  CallerWrites& writes_;
   TensorIo tensors_{ctx_, optimizer_};
   // Between gather_begin and gather_end.
   std::optional<FullWeights> full_weights_;

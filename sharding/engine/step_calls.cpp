@@ -33,17 +33,18 @@ void StepCalls::step(const Clipping& clipping, Stream stream) {
   expect_fused(kCall);
   clipping.validate();
   check_skips(stream);
+  std::optional<Error> refusal;
   guard_.run(CallKind::kBetweenPasses, stream, [&] {
     measure(stream);
-    apply(clipping, stream);
+    refusal = apply(clipping, stream);
   });
-  end_step();
+  if (refusal) throw Error(*refusal);
   graphs_.end_step(stream);
 }
 
 void StepCalls::norm(double* norm, Stream stream) {
   constexpr const char* kCall = "sw_engine_norm";
-  CallOrder& order = guard_.order();
+  const CallOrder& order = guard_.order();
   order.expect_training(kCall, {Phase::kReduced});
   order.expect_intact(kCall);
   step_.expect_normalizer(kCall);
@@ -53,7 +54,6 @@ void StepCalls::norm(double* norm, Stream stream) {
     measure(stream);
     if (norm != nullptr) ctx_.device().copy(norm, grad_norm_.norm(), sizeof *norm, stream);
   });
-  order.enter(Phase::kMeasured);
 }
 
 void StepCalls::clip(const Clipping& clipping, Stream stream) {
@@ -63,7 +63,7 @@ void StepCalls::clip(const Clipping& clipping, Stream stream) {
   clipping.validate();
   guard_.run(CallKind::kBetweenPasses, stream, [&] {
     ctx_.mesh.all().agree(cat("sw_engine_clip with ", describe(clipping)), stream);
-    if (lends_masters()) optimizer_.reconcile_all(stream);
+    if (writes_.lends_masters()) writes_.open_masters(stream);
     updater_.clip(grad_norm_.compute_clip(clipping, stream), stream);
   });
   order.enter(Phase::kClipped);
@@ -82,8 +82,9 @@ void StepCalls::update(const Clipping& clipping, Stream stream) {
   } else {
     expect_fused(kCall);
   }
-  guard_.run(CallKind::kBetweenPasses, stream, [&] { apply(clipping, stream); });
-  end_step();
+  std::optional<Error> refusal;
+  guard_.run(CallKind::kBetweenPasses, stream, [&] { refusal = apply(clipping, stream); });
+  if (refusal) throw Error(*refusal);
   graphs_.end_step(stream);
 }
 
@@ -97,11 +98,15 @@ void StepCalls::skip(Stream stream) {
   guard_.run(CallKind::kBinding, stream, [&] { ctx_.mesh.all().agree(kCall, ctx_.mesh.stream()); });
   if (may_be_written) {
     guard_.run(CallKind::kBetweenPasses, stream, [&] {
-      if (!lends_masters()) optimizer_.reconcile_all(stream);
+      writes_.compare_for_step(kCall, stream);  // The next update reports what this finds.
+      if (!writes_.are_masters_open()) writes_.take_all(stream);
       publish_masters(stream);
+      end_step();
+      writes_.seal(stream);
     });
+  } else {
+    end_step();
   }
-  end_step();
   graphs_.end_step(stream);
 }
 
@@ -129,16 +134,21 @@ void StepCalls::measure(Stream stream) {
   grad_norm_.measure(reducer_.shards(), step_.normalizer(), reducer_.tracker().uses(), stream);
   if (!graphs_.is_capturing()) skips_.record(stream);
   step_.has_report = true;
+  guard_.order().enter(Phase::kMeasured);
 }
 
-void StepCalls::apply(const Clipping& clipping, Stream stream) {
+std::optional<Error> StepCalls::apply(const Clipping& clipping, Stream stream) {
   std::string settings = cat("an update with ", describe(clipping));
   for (const Optimizer& group : optimizer_.groups()) settings += cat(", ", group.describe());
-  ctx_.mesh.all().agree(settings, stream);
+  writes_.compare_for_step(settings, stream);
+  if (std::optional<Error> fault = writes_.find_due(stream)) return fault;
   const Updater::Mode mode{.is_clipped = guard_.order().phase() == Phase::kClipped,
-                           .reconciles = !are_masters_open()};
+                           .reconciles = !writes_.are_masters_open()};
   updater_.update(grad_norm_.compute_clip(clipping, stream), grad_norm_.uses(), mode, stream);
   note_change(stream);
+  end_step();
+  writes_.seal(stream);
+  return std::nullopt;
 }
 
 void StepCalls::check_skips(Stream stream) {
@@ -154,11 +164,6 @@ void StepCalls::expect_fused(const char* call) const {
     out_of_order(call, "group ", group, " is SW_EXTERNAL: call sw_engine_norm and sw_engine_clip, ",
                  "step its shards, and then call sw_engine_update");
   }
-}
-
-bool StepCalls::lends_masters() const {
-  const auto is_external = [](const Optimizer& o) { return o.algorithm == Algorithm::kExternal; };
-  return has_lent_masters_ || std::ranges::any_of(ctx_.config.groups, is_external);
 }
 
 void StepCalls::publish_masters(Stream stream) {
@@ -180,6 +185,7 @@ void StepCalls::end_step() {
   reducer_.end_step();
   schedule_.end_step();
   step_.end_step();
+  writes_.end_step();
   guard_.order().enter(Phase::kEmpty);
 }
 

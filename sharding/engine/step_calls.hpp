@@ -3,6 +3,7 @@
 #pragma once
 
 #include "sharding/engine/call_guard.hpp"
+#include "sharding/engine/caller_writes.hpp"
 #include "sharding/grads/norm.hpp"
 #include "sharding/optim/skip_monitor.hpp"
 #include "sharding/optim/updater.hpp"
@@ -12,7 +13,8 @@ namespace shardwise {
 class StepCalls {
  public:
   StepCalls(EngineContext& context, CallGuard& guard, GraphCapture& graphs, StepState& step,
-            Schedule& schedule, Reducer& reducer, Weights& weights, OptimizerState& optimizer)
+            Schedule& schedule, Reducer& reducer, Weights& weights, OptimizerState& optimizer,
+            CallerWrites& writes)
       : ctx_(context),
         guard_(guard),
         graphs_(graphs),
@@ -20,7 +22,8 @@ class StepCalls {
         schedule_(schedule),
         reducer_(reducer),
         weights_(weights),
-        optimizer_(optimizer) {}
+        optimizer_(optimizer),
+        writes_(writes) {}
 
   void find_used(uint8_t* used, Stream stream);
   void unscale(const float* scale, Stream stream);
@@ -40,13 +43,6 @@ class StepCalls {
 
   // The rest is for the calls that read or replace the state, inside their CallGuard::run.
 
-  // The caller has the address of a master shard, and may write to it in any later step.
-  void note_lent_master() { has_lent_masters_ = true; }
-  // Whether the caller may be writing to master shards now. A master that differs from the weights
-  // is then newer than they are.
-  bool are_masters_open() const {
-    return guard_.order().phase() == Phase::kClipped && lends_masters();
-  }
   // Makes every rank's weights follow the masters.
   void publish_masters(Stream stream);
   // The work now on `stream` changes the state.
@@ -57,13 +53,13 @@ class StepCalls {
   void end_step();
 
  private:
-  // The two halves of a step: the norm, and the update.
+  // The two halves of a step: the norm, and the update. In place of an update, all ranks may get
+  // the error for a wrong write. It is returned, since one that is thrown there would end the
+  // engine.
   void measure(Stream stream);
-  void apply(const Clipping& clipping, Stream stream);
+  std::optional<Error> apply(const Clipping& clipping, Stream stream);
   void check_skips(Stream stream);
   void expect_fused(const char* call) const;
-  // Whether the caller may write to master shards between sw_engine_clip and the update.
-  bool lends_masters() const;
 
   EngineContext& ctx_;
   CallGuard& guard_;
@@ -73,11 +69,11 @@ class StepCalls {
   Reducer& reducer_;
   Weights& weights_;
   OptimizerState& optimizer_;
+  CallerWrites& writes_;
   GradNorm grad_norm_{ctx_};
   SkipMonitor skips_{ctx_, grad_norm_.skip_count()};
   Updater updater_{ctx_, reducer_.shards(), weights_, optimizer_};
   uint64_t version_ = 0;
-  bool has_lent_masters_ = false;
 };
 
 }  // namespace shardwise

@@ -60,6 +60,8 @@ class UnitSchedule final : public Schedule {
     return gatherer_.address(place.unit) + place.unit_offset;
   }
 
+  const std::byte* gathered(size_t unit) const override { return gatherer_.address(unit); }
+
   void end_pass() override {
     for (size_t unit = 0; unit < is_due_.size(); ++unit) reduce_if_due(unit);
     gatherer_.end_pass();

@@ -2,14 +2,13 @@
 
 namespace shardwise {
 
-FullWeights::FullWeights(EngineContext& context, size_t unit, bool writable)
-    : ctx_(context), writable_(writable), covers_(ctx_.bucket_count()) {
+FullWeights::FullWeights(EngineContext& context, size_t unit, bool writable) : ctx_(context) {
   std::vector<Buffer> shapes(ctx_.bucket_count());
   for (size_t param = 0; param < ctx_.layout.param_count(); ++param) {
     const Param& each = ctx_.config.params[param];
     if (each.role == Role::kBuffer || (unit != kAllUnits && each.unit != unit)) continue;
     const size_t bucket = ctx_.layout.placement(param).bucket;
-    covers_[bucket] = true;
+    buckets_.insert(bucket);
     if (!ctx_.config.keeps_weights()) shapes[bucket] = ctx_.layout.buckets()[bucket].at(nullptr);
   }
   const std::string label =
@@ -19,22 +18,21 @@ FullWeights::FullWeights(EngineContext& context, size_t unit, bool writable)
 }
 
 void* FullWeights::whole(size_t bucket) const {
-  if (!covers_[bucket]) return nullptr;
+  if (!buckets_.contains(bucket)) return nullptr;
   return ctx_.config.keeps_weights() ? ctx_.state.held(tensor::kWeights, bucket).data
                                      : memory_[bucket].data;
 }
 
 void FullWeights::gather(Weights& weights, Stream stream) {
-  for (size_t bucket = 0; bucket < covers_.size(); ++bucket) {
-    if (!covers_[bucket] || ctx_.config.keeps_weights()) continue;
+  if (ctx_.config.keeps_weights()) return;
+  for (const size_t bucket : buckets_) {
     const UnitBucket alone{.bucket = bucket, .offset = 0, .wire_offset = 0};
     weights.gather({&alone, 1}, whole(bucket), cat("the gather of bucket ", bucket), stream);
   }
 }
 
 void FullWeights::commit(Weights& weights, const OptimizerState& state, Stream stream) {
-  for (size_t bucket = 0; bucket < covers_.size(); ++bucket) {
-    if (!covers_[bucket]) continue;
+  for (const size_t bucket : buckets_) {
     weights.adopt(bucket, whole(bucket), stream);
     if (!state.has_master(bucket)) continue;
     ctx_.kernels().reconcile(weights.shard(bucket), state.master(bucket), stream);

@@ -1,6 +1,8 @@
 // Whole weights, outside any pass, for the caller to read or change.
 #pragma once
 
+#include <set>
+
 #include "sharding/optim/state.hpp"
 #include "sharding/weights/weights.hpp"
 
@@ -12,7 +14,8 @@ class FullWeights {
 
   // Finds room, or throws on every rank. Collective and blocking.
   FullWeights(EngineContext& context, size_t unit, bool writable);
-  bool is_writable() const { return writable_; }
+  // Those in the scope, in order.
+  const std::set<size_t>& buckets() const { return buckets_; }
 
   // Both are collective. `commit` makes rank 0's values the weights, and updates their masters.
   void gather(Weights& weights, Stream stream);
@@ -24,8 +27,7 @@ class FullWeights {
 
  private:
   EngineContext& ctx_;
-  bool writable_;
-  std::vector<bool> covers_;
+  std::set<size_t> buckets_;
   Arena memory_;
 };
 

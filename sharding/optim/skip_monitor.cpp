@@ -14,32 +14,16 @@ const char* cause_of(const SkipCount& count) {
 
 }  // namespace
 
-SkipMonitor::SkipMonitor(EngineContext& context, const SkipCount* on_device)
-    : ctx_(context),
-      on_device_(on_device),
-      copies_(ctx_.device().allocate_pinned(kLag * sizeof(SkipCount))) {
-  for (auto& event : arrived_) event = ctx_.device().make_event();
-}
-
-bool SkipMonitor::is_immediate(Stream stream) const {
-  return ctx_.device().has_host_memory() && stream.handle == nullptr;
-}
-
 void SkipMonitor::check(Stream stream) {
-  const size_t lag = is_immediate(stream) ? 1 : kLag;
-  if (recorded_ < checked_ + lag) return;
-  checked_ = recorded_ - lag + 1;
-  Event& arrived = *arrived_[(checked_ - 1) % kLag];
-  if (!arrived.wait(0)) ctx_.mesh.wait(arrived);
-  log_until(checked_);
-  check_limits(copy(checked_ - 1));
+  const std::optional<size_t> due = copies_.take_due(stream);
+  if (!due) return;
+  log_until(*due + 1);
+  check_limits(copies_[*due].front());
 }
 
 void SkipMonitor::record(Stream stream) {
-  const size_t slot = recorded_++ % kLag;
-  ctx_.device().copy(copies_.data<SkipCount>() + slot, on_device_, sizeof(SkipCount), stream);
-  arrived_[slot]->record(stream);
-  if (is_immediate(stream)) log_all();
+  copies_.record(stream);
+  if (copies_.is_immediate(stream)) log_all();
 }
 
 void SkipMonitor::check_now() {
@@ -51,7 +35,7 @@ void SkipMonitor::check_now() {
 }
 
 void SkipMonitor::log_until(size_t end) {
-  for (; logged_ < end; ++logged_) log_skips(copy(logged_));
+  for (; logged_ < end; ++logged_) log_skips(copies_[logged_].front());
 }
 
 void SkipMonitor::log_skips(const SkipCount& count) {

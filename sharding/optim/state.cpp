@@ -17,10 +17,6 @@ void OptimizerState::reconcile(size_t bucket, Stream stream) {
   ctx_.kernels().reconcile(ctx_.state.shard(tensor::kWeights, bucket), master(bucket), stream);
 }
 
-void OptimizerState::reconcile_all(Stream stream) {
-  for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) reconcile(bucket, stream);
-}
-
 void OptimizerState::reconcile_param(size_t param, Stream stream) {
   const size_t bucket = ctx_.layout.placement(param).bucket;
   if (!may_lag(bucket)) return;

@@ -16,9 +16,8 @@ class OptimizerState {
   Buffer master(size_t bucket) const;
   // Whether the program can write to the bucket's weights while their master keeps the old values.
   bool may_lag(size_t bucket) const { return has_master(bucket) && ctx_.config.keeps_weights(); }
-  // Takes such writes into the master: of a bucket, of all buckets, or of one parameter.
+  // Takes such writes into the master: of a bucket, or of one parameter.
   void reconcile(size_t bucket, Stream stream);
-  void reconcile_all(Stream stream);
   void reconcile_param(size_t param, Stream stream);
 
   // The step count of each owner, in device memory. Every rank has them all.

@@ -92,6 +92,11 @@ void Weights::sync_buffers(Stream stream) {
   }
 }
 
+void Weights::read_back(size_t bucket, Stream stream) {
+  if (!ctx_.config.write_back || held(bucket).count == 0) return;
+  ctx_.kernels().flatten(callers_tensors_[bucket], held(bucket), 1, {}, stream);
+}
+
 void Weights::write_back(size_t bucket, Buffer from, Stream stream) {
   if (callers_tensors_[bucket].entries().empty()) return;
   ctx_.kernels().reduce({callers_tensors_[bucket], {{from.data}, from.dtype}}, stream);

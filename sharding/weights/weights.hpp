@@ -29,6 +29,9 @@ class Weights {
   // Gives the caller's buffers rank 0's values.
   void sync_buffers(Stream stream);
 
+  // With `write_back`, takes what the caller has written to its own tensors.
+  void read_back(size_t bucket, Stream stream);
+
  private:
   bool gathers_in_background() const;
   void write_back(size_t bucket, Buffer from, Stream stream);

@@ -26,6 +26,10 @@ if [ "$TEST_MACHINES" = 0 ]; then
   expect "needs no MPI on one machine" 0 "$trained" "${mpirun[@]}" 4 "$bin/minimal"
   grep -q 'rank 3 of 4 .* over shm' <<<"$output" || fail "uses shared memory"
   expect "then takes an MPI without threads" 0 'sum to 4' "${mpirun[@]}" 4 "$program" single
+  expect "refuses to be split by a launcher around it" '[1-9]*' 'unset RANK and WORLD_SIZE' \
+    "$bin/shardwise" run -n 1 -- "${mpirun[@]}" 2 "$bin/minimal"
+  expect "starts a job in each of its ranks" 0 'w = 0.00' \
+    "${mpirun[@]}" 2 "$bin/shardwise" run -n 1 -- "$bin/minimal"
   jobs=()
   for job in 1 2 3; do
     mkdir "$work/$job"  # Open MPI's launchers race for a folder that they share.

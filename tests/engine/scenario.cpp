@@ -112,7 +112,9 @@ double contribute(const Scenario& s, Moment at, int ranks,
     for (const Action& action : backward_actions(s, at)) {
       if (action.kind == Action::kGive && has_batch(s, at, ranks)) {
         const ParamShape& shape = s.params[action.index];
-        const Values seen = round_to(shape.dtype, model[s.owner(action.index)].weights);
+        // The master has 32 bits, and may then lie exactly between two 16-bit values.
+        const Values master = round_to(SW_F32, model[s.owner(action.index)].weights);
+        const Values seen = round_to(shape.dtype, master);
         if (const auto g = gradient(s, at, ranks, action, seen, scale))
           buffers.add(action.index, *g);
       } else if (action.kind != Action::kGive && action.pass == SW_BACKWARD) {

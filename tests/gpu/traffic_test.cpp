@@ -155,6 +155,7 @@ TEST_P(Traffic, OfABucketOnEightRanksFillsAnH100) {
       expect_traffic(lines, kernel, kCount / 8 * bytes);
       EXPECT_GE(launches_of(lines, kernel).at(0)["grid"][0], 132) << kernel;
     }
+    expect_traffic(lines, "checksum_kernel", kCount * 4);
   });
 }
 

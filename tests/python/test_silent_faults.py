@@ -176,6 +176,52 @@ def test_assigned_gradients_are_clipped_only_as_their_mean(stage):
         assert nn.utils.clip_grad_norm_(other, 1) == 3
 
 
+@STAGES
+def test_the_step_averages_the_values_that_assigned_gradients_then_show(stage):
+    @on_ranks(2)
+    def _(rank):
+        model, optimizer = sharded_weights(stage)
+        model.w.grad = torch.tensor([10.0, -2.0][rank])
+        model.w.grad.clamp_(max=4)
+        assert model.w.grad == [4, -2][rank]
+        optimizer.step()
+        expect_values(model, w=-1)
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("mixed_precision", [False, True])
+@pytest.mark.parametrize("optimizer_class", [SGD, torch.optim.RAdam])
+def test_hidden_writes_that_differ_by_rank_are_an_error(stage, mixed_precision, optimizer_class):
+    @on_ranks(2)
+    def _(rank):
+        def write_after_clipping(model, _):
+            if optimizer_class is SGD:
+                nn.utils.clip_grad_norm_(model.parameters(), 1)
+            model.blocks[1].up.weight.data[0, 0] += rank
+
+        model, optimizer = sharded(
+            Net, lambda m: optimizer_class(m.parameters()), stage, mixed_precision=mixed_precision
+        )
+        train(model, optimizer, [rank])
+        with pytest.raises(shardwise.OrderError, match=r"different values .*blocks\.1\.up"):
+            train(model, optimizer, [rank], [3], before_step=write_after_clipping)
+
+
+def test_hidden_writes_that_differ_by_rank_are_not_saved(tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        model, optimizer = sharded_weights(2)
+        model.w.data.add_(1 + rank)
+        with pytest.raises(shardwise.OrderError, match="different values"):
+            swt.save(tmp_path / "refused", model, optimizer)
+        with pytest.raises(shardwise.OrderError, match="different values"):
+            swt.full_state_dict(model)
+        with swt.gathered(model, writable=True):
+            pass
+        step(model, optimizer, w=3.0)
+        expect_values(model, w=-2)
+
+
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_a_parameter_has_a_gradient_only_if_some_rank_has_used_it(stage):
     @on_ranks(2)

@@ -1,0 +1,82 @@
+#include "sharding/engine/caller_writes.hpp"
+
+namespace shardwise {
+
+CallerWrites::CallerWrites(EngineContext& context, const CallOrder& order,
+                           const GraphCapture& graphs, Weights& weights, OptimizerState& optimizer)
+    : ctx_(context),
+      order_(order),
+      graphs_(graphs),
+      weights_(weights),
+      optimizer_(optimizer),
+      lends_masters_(std::ranges::any_of(ctx_.config.groups, [](const Optimizer& group) {
+        return group.algorithm == Algorithm::kExternal;
+      })) {}
+
+// The caller may write as soon as it has the address, so the work here must be done by then. A
+// graph that exists already would change the shards behind a seal.
+void CallerWrites::note_lent(const std::string& name) {
+  const Stream stream = ctx_.mesh.stream();
+  if (name != tensor::kMaster && name != tensor::kWeights) return;
+  const bool were_open = are_masters_open();
+  lends_masters_ |= name == tensor::kMaster;
+  const bool opens = are_masters_open() && !were_open;
+  const bool guards = !monitor_.guards_shards() && !ctx_.config.trusts_writes;
+  if (graphs_.has_graphs() || !(opens || guards)) return;
+  if (guards) monitor_.guard_shards();
+  if (order_.phase() == Phase::kBackward) return;  // The other ranks may not be waited for.
+  if (opens) open_masters(stream);
+  seal(stream);
+  ctx_.mesh.synchronize(stream);
+}
+
+void CallerWrites::open_masters(Stream stream) {
+  take_all(stream);
+  for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
+    if (is_stepped_in_place(bucket)) monitor_.add_bucket(bucket, stream);
+  }
+  has_added_early_ = true;
+}
+
+void CallerWrites::take(size_t bucket, Stream stream) {
+  monitor_.unseal(bucket, stream);
+  if (!order_.in_writable_scope) weights_.read_back(bucket, stream);
+}
+
+void CallerWrites::take_all(Stream stream) {
+  for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
+    take(bucket, stream);
+    optimizer_.reconcile(bucket, stream);
+  }
+}
+
+void CallerWrites::unseal_all(Stream stream) {
+  for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) monitor_.unseal(bucket, stream);
+}
+
+void CallerWrites::seal(Stream stream) {
+  if (!are_masters_open() && !order_.in_writable_scope) monitor_.seal(stream);
+}
+
+void CallerWrites::compare_for_step(const std::string& label, Stream stream) {
+  for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
+    if (!is_trained(bucket)) continue;
+    if (!are_masters_open()) take(bucket, stream);
+    if (!has_added_early_ || !is_stepped_in_place(bucket)) monitor_.add_bucket(bucket, stream);
+  }
+  monitor_.compare(label, stream);
+}
+
+// After sw_engine_clip some ranks may have stepped their shards already.
+void CallerWrites::compare_for_export(std::optional<size_t> param, const std::string& label,
+                                      Stream stream) {
+  if (order_.phase() != Phase::kClipped) {
+    if (param) monitor_.add_param(*param, stream);
+    for (size_t bucket = 0; !param && bucket < ctx_.bucket_count(); ++bucket) {
+      monitor_.add_bucket(bucket, stream);
+    }
+  }
+  monitor_.compare(label, stream);
+}
+
+}  // namespace shardwise
