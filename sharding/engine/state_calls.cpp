@@ -150,9 +150,10 @@ void StateCalls::gather_end(Stream stream) {
     }
   });
   steps_.wait();
+  const std::optional<Error> fault = writes_.find_now();
   full_weights_.reset();
   guard_.order().in_scope = false;
-  wait_and_check();
+  if (fault) throw Error(*fault);
 }
 
 void StateCalls::wait_and_check() {
