@@ -2,12 +2,12 @@ shardwise_sources(
   call_group.cpp communicator.cpp exchange.cpp exit_hook.cpp gpu_transport.cpp results.cpp split.cpp
   uneven.cpp watchdog.cpp messages/conversation.cpp messages/messenger.cpp
   multinode/agreement.cpp multinode/collectives.cpp multinode/control_plane.cpp
-  multinode/message_queue.cpp multinode/multinode_transport.cpp multinode/rounds.cpp
-  multinode/socket_wire.cpp multinode/stragglers.cpp multinode/wire_link.cpp
+  multinode/message_queue.cpp multinode/multinode_transport.cpp multinode/round.cpp
+  multinode/rounds.cpp multinode/socket_wire.cpp multinode/stragglers.cpp multinode/wire_link.cpp
   shm/collectives.cpp shm/group.cpp shm/local_socket.cpp shm/rendezvous.cpp shm/segment.cpp
   shm/shm_link.cpp shm/shm_transport.cpp
-  CUDA nccl/library.cpp nccl/nccl_transport.cpp nccl/nonblocking_comm.cpp nccl/reduce_format.cu
-  nccl/two_levels.cpp p2p/heap.cpp p2p/kernels.cu p2p/p2p_transport.cpp)
+  CUDA nccl/levels.cpp nccl/library.cpp nccl/nccl_transport.cpp nccl/nonblocking_comm.cpp
+  nccl/reduce_format.cu p2p/heap.cpp p2p/kernels.cu p2p/p2p_transport.cpp)
 
 # Compiled apart from its callers, so that the tests can wrap its barrier at link time.
 set_source_files_properties(shm/group.cpp TARGET_DIRECTORY shardwise_objects

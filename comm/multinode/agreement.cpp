@@ -13,7 +13,7 @@ size_t input_bytes(const Collective& call, int ranks) {
 
 }  // namespace
 
-// Each step has a message of its own, since the one before may still be on its way.
+// Each step has room of its own, since the message before may still be on its way, or needed.
 size_t Agreement::box_bytes(int machines) {
   return std::bit_width(static_cast<unsigned>(machines - 1)) * kMessageBytes;
 }
@@ -44,12 +44,29 @@ void Agreement::start(const Collective& call) {
 
   if (bytes > 0) collect_local_inputs(call);
   summary_ = {.first = {.machine = here_, .call = group_.own_signature()}, .differing = {}};
-  start_step(1, queue_.outbox());
+  is_held_back_ = true;
+  if (!encloses_) start_first_step();
 }
+
+bool Agreement::enclose(int peer, ConstBuffer message) {
+  const bool fits = is_held_back_ && has_room_for(message.bytes());
+  if (!fits || peer != leader_after(machines_.count() - 1)) return false;
+  start_first_step(message);
+  return true;
+}
+
+bool Agreement::take_enclosed(int peer, Buffer message) const {
+  if (group_.rank() != 0 || !has_room_for(message.bytes()) || peer != leader_after(1)) return false;
+  copy_bytes(message.data, enclosed_, message.bytes());
+  return true;
+}
+
+bool Agreement::has_room_for(size_t bytes) const { return encloses_ && bytes <= capacity_; }
 
 void Agreement::finish() {
   if (!std::exchange(is_under_way_, false)) return;
   if (group_.rank() == 0) {
+    start_first_step();
     control_.finish([this] { return group_.describe_collective(); }, Channel::kAgreement);
     if (!summary_.is_unanimous()) {
       const auto& [first, differing] = summary_;
@@ -72,6 +89,7 @@ void Agreement::lay_out(const Collective& call) {
   const bool only_root = call.pattern().root_sends;
   size_t each = round_up(input_bytes(call, machines_.ranks()), sizeof(int64_t));
   carries_inputs_ = each <= capacity_ / (only_root ? 1 : machines_.ranks());
+  encloses_ = !carries_inputs_ && machines_.count() > 1 && each <= capacity_ * machines_.ranks();
   if (!carries_inputs_) each = 0;
   stride_ = only_root ? 0 : each;
   for (int distance = 0; distance < machines_.count(); ++distance) {
@@ -93,32 +111,39 @@ void Agreement::collect_local_inputs(const Collective& call) {
   }
 }
 
-// Starts a step, which goes on to the next by itself. The last step sends the inputs of only as
-// many machines as its receiver lacks.
-void Agreement::start_step(int distance, std::byte* message) {
+void Agreement::start_first_step(ConstBuffer enclosed) {
+  if (std::exchange(is_held_back_, false)) start_step(1, 0, enclosed);
+}
+
+// Starts a step, which goes on to the next by itself. Its messages lie at `offset` in the boxes.
+// The last step sends the inputs of only as many machines as its receiver lacks.
+void Agreement::start_step(int distance, size_t offset, ConstBuffer enclosed) {
   if (distance >= machines_.count()) return;
   const int machines = std::min(distance, machines_.count() - distance);
-  const size_t bytes = starts_[machines];
+  const ConstBuffer inputs{group_.outgoing(starts_.back()), starts_[machines], Dtype::kU8};
+  const ConstBuffer body = carries_inputs_ ? inputs : enclosed;
+  std::byte* message = queue_.outbox() + offset;
   if (capacity_ == 0) std::memset(message, 0, sizeof summary_);
   const size_t packed = summary_.pack(message);
-  std::memcpy(message + packed, group_.outgoing(starts_.back()), bytes);
-  queue_.receive(leader_after(distance), Channel::kAgreement, queue_.inbox(),
-                 sizeof summary_ + capacity_, [this, distance, message] {
-                   take_message(distance);
-                   start_step(2 * distance, message + kMessageBytes);
+  copy_bytes(message + packed, body.data, body.bytes());
+  queue_.receive(leader_after(distance), Channel::kAgreement, queue_.inbox() + offset,
+                 sizeof summary_ + capacity_, [this, distance, offset] {
+                   take_message(distance, queue_.inbox() + offset);
+                   start_step(2 * distance, offset + kMessageBytes);
                  });
   queue_.send(leader_after(machines_.count() - distance), Channel::kAgreement, message,
-              capacity_ == 0 ? sizeof summary_ : packed + bytes);
+              capacity_ == 0 ? sizeof summary_ : packed + body.bytes());
 }
 
 // The inputs in a message have the layout that this rank expects only if the calls agree.
-void Agreement::take_message(int distance) {
+void Agreement::take_message(int distance, const std::byte* message) {
   Summary theirs;
-  const size_t packed = theirs.unpack(queue_.inbox());
+  const std::byte* body = message + theirs.unpack(message);
   summary_.merge(theirs);
+  if (distance == 1) enclosed_ = body;
   if (!summary_.is_unanimous()) return;
   const int end = std::min(2 * distance, machines_.count());
-  std::memcpy(group_.outgoing(starts_.back()) + starts_[distance], queue_.inbox() + packed,
+  std::memcpy(group_.outgoing(starts_.back()) + starts_[distance], body,
               starts_[end] - starts_[distance]);
 }
 

@@ -8,7 +8,9 @@
 //
 // This costs no round of its own. The inputs of a small call travel in the same messages, which
 // makes them an all-gather, and each rank computes its own result. A large call starts the sends of
-// its first round between `start` and `finish`, and only its receives wait for the outcome.
+// its first round between `start` and `finish`, and only its receives wait for the outcome. In a
+// call of middling size one more message would still show, so the first step's *encloses* the one
+// that the round has for the same rank.
 #pragma once
 
 #include "comm/multinode/control_plane.hpp"
@@ -28,6 +30,13 @@ class Agreement {
   void start(const Collective& call);
   // Waits for all ranks, and throws if their calls differ. A second call does nothing.
   void finish();
+
+  bool is_under_way() const { return is_under_way_; }
+
+  // Before `finish`: takes a message along, if one goes to that rank and has room. Returns whether.
+  bool enclose(int peer, ConstBuffer message);
+  // After `finish`: copies out the message for which `enclose` has returned true on that rank.
+  bool take_enclosed(int peer, Buffer message) const;
 
   // Whether the call that was started is small enough to have its inputs carried.
   bool carries_inputs() const { return carries_inputs_; }
@@ -57,8 +66,10 @@ class Agreement {
 
   void lay_out(const Collective& call);
   void collect_local_inputs(const Collective& call);
-  void start_step(int distance, std::byte* message);
-  void take_message(int distance);
+  bool has_room_for(size_t bytes) const;
+  void start_first_step(ConstBuffer enclosed = {});
+  void start_step(int distance, size_t offset, ConstBuffer enclosed = {});
+  void take_message(int distance, const std::byte* message);
   int leader_after(int distance) const;
 
   ControlPlane& control_;
@@ -71,6 +82,10 @@ class Agreement {
 
   bool is_under_way_ = false;
   bool carries_inputs_ = false;
+  // Whether the first step may enclose a message, and whether it still waits for that.
+  bool encloses_ = false;
+  bool is_held_back_ = false;
+  const std::byte* enclosed_ = nullptr;
   // The inputs lie in the leader's mailbox, by machine, starting with this one. These are the bytes
   // between those of a machine's ranks, and the offset of each machine's, with the end as the last.
   size_t stride_ = 0;

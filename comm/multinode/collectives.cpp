@@ -43,10 +43,11 @@ Chunk share_of(Chunk chunk, int rank, int ranks) {
 
 Collectives::Collectives(ControlPlane& control, Kernels& kernels, int rank, size_t part_bytes)
     : kernels_(kernels),
-      machines_(control.machines()),
-      one_rank_each_(Machines::one_rank_each(machines_.ranks())),
+      levels_(control.machines(), rank),
+      one_rank_each_(Machines::one_rank_each(control.machines().ranks())),
+      levels_apart_(one_rank_each_, rank),
       rank_(rank),
-      size_(machines_.ranks()),
+      size_(control.machines().ranks()),
       part_bytes_(part_bytes),
       agreement_(control, rank),
       rounds_(control, agreement_, rank, part_bytes),
@@ -89,7 +90,7 @@ void Collectives::reduce_carried(const Collective& call, Dtype result) {
     for (const int rank : machines.members(machine)) {
       sources_.push_back(const_cast<std::byte*>(carried_input(call, rank)));
     }
-    if (reduction.is_own_partial(machine)) {
+    if (reduction.is_own_partial(sources_.size())) {
       partials_.push_back(sources_[0]);
       continue;
     }
@@ -105,8 +106,11 @@ void Collectives::reduce_scatter(const Collective& call, Dtype result) {
   const Chunks chunks(call.count, reduced_part_count(call));
   for (size_t i = 0; i < chunks.size(); ++i) {
     const Chunk chunk = chunks[i];
-    rounds_.reduce([&](int rank) { return call.outgoing(rank_, rank, chunk.first, chunk.count); },
-                   reduction_of(call), chunk.of(call.recv, result));
+    rounds_.next().reduce_scatter(
+        [&call, this, chunk](int rank) {
+          return call.outgoing(rank_, rank, chunk.first, chunk.count);
+        },
+        reduction_of(call), chunk.of(call.recv, result));
   }
 }
 
@@ -124,22 +128,23 @@ void Collectives::reduce_whole(const Collective& call) {
                                 : Buffer{share_.data(), count, call.dtype};
   };
   const auto begin_reduction = [&](Chunk chunk) {
-    return rounds_.reduce(shares(chunk, call.send), reduction_of(call), own_result(chunk));
+    rounds_.next().reduce_scatter(shares(chunk, call.send), reduction_of(call), own_result(chunk));
+    return rounds_.begun();
   };
 
-  size_t next_round = begin_reduction(chunks[0]);
+  size_t through_next = begin_reduction(chunks[0]);
   for (size_t i = 0; i < chunks.size(); ++i) {
-    const size_t round = next_round;
-    if (i + 1 < chunks.size()) next_round = begin_reduction(chunks[i + 1]);
-    rounds_.end_through(round);
+    const size_t through_this = through_next;
+    if (i + 1 < chunks.size()) through_next = begin_reduction(chunks[i + 1]);
+    rounds_.end_first(through_this);
     const Buffer own = own_result(chunks[i]);
     if (call.kind == Kind::kAllReduce) {
-      rounds_.gather(own, shares(chunks[i], call.recv));
+      rounds_.next().all_gather(levels_, own, shares(chunks[i], call.recv));
       continue;
     }
     const Chunk received = call.receives(rank_) ? chunks[i] : Chunk{};
-    rounds_.direct([&](int rank) { return rank == call.root ? own : Buffer{}; },
-                   shares(received, call.recv));
+    rounds_.next().direct([&](int rank) { return rank == call.root ? own : Buffer{}; },
+                          shares(received, call.recv));
   }
 }
 
@@ -159,15 +164,15 @@ void Collectives::copy_only(const Collective& call) {
       return call.incoming(rank_, peer, chunk.first, chunk.count);
     };
     if (goes_to_all) {
-      rounds_.gather(outgoing(rank_), incoming);
+      rounds_.next().all_gather(levels_, outgoing(rank_), incoming);
     } else {
-      rounds_.direct(outgoing, incoming);
+      rounds_.next().direct(outgoing, incoming);
     }
   }
 }
 
 Reduction Collectives::reduction_of(const Collective& call) const {
-  return {kernels_, machines_, one_rank_each_, call};
+  return {kernels_, levels_, levels_apart_, call};
 }
 
 // Returns the part of a peer's carried input that is for this rank.

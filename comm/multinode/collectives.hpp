@@ -3,10 +3,10 @@
 // A small call is done by the Agreement alone, which gives every rank all inputs. A large one is
 // cut into chunks, and each chunk takes one or two Rounds:
 //
-//   reduce-scatter                 reduce
-//   all-reduce                     reduce, then gather
-//   reduce                         reduce, then direct
-//   all-gather, broadcast          gather
+//   reduce-scatter                 reduce-scatter
+//   all-reduce                     reduce-scatter, then all-gather
+//   reduce                         reduce-scatter, then direct
+//   all-gather, broadcast          all-gather
 //   gather, scatter, all-to-all    direct
 #pragma once
 
@@ -43,8 +43,10 @@ class Collectives {
   size_t reduced_part_count(const Collective& call) const;
 
   Kernels& kernels_;
-  const Machines& machines_;
+  TwoLevels levels_;
+  // For reductions that have no partial results.
   Machines one_rank_each_;
+  TwoLevels levels_apart_;
   int rank_;
   int size_;
   size_t part_bytes_;

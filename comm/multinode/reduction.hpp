@@ -3,33 +3,32 @@
 // order of the machines. Partial sums of 16-bit values are fp32, so the result is rounded once.
 #pragma once
 
-#include "comm/machines.hpp"
+#include "comm/two_levels.hpp"
 #include "kernels/host/host_kernels.hpp"
 
 namespace shardwise::multinode {
 
 class Reduction {
  public:
-  // `apart` has the same ranks as `machines`, each on a machine of its own.
-  Reduction(Kernels& kernels, const Machines& machines, const Machines& apart,
+  // `apart` has the same ranks as `levels`, each on a machine of its own.
+  Reduction(Kernels& kernels, const TwoLevels& levels, const TwoLevels& apart,
             const Signature& call)
       : kernels_(kernels),
-        machines_(has_partials(call.dtype, call.op) ? machines : apart),
+        levels_(has_partials(call.dtype, call.op) ? levels : apart),
         dtype_(call.dtype),
         op_(call.op),
         scale_(call.scale) {}
 
+  const TwoLevels& levels() const { return levels_; }
   // The groups of ranks that have a partial each.
-  const Machines& machines() const { return machines_; }
+  const Machines& machines() const { return levels_.machines(); }
   Dtype partial_dtype() const {
     const bool adds = op_ == Op::kSum || op_ == Op::kAvg;
-    const bool has_sums = adds && machines_.count() < machines_.ranks();
+    const bool has_sums = adds && machines().count() < machines().ranks();
     return has_sums && is_narrow_float(dtype_) ? Dtype::kF32 : dtype_;
   }
-  // Whether the one rank of a machine has values that are its partial as they are.
-  bool is_own_partial(int machine) const {
-    return machines_.members(machine).size() == 1 && partial_dtype() == dtype_;
-  }
+  // Whether a machine of so many ranks has just one, whose values are its partial as they are.
+  bool is_own_partial(size_t ranks) const { return ranks == 1 && partial_dtype() == dtype_; }
 
   // Combines `count` values of each of a machine's ranks into `partial`.
   void combine_ranks(const std::vector<void*>& values, size_t count, void* partial) const {
@@ -58,12 +57,12 @@ class Reduction {
     }
     void* total = from == result.dtype ? result.data : sources[0];
     host::combine(*static_cast<HostDevice&>(kernels_.device()).pool(),
-                  {sources, {&total, 1}, result.count, from, op, machines_.ranks(), scale});
+                  {sources, {&total, 1}, result.count, from, op, machines().ranks(), scale});
     if (from != result.dtype) kernels_.convert({total, result.count, from}, result, {}, {});
   }
 
   Kernels& kernels_;
-  const Machines& machines_;
+  const TwoLevels& levels_;
   Dtype dtype_;
   Op op_;
   double scale_;

@@ -8,11 +8,10 @@
 // receives need a connection with every peer, so they have a second NCCL communicator with fewer
 // channels. The Communicator runs one call at a time, so the two never overlap. Tagged messages do
 // run beside those calls, and have a third. Its two ends launch together, so it can connect late.
-#include "comm/machines.hpp"
+#include "comm/nccl/levels.hpp"
 #include "comm/nccl/memory.hpp"
 #include "comm/nccl/nonblocking_comm.hpp"
 #include "comm/nccl/reduce_format.hpp"
-#include "comm/nccl/two_levels.hpp"
 
 namespace shardwise {
 namespace nccl {
@@ -281,7 +280,7 @@ class NcclTransport final : public Transport {
   std::shared_ptr<NonBlockingComm> messages_;
   // Null if the communicator has no tagged messages.
   std::shared_ptr<NonBlockingComm> tagged_;
-  std::optional<TwoLevels> two_levels_;
+  std::optional<Levels> two_levels_;
   // All the NCCL communicators above.
   std::vector<NonBlockingComm*> comms_;
 };

@@ -54,7 +54,7 @@ TEST(Machines, GatherAndSumAtEachSizeHoweverManyThereAre) {
 
 // Ranks 3 and 5 both differ, and only some machines hear from either of them directly.
 TEST(Machines, AllReportTheFirstThatDiffersAndWriteNothing) {
-  for (const size_t usual : {3, 100'000}) {
+  for (const size_t usual : {3, 20'000, 100'000}) {
     run_connected(
         {.size = 6, .machines = {0, 1, 2, 3, 4, 5}}, [&](const Rank& rank, sw_comm* comm) {
           std::vector<float> values(rank.pick<size_t>({usual, usual, usual, 50'000, usual, 7}), 1);
