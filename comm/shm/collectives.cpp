@@ -159,11 +159,14 @@ void Collectives::staged_all_reduce(const Collective& call) {
       sources_[peer] = all + own.offset - left_out;
     }
     const std::array<void*, 2> sums = {group_.outgoing(kMailboxBytes), result + own.offset};
-    host::combine({sources_, sums, 0, call.dtype, call.op, size_, call.scale}, 0,
-                  own.bytes / size_of(call.dtype), host::Output::kToCache);
+    // The mailbox must stay in the cache, so a result that avoids it is copied from there.
+    const bool copies_own = output_ == host::Output::kPastCache;
+    host::combine({sources_, std::span(sums).first(copies_own ? 1 : 2), 0, call.dtype, call.op,
+                   size_, call.scale},
+                  0, own.bytes / size_of(call.dtype), host::Output::kToCache);
     group_.barrier();
-    for (int peer = 0; peer < size_; ++peer) {
-      if (peer == rank_) continue;
+    for (int step = copies_own ? 0 : 1; step < size_; ++step) {
+      const int peer = (rank_ + step) % size_;
       const RankRange share(bytes, peer, size_);
       copy(result + share.offset, group_.incoming(peer, kMailboxBytes), share.bytes);
     }
