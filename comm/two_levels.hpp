@@ -68,7 +68,7 @@ class LevelTransport {
   virtual void broadcast(const Level& level) = 0;
   // Runs `next` when the level across, which was the last call, has brought its data. It need not
   // wait for that if later calls wait by themselves, as those on a stream do.
-  virtual void after_crossing(std::function<void()> next) { next(); }
+  virtual void after_crossing(const std::function<void()>& next) { next(); }
 };
 
 class TwoLevels {

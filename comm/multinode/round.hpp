@@ -73,7 +73,7 @@ class Round final : private LevelTransport {
   void broadcast(const Level& level) override {
     level.is_inside() ? broadcast_in_memory(level) : broadcast_on_wire(level);
   }
-  void after_crossing(std::function<void()> next) override { at_end_ = std::move(next); }
+  void after_crossing(const std::function<void()>& next) override { at_end_ = next; }
 
   void reduce_in_memory(const Level& level);
   void reduce_on_wire(const Level& level);

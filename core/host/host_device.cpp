@@ -38,8 +38,11 @@ class HostEvent final : public Event {
       wait_for_own_thread([&](double seconds) { return is_ready(reached, seconds); });
       reached.get();
     };
+    if (stream.handle == nullptr) return wait();
     try {
-      submit(stream, wait);
+      // A stream that has failed waits too. Whoever waits for it may next free what the other uses.
+      HostStream::from(stream).push(
+          wait, [reached = reached_](const std::exception_ptr& /*failure*/) { reached.wait(); });
     } catch (const std::bad_alloc&) {
       // The wait could not be queued, so the order is kept by waiting here.
       wait();

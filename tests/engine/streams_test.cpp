@@ -1,4 +1,8 @@
 // Callers whose streams are behind, or who use several.
+#include <future>
+
+#include "core/host/host_device.hpp"
+#include "core/host/host_stream.hpp"
 #include "tests/engine/small_model.hpp"
 
 namespace shardwise::test {
@@ -6,6 +10,20 @@ namespace {
 
 using Streams = EngineTest;
 RUN_ON_EACH_DEVICE(Streams);
+
+// An engine that has failed is freed once its own stream is done, which follows the caller's.
+TEST(HostStreams, ThatHaveFailedStillFollowTheOthers) {
+  HostDevice device(1);
+  HostStream failed;
+  HostStream other;
+  std::promise<void> may_end;
+  failed.push([] { fail(Status::kPeer, "a rank has died"); });
+  other.push([ended = may_end.get_future().share()] { ended.wait(); });
+  device.make_event(EventKind::kPlain)->relay({&other}, {&failed});
+  EXPECT_NO_THROW(EXPECT_FALSE(failed.wait(0.05)));
+  may_end.set_value();
+  EXPECT_THROW(failed.wait(HUGE_VAL), Error);
+}
 
 TEST_P(Streams, ANestedAcquireWaitsForTheWeightsToo) {
   run_staggered({device()}, [](const Rank& rank, sw_comm* comm) {
