@@ -16,6 +16,7 @@ add_python_test(distributed backend messages samplers)
 add_python_test(shard
   cases checkpoints compat costs loops names optimizers released shard stage3 streams)
 add_python_test(guards buffers jobs mixed_precision saving silent_faults)
+add_python_test(regrouping regrouping)
 add_python_test(lightning lightning manual)
 add_python_test(examples examples)
 add_cuda_test(python.cuda 2 env TEST_DEVICE=cuda ${pytest} ${python_tests}/test_cuda.py)

@@ -6,7 +6,7 @@ import sys
 import lightning.pytorch as pl
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import BackboneFinetuning, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.testing import assert_close
@@ -277,6 +277,25 @@ def test_a_module_can_be_fitted_after_a_failure():
             trainer("shardwise", devices=1, max_epochs=1).fit(module)
         trainer("shardwise", devices=1).fit(module)
         assert_close(module.state_dict(), fitted()[0].state_dict(), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_callback_may_unfreeze_the_backbone(stage):
+    class Tuned(Module):
+        @property
+        def backbone(self):
+            return self.net.blocks
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([p for p in self.parameters() if p.requires_grad], 0.05, 0.9)
+
+    def fit(strategy=None):
+        options = {"callbacks": [BackboneFinetuning(1)], "enable_checkpointing": False}
+        return fitted(strategy, Tuned, max_epochs=3, gradient_clip_val=0.5, **options)[0]
+
+    tuned, plain = fit(forking(stage)), fit()
+    assert not torch.equal(plain.backbone[0].up.weight, seeded(Tuned).backbone[0].up.weight)
+    assert_close(tuned.state_dict(), plain.state_dict(), rtol=1e-5, atol=1e-5)
 
 
 def test_uneven_validation_at_stage_3_is_an_error():

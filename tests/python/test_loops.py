@@ -101,6 +101,38 @@ def test_a_graph_from_before_a_step_is_an_error(stage):
         train(model, optimizer, [rank], range(1))
 
 
+@STAGES
+def test_state_dict_may_be_overridden_without_arguments(stage):
+    class OnlyBlocks(Net):
+        def state_dict(self):
+            return {k: 2 * v for k, v in super().state_dict().items() if k.startswith("blocks")}
+
+    @on_ranks(2)
+    def _(rank):
+        plain = seeded(OnlyBlocks)
+        train(plain, sgd(plain), [0, 1])
+        model, optimizer = sharded(OnlyBlocks, sgd, stage)
+        train(model, optimizer, [rank])
+        expect_weights(model, plain)
+
+
+@STAGES
+def test_hooks_for_loading_may_rename_keys(stage):
+    def make():
+        return nn.utils.parametrizations.weight_norm(nn.Linear(3, 2))
+
+    @on_ranks(2)
+    def _(rank):
+        old = {"bias": torch.ones(2), "weight_g": torch.ones(2, 1), "weight_v": torch.eye(2, 3)}
+        plain = make()
+        plain.load_state_dict(old)
+        model, _ = sharded(make, sgd, stage)
+        with pytest.raises(shardwise.ArgumentError, match="fit: other is not in the model$"):
+            swt.load_full_state_dict(model, {**old, "other": torch.ones(1)})
+        swt.load_full_state_dict(model, None if rank else old)
+        expect_weights(model, plain, 0)
+
+
 def test_loops_that_would_differ_from_plain_pytorch_are_errors():
     def begun(**options):
         model = Weights(a=1.0, b=1.0, frozen=1.0)
@@ -120,11 +152,9 @@ def test_loops_that_would_differ_from_plain_pytorch_are_errors():
             "after those of its optimizer were clipped",
             lambda m, o, _: (o.clip_grad_norm_(1), m(a=1.0).backward()),
         ),
-        ("were frozen", lambda m, o, _: (m.frozen.requires_grad_(True), o.step())),
-        ("no more groups", lambda m, o, _: o.add_param_group({"params": [nn.Parameter()]})),
         (
-            '"a" has been given other memory',
-            lambda m, o, _: (setattr(m.a, "data", torch.ones(())), o.step()),
+            '"a" has been given another type',
+            lambda m, o, _: (setattr(m.a, "data", torch.ones(()).half()), o.step()),
         ),
         ("consolidate_state_dict", lambda m, o, _: o.state_dict()),
         ("use the one that", lambda m, o, plain: plain.state_dict()),
@@ -134,16 +164,23 @@ def test_loops_that_would_differ_from_plain_pytorch_are_errors():
         ("look at them before it", lambda m, o, _: (o.step(), m.a.grad.norm())),
         ("has been cleared", lambda m, o, _: (old := m.a.grad, o.zero_grad(), old.norm())),
         (
-            '"late" has a gradient, but was frozen or absent',
+            '"b" has been assigned a gradient after',
             lambda m, o, _: (
-                setattr(m, "late", nn.Parameter(torch.ones(()))),
-                m(a=1.0, late=1.0).backward(),
+                o.zero_grad(),
+                m(a=1.0).backward(),
+                o.clip_grad_norm_(1),
+                setattr(m.b, "grad", torch.ones(())),
+                o.step(),
             ),
         ),
         ("sharded already", lambda m, o, _: swt.shard(m, o)),
     ]:
         with pytest.raises(shardwise.OrderError, match=message):
             misuse(*begun())
+    model, optimizer, _ = begun()
+    optimizer.add_param_group({"params": [nn.Parameter()]})
+    with pytest.raises(shardwise.ArgumentError, match="not a parameter of the model"):
+        optimizer.step()
     model, *_ = begun(strict=True)
     with pytest.raises(shardwise.OrderError, match='"b" has no gradient'):
         model(a=1.0).backward()

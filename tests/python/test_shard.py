@@ -369,8 +369,6 @@ def test_models_that_cannot_be_sharded_are_refused_and_left_as_they_were():
             swt.shard(model, torch.optim.SGD(model.parameters(), 1), **options)
         assert not hasattr(model, "no_sync")
     model = Weights(a=1.0, b=1.0)
-    with pytest.raises(shardwise.ArgumentError, match='"b" requires a gradient but is in no'):
-        swt.shard(model, torch.optim.SGD([model.a], 1))
     with pytest.raises(TypeError, match="no option 'flatten_parameters'"):
         swt.shard(model, sgd(model), flatten_parameters=True)
 

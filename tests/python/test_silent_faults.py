@@ -31,24 +31,35 @@ def sharded_weights(stage, make_optimizer=lambda params: SGD(params, 1), *, w=0.
 
 
 @STAGES
-def test_an_optimizer_made_after_shard_cannot_train_unaveraged(stage):
+def test_an_optimizer_that_shard_has_not_seen_cannot_train_unaveraged(stage):
     @on_ranks(2)
     def _(rank):
-        model, _ = swt.shard(Weights(w=0.0), stage=stage)
+        model = Weights(w=0.0)
+        optimizer = SGD(model.parameters(), 1)
+        swt.shard(model, stage=stage)
         with pytest.raises(shardwise.OrderError, match="without an optimizer"):
-            step(model, SGD(model.parameters(), 1), w=[1.0, 3.0][rank])
+            step(model, optimizer, w=[1.0, 3.0][rank])
         expect_values(model, w=0)
 
 
 @STAGES
-def test_a_parameter_that_is_added_after_shard_cannot_train_unaveraged(stage):
+def test_a_parameter_that_is_added_after_shard_is_averaged(stage):
     @on_ranks(2)
     def _(rank):
         model, optimizer = sharded_weights(stage)
         step(model, optimizer, w=1.0)
         model.late = nn.Parameter(torch.zeros(()))
-        with pytest.raises(shardwise.OrderError, match='"late" has a gradient'):
-            step(model, optimizer, w=1.0, late=float(rank))
+        step(model, SGD([model.late], 1), w=1.0, late=float(rank))
+        expect_values(model, w=-1, late=-0.5)
+
+
+def test_a_parameter_that_is_added_with_different_values_cannot_be_trained_so():
+    @on_ranks(2)
+    def _(rank):
+        model, _ = sharded_weights(2)
+        model.late = nn.Parameter(torch.tensor(float(rank)))
+        with pytest.raises(shardwise.OrderError, match="other values"):
+            model(w=1.0, late=1.0).backward()
 
 
 @STAGES
@@ -174,6 +185,18 @@ def test_assigned_gradients_are_clipped_only_as_their_mean(stage):
         other = nn.Parameter(torch.zeros(()))
         other.grad = torch.tensor(3.0)
         assert nn.utils.clip_grad_norm_(other, 1) == 3
+
+
+@STAGES
+def test_a_gradient_may_be_assigned_to_a_parameter_that_the_pass_left_unused(stage):
+    @on_ranks(2)
+    def _(rank):
+        model = Weights(used=0.0, unused=0.0)
+        model, optimizer = swt.shard(model, SGD(model.parameters(), 1), stage)
+        model(used=1.0).backward()
+        model.unused.grad = torch.tensor([1.0, 3.0][rank])
+        optimizer.step()
+        expect_values(model, used=-1, unused=-2)
 
 
 @STAGES

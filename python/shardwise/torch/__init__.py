@@ -15,7 +15,7 @@ from ._samplers import (
     UnrepeatedDistributedSampler,
     UnrepeatedDistributedSamplerWrapper,
 )
-from ._sharding import shard, unshard
+from ._shard_and_unshard import shard, unshard
 from ._uneven import uneven
 
 __all__ = [

@@ -7,18 +7,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from .. import _core
 from ..errors import ArgumentError, FileError
 from ._checkpoint_tensors import to_buffer
 from ._objects import all_or_none, broadcast_object, from_bytes, to_bytes
 from ._optim.driver import OptimizerDriver
-from ._optim.optimizer import ShardedOptimizer
+from ._optim.late import adopt_if_waiting
 from ._optim.rule import group_settings
 from ._sharding import Sharding, sharding_of
 from ._tensors import is_strided
 
-Optimizers = ShardedOptimizer | Sequence[ShardedOptimizer] | None
+Optimizers = Optimizer | Sequence[Optimizer] | None
 Blobs = dict[str, bytes]
 
 
@@ -26,8 +27,13 @@ def prepared(model: nn.Module, optimizer: Optimizers) -> Sharding:
     """Returns the model's sharding, ready for a save or a load with these optimizers."""
     sharding = sharding_of(model)
     given = optimizer if isinstance(optimizer, Sequence) else [optimizer]
+    for each in given:
+        adopt_if_waiting(each)
+    sharding.catch_up()
     if optimizer is not None and [getattr(o, "_driver", None) for o in given] != sharding.drivers:
-        raise ArgumentError("optimizer must be what shard() returned for this model")
+        raise ArgumentError(
+            "optimizer must be what shard() returned for this model, followed by any made later"
+        )
     sharding.prepare()
     return sharding
 
@@ -114,7 +120,7 @@ def save(
     sharding = prepared(model, optimizer)
     comm, folder = sharding.comm, os.fspath(path)
     first, *others = sharding.engine_states
-    if not others:
+    if len(sharding.drivers) < 2:
         all_or_none(comm, lambda: _refuse_to_replace_several(folder) if comm.rank == 0 else None)
     buffers, blobs, rank_blobs = _beside_the_engine(sharding, extra)
     for number, driver in enumerate(sharding.drivers):

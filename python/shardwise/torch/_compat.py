@@ -3,6 +3,7 @@
 They are looked up on import, so a release that lacks one gives an error that names it.
 """
 
+import contextlib
 import ctypes
 import functools
 import pkgutil
@@ -65,6 +66,16 @@ _needed("torch:_C._functions.AccumulateGrad._sequence_nr")
 
 def node_number(node: Any) -> int:
     return cast(int, node._sequence_nr())
+
+
+_is_profiling = _needed("torch.autograd:_profiler_enabled")
+
+
+def profiled(name: str) -> contextlib.AbstractContextManager[object]:
+    """A scope that `torch.profiler` shows by name, and that costs nearly nothing without it."""
+    if _is_profiling():
+        return torch.profiler.record_function(f"shardwise::{name}")
+    return contextlib.nullcontext()
 
 
 # Tensors and their subclasses.
@@ -159,6 +170,10 @@ def swap_step_hooks(one: Optimizer, other: Optimizer) -> None:
         first, second = getattr(one, name), getattr(other, name)
         setattr(one, name, second)
         setattr(other, name, first)
+
+
+# What a scheduler puts in its optimizer's `__dict__`.
+SCHEDULERS_MARKS = ("step", "_opt_called")
 
 
 def note_step(optimizer: Optimizer) -> None:

@@ -11,6 +11,13 @@ from ..errors import ArgumentError
 from ._objects import broadcast_object
 from ._shard.gather_scope import gather_scope
 from ._sharding import Sharding, sharding_of
+from ._state_dicts import (
+    live_state,
+    stand_ins,
+    takes_keep_vars,
+    under_present_names,
+    without_values,
+)
 from ._tensors import copy_of
 
 
@@ -26,16 +33,24 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     sharding = sharding_of(model)
     sharding.prepare()
     wholes = {id(i.param): owner.fetch_weights(i) for i, owner in sharding.engine_state_of.items()}
-    state = sharding.model.state_dict(keep_vars=True)  # Its hooks may be collective.
-    if sharding.comm.rank != 0:
-        return OrderedDict()
-    for key, value in state.items():
-        if id(value) in wholes:
-            state[key] = wholes[id(value)]
-        elif isinstance(value, Tensor):
-            dtype = sharding.buffers.dtypes.get(id(value), value.dtype)
-            state[key] = copy_of(value, "cpu", dtype)
-    return state
+    is_root = sharding.comm.rank == 0
+
+    def whole(tensor: Tensor) -> Tensor:
+        if not is_root:
+            return without_values(tensor)
+        values = wholes.get(id(tensor))
+        dtype = sharding.buffers.dtypes.get(id(tensor), tensor.dtype)
+        return copy_of(tensor, "cpu", dtype) if values is None else values
+
+    # All ranks call `state_dict`, since its hooks may be collective.
+    if takes_keep_vars(sharding.model):
+        state = sharding.model.state_dict(keep_vars=True)
+        if is_root:
+            state.update({k: whole(v) for k, v in state.items() if isinstance(v, Tensor)})
+    else:
+        with stand_ins(sharding.model, whole):
+            state = sharding.model.state_dict()
+    return state if is_root else OrderedDict()
 
 
 def _check_fit(
@@ -73,8 +88,10 @@ def load_full_state_dict(
     """
     sharding = sharding_of(model)
     sharding.prepare()
-    own = sharding.model.state_dict(keep_vars=True)
+    own = live_state(sharding.model)
     given = state or {}
+    if sharding.comm.rank == 0 and given.keys() - own.keys():
+        given = under_present_names(sharding.model, given)
     shapes = {key: tuple(v.shape) if isinstance(v, Tensor) else None for key, v in given.items()}
     others = sharding.buffers.persistent_state(sharding.model)
     rest = {key: given[key] for key in others if key in given}

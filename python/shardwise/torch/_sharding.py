@@ -1,10 +1,16 @@
-"""`shard` and `unshard`, and `Sharding`, which puts a sharded model's parts together."""
+"""`Sharding`, which puts a sharded model's parts together.
+
+An engine's parameters and groups are fixed. So when the program changes what is trained, and by
+which optimizer, the model *regroups*: it makes new engines, and moves all state over, one tensor at
+a time. That is collective, so it waits for a call that all ranks make: one of an optimizer's, the
+end of a backward pass, or at stage 3 a forward pass that may train.
+"""
 
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar, Unpack, overload
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +21,7 @@ from .. import _core
 from ..errors import ArgumentError, OrderError
 from . import _compat
 from ._connect import communicator
+from ._optim import late
 from ._optim.driver import OptimizerDriver
 from ._optim.external import choose_external_rule
 from ._optim.fused import FusedRule, fused_settings
@@ -31,12 +38,15 @@ from ._shard.hooks import weak_callback
 from ._shard.inputs import InputCaster
 from ._shard.masters import MasterHooks
 from ._shard.params import ParamInfo, list_params
+from ._shard.pending_grads import PendingGrads, check_same_start
 from ._shard.unit_choice import assign_units, choose_units
 from ._shard.unit_hooks import UnitHooks
 from ._shard.untrained import UntrainedParams
-from ._tensors import copy_of, rebind
+from ._shard.wrappers import refuse_later_wrapping, refuse_wrapped
+from ._tensors import copy_of, is_strided, rebind
 
-M = TypeVar("M", bound=nn.Module)
+# The engine's settings for each of an optimizer's groups, and the function that makes its rule.
+RuleChoice = tuple[list[_core.Optimizer], Callable[[EngineState], Rule]]
 
 
 def _device_of(model: nn.Module, given: torch.device | str | int | None) -> torch.device:
@@ -90,27 +100,25 @@ class Sharding:
     ) -> None:
         self._model = weakref.ref(model)
         self._options = options
-        # A token of the loop of `uneven` that has begun last.
+        self._asked_stage = stage_of(stage, options)
+        self._max_grad_norm = max_grad_norm
+        # A token of the loop of `uneven` that has begun last, and whether this rank has a batch.
         self.uneven_loop: object = None
+        self.has_batch: bool | None = None
+        # Autograd's task that is known to end in adopting an optimizer.
+        self._adopting_task: int | None = None
         # The hook that keeps the model from running while it is half loaded.
         self._load_guard: RemovableHandle | None = None
-        self.stage = stage_of(stage, options)
-        if not optimizers and self.stage in (1, 2):
-            self.stage = 0
+        self.stage = 0 if not optimizers and self._asked_stage < 3 else self._asked_stage
 
         # All checks come first, so that an error leaves the model as it was.
         check_options(options, max_grad_norm)
+        refuse_wrapped(model)
         if any(vars(module).get("_shardwise") for module in model.modules()):
             raise OrderError("the model, or a module of it, is sharded already")
-        self.infos = list_params(model, optimizers)
-        units = [model]
-        if self.stage == 3:
-            smallest = options.get("min_num_params", 1 << 20)
-            units = choose_units(model, options.get("units"), smallest)
-        assign_units(units, self.infos)
-        for number in range(len(optimizers)):
-            if all(info.optimizer != number for info in self.infos):
-                raise ArgumentError(f"no parameter of optimizer {number} requires a gradient")
+        for optimizer in optimizers:
+            late.stop_waiting(optimizer)
+        self.infos, units = self._lay_out(self.stage, optimizers, [])
         states = [_initial_states(optimizer) for optimizer in optimizers]
         choices = [_choose_rule(optimizer, options) for optimizer in optimizers]
         on_meta = meta.modules_to_initialize(model, options.get("param_init_fn"))
@@ -121,30 +129,23 @@ class Sharding:
         self._dtype = options.get("compute_dtype") or usual_dtype
         self.buffers = Buffers(model, self.infos)
         self.buffers.move(model, device, options.get("buffer_dtype"))
-        groups: list[list[_core.Optimizer] | None] = [each for each, _ in choices] or [None]
-        self.engine_states = [self._create_engine(i, each, units) for i, each in enumerate(groups)]
-        self.engine_state_of = {info: each for each in self.engine_states for info in each.infos}
+        groups = [each for each, _ in choices]
+        self._use_engines(self._create_engines(self.stage, self.infos, units, groups))
 
         for info in self.infos:
             if not info.param.is_meta:
                 self._move_to_engine(info)
         init = options.get("param_init_fn")
         meta.initialize(on_meta, init, self.infos, device, self._move_to_engine)
-        self._add_hooks(units, trains=bool(optimizers))
+        self._add_lasting_hooks()
+        self._hook_engines(units, trains=bool(optimizers))
         self.note_weights()
 
         self.drivers: list[OptimizerDriver] = []
-        limits = max_grad_norm, options.get("max_grad_value")
-        for number, optimizer in enumerate(optimizers):
-            engine_state, (_, make_rule) = self.engine_states[number], choices[number]
-            common_state = common_state_in(optimizer.state)
-            optimizer.state.clear()
-            rule = make_rule(engine_state)
-            driver = OptimizerDriver(optimizer, engine_state, self.backward, rule, *limits)
-            if states[number]:
-                driver.import_states(states[number])
-            rule.set_common_state(common_state)
-            self.drivers.append(driver)
+        for optimizer, (_, make_rule), state in zip(optimizers, choices, states, strict=True):
+            self._add_driver(optimizer, make_rule, state)
+        self._late = late.LateOptimizers(model, self.drivers, weak_callback(self._adopt))
+        refuse_later_wrapping()
         vars(model).update(_shardwise=self, no_sync=functools.partial(_no_sync, self))
 
     @property
@@ -153,47 +154,236 @@ class Sharding:
         assert model is not None
         return model
 
-    def _create_engine(
-        self, number: int, groups: list[_core.Optimizer] | None, units: list[nn.Module]
-    ) -> EngineState:
-        """Creates an optimizer's engine. The first also has the parameters that none trains."""
-        infos = [info for info in self.infos if (info.optimizer or 0) == number]
-        used = [units[unit] for unit in sorted({info.unit for info in infos})]
-        settings = engine_settings(self._options, self.stage, groups, used, self.model, self.comm)
-        return EngineState(self.comm, infos, self._dtype, settings)
+    # Building.
+
+    def _lay_out(
+        self, stage: int, optimizers: Sequence[Optimizer], earlier: list[ParamInfo]
+    ) -> tuple[list[ParamInfo], list[nn.Module]]:
+        """Returns the parameters, and the modules of the units. It changes nothing."""
+        infos = list_params(self.model, optimizers, earlier)
+        units = [self.model]
+        if stage == 3:
+            smallest = self._options.get("min_num_params", 1 << 20)
+            units = choose_units(self.model, self._options.get("units"), smallest)
+        assign_units(units, infos)
+        for number in range(len(optimizers)):
+            if all(info.optimizer != number for info in infos):
+                raise ArgumentError(f"no parameter of optimizer {number} requires a gradient")
+        return infos, units
+
+    def _create_engines(
+        self,
+        stage: int,
+        infos: list[ParamInfo],
+        units: list[nn.Module],
+        groups: list[list[_core.Optimizer]],
+    ) -> list[EngineState]:
+        """Creates an engine for each optimizer's `groups`. The first has the frozen parameters too.
+
+        A last one, which never steps, averages the gradients of parameters that no optimizer has.
+        """
+        members: list[list[ParamInfo]] = [[] for _ in range(len(groups) + 1)]
+        for info in infos:
+            is_left_over = info.is_trained and info.optimizer is None
+            members[-1 if is_left_over else info.optimizer or 0].append(info)
+        last = [_core.sgd(lr=0)] if groups else None
+        engine_states = []
+        for own, own_groups in zip(members, [*groups, last], strict=True):
+            if not own:
+                continue
+            used = [units[unit] for unit in sorted({info.unit for info in own})]
+            settings = engine_settings(
+                self._options, stage, own_groups, used, self.model, self.comm
+            )
+            if own_groups is last and groups:
+                settings.update(grad_order=None)
+            engine_states.append(EngineState(self.comm, own, self._dtype, settings))
+        return engine_states
+
+    def _use_engines(self, engine_states: list[EngineState]) -> None:
+        self.engine_states = engine_states
+        self.engine_state_of = {info: each for each in engine_states for info in each.infos}
 
     def _move_to_engine(self, info: ParamInfo) -> None:
         """Gives the engine a parameter's values, and frees the parameter's own memory."""
+        self.engine_state_of[info].assign_weights(info, info.param)
+        self._bind(info)
+
+    def _bind(self, info: ParamInfo) -> None:
         engine_state, param = self.engine_state_of[info], info.param
         dtype, device = engine_state.dtypes[info], engine_state.device
-        engine_state.assign_weights(info, param)
         if param.dtype != dtype or param.device != device:
             param.grad = None
         if self.stage == 3:
             param.data = torch.empty((), dtype=dtype, device=device).expand(param.shape)
         else:
-            param.data = engine_state.weights(info)
+            engine_state.bind(info)
 
-    def _add_hooks(self, units: list[nn.Module], *, trains: bool) -> None:
-        """Hooks the model. The order matters, since some of the hooks go in front of the rest."""
-        model, engine_states = self.model, self.engine_states
-        self.buffer_sync = BufferSync(self.buffers, self.comm, [e.engine for e in engine_states])
+    def _add_lasting_hooks(self) -> None:
+        """Adds the hooks that stay when the engines are replaced."""
+        model = self.model
+        self.buffer_sync = BufferSync(self.buffers, self.comm)
+        self.buffer_sync.engines = [each.engine for each in self.engine_states]
         self.buffer_sync.broadcast()
-        self.units = UnitHooks(units, engine_states) if self.stage == 3 else None
-        self.backward = BackwardHooks([each.grads for each in engine_states], self.buffer_sync)
-        if self.units:
-            self.units.backward = self.backward
-            self.backward.units = weakref.ref(self.units)
-        if trains and self._options.get("broadcast_buffers", True):
-            self.buffer_sync.start(model)
-        self._untrained = UntrainedParams(model, self.infos)
-        self.backward.after_pass = weak_callback(self._untrained.refuse_gradients)
+        self._untrained = UntrainedParams(model, weak_callback(self._on_untrained_gradient))
         self._recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
         for module in self._recurrent:  # cuDNN would move the weights into memory of its own.
             vars(module)["flatten_parameters"] = _do_nothing
         self._caster = InputCaster(model, self._dtype) if self._dtype else None
+
+    def _hook_engines(self, units: list[nn.Module], *, trains: bool) -> None:
+        """Hooks the model. The order matters, since some of the hooks go in front of the rest."""
+        model, engine_states = self.model, self.engine_states
+        self.units = UnitHooks(units, engine_states) if self.stage == 3 else None
+        self.backward = BackwardHooks([each.grads for each in engine_states], self.buffer_sync)
+        self.backward.after_pass = weak_callback(self._after_pass)
+        if self.units:
+            self.units.backward = self.backward
+            self.units.before_training = weak_callback(self.catch_up)
+            self.backward.units = weakref.ref(self.units)
+        if trains and self._options.get("broadcast_buffers", True):
+            self.buffer_sync.start(model)
+        self._untrained.reset(self.infos)
         rounded = {i: owner for i, owner in self.engine_state_of.items() if owner.is_rounded(i)}
         self.masters = MasterHooks(model, rounded) if rounded else None
+        for engine_state in engine_states:  # No value has changed, so a graph stays valid.
+            engine_state.note_weights([])
+
+    def _unhook_engines(self) -> None:
+        for hooked in (self.backward, self.units, self.buffer_sync, self.masters):
+            if hooked is not None:
+                hooked.remove()
+
+    def _add_driver(
+        self,
+        optimizer: Optimizer,
+        make_rule: Callable[[EngineState], Rule],
+        states: dict[int, dict[str, Any]],
+    ) -> OptimizerDriver:
+        """Puts an optimizer, with the state that it has, on the next engine."""
+        common_state = common_state_in(optimizer.state)
+        optimizer.state.clear()
+        driver = OptimizerDriver(
+            plain=optimizer,
+            engine_state=self.engine_states[len(self.drivers)],
+            backward=self.backward,
+            make_rule=make_rule,
+            catch_up=weak_callback(self.catch_up),
+            after_new_group=weak_callback(self._after_new_group),
+            max_norm=self._max_grad_norm,
+            max_value=self._options.get("max_grad_value"),
+        )
+        if states:
+            driver.import_states(states)
+        driver.rule.set_common_state(common_state)
+        self.drivers.append(driver)
+        return driver
+
+    # Following the program's changes of what is trained.
+
+    def catch_up(self, *, ends_pass: bool = False) -> None:
+        """Regroups if the engines no longer fit the program. Collective if so."""
+        added = self._late.without_rivals()
+        has_new_params = bool(self.drivers) and bool(self._untrained.requiring_gradients())
+        if added or has_new_params or not all(each.fits_optimizer() for each in self.drivers):
+            self._regroup(list(self.drivers), added, ends_pass=ends_pass)
+
+    def _after_new_group(self) -> None:
+        """Regroups at once for new parameters, so that all ranks compute with rank 0's values."""
+        if self._unknown(self.model.parameters()):
+            self.catch_up()
+
+    def _unknown(self, params: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+        known = {id(info.param) for info in self.infos}
+        return [param for param in params if id(param) not in known and is_strided(param)]
+
+    def _after_pass(self) -> None:
+        self.catch_up(ends_pass=True)
+
+    def _adopt(self, optimizer: Optimizer) -> None:
+        """Regroups for a waiting optimizer that is being used, in place of any of its rivals."""
+        taken = late.ids_in(optimizer)
+        kept = [each for each in self.drivers if taken.isdisjoint(late.ids_in(each.plain))]
+        others = [each for each in self._late.without_rivals() if each is not optimizer]
+        in_order = [each for each in self._late.ready() if each is optimizer or each in others]
+        self._regroup(kept, in_order, ends_pass=False)
+
+    def _on_untrained_gradient(self, name: str, param: Tensor) -> None:
+        """Has the pass end in regrouping, if that gives the gradient to an engine."""
+        task = _compat.current_graph_task()
+        if task != self._adopting_task and not self._late.without_rivals():
+            param.grad = None
+            raise OrderError(
+                f'"{name}" has got a gradient, but the model is without an optimizer, so the ranks '
+                "do not average it. To train, make one optimizer for it first. For the gradients "
+                "of inputs, call model.requires_grad_(False)."
+            )
+        self._adopting_task = task
+        self.backward.enter()
+        self.backward.involves_engines = True
+
+    @torch.no_grad()
+    def _regroup(
+        self, kept: list[OptimizerDriver], waiting: list[Optimizer], *, ends_pass: bool
+    ) -> None:
+        """Makes new engines for the optimizers that are `kept`, and those that are `waiting`."""
+        self.prepare()
+        added = [late.plain_copy(each) for each in waiting]
+        optimizers = [*(driver.plain for driver in kept), *added]
+        infos, units = self._lay_out(self._asked_stage, optimizers, self.infos)
+        states = [_initial_states(optimizer) for optimizer in added]
+        choices = [_choose_rule(optimizer, self._options) for optimizer in added]
+        groups = [*(driver.rule.settings() for driver in kept), *(each for each, _ in choices)]
+        check_same_start(self.comm, self._unknown(info.param for info in infos))
+        self.engine_states[0].engine.wait_for_save()
+        self._options = {**self._options, "grad_order": None}  # It numbers the old parameters.
+        engine_states = self._create_engines(self._asked_stage, infos, units, groups)
+        pending = PendingGrads(self.model, self.engine_states)
+        self._replace_engines(engine_states, infos, units)
+
+        for driver in self.drivers:
+            if driver not in kept:
+                driver.detach("another optimizer has taken over this one's parameters")
+        self.drivers[:] = kept
+        for driver, engine_state in zip(kept, engine_states, strict=False):
+            driver.move_to(engine_state, self.backward)
+        for each, plain, (_, make_rule), state in zip(waiting, added, choices, states, strict=True):
+            late.become_sharded(each, self._add_driver(plain, make_rule, state))
+
+        pending.restore_averages(engine_states, self.backward)
+        if self.has_batch is not None:
+            self.next_batch(self.has_batch)
+        pending.restore_own(engine_states, self.backward, ends_pass=ends_pass)
+
+    def _replace_engines(
+        self, engine_states: list[EngineState], infos: list[ParamInfo], units: list[nn.Module]
+    ) -> None:
+        """Moves the weights and the hooks from the present engines to these."""
+        earlier = {id(info.param): (owner, info) for info, owner in self.engine_state_of.items()}
+        old_units, syncs = self.units, self.backward.syncs
+        self._unhook_engines()
+        self.stage, self.infos = self._asked_stage, infos
+        self._use_engines(engine_states)
+        for info, owner in self.engine_state_of.items():
+            if id(info.param) in earlier:
+                owner.take_weights(info, *earlier[id(info.param)])
+                self._bind(info)
+            else:
+                self._move_to_engine(info)
+        self.buffers.find(self.model, infos)
+        self.buffer_sync.engines = [each.engine for each in engine_states]
+        self._hook_engines(units, trains=True)
+        self.backward.syncs = syncs
+        if old_units and self.units:
+            old_units.successor, self.units.always_gathers = self.units, old_units.always_gathers
+
+    # What the rest of the package uses.
+
+    def next_batch(self, has_batch: bool) -> bool:
+        """Tells the engines whether this rank has a batch, and returns whether any has."""
+        self.has_batch = has_batch
+        # A list, and not a generator, so that every engine is asked.
+        return all([each.engine.next_batch(has_batch) for each in self.engine_states])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A copy of the model is not sharded.
@@ -244,8 +434,8 @@ class Sharding:
         self._detach({info: copy_of(info.param, "cpu", info.dtype) for info in self.infos})
 
     def _detach(self, wholes: dict[ParamInfo, Tensor]) -> None:
-        hooked = self.backward, self.units, self.buffer_sync, self._untrained, self._caster
-        for each in (*hooked, self.masters):
+        self._unhook_engines()
+        for each in (self._untrained, self._caster, self._late):
             if each is not None:
                 each.remove()
         for module in self._recurrent:
@@ -258,14 +448,11 @@ class Sharding:
         for buffer in self.buffers.all():
             buffer.data = buffer.data.to("cpu", self.buffers.dtypes.get(id(buffer), buffer.dtype))
         for driver in self.drivers:
-            driver.detach()
+            driver.detach("the model of this optimizer is no longer sharded")
         del vars(self.model)["_shardwise"], vars(self.model)["no_sync"]
 
 
-def _choose_rule(
-    optimizer: Optimizer, options: Options
-) -> tuple[list[_core.Optimizer], Callable[[EngineState], Rule]]:
-    """Returns the engine's settings for each group, and the function that makes the rule."""
+def _choose_rule(optimizer: Optimizer, options: Options) -> RuleChoice:
     if settings := fused_settings(optimizer):
         return settings, lambda owner: FusedRule(owner, optimizer)
     make_rule = choose_external_rule(optimizer, options.get("partition"))
@@ -291,73 +478,3 @@ def sharding_of(model: nn.Module) -> Sharding:
         if isinstance(sharding := vars(module).get("_shardwise"), Sharding):
             return sharding
     raise ArgumentError("the model has not been through shard()")
-
-
-@overload
-def shard(
-    model: M,
-    optimizer: Optimizer,
-    stage: int | None = None,
-    max_grad_norm: float | None = None,
-    **options: Unpack[Options],
-) -> tuple[M, ShardedOptimizer]: ...
-
-
-@overload
-def shard(
-    model: M,
-    optimizer: Sequence[Optimizer],
-    stage: int | None = None,
-    max_grad_norm: float | None = None,
-    **options: Unpack[Options],
-) -> tuple[M, list[ShardedOptimizer]]: ...
-
-
-@overload
-def shard(
-    model: M,
-    optimizer: None = None,
-    stage: int | None = None,
-    max_grad_norm: float | None = None,
-    **options: Unpack[Options],
-) -> tuple[M, None]: ...
-
-
-def shard(
-    model: M,
-    optimizer: Optimizer | Sequence[Optimizer] | None = None,
-    stage: int | None = None,
-    max_grad_norm: float | None = None,
-    **options: Unpack[Options],
-) -> tuple[M, ShardedOptimizer | list[ShardedOptimizer] | None]:
-    """Shards a model and its optimizer over the ranks, from rank 0's weights. Collective.
-
-    Args:
-        model: It is changed in place, and gains a `no_sync()` like DDP's.
-        optimizer: One optimizer, or a list of them that together have all the parameters that
-            require a gradient. With None the model is for inference.
-        stage: 0 shards nothing, 1 the optimizer state, 2 the gradients too, and 3 the weights
-            too. The default is the preset's stage, or else 2.
-        max_grad_norm: Each step clips the norm of an optimizer's gradients to this.
-        **options: See `Options`.
-
-    Returns:
-        The same model, and the optimizer to use in place of the old one, or a list for a list.
-    """
-    plain = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer or ())
-    sharding = Sharding(model, plain, stage, max_grad_norm, options)
-    sharded = [ShardedOptimizer(driver) for driver in sharding.drivers]
-    if isinstance(optimizer, Optimizer):
-        return model, sharded[0]
-    return model, None if optimizer is None else sharded
-
-
-def unshard(model: M) -> M:
-    """Makes a model plain again, whole and on the CPU of every rank. Collective.
-
-    Args:
-        model: A model that `shard` has returned. Its optimizers no longer step afterwards, but
-            still give their state.
-    """
-    sharding_of(model).remove()
-    return model

@@ -49,20 +49,19 @@ def uneven(model: nn.Module, batches: Iterable[T]) -> Generator[tuple[T, bool], 
         A batch, and whether it is this rank's own rather than a filler.
     """
     sharding = sharding_of(model)
-    engines = [engine_state.engine for engine_state in sharding.engine_states]
     own = iter(batches)
     batch = next(own, _NONE)
     filler = _first_filler(sharding.comm, batch)
     sharding.uneven_loop = this_loop = object()
     try:
-        # A list, and not a generator, so that every engine is asked.
-        while all([engine.next_batch(batch is not _NONE) for engine in engines]):
+        while sharding.next_batch(batch is not _NONE):
             filler = filler if batch is _NONE else batch
             yield filler, batch is not _NONE
             batch = next(own, _NONE)
     finally:
         # This generator may be collected late: during another loop, or after the engines close.
         if sharding.uneven_loop is this_loop:
-            for engine in engines:
+            sharding.has_batch = None
+            for engine_state in sharding.engine_states:
                 with suppress(OrderError):
-                    engine.end_batches()
+                    engine_state.engine.end_batches()

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -31,20 +32,34 @@ class OptimizerDriver:
     plain: Optimizer
     engine_state: EngineState
     backward: BackwardHooks
-    rule: Rule
+    # Makes the rule for an engine.
+    make_rule: Callable[[EngineState], Rule]
+    # These replace the model's engines if what is trained has changed, and are then collective.
+    catch_up: Callable[[], None]
+    after_new_group: Callable[[], None]
     max_norm: float | None
     max_value: float | None
     guard: StateGuard = field(default_factory=StateGuard)
-    # Whether the model has been unsharded.
-    is_detached: bool = False
+    # Once it can no longer step, why.
+    why_detached: str | None = None
     # What `consolidate_state_dict` has collected on this rank, until the state changes.
     consolidated: dict[Any, Any] | None = None
 
     def __post_init__(self) -> None:
+        self.rule = self.make_rule(self.engine_state)
         self.grads = self.engine_state.grads
         self._members = self._list_members()
-        trained = {id(info.param) for info in self.grads.trained}
-        self._frozen = [param for param in self.params() if id(param) not in trained]
+
+    def move_to(self, engine_state: EngineState, backward: BackwardHooks) -> None:
+        """Goes on in another engine, with the optimizer's state. Collective."""
+        old = self.rule
+        self.engine_state, self.backward, self.consolidated = engine_state, backward, None
+        self.__post_init__()
+        self.rule.take_over(old)
+
+    def fits_optimizer(self) -> bool:
+        """Whether the engine is still right for the optimizer's groups."""
+        return self._list_members() == self._members and self.rule.fits_optimizer()
 
     def params(self) -> list[Tensor]:
         return [param for group in self.plain.param_groups for param in group["params"]]
@@ -52,23 +67,25 @@ class OptimizerDriver:
     def _list_members(self) -> list[list[int]]:
         return [[id(param) for param in group["params"]] for group in self.plain.param_groups]
 
-    def detach(self) -> None:
-        self.is_detached, self.guard.has_state = True, False
+    def detach(self, why: str) -> None:
+        self.why_detached, self.guard.has_state = why, False
+        self.catch_up = self.after_new_group = lambda: None
 
     def note_state_changed(self) -> None:
         self.consolidated, self.guard.has_state = None, self.rule.keeps_state
 
     def prepare(self) -> None:
         """Catches up with the program, before the gradients are used."""
-        if self.is_detached:
-            raise OrderError("the model of this optimizer is no longer sharded")
         self.backward.finish()
+        self.catch_up()
+        if self.why_detached:
+            raise OrderError(self.why_detached)
         self.grads.detect_clearing()
 
     def clip(self, max_norm: float, order: float) -> Tensor:
         """Clips the gradients, and returns their norm. If it can, it leaves that to the update."""
-        grads = self.grads
         self.prepare()
+        grads = self.grads
         is_untouched = grads.phase is not Phase.FINAL and grads.max_norm is None
         if is_untouched and order == grads.norm_type and max_norm != 0:
             norm = grads.norm()
@@ -78,16 +95,18 @@ class OptimizerDriver:
         return torch.nn.utils.clip_grad_norm_([i.param for i in grads.trained], max_norm, order)
 
     def step(self) -> None:
-        grads = self.grads
         self.prepare()
-        if self._list_members() != self._members or any(p.requires_grad for p in self._frozen):
-            raise OrderError(
-                "the optimizer has parameters that it lacked, or that were frozen, at shard(). To "
-                "train them only later, have requires_grad on at shard() and turn it off after."
-            )
+        grads = self.grads
+        if not self.fits_optimizer():
+            raise OrderError("the optimizer's groups have changed, but its model is gone")
         if cast(object, self.plain.state) is not self.guard:
             self.guard.refuse()
         self.rule.send_settings()
+        if grads.is_measured and (assigned := grads.assigned()):
+            raise OrderError(
+                f'"{assigned[0].name}" has been assigned a gradient after those of its optimizer '
+                "were clipped, unscaled or read. Assign it before that."
+            )
         norm = grads.norm()
         self.backward.buffer_sync.at_step()
         self.engine_state.adopt_edits()
@@ -103,7 +122,8 @@ class OptimizerDriver:
             grads.edits.compare()
         self.guard.is_stepping = True
         try:
-            self.rule.step(max_value)
+            with _compat.profiled("update"):
+                self.rule.step(max_value)
         finally:
             self.guard.is_stepping = False
         grads.end_step()

@@ -12,7 +12,7 @@ import hashlib
 import numbers
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn, optim
@@ -64,6 +64,15 @@ class _ExternalRule(Rule):
         # since not every rank need run the optimizer.
         self._after_step: dict[str, str] = {}
         self._from_program: dict[str, str] = {}
+
+    def take_over(self, old: Self) -> None:
+        exported = {info.name: state for info, state in old.export_states(0).items()}
+        by_name = broadcast_object(self._owner.comm, exported)
+        names = {id(info.param): info.name for info in old._owner.trained}
+        states = {info: by_name.get(names.get(id(info.param))) for info in self._owner.trained}
+        self.import_states({info: state for info, state in states.items() if state})
+        self.set_common_state(old.common_state())
+        self._after_step, self._from_program = old._after_step, old._from_program
 
     def _settings(self) -> dict[str, str]:
         return {

@@ -1,6 +1,6 @@
 """The rule for AdamW, Adam and SGD, which the engine runs itself."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
@@ -47,11 +47,18 @@ class FusedRule(Rule):
         self._has_momentum = [bool(group.get("momentum")) for group in optimizer.param_groups]
         self.keeps_state = not self._is_sgd or any(self._has_momentum)
 
-    def send_settings(self) -> None:
+    def fits_optimizer(self) -> bool:
+        groups = zip(self._optimizer.param_groups, self._has_momentum, strict=True)
+        return not self._is_sgd or all(had or not group["momentum"] for group, had in groups)
+
+    def settings(self) -> list[_core.Optimizer]:
         settings = fused_settings(self._optimizer)
         if settings is None:
             raise ArgumentError("amsgrad, maximize and differentiable must be set before shard()")
-        for group, each in enumerate(settings):
+        return settings
+
+    def send_settings(self) -> None:
+        for group, each in enumerate(self.settings()):
             self._owner.engine.set_optimizer(group, each)
 
     def step(self, max_value: float | None) -> None:
@@ -86,4 +93,14 @@ class FusedRule(Rule):
             self._owner.assign(info, "step", torch.tensor(int(state.get("step", has_begun))))
             for name, given in tensors.items():
                 values = torch.zeros(info.param.shape) if given is None else given
+                self._owner.assign(info, name, values)
+
+    def take_over(self, old: Self) -> None:
+        earlier = {id(info.param): info for info in old._owner.trained}
+        for info in self._owner.trained:
+            theirs = earlier.get(id(info.param))
+            if theirs is None or not old._tensor_names(theirs):
+                continue
+            for name in ("step", *self._tensor_names(info).values()):
+                values = old._owner.fetch(theirs, name, device=self._owner.device)
                 self._owner.assign(info, name, values)

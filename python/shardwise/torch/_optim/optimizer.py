@@ -79,8 +79,9 @@ class ShardedOptimizer(Optimizer):
         Args:
             set_to_none: If false, a parameter that goes unused next is stepped with zeros.
         """
-        grads = self._driver.grads
         self._driver.backward.finish()
+        self._driver.catch_up()
+        grads = self._driver.grads
         zeroed = {i for i in grads.trained if i.param.grad is not None and not set_to_none}
         for info in grads.trained:
             info.param.grad = None
@@ -112,7 +113,9 @@ class ShardedOptimizer(Optimizer):
         return self.engine.report()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        raise OrderError("a sharded optimizer takes no more groups: add them before shard()")
+        """Adds a group of the model's parameters, as the plain optimizer does."""
+        self._driver.plain.add_param_group(param_group)
+        self._driver.after_new_group()
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """Collects the whole state on one rank's CPU, for `state_dict`.
@@ -121,6 +124,7 @@ class ShardedOptimizer(Optimizer):
             to: The rank that gets it.
         """
         driver = self._driver
+        driver.catch_up()
         states = {id(i.param): state for i, state in driver.rule.export_states(to).items()}
         driver.consolidated = None
         if driver.engine_state.comm.rank == to:
@@ -153,6 +157,7 @@ class ShardedOptimizer(Optimizer):
             state_dict: A state dict of the plain optimizer. Every rank passes the same.
         """
         driver, groups = self._driver, state_dict["param_groups"]
+        driver.catch_up()
         if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
             raise ArgumentError("the state has other groups, or other sizes, than this optimizer")
         keys = [key for group in groups for key in group["params"]]

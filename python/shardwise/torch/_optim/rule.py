@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 from torch.optim import Optimizer
 
+from ... import _core
 from .._shard.engine_state import EngineState
 from .._shard.params import ParamInfo
 
@@ -51,6 +52,18 @@ class Rule(ABC):
     @abstractmethod
     def import_states(self, states: States) -> None:
         """Replaces the states by these, which every rank passes. Collective."""
+
+    @abstractmethod
+    def take_over(self, old: Self) -> None:
+        """Takes the state from the same optimizer's rule for an earlier engine. Collective."""
+
+    def settings(self) -> list[_core.Optimizer]:
+        """Returns what the engine is to do for each of the optimizer's groups."""
+        return [_core.external()] * len(self._optimizer.param_groups)
+
+    def fits_optimizer(self) -> bool:
+        """Whether the engine has room for all the state that the optimizer's settings now need."""
+        return True
 
     def send_settings(self) -> None:  # noqa: B027
         """Gives the engine the groups' current settings, before a step."""

@@ -59,6 +59,7 @@ class BackwardHooks(HookOwner):
         self.after_pass: Callable[[], None] = lambda: None
         self._grad_states = grad_states
         self._is_active = self._has_failed = False
+        self._reports_unused = True
         # The running tasks that will call `_leave`.
         self._tasks: set[int] = set()
         # The parameters whose gradient an engine has taken in this pass. Up to stage 2 it then
@@ -111,7 +112,10 @@ class BackwardHooks(HookOwner):
         self._tasks.discard(task)
         outer = _compat.current_node()
         if outer is None:
+            has_trained = self.involves_engines
             self.finish()
+            if has_trained:
+                self.after_pass()
             return
         if units := self.units():
             units.end_backward(task)
@@ -141,7 +145,7 @@ class BackwardHooks(HookOwner):
             if units := self.units():
                 units.end_backward()
             if self.involves_engines:
-                with torch.no_grad():
+                with torch.no_grad(), _compat.profiled("end of backward"):
                     self._end_pass()
         finally:
             for hook in self._outer_task_hooks:
@@ -175,8 +179,9 @@ class BackwardHooks(HookOwner):
                 grads.note_reduction()
         if self._pass_syncs:
             self.buffer_sync.after_reduction()
-        self.after_pass()
-        if unused:  # It is raised only now, since the other ranks wait for the calls above.
+        if (
+            unused and self._reports_unused
+        ):  # It is raised only now, since the other ranks wait for the calls above.
             raise OrderError(
                 f'the engine is strict, and parameter "{unused.name}" has no gradient in this pass.'
             )
@@ -205,6 +210,8 @@ class BackwardHooks(HookOwner):
             )
         if units := self.units():
             units.release_all()
+        if grads.phase is Phase.REDUCED and grads.assigned():
+            self.reduce_assigned()
         if grads.phase < Phase.REDUCED:
             if grads.is_weighted and grads.phase is Phase.EMPTY:
                 grads.engine.add_weight(0)
@@ -214,6 +221,15 @@ class BackwardHooks(HookOwner):
                 self.receivers.append(grads)
             self.involves_engines = True
             self.finish()
+
+    def reduce_assigned(self) -> None:
+        """Runs a pass of its own for the gradients that are in `param.grad`. Collective."""
+        self._begin(syncs=True)
+        self.involves_engines, self._reports_unused = True, False
+        try:
+            self.finish()
+        finally:
+            self._reports_unused = True
 
     # Gradients.
 

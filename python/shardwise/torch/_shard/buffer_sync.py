@@ -67,11 +67,12 @@ def _before_submodule(sync: "BufferSync | None", module: nn.Module, _: object) -
 
 
 class BufferSync(HookOwner):
-    def __init__(self, buffers: Buffers, comm: Communicator, engines: list[Engine]) -> None:
+    def __init__(self, buffers: Buffers, comm: Communicator) -> None:
         super().__init__()
         self._buffers = buffers
         self._comm = comm
-        self._engines = engines
+        # `Sharding` sets these.
+        self.engines: list[Engine] = []
         self._is_on = False
         # Whether all ranks have yet to make the broadcast that follows the latest reduction.
         self._is_due = False
@@ -141,7 +142,7 @@ class BufferSync(HookOwner):
         own = torch.cat([bytes_of(tensor).to(device) for tensor in tensors])
         theirs = own if self._comm.rank == 0 else torch.empty_like(own)
         stream = stream_of(device)
-        for engine in self._engines:
+        for engine in self.engines:
             engine.join(stream=stream)
         try:
             self._comm.broadcast(export(theirs), stream=stream)
@@ -151,7 +152,7 @@ class BufferSync(HookOwner):
                 "ranks, as a cache's may, pass broadcast_buffers=False to shard(). A rank that "
                 "runs the model alone must do so in eval mode or under no_grad."
             ) from None
-        for engine in self._engines:
+        for engine in self.engines:
             engine.join(stream=stream)
         sizes = [tensor.nbytes for tensor in tensors]
         return list(own.split(sizes)), list(theirs.split(sizes))

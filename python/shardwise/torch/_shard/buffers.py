@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat
+from .._state_dicts import live_state
 from .._tensors import TRAINABLE, copy_of, copyable, is_strided, rebind, unset
 from .params import ParamInfo, has_statistics
 
@@ -25,6 +26,13 @@ class Buffers:
     """Finds a model's buffers anew at each use, since a module may replace them."""
 
     def __init__(self, model: nn.Module, infos: list[ParamInfo]) -> None:
+        # The shapes and types that the buffers had before `shard`.
+        self._first_shapes: dict[str, torch.Size] = {}
+        self.dtypes: dict[int, torch.dtype] = {}
+        self.find(model, infos)
+
+    def find(self, model: nn.Module, infos: list[ParamInfo]) -> None:
+        """Looks through the model's modules, which may have changed since the last call."""
         self._in_engines = {id(info.param) for info in infos}
         self._tables = [_compat.buffer_table(module) for module in model.modules()]
         # Parameters that no engine can hold, such as sparse ones, count as buffers.
@@ -34,10 +42,9 @@ class Buffers:
             for key, value in table.items()
             if value is not None and id(value) not in self._in_engines
         ]
-        # The shapes and types that the buffers had before `shard`.
         given = {k: v for k, v in self.persistent_state(model).items() if isinstance(v, Tensor)}
-        self._first_shapes = {key: value.shape for key, value in given.items()}
-        self.dtypes = {id(buffer): buffer.dtype for buffer in self.all()}
+        self._first_shapes = {key: value.shape for key, value in given.items()} | self._first_shapes
+        self.dtypes = {id(buffer): buffer.dtype for buffer in self.all()} | self.dtypes
 
     def __bool__(self) -> bool:
         """Whether the model has any buffer, even one that is None for now."""
@@ -64,7 +71,7 @@ class Buffers:
 
     def persistent_state(self, model: nn.Module) -> dict[str, Tensor]:
         """Returns the state dict without the engines' parameters. Not all of it is tensors."""
-        state = model.state_dict(keep_vars=True)
+        state = live_state(model)
         return {key: value for key, value in state.items() if id(value) not in self._in_engines}
 
     def is_resizable(self, name: str, value: Tensor) -> bool:

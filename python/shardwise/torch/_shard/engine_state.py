@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import weakref
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from ... import _exit
 from ..._core import Communicator, Engine, Param
 from ...errors import FatalError, OrderError
 from .. import _compat
-from .._tensors import NATIVE, TRAINABLE, bytes_of, dense, export, stored_as, stream_of
+from .._tensors import NATIVE, TRAINABLE, bytes_of, copy_into, dense, export, stored_as, stream_of
 from . import allocator
 from .grad_state import GradState
 from .params import ParamInfo, write_marks
@@ -52,14 +53,17 @@ class EngineState:
         if allocator.is_needed(self.device, options["stage"]):
             self.allocator = allocator.Allocator(self.device)
             self.allocator.trim()  # The engine allocates its permanent memory by itself.
+        self._forms = {info: (self.dtypes[info], self.device, info.param.shape) for info in infos}
         params = self._engine_params()
         self.engine = Engine(comm, params, allocator=self.allocator, stream=self.stream, **options)
         shard_ranks = options["shard_ranks"] or (comm.size if self.engine.stage else 1)
         first = comm.rank // shard_ranks * shard_ranks
         # The ranks that have all the shards between them, this one among them.
         self.shard_group = range(first, first + shard_ranks)
-        self.grads = GradState(comm, self.engine, self.trained, shard_ranks, options)
+        self.grads = GradState(comm, self.engine, infos, shard_ranks, options)
         self._marks: list[tuple[int, int]] = []
+        # The storage through which each parameter has last been given the engine's memory.
+        self._storages: dict[ParamInfo, weakref.ref[torch.UntypedStorage]] = {}
         _exit.on_exit(self, EngineState._finish_at_exit)
 
     def _engine_params(self) -> list[Param]:
@@ -124,6 +128,11 @@ class EngineState:
     def assign_weights(self, info: ParamInfo, values: Tensor | None) -> None:
         self.assign(info, self._most_precise(info), values)
 
+    def take_weights(self, info: ParamInfo, owner: "EngineState", theirs: ParamInfo) -> None:
+        """Gives a parameter the precise values that it has as `theirs` in another engine."""
+        values = owner.fetch(theirs, owner._most_precise(theirs), device=self.device)
+        self.assign_weights(info, values)
+
     def _most_precise(self, info: ParamInfo) -> str:
         return "master" if info.is_trained or self.is_rounded(info) else "weights"
 
@@ -146,6 +155,11 @@ class EngineState:
     # The program's writes to the weights. Up to stage 2 a parameter is a view of the engine's
     # memory, and a change of its address or version counter shows that the program has written.
 
+    def bind(self, info: ParamInfo) -> None:
+        """Makes a parameter a view of the engine's weights."""
+        info.param.data = self.weights(info)
+        self._storages[info] = weakref.ref(info.param.untyped_storage())
+
     def note_weights(self, changed: list[ParamInfo]) -> None:
         """Tells autograd that the engine has written to `changed`, and resets `is_edited`."""
         with _compat.without_subclass_function():
@@ -156,17 +170,31 @@ class EngineState:
         return [] if self.engine.stage == 3 else write_marks(self.infos)
 
     def is_edited(self) -> bool:
-        """Whether the program has written to a parameter since `note_weights`."""
+        """Whether a version counter has moved since `note_weights`. Assigned data is taken in."""
         now = self._current_marks()
         if now == self._marks:
             return False
-        for info, (address, _), (expected, _) in zip(self.infos, now, self._marks, strict=True):
+        rows = list(zip(self.infos, now, self._marks, strict=True))
+        for info, (address, _), (expected, _) in rows:
             if address != expected:
-                raise OrderError(
-                    f'"{info.name}" has been given other memory, as by to(), half() or an '
-                    "assignment to its data, and would not be trained. Do that before shard()."
-                )
-        return True
+                self._take_assigned(info)
+        return any(version != expected for _, (_, version), (_, expected) in rows)
+
+    def _take_assigned(self, info: ParamInfo) -> None:
+        """Turns an assignment to `param.data` into a write to the engine's weights."""
+        param = info.param
+        if (param.dtype, param.device, param.shape) != self._forms[info]:
+            raise OrderError(
+                f'"{info.name}" has been given another type, device or shape, as by to() or '
+                "half(), and would not be trained. Do that before shard()."
+            )
+        if self._storages[info]() is not None:
+            raise OrderError(
+                f'"{info.name}" has been given other memory, while the program still has the old '
+                "data, which Shardwise would overwrite. Keep a clone() of it, or assign it back."
+            )
+        copy_into(self.weights(info), param.detach())
+        self.bind(info)
 
     def adopt_edits(self) -> None:
         """Makes rank 0's writes to the weights those of all ranks, and of the master weights."""
@@ -180,7 +208,8 @@ class EngineState:
         for info in self.infos:
             weights = self.weights(info)
             if info.param.data_ptr() != weights.data_ptr():
-                info.param.data = weights.copy_(info.param.detach())
+                weights.copy_(info.param.detach())
+                self.bind(info)
         self._broadcast_weights()
 
     def _broadcast_weights(self) -> None:

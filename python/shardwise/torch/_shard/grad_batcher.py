@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._core import Engine
+from .. import _compat
 from .._tensors import current_stream, dense, export, stream_of
 from .params import ParamInfo
 
@@ -56,7 +57,8 @@ class GradBatcher:
         has_moved = current_stream(self._device) != self._stream
         with torch.cuda.stream(self._stream) if has_moved else contextlib.nullcontext():
             stream = stream_of(self._device)
-            self._engine.add_grads(waiting, ready=self._declares_ready, stream=stream)
+            with _compat.profiled("reduce gradients" if self._declares_ready else "take gradients"):
+                self._engine.add_grads(waiting, ready=self._declares_ready, stream=stream)
 
     def end_pass(self) -> None:
         self._arrived.clear()

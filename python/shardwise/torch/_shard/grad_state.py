@@ -52,7 +52,7 @@ def _refuse_unaveraged(gradients: list[Tensor]) -> None:
     plain = {id(each) for each in gradients if not isinstance(each, ShardedGradient)}
     if not plain:
         return
-    for info in (info for grads in _attached if grads.comm.size > 1 for info in grads.trained):
+    for info in (info for grads in _attached if grads.comm.size > 1 for info in grads.infos):
         if id(info.param.grad) in plain:
             raise OrderError(
                 f'the gradient that was assigned to "{info.name}" is still this rank\'s own, '
@@ -71,18 +71,19 @@ class GradState:
         self,
         comm: Communicator,
         engine: Engine,
-        trained: list[ParamInfo],
+        infos: list[ParamInfo],
         shard_ranks: int,
         options: dict[str, Any],
     ) -> None:
         self.comm = comm
         self.engine = engine
-        self.trained = trained
+        self.infos = infos
+        self.trained = [info for info in infos if info.is_trained]
         self.device = torch.device(comm.device)
         self.norm_type: float = options["norm_type"]
         self.is_weighted: bool = options["weighted"]
         self._shard_ranks = shard_ranks
-        self.batcher = GradBatcher(engine, trained, self.device)
+        self.batcher = GradBatcher(engine, self.trained, self.device)
         self.edits = GradEdits(comm)
         self.phase = Phase.EMPTY
         # A limit on the norm that the update has yet to apply.
@@ -165,6 +166,10 @@ class GradState:
                 "optimizer are summed together, and can be cleared only together"
             )
 
+    def assigned(self) -> list[ParamInfo]:
+        """Returns the parameters that the program has given a gradient in place of None."""
+        return [i for i in self.trained if i not in self._installed and i.param.grad is not None]
+
     def clear(self, zeroed: set[ParamInfo]) -> None:
         """Drops all gradients. Those of `zeroed` then count as zero, and the rest as None."""
         self.remove_stand_ins()
@@ -204,7 +209,8 @@ class GradState:
         """Returns the norm of all gradients as they were reduced, before any clipping or edit."""
         if not self.is_measured:
             self.ensure_reduced(self)
-            self.engine.norm(export(self._norm), stream=self.stream)
+            with _compat.profiled("norm"):
+                self.engine.norm(export(self._norm), stream=self.stream)
             self.phase = Phase.MEASURED
         return self._norm
 

@@ -21,12 +21,13 @@ class HookOwner:
     def remove(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        self._hooks = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
 
-def weak_callback(method: Callable[..., None], *first: int) -> Callable[..., None]:
+def weak_callback(method: Callable[..., None], *first: object) -> Callable[..., None]:
     """Returns a function that calls `method(*first, ...)` for as long as its object lives.
 
     A cycle of references would keep an engine's memory until the collector runs, or, through a

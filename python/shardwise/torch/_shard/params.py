@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from ...errors import ArgumentError
 from .. import _compat
+from .._state_dicts import live_state
 from .._tensors import TRAINABLE, is_strided
 
 
@@ -21,7 +22,9 @@ class ParamInfo:
     # The type that it was given in, before any cast for mixed precision.
     dtype: torch.dtype
     names: list[str] = field(default_factory=list)
-    # Which optimizer trains it, if any, and in which of its groups.
+    # Whether its gradients are averaged, which they are also if no optimizer has it.
+    is_trained: bool = False
+    # Which optimizer steps it, if any, and in which of its groups.
     optimizer: int | None = None
     group: int = 0
     # Which of the chosen modules gathers it at stage 3.
@@ -39,10 +42,6 @@ class ParamInfo:
     def index(self) -> int:
         return self.indices[0]
 
-    @property
-    def is_trained(self) -> bool:
-        return self.optimizer is not None
-
 
 def write_marks(infos: list[ParamInfo]) -> list[tuple[int, int]]:
     """Returns each parameter's address and version. A write to it changes one of them."""
@@ -57,13 +56,21 @@ def has_statistics(module: nn.Module) -> bool:
     return bool(getattr(module, "track_running_stats", False))
 
 
-def list_params(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[ParamInfo]:
-    """Returns the parameters for the engines. Sparse or quantized ones count as buffers instead."""
+def list_params(
+    model: nn.Module, optimizers: Sequence[Optimizer], earlier: Sequence[ParamInfo] = ()
+) -> list[ParamInfo]:
+    """Returns the parameters for the engines. Sparse or quantized ones count as buffers instead.
+
+    Those that engines have had `earlier` keep their given type, and stay trained if they were.
+    """
+    known = {id(info.param): info for info in earlier}
     infos: dict[int, ParamInfo] = {}
     for name, param in model.named_parameters():
         _check_kind(name, param)
-        infos[id(param)] = ParamInfo(param=param, dtype=param.dtype)
-    for key, value in model.state_dict(keep_vars=True).items():
+        old = known.get(id(param), ParamInfo(param=param, dtype=param.dtype))
+        is_trained = bool(optimizers) and (param.requires_grad or old.is_trained)
+        infos[id(param)] = ParamInfo(param=param, dtype=old.dtype, is_trained=is_trained)
+    for key, value in live_state(model).items():
         if id(value) in infos:
             infos[id(value)].names.append(key)
     for name, param in model.named_parameters():
@@ -79,7 +86,7 @@ def list_params(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Param
     taken = [info for info in infos.values() if is_strided(info.param)]
     if not taken:
         raise ArgumentError("the model has no parameters")
-    _check_no_overlap(taken)
+    _check_no_overlap([info for info in taken if id(info.param) not in known])
     return taken
 
 
@@ -93,16 +100,11 @@ def _assign_optimizers(infos: dict[int, ParamInfo], optimizers: Sequence[Optimiz
                         f"group {group} of the optimizer has a tensor of shape "
                         f"{tuple(param.shape)} that is not a parameter of the model"
                     )
-                if info.is_trained:
+                if info.optimizer is not None:
                     raise ArgumentError(f'"{info.name}" is in two optimizers, or twice in one')
-                if param.requires_grad:
+                if info.is_trained:
                     info.optimizer, info.group = number, group
     for info in infos.values():
-        if info.param.requires_grad and not info.is_trained:
-            raise ArgumentError(
-                f'"{info.name}" requires a gradient but is in no optimizer. Freeze it with '
-                "requires_grad_(False), or pass all of the model's optimizers in a list."
-            )
         if info.is_trained and (info.dtype not in TRAINABLE or info.param.is_sparse):
             raise ArgumentError(
                 f'"{info.name}" is {info.dtype}, but only dense float32, bfloat16 and float16 '
@@ -113,6 +115,11 @@ def _assign_optimizers(infos: dict[int, ParamInfo], optimizers: Sequence[Optimiz
 def _check_kind(name: str, param: nn.Parameter) -> None:
     if nn.parameter.is_lazy(param):
         raise ArgumentError(f'"{name}" has no shape yet: run the lazy module once first')
+    if type(param).__name__ == "DTensor":
+        raise ArgumentError(
+            f'"{name}" is a DTensor, so FSDP or tensor parallelism has sharded the model already. '
+            "Use only one of them and Shardwise."
+        )
     if type(param).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise ArgumentError(f'"{name}" is a {type(param).__name__}, which cannot be sharded')
 

@@ -145,9 +145,10 @@ class Unit:
             is_backward = owner.grads in receivers
             target = export(into[storage]) if into else None
             try:
-                memory = owner.engine.acquire(
-                    storage.number, backward=is_backward, into=target, stream=owner.stream
-                )
+                with _compat.profiled(f"gather {self.name}"):
+                    memory = owner.engine.acquire(
+                        storage.number, backward=is_backward, into=target, stream=owner.stream
+                    )
             except MismatchError as error:
                 raise MismatchError(
                     f"{error}\nThis rank was gathering unit {storage.number}, {self.name}. At "
@@ -184,7 +185,8 @@ class Unit:
             if is_backward:
                 owner.grads.batcher.flush()
                 self.backward_holds[owner.grads] -= 1
-            owner.engine.release(storage.number, backward=is_backward, stream=owner.stream)
+            with _compat.profiled(f"{'reduce' if is_backward else 'release'} {self.name}"):
+                owner.engine.release(storage.number, backward=is_backward, stream=owner.stream)
         if written:
             raise OrderError(
                 f'"{written[0]}" was written to while it was gathered, and that is lost at stage '

@@ -17,7 +17,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -69,7 +69,7 @@ class Call:
 @_compat.uncompiled_function
 def _before_forward(hooks: "UnitHooks | None", module: nn.Module, _: object) -> None:
     if hooks:
-        hooks.begin_call(id(module))
+        hooks.up_to_date().begin_call(id(module))
 
 
 @_compat.uncompiled_function
@@ -93,11 +93,14 @@ class UnitHooks(HookOwner):
 
     # `Sharding` sets it. It is made later, since its hooks need the parameters' final storages.
     backward: BackwardHooks
+    # `Sharding` sets this too. It may replace the engines, and so this object by its `successor`.
+    before_training: Callable[[], None]
 
     def __init__(self, modules: list[nn.Module], engine_states: list[EngineState]) -> None:
         """`modules` has the module of each unit, and the first is the model."""
         super().__init__()
         self.engine_states = engine_states
+        self.successor: UnitHooks | None = None
         # Whether any operation may gather a parameter, and not only one that autograd records.
         self.always_gathers = False
         # The unit of each module and of each parameter, by their `id`.
@@ -150,6 +153,13 @@ class UnitHooks(HookOwner):
         self.unpin()
 
     # Forward.
+
+    def up_to_date(self) -> "UnitHooks":
+        """Returns the hooks for a forward pass, once they fit the parameters that it may train."""
+        is_outermost = not self.forward_calls and not self.scopes and not self._pinned
+        if is_outermost and torch.is_grad_enabled() and _compat.current_graph_task() < 0:
+            self.before_training()
+        return self.successor or self
 
     def begin_call(self, module: int | None) -> None:
         self.forward_calls.append(Call(module, _compat.next_node_number(), self.scopes))
@@ -226,6 +236,11 @@ class UnitHooks(HookOwner):
 
     def _before_node(self, call: Call, node: int, _: object) -> None:
         """Releases the units of later calls, which are done, and gathers those of `call`."""
+        if self.successor:
+            raise OrderError(
+                "the parameters that are trained have changed since this forward pass, which at "
+                "stage 3 cannot then be differentiated. Run the forward pass after the change."
+            )
         self.backward.enter()
         task = _compat.current_graph_task()
         self._release([c for c in self._backward_calls if c.task == task and c.first_node > node])
