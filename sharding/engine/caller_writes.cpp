@@ -32,10 +32,14 @@ void CallerWrites::note_lent(const std::string& name) {
 
 void CallerWrites::open_masters(Stream stream) {
   take_all(stream);
+  add_early(stream);
+}
+
+void CallerWrites::add_early(Stream stream) {
+  if (std::exchange(has_added_early_, true)) return;
   for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
     if (is_stepped_in_place(bucket)) monitor_.add_bucket(bucket, stream);
   }
-  has_added_early_ = true;
 }
 
 void CallerWrites::take(size_t bucket, Stream stream) {
@@ -70,11 +74,12 @@ void CallerWrites::compare_for_step(const std::string& label, Stream stream) {
 // After sw_engine_clip some ranks may have stepped their shards already.
 void CallerWrites::compare_for_export(std::optional<size_t> param, const std::string& label,
                                       Stream stream) {
-  if (order_.phase() != Phase::kClipped) {
-    if (param) monitor_.add_param(*param, stream);
-    for (size_t bucket = 0; !param && bucket < ctx_.bucket_count(); ++bucket) {
-      monitor_.add_bucket(bucket, stream);
-    }
+  const bool is_clipped = order_.phase() == Phase::kClipped;
+  if (is_clipped) add_early(stream);
+  const auto is_due = [&](size_t bucket) { return !is_clipped || !is_stepped_in_place(bucket); };
+  if (param && is_due(ctx_.layout.placement(*param).bucket)) monitor_.add_param(*param, stream);
+  for (size_t bucket = 0; !param && bucket < ctx_.bucket_count(); ++bucket) {
+    if (is_due(bucket)) monitor_.add_bucket(bucket, stream);
   }
   monitor_.compare(label, stream);
 }

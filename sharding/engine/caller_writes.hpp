@@ -58,6 +58,8 @@ class CallerWrites {
   bool is_stepped_in_place(size_t bucket) const {
     return is_trained(bucket) && ctx_.config.keeps_weights() && !optimizer_.has_master(bucket);
   }
+  // Gives the monitor the weights of those buckets before that can happen, once in a step.
+  void add_early(Stream stream);
 
   EngineContext& ctx_;
   const CallOrder& order_;

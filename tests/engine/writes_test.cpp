@@ -1,4 +1,5 @@
 // The caller's writes to weights and shards either count or are reported.
+#include "api/handles.hpp"
 #include "tests/checkpoint/support.hpp"
 
 namespace shardwise::test {
@@ -65,8 +66,10 @@ TEST_P(Writes, ThatDifferAreReportedToALoopThatNeverWaits) {
 }
 
 TEST_P(Writes, ThatDifferAreNotExportedUntilRankZerosAreAdopted) {
-  const Scratch folder;
+  const Scratch scratch;
   run_connected({device()}, [&](const Rank& rank, sw_comm* comm) {
+    // Under mpirun each rank has made a folder of its own.
+    const fs::path folder = comm->text_from(0, scratch, "the folder");
     for (const sw_role role : {SW_TRAINED, SW_FROZEN_WITH_MASTER}) {
       SmallModel model(rank, 2, two_params(SW_BF16));
       model.params[1].role = role;
@@ -82,6 +85,20 @@ TEST_P(Writes, ThatDifferAreNotExportedUntilRankZerosAreAdopted) {
       sw::check(sw_engine_gather_end(model, model.stream));
       EXPECT_TRUE(same(model.tensor(1, "master"), Values(kCount, 1)));
       EXPECT_EQ(sw_checkpoint_save(model, path.c_str(), nullptr, model.stream), SW_OK);
+    }
+  });
+}
+
+TEST_P(Writes, ThatDifferAreNotExportedAfterClippingEither) {
+  run_connected({device()}, [&](const Rank& rank, sw_comm* comm) {
+    for (const sw_dtype dtype : {SW_F32, SW_BF16}) {
+      SmallModel model(rank, 2, two_params(dtype));
+      model.create(comm);
+      model.write(0, with(0, rank.rank));
+      model.backward({});
+      sw::check(sw_engine_norm(model, nullptr, model.stream));
+      sw::check(sw_engine_clip(model, nullptr, model.stream));
+      EXPECT_TRUE(fails(try_get(model, 0), SW_ERROR_ORDER, {"different values", "\"a\""}));
     }
   });
 }

@@ -156,6 +156,7 @@ def test_loops_that_would_differ_from_plain_pytorch_are_errors():
             '"a" has been given another type',
             lambda m, o, _: (setattr(m.a, "data", torch.ones(()).half()), o.step()),
         ),
+        ("is frozen", lambda m, o, _: (setattr(m.frozen, "grad", torch.ones(())), o.step())),
         ("consolidate_state_dict", lambda m, o, _: o.state_dict()),
         ("use the one that", lambda m, o, plain: plain.state_dict()),
         ("use the one that", lambda m, o, plain: plain.load_state_dict({})),

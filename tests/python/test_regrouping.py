@@ -158,6 +158,35 @@ def test_an_optimizer_may_be_replaced(stage):
 
 
 @STAGES
+@pytest.mark.parametrize("keeps_optimizer", [False, True])
+def test_a_layer_may_be_replaced_and_another_frozen(stage, keeps_optimizer):
+    def program(model, shard, ranks):
+        optimizer = shard(model, sgd(model))
+        train(model, optimizer, ranks, [0])
+        for step in (1, 2):
+            model.blocks[0].requires_grad_(False)
+            model.blocks[step] = seeded(Block, step)
+            if keeps_optimizer:
+                optimizer.add_param_group({"params": model.blocks[step].parameters()})
+            else:
+                optimizer = sgd(model)
+            train(model, optimizer, ranks, [step])
+
+    follows_plain_pytorch(stage, program)
+
+
+def test_regrouping_does_not_hide_writes_that_differ_by_rank():
+    @on_ranks(2)
+    def _(rank):
+        model = Weights(a=1.0, b=1.0)
+        model, optimizer = swt.shard(model, SGD([model.a], 1))
+        model.a.data.fill_(rank)
+        optimizer.add_param_group({"params": [model.b]})
+        with pytest.raises(shardwise.OrderError, match="different values"):
+            model(a=1.0).backward()
+
+
+@STAGES
 def test_two_optimizers_may_be_made_after_shard(stage):
     def program(model, shard, ranks):
         shard(model)

@@ -29,7 +29,7 @@ def prepared(model: nn.Module, optimizer: Optimizers) -> Sharding:
     given = optimizer if isinstance(optimizer, Sequence) else [optimizer]
     for each in given:
         adopt_if_waiting(each)
-    sharding.catch_up()
+    sharding.regrouper.catch_up()
     if optimizer is not None and [getattr(o, "_driver", None) for o in given] != sharding.drivers:
         raise ArgumentError(
             "optimizer must be what shard() returned for this model, followed by any made later"

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from ._optim.optimizer import ShardedOptimizer
 from ._options import Options
+from ._regrouper import Regrouper
 from ._sharding import Sharding, sharding_of
 
 M = TypeVar("M", bound=nn.Module)
@@ -65,7 +66,7 @@ def shard(
         The same model, and the optimizer to use in place of the old one, or a list for a list.
     """
     plain = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer or ())
-    sharding = Sharding(model, plain, stage, max_grad_norm, options)
+    sharding = Sharding(model, plain, stage, max_grad_norm, options, Regrouper)
     sharded = [ShardedOptimizer(driver) for driver in sharding.drivers]
     if isinstance(optimizer, Optimizer):
         return model, sharded[0]

@@ -1,16 +1,10 @@
-"""`Sharding`, which puts a sharded model's parts together.
-
-An engine's parameters and groups are fixed. So when the program changes what is trained, and by
-which optimizer, the model *regroups*: it makes new engines, and moves all state over, one tensor at
-a time. That is collective, so it waits for a call that all ranks make: one of an optimizer's, the
-end of a backward pass, or at stage 3 a forward pass that may train.
-"""
+"""`Sharding`, which puts a sharded model's parts together."""
 
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -38,12 +32,11 @@ from ._shard.hooks import weak_callback
 from ._shard.inputs import InputCaster
 from ._shard.masters import MasterHooks
 from ._shard.params import ParamInfo, list_params
-from ._shard.pending_grads import PendingGrads, check_same_start
 from ._shard.unit_choice import assign_units, choose_units
 from ._shard.unit_hooks import UnitHooks
 from ._shard.untrained import UntrainedParams
 from ._shard.wrappers import refuse_later_wrapping, refuse_wrapped
-from ._tensors import copy_of, is_strided, rebind
+from ._tensors import copy_of, rebind
 
 # The engine's settings for each of an optimizer's groups, and the function that makes its rule.
 RuleChoice = tuple[list[_core.Optimizer], Callable[[EngineState], Rule]]
@@ -83,6 +76,16 @@ def _no_sync(sharding: "Sharding | None") -> Iterator[None]:
         sharding.backward.syncs = before
 
 
+class ChangeWatcher(Protocol):
+    """What `Sharding` needs of the `Regrouper`, which follows changes of what is trained."""
+
+    def catch_up(self) -> None: ...
+    def after_pass(self) -> None: ...
+    def after_new_group(self) -> None: ...
+    def on_untrained_gradient(self, name: str, param: Tensor) -> None: ...
+    def remove(self) -> None: ...
+
+
 class Sharding:
     """All that `shard` adds to a model: an engine for each optimizer, and the hooks that feed them.
 
@@ -97,19 +100,18 @@ class Sharding:
         stage: int | None,
         max_grad_norm: float | None,
         options: Options,
+        make_regrouper: Callable[["Sharding"], ChangeWatcher],
     ) -> None:
         self._model = weakref.ref(model)
-        self._options = options
-        self._asked_stage = stage_of(stage, options)
+        self.options = options
+        self.asked_stage = stage_of(stage, options)
         self._max_grad_norm = max_grad_norm
         # A token of the loop of `uneven` that has begun last, and whether this rank has a batch.
         self.uneven_loop: object = None
         self.has_batch: bool | None = None
-        # Autograd's task that is known to end in adopting an optimizer.
-        self._adopting_task: int | None = None
         # The hook that keeps the model from running while it is half loaded.
         self._load_guard: RemovableHandle | None = None
-        self.stage = 0 if not optimizers and self._asked_stage < 3 else self._asked_stage
+        self.stage = 0 if not optimizers and self.asked_stage < 3 else self.asked_stage
 
         # All checks come first, so that an error leaves the model as it was.
         check_options(options, max_grad_norm)
@@ -118,9 +120,9 @@ class Sharding:
             raise OrderError("the model, or a module of it, is sharded already")
         for optimizer in optimizers:
             late.stop_waiting(optimizer)
-        self.infos, units = self._lay_out(self.stage, optimizers, [])
-        states = [_initial_states(optimizer) for optimizer in optimizers]
-        choices = [_choose_rule(optimizer, options) for optimizer in optimizers]
+        self.infos, units = self.lay_out(self.stage, optimizers, [])
+        states = [initial_states(optimizer) for optimizer in optimizers]
+        choices = [choose_rule(optimizer, options) for optimizer in optimizers]
         on_meta = meta.modules_to_initialize(model, options.get("param_init_fn"))
 
         device = _device_of(model, options.get("compute_device"))
@@ -130,21 +132,21 @@ class Sharding:
         self.buffers = Buffers(model, self.infos)
         self.buffers.move(model, device, options.get("buffer_dtype"))
         groups = [each for each, _ in choices]
-        self._use_engines(self._create_engines(self.stage, self.infos, units, groups))
+        self._use_engines(self.create_engines(self.stage, self.infos, units, groups))
 
         for info in self.infos:
             if not info.param.is_meta:
                 self._move_to_engine(info)
         init = options.get("param_init_fn")
         meta.initialize(on_meta, init, self.infos, device, self._move_to_engine)
+        self.drivers: list[OptimizerDriver] = []
+        self.regrouper = make_regrouper(self)
         self._add_lasting_hooks()
         self._hook_engines(units, trains=bool(optimizers))
         self.note_weights()
 
-        self.drivers: list[OptimizerDriver] = []
         for optimizer, (_, make_rule), state in zip(optimizers, choices, states, strict=True):
-            self._add_driver(optimizer, make_rule, state)
-        self._late = late.LateOptimizers(model, self.drivers, weak_callback(self._adopt))
+            self.add_driver(optimizer, make_rule, state)
         refuse_later_wrapping()
         vars(model).update(_shardwise=self, no_sync=functools.partial(_no_sync, self))
 
@@ -154,24 +156,24 @@ class Sharding:
         assert model is not None
         return model
 
-    # Building.
+    # Building, which the `Regrouper` does again.
 
-    def _lay_out(
+    def lay_out(
         self, stage: int, optimizers: Sequence[Optimizer], earlier: list[ParamInfo]
     ) -> tuple[list[ParamInfo], list[nn.Module]]:
         """Returns the parameters, and the modules of the units. It changes nothing."""
         infos = list_params(self.model, optimizers, earlier)
         units = [self.model]
         if stage == 3:
-            smallest = self._options.get("min_num_params", 1 << 20)
-            units = choose_units(self.model, self._options.get("units"), smallest)
+            smallest = self.options.get("min_num_params", 1 << 20)
+            units = choose_units(self.model, self.options.get("units"), smallest)
         assign_units(units, infos)
         for number in range(len(optimizers)):
             if all(info.optimizer != number for info in infos):
                 raise ArgumentError(f"no parameter of optimizer {number} requires a gradient")
         return infos, units
 
-    def _create_engines(
+    def create_engines(
         self,
         stage: int,
         infos: list[ParamInfo],
@@ -192,9 +194,7 @@ class Sharding:
             if not own:
                 continue
             used = [units[unit] for unit in sorted({info.unit for info in own})]
-            settings = engine_settings(
-                self._options, stage, own_groups, used, self.model, self.comm
-            )
+            settings = engine_settings(self.options, stage, own_groups, used, self.model, self.comm)
             if own_groups is last and groups:
                 settings.update(grad_order=None)
             engine_states.append(EngineState(self.comm, own, self._dtype, settings))
@@ -225,7 +225,7 @@ class Sharding:
         self.buffer_sync = BufferSync(self.buffers, self.comm)
         self.buffer_sync.engines = [each.engine for each in self.engine_states]
         self.buffer_sync.broadcast()
-        self._untrained = UntrainedParams(model, weak_callback(self._on_untrained_gradient))
+        self.untrained = UntrainedParams(model, weak_callback(self.regrouper.on_untrained_gradient))
         self._recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
         for module in self._recurrent:  # cuDNN would move the weights into memory of its own.
             vars(module)["flatten_parameters"] = _do_nothing
@@ -236,14 +236,14 @@ class Sharding:
         model, engine_states = self.model, self.engine_states
         self.units = UnitHooks(units, engine_states) if self.stage == 3 else None
         self.backward = BackwardHooks([each.grads for each in engine_states], self.buffer_sync)
-        self.backward.after_pass = weak_callback(self._after_pass)
+        self.backward.after_pass = weak_callback(self.regrouper.after_pass)
         if self.units:
             self.units.backward = self.backward
-            self.units.before_training = weak_callback(self.catch_up)
+            self.units.before_training = weak_callback(self.regrouper.catch_up)
             self.backward.units = weakref.ref(self.units)
-        if trains and self._options.get("broadcast_buffers", True):
+        if trains and self.options.get("broadcast_buffers", True):
             self.buffer_sync.start(model)
-        self._untrained.reset(self.infos)
+        self.untrained.reset(self.infos)
         rounded = {i: owner for i, owner in self.engine_state_of.items() if owner.is_rounded(i)}
         self.masters = MasterHooks(model, rounded) if rounded else None
         for engine_state in engine_states:  # No value has changed, so a graph stays valid.
@@ -254,7 +254,7 @@ class Sharding:
             if hooked is not None:
                 hooked.remove()
 
-    def _add_driver(
+    def add_driver(
         self,
         optimizer: Optimizer,
         make_rule: Callable[[EngineState], Rule],
@@ -268,10 +268,10 @@ class Sharding:
             engine_state=self.engine_states[len(self.drivers)],
             backward=self.backward,
             make_rule=make_rule,
-            catch_up=weak_callback(self.catch_up),
-            after_new_group=weak_callback(self._after_new_group),
+            catch_up=weak_callback(self.regrouper.catch_up),
+            after_new_group=weak_callback(self.regrouper.after_new_group),
             max_norm=self._max_grad_norm,
-            max_value=self._options.get("max_grad_value"),
+            max_value=self.options.get("max_grad_value"),
         )
         if states:
             driver.import_states(states)
@@ -279,97 +279,16 @@ class Sharding:
         self.drivers.append(driver)
         return driver
 
-    # Following the program's changes of what is trained.
-
-    def catch_up(self, *, ends_pass: bool = False) -> None:
-        """Regroups if the engines no longer fit the program. Collective if so."""
-        added = self._late.without_rivals()
-        has_new_params = bool(self.drivers) and bool(self._untrained.requiring_gradients())
-        if added or has_new_params or not all(each.fits_optimizer() for each in self.drivers):
-            self._regroup(list(self.drivers), added, ends_pass=ends_pass)
-
-    def _after_new_group(self) -> None:
-        """Regroups at once for new parameters, so that all ranks compute with rank 0's values."""
-        if self._unknown(self.model.parameters()):
-            self.catch_up()
-
-    def _unknown(self, params: Iterable[nn.Parameter]) -> list[nn.Parameter]:
-        known = {id(info.param) for info in self.infos}
-        return [param for param in params if id(param) not in known and is_strided(param)]
-
-    def _after_pass(self) -> None:
-        self.catch_up(ends_pass=True)
-
-    def _adopt(self, optimizer: Optimizer) -> None:
-        """Regroups for a waiting optimizer that is being used, in place of any of its rivals."""
-        taken = late.ids_in(optimizer)
-        kept = [each for each in self.drivers if taken.isdisjoint(late.ids_in(each.plain))]
-        others = [each for each in self._late.without_rivals() if each is not optimizer]
-        in_order = [each for each in self._late.ready() if each is optimizer or each in others]
-        self._regroup(kept, in_order, ends_pass=False)
-
-    def _on_untrained_gradient(self, name: str, param: Tensor) -> None:
-        """Has the pass end in regrouping, if that gives the gradient to an engine."""
-        task = _compat.current_graph_task()
-        if task != self._adopting_task and not self._late.without_rivals():
-            param.grad = None
-            raise OrderError(
-                f'"{name}" has got a gradient, but the model is without an optimizer, so the ranks '
-                "do not average it. To train, make one optimizer for it first. For the gradients "
-                "of inputs, call model.requires_grad_(False)."
-            )
-        self._adopting_task = task
-        self.backward.enter()
-        self.backward.involves_engines = True
-
-    @torch.no_grad()
-    def _regroup(
-        self, kept: list[OptimizerDriver], waiting: list[Optimizer], *, ends_pass: bool
-    ) -> None:
-        """Makes new engines for the optimizers that are `kept`, and those that are `waiting`."""
-        self.prepare()
-        added = [late.plain_copy(each) for each in waiting]
-        optimizers = [*(driver.plain for driver in kept), *added]
-        infos, units = self._lay_out(self._asked_stage, optimizers, self.infos)
-        states = [_initial_states(optimizer) for optimizer in added]
-        choices = [_choose_rule(optimizer, self._options) for optimizer in added]
-        groups = [*(driver.rule.settings() for driver in kept), *(each for each, _ in choices)]
-        check_same_start(self.comm, self._unknown(info.param for info in infos))
-        self.engine_states[0].engine.wait_for_save()
-        self._options = {**self._options, "grad_order": None}  # It numbers the old parameters.
-        engine_states = self._create_engines(self._asked_stage, infos, units, groups)
-        pending = PendingGrads(self.model, self.engine_states)
-        self._replace_engines(engine_states, infos, units)
-
-        for driver in self.drivers:
-            if driver not in kept:
-                driver.detach("another optimizer has taken over this one's parameters")
-        self.drivers[:] = kept
-        for driver, engine_state in zip(kept, engine_states, strict=False):
-            driver.move_to(engine_state, self.backward)
-        for each, plain, (_, make_rule), state in zip(waiting, added, choices, states, strict=True):
-            late.become_sharded(each, self._add_driver(plain, make_rule, state))
-
-        pending.restore_averages(engine_states, self.backward)
-        if self.has_batch is not None:
-            self.next_batch(self.has_batch)
-        pending.restore_own(engine_states, self.backward, ends_pass=ends_pass)
-
-    def _replace_engines(
+    def replace_engines(
         self, engine_states: list[EngineState], infos: list[ParamInfo], units: list[nn.Module]
     ) -> None:
-        """Moves the weights and the hooks from the present engines to these."""
-        earlier = {id(info.param): (owner, info) for info, owner in self.engine_state_of.items()}
+        """Moves the parameters and the hooks from the present engines to these."""
         old_units, syncs = self.units, self.backward.syncs
         self._unhook_engines()
-        self.stage, self.infos = self._asked_stage, infos
+        self.stage, self.infos = self.asked_stage, infos
         self._use_engines(engine_states)
-        for info, owner in self.engine_state_of.items():
-            if id(info.param) in earlier:
-                owner.take_weights(info, *earlier[id(info.param)])
-                self._bind(info)
-            else:
-                self._move_to_engine(info)
+        for info in infos:
+            self._bind(info)
         self.buffers.find(self.model, infos)
         self.buffer_sync.engines = [each.engine for each in engine_states]
         self._hook_engines(units, trains=True)
@@ -435,7 +354,7 @@ class Sharding:
 
     def _detach(self, wholes: dict[ParamInfo, Tensor]) -> None:
         self._unhook_engines()
-        for each in (self._untrained, self._caster, self._late):
+        for each in (self.untrained, self._caster, self.regrouper):
             if each is not None:
                 each.remove()
         for module in self._recurrent:
@@ -452,14 +371,14 @@ class Sharding:
         del vars(self.model)["_shardwise"], vars(self.model)["no_sync"]
 
 
-def _choose_rule(optimizer: Optimizer, options: Options) -> RuleChoice:
+def choose_rule(optimizer: Optimizer, options: Options) -> RuleChoice:
     if settings := fused_settings(optimizer):
         return settings, lambda owner: FusedRule(owner, optimizer)
     make_rule = choose_external_rule(optimizer, options.get("partition"))
     return [_core.external()] * len(optimizer.param_groups), make_rule
 
 
-def _initial_states(optimizer: Optimizer) -> dict[int, dict[str, Any]]:
+def initial_states(optimizer: Optimizer) -> dict[int, dict[str, Any]]:
     """Returns the state that an optimizer already has, by the `id` of each parameter."""
     if isinstance(optimizer, ShardedOptimizer) or isinstance(optimizer.state, StateGuard):
         raise OrderError("this optimizer is sharded already")

@@ -49,6 +49,9 @@ class OptimizerDriver:
         self.rule = self.make_rule(self.engine_state)
         self.grads = self.engine_state.grads
         self._members = self._list_members()
+        trained = {id(info.param) for info in self.grads.trained}
+        # Its parameters that are frozen, or no longer in the model.
+        self.untrained = [param for param in self.params() if id(param) not in trained]
 
     def move_to(self, engine_state: EngineState, backward: BackwardHooks) -> None:
         """Goes on in another engine, with the optimizer's state. Collective."""
@@ -99,6 +102,11 @@ class OptimizerDriver:
         grads = self.grads
         if not self.fits_optimizer():
             raise OrderError("the optimizer's groups have changed, but its model is gone")
+        if any(param.grad is not None for param in self.untrained):
+            raise OrderError(
+                "a parameter that is frozen, or no longer in the model, has a gradient, which no "
+                "rank averages. Set it to None, or have the parameter require a gradient."
+            )
         if cast(object, self.plain.state) is not self.guard:
             self.guard.refuse()
         self.rule.send_settings()

@@ -86,6 +86,8 @@ class ShardedOptimizer(Optimizer):
         for info in grads.trained:
             info.param.grad = None
         grads.clear(zeroed)
+        for param in self._driver.untrained:
+            param.grad = None
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clips as `torch.nn.utils.clip_grad_norm_` does, but inside the update, at no cost.

@@ -71,8 +71,11 @@ class BackwardHooks(HookOwner):
             grads.ensure_reduced = weak_callback(self._ensure_reduced)
             for position, info in enumerate(grads.trained):
                 on_gradient = weak_callback(self._on_gradient, number, position)
+                requires_grad = info.param.requires_grad
+                info.param.requires_grad_(True)  # A frozen one would take no hook.
                 self._hooks.append(info.param.register_hook(weak_callback(self.enter)))
                 self._grad_hooks.append(info.param.register_post_accumulate_grad_hook(on_gradient))
+                info.param.requires_grad_(requires_grad)
         self._hooks += self._grad_hooks
 
     # The beginning and the end of a pass.
@@ -250,7 +253,8 @@ class BackwardHooks(HookOwner):
             info.param.grad = None
             raise OrderError(
                 f'"{info.name}" has got a gradient after those of its optimizer were clipped, '
-                "unscaled or read. Call step() or zero_grad() before the next backward pass."
+                "unscaled or read. Call step() or zero_grad() before the next backward pass, and "
+                "model.zero_grad() if no optimizer has the parameter."
             )
         if units and not units.is_held_for_backward(grads, info):
             return

@@ -1,7 +1,7 @@
 """Lists a model's parameters with their names and optimizers, and checks that they can shard."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -82,7 +82,7 @@ def list_params(
         if optimizers and isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm:
             raise ArgumentError(f'"{name}" has a max_norm, so each rank would rewrite other rows')
     if optimizers:
-        _assign_optimizers(infos, optimizers)
+        _assign_optimizers(infos, optimizers, known.keys())
     taken = [info for info in infos.values() if is_strided(info.param)]
     if not taken:
         raise ArgumentError("the model has no parameters")
@@ -90,11 +90,15 @@ def list_params(
     return taken
 
 
-def _assign_optimizers(infos: dict[int, ParamInfo], optimizers: Sequence[Optimizer]) -> None:
+def _assign_optimizers(
+    infos: dict[int, ParamInfo], optimizers: Sequence[Optimizer], earlier: Container[int]
+) -> None:
     for number, optimizer in enumerate(optimizers):
         for group, settings in enumerate(optimizer.param_groups):
             for param in settings["params"]:
                 info = infos.get(id(param))
+                if info is None and id(param) in earlier:
+                    continue  # Its layer has been taken out of the model.
                 if info is None:
                     raise ArgumentError(
                         f"group {group} of the optimizer has a tensor of shape "
