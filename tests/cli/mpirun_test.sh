@@ -28,6 +28,10 @@ if [ "$TEST_MACHINES" = 0 ]; then
   expect "then takes an MPI without threads" 0 'sum to 4' "${mpirun[@]}" 4 "$program" single
   expect "refuses to be split by a launcher around it" '[1-9]*' 'unset RANK and WORLD_SIZE' \
     "$bin/shardwise" run -n 1 -- "${mpirun[@]}" 2 "$bin/minimal"
+  # srun's tasks get its environment, but are children of a daemon, for which a shell stands in.
+  cp /bin/sh "$work/slurmstepd"
+  expect "refuses the same of srun" '[1-9]*' 'unset RANK and WORLD_SIZE' "$work/slurmstepd" -c \
+    'SHARDWISE_RUN_ID=1 RANK=0 WORLD_SIZE=1 SLURM_STEP_NUM_TASKS=2 "$0"; exit $?' "$bin/minimal"
   expect "starts a job in each of its ranks" 0 'w = 0.00' \
     "${mpirun[@]}" 2 "$bin/shardwise" run -n 1 -- "$bin/minimal"
   jobs=()

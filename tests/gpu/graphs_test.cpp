@@ -67,6 +67,21 @@ struct Decay : SmallModel {
   Array pull;
 };
 
+TEST_P(Graphs, FindWritesThatDifferAmongTheRanksInAnyReplay) {
+  run_connected({device()}, [](const Rank& rank, sw_comm* comm) {
+    Decay model(rank, 2);
+    model.create(comm);
+    model.queue_step();
+    const Graph graph(model.stream, [&] { model.queue_step(); });
+    graph.launch(model.stream);
+    sw::check(sw_engine_wait(model, nullptr));
+    model.write(1, Values(kElements, rank.rank));
+    graph.launch(model.stream);
+    graph.launch(model.stream);
+    EXPECT_TRUE(fails(sw_engine_wait(model, nullptr), SW_ERROR_ORDER, {"different values"}));
+  });
+}
+
 // On two ranks a step multiplies w + 1 by 1 - lr.
 TEST_P(Graphs, AStepIsReplayedWithOtherLearningRatesAndBetweenOtherCalls) {
   run_staggered({device()}, [](const Rank& rank, sw_comm* comm) {
