@@ -165,8 +165,9 @@ typedef struct sw_engine_options {
    *  taken times a rank's mean weight. 0 is 1, or 1/256 of the first scale if that is less. */
   double min_loss_scale;
 
-  /** For a framework that itself keeps its users from writing to gathered weights and to shards.
-   *  The engine then saves the passes over memory in which it looks for such writes. */
+  /** For a framework that itself takes care of writes to shards, and to the memory that it names in
+   *  `sw_engine_acquire`, as it must then do on all ranks or on none. The engine does not look for
+   *  those writes, nor for any during the passes of an `inference` engine. */
   int32_t trusts_writes;
   int32_t reserved; /**< 0. */
 } sw_engine_options;

@@ -48,7 +48,8 @@ SW_API sw_status sw_engine_shard(sw_engine* engine, size_t param, const char* te
 
 /** Takes what was written to the whole weights into the "master" shards. The engine does that by
  *  itself, except between `sw_engine_clip` and the update once you may be writing to those shards.
- *  If you write to the weights there too, call this before you step the shards. Not collective. */
+ *  If you write to the weights there too, call this on every rank before you step the shards.
+ *  It waits for no other rank. */
 SW_API sw_status sw_engine_reconcile(sw_engine* engine, sw_stream stream);
 
 /** Copies a whole tensor to the root's `values`, which are exactly its `bytes` of host or device

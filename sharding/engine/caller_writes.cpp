@@ -32,6 +32,7 @@ void CallerWrites::note_lent(const std::string& name) {
 
 void CallerWrites::open_masters(Stream stream) {
   take_all(stream);
+  has_added_early_ = false;
   add_early(stream);
 }
 

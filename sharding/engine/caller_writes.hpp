@@ -21,7 +21,7 @@ class CallerWrites {
   bool lends_masters() const { return lends_masters_; }
   // Whether it may be doing so now. A master that differs from the weights is then the newer.
   bool are_masters_open() const { return lends_masters_ && order_.phase() == Phase::kClipped; }
-  // Readies the masters for that, in sw_engine_clip.
+  // Readies the masters for that, in sw_engine_clip and again in sw_engine_reconcile.
   void open_masters(Stream stream);
 
   // Brings a bucket's weights up to date, and lets the engine change the bucket.

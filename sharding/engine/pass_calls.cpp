@@ -46,7 +46,7 @@ void PassCalls::release(size_t unit, Pass pass, Stream stream) {
 
 void PassCalls::end_use(size_t unit, Pass pass, Stream stream) {
   ctx_.profiler.end(activity_of(pass), unit, 0, stream);
-  const std::byte* gathered = schedule_.gathered(unit);
+  const std::byte* gathered = schedule_.guarded_copy(unit);
   if (gathered == nullptr) return;
   for (const UnitBucket& placed : ctx_.layout.units()[unit].buckets) {
     writes_.note_read(placed.bucket, gathered + placed.offset, stream);

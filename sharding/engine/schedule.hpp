@@ -25,8 +25,8 @@ class Schedule {
   virtual void release(size_t /*unit*/, Pass /*pass*/, Stream /*stream*/) {}
   // The address of a parameter's whole weights. At stage 3 its unit is acquired.
   virtual void* weights(size_t param) const = 0;
-  // Where a unit has been gathered to, from its acquire until this class's `release`, or else null.
-  virtual const std::byte* gathered(size_t /*unit*/) const { return nullptr; }
+  // An acquired unit's gathered weights, if the caller may only read them, or else null.
+  virtual const std::byte* guarded_copy(size_t /*unit*/) const { return nullptr; }
 
   // Called whenever more gradients may be ready, and the engine's stream waits for them.
   virtual void reduce_ready_units() {}

@@ -47,6 +47,7 @@ void StateCalls::reconcile(Stream stream) {
   guard_.order().expect_no_backward("sw_engine_reconcile");
   guard_.order().expect_intact("sw_engine_reconcile");
   guard_.run(CallKind::kBetweenPasses, stream, [&] {
+    if (writes_.are_masters_open()) return writes_.open_masters(stream);
     writes_.take_all(stream);
     writes_.seal(stream);
   });

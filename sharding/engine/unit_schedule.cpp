@@ -60,7 +60,11 @@ class UnitSchedule final : public Schedule {
     return gatherer_.address(place.unit) + place.unit_offset;
   }
 
-  const std::byte* gathered(size_t unit) const override { return gatherer_.address(unit); }
+  const std::byte* guarded_copy(size_t unit) const override {
+    const bool is_trusted = ctx_.config.trusts_writes &&
+                            (ctx_.config.inference || gatherer_.is_in_callers_memory(unit));
+    return is_trusted ? nullptr : gatherer_.address(unit);
+  }
 
   void end_pass() override {
     for (size_t unit = 0; unit < is_due_.size(); ++unit) reduce_if_due(unit);

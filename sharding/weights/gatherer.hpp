@@ -24,6 +24,8 @@ class Gatherer {
   void release(size_t unit);
   // Null unless the unit is in use.
   std::byte* address(size_t unit) const { return units_[unit].address; }
+  // Whether that is memory which the caller has named.
+  bool is_in_callers_memory(size_t unit) const { return address(unit) != units_[unit].pooled; }
 
   // Nothing is prefetched across the end of a pass or a change of the weights.
   void end_pass() { predictor_.end_sequence(); }

@@ -61,7 +61,6 @@ void WriteMonitor::add_param(size_t param, Stream stream) {
 }
 
 void WriteMonitor::add_gathered(size_t bucket, const void* whole, Stream stream) {
-  if (ctx_.config.trusts_writes) return;
   const Bucket& shape = ctx_.layout.buckets()[bucket];
   const Buffer shard = ctx_.state.shard(tensor::kWeights, bucket);
   const Communicator& shards = ctx_.mesh.shards();
@@ -154,7 +153,7 @@ std::string WriteMonitor::describe(Fault fault, size_t bucket) const {
   }
   if (fault == kGatheredChanged) {
     return cat(which, " was written to while it was gathered for reading, and at stage 3 that is ",
-               "lost. Write to it in a writable scope of sw_engine_gather_begin.");
+               "lost. Write to it outside any pass, while it is gathered as writable.");
   }
   return cat("the engine's memory for ", which, " was written to out of turn. Write to shards ",
              "only between sw_engine_clip and the update. With write_back, write to your own ",

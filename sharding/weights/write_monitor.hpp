@@ -57,7 +57,9 @@ class WriteMonitor {
   }
   void guard(const char* name);
   // Whether there is nothing to check, which is so on all ranks or on none.
-  bool is_idle() const { return ctx_.config.trusts_writes && holders_.size() == 1; }
+  bool is_idle() const {
+    return ctx_.config.trusts_writes && ctx_.config.keeps_weights() && holders_.size() == 1;
+  }
   std::string describe(Fault fault, size_t bucket) const;
 
   EngineContext& ctx_;

@@ -13,6 +13,7 @@ from torch.optim import SGD, AdamW, RAdam, lr_scheduler
 import shardwise
 import shardwise.torch as swt
 from ranks import on_ranks
+from shardwise.torch import _compat
 from training import (
     STAGES,
     Block,
@@ -173,6 +174,27 @@ def test_a_layer_may_be_replaced_and_another_frozen(stage, keeps_optimizer):
             train(model, optimizer, ranks, [step])
 
     follows_plain_pytorch(stage, program)
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize("can_swap", sorted({False, _compat.CAN_SWAP_MEMORY}))
+@pytest.mark.parametrize("mixed_precision", [False, True])
+def test_views_of_the_weights_follow_them_or_are_an_error(stage, can_swap, mixed_precision):
+    @on_ranks(2)
+    def _(rank):
+        _compat.CAN_SWAP_MEMORY = can_swap
+        model, _ = swt.shard(Weights(w=0.0), stage=stage, mixed_precision=mixed_precision)
+        view, state = model.w.data, model.state_dict()
+        optimizer = SGD(model.parameters(), 1)
+        model(w=2.0).backward()
+        if not can_swap:
+            with pytest.raises(shardwise.OrderError, match='has a view of "w"'):
+                optimizer.step()
+            return
+        optimizer.step()
+        assert view == state["w"] == -2
+        view.add_(5)
+        expect_values(model, w=3)
 
 
 def test_regrouping_does_not_hide_writes_that_differ_by_rank():

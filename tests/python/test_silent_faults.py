@@ -218,8 +218,7 @@ def test_hidden_writes_that_differ_by_rank_are_an_error(stage, mixed_precision, 
     @on_ranks(2)
     def _(rank):
         def write_after_clipping(model, _):
-            if optimizer_class is SGD:
-                nn.utils.clip_grad_norm_(model.parameters(), 1)
+            nn.utils.clip_grad_norm_(model.parameters(), 1)
             model.blocks[1].up.weight.data[0, 0] += rank
 
         model, optimizer = sharded(
@@ -228,6 +227,20 @@ def test_hidden_writes_that_differ_by_rank_are_an_error(stage, mixed_precision, 
         train(model, optimizer, [rank])
         with pytest.raises(shardwise.OrderError, match=r"different values .*blocks\.1\.up"):
             train(model, optimizer, [rank], [3], before_step=write_after_clipping)
+
+
+def test_a_hidden_write_in_a_forward_pass_is_an_error_at_stage_3():
+    class Clamping(Weights):
+        def forward(self, **gradients):
+            self.w.view(-1).data.clamp_(max=1)
+            return super().forward(**gradients)
+
+    @on_ranks(2)
+    def _(rank):
+        model = Clamping(w=[5.0, 0.0])
+        model, optimizer = swt.shard(model, SGD(model.parameters(), 1), 3)
+        with pytest.raises(shardwise.OrderError, match=r'"w" was written to .* lost'):
+            step(model, optimizer, w=1.0)
 
 
 def test_hidden_writes_that_differ_by_rank_are_not_saved(tmp_path):

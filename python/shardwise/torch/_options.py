@@ -110,7 +110,7 @@ def engine_settings(
         wire_dtype=wire and name_of(wire),
         bucket_bytes=None if megabytes is None else max(1, int(megabytes * 2**20)),
         reshard_after_forward=reshards,
-        trusts_writes=True,  # A `Unit` notices writes to gathered weights by their versions.
+        trusts_writes=True,  # `MasterHooks` and `gather_scope` write there on purpose.
     )
     if stage == 0 and groups is None:  # The program may have asked for stage 1 or 2.
         settings.update(shard_ranks=None)

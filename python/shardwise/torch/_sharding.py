@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
@@ -284,15 +285,24 @@ class Sharding:
     ) -> None:
         """Moves the parameters and the hooks from the present engines to these."""
         old_units, syncs = self.units, self.backward.syncs
+        old_masters = self.masters
+        for new, old in itertools.product(engine_states, self.engine_states):
+            new.left_behind.update(old.left_behind)
+        with_views = {id(info.param) for info in self.infos if self.stage < 3}
         self._unhook_engines()
         self.stage, self.infos = self.asked_stage, infos
         self._use_engines(engine_states)
         for info in infos:
-            self._bind(info)
+            if id(info.param) in with_views:
+                self.engine_state_of[info].bind_with_views(info)
+            else:
+                self._bind(info)
         self.buffers.find(self.model, infos)
         self.buffer_sync.engines = [each.engine for each in engine_states]
         self._hook_engines(units, trains=True)
         self.backward.syncs = syncs
+        if old_masters and self.masters and self.stage < 3:
+            self.masters.take_links(old_masters)
         if old_units and self.units:
             old_units.successor, self.units.always_gathers = self.units, old_units.always_gathers
 

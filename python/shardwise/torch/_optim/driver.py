@@ -109,6 +109,7 @@ class OptimizerDriver:
             )
         if cast(object, self.plain.state) is not self.guard:
             self.guard.refuse()
+        self.engine_state.refuse_stale_views()
         self.rule.send_settings()
         if grads.is_measured and (assigned := grads.assigned()):
             raise OrderError(

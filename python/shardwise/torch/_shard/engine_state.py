@@ -64,6 +64,8 @@ class EngineState:
         self._marks: list[tuple[int, int]] = []
         # The storage through which each parameter has last been given the engine's memory.
         self._storages: dict[ParamInfo, weakref.ref[torch.UntypedStorage]] = {}
+        # The storages of earlier engines that the program still has, with their parameters' names.
+        self.left_behind = weakref.WeakKeyDictionary[torch.UntypedStorage, str]()
         _exit.on_exit(self, EngineState._finish_at_exit)
 
     def _engine_params(self) -> list[Param]:
@@ -159,6 +161,25 @@ class EngineState:
         """Makes a parameter a view of the engine's weights."""
         info.param.data = self.weights(info)
         self._storages[info] = weakref.ref(info.param.untyped_storage())
+
+    def bind_with_views(self, info: ParamInfo) -> None:
+        """As `bind`, for a parameter of an earlier engine, whose views are to follow it."""
+        storage = info.param.untyped_storage()
+        if _compat.CAN_SWAP_MEMORY and storage.nbytes() == info.param.nbytes:
+            _compat.swap_in_memory(storage, self.weights(info))
+            self._storages[info] = weakref.ref(storage)
+        else:
+            self.bind(info)
+            self.left_behind[storage] = info.name
+
+    def refuse_stale_views(self) -> None:
+        """Raises if the program still has a view that could not follow its parameter."""
+        for name in self.left_behind.values():
+            raise OrderError(
+                f'the program has a view of "{name}", such as its data or a state dict, from '
+                "before it changed what is trained, and that would not follow the step. Take it "
+                "after the change, keep a clone(), or use PyTorch 2.12 or later."
+            )
 
     def note_weights(self, changed: list[ParamInfo]) -> None:
         """Tells autograd that the engine has written to `changed`, and resets `is_edited`."""

@@ -23,11 +23,15 @@ class _LinkedCopy:
     """A copy of a parameter's precise values that acts as a view of it, as a state dict's does."""
 
     def __init__(self, masters: "MasterHooks", param: nn.Parameter) -> None:
-        self._masters, self.param = weakref.ref(masters), weakref.ref(param)
-        self._address = param.data_ptr()
+        self.param = weakref.ref(param)
+        self.link_to(masters, param)
         with torch.inference_mode(False):  # It needs a version counter.
             self.values = masters.read(param)
         self._note_versions(param)
+
+    def link_to(self, masters: "MasterHooks", param: nn.Parameter) -> None:
+        self._masters, self._address = weakref.ref(masters), param.data_ptr()
+        masters.links.add(self)
 
     def _note_versions(self, param: nn.Parameter) -> None:
         self._versions = _compat.version_of(param), _compat.version_of(self.values)
@@ -107,6 +111,7 @@ class MasterHooks(HookOwner):
     def __init__(self, model: nn.Module, engine_state_of: dict[ParamInfo, EngineState]) -> None:
         """Collective. `engine_state_of` has only the parameters that are rounded."""
         super().__init__()
+        self.links: weakref.WeakSet[_LinkedCopy] = weakref.WeakSet()
         self._rows = list(engine_state_of.items())
         self._numbers = {id(info.param): number for number, info in enumerate(engine_state_of)}
         self._shards = [engine_state.master_shard(info) for info, engine_state in self._rows]
@@ -127,6 +132,12 @@ class MasterHooks(HookOwner):
 
     def has(self, param: Tensor) -> bool:
         return id(param) in self._numbers
+
+    def take_links(self, old: "MasterHooks") -> None:
+        """Keeps the state dicts from before the engines were replaced in step with the model."""
+        for link in old.links:
+            if (param := link.param()) is not None and self.has(param):
+                link.link_to(self, param)
 
     def for_state_dict(self, param: nn.Parameter, state: dict[str, Any]) -> Tensor:
         """Returns a parameter's entry for `state`. All names of a tied parameter share one."""
