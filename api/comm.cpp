@@ -90,7 +90,7 @@ sw_status sw_comm_split(sw_comm* comm, int color, int key, sw_comm** out) {
 sw_status sw_comm_alloc(sw_comm* comm, size_t bytes, void** out) {
   return guarded([&] {
     void*& result = cleared(out, "out");
-    result = deref(comm, "comm").allocate(bytes);
+    result = deref(comm, "comm").allocate(bytes).data();
   });
 }
 

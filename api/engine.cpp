@@ -115,6 +115,29 @@ sw_status sw_engine_find_used(sw_engine* engine, uint8_t* used, sw_stream stream
       [&] { deref(engine, "engine").steps().find_used(&deref(used, "used"), {stream}); });
 }
 
+sw_status sw_engine_grad_norms(sw_engine* engine, double* norms, sw_stream stream) {
+  return guarded([&] { deref(engine, "engine").reads().grad_norms(norms, {stream}); });
+}
+
+sw_status sw_engine_edit_grads(sw_engine* engine, const uint8_t* used, sw_stream stream) {
+  return guarded([&] { deref(engine, "engine").steps().edit_grads(used, {stream}); });
+}
+
+sw_status sw_engine_drop_grad(sw_engine* engine, size_t param, sw_stream stream) {
+  return guarded([&] { deref(engine, "engine").passes().drop_grad(param, {stream}); });
+}
+
+sw_status sw_engine_announce_pass(sw_engine* engine, uint64_t position) {
+  return guarded([&] { deref(engine, "engine").announce_pass(position); });
+}
+
+sw_status sw_engine_has_missed_pass(sw_engine* engine, uint64_t position, int* missed) {
+  return guarded([&] {
+    int& result = deref(missed, "missed");
+    result = deref(engine, "engine").has_missed_pass(position) ? 1 : 0;
+  });
+}
+
 sw_status sw_engine_set_sync(sw_engine* engine, int sync) {
   return guarded([&] { deref(engine, "engine").passes().set_sync(sync != 0); });
 }

@@ -19,7 +19,7 @@ sw_status sw_engine_add_state(sw_engine* engine, const char* name) {
 sw_status sw_engine_shard(sw_engine* engine, size_t param, const char* tensor, sw_shard* shard) {
   return guarded([&] {
     checked(shard, "shard");
-    const ShardView own = state_of(engine).shard(param, to_name(tensor, "tensor"));
+    const ShardView own = deref(engine, "engine").reads().shard(param, to_name(tensor, "tensor"));
     fill_in(shard,
             {.struct_size = 0,
              .data = own.values.data,
@@ -27,6 +27,15 @@ sw_status sw_engine_shard(sw_engine* engine, size_t param, const char* tensor, s
              .count = own.values.count,
              .dtype = static_cast<sw_dtype>(own.values.dtype),
              .device = own.is_on_host ? SW_DEVICE_HOST : static_cast<sw_device>(engine->device())});
+  });
+}
+
+sw_status sw_engine_read(sw_engine* engine, size_t param, const char* tensor, void* values,
+                         size_t bytes, sw_stream stream) {
+  return guarded([&] {
+    deref(engine, "engine")
+        .reads()
+        .read(param, to_name(tensor, "tensor"), {values, bytes}, {stream});
   });
 }
 

@@ -1,9 +1,10 @@
 shardwise_sources(
-  call_group.cpp communicator.cpp exchange.cpp exit_hook.cpp gpu_transport.cpp results.cpp split.cpp
-  uneven.cpp watchdog.cpp messages/conversation.cpp messages/messenger.cpp
+  call_group.cpp call_progress.cpp communicator.cpp exchange.cpp exit_hook.cpp gpu_transport.cpp
+  results.cpp split.cpp uneven.cpp watchdog.cpp messages/conversation.cpp messages/messenger.cpp
   multinode/agreement.cpp multinode/collectives.cpp multinode/control_plane.cpp
   multinode/message_queue.cpp multinode/multinode_transport.cpp multinode/round.cpp
   multinode/rounds.cpp multinode/socket_wire.cpp multinode/stragglers.cpp multinode/wire_link.cpp
+  reads/deadlock_watch.cpp reads/host_gathers.cpp reads/peer_memory.cpp reads/server.cpp
   shm/collectives.cpp shm/group.cpp shm/local_socket.cpp shm/rendezvous.cpp shm/segment.cpp
   shm/shm_link.cpp shm/shm_transport.cpp
   CUDA nccl/levels.cpp nccl/library.cpp nccl/nccl_transport.cpp nccl/nonblocking_comm.cpp

@@ -29,7 +29,7 @@ Watchdog::Call watched(const Exchange& exchange) {
 
 }  // namespace
 
-uint64_t Communicator::all_calls() { return calls_in_process; }
+uint64_t Communicator::calls_outside_engines() { return calls_in_process; }
 
 size_t transport_bytes(DeviceKind device, bool is_p2p, int ranks, size_t narrow_count) {
   if (ranks == 1) return 0;
@@ -63,6 +63,7 @@ void Communicator::connect() {
           : multinode::connect(membership_, host,
                                on_host ? multinode::Load::kBulk : multinode::Load::kControl);
   membership_.check_joining = nullptr;
+  host_transport_->count_in(progress_.emplace(membership_, health()));
   if (!on_host) {
     connect_gpus();
     watchdog_ = std::make_unique<Watchdog>(membership_, *host_transport_, *transport_, device());
@@ -165,8 +166,9 @@ void Communicator::enqueue(const Described& described, Stream stream, const Call
   device().check(stream);
   check();
   if (watchdog_) watchdog_->compare(described);
-  ++calls_;
-  calls_in_process.fetch_add(1, std::memory_order_relaxed);
+  if (membership_.workload != Workload::kEngine) {
+    calls_in_process.fetch_add(1, std::memory_order_relaxed);
+  }
   last_call_->hold(stream);
   if (watchdog_) {
     watchdog_->watch(watched(described), stream, call);
@@ -273,7 +275,7 @@ void Communicator::all_or_none(const std::string& label, const std::function<voi
   }
 }
 
-std::byte* Communicator::allocate(size_t bytes) {
+const SharedMemory& Communicator::allocate(size_t bytes) {
   require(bytes <= kMaxCount, bytes, " bytes are past the limit of 2^56");
   const std::string label = cat("sw_comm_alloc(", bytes, " bytes)");
   wait();
@@ -283,12 +285,11 @@ std::byte* Communicator::allocate(size_t bytes) {
   try {
     all_or_none(label, [&] { memory = transport_->allocate(std::max<size_t>(bytes, 1)); });
   } catch (const Error&) {
-    if (memory.data() != nullptr) transport_->discard(memory);
+    if (memory.data() != nullptr) transport_->discard(memory.data());
     throw;
   }
-  std::byte* data = memory.data();
-  allocations_[data] = {std::move(memory), ++allocation_count_};
-  return data;
+  const SharedMemory shared(std::move(memory));
+  return (allocations_[shared.data()] = {shared, ++allocation_count_}).memory;
 }
 
 void Communicator::free(void* memory) {
@@ -297,7 +298,7 @@ void Communicator::free(void* memory) {
           "this pointer is not from sw_comm_alloc on this communicator, or was freed already");
   wait();
   run_on_host(barrier(cat("sw_comm_free(allocation ", entry->second.number, ")")));
-  transport_->discard(entry->second.memory);
+  transport_->discard(entry->second.memory.data());
   allocations_.erase(entry);
 }
 

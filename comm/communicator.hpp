@@ -84,8 +84,14 @@ class Communicator {
     return std::make_unique<Communicator>(agree_on_split(0, key), open_kernels({.threads = 1}));
   }
   // Allocates and frees memory that the peers may be able to address, as sw_comm_alloc.
-  std::byte* allocate(size_t bytes);
+  const SharedMemory& allocate(size_t bytes);
   void free(void* memory);
+
+  // As Transport's.
+  bool maps_peers() const { return transport_->maps_peers(); }
+  std::byte* counterpart(const void* data, int rank) const {
+    return transport_->counterpart(data, rank);
+  }
 
   // Windows are described in transport.hpp. `with_sources` and `with_destinations` open one, call
   // `use`, which queues a kernel on `stream`, and close it.
@@ -99,9 +105,11 @@ class Communicator {
   size_t bytes_for_machines() const { return transport_->bytes_for_machines(); }
   bool is_p2p() const { return is_p2p_; }
   double timeout() const { return membership_.timeout; }
-  // How many calls have been queued on it, and on all communicators of the process.
-  uint64_t calls() const { return calls_; }
-  static uint64_t all_calls();
+  // How many calls have been queued on those communicators of the process that are no engine's.
+  static uint64_t calls_outside_engines();
+  // These two need more than one rank.
+  HealthMonitor& health() const { return host_transport_->health(); }
+  const CallProgress& progress() const { return *progress_; }
 
   void check() { transport_->check(); }
   // Fails the communicator on all ranks. Any thread may call it at any time.
@@ -114,7 +122,7 @@ class Communicator {
 
  private:
   struct Allocation {
-    Memory memory;
+    SharedMemory memory;
     size_t number;
   };
 
@@ -132,13 +140,13 @@ class Communicator {
   Membership membership_;
   std::shared_ptr<Kernels> kernels_;
   std::shared_ptr<HostTransport> host_transport_;
+  std::optional<CallProgress> progress_;
   std::shared_ptr<Transport> transport_;
   // Null on the host, whose transports notice failures themselves.
   std::unique_ptr<Watchdog> watchdog_;
   std::unique_ptr<Event> last_call_;
   std::map<void*, Allocation> allocations_;
   size_t allocation_count_ = 0;
-  uint64_t calls_ = 0;
   bool is_p2p_ = false;
   bool has_open_group_ = false;
   // Set only on a GPU, where queued work must finish before the process exits.

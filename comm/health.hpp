@@ -20,6 +20,7 @@
 #include <utility>
 
 #include "comm/membership.hpp"
+#include "comm/pass_log.hpp"
 #include "core/deadline.hpp"
 #include "core/error.hpp"
 #include "core/interruption.hpp"
@@ -50,6 +51,11 @@ class HealthMonitor {
   // Returns how `rank` has gone, if it is known to have. Of the ranks on other machines, only those
   // that this rank talks to are known.
   virtual std::optional<PeerExit> exit_of(int rank) = 0;
+
+  // This rank's PassLog, and whether another's has a further pass from before `position`. The
+  // second may ask the other machines.
+  virtual PassLog& passes() = 0;
+  virtual bool has_missed_pass(uint64_t position) = 0;
 
   double timeout() const { return timeout_; }
 

@@ -2,6 +2,7 @@
 // runs at once, or queues on a host stream.
 #pragma once
 
+#include "comm/call_progress.hpp"
 #include "comm/messages/messenger.hpp"
 #include "comm/transport.hpp"
 #include "core/host/host_stream.hpp"
@@ -12,10 +13,12 @@ class HostTransport : public Transport {
  public:
   virtual HealthMonitor& health() = 0;
   const std::shared_ptr<messages::Messenger>& messenger() const { return messenger_; }
+  // From now on the collectives are counted there.
+  void count_in(CallProgress& progress) { progress_ = &progress; }
 
   void run(const Collective& call, Stream stream) final {
-    if (stream.handle == nullptr) return run_now(call);
-    queue(stream, [this, call] { run_now(call); });
+    if (stream.handle == nullptr) return run_counted(call);
+    queue(stream, [this, call] { run_counted(call); });
   }
 
   void exchange(const Exchange& exchange, Stream stream) final {
@@ -51,6 +54,13 @@ class HostTransport : public Transport {
   virtual void begin(const Exchange& exchange) = 0;
 
  private:
+  // A call that throws has failed the communicator, whose count then no longer matters.
+  void run_counted(const Collective& call) {
+    if (progress_ != nullptr) progress_->begin(call.label);
+    run_now(call);
+    if (progress_ != nullptr) progress_->end();
+  }
+
   void exchange_now(const Exchange& exchange) {
     if (exchange.label.empty() && exchange.transfers.empty()) return;
     if (exchange.label.empty()) begin(exchange);
@@ -58,6 +68,7 @@ class HostTransport : public Transport {
   }
 
   int rank_;
+  CallProgress* progress_ = nullptr;
   std::shared_ptr<messages::Messenger> messenger_;
 };
 

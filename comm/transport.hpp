@@ -34,10 +34,15 @@ class Transport {
   // throws kMemory, and the transport stays usable.
   virtual Memory allocate(size_t bytes) = 0;
   // Releases a result of `allocate`, which no rank will touch again.
-  virtual void discard(const Memory& /*memory*/) {}
+  virtual void discard(std::byte* /*data*/) {}
 
-  // Runs several all-gathers. Their inputs are in memory from `allocate`, at the same offsets on
-  // every rank.
+  // Whether every rank has all ranks' results of `allocate` mapped. If so, `counterpart` gives the
+  // place in a rank's that corresponds to `data` in this rank's.
+  virtual bool maps_peers() const { return false; }
+  virtual std::byte* counterpart(const void* /*data*/, int /*rank*/) const { return nullptr; }
+
+  // Runs several all-gathers. If the transport maps its peers, their inputs are in memory from
+  // `allocate`, at the same offsets on every rank.
   virtual void gather(std::span<const Collective> calls, Stream stream) {
     for (const Collective& call : calls) run(call, stream);
   }

@@ -1,8 +1,10 @@
 // Memory, streams and events: all that the layers above know of a host or a GPU.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -40,6 +42,28 @@ class Memory {
   size_t bytes_ = 0;
 };
 
+// An allocation that has several owners. Each copy is one.
+class SharedMemory {
+ public:
+  SharedMemory() = default;
+  explicit SharedMemory(Memory memory)
+      : data_(memory.data()),
+        bytes_(memory.bytes()),
+        owner_(std::make_shared<const Memory>(std::move(memory))) {}
+
+  std::byte* data() const { return data_; }
+  size_t bytes() const { return bytes_; }
+  // A range of it, which keeps all of it alive.
+  Memory part(size_t offset, size_t bytes) const {
+    return {Owner(data_ + offset, [owner = owner_](void* /*data*/) {}), bytes};
+  }
+
+ private:
+  std::byte* data_ = nullptr;
+  size_t bytes_ = 0;
+  std::shared_ptr<const Memory> owner_;
+};
+
 // A point in a stream. Until it is first recorded, it counts as reached.
 class Event {
  public:
@@ -66,6 +90,7 @@ enum class EventKind : uint8_t { kPlain, kTimed, kLasting };
 class Device {
  public:
   static constexpr size_t kAlignment = 256;
+  using SharingHandle = std::array<std::byte, 64>;
 
   explicit Device(int index) : index_(index) {}
   virtual ~Device() = default;
@@ -87,6 +112,11 @@ class Device {
   // Copies between host and device memory, and blocks until that is done. It is ordered with no
   // stream, so it is for set-up and reports.
   virtual void copy_now(void* to, const void* from, size_t bytes) = 0;
+
+  // Returns a handle with which other processes on the machine may map a whole allocation.
+  virtual std::optional<SharingHandle> share(void* /*allocation*/) { return std::nullopt; }
+  // Maps another process's allocation, or returns null if this device cannot reach it.
+  virtual Owner map(const SharingHandle& /*handle*/) { return nullptr; }
 
   virtual void copy(void* to, const void* from, size_t bytes, Stream stream) = 0;
   virtual void fill(void* data, uint8_t byte, size_t bytes, Stream stream) = 0;

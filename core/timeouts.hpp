@@ -141,6 +141,19 @@ constexpr double kP2pSelfCheckPoll = 0.05;
 constexpr double kP2pUnmap = 1;
 constexpr double kP2pUnmapPoll = 200e-6;
 
+// ---- Reads of other ranks' memory (comm/reads/) ----
+
+// How long a gather between hosts waits for the other ranks to ask for the same, before it reads
+// the shards by itself. It waits that long for each doubling of the ranks, since reading from
+// more of them costs more.
+constexpr double kGatherTogether = 0.25;
+// How long a rank that leaves waits for the others, before it serves them in the background.
+constexpr double kLeaveTogether = 0.25;
+// How often a rank looks whether a gather that needs all ranks is stuck, and how many times in a
+// row it must find a peer waiting for it elsewhere.
+constexpr double kDeadlockPoll = 1;
+constexpr int kDeadlockPolls = 3;
+
 // ---- Sockets (net/, rpc/) ----
 
 // How much longer than T a connection may go unacknowledged before TCP closes it.

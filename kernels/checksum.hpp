@@ -22,6 +22,8 @@ struct Checksum {
   // The checksum times `factor` is added to `*total`, atomically.
   uint64_t factor = 1;
   uint64_t* total = nullptr;
+  // Unless it is null, this is taken away from `*total`. There is then at least one word.
+  const uint64_t* expected = nullptr;
 
   SW_HOST_DEVICE uint64_t term(uint64_t word, size_t index) const {
     const auto at = static_cast<uint32_t>(position + index);

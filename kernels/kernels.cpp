@@ -5,6 +5,21 @@
 
 namespace shardwise {
 
+NormParts Kernels::norm_parts(const TensorTable& table, size_t entry, const double* blocks) const {
+  const auto& [tensor, offset, param, first_piece] = table.entries()[entry];
+  const size_t piece_size = table.view().piece_size;
+  const size_t first = divide_up(first_piece, pieces_per_block());
+  const size_t end = (first_piece + divide_up(tensor.count, piece_size)) / pieces_per_block();
+  if (first >= end) return {.head = tensor};
+  const auto start_of = [&](size_t block) {
+    return std::min(tensor.count, (block * pieces_per_block() - first_piece) * piece_size);
+  };
+  return {.blocks = blocks + first,
+          .block_count = end - first,
+          .head = tensor.slice(0, start_of(first)),
+          .tail = tensor.slice(start_of(end), tensor.count - start_of(end))};
+}
+
 TensorTable Kernels::make_table(std::vector<TableEntry> entries) const {
   constexpr size_t kMaxElements = size_t{1} << 40;  // Refused before a table of gigabytes is built.
   size_t elements = 0;

@@ -36,6 +36,14 @@ struct BlockNorms {
   NormKind kind() const { return norms != nullptr ? norm_kind(p) : NormKind::kNone; }
 };
 
+// An fp32 tensor as the norms of the blocks that lie wholly in it, and the elements around those.
+struct NormParts {
+  const double* blocks = nullptr;
+  size_t block_count = 0;
+  ConstBuffer head = {};
+  ConstBuffer tail = {};
+};
+
 // The first pass of a step: sums `sources` in order, and scales the sum into the tensors of `into`.
 // With one source, no copies and no norm it unflattens, into any type. Otherwise `into` is fp32.
 struct Reduction {
@@ -77,8 +85,15 @@ class Kernels {
   virtual ~Kernels() = default;
 
   Device& device() const { return *device_; }
+  const std::shared_ptr<Device>& shared_device() const { return device_; }
   TensorTable make_table(std::vector<TableEntry> entries) const;
-  virtual size_t block_count(const TensorTable& table) const = 0;
+  // A block is this many consecutive pieces of a table, which may be of several tensors.
+  virtual size_t pieces_per_block() const = 0;
+  size_t block_count(const TensorTable& table) const {
+    return divide_up(table.view().pieces, pieces_per_block());
+  }
+  // Describes the table's tensor `entry` for `sum_powers`. `blocks` are the table's norms.
+  NormParts norm_parts(const TensorTable& table, size_t entry, const double* blocks) const;
 
   // Casts and scales one buffer into another. A plain copy may be of any type.
   virtual void convert(ConstBuffer from, Buffer to, ScaleAdd scale_add, Stream stream) = 0;
@@ -94,6 +109,13 @@ class Kernels {
   virtual void measure(const TensorTable& table, BlockNorms blocks, Stream stream) = 0;
   // Combines `count` partial norms into one, in a fixed order.
   virtual void fold(BlockNorms parts, size_t count, double* norm, Stream stream) = 0;
+
+  // For each of `count` tensors, stores the sum of its magnitudes to the power of p, or for an
+  // infinite p the largest. `take_roots` turns such sums into norms. All is in device memory.
+  virtual void sum_powers(const NormParts* tensors, size_t count, double p, double* sums,
+                          Stream stream) = 0;
+  virtual void take_roots(const double* sums, size_t count, double p, double* norms,
+                          Stream stream) = 0;
 
   // Runs ClipInputs::compute_clip on the device.
   virtual void compute_clip(const ClipInputs& clip_inputs, ClipResult* clip_result,

@@ -47,6 +47,14 @@ SW_HOST_DEVICE inline double root(double x, double p) {
   return p == 1 ? x : p == 2 ? sqrt(x) : pow(x, 1 / p);
 }
 
+// Adds a value to a sum of powers, which for an infinite p is the largest magnitude so far.
+SW_HOST_DEVICE inline double add_power(double sum, double x, double p) {
+  return norm_kind(p) == NormKind::kMax ? max_or_nan(sum, fabs(x)) : sum + power(fabs(x), p);
+}
+SW_HOST_DEVICE inline double norm_of_powers(double sum, double p) {
+  return norm_kind(p) == NormKind::kMax ? sum : root(sum, p);
+}
+
 // Returns what values are divided by before they are raised to p. For p = 1 or 2 the powers of fp32
 // values stay in range without that, and are more exact.
 SW_HOST_DEVICE inline double norm_unit(double largest, double p) {

@@ -72,8 +72,9 @@ struct ClipInputs {
   Clipping clipping;
   // The scaler to advance, after `loss_scale` has been read.
   Scaler* scaler = nullptr;
-  // Where to count this step.
+  // Where to count this step, and where to keep the counts from before it.
   SkipCount* skips = nullptr;
+  SkipCount* earlier_skips = nullptr;
 
   SW_HOST_DEVICE ClipResult compute_clip() const {
     const double scale = loss_scale != nullptr ? *loss_scale : 1;
@@ -83,6 +84,7 @@ struct ClipInputs {
     const bool skip = overflow || !is_finite(divisor) || divisor <= 0;
     if (scaler != nullptr && (overflow || !skip)) scaler->advance(overflow);
     if (skips != nullptr) {
+      *earlier_skips = *skips;
       skips->note_step(skip, scale);
       skips->divisor = divisor;
       skips->overflow = overflow;

@@ -4,7 +4,8 @@ shardwise_sources(TOGETHER
   engine/bucket_schedule.cpp engine/call_guard.cpp engine/call_order.cpp
   engine/caller_writes.cpp engine/engine.cpp
   engine/graph_capture.cpp engine/pass_calls.cpp engine/state_calls.cpp engine/step_calls.cpp
-  engine/unit_schedule.cpp
+  engine/read_calls.cpp engine/reduction_order.cpp engine/reduction_queue.cpp
+  engine/unit_reductions.cpp engine/unit_schedule.cpp
   grads/buffers.cpp grads/local_sums.cpp grads/norm.cpp grads/reducer.cpp grads/shards.cpp
   grads/tracker.cpp io/full_weights.cpp io/tensor_io.cpp optim/offload.cpp
   optim/skip_monitor.cpp optim/state.cpp optim/updater.cpp weights/gatherer.cpp

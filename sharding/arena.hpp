@@ -16,10 +16,10 @@ inline MemorySource local(Device& device, bool pinned = false) {
   };
 }
 
-// Memory that peers can reach through a window. It lives as long as the communicator, and getting
-// it is collective and blocking.
+// Memory that peers can reach through a window. It lives at least as long as the communicator, and
+// getting it is collective and blocking.
 inline MemorySource shared(Communicator& comm) {
-  return [&comm](size_t bytes) { return Memory(Owner(comm.allocate(bytes), [](void*) {}), bytes); };
+  return [&comm](size_t bytes) { return comm.allocate(bytes).part(0, bytes); };
 }
 
 class Arena {

@@ -14,22 +14,34 @@ struct EngineContext {
   EngineContext(Communicator& comm, Config agreed, Stream stream)
       : config(std::move(agreed)),
         layout(config, comm.size()),
-        mesh(comm, layout.shard_count()),
+        mesh(comm, layout.shard_count(), !config.keeps_weights()),
+        peers(mesh.shards()),
         profiler(mesh),
         transient(mesh, config.allocator.get(), stream),
-        state(config, layout, mesh) {}
+        state(config, layout, mesh, peers),
+        gathers_need_agreement(!config.keeps_weights() && !state.can_read_weights_alone()) {}
 
   const Config config;
   const Layout layout;
   const Mesh mesh;
+  reads::PeerMemory peers;
   Profiler profiler;
   TransientMemory transient;
   StateStore state;
+  // Whether stage 3's gathers are NCCL's all-gathers, since the GPUs cannot map each other's
+  // memory.
+  const bool gathers_need_agreement;
 
   Device& device() const { return mesh.device(); }
   Kernels& kernels() const { return mesh.kernels(); }
   Traffic traffic() const { return {layout, device().kind(), mesh.all().is_p2p()}; }
   size_t bucket_count() const { return layout.buckets().size(); }
+
+  // The stream of stage 3's gathers. It follows the latest change of the state at every stage.
+  Stream gather_stream() const {
+    return config.keeps_weights() || gathers_need_agreement ? mesh.stream() : mesh.read_stream();
+  }
+  void gather_after(Stream caller) const { mesh.relay(caller, gather_stream()); }
 
   // The part of a parameter that lies in this rank's shard.
   Fragment fragment(size_t param) const {

@@ -1,4 +1,4 @@
-// An engine's own communicators, and its own stream.
+// An engine's own communicators, and its own streams.
 //
 // All ranks share the work of a reduction, a slice each. The ranks that hold the same shard are its
 // replicas, and pass their slices of it to one another. A shard group has one replica of each
@@ -11,16 +11,18 @@ namespace shardwise {
 
 class Mesh {
  public:
-  // Collective. Shard groups are runs of `shard_count` ranks.
-  Mesh(Communicator& world, int shard_count)
+  // Collective. Shard groups are runs of `shard_count` ranks. Only stage 3 `gathers`.
+  Mesh(Communicator& world, int shard_count, bool gathers)
       : rank_(world.rank()),
         shard_count_(shard_count),
         replica_count_(world.size() / shard_count),
         all_(split(world, 0, slice_of(rank_))),
         shards_(replica_count_ == 1 ? all_ : split(world, replica_of(rank_), shard_of(rank_))),
         replicas_(shard_count == 1 ? all_ : split(world, shard_of(rank_), replica_of(rank_))),
+        for_gathers_(gathers && is_between_hosts() ? split(shards(), 0, 0) : nullptr),
         handoff_(device().make_event()),
-        stream_(device().make_stream()) {}
+        stream_(device().make_stream()),
+        read_stream_(gathers ? device().make_stream() : nullptr) {}
 
   // Ranks here are those of the caller's communicator.
   int rank() const { return rank_; }
@@ -37,28 +39,50 @@ class Mesh {
   Communicator& shards() const { return *shards_; }
   // The ranks with this rank's shard. A rank's number here is its slice of that shard.
   Communicator& replicas() const { return *replicas_; }
+  // The shard group again, for the read stream, if it is on several hosts. Otherwise null.
+  Communicator* for_gathers() const { return for_gathers_.get(); }
 
   Kernels& kernels() const { return all_->kernels(); }
   Device& device() const { return all_->device(); }
 
-  // Gathers and reductions run here, in one order on all ranks. It follows all the engine's other
-  // work too, so it is the one to wait for.
+  // The engine's stream, on which its collectives run in one order on all ranks.
   Stream stream() const { return {stream_.get()}; }
-  // The first makes the engine's stream wait for the work now on the caller's, and the second the
-  // caller's for the work now on the engine's.
-  void wait_for_caller(Stream caller) const { handoff_->relay(caller, stream()); }
-  void hold_caller(Stream caller) const { handoff_->relay(stream(), caller); }
+  // At stage 3, the stream of the gathers that need no other rank, and so must not wait for one.
+  Stream read_stream() const { return {read_stream_.get()}; }
+  // Calls `use` with each of the two that exists. Together they follow all the engine's work.
+  template <class Use>
+  void for_each_stream(const Use& use) const {
+    use(stream());
+    if (read_stream_) use(read_stream());
+  }
 
-  // How many calls the process has made on other communicators.
-  uint64_t outside_calls() const { return Communicator::all_calls() - total(&Communicator::calls); }
-  size_t bytes_for_machines() const { return total(&Communicator::bytes_for_machines); }
+  // Makes later work on `after` wait for the work that is now on `before`.
+  void relay(Stream before, Stream after) const { handoff_->relay(before, after); }
+  // The first makes the engine's stream wait for the work now on the caller's, and the second the
+  // caller's for all the engine's work so far.
+  void wait_for_caller(Stream caller) const { relay(caller, stream()); }
+  void hold_caller(Stream caller) const {
+    for_each_stream([&](Stream own) { relay(own, caller); });
+  }
+  // Later work on `on` follows every rank's earlier work on its own. Collective.
+  void fence(const std::string& label, Stream on) const { all().run(barrier(label), on); }
+
+  size_t bytes_for_machines() const {
+    size_t bytes = all().bytes_for_machines();
+    for (const Communicator* other : {shards_.get(), replicas_.get(), for_gathers()}) {
+      if (other != nullptr && other != all_.get()) bytes += other->bytes_for_machines();
+    }
+    return bytes;
+  }
 
   void check() const {
-    for (Communicator* comm : {&all(), &shards(), &replicas()}) comm->check();
+    for (Communicator* comm : {&all(), &shards(), &replicas(), &gatherers()}) comm->check();
   }
 
   // These block, and throw when any of the communicators fails.
-  void wait(Event& event) const { Communicator::wait(event, {&all(), &shards(), &replicas()}); }
+  void wait(Event& event) const {
+    Communicator::wait(event, {&all(), &shards(), &replicas(), &gatherers()});
+  }
   void synchronize(Stream stream) const {
     if (device().capture_of(stream) != 0) {
       fail(Status::kOrder, "this call waits for the GPU, so it cannot be captured in a graph");
@@ -66,17 +90,21 @@ class Mesh {
     handoff_->record(stream);
     wait(*handoff_);
   }
+  // Waits for all the engine's work, also if some of it has failed.
+  void synchronize() const {
+    if (read_stream_) relay(read_stream(), stream());
+    synchronize(stream());
+  }
 
  private:
   static std::shared_ptr<Communicator> split(Communicator& world, int color, int key) {
     return world.split(color, key, Workload::kEngine);
   }
 
-  template <class Count>
-  Count total(Count (Communicator::*count)() const) const {
-    return (all().*count)() + (shards_ != all_ ? (shards().*count)() : 0) +
-           (replicas_ != all_ ? (replicas().*count)() : 0);
+  bool is_between_hosts() const {
+    return device().has_host_memory() && shards().local_size() < shards().size();
   }
+  Communicator& gatherers() const { return for_gathers_ ? *for_gathers_ : shards(); }
 
   int rank_;
   int shard_count_;
@@ -84,8 +112,10 @@ class Mesh {
   std::shared_ptr<Communicator> all_;
   std::shared_ptr<Communicator> shards_;
   std::shared_ptr<Communicator> replicas_;
+  std::shared_ptr<Communicator> for_gathers_;
   std::unique_ptr<Event> handoff_;
   Owner stream_;
+  Owner read_stream_;
 };
 
 }  // namespace shardwise

@@ -54,12 +54,14 @@ Pool::Slot& Pool::take(size_t unit, const Filter& accepts) {
   return added;
 }
 
-Pool::Slot& Pool::take_in_rotation(size_t unit, size_t spare) {
-  if (of(unit) != nullptr) return *of(unit);
-  const bool may_add = slots_.size() < ranked_.size();
-  const size_t idle = std::ranges::count(slots_, false, &Slot::taken);
-  if ((idle > spare || !may_add) && try_take(unit)) return *of(unit);
-  return grow(unit, std::max(needs_[unit], may_add ? ranked_[slots_.size()] : 0));
+Pool::Slot& Pool::take_in_rotation(size_t unit) {
+  if (try_take(unit)) return *of(unit);
+  const size_t next = slots_.size() < ranked_.size() ? ranked_[slots_.size()] : 0;
+  return grow(unit, std::max(needs_[unit], next));
+}
+
+void Pool::widen(size_t slots) {
+  while (slots_.size() < std::min(slots, ranked_.size())) add({ranked_[slots_.size()]});
 }
 
 Pool::Slot& Pool::grow(size_t unit, size_t bytes) {

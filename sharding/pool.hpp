@@ -35,11 +35,12 @@ class Pool {
   bool try_take(size_t unit, const Filter& accepts = nullptr);
   // As try_take, but adds a slot of just the unit's size if there is none.
   Slot& take(size_t unit, const Filter& accepts = nullptr);
-  // As take, but also adds a slot if fewer than `spare` would be left, and makes it fit later units
-  // too.
-  Slot& take_in_rotation(size_t unit, size_t spare);
+  // As take, but a slot that it adds fits later units too.
+  Slot& take_in_rotation(size_t unit);
 
   void give_back(size_t unit);
+  // Adds slots, for ever smaller units, until it has this many or one for each.
+  void widen(size_t slots);
   // Frees the slots of a pool that started without any. None is taken or being worked on.
   void clear();
   size_t bytes() const;

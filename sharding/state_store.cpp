@@ -2,17 +2,32 @@
 
 namespace shardwise {
 
-StateStore::StateStore(const Config& config, const Layout& layout, const Mesh& mesh)
-    : layout_(layout), mesh_(mesh), table_(std::make_unique<StateTable>(config, layout)) {
+StateStore::StateStore(const Config& config, const Layout& layout, const Mesh& mesh,
+                       reads::PeerMemory& peers)
+    : layout_(layout),
+      mesh_(mesh),
+      peers_(peers),
+      table_(std::make_unique<StateTable>(config, layout)) {
   for (const auto& [name, column] : table_->columns()) columns_[name] = allocate(column);
 }
 
 Arena StateStore::allocate(const StateTable::Column& column) const {
-  const StateSpec& spec = column.spec;
-  MemorySource source = local(mesh_.device(), spec.place == StateSpec::Place::kHost);
-  if (spec.peers == StateSpec::Peers::kShardGroup) source = shared(mesh_.shards());
-  if (spec.peers == StateSpec::Peers::kReplicas) source = shared(mesh_.replicas());
-  return {source, column.shapes};
+  const bool pinned = column.spec.place == StateSpec::Place::kHost;
+  const StateSpec::Peers reach = column.spec.peers;
+  if (reach == StateSpec::Peers::kNone) return {local(mesh_.device(), pinned), column.shapes};
+  Communicator& replicas = mesh_.replicas();
+  const bool is_the_replicas = reach == StateSpec::Peers::kReplicas && replicas.maps_peers();
+  return {[&](size_t bytes) {
+            return is_the_replicas ? peers_.expose(replicas.allocate(bytes))
+                                   : peers_.allocate(bytes, pinned);
+          },
+          column.shapes};
+}
+
+bool StateStore::can_read_weights_alone() const {
+  const auto weights = columns_.find(tensor::kWeights);
+  if (mesh_.device().has_host_memory() || weights == columns_.end()) return true;
+  return weights->second.bytes() == 0 || peers_.map_all(weights->second[0].data);
 }
 
 Buffer StateStore::held(std::string_view name, size_t bucket) const {
@@ -27,14 +42,16 @@ Buffer StateStore::shard(std::string_view name, size_t bucket) const {
 }
 
 void StateStore::add(const std::string& name) {
+  const std::string label = cat("sw_engine_add_state(\"", name, "\")");
   std::unique_ptr<StateTable> extended;
-  Arena shards;
-  mesh_.all().all_or_none(cat("sw_engine_add_state(\"", name, "\")"), [&] {
+  mesh_.all().all_or_none(label, [&] {
     extended = std::make_unique<StateTable>(*table_);
     extended->add(name);
-    shards = allocate(extended->columns()[name]);
-    require(shards.bytes() > 0, "no parameter is in an SW_EXTERNAL group, so none would have it");
+    require(Arena::bytes_for(extended->columns()[name].shapes) > 0,
+            "no parameter is in an SW_EXTERNAL group, so none would have it");
   });
+  Arena shards;
+  mesh_.all().all_or_none(label, [&] { shards = allocate(extended->columns()[name]); });
   columns_[name] = std::move(shards);
   table_ = std::move(extended);
 }

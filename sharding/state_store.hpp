@@ -1,6 +1,7 @@
-// This rank's memory for the tensors in the state table.
+// This rank's memory for the tensors in the state table. Its shard group can read all of it.
 #pragma once
 
+#include "comm/reads/peer_memory.hpp"
 #include "sharding/arena.hpp"
 #include "sharding/mesh.hpp"
 #include "sharding/state_table.hpp"
@@ -10,13 +11,17 @@ namespace shardwise {
 class StateStore {
  public:
   // Allocates every column of the table, zeroed. Collective and blocking.
-  StateStore(const Config& config, const Layout& layout, const Mesh& mesh);
+  StateStore(const Config& config, const Layout& layout, const Mesh& mesh,
+             reads::PeerMemory& peers);
 
   const StateTable& table() const { return *table_; }
   // All that this rank holds of a tensor in a bucket. It is empty if the bucket has no such buffer.
   Buffer held(std::string_view name, size_t bucket) const;
   // This rank's shard of that, which is all of it unless the tensor is kept whole.
   Buffer shard(std::string_view name, size_t bucket) const;
+
+  // Whether a stream can gather the weights without the other ranks. Collective and blocking.
+  bool can_read_weights_alone() const;
 
   // As sw_engine_add_state. If any rank fails, all throw and nothing changes.
   void add(const std::string& name);
@@ -26,6 +31,7 @@ class StateStore {
 
   const Layout& layout_;
   const Mesh& mesh_;
+  reads::PeerMemory& peers_;
   std::unique_ptr<StateTable> table_;
   std::map<std::string, Arena, std::less<>> columns_;
 };

@@ -33,7 +33,9 @@ std::vector<StateSpec> StateTable::specs_of(size_t param) const {
     specs.push_back({is_offloaded ? tensor::kDeviceGrad : tensor::kGrad, fp32, kDevice, !kSaved,
                      kShard, kReplicas, &MemoryUse::gradients});
   }
-  if (is_offloaded && own.dtype != fp32.dtype) specs.push_back({tensor::kHostWeights, own, kHost});
+  if (is_offloaded && own.dtype != fp32.dtype) {
+    specs.push_back({tensor::kHostWeights, own, kHost, !kSaved, kShard, kNone});
+  }
   specs.push_back({tensor::kStep, {Dtype::kI64}, kDevice, !kSaved, kScalar});
   for (int index = 0; index < config_.groups[given.group].moments(); ++index) {
     specs.push_back({tensor::kMoments.at(index), fp32, optimizers, kSaved});

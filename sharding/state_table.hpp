@@ -18,6 +18,10 @@ constexpr const char* kMaster = "master";
 constexpr const char* kGrad = "grad";
 constexpr const char* kStep = "step";
 inline constexpr std::array kMoments = {"moment1", "moment2"};
+// These two are no rows of the table: the reduced gradient wherever that lies, and what this rank
+// has yet to reduce.
+constexpr const char* kGradSum = "grad/sum";
+constexpr const char* kLocalGrad = "grad/local";
 
 // These are the engine's own copies. The caller's names cannot have a slash.
 // The reduced gradient on the device, when the optimizer reads a copy of it on the host.
@@ -50,7 +54,7 @@ struct StateSpec {
     kCallers,
     kScalar
   };
-  // The other ranks that read or write it in place, through a window.
+  // The other ranks that reach it in place. With kReplicas the shard group may read it too.
   enum class Peers : uint8_t { kNone, kShardGroup, kReplicas };
 
   std::string name;
@@ -59,7 +63,7 @@ struct StateSpec {
   // Whether a checkpoint stores its elements. The others follow from those, or last only a step.
   bool is_saved = false;
   Storage storage = Storage::kShard;
-  Peers peers = Peers::kNone;
+  Peers peers = Peers::kShardGroup;
   // Where the memory report counts it, unless it is on the host.
   size_t MemoryUse::*reported_as = &MemoryUse::optimizer;
 

@@ -31,12 +31,6 @@ MemorySource TransientMemory::source_for_windows(Communicator& comm) {
   };
 }
 
-Memory TransientMemory::for_unit(size_t unit, size_t bytes) {
-  Memory memory = borrow(unit, bytes);
-  mesh_.wait_for_caller(stream_);  // The caller's earlier work may still be using it.
-  return memory;
-}
-
 Memory TransientMemory::borrow(size_t unit, size_t bytes) {
   const auto release = [this, unit](void* data) { allocator_->release(data, unit, stream_); };
   return {Owner(allocator_->allocate(bytes, unit, stream_), release), bytes};

@@ -22,13 +22,11 @@ class TransientMemory {
   MemorySource source();
   // For windows of `comm`. If peers address those, this is collective and blocking.
   MemorySource source_for_windows(Communicator& comm);
-  // From the allocator, for a unit's weights, which the engine's stream may write from now on. Free
-  // it only once the caller's stream has waited for its work.
-  Memory for_unit(size_t unit, size_t bytes);
-
- private:
+  // From the allocator, for work on the caller's stream from now on. Free it only once that stream
+  // has waited for its work.
   Memory borrow(size_t unit, size_t bytes);
 
+ private:
   const Mesh& mesh_;
   Allocator* allocator_;
   Stream stream_;

@@ -75,9 +75,10 @@ target_compile_definitions(spawn_objects PRIVATE FAKE_DRIVER="$<TARGET_FILE:fake
 add_dependencies(spawn_tests fake_driver)
 add_suite(engine 4
   engine/allocator_test.cpp engine/batches_test.cpp engine/cases_test.cpp
-  engine/gathering_test.cpp engine/gradients_test.cpp engine/layout_test.cpp
-  engine/misuse_test.cpp engine/precision_test.cpp engine/skips_test.cpp engine/state_test.cpp
-  engine/streams_test.cpp engine/writes_test.cpp)
+  engine/gather_matcher_test.cpp engine/gathering_test.cpp engine/gradients_test.cpp
+  engine/layout_test.cpp engine/misuse_test.cpp engine/own_units_test.cpp engine/precision_test.cpp
+  engine/reads_test.cpp engine/skips_test.cpp engine/state_test.cpp engine/streams_test.cpp
+  engine/writes_test.cpp)
 add_suite(insight 4 engine/link_test.cpp engine/memory_test.cpp engine/profile_test.cpp)
 if(SHARDWISE_HAS_CUDA)
   add_library(nvtx_printer MODULE support/nvtx_printer.cpp)
@@ -144,7 +145,7 @@ endif()
 # These repeat the others at length, or on another transport. `make test-slow` runs them.
 get_property(slow DIRECTORY PROPERTY TESTS)
 list(FILTER slow INCLUDE REGEX
-  "^(training\\.|(insight|demo)\\.cuda|ptx|gpu-kit|subproject|python\\.(examples|lightning|machines)|(openmpi|mpich)($|\\.))|\\.(p2p\\.[^2]|machines)")
+  "^(training\\.|(insight|demo)\\.cuda|ptx|gpu-kit|subproject|python\\.(architectures|examples|lightning|machines)|(openmpi|mpich)($|\\.))|\\.(p2p\\.[^2]|machines)")
 set_tests_properties(${slow} PROPERTIES LABELS slow)
 
 # The longest start first, so that none runs alone at the end.

@@ -16,6 +16,8 @@ foreach(suite comm engine rpc)
   add_machines_test(${suite}.machines 2
     $<TARGET_FILE:${suite}_tests> --gtest_filter=-*/cuda:${one_machine}:HugeCounts.*)
 endforeach()
+add_machines_test(training.machines 2 env SCENARIOS=2 $<TARGET_FILE:training_tests>
+  --gtest_filter=*ItsOwnUnits/host)
 add_machines_test(insight.machines 4 $<TARGET_FILE:insight_tests> --gtest_filter=Link.*)
 # Those run over UCX if it is built. Our own sockets then get the tests of lost and late ranks too.
 if(TARGET shardwise_ucx)

@@ -19,7 +19,7 @@ LAYERS = {
     "": "api > checkpoint > sharding > launch > rpc > bootstrap > comm > net > samplers > kernels"
     " > core",
     "sharding/": "engine > io > optim > grads weights",
-    "comm/": "uneven > call_group results split > communicator > multinode"
+    "comm/": "uneven > call_group reads results split > communicator > multinode"
     " > mpi nccl p2p shm ucx > watchdog > host_transport > messages",
 }
 

@@ -41,7 +41,9 @@ class ControlPlane final : public HealthMonitor {
   void check() const override { group_.check(); }
   Error fail_all(Status status, const std::string& message) override;
   std::optional<PeerExit> exit_of(int rank) override;
-  // The same, but a rank that has left counts only once its part of `link_queue` has arrived.
+  PassLog& passes() override { return group_.passes(); }
+  bool has_missed_pass(uint64_t position) override;
+  // As exit_of, but a rank that has left counts only once its part of `link_queue` has arrived.
   std::optional<PeerExit> exit_from_link(int rank);
 
  private:
@@ -54,9 +56,10 @@ class ControlPlane final : public HealthMonitor {
     // queues. Some may be on their way.
     uint64_t messages = 0;
     uint64_t link_messages = 0;
-    // From its machine's last status: how many collectives it has begun, and whether it is gone.
+    // From its machine's last status: the collectives and passes that it has begun, and its exit.
     std::optional<uint64_t> collectives;
     std::optional<PeerExit> reported_exit;
+    PassLog::Copy passes;
     // Whether the peer itself has sent a status, since the search for stragglers began.
     bool has_replied = false;
   };
@@ -76,6 +79,7 @@ class ControlPlane final : public HealthMonitor {
   void on_status(int rank, net::Unpacker fields);
   void check_remote_machines(const std::vector<int>& awaited, const PeerWatch::Describe& what);
   void request_status(std::unique_lock<std::mutex>& lock, std::vector<int> ranks);
+  void survey_machines(std::unique_lock<std::mutex>& lock);
   Stragglers find_stragglers(const std::vector<int>& suspects) override;
 
   int rank_;

@@ -27,7 +27,7 @@ class Staging {
   Staging(shm::Group& group, size_t half_bytes)
       : group_(group),
         half_bytes_(half_bytes),
-        own_(group.size() > 1 ? group.heap().allocate(2 * half_bytes) : nullptr) {}
+        own_(group.size() > 1 ? group.heap().allocate(2 * half_bytes).data() : nullptr) {}
 
   void turn() { ++turns_; }
   // The half that is in use.

@@ -1,8 +1,8 @@
 // How a waiting rank finds out who holds the job up on another machine.
 //
-// A machine's status says, for each of its ranks, whether it is gone and how many collectives it
-// has begun. Any rank can read that from shared memory, and it answers on the network thread, so a
-// rank that is busy computing answers too.
+// A machine's status says, for each of its ranks, whether it is gone, and the collectives and
+// passes that it has begun. Any rank can read that from shared memory, and it answers on the
+// network thread, so a rank that is busy computing answers too.
 #include "comm/multinode/control_plane.hpp"
 
 namespace shardwise::multinode {
@@ -19,7 +19,8 @@ void ControlPlane::send_status(int rank) {
     const std::optional<PeerExit> gone = group_.exit_of(local);
     RankState state = RankState::kPresent;
     if (gone) state = gone->is_orderly ? RankState::kLeft : RankState::kDead;
-    frame.body += net::pack(state, group_.slot(local).history.collectives());
+    const shm::RankSlot& slot = group_.slot(local);
+    frame.body += net::pack(state, slot.history.collectives(), slot.passes.copy());
   }
   service_.send(rank, std::move(frame));
 }
@@ -29,6 +30,7 @@ void ControlPlane::on_status(int rank, net::Unpacker fields) {
   for (const int member : machines().local_peers(rank)) {
     const auto state = fields.take<RankState>();
     peers_[member].collectives = fields.take<uint64_t>();
+    peers_[member].passes = fields.take<PassLog::Copy>();
     if (state == RankState::kPresent) continue;
     peers_[member].reported_exit = state == RankState::kLeft ? PeerExit::left() : PeerExit{};
   }
@@ -64,13 +66,8 @@ void ControlPlane::request_status(std::unique_lock<std::mutex>& lock, std::vecto
                     [&] { return std::ranges::all_of(ranks, is_known); });
 }
 
-// Finds the late ranks after a timeout, in two rounds of requests. The first goes to the leaders,
-// and gives every rank's count of collectives. The second goes to the ranks that are behind or
-// unaccounted for, to tell a slow one from one that is stopped or cut off. If none is behind, it
-// goes to all, since one may have stopped in the middle of the call.
-HealthMonitor::Stragglers ControlPlane::find_stragglers(const std::vector<int>& suspects) {
-  const std::lock_guard only_one(search_mutex_);
-  std::unique_lock lock(mutex_);
+// Forgets the earlier statuses, and asks every machine's leader for a new one.
+void ControlPlane::survey_machines(std::unique_lock<std::mutex>& lock) {
   for (Peer& peer : peers_) {
     peer.collectives.reset();
     peer.has_replied = false;
@@ -78,6 +75,25 @@ HealthMonitor::Stragglers ControlPlane::find_stragglers(const std::vector<int>& 
   std::vector<int> leaders = all_ranks(machines().ranks());
   std::erase_if(leaders, [&](int rank) { return rank != rank_ && !machines().is_leader(rank); });
   request_status(lock, leaders);
+}
+
+bool ControlPlane::has_missed_pass(uint64_t position) {
+  const std::lock_guard only_one(search_mutex_);
+  std::unique_lock lock(mutex_);
+  survey_machines(lock);
+  const uint64_t own = passes().copy().count;
+  return std::ranges::any_of(
+      peers_, [&](const Peer& peer) { return peer.passes.has_begun(own, position); });
+}
+
+// Finds the late ranks after a timeout, in two rounds of requests. The first goes to the leaders,
+// and gives every rank's count of collectives. The second goes to the ranks that are behind or
+// unaccounted for, to tell a slow one from one that is stopped or cut off. If none is behind, it
+// goes to all, since one may have stopped in the middle of the call.
+HealthMonitor::Stragglers ControlPlane::find_stragglers(const std::vector<int>& suspects) {
+  const std::lock_guard only_one(search_mutex_);
+  std::unique_lock lock(mutex_);
+  survey_machines(lock);
 
   const uint64_t own = group_.slot(group_.rank()).history.collectives();
   const auto is_behind = [&](int rank) {

@@ -37,7 +37,7 @@ std::byte* has_left_of(std::byte* pad) { return pad + offsetof(SignalPad, has_le
 
 // The memory of a destroyed heap, which is kept for as long as peers may have it mapped.
 struct RetiredHeap {
-  std::vector<Memory> memory;
+  std::vector<SharedMemory> memory;
   std::byte* pad;
   std::vector<int> peers;
 
@@ -118,7 +118,7 @@ std::byte* Heap::allocate(size_t bytes) {
   own.is_valid = succeeds([&] {
     // Freeing waits for all work on the GPU, which making a communicator must not.
     if (pad_ != nullptr) free_retired_heaps(device_);
-    made.own = device_.allocate(round_up(bytes, kPageBytes));
+    made.own = SharedMemory(device_.allocate(round_up(bytes, kPageBytes)));
     cuda::check(cudaIpcGetMemHandle(&own.handle, made.own.data()), "share GPU memory");
     cuda::check(cudaDeviceGetPCIBusId(own.bus.data(), own.bus.size(), device_.index()),
                 "identify a GPU");

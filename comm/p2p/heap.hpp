@@ -19,6 +19,10 @@ class Heap {
   // rank it throws there, and returns null on the others. The first allocation must be the
   // SignalPad's.
   std::byte* allocate(size_t bytes);
+  // Keeps this rank's part of an allocation from being freed.
+  Memory hold(std::byte* data, size_t bytes) const {
+    return allocations_.at(data).own.part(0, bytes);
+  }
   // Frees an allocation once all ranks have unmapped it. Collective and blocking.
   void free(std::byte* data);
 
@@ -42,7 +46,7 @@ class Heap {
 
  private:
   struct Allocation {
-    Memory own;
+    SharedMemory own;
     // The addresses of the peers' parts in this process, and of this rank's part in theirs.
     ByRank peers = {};
     ByRank own_at_peers = {};

@@ -89,9 +89,14 @@ class P2pTransport final : public Transport {
   }
 
   Memory allocate(size_t bytes) override {
-    return {Owner(heap_.allocate(bytes), [](void*) {}), bytes};
+    std::byte* data = heap_.allocate(bytes);
+    return data != nullptr ? heap_.hold(data, bytes) : Memory();
   }
-  void discard(const Memory& memory) override { heap_.free(memory.data()); }
+  bool maps_peers() const override { return true; }
+  std::byte* counterpart(const void* data, int rank) const override {
+    return heap_.counterparts(data)[rank];
+  }
+  void discard(std::byte* data) override { heap_.free(data); }
 
   // Gathers with the copy engines, which leaves all SMs to the caller's kernels.
   void gather(std::span<const Collective> calls, Stream stream) override {

@@ -141,6 +141,13 @@ std::optional<PeerExit> Group::exit_of(int rank) {
   return alive ? std::nullopt : std::optional(PeerExit{});
 }
 
+bool Group::has_missed_pass(uint64_t position) {
+  const uint64_t own = passes().copy().count;
+  return std::ranges::any_of(all_ranks(size_), [&](int peer) {
+    return slot(peer).passes.copy().has_begun(own, position);
+  });
+}
+
 void Group::check_in_call() {
   if (!header_->failed.load(std::memory_order_acquire)) return;
   if (!finish_deadline_) finish_deadline_ = Deadline(timeouts::kShmFinishGrace);

@@ -35,6 +35,7 @@ class Group final : public HealthMonitor {
   int rank() const { return rank_; }
   int size() const { return size_; }
   Heap& heap() { return heap_; }
+  const Heap& heap() const { return heap_; }
   RankSlot& slot(int rank) const { return slots_[rank]; }
   NoteSlot& note_slot(int from, int to) const {
     return reinterpret_cast<NoteSlot*>(slots_ + size_)[from * size_ + to];
@@ -63,6 +64,8 @@ class Group final : public HealthMonitor {
     if (header_->failed.load(std::memory_order_acquire)) throw header_->failure.error();
   }
   std::optional<PeerExit> exit_of(int rank) override;
+  PassLog& passes() override { return slot(rank_).passes; }
+  bool has_missed_pass(uint64_t position) override;
   Error fail_all(Status status, const std::string& message) override {
     return fail_in(slot(rank_).history.collectives(), status, message);
   }

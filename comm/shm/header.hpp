@@ -72,6 +72,7 @@ struct RankSlot {
   // Where the rank sleeps while it waits for sends and receives.
   alignas(kLinePair) Futex doorbell;
   alignas(kLinePair) History history;
+  PassLog passes;
   // Two are enough: a peer can be at most one round ahead of us.
   std::array<Mailbox, 2> mailboxes;
   std::array<Outbox, 2> outboxes;

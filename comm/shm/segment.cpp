@@ -93,7 +93,7 @@ bool Segment::is_locked_by_another(int rank) const {
   return lock.l_type != F_UNLCK;
 }
 
-std::byte* Heap::allocate(size_t bytes) {
+Memory Heap::allocate(size_t bytes) {
   // The kernel would grant it page by page, and then kill some process.
   if (bytes > machine_memory() / size_) {
     fail(Status::kMemory, size_, " ranks cannot have ", bytes, " bytes each on a machine with ",
@@ -103,12 +103,13 @@ std::byte* Heap::allocate(size_t bytes) {
   const size_t part_bytes = (divide_up(bytes, kPage) | 1) * kPage;
   const size_t offset = round_up(end_, kPage);
   end_ = offset + part_bytes * size_;  // Before anything that may fail on one rank alone.
-  Memory mapping = segment_.map(offset, part_bytes * size_);
+  const SharedMemory mapping(segment_.map(offset, part_bytes * size_));
   std::byte* own = mapping.data() + rank_ * part_bytes;
   segment_.ask_for_huge_pages(own, offset + rank_ * part_bytes, part_bytes);
   segment_.commit(offset + rank_ * part_bytes, part_bytes);
-  blocks_.push_back({offset, part_bytes, std::move(mapping)});
-  return own;
+  Memory part = mapping.part(rank_ * part_bytes, bytes);
+  blocks_.push_back({offset, part_bytes, mapping});
+  return part;
 }
 
 void Heap::discard(const void* part) {

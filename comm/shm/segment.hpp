@@ -44,9 +44,9 @@ class Heap {
   Heap(const Segment& segment, size_t start, int rank, int size)
       : segment_(segment), end_(start), rank_(rank), size_(size) {}
 
-  // Returns this rank's part of a new allocation. It stays mapped until it is discarded or the heap
-  // is destroyed.
-  std::byte* allocate(size_t bytes);
+  // Returns this rank's part of a new allocation. All parts stay mapped while it lives, and until
+  // it is discarded or the heap is destroyed.
+  Memory allocate(size_t bytes);
   void discard(const void* part);
 
   bool empty() const { return blocks_.empty(); }
@@ -60,7 +60,7 @@ class Heap {
   struct Block {
     size_t offset;
     size_t part_bytes;
-    Memory mapping;
+    SharedMemory mapping;
   };
 
   const Block* find(const void* data) const;

@@ -17,10 +17,12 @@ class ShmTransport final : public HostTransport {
 
   HealthMonitor& health() override { return group_; }
 
-  Memory allocate(size_t bytes) override {
-    return {Owner(group_.heap().allocate(bytes), [](void* /*part*/) {}), bytes};
+  Memory allocate(size_t bytes) override { return group_.heap().allocate(bytes); }
+  bool maps_peers() const override { return true; }
+  std::byte* counterpart(const void* data, int rank) const override {
+    return group_.heap().counterpart(data, rank);
   }
-  void discard(const Memory& memory) override { group_.heap().discard(memory.data()); }
+  void discard(std::byte* data) override { group_.heap().discard(data); }
 
   PeerBuffers open_sources(Buffer flat, const std::string& label, Stream stream) override {
     run(barrier(label), stream);  // Every rank's values are ready.

@@ -1,6 +1,7 @@
 // A GPU as a Device, and the CUDA module's entry points for finding and opening GPUs.
 #include <nvtx3/nvToolsExt.h>
 
+#include <bit>
 #include <cstring>
 
 #include "core/cuda/cuda_event.hpp"
@@ -60,6 +61,30 @@ class CudaDevice final : public Device {
   void copy_now(void* to, const void* from, size_t bytes) override {
     copy(to, from, bytes, {setup_stream_.get()});
     finish_setup();
+  }
+
+  std::optional<SharingHandle> share(void* allocation) override {
+    const OnDevice scope(index());
+    cudaIpcMemHandle_t handle{};
+    if (cudaIpcGetMemHandle(&handle, allocation) == cudaSuccess) {
+      return std::bit_cast<SharingHandle>(handle);
+    }
+    cudaGetLastError();
+    return std::nullopt;
+  }
+
+  Owner map(const SharingHandle& handle) override {
+    const OnDevice scope(index());
+    void* data = nullptr;
+    if (cudaIpcOpenMemHandle(&data, std::bit_cast<cudaIpcMemHandle_t>(handle),
+                             cudaIpcMemLazyEnablePeerAccess) != cudaSuccess) {
+      cudaGetLastError();
+      return nullptr;
+    }
+    return {data, [gpu = index()](void* mapped) {
+              const OnDevice close_scope(gpu);
+              cudaIpcCloseMemHandle(mapped);
+            }};
   }
 
   void copy(void* to, const void* from, size_t bytes, Stream stream) override {

@@ -33,11 +33,12 @@ void on_process_exit(int status, void* /*context*/) {
 
 }  // namespace
 
-AtExit::AtExit(Work work) : work_(std::move(work)) {
+AtExit::AtExit(Work work, Turn turn) : work_(std::move(work)) {
   static std::once_flag registered;
   std::call_once(registered, on_exit, on_process_exit, nullptr);
   const std::lock_guard lock(exit_list().mutex);
-  exit_list().waiting.push_back(this);
+  std::vector<AtExit*>& waiting = exit_list().waiting;
+  waiting.insert(turn == Turn::kLast ? waiting.begin() : waiting.end(), this);
 }
 
 AtExit::~AtExit() {

@@ -1,6 +1,7 @@
 // Work that must be done before the process ends, for an object that the program has not destroyed.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 
 namespace shardwise {
@@ -13,7 +14,10 @@ class AtExit {
   // The work gets the exit status. What it throws is ignored.
   using Work = std::function<void(int status)>;
 
-  explicit AtExit(Work work);
+  // kLast is for work that waits for other processes to end. It follows all the rest.
+  enum class Turn : uint8_t { kInOrder, kLast };
+
+  explicit AtExit(Work work, Turn turn = Turn::kInOrder);
   ~AtExit();
   AtExit(const AtExit&) = delete;
 

@@ -9,8 +9,9 @@
  *     step                      or: norm, then update or skip
  *
  * Only stage 3 needs acquire and release, but the same loop runs at every stage. Gradients are
- * averaged over the ranks and summed over the passes. A parameter is named by its index in the
- * array given at creation. A call out of order returns `SW_ERROR_ORDER` and changes nothing. */
+ * averaged over the ranks and summed over the passes, in which the ranks may use different units.
+ * A parameter is named by its index in the array given at creation. A call out of order returns
+ * `SW_ERROR_ORDER` and changes nothing. */
 #ifndef SHARDWISE_ENGINE_H_
 #define SHARDWISE_ENGINE_H_
 
@@ -167,7 +168,7 @@ typedef struct sw_engine_options {
 
   /** For a framework that itself takes care of writes to shards, and to the memory that it names in
    *  `sw_engine_acquire`, as it must then do on all ranks or on none. The engine does not look for
-   *  those writes, nor for any during the passes of an `inference` engine. */
+   *  those writes. */
   int32_t trusts_writes;
   int32_t reserved; /**< 0. */
 } sw_engine_options;
@@ -195,7 +196,11 @@ SW_API sw_status sw_engine_create(sw_comm* comm, const sw_param* params, size_t 
                                   size_t stride, const sw_engine_options* options,
                                   sw_engine** engine);
 
-/** Waits for the engine's queued work, unless it has failed, and frees it. Not collective. */
+/** Waits for the engine's queued work, unless it has failed, and frees it. Not collective.
+ *
+ *  Other ranks may still read this one's shards. So on GPUs and between machines these stay until
+ *  all ranks have destroyed the engine, and a process that exits with status 0 waits for that, or
+ *  until nobody has read them for the length of the timeout. */
 SW_API void sw_engine_destroy(sw_engine* engine);
 
 /* Weights */
@@ -205,7 +210,8 @@ typedef enum sw_pass { SW_FORWARD = 0, SW_BACKWARD = 1, SW_PASS_32_BITS = 0x7FFF
 /** Makes a unit's weights whole for work on `stream`, until the matching release. Acquires may nest
  *  and repeat, for one unit or for several.
  *
- *  At stage 3 it is collective, and it may block in the first step while the engine's pools grow.
+ *  At stage 3 it needs no other rank, unless the shard group's GPUs are on several machines or
+ *  cannot map each other's memory. There all its ranks must make the same acquires and releases.
  *  The weights go to `into`, which is `unit_bytes` of device memory (see `sw_engine_locate`),
  *  aligned to 8 bytes and needed until the release, or to the engine's pool if that is `NULL`.
  *  `*address`, unless `address` is `NULL`, says where they are. At the other stages `into` must be
@@ -213,8 +219,12 @@ typedef enum sw_pass { SW_FORWARD = 0, SW_BACKWARD = 1, SW_PASS_32_BITS = 0x7FFF
 SW_API sw_status sw_engine_acquire(sw_engine* engine, size_t unit, sw_pass pass, void* into,
                                    void** address, sw_stream stream);
 
-/** Gives a unit back once the work now on `stream` is done. At stage 3 it is collective: the last
- *  release frees its weights, and the last one for `SW_BACKWARD` reduces its gradients. */
+/** Gives a unit back once the work now on `stream` is done. At stage 3 the last release frees
+ *  its weights, and the last one for `SW_BACKWARD` lets its gradients be reduced.
+ *
+ *  An `inference` engine has no update to report a write to the weights. There this call does, with
+ *  `SW_ERROR_ORDER`, after it has released the unit. On a GPU or a host stream it does so up to
+ *  eight passes late. */
 SW_API sw_status sw_engine_release(sw_engine* engine, size_t unit, sw_pass pass, sw_stream stream);
 
 /** A parameter's whole weights, at a multiple of 64 elements in the engine's memory. Up to stage 2
@@ -278,7 +288,8 @@ SW_API sw_status sw_engine_grad_bucket(const sw_engine* engine, size_t param, si
  *  parameter for which no rank gives any is left out of the step.
  *
  *  Collective. At stages 0 to 2 the first one that reduces blocks, while the ranks agree to reduce
- *  in the order that this pass had. */
+ *  in the order that this pass had. At stage 3 each one that reduces waits for the other ranks to
+ *  call it, but not for a GPU. */
 SW_API sw_status sw_engine_backward_end(sw_engine* engine, sw_stream stream);
 
 /** That order: `order` gets every parameter's index, the same on all ranks. */
@@ -289,6 +300,33 @@ SW_API sw_status sw_engine_grad_order(const sw_engine* engine, size_t* order);
  *
  *  Collective, between passes. It blocks only if this rank has had none for one of them. */
 SW_API sw_status sw_engine_find_used(sw_engine* engine, uint8_t* used, sw_stream stream);
+
+/** Stores, for each parameter, the norm of the tensor "grad/sum" (see state.h) in `norms`, which is
+ *  device memory. Their order is `norm_type`, and they are as of the last pass that reduced or the
+ *  last `sw_engine_norm`. It needs no other rank and no pass over the gradients. */
+SW_API sw_status sw_engine_grad_norms(sw_engine* engine, double* norms, sw_stream stream);
+
+/** Lets work on `stream` write to the shards of "grad/sum", alike on every replica, until the next
+ *  pass or norm. No rank may read that tensor meanwhile. Collective, between passes.
+ *
+ *  After `sw_engine_norm` that must be called again. In a step that has reduced nothing yet, the
+ *  last step's sums become this one's. Unless `used` is NULL, it has a byte for each parameter,
+ * which says from now on whether this rank has had a gradient for it. */
+SW_API sw_status sw_engine_edit_grads(sw_engine* engine, const uint8_t* used, sw_stream stream);
+
+/** Forgets what this rank has given for a parameter in the passes with `sync` 0, between passes. */
+SW_API sw_status sw_engine_drop_grad(sw_engine* engine, size_t param, sw_stream stream);
+
+/** For programs in which a rank's forward pass may fail while the others go on to the backward
+ * pass. Every rank calls this before each pass that reduces. `position` says how far the program
+ * has come, alike on all ranks, such as by a count of its own collectives. It needs no other rank.
+ */
+SW_API sw_status sw_engine_announce_pass(sw_engine* engine, uint64_t position);
+
+/** Tells whether another rank has announced a pass before `position` that this one has not. This
+ *  rank must then announce and end one too, which may be empty. It needs no other rank to take
+ *  part, but may block for a second to ask the other machines. */
+SW_API sw_status sw_engine_has_missed_pass(sw_engine* engine, uint64_t position, int* missed);
 
 /** With `sync` 0, passes add to whole fp32 gradients on this rank and reduce nothing, until a pass
  *  with `sync` 1, which may be empty and must come before the step. Call it between passes, on
@@ -304,8 +342,8 @@ SW_API sw_status sw_engine_add_weight(sw_engine* engine, double weight);
  *  one, and `*any` becomes 0 when none has. Collective and blocking.
  *
  *  Until its next such call, a rank with no batch makes the same collective calls as the others,
- *  and its gradients and weights are discarded. At stage 3 that means running the model on any
- *  input; at the other stages `sw_engine_backward_end` and the step are enough. */
+ *  and its gradients and weights are discarded. `sw_engine_backward_end` and the step are enough,
+ *  except where acquires need all ranks: there it runs the model on any input. */
 SW_API sw_status sw_engine_next_batch(sw_engine* engine, int has_batch, int* any);
 
 /** Ends that discarding, for a loop that is left before `*any` is 0. */

@@ -9,7 +9,12 @@
  *     "step"      one int64, how many steps it has taken; it has no shards
  *
  * and those from `sw_engine_add_state`. A frozen parameter or a buffer has only "weights", and
- * with `SW_FROZEN_WITH_MASTER` "master" too.
+ * with `SW_FROZEN_WITH_MASTER` "master" too. Two more fp32 tensors are for `sw_engine_read`:
+ *
+ *     "grad/sum"    the sum over the ranks and the passes that have reduced, not yet divided by
+ *                   anything; it also has shards. Until a step has any, it is the last step's,
+ *                   which `sw_engine_clip` has divided and clipped if it was called
+ *     "grad/local"  what this rank has given in passes with `sync` 0, and has yet to reduce
  *
  * Calls that take a stream do their work after what is now on it, and come between backward passes.
  * Those that change weights need every unit released. */
@@ -42,9 +47,18 @@ typedef struct sw_shard {
   { sizeof(sw_shard), NULL, 0, 0, SW_F32, SW_DEVICE_HOST }
 
 /** This rank's shard of a tensor, in the engine's memory. The address never changes. Write to it
- *  only between `sw_engine_clip` and the update, alike on every replica, and never to "weights". */
+ *  only between `sw_engine_clip` and the update, alike on every replica, and never to "weights".
+ *  `sw_engine_edit_grads` allows writes to "grad/sum". */
 SW_API sw_status sw_engine_shard(sw_engine* engine, size_t param, const char* tensor,
                                  sw_shard* shard);
+
+/** Copies a whole tensor to `values`, which are exactly its `bytes` of host or device memory.
+ *  Blocking, but not collective: the other ranks may compute, wait in another call or have ended.
+ *
+ *  It also works during a backward pass, except for the two gradients. While the ranks step their
+ *  own shards, after `sw_engine_clip`, it may give old and new values. It does not read "grad". */
+SW_API sw_status sw_engine_read(sw_engine* engine, size_t param, const char* tensor, void* values,
+                                size_t bytes, sw_stream stream);
 
 /** Takes what was written to the whole weights into the "master" shards. The engine does that by
  *  itself, except between `sw_engine_clip` and the update once you may be writing to those shards.

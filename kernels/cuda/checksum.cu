@@ -43,7 +43,8 @@ SW_KERNEL(checksum_kernel, ChecksumArgs) {
       sum_terms<2>(c, piece.first, paired) + sum_terms<1>(c, paired, piece.first + piece.count);
   for (int lanes = kWarp / 2; lanes > 0; lanes /= 2) sum += __shfl_xor_sync(~0U, sum, lanes);
   if (lane_index() == 0 && piece.count > 0) {
-    atomicAdd(reinterpret_cast<unsigned long long*>(c.total), sum * c.factor);
+    const uint64_t expected = c.expected != nullptr && piece.first == 0 ? *c.expected : 0;
+    atomicAdd(reinterpret_cast<unsigned long long*>(c.total), sum * c.factor - expected);
   }
 }
 

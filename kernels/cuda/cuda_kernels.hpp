@@ -27,9 +27,7 @@ class CudaKernels final : public Kernels {
  public:
   using Kernels::Kernels;
 
-  size_t block_count(const TensorTable& table) const override {
-    return divide_up(table.view().pieces, kPiecesPerBlock);
-  }
+  size_t pieces_per_block() const override { return kPiecesPerBlock; }
 
   void convert(ConstBuffer from, Buffer to, ScaleAdd scale_add, Stream stream) override;
   void convert_each(std::span<const Conversion> conversions, Stream stream) override;
@@ -38,6 +36,10 @@ class CudaKernels final : public Kernels {
   void reduce(const Reduction& reduction, Stream stream) override;
   void measure(const TensorTable& table, BlockNorms blocks, Stream stream) override;
   void fold(BlockNorms parts, size_t count, double* norm, Stream stream) override;
+  void sum_powers(const NormParts* tensors, size_t count, double p, double* sums,
+                  Stream stream) override;
+  void take_roots(const double* sums, size_t count, double p, double* norms,
+                  Stream stream) override;
   void compute_clip(const ClipInputs& clip_inputs, ClipResult* clip_result, Stream stream) override;
   void clip(const TensorTable& table, const ClipResult* clip_result, Stream stream) override;
   void prepare(const Preparation& preparation, Stream stream) override;

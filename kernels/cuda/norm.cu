@@ -82,6 +82,42 @@ SW_KERNEL(fold_kernel, FoldArgs) {
   if (threadIdx.x == 0) *args.norm = norm;
 }
 
+struct SumPowersArgs {
+  const NormParts* tensors;
+  double p;
+  double* sums;
+};
+
+// A block takes one tensor.
+SW_KERNEL(sum_powers_kernel, SumPowersArgs) {
+  const NormParts parts = args.tensors[blockIdx.x];
+  const size_t loose = parts.head.count + parts.tail.count;
+  const auto* head = static_cast<const float*>(parts.head.data);
+  const auto* tail = static_cast<const float*>(parts.tail.data);
+  double sum = 0;
+#pragma unroll 1
+  for (size_t i = threadIdx.x; i < loose + parts.block_count; i += kThreads) {
+    const double value = i >= loose             ? parts.blocks[i - loose]
+                         : i < parts.head.count ? head[i]
+                                                : tail[i - parts.head.count];
+    sum = add_power(sum, value, args.p);
+  }
+  sum = reduce_block(sum, norm_kind(args.p) == NormKind::kMax);
+  if (threadIdx.x == 0) args.sums[blockIdx.x] = sum;
+}
+
+struct TakeRootsArgs {
+  const double* sums;
+  size_t count;
+  double p;
+  double* norms;
+};
+
+SW_KERNEL(take_roots_kernel, TakeRootsArgs) {
+  const size_t i = size_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (i < args.count) args.norms[i] = norm_of_powers(args.sums[i], args.p);
+}
+
 struct ComputeClipArgs {
   ClipInputs clip_inputs;
   ClipResult* clip_result;
@@ -120,6 +156,17 @@ void CudaKernels::measure(const TensorTable& table, BlockNorms blocks, Stream st
 
 void CudaKernels::fold(BlockNorms parts, size_t count, double* norm, Stream stream) {
   launch<fold_kernel>(device(), 1, stream, FoldArgs{parts, count, norm});
+}
+
+void CudaKernels::sum_powers(const NormParts* tensors, size_t count, double p, double* sums,
+                             Stream stream) {
+  launch<sum_powers_kernel>(device(), count, stream, SumPowersArgs{tensors, p, sums});
+}
+
+void CudaKernels::take_roots(const double* sums, size_t count, double p, double* norms,
+                             Stream stream) {
+  launch<take_roots_kernel>(device(), divide_up(count, kThreads), stream,
+                            TakeRootsArgs{sums, count, p, norms});
 }
 
 void CudaKernels::compute_clip(const ClipInputs& clip_inputs, ClipResult* clip_result,

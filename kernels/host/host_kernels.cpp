@@ -18,7 +18,7 @@ class HostKernels final : public Kernels {
   explicit HostKernels(const std::shared_ptr<HostDevice>& device)
       : Kernels(device), pool_(device->pool()) {}
 
-  size_t block_count(const TensorTable& table) const override { return table.view().pieces; }
+  size_t pieces_per_block() const override { return 1; }
 
   void convert(ConstBuffer from, Buffer to, ScaleAdd scale_add, Stream stream) override {
     submit(stream, [=, pool = pool_] {
@@ -86,6 +86,26 @@ class HostKernels final : public Kernels {
     });
   }
 
+  // A block is one piece here, so a tensor has no elements outside its blocks.
+  void sum_powers(const NormParts* tensors, size_t count, double p, double* sums,
+                  Stream stream) override {
+    submit(stream, [=] {
+      for (size_t i = 0; i < count; ++i) {
+        sums[i] = 0;
+        for (const double block : std::span(tensors[i].blocks, tensors[i].block_count)) {
+          sums[i] = add_power(sums[i], block, p);
+        }
+      }
+    });
+  }
+
+  void take_roots(const double* sums, size_t count, double p, double* norms,
+                  Stream stream) override {
+    submit(stream, [=] {
+      for (size_t i = 0; i < count; ++i) norms[i] = norm_of_powers(sums[i], p);
+    });
+  }
+
   void compute_clip(const ClipInputs& clip_inputs, ClipResult* clip_result,
                     Stream stream) override {
     submit(stream, [=] { *clip_result = clip_inputs.compute_clip(); });
@@ -134,6 +154,7 @@ class HostKernels final : public Kernels {
 
   void checksum(const Checksum& c, Stream stream) override {
     submit(stream, [=, pool = pool_] {
+      if (c.expected != nullptr) std::atomic_ref(*c.total) -= *c.expected;
       for_each_range(*pool, c.count, sizeof(uint64_t), [&](size_t first, size_t count) {
         std::atomic_ref(*c.total) += c.factor * host::checksum(c, first, count);
       });

@@ -208,6 +208,19 @@ std::vector<size_t> find_used(Engine& engine, std::vector<size_t> params, const 
   return params;
 }
 
+void edit_grads(Engine& engine, const std::optional<std::vector<size_t>>& used,
+                const AnyStream& stream) {
+  std::vector<uint8_t> flags(engine.params.size());
+  for (const size_t param : used.value_or(std::vector<size_t>())) flags[engine.index_of(param)] = 1;
+  engine.call(sw_engine_edit_grads, used ? flags.data() : nullptr, engine.raw_stream(stream));
+}
+
+void grad_norms(Engine& engine, const Array& out, const AnyStream& stream) {
+  const StreamUse work(engine.place, stream);
+  const Buffer buffer = work.write(out, "out").of(SW_F64, engine.params.size());
+  engine.call(sw_engine_grad_norms, static_cast<double*>(buffer.data), work.stream());
+}
+
 StepReport report(Engine& engine) {
   StepReport result;
   std::vector<uint8_t> stepped(engine.params.size());
@@ -253,8 +266,9 @@ void bind_values(nb::module_& module) {
 
   using Report = const StepReport&;
   nb::class_<StepReport>(module, "StepReport")
-      .def_prop_ro(
+      .def_prop_rw(
           "norm", [](Report r) { return r.values.norm; },
+          [](StepReport& r, double norm) { r.values.norm = norm; },
           "The norm of the averaged and unscaled gradient, before clipping.")
       .def_prop_ro("overflow", [](Report r) { return r.values.overflow != 0; })
       .def_prop_ro("skipped", [](Report r) { return r.values.skipped != 0; })
@@ -329,6 +343,28 @@ void bind_passes(nb::class_<Engine>& type) {
            "Ends a backward pass. Collective.")
       .def("find_used", find_used, "params"_a, nb::kw_only(), stream,
            "Returns those `params` that have had a gradient on any rank in this step. Collective.")
+      .def("grad_norms", grad_norms, "out"_a, nb::kw_only(), stream,
+           "Stores the norm of each parameter's summed gradient in a float64 array.")
+      .def("edit_grads", edit_grads, "used"_a = nb::none(), nb::kw_only(), stream,
+           "Allows writes to the shards of \"grad/sum\". `used` lists the parameters that are to\n"
+           "count as having a gradient. Collective.")
+      .def(
+          "drop_grad",
+          [](Engine& e, const ParamKey& key, const AnyStream& on) {
+            e.call(sw_engine_drop_grad, e.index_of(key), e.raw_stream(on));
+          },
+          "param"_a, nb::kw_only(), stream, "Forgets a gradient that is not yet reduced.")
+      .def("announce_pass", forwarding<sw_engine_announce_pass, Engine, uint64_t>, "position"_a,
+           "Lets the other ranks see that this one begins a pass at that point of the program.")
+      .def(
+          "has_missed_pass",
+          [](Engine& e, uint64_t position) {
+            int missed = 0;
+            e.call(sw_engine_has_missed_pass, position, &missed);
+            return missed != 0;
+          },
+          "position"_a,
+          "Whether another rank has announced a pass before `position` that this one has not.")
       .def(
           "grad_order",
           [](Engine& e) {

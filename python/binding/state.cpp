@@ -28,22 +28,36 @@ std::pair<Array, size_t> shard(Engine& engine, const ParamKey& key, const std::s
   return {view(part.data, {part.count}, part.dtype, place, engine.shared()), part.first};
 }
 
-template <Access kAccess, auto kFunction>
-void transfer(Engine& engine, const ParamKey& key, const std::string& tensor,
-              const std::optional<Array>& values, int root, const AnyStream& stream) {
-  const size_t param = engine.index_of(key);
-  const Buffer buffer = values ? Buffer(*values, "values", kAccess) : Buffer();
+// The library checks the size, and in a collective call tells all ranks.
+Buffer whole_tensor(const Engine& engine, size_t param, const std::string& tensor,
+                    const std::optional<Array>& values, Access access) {
+  const Buffer buffer = values ? Buffer(*values, "values", access) : Buffer();
   if (values && engine.place.device == SW_DEVICE_HOST) buffer.on(engine.place);
   const sw_dtype dtype = tensor == "weights" ? engine.params[param].dtype
                          : tensor == "step"  ? SW_I64
                                              : SW_F32;
-  // The library checks the size, and tells all ranks.
   if (is_arithmetic(dtype)) buffer.of_known_type().of(dtype, buffer.count);
   require(
       is_arithmetic(dtype) || !values || buffer.stored_type == dtype || buffer.stored_type == SW_U8,
       "values must have the parameter's type, or be its bytes as uint8");
+  return buffer;
+}
+
+template <Access kAccess, auto kFunction>
+void transfer(Engine& engine, const ParamKey& key, const std::string& tensor,
+              const std::optional<Array>& values, int root, const AnyStream& stream) {
+  const size_t param = engine.index_of(key);
+  const Buffer buffer = whole_tensor(engine, param, tensor, values, kAccess);
   engine.call(kFunction, param, c_text(tensor), buffer.data, bytes_of(buffer.dtype, buffer.count),
               root, engine.raw_stream(stream));
+}
+
+void read_alone(Engine& engine, const ParamKey& key, const std::string& tensor, const Array& values,
+                const AnyStream& stream) {
+  const size_t param = engine.index_of(key);
+  const Buffer buffer = whole_tensor(engine, param, tensor, values, Access::kWrite);
+  engine.call(sw_engine_read, param, c_text(tensor), buffer.data,
+              bytes_of(buffer.dtype, buffer.count), engine.raw_stream(stream));
 }
 
 void gather_begin(Engine& engine, std::optional<size_t> unit, bool writable,
@@ -117,6 +131,8 @@ void bind_state(nb::module_& module, nb::class_<Engine>& engine) {
           "add_state",
           [](Engine& e, const std::string& name) { e.call(sw_engine_add_state, c_text(name)); },
           "name"_a, "Gives the parameters of external groups one more float32 tensor. Collective.")
+      .def("read", read_alone, "param"_a, "tensor"_a, "values"_a, nb::kw_only(), stream,
+           "Copies a whole tensor to `values`. It needs no other rank.")
       .def("get_tensor", transfer<Access::kWrite, sw_engine_get_tensor>, "param"_a, "tensor"_a,
            "values"_a.none(), nb::kw_only(), "root"_a = 0, stream,
            "Copies a whole tensor, or \"step\", to the root's `values`. Collective.")

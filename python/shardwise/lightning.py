@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 
 from . import _core
 from ._spawn import spawn
-from .errors import ArgumentError, OrderError
+from .errors import OrderError
 from .torch import (
     Options,
     ShardedGradScaler,
@@ -31,7 +31,6 @@ from .torch import (
     unshard,
 )
 from .torch._compat import parameter_table, set_parameter_table
-from .torch._objects import broadcast_object
 from .torch._options import check_options, stage_of
 from .torch._sharding import Sharding
 
@@ -224,18 +223,6 @@ class ShardwiseStrategy(DDPStrategy):
             for each, parameters in hidden.items():
                 set_parameter_table(each, parameters)
 
-    @contextlib.contextmanager
-    def _gathering_on_use(self) -> Iterator[None]:
-        """Lets any operation gather a parameter, which is safe since all ranks run the step."""
-        units = self._sharding.units if self._sharding else None
-        if units:
-            units.always_gathers = True
-        try:
-            yield
-        finally:
-            if units:
-                units.always_gathers = False
-
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """Reduces as DDP's strategy does, but does not round a mean of integers down."""
         is_mean = str(reduce_op).lower().endswith(("mean", "avg"))
@@ -251,40 +238,17 @@ class ShardwiseStrategy(DDPStrategy):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         if self._sharding is not None:
             self._sharding.buffer_sync.before_forward(trains=True)
-        with self._gathering_on_use():
-            return super().training_step(*self._cast(args), **kwargs)
+        return super().training_step(*self._cast(args), **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._gathering_on_use():
-            return super().validation_step(*self._cast(args), **kwargs)
+        return super().validation_step(*self._cast(args), **kwargs)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._gathering_on_use():
-            return super().test_step(*self._cast(args), **kwargs)
+        return super().test_step(*self._cast(args), **kwargs)
 
     def on_validation_start(self) -> None:
         if self._sharding is not None:
             self._sharding.buffer_sync.before_forward(trains=False)
-        trainer = self._trainer()
-        is_sanity = trainer.sanity_checking
-        self._check_even(trainer.num_sanity_val_batches if is_sanity else trainer.num_val_batches)
-
-    def on_test_start(self) -> None:
-        self._check_even(self._trainer().num_test_batches)
-
-    def _trainer(self) -> pl.Trainer:
-        assert self.lightning_module is not None
-        return self.lightning_module.trainer
-
-    def _check_even(self, batches: object) -> None:
-        if self._sharding is not None and self._sharding.units:
-            comm = self._sharding.comm
-            if self.reduce_boolean_decision(broadcast_object(comm, batches) != batches, all=False):
-                counts = [broadcast_object(comm, batches, rank) for rank in range(comm.size)]
-                raise ArgumentError(
-                    f"the ranks have {counts} batches, but at stage 3 they need as many each: use "
-                    "a DistributedSampler, which pads"
-                )
 
     def _cast(self, args: Any) -> Any:
         return self._sharding.cast(args) if self._sharding else args

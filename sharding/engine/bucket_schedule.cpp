@@ -1,9 +1,8 @@
 // The schedule of stages 0 to 2, where every rank keeps the whole weights and a unit is a bucket.
 //
-// Buckets are reduced in one fixed order, each as soon as it and all before it are complete. That
-// order is at first the one that the configuration expects, and after the first pass the one that
-// was seen. Slots for the gradients are reserved in the same order, as far ahead as the pool
-// allows.
+// A bucket takes its turn as soon as it and all before it are complete. The order is at first the
+// one that the configuration expects, and after the first pass the one that was seen.
+#include "sharding/engine/reduction_queue.hpp"
 #include "sharding/engine/schedule.hpp"
 
 namespace shardwise {
@@ -12,9 +11,12 @@ namespace {
 class BucketSchedule final : public Schedule {
  public:
   BucketSchedule(EngineContext& context, Reducer& reducer)
-      : ctx_(context), reducer_(reducer), weights_ready_(ctx_.device().make_event()) {
+      : ctx_(context),
+        reducer_(reducer),
+        weights_ready_(ctx_.device().make_event()),
+        queue_(reducer, ctx_.layout.units().size(), "bucket") {
     order_units(ctx_.config.arrivals());
-    reserve_ahead();
+    queue_.start(turns_);
   }
 
   void check_into(size_t /*unit*/, void* into) const override {
@@ -37,16 +39,17 @@ class BucketSchedule final : public Schedule {
   }
 
   void reduce_ready_units() override {
-    while (is_due() && reducer_.tracker().is_complete(units_[reduced_])) reduce_next();
+    while (!queue_.remaining().empty() &&
+           reducer_.tracker().is_complete(queue_.remaining().front().unit)) {
+      queue_.take_turn();
+    }
   }
 
   void end_pass() override {
     if (!reducer_.syncs()) return;
-    while (is_due()) reduce_next();
+    queue_.take_remaining();
     if (learned_.empty()) learn_order();
-    reduced_ = 0;
-    reserved_ = 0;
-    reserve_ahead();
+    queue_.start(turns_);
   }
 
   const std::vector<size_t>& grad_order() const override {
@@ -58,30 +61,14 @@ class BucketSchedule final : public Schedule {
   void note_new_weights(Stream stream) override { weights_ready_->record(stream); }
 
  private:
-  // Whether this pass has still to reduce a unit.
-  bool is_due() const { return reducer_.syncs() && reduced_ < units_.size(); }
-
-  void reduce_next() {
-    const size_t unit = units_[reduced_];
-    ++reduced_;
-    reducer_.reduce(unit, "bucket");
-    reserve_ahead();
-  }
-
-  void reserve_ahead() {
-    while (reserved_ < units_.size() && reducer_.buffers().try_reserve(units_[reserved_])) {
-      ++reserved_;
-    }
-  }
-
   // Orders the units as gradients that come in the order of `params` would complete them.
   void order_units(const std::vector<size_t>& params) {
     std::vector<size_t> arrived(ctx_.layout.units().size());
-    units_.clear();
+    turns_.clear();
     for (const size_t param : params) {
       if (ctx_.config.params[param].role != Role::kTrained) continue;
       const size_t unit = ctx_.layout.placement(param).unit;
-      if (++arrived[unit] == ctx_.layout.units()[unit].params.size()) units_.push_back(unit);
+      if (++arrived[unit] == ctx_.layout.units()[unit].params.size()) turns_.push_back({unit});
     }
   }
 
@@ -94,20 +81,18 @@ class BucketSchedule final : public Schedule {
     std::vector<size_t> order = reducer_.tracker().order();
     all.run_on_host(broadcast_in_place({order.data(), order.size() * sizeof(size_t)}, root, label));
     learned_ = std::move(order);
-    const std::vector<size_t> expected = units_;
+    const std::vector<Turn> expected = turns_;
     order_units(learned_);
     // Gradients that were early in the expected order need not be so again.
-    if (units_ != expected) reducer_.trim();
+    if (turns_ != expected) reducer_.trim();
   }
 
   EngineContext& ctx_;
   Reducer& reducer_;
   // Follows the latest change of the weights.
   std::unique_ptr<Event> weights_ready_;
-  // The trained units in their order, and how many of them this pass has reduced and given a slot.
-  std::vector<size_t> units_;
-  size_t reduced_ = 0;
-  size_t reserved_ = 0;
+  ReductionQueue queue_;
+  std::vector<Turn> turns_;
   // The order of the parameters in the first pass that reduced. Empty until then.
   std::vector<size_t> learned_;
 };

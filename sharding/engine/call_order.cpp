@@ -24,6 +24,10 @@ void CallOrder::expect_no_scope(const char* call) const {
 
 void CallOrder::expect(const char* call, Phases allowed) const {
   expect_no_scope(call);
+  expect_phase(call, allowed);
+}
+
+void CallOrder::expect_phase(const char* call, Phases allowed) const {
   if (std::find(allowed.begin(), allowed.end(), phase_) != allowed.end()) return;
   constexpr std::array kExpected = {
       "there are no gradients yet: make a backward pass and call sw_engine_backward_end first",

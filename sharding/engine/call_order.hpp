@@ -47,6 +47,7 @@ class CallOrder {
   void check_unit(size_t unit) const;
 
   void expect_no_scope(const char* call) const;
+  void expect_phase(const char* call, Phases allowed) const;
   // No scope is open, and the phase is one of these.
   void expect(const char* call, Phases allowed) const;
   // As `expect`, and the engine is not for inference.

@@ -17,6 +17,7 @@ CallerWrites::CallerWrites(EngineContext& context, const CallOrder& order,
 // graph that exists already would change the shards behind a seal.
 void CallerWrites::note_lent(const std::string& name) {
   const Stream stream = ctx_.mesh.stream();
+  if (name == tensor::kGrad || name == tensor::kGradSum) return guard_grads();
   if (name != tensor::kMaster && name != tensor::kWeights) return;
   const bool were_open = are_masters_open();
   lends_masters_ |= name == tensor::kMaster;
@@ -28,6 +29,35 @@ void CallerWrites::note_lent(const std::string& name) {
   if (opens) open_masters(stream);
   seal(stream);
   ctx_.mesh.synchronize(stream);
+}
+
+void CallerWrites::guard_grads() {
+  if (monitor_.guards_grads() || ctx_.config.trusts_writes || graphs_.has_graphs()) return;
+  monitor_.guard_grads();
+  if (!are_grads_closed_) return;
+  monitor_.seal_grads(ctx_.mesh.stream());
+  ctx_.mesh.synchronize(ctx_.mesh.stream());
+}
+
+void CallerWrites::seal_grads(Stream stream) {
+  are_grads_closed_ = true;
+  if (!monitor_.guards_grads()) return;
+  ctx_.mesh.hold_caller(stream);
+  monitor_.seal_grads(stream);
+  ctx_.mesh.wait_for_caller(stream);
+}
+
+void CallerWrites::unseal_grads(Stream stream) {
+  if (!std::exchange(are_grads_closed_, false) || !monitor_.guards_grads()) return;
+  ctx_.mesh.hold_caller(stream);
+  monitor_.unseal_grads(stream);
+  ctx_.mesh.wait_for_caller(stream);
+}
+
+// While the caller steps weights in place, their checksums are out of date.
+void CallerWrites::note_read(size_t bucket, const void* whole, Stream stream) {
+  if (are_masters_open() && !optimizer_.has_master(bucket)) return;
+  monitor_.add_gathered(bucket, whole, !order_.in_scope, stream);
 }
 
 void CallerWrites::open_masters(Stream stream) {
@@ -64,6 +94,7 @@ void CallerWrites::seal(Stream stream) {
 }
 
 void CallerWrites::compare_for_step(const std::string& label, Stream stream) {
+  unseal_grads(stream);
   for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
     if (!is_trained(bucket)) continue;
     if (!are_masters_open()) take(bucket, stream);

@@ -33,20 +33,28 @@ class CallerWrites {
   // Ends the engine's changes, unless the caller may now write.
   void seal(Stream stream);
   // Stage 3: the caller is done with a whole copy of a bucket, which it may only have read.
-  void note_read(size_t bucket, const void* whole, Stream stream) {
-    monitor_.add_gathered(bucket, whole, stream);
-  }
+  void note_read(size_t bucket, const void* whole, Stream stream);
+
+  // The reduced gradients are sealed while neither the engine nor the caller may change them. Work
+  // on `stream` follows the seal, and the engine's stream follows the unsealing.
+  void seal_grads(Stream stream);
+  void unseal_grads(Stream stream);
 
   // These are collective, and all ranks must have the same `label`.
   // Before an update: takes the writes to the trained buckets, and has the ranks compare them.
   void compare_for_step(const std::string& label, Stream stream);
   // Before all weights leave the engine, or those of one parameter. `find_now` must follow.
   void compare_for_export(std::optional<size_t> param, const std::string& label, Stream stream);
+  // Stage 3: after a change of these buckets' weights, and before any rank gathers them.
+  void announce(const BucketFilter& has_changed, Stream stream) {
+    monitor_.announce(has_changed, stream);
+  }
   // Only adds up what the ranks have seen so far.
   void compare(const std::string& label, Stream stream) { monitor_.compare(label, stream); }
 
   // As WriteMonitor's.
   std::optional<Error> find_due(Stream stream) { return monitor_.find_due(stream); }
+  std::optional<Error> find_own_due(Stream stream) { return monitor_.find_own_due(stream); }
   std::optional<Error> find_now() { return monitor_.find_now(); }
   void end_step() { has_added_early_ = false; }
 
@@ -58,6 +66,7 @@ class CallerWrites {
   bool is_stepped_in_place(size_t bucket) const {
     return is_trained(bucket) && ctx_.config.keeps_weights() && !optimizer_.has_master(bucket);
   }
+  void guard_grads();
   // Gives the monitor the weights of those buckets before that can happen, once in a step.
   void add_early(Stream stream);
 
@@ -70,6 +79,8 @@ class CallerWrites {
   bool lends_masters_;
   // Whether the monitor has this step's weights of the buckets that are stepped in place.
   bool has_added_early_ = false;
+  // Whether the reduced gradients are to stay as they are, which is so at first.
+  bool are_grads_closed_ = true;
 };
 
 }  // namespace shardwise

@@ -8,7 +8,7 @@ Engine::Engine(Communicator& comm, Config config, Stream stream)
     : ctx_(comm, std::move(config), stream),
       schedule_(ctx_.config.keeps_weights()
                     ? make_bucket_schedule(ctx_, reducer_)
-                    : make_unit_schedule(ctx_, order_, reducer_, weights_)) {
+                    : make_unit_schedule(ctx_, order_, step_, reducer_, weights_)) {
   // Nothing is queued until all is allocated, so a failure above frees no memory that is in use.
   try {
     state_calls_.initialize(stream);
@@ -35,11 +35,21 @@ void Engine::wait() {
 void Engine::drain() noexcept {
   despite_errors([this] {
     graphs_.wait_for_replays();
-    ctx_.mesh.synchronize(ctx_.mesh.stream());
+    ctx_.mesh.synchronize();
     steps_.skips().log_all();
     const std::optional<Error> unreported = writes_.find_now();
     if (unreported && ctx_.mesh.rank() == 0) log(LogLevel::kError, unreported->what());
   });
+}
+
+void Engine::announce_pass(uint64_t position) const {
+  guard_.order();
+  if (ctx_.layout.ranks() > 1) ctx_.mesh.all().health().passes().add(position);
+}
+
+bool Engine::has_missed_pass(uint64_t position) const {
+  guard_.order();
+  return ctx_.layout.ranks() > 1 && ctx_.mesh.all().health().has_missed_pass(position);
 }
 
 MemoryUse Engine::memory() const {

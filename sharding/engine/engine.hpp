@@ -1,8 +1,9 @@
-// The engine behind sw_engine: it owns the parts, and has the calls of the C API in three groups.
+// The engine behind sw_engine: it owns the parts, and has the calls of the C API in four groups.
 #pragma once
 
 #include "core/host/at_exit.hpp"
 #include "sharding/engine/pass_calls.hpp"
+#include "sharding/engine/read_calls.hpp"
 #include "sharding/engine/state_calls.hpp"
 
 namespace shardwise {
@@ -13,18 +14,22 @@ class Engine {
   Engine(Communicator& comm, Config config, Stream stream);
   ~Engine();
 
-  // Forward and backward passes; the norm and the update; reading and replacing the state.
+  // Forward and backward passes; the norm and the update; reading and replacing the state with all
+  // ranks; reading it alone.
   PassCalls& passes() { return passes_; }
   const PassCalls& passes() const { return passes_; }
   StepCalls& steps() { return steps_; }
   const StepCalls& steps() const { return steps_; }
   StateCalls& state_calls() { return state_calls_; }
+  ReadCalls& reads() { return reads_; }
 
   // As the sw_engine functions of the same names.
   void join(Stream stream) {
     guard_.run(CallKind::kBetweenPasses, stream, [] {});
   }
   void wait();
+  void announce_pass(uint64_t position) const;
+  bool has_missed_pass(uint64_t position) const;
   MemoryUse memory() const;
 
   void set_profiling(bool on) { ctx_.profiler.set_timing(on); }
@@ -40,6 +45,7 @@ class Engine {
   Weights weights_{ctx_};
   Reducer reducer_{ctx_};
   OptimizerState optimizer_{ctx_};
+  TensorIo tensors_{ctx_, optimizer_};
 
   CallOrder order_{ctx_.config};
   StepState step_{ctx_.config};
@@ -51,7 +57,9 @@ class Engine {
   PassCalls passes_{ctx_, guard_, graphs_, step_, *schedule_, reducer_, writes_};
   StepCalls steps_{ctx_,     guard_,   graphs_,    step_,  *schedule_,
                    reducer_, weights_, optimizer_, writes_};
-  StateCalls state_calls_{ctx_, guard_, steps_, *schedule_, weights_, optimizer_, writes_};
+  StateCalls state_calls_{ctx_,     guard_,     steps_,   *schedule_,
+                          weights_, optimizer_, tensors_, writes_};
+  ReadCalls reads_{ctx_, guard_, reducer_, tensors_, writes_};
   // CUDA would drop the work that is queued when the program ends.
   std::optional<AtExit> at_exit_;
 };

@@ -23,6 +23,7 @@ void GraphCapture::before_call(Stream stream) {
 
 void GraphCapture::after_call() {
   if (!has_graphs() || is_capturing()) return;
+  ctx_.mesh.relay(ctx_.gather_stream(), ctx_.mesh.stream());
   latest_work_->record(ctx_.mesh.stream());
   upload_settings();
 }
@@ -45,9 +46,11 @@ void GraphCapture::begin_capture(Stream stream) {
   }
   wait_for_replays();
   schedule_.free_gathered_units();
+  schedule_.keep_buffers();
   after_call();
   latest_work_->hold(stream);
-  ctx_.mesh.wait_for_caller(stream);  // This draws the engine's stream into the capture.
+  // This draws the engine's streams into the capture.
+  ctx_.mesh.for_each_stream([&](Stream own) { ctx_.mesh.relay(stream, own); });
   is_in_step_ = true;
   has_whole_step_ = false;
 }

@@ -33,9 +33,9 @@ class GraphCapture {
   void after_call();
   // After the last call of a step.
   void end_step(Stream stream);
-  // Makes the engine's stream wait for the replays so far.
+  // Makes the engine's streams wait for the replays so far.
   void wait_for_replays() const {
-    if (has_graphs()) latest_work_->hold(ctx_.mesh.stream());
+    if (has_graphs()) ctx_.mesh.for_each_stream([&](Stream own) { latest_work_->hold(own); });
   }
 
   // Changes a group's settings, for later replays too.

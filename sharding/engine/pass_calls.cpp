@@ -21,6 +21,7 @@ void* PassCalls::acquire(size_t unit, Pass pass, void* into, Stream stream) {
   void* address = nullptr;
   guard_.run(CallKind::kBinding, stream, [&] {
     if (graphs_.may_have_replayed()) schedule_.free_gathered_units();
+    if (pass == Pass::kBackward) writes_.unseal_grads(stream);
     address = schedule_.acquire(unit, pass, into, stream);
     if (order.holds(unit, pass) == 0) ctx_.profiler.begin(activity_of(pass), unit, stream);
   });
@@ -36,12 +37,15 @@ void PassCalls::release(size_t unit, Pass pass, Stream stream) {
     out_of_order("sw_engine_release", "unit ", unit, " is not acquired for ", name_of(pass),
                  ": call sw_engine_acquire first");
   }
+  std::optional<Error> fault;
   guard_.run(CallKind::kBinding, stream, [&] {
     order.note_release(unit, pass);
     if (order.holds(unit, pass) == 0) end_use(unit, pass, stream);
-    ctx_.mesh.wait_for_caller(stream);
+    fault = writes_.find_own_due(stream);
+    ctx_.gather_after(stream);
     schedule_.release(unit, pass, stream);
   });
+  if (fault) throw Error(*fault);
 }
 
 void PassCalls::end_use(size_t unit, Pass pass, Stream stream) {
@@ -116,6 +120,7 @@ void PassCalls::add_grads(std::span<const Gradient> gradients, Stream stream) {
 
 void PassCalls::submit(std::span<const Gradient> gradients, Stream stream) {
   guard_.run(CallKind::kBinding, stream, [&] {
+    writes_.unseal_grads(stream);
     reducer_.add(gradients, step_.discards, stream, [&] { schedule_.reduce_ready_units(); });
   });
   guard_.order().enter(Phase::kBackward);
@@ -130,9 +135,11 @@ void PassCalls::backward_end(Stream stream) {
   const bool had_batch = !step_.discards && order.phase() != Phase::kLocal;
   if (had_batch && ctx_.config.strict && !step_.has_reported_missing) expect_all_gradients(kCall);
   guard_.run(CallKind::kBinding, stream, [&] {
+    writes_.unseal_grads(stream);
     ctx_.mesh.wait_for_caller(stream);
     schedule_.end_pass();
     reducer_.end_pass();
+    writes_.seal_grads(stream);
   });
   step_.end_pass(had_batch);
   order.enter(reducer_.syncs() ? Phase::kReduced : Phase::kLocal);
@@ -142,6 +149,14 @@ size_t PassCalls::grad_bucket(size_t param) const {
   const Param& given = ctx_.config.checked_param(param);
   require(given.role == Role::kTrained, given.title(), " takes no gradient");
   return ctx_.layout.placement(param).unit;
+}
+
+void PassCalls::drop_grad(size_t param, Stream stream) {
+  const Param& given = ctx_.config.checked_param(param);
+  require(given.role == Role::kTrained, given.title(), " takes no gradient");
+  guard_.order().expect_training("sw_engine_drop_grad",
+                                 {Phase::kEmpty, Phase::kLocal, Phase::kReduced});
+  guard_.run(CallKind::kBetweenPasses, stream, [&] { reducer_.drop(param, stream); });
 }
 
 void PassCalls::set_sync(bool sync) {

@@ -30,6 +30,7 @@ class PassCalls {
   void grad_ready(size_t param, Stream stream);
   void add_grads(std::span<const Gradient> gradients, Stream stream);
   void backward_end(Stream stream);
+  void drop_grad(size_t param, Stream stream);
   size_t grad_bucket(size_t param) const;
   const std::vector<size_t>& grad_order() const { return schedule_.grad_order(); }
 

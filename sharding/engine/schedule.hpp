@@ -1,10 +1,10 @@
 // When units are gathered and reduced. This is all that differs between the stages' passes.
 //
-// Either schedule queues its work on the engine's stream, in an order that depends only on
-// collective calls, so that it is the same on every rank. The engine chooses one when it is made.
+// Either schedule has a ReductionQueue, and says when it takes its next turn. The engine chooses
+// one when it is made.
 #pragma once
 
-#include "sharding/engine/call_order.hpp"
+#include "sharding/engine/step_state.hpp"
 #include "sharding/grads/reducer.hpp"
 #include "sharding/weights/weights.hpp"
 
@@ -21,7 +21,7 @@ class Schedule {
   // Makes a unit's whole weights ready for work on `stream`, and returns their address if they were
   // gathered. CallOrder does not count this acquire yet.
   virtual void* acquire(size_t unit, Pass pass, void* into, Stream stream) = 0;
-  // CallOrder has counted this release already.
+  // CallOrder has counted this release already, and the gather stream follows `stream`.
   virtual void release(size_t /*unit*/, Pass /*pass*/, Stream /*stream*/) {}
   // The address of a parameter's whole weights. At stage 3 its unit is acquired.
   virtual void* weights(size_t param) const = 0;
@@ -32,8 +32,6 @@ class Schedule {
   virtual void reduce_ready_units() {}
   // Reduces the units that are left, unless sync is off.
   virtual void end_pass() = 0;
-  // Drops the reductions that are still due.
-  virtual void end_step() {}
   // As sw_engine_grad_order.
   virtual const std::vector<size_t>& grad_order() const = 0;
 
@@ -41,12 +39,15 @@ class Schedule {
   virtual void note_new_weights(Stream stream) = 0;
   // Frees every gathered unit, but keeps the learned prefetch order. No unit is acquired.
   virtual void free_gathered_units() {}
+  // A graph is about to be captured, and may use any buffer from now on.
+  virtual void keep_buffers() {}
   virtual size_t gathered_bytes() const { return 0; }
 };
 
 // Stages 0 to 2, in bucket_schedule.cpp, and stage 3, in unit_schedule.cpp.
 std::unique_ptr<Schedule> make_bucket_schedule(EngineContext& context, Reducer& reducer);
 std::unique_ptr<Schedule> make_unit_schedule(EngineContext& context, const CallOrder& order,
-                                             Reducer& reducer, Weights& weights);
+                                             const StepState& step, Reducer& reducer,
+                                             Weights& weights);
 
 }  // namespace shardwise

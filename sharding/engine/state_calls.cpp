@@ -5,7 +5,8 @@ namespace shardwise {
 void StateCalls::initialize(Stream stream) {
   guard_.run(CallKind::kBetweenPasses, stream, [&] {
     tensors_.initialize(stream);
-    writes_.seal(stream);
+    steps_.note_change([](size_t /*bucket*/) { return true; }, stream);
+    end_change(stream);
   });
   steps_.wait();
 }
@@ -36,11 +37,9 @@ void StateCalls::add_state(const std::string& name) {
   guard_.run(CallKind::kRecoverable, {}, [&] { ctx_.state.add(name); });
 }
 
-ShardView StateCalls::shard(size_t param, const std::string& name) {
-  tensors_.spec(param, name);
-  require(name != tensor::kStep, "\"step\" has no shards: use sw_engine_get_tensor");
-  writes_.note_lent(name);
-  return tensors_.shard(param, name);
+void StateCalls::end_change(Stream stream) {
+  if (ctx_.config.keeps_weights()) ctx_.mesh.fence("the end of a change of the state", stream);
+  writes_.seal(stream);
 }
 
 void StateCalls::reconcile(Stream stream) {
@@ -105,11 +104,14 @@ void StateCalls::set_tensor(size_t param, const std::string& name, ConstBuffer v
   constexpr const char* kCall = "sw_engine_set_tensor";
   guard_.order().expect_released(kCall);
   check_transfer(kCall, param, name, values, true, root, stream);
+  const size_t bucket = ctx_.layout.placement(param).bucket;
   guard_.run(CallKind::kBetweenPasses, stream, [&] {
-    if (!writes_.are_masters_open()) writes_.take(ctx_.layout.placement(param).bucket, stream);
+    ctx_.mesh.fence(kCall, stream);  // No rank is reading the old values.
+    if (!writes_.are_masters_open()) writes_.take(bucket, stream);
     tensors_.set(param, name, values.data, root, stream);
-    steps_.note_change(stream);
-    writes_.seal(stream);
+    const bool is_weights = name == tensor::kWeights || name == tensor::kMaster;
+    steps_.note_change([&](size_t each) { return is_weights && each == bucket; }, stream);
+    end_change(stream);
   });
   steps_.wait();
 }
@@ -140,9 +142,11 @@ void StateCalls::gather_end(Stream stream) {
   }
   guard_.run(CallKind::kBetweenPasses, stream, [&] {
     if (std::exchange(guard_.order().in_writable_scope, false)) {
+      ctx_.mesh.fence("sw_engine_gather_end", stream);  // No rank is reading the old values.
       full_weights_->commit(weights_, optimizer_, stream);
-      steps_.note_change(stream);
-      writes_.seal(stream);
+      steps_.note_change([&](size_t bucket) { return full_weights_->buckets().contains(bucket); },
+                         stream);
+      end_change(stream);
     } else if (!ctx_.config.keeps_weights()) {
       for (const size_t bucket : full_weights_->buckets()) {
         writes_.note_read(bucket, full_weights_->whole(bucket), stream);
@@ -208,7 +212,8 @@ void StateCalls::restore(const std::vector<size_t>& params, Stream stream,
     finish();
     steps_.publish_masters(stream);
     steps_.end_step();
-    writes_.seal(stream);
+    end_change(stream);
+    writes_.seal_grads(stream);
   });
   for (const size_t param : params) guard_.order().damaged.erase(param);
   steps_.wait();

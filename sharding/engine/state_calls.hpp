@@ -11,13 +11,14 @@ namespace shardwise {
 class StateCalls {
  public:
   StateCalls(EngineContext& context, CallGuard& guard, StepCalls& steps, const Schedule& schedule,
-             Weights& weights, OptimizerState& optimizer, CallerWrites& writes)
+             Weights& weights, OptimizerState& optimizer, TensorIo& tensors, CallerWrites& writes)
       : ctx_(context),
         guard_(guard),
         steps_(steps),
         schedule_(schedule),
         weights_(weights),
         optimizer_(optimizer),
+        tensors_(tensors),
         writes_(writes) {}
 
   // Sets all weights to rank 0's initial values. Collective and blocking.
@@ -25,7 +26,6 @@ class StateCalls {
   void* weights(size_t param) const;
   void sync_buffers(Stream stream);
   void add_state(const std::string& name);
-  ShardView shard(size_t param, const std::string& name);
   void reconcile(Stream stream);
   void get_tensor(size_t param, const std::string& name, Buffer values, int root, Stream stream);
   void set_tensor(size_t param, const std::string& name, ConstBuffer values, int root,
@@ -62,6 +62,8 @@ class StateCalls {
   void check_transfer(const char* call, size_t param, const std::string& name, ConstBuffer values,
                       bool is_input, int root, Stream stream);
   EngineState pause(Stream stream);
+  // Seals what has been changed, after which any rank may read it.
+  void end_change(Stream stream);
 
   EngineContext& ctx_;
   CallGuard& guard_;
@@ -69,8 +71,8 @@ class StateCalls {
   const Schedule& schedule_;
   Weights& weights_;
   OptimizerState& optimizer_;
+  TensorIo& tensors_;
   CallerWrites& writes_;
-  TensorIo tensors_{ctx_, optimizer_};
   // Between gather_begin and gather_end.
   std::optional<FullWeights> full_weights_;
 };

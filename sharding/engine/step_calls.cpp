@@ -23,6 +23,27 @@ void StepCalls::unscale(const float* scale, Stream stream) {
   guard_.run(CallKind::kBetweenPasses, stream, [&] { grad_norm_.use_scale(scale, stream); });
 }
 
+void StepCalls::edit_grads(const uint8_t* used, Stream stream) {
+  constexpr const char* kCall = "sw_engine_edit_grads";
+  CallOrder& order = guard_.order();
+  order.expect_training(kCall, {Phase::kEmpty, Phase::kLocal, Phase::kReduced, Phase::kMeasured});
+  const bool is_measured = order.phase() == Phase::kMeasured;
+  if (is_measured && ctx_.config.scaler) {
+    out_of_order(kCall, "the norm has moved the loss scale on: call it before sw_engine_norm");
+  }
+  if (ctx_.config.weighted && !reducer_.shards().has_begun()) {
+    out_of_order(kCall, "the engine is weighted, and the last step's weight has gone with it");
+  }
+  guard_.run(CallKind::kBetweenPasses, stream, [&] {
+    writes_.unseal_grads(stream);
+    ctx_.mesh.fence(kCall, stream);
+    reducer_.shards().begin_edit();
+    if (used != nullptr) reducer_.set_used(used);
+    if (is_measured) grad_norm_.take_back(stream);
+  });
+  if (order.phase() != Phase::kLocal) order.enter(Phase::kReduced);
+}
+
 void StepCalls::step(const Clipping& clipping, Stream stream) {
   constexpr const char* kCall = "sw_engine_step";
   const CallOrder& order = guard_.order();
@@ -52,6 +73,7 @@ void StepCalls::norm(double* norm, Stream stream) {
   check_skips(stream);
   guard_.run(CallKind::kBetweenPasses, stream, [&] {
     measure(stream);
+    writes_.seal_grads(stream);
     if (norm != nullptr) ctx_.device().copy(norm, grad_norm_.norm(), sizeof *norm, stream);
   });
 }
@@ -62,7 +84,8 @@ void StepCalls::clip(const Clipping& clipping, Stream stream) {
   order.expect_intact("sw_engine_clip");
   clipping.validate();
   guard_.run(CallKind::kBetweenPasses, stream, [&] {
-    ctx_.mesh.all().agree(cat("sw_engine_clip with ", describe(clipping)), stream);
+    writes_.unseal_grads(stream);
+    ctx_.mesh.fence(cat("sw_engine_clip with ", describe(clipping)), stream);
     if (writes_.lends_masters()) writes_.open_masters(stream);
     updater_.clip(grad_norm_.compute_clip(clipping, stream), stream);
   });
@@ -95,7 +118,10 @@ void StepCalls::skip(Stream stream) {
       kCall, {Phase::kEmpty, Phase::kLocal, Phase::kReduced, Phase::kMeasured, Phase::kClipped});
   const bool may_be_written = order.phase() == Phase::kClipped;
   if (may_be_written) order.expect_released(kCall);
-  guard_.run(CallKind::kBinding, stream, [&] { ctx_.mesh.all().agree(kCall, ctx_.mesh.stream()); });
+  guard_.run(CallKind::kBinding, stream, [&] {
+    ctx_.mesh.all().agree(kCall, ctx_.mesh.stream());
+    if (!may_be_written) writes_.seal_grads(stream);
+  });
   if (may_be_written) {
     guard_.run(CallKind::kBetweenPasses, stream, [&] {
       writes_.compare_for_step(kCall, stream);  // The next update reports what this finds.
@@ -103,6 +129,7 @@ void StepCalls::skip(Stream stream) {
       publish_masters(stream);
       end_step();
       writes_.seal(stream);
+      writes_.seal_grads(stream);
     });
   } else {
     end_step();
@@ -120,7 +147,7 @@ void StepCalls::set_optimizer(size_t group, const Optimizer& optimizer) {
 }
 
 void StepCalls::wait() {
-  guard_.run(CallKind::kRecoverable, {}, [&] { ctx_.mesh.synchronize(ctx_.mesh.stream()); });
+  guard_.run(CallKind::kRecoverable, {}, [&] { ctx_.mesh.synchronize(); });
   skips_.log_all();
 }
 
@@ -145,9 +172,11 @@ std::optional<Error> StepCalls::apply(const Clipping& clipping, Stream stream) {
   const Updater::Mode mode{.is_clipped = guard_.order().phase() == Phase::kClipped,
                            .reconciles = !writes_.are_masters_open()};
   updater_.update(grad_norm_.compute_clip(clipping, stream), grad_norm_.uses(), mode, stream);
-  note_change(stream);
+  note_change([&](size_t bucket) { return ctx_.layout.buckets()[bucket].role == Role::kTrained; },
+              stream);
   end_step();
   writes_.seal(stream);
+  writes_.seal_grads(stream);
   return std::nullopt;
 }
 
@@ -171,19 +200,21 @@ void StepCalls::publish_masters(Stream stream) {
     if (ctx_.layout.buckets()[bucket].role == Role::kBuffer) continue;
     weights_.publish(bucket, optimizer_.master(bucket), stream);
   }
-  note_change(stream);
+  note_change([](size_t /*bucket*/) { return true; }, stream);
 }
 
-void StepCalls::note_change(Stream stream) {
+// Up to stage 2 an update needs no fence after it: a rank has the new weights only once their
+// owners have stepped.
+void StepCalls::note_change(const BucketFilter& has_changed, Stream stream) {
   ++version_;
   weights_.finish_publishing(stream);
+  if (!ctx_.config.keeps_weights()) writes_.announce(has_changed, stream);
   schedule_.note_new_weights(stream);
 }
 
 void StepCalls::end_step() {
   grad_norm_.forget_scale();
   reducer_.end_step();
-  schedule_.end_step();
   step_.end_step();
   writes_.end_step();
   guard_.order().enter(Phase::kEmpty);

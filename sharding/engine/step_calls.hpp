@@ -27,6 +27,7 @@ class StepCalls {
 
   void find_used(uint8_t* used, Stream stream);
   void unscale(const float* scale, Stream stream);
+  void edit_grads(const uint8_t* used, Stream stream);
   void step(const Clipping& clipping, Stream stream);
   void norm(double* norm, Stream stream);
   void clip(const Clipping& clipping, Stream stream);
@@ -45,8 +46,8 @@ class StepCalls {
 
   // Makes every rank's weights follow the masters.
   void publish_masters(Stream stream);
-  // The work now on `stream` changes the state.
-  void note_change(Stream stream);
+  // The work now on `stream` changes the state, and the weights of these buckets. Collective.
+  void note_change(const BucketFilter& has_changed, Stream stream);
   // Counts those changes.
   uint64_t version() const { return version_; }
   // Forgets the gradients, so that the next pass begins a new step.

@@ -1,21 +1,34 @@
 // The schedule of stage 3, where a rank keeps only its shard of the weights.
 //
-// The caller's acquires and releases set the order, and the ranks compare them. A unit is gathered
-// at its first acquire, and reduced at its last release in a backward pass.
+// A unit is gathered at its first acquire, by reading the owners' shards. Those change only between
+// two fences of all ranks, so the owners need not take part. Only where NCCL must do the gathering
+// do the ranks have to make the same acquires, which they then compare.
+#include "comm/reads/deadlock_watch.hpp"
 #include "sharding/engine/schedule.hpp"
+#include "sharding/engine/unit_reductions.hpp"
 #include "sharding/weights/gatherer.hpp"
 
 namespace shardwise {
 namespace {
 
+constexpr const char* kAcquire = "sw_engine_acquire";
+constexpr const char* kCure =
+    "Where NCCL gathers, as between machines, all ranks must call the same units in the same "
+    "order. Do so, or keep each shard group on one machine with shard_ranks";
+
 class UnitSchedule final : public Schedule {
  public:
-  UnitSchedule(EngineContext& context, const CallOrder& order, Reducer& reducer, Weights& weights)
+  UnitSchedule(EngineContext& context, const CallOrder& order, const StepState& step,
+               Reducer& reducer, Weights& weights)
       : ctx_(context),
         order_(order),
+        step_(step),
         reducer_(reducer),
+        weights_(weights),
         gatherer_(context, weights),
-        is_due_(ctx_.layout.units().size()) {}
+        reductions_(context, reducer) {
+    if (ctx_.gathers_need_agreement) deadlock_watch_.emplace(ctx_.peers, kAcquire);
+  }
 
   void check_into(size_t unit, void* into) const override {
     if (into == nullptr) return;
@@ -35,24 +48,27 @@ class UnitSchedule final : public Schedule {
   }
 
   void* acquire(size_t unit, Pass pass, void* into, Stream stream) override {
-    if (order_.holds(unit, pass) == 0) {
-      ctx_.mesh.all().agree(cat("sw_engine_acquire(unit ", unit, ", ", name_of(pass), ")"),
-                            ctx_.mesh.stream());
-      if (pass == Pass::kBackward && !ctx_.layout.units()[unit].trained().empty()) {
-        is_due_[unit] = true;
-        if (reducer_.syncs()) reducer_.buffers().reserve(unit);
-      }
+    const bool is_first = order_.holds(unit, pass) == 0;
+    if (is_first && ctx_.gathers_need_agreement) {
+      ctx_.mesh.shards().agree(
+          cat(kAcquire, "(unit ", unit, ", ", name_of(pass), ") (", kCure, ")"),
+          ctx_.mesh.stream());
     }
     gatherer_.acquire(unit, pass, into, stream);
+    if (is_first && pass == Pass::kBackward) {
+      reductions_.open(unit);
+    } else if (is_first && order_.phase() != Phase::kBackward) {
+      reductions_.note_forward(unit);
+    }
     return gatherer_.address(unit);
   }
 
   void release(size_t unit, Pass pass, Stream stream) override {
     gatherer_.note_use(unit, stream);
     if (!order_.is_held(unit)) gatherer_.release(unit);
-    if (pass != Pass::kBackward || order_.holds(unit, pass) > 0) return;
-    reducer_.close_unit(unit);
-    reduce_if_due(unit);
+    if (pass != Pass::kBackward) return;
+    if (!ctx_.gathers_need_agreement) ctx_.mesh.wait_for_caller(stream);
+    if (order_.holds(unit, pass) == 0) reductions_.close(unit, step_.discards);
   }
 
   void* weights(size_t param) const override {
@@ -61,50 +77,48 @@ class UnitSchedule final : public Schedule {
   }
 
   const std::byte* guarded_copy(size_t unit) const override {
-    const bool is_trusted = ctx_.config.trusts_writes &&
-                            (ctx_.config.inference || gatherer_.is_in_callers_memory(unit));
+    const bool is_trusted = ctx_.config.trusts_writes && gatherer_.is_in_callers_memory(unit);
     return is_trusted ? nullptr : gatherer_.address(unit);
   }
 
   void end_pass() override {
-    for (size_t unit = 0; unit < is_due_.size(); ++unit) reduce_if_due(unit);
+    if (reducer_.syncs()) weights_.note_agreement();
+    reductions_.end_pass();
     gatherer_.end_pass();
   }
-
-  void end_step() override { is_due_.assign(is_due_.size(), false); }
 
   const std::vector<size_t>& grad_order() const override {
-    fail(Status::kArgument, "stage 3 learns no order: it reduces units as they close");
+    fail(Status::kArgument, "stage 3 has no order of parameters: it reduces units as they close");
   }
 
-  void note_new_weights(Stream /*stream*/) override {
+  void note_new_weights(Stream stream) override {
     gatherer_.free_gathered_units();
     gatherer_.end_pass();
+    ctx_.gather_after(stream);
+    weights_.note_agreement();
   }
 
   void free_gathered_units() override { gatherer_.free_gathered_units(); }
+  void keep_buffers() override { reductions_.keep_buffers(); }
   size_t gathered_bytes() const override { return gatherer_.bytes(); }
 
  private:
-  void reduce_if_due(size_t unit) {
-    if (!reducer_.syncs() || !is_due_[unit]) return;
-    reducer_.reduce(unit, "unit");
-    is_due_[unit] = false;
-  }
-
   EngineContext& ctx_;
   const CallOrder& order_;
+  const StepState& step_;
   Reducer& reducer_;
+  Weights& weights_;
   Gatherer gatherer_;
-  // For each unit: whether it was acquired for a backward pass, and is not reduced yet.
-  std::vector<bool> is_due_;
+  UnitReductions reductions_;
+  std::optional<reads::DeadlockWatch> deadlock_watch_;
 };
 
 }  // namespace
 
 std::unique_ptr<Schedule> make_unit_schedule(EngineContext& context, const CallOrder& order,
-                                             Reducer& reducer, Weights& weights) {
-  return std::make_unique<UnitSchedule>(context, order, reducer, weights);
+                                             const StepState& step, Reducer& reducer,
+                                             Weights& weights) {
+  return std::make_unique<UnitSchedule>(context, order, step, reducer, weights);
 }
 
 }  // namespace shardwise

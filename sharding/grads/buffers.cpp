@@ -16,8 +16,8 @@ GradBuffers::GradBuffers(EngineContext& context)
 }
 
 // With no slot to spare, each unit would wait for the reduction of the one before it.
-void GradBuffers::reserve(size_t unit) {
-  if (!casts_) shared_.take_in_rotation(unit, 1);
+void GradBuffers::make_room(size_t open_units) {
+  if (!casts_) shared_.widen(open_units + 1);
 }
 
 std::byte* GradBuffers::open(size_t unit, Wait wait, Stream stream) {

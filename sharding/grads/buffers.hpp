@@ -23,10 +23,11 @@ class GradBuffers {
   // Collective.
   explicit GradBuffers(EngineContext& context);
 
-  // Both give a unit its shared slot ahead of its gradients, and every rank must do the same. The
-  // first does so only if one is free. The second adds one if need be, which blocks.
+  // Every rank must make these two calls alike.
+  // Gives a unit its shared slot ahead of its gradients, if one is free.
   bool try_reserve(size_t unit) { return casts_ || shared_.try_take(unit); }
-  void reserve(size_t unit);
+  // Makes room for so many units to take gradients at a time. It blocks if it has to add a slot.
+  void make_room(size_t open_units);
 
   // The memory of a unit's gradients, ready for work on `stream`.
   std::byte* open(size_t unit, Wait wait, Stream stream);

@@ -1,6 +1,6 @@
 // Notices when the caller runs other collectives in the middle of an engine's backward passes.
 //
-// At stage 2 the caller's stream waits for an earlier reduction before it reuses a gradient slot.
+// From stage 2 on the caller's stream waits for an earlier reduction before it reuses a slot.
 // That reduction needs every rank. If a peer whose gradients came in another order is meanwhile
 // held in some other collective, which this rank has queued behind the wait, neither goes on. Any
 // communicator of the process can close that circle, also one that was created apart from the
@@ -9,13 +9,13 @@
 
 #include <atomic>
 
-#include "sharding/mesh.hpp"
+#include "comm/communicator.hpp"
 
 namespace shardwise {
 
 class InterleavingDetector {
  public:
-  explicit InterleavingDetector(const Mesh& mesh) : mesh_(mesh) { ++engine_count; }
+  InterleavingDetector() { ++engine_count; }
   ~InterleavingDetector() { --engine_count; }
   InterleavingDetector(const InterleavingDetector&) = delete;
   InterleavingDetector& operator=(const InterleavingDetector&) = delete;
@@ -23,8 +23,8 @@ class InterleavingDetector {
   // Whether any pass so far has had another collective since its first gradient, or a second engine
   // may run one. The first call in a pass marks that gradient.
   bool check() {
-    if (!at_first_gradient_) at_first_gradient_ = mesh_.outside_calls();
-    has_interleaved_ |= at_first_gradient_ != mesh_.outside_calls();
+    if (!at_first_gradient_) at_first_gradient_ = Communicator::calls_outside_engines();
+    has_interleaved_ |= at_first_gradient_ != Communicator::calls_outside_engines();
     return has_interleaved_ || engine_count > 1;
   }
   void end_pass() {
@@ -35,7 +35,6 @@ class InterleavingDetector {
  private:
   static inline std::atomic<int> engine_count = 0;
 
-  const Mesh& mesh_;
   std::optional<uint64_t> at_first_gradient_;
   bool has_interleaved_ = false;
 };

@@ -27,10 +27,12 @@ void LocalSums::add(size_t unit, std::byte* gradients) {
 
 void LocalSums::add_to(Buffer whole, size_t unit, size_t bucket) const {
   if (!is_started_[unit]) return;
+  ctx_.kernels().convert(sum_of(unit, bucket), whole, {.accumulate = true}, ctx_.mesh.stream());
+}
+
+Buffer LocalSums::sum_of(size_t unit, size_t bucket) const {
   const std::span<const UnitBucket> buckets = ctx_.layout.units()[unit].trained();
-  const auto placed = std::ranges::find(buckets, bucket, &UnitBucket::bucket);
-  ctx_.kernels().convert(sums_[unit][placed - buckets.begin()], whole, {.accumulate = true},
-                         ctx_.mesh.stream());
+  return sums_[unit][std::ranges::find(buckets, bucket, &UnitBucket::bucket) - buckets.begin()];
 }
 
 size_t LocalSums::bytes() const {

@@ -1,5 +1,5 @@
-// This rank's whole gradients, summed in fp32 over the passes that do not reduce. In 16 bits a sum
-// would stop growing after a few hundred terms.
+// This rank's whole gradients, summed in fp32 over the passes and calls that do not reduce. In 16
+// bits a sum would stop growing after a few hundred terms.
 #pragma once
 
 #include "sharding/context.hpp"
@@ -18,6 +18,9 @@ class LocalSums {
   void add(size_t unit, std::byte* gradients);
   // Adds the sum of one of the unit's buckets, if there is one, to `whole`.
   void add_to(Buffer whole, size_t unit, size_t bucket) const;
+  bool has(size_t unit) const { return is_started_[unit]; }
+  // A bucket's sum in a unit that has any.
+  Buffer sum_of(size_t unit, size_t bucket) const;
   void forget(size_t unit) { is_started_[unit] = false; }
 
   size_t bytes() const;

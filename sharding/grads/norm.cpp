@@ -33,9 +33,14 @@ void GradNorm::measure(GradShards& shards, double normalizer, const std::vector<
                         &scalars()->raw_norm, stream);
     const float* scale =
         uses_callers_scale_ ? &scalars()->callers_scale : &scaler()->progress.scale;
-    ctx_.kernels().compute_clip(
-        {&scalars()->raw_norm, normalizer_in(totals_), scale, {}, scaler(), skip_count()},
-        &scalars()->unclipped, stream);
+    ctx_.kernels().compute_clip({&scalars()->raw_norm,
+                                 normalizer_in(totals_),
+                                 scale,
+                                 {},
+                                 scaler(),
+                                 skip_count(),
+                                 &scalars()->earlier_skips},
+                                &scalars()->unclipped, stream);
   });
 }
 
@@ -60,7 +65,7 @@ void GradNorm::find_used(const std::vector<double>& uses, uint8_t* used) {
     ctx_.mesh.all().run({{Kind::kAllReduce, Dtype::kU8, Op::kMax, 0, known.size()},
                          used_.data(),
                          used_.data(),
-                         "the end of a backward pass"},
+                         "sw_engine_find_used"},
                         stream);
     if (!is_in_doubt) return;
     ctx_.mesh.synchronize(stream);

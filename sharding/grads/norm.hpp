@@ -34,6 +34,11 @@ class GradNorm {
     uploaded_normalizer_.reset();
   }
 
+  // The next `measure` is of the same step as the last, which then does not count.
+  void take_back(Stream stream) {
+    ctx_.device().copy(skip_count(), &scalars()->earlier_skips, sizeof(SkipCount), stream);
+  }
+
   // Adds up the ranks' norms, normalizers and uses, and adjusts the loss scale. Collective.
   void measure(GradShards& shards, double normalizer, const std::vector<double>& uses,
                Stream stream);
@@ -61,6 +66,7 @@ class GradNorm {
     Scaler scaler;
     float callers_scale = 1;
     SkipCount skips = {};
+    SkipCount earlier_skips = {};
   };
 
   Scalars* scalars() const { return scalars_.data<Scalars>(); }

@@ -5,9 +5,9 @@
 
 namespace shardwise {
 
-// Only at stage 2 are slots reused while the ranks may differ in the order of their gradients.
+// From stage 2 on slots are reused, while the ranks may differ in the order of their gradients.
 GradBuffers::Wait Reducer::slot_wait() {
-  const bool may_deadlock = ctx_.config.stage == 2 && interleaving_.check();
+  const bool may_deadlock = !ctx_.config.keeps_gradients() && interleaving_.check();
   return may_deadlock ? GradBuffers::Wait::kBounded : GradBuffers::Wait::kOnStream;
 }
 
@@ -59,7 +59,9 @@ void Reducer::close_unit(size_t unit) {
 }
 
 void Reducer::end_pass() {
-  if (!sync_) {
+  if (sync_) {
+    shards_.end_pass();
+  } else {
     for (size_t unit = 0; unit < ctx_.layout.units().size(); ++unit) sum_locally(unit);
   }
   tracker_.end_pass();
@@ -107,6 +109,38 @@ void Reducer::sum_locally(size_t unit) {
   local_sums_.add(unit, gradients);
   buffers_.discard(unit);
   tracker_.note_reduced(unit);
+}
+
+// Tied parameters have a buffer in each of their units.
+std::vector<Buffer> Reducer::local_parts(size_t param) const {
+  std::vector<Buffer> parts;
+  for (size_t alias = 0; alias < ctx_.layout.param_count(); ++alias) {
+    const Placement& place = ctx_.layout.placement(alias);
+    if (ctx_.config.owner(alias) != ctx_.config.owner(param) || place.first_alias != alias)
+      continue;
+    if (tracker_.is_written(alias)) {
+      parts.push_back({buffers_.in_use(place.unit) + place.unit_offset, place.count,
+                       ctx_.config.params[alias].dtype()});
+    }
+    if (local_sums_.has(place.unit)) {
+      parts.push_back(
+          local_sums_.sum_of(place.unit, place.bucket).slice(place.offset, place.count));
+    }
+  }
+  return parts;
+}
+
+void Reducer::drop(size_t param, Stream stream) {
+  for (const Buffer& part : local_parts(param)) ctx_.device().zero(part.data, part.bytes(), stream);
+  if (!shards_.has_begun()) tracker_.set_used(param, false);
+}
+
+void Reducer::set_used(const uint8_t* used) {
+  tracker_.end_step();
+  for (size_t param = 0; param < ctx_.layout.param_count(); ++param) {
+    const bool is_trained = ctx_.config.params[param].role == Role::kTrained;
+    if (used[param] != 0 && is_trained) tracker_.set_used(param, true);
+  }
 }
 
 void Reducer::zero_absent(size_t unit, size_t bucket, Buffer whole) {

@@ -43,6 +43,12 @@ class Reducer {
            const std::function<void()>& on_ready);
   // The caller has released a unit, which may get more gradients when it is acquired again.
   void close_unit(size_t unit);
+  // Whether a unit has gradients that are not yet reduced.
+  bool has_gradients(size_t unit) const {
+    return buffers_.in_use(unit) != nullptr || local_sums_.has(unit);
+  }
+  // If they have 16 bits, moves a unit's gradients so far to fp32 sums, on the engine's stream.
+  void sum_locally(size_t unit);
   // Sums a unit's gradients over the ranks, on the engine's stream. Collective. `noun` is what the
   // caller calls a unit, for errors.
   void reduce(size_t unit, const char* noun);
@@ -52,6 +58,13 @@ class Reducer {
   // Frees the memory that early gradients took, unless that could deadlock.
   void trim();
 
+  // Between passes: the buffers whose sum is a parameter's gradient that is not yet reduced.
+  std::vector<Buffer> local_parts(size_t param) const;
+  // Forgets that gradient.
+  void drop(size_t param, Stream stream);
+  // As `used` of sw_engine_edit_grads.
+  void set_used(const uint8_t* used);
+
   GradBuffers& buffers() { return buffers_; }
   GradShards& shards() { return shards_; }
   const GradTracker& tracker() const { return tracker_; }
@@ -60,7 +73,6 @@ class Reducer {
  private:
   GradBuffers::Wait slot_wait();
   Destination destination_in(std::byte* unit, size_t param);
-  void sum_locally(size_t unit);
   // Gives zeros to the parameters in a bucket that have had no gradient.
   void zero_absent(size_t unit, size_t bucket, Buffer whole);
 
@@ -69,7 +81,7 @@ class Reducer {
   GradBuffers buffers_{ctx_};
   LocalSums local_sums_{ctx_};
   GradTracker tracker_{ctx_.config, ctx_.layout};
-  InterleavingDetector interleaving_{ctx_.mesh};
+  InterleavingDetector interleaving_;
   bool sync_ = true;
 };
 

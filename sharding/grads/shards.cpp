@@ -7,15 +7,31 @@ GradShards::GradShards(EngineContext& context)
       tensor_(ctx_.config.move_params_to_cpu && !ctx_.config.move_grads_to_cpu ? tensor::kDeviceGrad
                                                                                : tensor::kGrad),
       transit_(shared(ctx_.mesh.replicas()), {{.count = transit_bytes(ctx_.config, ctx_.layout)}}),
-      started_(ctx_.bucket_count()) {
+      started_(ctx_.bucket_count()),
+      edited_(ctx_.bucket_count()) {
   const Communicator& all = ctx_.mesh.all();
+  Kernels& kernels = ctx_.kernels();
   for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
-    slices_.push_back(table_of(ctx_.kernels(),
-                               ctx_.layout.fragments(bucket, all.rank(), all.size()),
-                               own_slice(on_device(bucket))));
-    first_blocks_.push_back(first_blocks_.back() + ctx_.kernels().block_count(slices_.back()));
+    const std::vector<Fragment> own = ctx_.layout.fragments(bucket, all.rank(), all.size());
+    slices_.push_back(table_of(kernels, own, own_slice(on_device(bucket))));
+    kept_slices_.push_back(ctx_.config.move_grads_to_cpu
+                               ? table_of(kernels, own, own_slice(shard(bucket)))
+                               : slices_.back());
+    first_blocks_.push_back(first_blocks_.back() + kernels.block_count(slices_.back()));
   }
   norms_ = ctx_.device().allocate(first_blocks_.back() * sizeof(double));
+
+  std::vector<NormParts> parts(ctx_.layout.param_count());
+  for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
+    const TensorTable& table = kept_slices_[bucket];
+    for (size_t entry = 0; entry < table.entries().size(); ++entry) {
+      parts[table.entries()[entry].param] = kernels.norm_parts(table, entry, norms(bucket));
+    }
+  }
+  for (size_t param = 0; param < parts.size(); ++param) {
+    parts[param] = parts[ctx_.config.owner(param)];
+  }
+  param_norms_.emplace(ctx_, parts);
 }
 
 Buffer GradShards::on_device(size_t bucket) const {
@@ -42,6 +58,7 @@ void GradShards::add(size_t bucket, Buffer whole, const std::string& label) {
   });
   copy_across(bucket, shard(bucket), sum);
   started_[bucket] = true;
+  edited_[bucket] = false;
 }
 
 // With hybrid sharding a window lists the ranks by their slices.
@@ -61,11 +78,30 @@ void GradShards::copy_across(size_t bucket, Buffer to, Buffer from) {
   });
 }
 
-void GradShards::measure(double* norm, Stream stream) {
+void GradShards::end_pass() {
+  const Stream stream = ctx_.mesh.stream();
   for (size_t bucket = 0; bucket < started_.size(); ++bucket) {
     if (started_[bucket]) continue;
+    started_[bucket] = true;
     ctx_.device().zero(norms(bucket), (norms(bucket + 1) - norms(bucket)) * sizeof(double), stream);
     ctx_.device().zero(shard(bucket).data, shard(bucket).bytes(), stream);
+  }
+  measure_edited(stream);
+  param_norms_->update(stream);
+}
+
+void GradShards::measure_edited(Stream stream) {
+  for (size_t bucket = 0; bucket < edited_.size(); ++bucket) {
+    if (!edited_[bucket]) continue;
+    edited_[bucket] = false;
+    ctx_.kernels().measure(kept_slices_[bucket], {ctx_.config.norm_type, norms(bucket)}, stream);
+  }
+}
+
+void GradShards::measure(double* norm, Stream stream) {
+  if (std::ranges::count(edited_, true) > 0) {
+    measure_edited(stream);
+    param_norms_->update(stream);
   }
   ctx_.kernels().fold({ctx_.config.norm_type, norms(0)}, first_blocks_.back(), norm, stream);
 }

@@ -5,7 +5,7 @@
 // so that the step needs no further pass over the gradients to clip them.
 #pragma once
 
-#include "sharding/context.hpp"
+#include "sharding/grads/param_norms.hpp"
 
 namespace shardwise {
 
@@ -16,11 +16,26 @@ class GradShards {
 
   // Adds every rank's `whole` bucket to the shard, on the engine's stream. Collective.
   void add(size_t bucket, Buffer whole, const std::string& label);
-  // Stores the norm of this rank's slices of the sums. Those that got nothing become zero.
+  // After a pass's reductions, on the engine's stream. Sums that have got nothing become zero, and
+  // any rank may then read them all. Collective.
+  void end_pass();
+  // Stores the norm of this rank's slices of the sums. Collective if they have been edited.
   void measure(double* norm, Stream stream);
-  // The next gradients start new sums.
-  void forget() { std::fill(started_.begin(), started_.end(), false); }
+  // Whether this step has sums. After `forget` the next gradients start new ones.
+  bool has_begun() const { return std::ranges::count(started_, true) > 0; }
+  void forget() {
+    started_.assign(started_.size(), false);
+    edited_.assign(edited_.size(), false);
+  }
+  // The sums are this step's, and the caller is about to change them.
+  void begin_edit() {
+    started_.assign(started_.size(), true);
+    edited_.assign(edited_.size(), true);
+  }
 
+  const ParamNorms& param_norms() const { return *param_norms_; }
+  // The name of the sums in the state table.
+  const char* tensor() const { return tensor_; }
   // The sum so far. It is on the host if gradients are offloaded.
   Buffer shard(size_t bucket) const { return ctx_.state.held(tensor_, bucket); }
 
@@ -29,21 +44,26 @@ class GradShards {
   Buffer on_device(size_t bucket) const;
   Buffer own_slice(Buffer sum) const;
   PeerBuffers in_rank_order(const PeerBuffers& sources) const;
+  // Takes the blocks' norms of the sums that have been edited.
+  void measure_edited(Stream stream);
   // Copies between the device and the host, if gradients are offloaded.
   void copy_across(size_t bucket, Buffer to, Buffer from);
   double* norms(size_t bucket) const { return norms_.data<double>() + first_blocks_[bucket]; }
 
   EngineContext& ctx_;
-  // The name of the sums in the state table.
   const char* tensor_;
   // With offloaded gradients, the one shard that is on the device.
   Arena transit_;
+  // For each bucket, this rank's slice: where a reduction leaves it, and where it then stays.
   std::vector<TensorTable> slices_;
+  std::vector<TensorTable> kept_slices_;
   // Where each bucket's blocks start in `norms_`, and then where the last one's end.
   std::vector<size_t> first_blocks_ = {0};
   Memory norms_;
-  // For each bucket: whether it has been reduced in this step.
+  std::optional<ParamNorms> param_norms_;
+  // For each bucket: whether it has a sum in this step, and whether its norms are out of date.
   std::vector<bool> started_;
+  std::vector<bool> edited_;
 };
 
 }  // namespace shardwise

@@ -16,6 +16,7 @@ class GradTracker {
   void reopen(size_t unit);
   // A unit's buffers are empty.
   void note_reduced(size_t unit);
+  void set_used(size_t param, bool is_used) { uses_[config_.owner(param)] = is_used ? 1 : 0; }
   void end_pass();
   void end_step() { std::fill(uses_.begin(), uses_.end(), 0); }
 

@@ -49,11 +49,72 @@ ShardView TensorIo::shard(size_t param, const std::string& name) const {
     const Param& buffer = ctx_.config.params[owner];
     return {{buffer.data, buffer.count(), buffer.dtype()}, 0, is_on_host};
   }
-  const Buffer flat =
-      ctx_.state.shard(found.storage == Storage::kInWeights ? tensor::kWeights : name,
-                       ctx_.layout.placement(param).bucket);
+  return shard_in(found.storage == Storage::kInWeights ? tensor::kWeights : name, param,
+                  is_on_host);
+}
+
+ShardView TensorIo::shard_in(std::string_view column, size_t param, bool is_pinned) const {
+  const Buffer flat = ctx_.state.shard(column, ctx_.layout.placement(param).bucket);
   const Fragment part = ctx_.fragment(param);
-  return {flat.slice(part.offset, part.count), part.first, is_on_host};
+  return {flat.slice(part.offset, part.count), part.first,
+          is_pinned || ctx_.device().has_host_memory()};
+}
+
+Buffer TensorIo::written_weights(size_t param) const {
+  const Placement& place = ctx_.layout.placement(param);
+  const Param& owner = ctx_.config.params[ctx_.config.owner(param)];
+  if (ctx_.config.write_back) return {owner.data, place.count, owner.dtype()};
+  return ctx_.state.held(tensor::kWeights, place.bucket).slice(place.offset, place.count);
+}
+
+// The owners of a master learn of a write to the weights only in the next update.
+void TensorIo::read(size_t param, const std::string& name, void* values, Stream stream) {
+  const StateSpec found = spec(param, name);
+  const bool is_weights = name == tensor::kWeights || found.storage == Storage::kInWeights;
+  if (!is_sharded(found) || (is_weights && ctx_.config.keeps_weights())) {
+    const Buffer whole = is_sharded(found) ? written_weights(param) : shard(param, name).values;
+    return ctx_.device().copy_now(values, whole.data, whole.bytes());
+  }
+  read_shards(is_weights ? tensor::kWeights : name, param, values);
+  if (name != tensor::kMaster || !ctx_.config.keeps_weights()) return;
+  const Buffer weights = written_weights(param);
+  change_in_chunks(values, weights.count, stream, [&](Buffer master, size_t first) {
+    ctx_.kernels().reconcile(weights.slice(first, master.count), master, stream);
+  });
+}
+
+void TensorIo::read_shards(std::string_view column, size_t param, void* values) const {
+  const Buffer flat = ctx_.state.held(column, ctx_.layout.placement(param).bucket);
+  const int owners = ctx_.mesh.shards().size();
+  for (int owner = 0; owner < owners; ++owner) {
+    const Fragment part = ctx_.layout.fragment(param, owner, owners);
+    if (part.count == 0) continue;
+    ctx_.peers.read(owner, flat.slice(part.offset, part.count),
+                    element(values, part.first, flat.dtype));
+  }
+}
+
+void TensorIo::add_up(const std::vector<Buffer>& parts, Buffer values, Stream stream) {
+  change_in_chunks(
+      values.data, values.count / sizeof(float), stream, [&](Buffer sum, size_t first) {
+        ctx_.device().zero(sum.data, sum.bytes(), stream);
+        for (const Buffer& part : parts) {
+          ctx_.kernels().convert(part.slice(first, sum.count), sum, {.accumulate = true}, stream);
+        }
+      });
+}
+
+void TensorIo::change_in_chunks(void* values, size_t count, Stream stream,
+                                const std::function<void(Buffer, size_t)>& change) {
+  const size_t most = transfer_.bytes() / sizeof(float);
+  for (size_t first = 0; first < count; first += most) {
+    const Buffer chunk{transfer_.data(), std::min(most, count - first), Dtype::kF32};
+    void* callers = element(values, first, Dtype::kF32);
+    ctx_.device().copy_now(chunk.data, callers, chunk.bytes());
+    change(chunk, first);
+    ctx_.mesh.synchronize(stream);
+    ctx_.device().copy_now(callers, chunk.data, chunk.bytes());
+  }
 }
 
 std::vector<ShardView> TensorIo::copies(size_t param, const std::string& name) const {

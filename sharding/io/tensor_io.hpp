@@ -25,6 +25,16 @@ class TensorIo {
   // This rank's shard of a tensor, or all of one that is not sharded.
   ShardView shard(size_t param, const std::string& name) const;
 
+  // The same for a column of the state table.
+  ShardView shard_in(std::string_view column, size_t param, bool is_pinned) const;
+
+  // These fill `values`, in host or device memory, and need no other rank. The engine's work on the
+  // tensor must be done, and they block until their own is.
+  void read(size_t param, const std::string& name, void* values, Stream stream);
+  void read_shards(std::string_view column, size_t param, void* values) const;
+  // Stores the sum of `parts` as fp32. The count of `values` is in bytes.
+  void add_up(const std::vector<Buffer>& parts, Buffer values, Stream stream);
+
   // These are collective and blocking, and take the root's `values`, in host or device memory.
   void get(size_t param, const std::string& name, void* values, int root, Stream stream);
   void set(size_t param, const std::string& name, const void* values, int root, Stream stream);
@@ -34,6 +44,13 @@ class TensorIo {
  private:
   // Every copy of the tensor that this rank has, and so must change when it is set.
   std::vector<ShardView> copies(size_t param, const std::string& name) const;
+
+  // The whole weights of a parameter up to stage 2, with what the caller has written to them.
+  Buffer written_weights(size_t param) const;
+  // Passes `count` values in host or device memory through the transfer buffer, where `change` may
+  // queue work on each chunk, given the index of its first element.
+  void change_in_chunks(void* values, size_t count, Stream stream,
+                        const std::function<void(Buffer chunk, size_t first)>& change);
 
   EngineContext& ctx_;
   const OptimizerState& optimizer_;

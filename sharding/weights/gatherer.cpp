@@ -40,7 +40,7 @@ void Gatherer::acquire(size_t unit, Pass pass, void* into, Stream stream) {
 
   const bool is_wanted_later = next == unit || !ctx_.config.reshards[unit];
   if (into != nullptr && state.pooled == nullptr && !is_wanted_later) {
-    ctx_.mesh.wait_for_caller(stream);
+    ctx_.gather_after(stream);
     gather(unit, static_cast<std::byte*>(into));
   } else {
     gather_to_pool(unit);
@@ -52,7 +52,7 @@ void Gatherer::acquire(size_t unit, Pass pass, void* into, Stream stream) {
   if (into != nullptr && state.pooled != nullptr) {
     ctx_.device().copy(into, state.pooled, ctx_.layout.units()[unit].bytes, stream);
     state.whole->record(stream);
-    ctx_.mesh.wait_for_caller(stream);
+    ctx_.gather_after(stream);
   }
 }
 
@@ -75,13 +75,12 @@ void Gatherer::free_gathered_units() {
 }
 
 void Gatherer::gather(size_t unit, std::byte* into) {
-  const Stream stream = ctx_.mesh.stream();
+  const Stream stream = ctx_.gather_stream();
   const std::vector<UnitBucket>& buckets = ctx_.layout.units()[unit].buckets;
   size_t sent = 0;
   for (const UnitBucket& placed : buckets) sent += ctx_.traffic().to_gather(placed.bucket);
-  ctx_.profiler.measure(Activity::kGather, unit, sent, stream, [&] {
-    weights_.gather(buckets, into, cat("the gather of unit ", unit), stream);
-  });
+  ctx_.profiler.measure(Activity::kGather, unit, sent, stream,
+                        [&] { weights_.gather_unit(unit, into); });
   units_[unit].whole->record(stream);
 }
 
@@ -90,10 +89,11 @@ void Gatherer::gather_to_pool(size_t unit) {
   const Unit& shape = ctx_.layout.units()[unit];
   if (state.pooled != nullptr || shape.bytes == 0) return;
   if (ctx_.transient.has_allocator()) {
-    state.borrowed = ctx_.transient.for_unit(unit, shape.bytes);
+    state.borrowed = ctx_.transient.borrow(unit, shape.bytes);
+    ctx_.gather_after(ctx_.transient.callers_stream());  // Its earlier work may still use that.
     state.pooled = state.borrowed.data();
   } else {
-    state.pooled = pool_of(unit).take_in_rotation(unit, 0).data;
+    state.pooled = pool_of(unit).take_in_rotation(unit).data;
   }
   gather(unit, state.pooled);
 }
@@ -108,7 +108,7 @@ void Gatherer::free_unit(size_t unit) {
   std::byte* data = std::exchange(state.pooled, nullptr);
   const size_t bytes = ctx_.layout.units()[unit].bytes;
   if (!ctx_.transient.has_allocator()) {
-    ctx_.poison(data, bytes, ctx_.mesh.stream());
+    ctx_.poison(data, bytes, ctx_.gather_stream());
     pool_of(unit).give_back(unit);
     return;
   }

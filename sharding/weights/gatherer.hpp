@@ -1,4 +1,4 @@
-// Stage 3: makes units whole on the engine's stream, ahead of their use if it can.
+// Stage 3: makes units whole on the gather stream, ahead of their use if it can.
 //
 // That stream follows the caller's at each release, so a slot is free by the time that the next
 // gather into it runs. What is gathered when does not depend on where a rank wants it. With an
@@ -16,7 +16,7 @@ class Gatherer {
  public:
   Gatherer(EngineContext& context, Weights& weights);
 
-  // Collective, unless the unit is in use already. `into` may be null.
+  // `into` may be null.
   void acquire(size_t unit, Pass pass, void* into, Stream stream);
   // At each release, with the stream that has used the weights.
   void note_use(size_t unit, Stream stream);

@@ -3,6 +3,8 @@
 namespace shardwise {
 
 Weights::Weights(EngineContext& context) : ctx_(context), callers_tensors_(ctx_.bucket_count()) {
+  if (Communicator* together = ctx_.mesh.for_gathers())
+    host_gathers_.emplace(ctx_.peers, *together);
   for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
     if (!ctx_.config.write_back && ctx_.layout.buckets()[bucket].role != Role::kBuffer) continue;
     std::vector<TableEntry> entries;
@@ -15,8 +17,8 @@ Weights::Weights(EngineContext& context) : ctx_(context), callers_tensors_(ctx_.
   }
 }
 
-void Weights::gather(std::span<const UnitBucket> buckets, void* whole, const std::string& label,
-                     Stream stream) {
+std::vector<Collective> Weights::all_gathers(std::span<const UnitBucket> buckets, void* whole,
+                                             const std::string& label) const {
   std::vector<Collective> calls;
   for (const UnitBucket& placed : buckets) {
     const Buffer own = shard(placed.bucket);
@@ -26,7 +28,50 @@ void Weights::gather(std::span<const UnitBucket> buckets, void* whole, const std
                      element(whole, placed.offset, Dtype::kU8),
                      label});
   }
+  return calls;
+}
+
+void Weights::gather(std::span<const UnitBucket> buckets, void* whole, const std::string& label,
+                     Stream stream) {
+  const std::vector<Collective> calls = all_gathers(buckets, whole, label);
   if (!calls.empty()) ctx_.mesh.shards().gather(calls, stream);
+}
+
+void Weights::gather_unit(size_t unit, void* whole) {
+  const Stream stream = ctx_.gather_stream();
+  std::vector<Collective> calls =
+      all_gathers(ctx_.layout.units()[unit].buckets, whole, cat("the gather of unit ", unit));
+  if (calls.empty()) return;
+  if (ctx_.gathers_need_agreement) {
+    ctx_.mesh.shards().gather(calls, stream);
+  } else if (host_gathers_) {
+    submit(stream, [gathers = &*host_gathers_, unit, calls = std::move(calls)] {
+      gathers->gather(unit, calls);
+    });
+  } else {
+    for (const Collective& call : calls) copy_mapped_shards(call, stream);
+  }
+}
+
+// Each rank starts with its own shard, so that the ranks read from different peers at any time. On
+// a GPU the copy engines do it, which leaves all SMs to the caller's kernels.
+void Weights::copy_mapped_shards(const Collective& call, Stream stream) {
+  const Communicator& shards = ctx_.mesh.shards();
+  for (int step = 0; step < shards.size(); ++step) {
+    const int owner = (shards.rank() + step) % shards.size();
+    const ConstBuffer from{ctx_.peers.address(owner, call.send), call.count, call.dtype};
+    const Buffer to{element(call.recv, owner * call.count, call.dtype), call.count, call.dtype};
+    if (ctx_.device().has_host_memory()) {
+      ctx_.kernels().convert(from, to, {}, stream);
+    } else {
+      ctx_.device().copy(to.data, from.data, to.bytes(), stream);
+    }
+  }
+}
+
+void Weights::note_agreement() {
+  if (!host_gathers_ || !ctx_.peers.has_server()) return;
+  submit(ctx_.gather_stream(), [gathers = &*host_gathers_] { gathers->begin_epoch(); });
 }
 
 void Weights::adopt(size_t bucket, void* whole, Stream stream) {
@@ -46,7 +91,7 @@ bool Weights::gathers_in_background() const {
 
 Stream Weights::publish(size_t bucket, Stream stream, const Communicator::WindowUser& write) {
   const PeerBuffers no_peers{{}, held(bucket).dtype};
-  // No peer reads a shard except in a gather, and those are over.
+  // At stage 3 the peers come for the new values when they need them.
   if (!ctx_.config.keeps_weights()) {
     write(no_peers);
     return stream;

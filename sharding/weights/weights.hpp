@@ -1,6 +1,7 @@
 // The weights that a rank keeps from step to step: whole, or at stage 3 its shard.
 #pragma once
 
+#include "comm/reads/host_gathers.hpp"
 #include "sharding/context.hpp"
 
 namespace shardwise {
@@ -12,6 +13,12 @@ class Weights {
   // All that this rank keeps of a bucket, and its shard of that.
   Buffer held(size_t bucket) const { return ctx_.state.held(tensor::kWeights, bucket); }
   Buffer shard(size_t bucket) const { return ctx_.state.shard(tensor::kWeights, bucket); }
+
+  // Stage 3: makes a unit whole, on the gather stream. It needs no other rank to do the same,
+  // unless the context says that gathers need agreement.
+  void gather_unit(size_t unit, void* whole);
+  // Stage 3: every rank is at the same point of its program, whatever it has gathered before.
+  void note_agreement();
 
   // These are collective.
   // Copies every rank's shard of each bucket to its place in `whole`.
@@ -33,12 +40,17 @@ class Weights {
   void read_back(size_t bucket, Stream stream);
 
  private:
+  std::vector<Collective> all_gathers(std::span<const UnitBucket> buckets, void* whole,
+                                      const std::string& label) const;
+  void copy_mapped_shards(const Collective& call, Stream stream);
   bool gathers_in_background() const;
   void write_back(size_t bucket, Buffer from, Stream stream);
 
   EngineContext& ctx_;
   // The caller's tensors in each bucket, if they are buffers or are to follow the weights.
   std::vector<TensorTable> callers_tensors_;
+  // Between hosts that share no memory. Only the gather stream uses it.
+  std::optional<reads::HostGathers> host_gathers_;
 };
 
 }  // namespace shardwise

@@ -25,13 +25,24 @@ WriteMonitor::WriteMonitor(EngineContext& context)
     : ctx_(context),
       holders_(ctx_.config.keeps_weights() ? ctx_.mesh.all() : ctx_.mesh.replicas()),
       copy_factor_(factor_of_copy(holders_.rank(), holders_.size())),
-      own_(ctx_.device().allocate(kFaults * ctx_.bucket_count() * sizeof(uint64_t))),
-      seals_(ctx_.device().allocate(ctx_.bucket_count() * sizeof(uint64_t))),
-      totals_(ctx_.device().allocate(own_.bytes())),
-      seen_(kFaults * ctx_.bucket_count()),
-      lagged_(context, {totals_.data<uint64_t>(), seen_.size()}),
-      guarded_(ctx_.bucket_count()) {
-  if (ctx_.config.write_back) guard(tensor::kWeights);
+      own_(allocate_sums(kFaults)),
+      totals_(context, kFaults * ctx_.bucket_count()),
+      of_shards_(allocate_sums(1)),
+      of_wholes_(allocate_sums(1)),
+      of_weights_(make_seals(kSealBroken)),
+      of_grads_(make_seals(kGradsChanged)) {
+  if (ctx_.config.write_back) guard(of_weights_, tensor::kWeights);
+  if (ctx_.config.inference && !ctx_.config.keeps_weights()) {
+    of_passes_.emplace(context, ctx_.bucket_count());
+  }
+}
+
+Memory WriteMonitor::allocate_sums(size_t for_each_bucket) const {
+  return ctx_.device().allocate(for_each_bucket * ctx_.bucket_count() * sizeof(uint64_t));
+}
+
+WriteMonitor::Seals WriteMonitor::make_seals(Fault fault) const {
+  return {fault, std::vector<std::vector<Guarded>>(ctx_.bucket_count()), allocate_sums(1)};
 }
 
 void WriteMonitor::add(uint64_t* sum, ConstBuffer part, size_t offset, uint64_t factor,
@@ -60,84 +71,136 @@ void WriteMonitor::add_param(size_t param, Stream stream) {
       held.slice(part.offset, round_up(part.count, Layout::kAlignment)), 0, copy_factor_, stream);
 }
 
-void WriteMonitor::add_gathered(size_t bucket, const void* whole, Stream stream) {
-  const Bucket& shape = ctx_.layout.buckets()[bucket];
-  const Buffer shard = ctx_.state.shard(tensor::kWeights, bucket);
-  const Communicator& shards = ctx_.mesh.shards();
-  add(sum_of(kGatheredChanged, bucket), {whole, shape.count, shape.dtype}, 0, 1, stream);
-  add(sum_of(kGatheredChanged, bucket), shard, shards.rank() * shard.bytes(),
-      kMinusOne * shards.size(), stream);
+void WriteMonitor::announce(const BucketFilter& has_changed, Stream stream) {
+  Communicator& shards = ctx_.mesh.shards();
+  // A fill is a launch, so one zeroes the sums of a run of buckets.
+  for (size_t first = 0, end = 0; first < ctx_.bucket_count(); first = end + 1) {
+    end = first;
+    while (end < ctx_.bucket_count() && has_changed(end)) ++end;
+    uint64_t* sums = of_shards_.data<uint64_t>();
+    ctx_.device().zero(sums + first, (end - first) * sizeof *sums, stream);
+    for (size_t bucket = first; bucket < end; ++bucket) {
+      const Buffer shard = ctx_.state.shard(tensor::kWeights, bucket);
+      add(sums + bucket, shard, shards.rank() * shard.bytes(), 1, stream);
+    }
+  }
+  shards.run({{Kind::kAllReduce, Dtype::kU64, Op::kSum, 0, ctx_.bucket_count()},
+              of_shards_.data(),
+              of_wholes_.data(),
+              "the end of a change of the weights"},
+             stream);
+}
+
+void WriteMonitor::add_gathered(size_t bucket, const void* whole, bool is_in_pass, Stream stream) {
+  const size_t bytes = ctx_.layout.buckets()[bucket].at(nullptr).bytes();
+  if (bytes == 0) return;
+  uint64_t* sum = is_in_pass && of_passes_ ? of_passes_->sums.data<uint64_t>() + bucket
+                                           : sum_of(kGatheredChanged, bucket);
+  ctx_.kernels().checksum({.words = static_cast<const uint64_t*>(whole),
+                           .count = bytes / sizeof(uint64_t),
+                           .total = sum,
+                           .expected = of_wholes_.data<uint64_t>() + bucket},
+                          stream);
 }
 
 // Up to stage 2 the weights are the program's to write, unless it has tensors of its own for them.
 void WriteMonitor::guard_shards() {
   guards_shards_ = true;
-  guard(tensor::kMaster);
-  if (!ctx_.config.keeps_weights()) guard(tensor::kWeights);
+  guard(of_weights_, tensor::kMaster);
+  if (!ctx_.config.keeps_weights()) guard(of_weights_, tensor::kWeights);
 }
 
-void WriteMonitor::guard(const char* name) {
+void WriteMonitor::guard_grads() {
+  guards_grads_ = true;
+  guard(of_grads_, tensor::kGrad);
+  guard(of_grads_, tensor::kDeviceGrad);
+}
+
+void WriteMonitor::guard(Seals& seals, const char* name) const {
   if (ctx_.config.trusts_writes) return;
-  for (size_t bucket = 0; bucket < guarded_.size(); ++bucket) {
+  for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
     const Buffer held = ctx_.state.held(name, bucket);
-    if (held.count > 0) guarded_[bucket].push_back({held});
+    if (held.count > 0) seals.guarded[bucket].push_back({held});
   }
 }
 
-void WriteMonitor::seal(Stream stream) {
-  for (size_t bucket = 0; bucket < guarded_.size(); ++bucket) {
-    for (Guarded& each : guarded_[bucket]) {
-      if (!each.is_sealed) add(seals_.data<uint64_t>() + bucket, each.buffer, 0, kMinusOne, stream);
-      each.is_sealed = true;
+void WriteMonitor::seal(Stream stream) { seal(of_weights_, stream); }
+void WriteMonitor::unseal(size_t bucket, Stream stream) { unseal(of_weights_, bucket, stream); }
+void WriteMonitor::seal_grads(Stream stream) { seal(of_grads_, stream); }
+void WriteMonitor::unseal_grads(Stream stream) {
+  for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) unseal(of_grads_, bucket, stream);
+}
+
+void WriteMonitor::seal(Seals& seals, Stream stream) {
+  for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
+    uint64_t* balance = seals.balances.data<uint64_t>() + bucket;
+    for (Guarded& each : seals.guarded[bucket]) {
+      if (!std::exchange(each.is_sealed, true)) add(balance, each.buffer, 0, kMinusOne, stream);
     }
   }
 }
 
-void WriteMonitor::unseal(size_t bucket, Stream stream) {
-  if (std::ranges::none_of(guarded_[bucket], &Guarded::is_sealed)) return;
-  uint64_t* balance = seals_.data<uint64_t>() + bucket;
-  for (Guarded& each : guarded_[bucket]) {
+void WriteMonitor::unseal(Seals& seals, size_t bucket, Stream stream) {
+  if (std::ranges::none_of(seals.guarded[bucket], &Guarded::is_sealed)) return;
+  uint64_t* balance = seals.balances.data<uint64_t>() + bucket;
+  for (Guarded& each : seals.guarded[bucket]) {
     if (std::exchange(each.is_sealed, false)) add(balance, each.buffer, 0, 1, stream);
   }
-  ctx_.device().copy(sum_of(kSealBroken, bucket), balance, sizeof *balance, stream);
+  ctx_.device().copy(sum_of(seals.fault, bucket), balance, sizeof *balance, stream);
 }
 
-// On the engine's stream, the all-reduce runs beside the update that follows.
 void WriteMonitor::compare(const std::string& label, Stream stream) {
   if (is_idle()) return ctx_.mesh.all().agree(label, stream);
-  if (!lagged_.is_immediate(stream)) {
-    ctx_.mesh.wait_for_caller(stream);
-    stream = ctx_.mesh.stream();
-  }
-  ctx_.mesh.all().run({{Kind::kAllReduce, Dtype::kU64, Op::kSum, 0, seen_.size()},
+  ctx_.mesh.all().run({{Kind::kAllReduce, Dtype::kU64, Op::kSum, 0, totals_.seen.size()},
                        own_.data(),
-                       totals_.data(),
+                       totals_.sums.data(),
                        label},
                       stream);
   is_in_graph_ |= ctx_.device().capture_of(stream) != 0;
-  if (ctx_.device().capture_of(stream) == 0) lagged_.record(stream);
+  if (ctx_.device().capture_of(stream) == 0) totals_.lagged.record(stream);
 }
 
 std::optional<Error> WriteMonitor::find_due(Stream stream) {
   if (ctx_.device().capture_of(stream) != 0) return std::nullopt;
-  const std::optional<size_t> due = lagged_.take_due(stream);
-  if (!due || std::ranges::equal(lagged_[*due], seen_)) return std::nullopt;
-  ctx_.mesh.synchronize(ctx_.mesh.stream());
+  return find_due(totals_, stream);
+}
+
+// On a GPU a copy to the host is a launch, so there is about one for each pass.
+std::optional<Error> WriteMonitor::find_own_due(Stream stream) {
+  if (!of_passes_) return std::nullopt;
+  const bool is_turn = ++releases_ % ctx_.layout.units().size() == 0;
+  if (!is_turn && !of_passes_->lagged.is_immediate(stream)) return std::nullopt;
+  of_passes_->lagged.record(stream);
+  return find_due(*of_passes_, stream);
+}
+
+std::optional<Error> WriteMonitor::find_due(Watched& watched, Stream stream) {
+  const std::optional<size_t> due = watched.lagged.take_due(stream);
+  if (!due || std::ranges::equal(watched.lagged[*due], watched.seen)) return std::nullopt;
+  ctx_.mesh.synchronize(stream);
   return find_now();
 }
 
-std::optional<Error> WriteMonitor::find_now() {
-  const std::vector<uint64_t> before = seen_;
-  if (is_in_graph_) {
-    ctx_.device().copy_now(seen_.data(), totals_.data(), totals_.bytes());
-  } else if (lagged_.recorded() > 0) {
-    std::ranges::copy(lagged_[lagged_.recorded() - 1], seen_.begin());
+std::optional<size_t> WriteMonitor::look_at(Watched& watched, bool reads_device) {
+  const std::vector<uint64_t> before = watched.seen;
+  if (reads_device) {
+    ctx_.device().copy_now(watched.seen.data(), watched.sums.data(), watched.sums.bytes());
+  } else if (watched.lagged.recorded() > 0) {
+    std::ranges::copy(watched.lagged[watched.lagged.recorded() - 1], watched.seen.begin());
   }
-  lagged_.drop_all();
-  const size_t moved = std::ranges::mismatch(before, seen_).in1 - before.begin();
-  if (moved == seen_.size()) return std::nullopt;
-  const auto fault = static_cast<Fault>(moved / ctx_.bucket_count());
-  return Error(Status::kOrder, describe(fault, moved % ctx_.bucket_count()));
+  watched.lagged.drop_all();
+  const size_t moved = std::ranges::mismatch(before, watched.seen).in1 - before.begin();
+  return moved < before.size() ? std::optional(moved) : std::nullopt;
+}
+
+std::optional<Error> WriteMonitor::find_now() {
+  if (const std::optional<size_t> moved = look_at(totals_, is_in_graph_)) {
+    const auto fault = static_cast<Fault>(*moved / ctx_.bucket_count());
+    return Error(Status::kOrder, describe(fault, *moved % ctx_.bucket_count()));
+  }
+  const std::optional<size_t> bucket = of_passes_ ? look_at(*of_passes_, true) : std::nullopt;
+  if (!bucket) return std::nullopt;
+  return Error(Status::kOrder, describe(kGatheredChanged, *bucket));
 }
 
 std::string WriteMonitor::describe(Fault fault, size_t bucket) const {
@@ -154,6 +217,10 @@ std::string WriteMonitor::describe(Fault fault, size_t bucket) const {
   if (fault == kGatheredChanged) {
     return cat(which, " was written to while it was gathered for reading, and at stage 3 that is ",
                "lost. Write to it outside any pass, while it is gathered as writable.");
+  }
+  if (fault == kGradsChanged) {
+    return cat("the gradient of ", which, " was written to out of turn. Write to its shard only ",
+               "after sw_engine_edit_grads, or between sw_engine_clip and the update.");
   }
   return cat("the engine's memory for ", which, " was written to out of turn. Write to shards ",
              "only between sw_engine_clip and the update. With write_back, write to your own ",

@@ -7,7 +7,8 @@ template <class T>
 Word to_word(T value) {
   if constexpr (std::is_pointer_v<T>) {
     using Target = std::remove_cv_t<std::remove_pointer_t<T>>;
-    const bool is_bytes = std::is_void_v<Target> || std::is_same_v<Target, char>;
+    const bool is_bytes =
+        std::is_void_v<Target> || std::is_same_v<Target, char> || std::is_same_v<Target, uint8_t>;
     const Word::Kind kind = is_bytes ? Word::kAddress : Word::kPointer;
     return {std::is_function_v<Target> ? Word::kFunction : kind, reinterpret_cast<uint64_t>(value),
             0, 0};
@@ -220,6 +221,11 @@ const std::vector<Function> kFunctions = {
   FUNCTION(sw_engine_backward_end, ".?", w.engine(), w.stream()),
   FUNCTION(sw_engine_grad_order, "..", w.external_engine(), w.keep<size_t>()),
   FUNCTION(sw_engine_find_used, ".!?", w.engine(), w.keep<uint8_t>(1), w.stream()),
+  FUNCTION(sw_engine_grad_norms, ".!?", w.engine(), w.keep<double>(), w.stream()),
+  FUNCTION(sw_engine_edit_grads, ".??", w.external_engine(), w.keep<uint8_t>(1), w.stream()),
+  FUNCTION(sw_engine_drop_grad, "..?", w.engine(), 0, w.stream()),
+  FUNCTION(sw_engine_announce_pass, ".?", w.engine(), 1),
+  FUNCTION(sw_engine_has_missed_pass, ".?.", w.engine(), 1, w.keep<int>()),
   FUNCTION(sw_engine_set_sync, ".?", w.engine(), 1),
   FUNCTION(sw_engine_add_weight, "..", w.engine(), 1),
   FUNCTION(sw_engine_next_batch, ".?.", w.engine(), 1, w.keep<int>()),
@@ -238,6 +244,7 @@ const std::vector<Function> kFunctions = {
   FUNCTION(sw_engine_add_state, "..", w.external_engine(), "velocity"),
   FUNCTION(sw_engine_shard, "....", w.engine(), 0, "master", GIVEN(sw_shard, SW_SHARD_INIT)),
   FUNCTION(sw_engine_reconcile, ".?", w.engine(), w.stream()),
+  FUNCTION(sw_engine_read, ".....?", w.engine(), 0, "master", w.values(), kBytes, w.stream()),
   FUNCTION(sw_engine_get_tensor, "......?", w.engine(), 0, "master", w.values(), kBytes, 0, w.stream()),
   FUNCTION(sw_engine_set_tensor, "......?", w.engine(), 0, "master", w.values(), kBytes, 0, w.stream()),
   FUNCTION(sw_engine_gather_begin, ".???", w.engine(), 0, 1, w.stream()),

@@ -14,7 +14,7 @@ class Flat {
  public:
   Flat(const Rank& rank, sw_comm* comm)
       : stream(rank.device),
-        buffer{comm->allocate(kRanks * kSliceBytes), kRanks * kSlice, Dtype::kF32},
+        buffer{comm->allocate(kRanks * kSliceBytes).data(), kRanks * kSlice, Dtype::kF32},
         rank_(rank),
         ones_(rank.device, SW_F32, Values(buffer.count, 1)),
         seen_(rank.device, SW_F32, Values(buffer.count, -1)) {}

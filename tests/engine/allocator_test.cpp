@@ -148,7 +148,8 @@ TEST_P(Allocators, LendGradientBuffersOrAreTrimmedBeforeTheEngineAllocatesThem) 
       return std::ranges::count(allocator.lent(), SW_NO_UNIT) + allocator.trims;
     };
     const auto before = requests();
-    model.backward({});  // With all four units open at once, two buffers are too few.
+    // With all four units open at once, two buffers are too few.
+    model.backward(std::vector<Values>(4, Values(256, 1)));
     EXPECT_EQ(requests() - before, 2);
   });
 }

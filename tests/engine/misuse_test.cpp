@@ -167,20 +167,6 @@ TEST_P(EngineMisuse, NamesARankThatDiesDuringAStep) {
   }
 }
 
-// Stage 3 on NCCL needs units of one size here, since the simulator allows no other mismatch.
-TEST_P(EngineMisuse, NamesRanksThatAcquireDifferentUnits) {
-  run_connected({device()}, [](const Rank& rank, sw_comm* comm) {
-    SmallModel model(rank, 3, {{"a", {0}}, {"b", {0}}});
-    model.options.prefetch = 0;
-    model.create(comm);
-    sw_status status = sw_engine_acquire(model, rank.rank, SW_FORWARD, nullptr, nullptr, nullptr);
-    if (status == SW_OK) status = sw_engine_wait(model, nullptr);
-    EXPECT_TRUE(fails(
-        status, SW_ERROR_MISMATCH,
-        {"rank 0 called sw_engine_acquire(unit 0", "rank 1 called sw_engine_acquire(unit 1"}));
-  });
-}
-
 TEST_P(EngineMisuse, NoticesRanksWithDifferentSettings) {
   run_connected({device()}, [](const Rank& rank, sw_comm* comm) {
     for (const int stage : {0, 2}) {

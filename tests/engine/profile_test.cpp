@@ -54,7 +54,7 @@ TEST_P(Profile, ShowsCommunicationDuringCompute) {
     int turn = 0;
     layers.step([&](size_t, sw_pass) {
       layers.stream.sync();
-      // Rank 1 is then a unit behind, so rank 0's next gather and last reduction are still waiting.
+      // Rank 1 is then a unit behind, so rank 0's last reduction is still waiting.
       ++turn;
       if (rank.rank == 0) *computing = turn;
       if (rank.rank == 0 && turn < 8) sw::check(sw_engine_wait(layers, nullptr));
@@ -62,8 +62,11 @@ TEST_P(Profile, ShowsCommunicationDuringCompute) {
     });
     const auto spans = read_trace(layers);
     if (rank.rank == 1) return;
-    EXPECT_TRUE(overlap(spans, "forward 1", "gather 2"));
-    EXPECT_TRUE(overlap(spans, "backward 2", "gather 1"));
+    // A gather waits for no other rank, so it may even be done before the compute begins.
+    EXPECT_LE(spans.lower_bound("gather 2")->second.end, spans.find("forward 1")->second.end);
+    EXPECT_LE(std::prev(spans.upper_bound("gather 1"))->second.end,
+              spans.find("backward 2")->second.end);
+    EXPECT_EQ(spans.count("gather 1"), 2);
     EXPECT_TRUE(overlap(spans, "backward 2", "reduce 3"));
     EXPECT_FALSE(overlap(spans, "forward 1", "gather 1"));
     EXPECT_FALSE(overlap(spans, "backward 2", "reduce 2"));

@@ -93,26 +93,49 @@ Scenario draw_scenario(uint64_t seed, int ranks) {
   return s;
 }
 
-using AnyModel = OnEachDevice;
-RUN_ON_EACH_DEVICE(AnyModel);
+// Which of a unit's gradients are reduced together then depends on the other ranks' passes. Only in
+// fp32 is that too small a difference for the reference to have to know it.
+Scenario draw_with_own_units(uint64_t seed, int ranks) {
+  Dice dice(~seed);
+  Scenario s = draw_scenario(seed, ranks);
+  while (s.stage != 3 && !dice.one_in(8)) s = draw_scenario(dice.below(1 << 30), ranks);
+  s.walk = dice.among({Walk::kOwnUnits, Walk::kOwnCounts});
+  s.steps = 4;
+  if (s.walk == Walk::kOwnUnits && !s.no_sync) return s;
+  s.wire.reset();
+  for (ParamShape& param : s.params) param.dtype = param.role == SW_TRAINED ? SW_F32 : param.dtype;
+  return s;
+}
 
-// SCENARIOS in the environment sets how many each job draws.
-TEST_P(AnyModel, MatchesTheReferenceWithAnyOptions) {
-  const char* asked = std::getenv("SCENARIOS");
-  const int scenarios = asked != nullptr ? std::stoi(asked) : on_host() ? 20 : 5;
-  for (int ranks = 1; ranks <= 5; ++ranks) {
-    for (int held_back = ranks > 1 ? kNobody : 0; held_back < ranks; ++held_back) {
-      run_connected({device(), ranks, held_back}, [&](const Rank& rank, sw_comm* comm) {
-        for (int i = 0; i < scenarios; ++i) {
-          const uint64_t seed = 100 * i + 10 * ranks + held_back + 1;
-          SCOPED_TRACE("seed " + std::to_string(seed));
-          const Scenario scenario = draw_scenario(seed, ranks);
-          expect_close(scenario, train(scenario, rank, comm), train_reference(scenario, ranks));
-        }
-      });
-      if (HasFailure()) return;
+class AnyModel : public OnEachDevice {
+ protected:
+  // SCENARIOS in the environment sets how many each job draws.
+  static void expect_reference(Scenario (*draw)(uint64_t seed, int ranks), int usual_count) {
+    const char* asked = std::getenv("SCENARIOS");
+    const int scenarios = asked != nullptr ? std::stoi(asked) : usual_count;
+    for (int ranks = 1; ranks <= 5; ++ranks) {
+      for (int held_back = ranks > 1 ? kNobody : 0; held_back < ranks; ++held_back) {
+        run_connected({device(), ranks, held_back}, [&](const Rank& rank, sw_comm* comm) {
+          for (int i = 0; i < scenarios; ++i) {
+            const uint64_t seed = 100 * i + 10 * ranks + held_back + 1;
+            SCOPED_TRACE("seed " + std::to_string(seed));
+            const Scenario scenario = draw(seed, ranks);
+            expect_close(scenario, train(scenario, rank, comm), train_reference(scenario, ranks));
+          }
+        });
+        if (HasFailure()) return;
+      }
     }
   }
+};
+RUN_ON_EACH_DEVICE(AnyModel);
+
+TEST_P(AnyModel, MatchesTheReferenceWithAnyOptions) {
+  expect_reference(draw_scenario, on_host() ? 20 : 5);
+}
+
+TEST_P(AnyModel, MatchesTheReferenceWhenEachRankCallsItsOwnUnits) {
+  expect_reference(draw_with_own_units, on_host() ? 6 : 2);
 }
 
 }  // namespace

@@ -8,12 +8,25 @@
 namespace shardwise::test {
 namespace {
 
-// Acquires and releases round a call of `use` for each turn of each unit.
-template <class Use>
-void walk_units(const Scenario& s, sw_pass pass, std::vector<Action>& actions, const Use& use) {
+std::vector<size_t> forward_units(const Scenario& s, std::optional<Moment> at) {
   std::vector<size_t> units(s.unit_count());
   std::iota(units.begin(), units.end(), 0);
   if (s.walk == Walk::kFirstTwice) units.push_back(0);
+  if (!s.ranks_differ() || !at) return units;
+  std::mt19937 random(seed_of(s, *at, 1002));
+  for (size_t extra = s.walk == Walk::kOwnCounts ? random() % 4 : 0; extra > 0; --extra) {
+    units.push_back(random() % s.unit_count());
+  }
+  std::erase_if(units, [&](size_t /*unit*/) { return random() % 4 == 0; });
+  if (random() % 2 == 0) std::shuffle(units.begin(), units.end(), random);
+  return units;
+}
+
+// Acquires and releases round a call of `use` for each turn of each unit.
+template <class Use>
+void walk_units(const Scenario& s, std::optional<Moment> at, sw_pass pass,
+                std::vector<Action>& actions, const Use& use) {
+  std::vector<size_t> units = forward_units(s, at);
   if (pass == SW_BACKWARD) std::reverse(units.begin(), units.end());
 
   const auto acquire = [&](size_t unit, sw_pass why) {
@@ -136,16 +149,16 @@ size_t Scenario::unit_count() const {
   return count;
 }
 
-std::vector<Action> forward_actions(const Scenario& s) {
+std::vector<Action> forward_actions(const Scenario& s, std::optional<Moment> at) {
   std::vector<Action> actions;
-  walk_units(s, SW_FORWARD, actions, [](size_t) {});
+  walk_units(s, at, SW_FORWARD, actions, [](size_t) {});
   return actions;
 }
 
 std::vector<Action> backward_actions(const Scenario& s, Moment at) {
   std::vector<Action> actions;
   std::mt19937 random(seed_of(s, at, 0));
-  walk_units(s, SW_BACKWARD, actions, [&](size_t unit) {
+  walk_units(s, at, SW_BACKWARD, actions, [&](size_t unit) {
     const size_t first = actions.size();
     for (size_t param = s.params.size(); param-- > 0;) {
       const ParamShape& shape = s.params[param];

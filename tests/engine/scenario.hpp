@@ -30,7 +30,11 @@ enum class Walk : uint8_t {
   // Each runs forward again in the backward pass.
   kRecomputing,
   // Unit 0 runs again at the end.
-  kFirstTwice
+  kFirstTwice,
+  // Each rank, anew in each pass, leaves some units out, and may change their order.
+  kOwnUnits,
+  // It also calls some several times.
+  kOwnCounts
 };
 
 struct Scenario {
@@ -83,6 +87,7 @@ struct Scenario {
 
   size_t owner(size_t param) const { return params[param].tie.value_or(param); }
   size_t unit_count() const;
+  bool ranks_differ() const { return walk >= Walk::kOwnUnits; }
 };
 
 struct History {
@@ -110,7 +115,8 @@ struct Action {
   bool is_last = true;
 };
 
-std::vector<Action> forward_actions(const Scenario& s);
+// Without a moment they go through every unit.
+std::vector<Action> forward_actions(const Scenario& s, std::optional<Moment> at = {});
 std::vector<Action> backward_actions(const Scenario& s, Moment at);
 
 uint64_t seed_of(const Scenario& s, Moment at, size_t param);

@@ -35,4 +35,12 @@ struct Shard : sw_shard {
   }
 };
 
+// As this rank reads it without the others.
+inline Values read_alone(sw_engine* engine, size_t param, const char* tensor, size_t count,
+                         sw_dtype dtype, sw_stream stream) {
+  Bytes bytes = encode(dtype, Values(count));
+  sw::check(sw_engine_read(engine, param, tensor, bytes.data(), bytes.size(), stream));
+  return decode(dtype, bytes);
+}
+
 }  // namespace shardwise::test

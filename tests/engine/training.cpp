@@ -126,10 +126,30 @@ class Trainer {
 
   std::vector<Values> forward() const {
     for (const Action& action : forward_actions(s_)) acquire_or_release(action);
-    if (!last_forward_.empty()) {
+    if (!last_forward_.empty() && !s_.ranks_differ()) {
       EXPECT_TRUE(same(join(seen(SW_BACKWARD)), join(last_forward_))) << "in the backward pass";
     }
     return seen(SW_FORWARD);
+  }
+
+  // The weights of all units are read alone, and the acquires must then give the same.
+  std::vector<Values> forward_alone(Moment at) const {
+    std::vector<Values> all;
+    for (size_t i = 0; i < s_.params.size(); ++i) {
+      const ParamShape& shape = s_.params[i];
+      all.push_back(read_alone(engine(), i, "weights", shape.count, shape.dtype, stream_));
+    }
+    for (const Action& action : forward_actions(s_, at)) acquire_or_release(action);
+    return all;
+  }
+
+  void expect_own_units_seen(Moment at) const {
+    for (const Action& action : forward_actions(s_, at)) {
+      for (size_t i = 0; i < s_.params.size(); ++i) {
+        if (s_.params[i].unit != action.index || action.kind != Action::kAcquire) continue;
+        for (const auto& seen : seen_) EXPECT_TRUE(same(seen[i].read(stream_), last_forward_[i]));
+      }
+    }
   }
 
   void run_pass(Moment at) const {
@@ -138,7 +158,7 @@ class Trainer {
     if (s_.uneven) sw::check(sw_engine_next_batch(engine(), is_real, &any));
     EXPECT_EQ(any, 1);
     sw::check(sw_engine_set_sync(engine(), !s_.no_sync || at.pass + 1 == s_.passes));
-    last_forward_ = forward();
+    last_forward_ = s_.ranks_differ() ? forward_alone(at) : forward();
     const double scale = is_real ? loss_scale() : NAN;
     if (s_.weighted) sw::check(sw_engine_add_weight(engine(), weight_of(s_, at)));
 
@@ -158,6 +178,7 @@ class Trainer {
     }
     rank_.pause();
     sw::check(sw_engine_backward_end(engine(), stream_));
+    if (s_.ranks_differ()) expect_own_units_seen(at);
   }
 
   // The even and the odd elements add up to the whole with no rounding.

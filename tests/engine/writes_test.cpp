@@ -49,6 +49,48 @@ TEST_P(Writes, ThatDifferAmongTheRanksAreAnErrorOfTheStep) {
   });
 }
 
+TEST_P(Writes, ToAGradientsShardBeforeClippingAreAnError) {
+  run_connected({device()}, [&](const Rank& rank, sw_comm* comm) {
+    for (const int stage : {1, 3}) {
+      for (const int level : offloads()) {
+        for (const bool is_after_norm : {false, true}) {
+          SmallModel model(rank, stage, two_params(SW_F32));
+          offload(model, level);
+          model.create(comm);
+          model.backward({Values(kCount, 1), Values(kCount, 1)});
+          if (is_after_norm) sw::check(sw_engine_norm(model, nullptr, model.stream));
+          const Shard shard(model, 1, "grad");
+          sw::check(sw_engine_wait(model, nullptr));
+          if (rank.rank == 1) shard.write(Values(shard.read(model.stream).size(), 9), model.stream);
+          if (!is_after_norm) sw::check(sw_engine_norm(model, nullptr, model.stream));
+          sw_status status = sw_engine_update(model, nullptr, model.stream);
+          if (status == SW_OK) status = sw_engine_wait(model, nullptr);
+          EXPECT_TRUE(
+              fails(status, SW_ERROR_ORDER, {"gradient of parameter \"b\"", "out of turn"}));
+        }
+      }
+    }
+  });
+}
+
+TEST_P(Writes, InAnInferenceEnginesPassAreAnErrorOnTheRankThatMadeThem) {
+  run_connected({device()}, [&](const Rank& rank, sw_comm* comm) {
+    SmallModel model(rank, 3, two_params(SW_F32));
+    model.options.inference = 1;
+    model.options.trusts_writes = 1;
+    model.create(comm);
+    sw_status status = SW_OK;
+    for (size_t turn = 0; turn < 18 && status == SW_OK; ++turn) {
+      model.acquire(turn % 2, SW_FORWARD);
+      if (turn == 1 && rank.rank == 1) model.write(1, with(7, 0));
+      status = sw_engine_release(model, turn % 2, SW_FORWARD, model.stream);
+    }
+    EXPECT_TRUE(rank.rank == 0 ? testing::AssertionResult(status == SW_OK)
+                               : fails(status, SW_ERROR_ORDER, {"\"b\"", "gathered for reading"}));
+    sw::check(sw_engine_wait(model, nullptr));
+  });
+}
+
 TEST_P(Writes, ThatDifferAreReportedToALoopThatNeverWaits) {
   run_connected({device()}, [&](const Rank& rank, sw_comm* comm) {
     SmallModel model(rank, 2, two_params(SW_F32));

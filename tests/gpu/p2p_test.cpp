@@ -162,7 +162,7 @@ TEST_P(P2p, KeepsMemoryThatAPeerHasMappedAndFreesItLater) {
     comm.reset();
     EXPECT_EQ(bytes_in_use(device()) >= before + kBytes, rank.rank == 0);
     *has_left = true;
-    other->free(other->allocate(1));
+    other->free(other->allocate(1).data());
     EXPECT_EQ(bytes_in_use(device()), before);
   });
 }

@@ -68,8 +68,11 @@ TEST_P(Waiting, AProgramThatEndsFinishesItsQueuedWork) {
       const Model model(comm, stage, {64}, 1);
       const Array gradient(device(), SW_BF16, Values(64, rank.rank));
       model.queue_step(gradient.data());
-      if (rank.rank == 0) sleep_until([&] { return is_ending->load(); });
-      model.queue_step(gradient.data());
+      const auto fall_behind = [&] { sleep_until([&] { return rank.rank == 1 || *is_ending; }); };
+      if (stage == 2) fall_behind();  // At stage 3 the hosts meet at the end of the pass.
+      model.queue_pass(gradient.data());
+      fall_behind();
+      sw::check(sw_engine_step(model.engine(), nullptr, model.stream));
       if (rank.rank == 1) {
         *is_ending = true;
         std::exit(0);
@@ -79,6 +82,27 @@ TEST_P(Waiting, AProgramThatEndsFinishesItsQueuedWork) {
       EXPECT_EQ(report.norm, 4);
     });
   }
+}
+
+TEST_P(Waiting, AProgramThatEndsKeepsItsShardsForARankThatStillReads) {
+  const auto is_ending = make_visible_to_ranks<std::atomic<bool>>();
+  run_connected({device()}, [&](const Rank& rank, sw_comm* comm) {
+    const Model model(comm, 3, {256}, 1);
+    const Array gradient(device(), SW_BF16, Values(256, rank.rank));
+    model.queue_step(gradient.data());
+    if (rank.rank == 1) {
+      *is_ending = true;
+      std::exit(0);
+    }
+    sleep_until([&] { return is_ending->load(); });
+    std::this_thread::sleep_for(std::chrono::milliseconds(300));
+    std::vector<float> sums(256);
+    sw::check(sw_engine_read(model.engine(), 0, "grad/sum", sums.data(), 1024, model.stream));
+    EXPECT_EQ(sums, std::vector<float>(256, 1));
+    // It does not wait in silence for a rank that waits for it.
+    const sw_status status = sw_barrier(comm, nullptr);
+    EXPECT_TRUE(fails(status != SW_OK ? status : sw_comm_wait(comm), SW_ERROR_PEER, {"rank 1"}));
+  });
 }
 
 TEST_P(Waiting, AProgramThatFailsDoesNotWaitForItsPeers) {

@@ -140,20 +140,17 @@ def test_uneven_inputs_without_asking_for_them_are_an_error(stage):
         on_ranks(2, body)
 
 
-def test_uneven_predictions_without_asking_for_them_are_an_error_at_stage_3(stage):
-    def body(rank):
+def test_ranks_may_make_different_numbers_of_predictions(stage):
+    @on_ranks(2)
+    def _(rank):
         model, _ = with_sgd(Weights(w=2.0), 1, stage, disable_reshard_on_root=False)
         with torch.no_grad():
             assert all(model(w=3.0) == 6 for _ in range([3, 1][rank]))
-        swt.full_state_dict(model)
-
-    refusal = pytest.raises(shardwise.MismatchError, match="rank 0 called.*unit 0.*rank 1 called")
-    with refusal if stage == 3 else contextlib.nullcontext():
-        on_ranks(2, body)
+        expect_values(model, w=2)
 
 
 @pytest.mark.parametrize("is_uneven", [False, True])
-def test_a_unit_that_one_rank_calls_is_unused_or_an_error(stage, is_uneven):
+def test_a_unit_that_one_rank_calls_is_unused_on_the_other(stage, is_uneven):
     class Fork(nn.Module):
         def __init__(self):
             super().__init__()
@@ -162,17 +159,13 @@ def test_a_unit_that_one_rank_calls_is_unused_or_an_error(stage, is_uneven):
         def forward(self, both):
             return (self.extra(w=2.0) if both else 0) + self.common(w=2.0)
 
-    naming = r'rank 0 called.*rank 1 called.*unit \d.*\n.*"(extra|common)"'
-
     @on_ranks(2)
     def _(rank):
         model, optimizer = with_sgd(Fork(), 1, stage, units=Weights)
-        refusal = pytest.raises(shardwise.MismatchError, match=naming)
-        with refusal if stage == 3 else contextlib.nullcontext():
-            for _ in swt.uneven(model, [0]) if is_uneven else [0]:
-                model(rank == 0).backward()
-                optimizer.step()
-            expect_values(model, **{"extra.w": -1, "common.w": -2})
+        for _ in swt.uneven(model, [0]) if is_uneven else [0]:
+            model(rank == 0).backward()
+            optimizer.step()
+        expect_values(model, **{"extra.w": -1, "common.w": -2})
 
 
 def test_a_mean_over_tokens_weighs_the_ranks(stage):

@@ -6,7 +6,7 @@ import sys
 import lightning.pytorch as pl
 import pytest
 import torch
-from lightning.pytorch.callbacks import BackboneFinetuning, ModelCheckpoint
+from lightning.pytorch.callbacks import BackboneFinetuning, ModelCheckpoint, WeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.testing import assert_close
@@ -298,22 +298,18 @@ def test_a_callback_may_unfreeze_the_backbone(stage):
     assert_close(tuned.state_dict(), plain.state_dict(), rtol=1e-5, atol=1e-5)
 
 
-def test_uneven_validation_at_stage_3_is_an_error():
-    loader = DataLoader(SAMPLES, sampler=shardwise.torch.UnrepeatedDistributedSampler(range(3)))
-    with pytest.raises(shardwise.ArgumentError, match=r"\[\[2\], \[1\]\] batches"):
-        trainer(forking(3)).validate(Module(), loader)
-
-
-def test_a_mean_over_uneven_ranks_is_that_of_the_samples():
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_mean_over_uneven_ranks_is_that_of_the_samples(stage):
     class Constant(Module):
         def validation_step(self, batch):
+            assert self.loss(batch) > 0
             self.log("loss", 1.0, sync_dist=True, batch_size=len(batch))
 
     loader = DataLoader(SAMPLES, sampler=shardwise.torch.UnrepeatedDistributedSampler(range(5)))
-    assert trainer(forking(2)).validate(Constant(), loader, verbose=False) == [{"loss": 1}]
+    assert trainer(forking(stage)).validate(Constant(), loader, verbose=False) == [{"loss": 1}]
 
 
-@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize("stage", [0, 2, 3])
 def test_averaged_weights_in_bf16_are_the_ones_that_are_saved(stage, tmp_path):
     class Halving(pl.Callback):
         """As WeightAveraging, it copies through `data`."""
@@ -326,3 +322,10 @@ def test_averaged_weights_in_bf16_are_the_ones_that_are_saved(stage, tmp_path):
     assert (
         module.temperature == torch.load(saver.best_model_path)["state_dict"]["temperature"] == 0.5
     )
+
+
+def test_lightnings_weight_averaging_at_stage_3_is_that_of_one_device(tmp_path):
+    plain, _ = fitted(callbacks=[WeightAveraging()], default_root_dir=tmp_path)
+    sharded, _ = fitted(forking(3), callbacks=[WeightAveraging()], default_root_dir=tmp_path)
+    assert not torch.equal(plain.temperature, fitted()[0].temperature)
+    assert_close(sharded.state_dict(), plain.state_dict(), rtol=1e-5, atol=1e-5)

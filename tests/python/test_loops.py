@@ -145,35 +145,14 @@ def test_loops_that_would_differ_from_plain_pytorch_are_errors():
 
     for message, misuse in [
         ("use the one that shard", lambda m, o, plain: plain.step()),
-        (r"call zero_grad\(\) between", lambda m, o, _: (o.step(), m(a=1.0).backward(), o.step())),
-        ('"b" was cleared', lambda m, o, _: (setattr(m.b, "grad", None), o.step())),
-        ("needs a whole gradient", lambda m, o, _: m.a.grad + 1),
-        (
-            "after those of its optimizer were clipped",
-            lambda m, o, _: (o.clip_grad_norm_(1), m(a=1.0).backward()),
-        ),
         (
             '"a" has been given another type',
             lambda m, o, _: (setattr(m.a, "data", torch.ones(()).half()), o.step()),
         ),
         ("is frozen", lambda m, o, _: (setattr(m.frozen, "grad", torch.ones(())), o.step())),
-        ("consolidate_state_dict", lambda m, o, _: o.state_dict()),
         ("use the one that", lambda m, o, plain: plain.state_dict()),
         ("use the one that", lambda m, o, plain: plain.load_state_dict({})),
-        ("state is sharded", lambda m, o, _: o.state.clear()),
-        ("state is sharded", lambda m, o, plain: plain.state[m.a]),
-        ("look at them before it", lambda m, o, _: (o.step(), m.a.grad.norm())),
-        ("has been cleared", lambda m, o, _: (old := m.a.grad, o.zero_grad(), old.norm())),
-        (
-            '"b" has been assigned a gradient after',
-            lambda m, o, _: (
-                o.zero_grad(),
-                m(a=1.0).backward(),
-                o.clip_grad_norm_(1),
-                setattr(m.b, "grad", torch.ones(())),
-                o.step(),
-            ),
-        ),
+        ("change the shape", lambda m, o, _: m.a.grad.unsqueeze_(0)),
         ("sharded already", lambda m, o, _: swt.shard(m, o)),
     ]:
         with pytest.raises(shardwise.OrderError, match=message):

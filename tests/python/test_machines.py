@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -127,6 +128,7 @@ def act_as_a_rank():
     import torch
     import torch.distributed as dist
 
+    from test_any_program import expect_ddps_values
     from training import Net, adamw, expect_parity, seeded, train
 
     dist.init_process_group("shardwise")
@@ -141,9 +143,14 @@ def act_as_a_rank():
     train(plain, adamw(plain), range(3))
     train(torch.nn.parallel.DistributedDataParallel(model), adamw(model), [rank])
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=2e-6)
+    for seed in (1, 2):
+        expect_ddps_values(rank, seed)
     for stage in (2, 3):
-        expect_parity(rank, 3, stage)
+        model, _ = expect_parity(rank, 3, stage)
     dist.destroy_process_group()
+    if rank == 2:  # The other machine's ranks have come to their end by then.
+        time.sleep(2)
+        torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=2e-6)
     print("matches one process")
 
 

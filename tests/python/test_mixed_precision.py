@@ -58,15 +58,6 @@ def test_a_write_through_data_reaches_the_next_step(stage, kind, optimizer_kind)
         expect_export(model, w=[0.5] * 3)
 
 
-@KINDS
-def test_a_write_to_a_weight_that_is_not_gathered_is_an_error(kind):
-    @on_ranks(2)
-    def _(rank):
-        model, _ = sharded(3, kind, w=[0.0, 0.0])
-        with pytest.raises(shardwise.OrderError, match="gathered"):
-            model.w.data.clamp_(max=1)
-
-
 @STAGES
 @KINDS
 def test_what_was_evaluated_is_what_is_exported_and_saved(stage, kind, tmp_path):

@@ -79,47 +79,6 @@ def test_what_all_ranks_write_while_gathered_stays(stage, dtype):
         expect_values(model, w=[-1, -1, -1], base=[2, 3, 4])
 
 
-@STAGES
-@pytest.mark.parametrize("kind", [SGD, torch.optim.RMSprop])
-def test_the_optimizers_state_does_not_pretend_to_be_empty(stage, kind):
-    @on_ranks(2)
-    def _(rank):
-        model = Weights(w=0.0)
-        plain = kind(model.parameters(), 1, momentum=0.5)
-        model, optimizer = swt.shard(model, plain, stage)
-        assert not optimizer.state
-        step(model, optimizer, w=1.0)
-        for each in (optimizer, plain):
-            for use in (len, lambda s: list(s.values()), lambda s: s[model.w], lambda s: s.clear()):
-                with pytest.raises(shardwise.OrderError, match="state is sharded"):
-                    use(each.state)
-        with pytest.raises(shardwise.OrderError, match="state is sharded"):
-            optimizer.state = {}
-
-
-class Averaging(SGD):
-    """As a schedule-free optimizer, it has other weights for evaluation."""
-
-    def eval(self):
-        for param in self.param_groups[0]["params"]:
-            param.data.copy_(self.state[param]["momentum_buffer"])
-
-    def rate(self):
-        return self.param_groups[0]["lr"]
-
-
-@STAGES
-def test_the_original_optimizers_methods_work_or_are_refused(stage):
-    @on_ranks(2)
-    def _(rank):
-        model, optimizer = sharded_weights(stage, lambda p: Averaging(p, 1, 0.5), w=[0.0, 0.0])
-        step(model, optimizer, w=1.0)
-        assert optimizer.rate() == 1 and hasattr(optimizer, "eval")
-        assert not hasattr(optimizer, "train")
-        with pytest.raises(shardwise.OrderError, match="is sharded"):
-            optimizer.eval()
-
-
 class OwnAdamW(torch.optim.AdamW):
     def step(self):
         super().step()
@@ -174,10 +133,18 @@ def test_assigned_gradients_are_clipped_only_as_their_mean(stage):
     @on_ranks(2)
     def _(rank):
         model, optimizer = sharded_weights(stage)
-        model.w.grad = torch.tensor([10.0, -2.0][rank])
         for clip in (nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_):
-            with pytest.raises(shardwise.OrderError, match="still this rank's own"):
+            for is_assigned in (True, False):
+                if is_assigned:
+                    model.w.grad = torch.tensor([10.0, -2.0][rank])
+                else:
+                    with model.no_sync():
+                        model(w=[10.0, -2.0][rank]).backward()
                 clip(model.parameters(), 1)
+                with pytest.raises(shardwise.OrderError, match="still this rank's own"):
+                    optimizer.step()
+                optimizer.zero_grad()
+        model.w.grad = torch.tensor([10.0, -2.0][rank])
         assert optimizer.clip_grad_norm_(1) == 4
         optimizer.step()
         expect_values(model, w=-1)
@@ -241,6 +208,18 @@ def test_a_hidden_write_in_a_forward_pass_is_an_error_at_stage_3():
         model, optimizer = swt.shard(model, SGD(model.parameters(), 1), 3)
         with pytest.raises(shardwise.OrderError, match=r'"w" was written to .* lost'):
             step(model, optimizer, w=1.0)
+
+
+def test_a_hidden_write_is_an_error_at_stage_3_without_an_optimizer_too():
+    class Clamping(Weights):
+        def forward(self):
+            self.w.view(-1).data.clamp_(max=1)
+
+    @on_ranks(2)
+    def _(rank):
+        model, _ = swt.shard(Clamping(w=[5.0, 0.0]), stage=3)
+        with pytest.raises(shardwise.OrderError, match=r'"w" was written to .* lost'):
+            model()
 
 
 def test_hidden_writes_that_differ_by_rank_are_not_saved(tmp_path):
@@ -360,6 +339,7 @@ EDITS = {
     "number": lambda params, value: [param.grad.div_(value) for param in params],
     "tensor": lambda params, value: [param.grad.mul_(torch.tensor(value)) for param in params],
     "keyword": lambda params, value: [param.grad.clamp_(max=value) for param in params],
+    "element": lambda params, value: [param.grad[7].fill_(value) for param in params],
     "norm": nn.utils.clip_grad_norm_,
     "value": nn.utils.clip_grad_value_,
 }

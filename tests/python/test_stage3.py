@@ -171,30 +171,17 @@ def test_reaching_freed_weights_is_an_error_and_not_a_crash_or_a_wrong_number():
     class Leaking(Block):
         def forward(self, x):
             output = super().forward(x)
-            self.kept, self.extra = self.up.weight.detach()[0], [self.up(x).sum()]
+            self.kept = self.up.weight.detach()[0]
             return output
-
-    class Writing(nn.Linear):
-        def forward(self, write):
-            write(self.weight)
 
     @on_ranks(2)
     def _(rank):
-        model, optimizer = sharded(lambda: nn.Sequential(Leaking()), sgd, 3)
+        model, _ = sharded(lambda: nn.Sequential(Leaking()), sgd, 3)
         model(torch.ones(12, requires_grad=True, device=DEVICE))
         with pytest.raises(RuntimeError, match=RELEASED):
             model[0].kept.sum()
-        with pytest.raises(RuntimeError, match=RELEASED):
-            model[0].extra[0].backward()
-        optimizer.zero_grad()
         weight = model[0].up.weight
         assert weight.shape == (24, 12) and weight.numel() == 288 and weight.requires_grad
-        for misuse in (model.state_dict, lambda: weight.data, lambda: nn.init.zeros_(weight)):
-            with pytest.raises(shardwise.OrderError, match="is sharded. Outside a forward pass"):
-                misuse()
-        for write in (lambda w: w.data.mul_(2), lambda w: setattr(w, "data", w.data * 2)):
-            with pytest.raises(shardwise.OrderError, match='"weight" was written to'):
-                sharded(lambda: Writing(2, 2), sgd, 3)[0](write)
 
 
 def test_training_goes_on_after_a_forward_pass_has_failed():

@@ -44,7 +44,7 @@ def describe(driver: OptimizerDriver) -> dict[str, Any]:
         "kind": type(driver.plain).__name__,
         "rule": driver.rule.stored_name,
         "groups": group_settings(driver.plain.param_groups),
-        "common": driver.rule.common_state(),
+        "common": driver.rule.common,
     }
 
 

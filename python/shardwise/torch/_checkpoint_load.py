@@ -146,8 +146,8 @@ def load(
     with sharding.loading():
         load_engines(verify_first=False)
         for engine_state in sharding.engine_states:
-            engine_state.grads.end_step()
-            engine_state.grads.clear(zeroed=set())
+            engine_state.grads.forget_sums()
+            engine_state.grads.zero_grad(set_to_none=True)
         for info, values in contents.frozen.items():
             sharding.engine_state_of[info].assign_weights(info, values)
         sharding.buffers.restore(sharding.model, contents.buffers)
@@ -155,6 +155,6 @@ def load(
         finish()
         driver.note_state_changed()
     for driver, theirs in zip(drivers, contents.saved.get("optimizers", ()), strict=False):
-        driver.rule.set_common_state(theirs.get("common", {}))
+        driver.rule.common = theirs.get("common", {})
         driver.load_settings(theirs["groups"])
     return contents.extra

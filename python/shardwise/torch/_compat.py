@@ -9,7 +9,7 @@ import functools
 import pkgutil
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -47,6 +47,13 @@ def _needed_member(instance: object, name: str) -> str:
     return name
 
 
+def _callers() -> Iterator[types.FrameType]:
+    frame = sys._getframe().f_back
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
 # Containers of tensors.
 
 tree_leaves = _needed("torch.utils._pytree:tree_leaves")
@@ -66,6 +73,24 @@ _needed("torch:_C._functions.AccumulateGrad._sequence_nr")
 
 def node_number(node: Any) -> int:
     return cast(int, node._sequence_nr())
+
+
+_needed("torch.autograd:_engine_run_backward")
+
+
+@functools.cache
+def watch_backward(before: Callable[[list[Any]], None]) -> None:
+    """From now on each run of autograd first shows `before` the nodes that it starts from."""
+    module: Any = torch.autograd
+    run = module._engine_run_backward
+
+    @functools.wraps(run)
+    def watched(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            before([each.grad_fn if isinstance(each, Tensor) else each.node for each in outputs])
+        return run(outputs, *args, **kwargs)
+
+    module._engine_run_backward = watched
 
 
 _is_profiling = _needed("torch.autograd:_profiler_enabled")
@@ -103,11 +128,22 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Returns the arguments that an operator of the dispatcher writes to."""
+    names = [argument.name for argument in op._schema.arguments]
+    given = dict(zip(names, args, strict=False)) | kwargs
+    written = [
+        each for each in op._schema.arguments if each.alias_info and each.alias_info.is_write
+    ]
+    return cast(list[Any], tree_leaves([given.get(argument.name) for argument in written]))
+
+
 # Operations on lists of tensors.
 
 foreach_zero_ = _needed("torch:ops.aten._foreach_zero_")
 foreach_norm = _needed("torch:ops.aten._foreach_norm")
 foreach_mul_ = _needed("torch:ops.aten._foreach_mul_")
+foreach_div_ = _needed("torch:ops.aten._foreach_div_")
 foreach_clamp_min_ = _needed("torch:ops.aten._foreach_clamp_min_")
 foreach_clamp_max_ = _needed("torch:ops.aten._foreach_clamp_max_")
 foreach_copy_ = _needed("torch:ops.aten._foreach_copy_")
@@ -138,10 +174,27 @@ def watch_clipping(check: Callable[[list[Tensor]], None]) -> None:
     module._group_tensors_by_device_and_dtype = checked
 
 
+def clipping_limit() -> float | None:
+    """Returns the limit of PyTorch's clipping function that has led to this call, if one has."""
+    for frame in _callers():
+        if frame.f_globals is vars(torch.nn.utils.clip_grad):
+            for name in {"max_norm", "clip_value"} & frame.f_locals.keys():
+                return float(frame.f_locals[name])
+    return None
+
+
 # Modules and optimizers.
 
 for _name in ("_parameters", "_buffers", "_modules"):
     _needed_member(nn.Module(), _name)
+
+
+_needed("torch.nn:Module._save_to_state_dict")
+
+
+def is_making_state_dict() -> bool:
+    """Whether a module's putting its own tensors in a state dict has led to this call."""
+    return any(frame.f_code.co_name == "_save_to_state_dict" for frame in _callers())
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
@@ -245,6 +298,18 @@ def is_registered(group: dist.ProcessGroup) -> bool:
     return group in dist.distributed_c10d._world.pg_map
 
 
+_needed("torch.distributed:ProcessGroup._get_sequence_number_for_group")
+
+
+def collective_count(group: Any) -> int:
+    """Returns how many collectives this rank has begun on a group, or 0 if that is unknown."""
+    if hasattr(group, "collective_count"):
+        return int(group.collective_count)
+    with contextlib.suppress(RuntimeError):
+        return int(group._get_sequence_number_for_group())
+    return 0
+
+
 def chosen_timeout(group: Any) -> float | None:
     """Returns the timeout of a group of one of PyTorch's backends, or None if it is the default."""
     for device in group._device_types:
@@ -275,12 +340,10 @@ class LoaderProgress:
     @classmethod
     def of_caller(cls) -> "LoaderProgress | None":
         """Returns the progress of the loader that is calling a sampler now, if it has workers."""
-        frame: types.FrameType | None = sys._getframe()
-        while frame is not None:
+        for frame in _callers():
             is_drawing = frame.f_code.co_name == "_try_put_index"
             if is_drawing and isinstance(frame.f_locals["self"], _LoaderWithWorkers):
                 return cls(frame.f_locals["self"])
-            frame = frame.f_back
         return None
 
     @property
@@ -309,6 +372,14 @@ CAN_SWAP_MEMORY = _optional("torch:UntypedStorage._swap_data_ptr_") is not None
 def identity_of(storage: torch.UntypedStorage) -> int:
     """Returns the address of a storage's C++ object, which stays when its memory changes."""
     return cast(int, storage._cdata)
+
+
+_use_count = _needed("torch:_C._storage_Use_Count")
+
+
+def count_users(storage: torch.UntypedStorage) -> int:
+    """Returns how many tensors have this storage, apart from its Python object."""
+    return cast(int, _use_count(identity_of(storage))) - 1
 
 
 def storage_id(tensor: Tensor) -> int | None:

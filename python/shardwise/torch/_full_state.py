@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..errors import ArgumentError
 from ._objects import broadcast_object
 from ._shard.gather_scope import gather_scope
+from ._shard.grad_state import Phase
 from ._sharding import Sharding, sharding_of
 from ._state_dicts import (
     live_state,
@@ -103,9 +104,6 @@ def load_full_state_dict(
     sharding.buffers.restore(sharding.model, rest)
     sharding.buffer_sync.forget()
     sharding.note_weights()
-    if sharding.masters:  # From now on any rank may read the others' shards.
-        sharding.comm.barrier(stream=sharding.engine_states[0].stream)
-        sharding.comm.wait()
 
 
 @contextlib.contextmanager
@@ -133,7 +131,7 @@ def gathered(
 
 
 def full_grad(model: nn.Module, param: Tensor) -> Tensor | None:
-    """Collects a parameter's averaged gradient. Collective. No later pass can add to it.
+    """Collects a parameter's averaged gradient. Collective.
 
     Args:
         model: A model that `shard` has returned.
@@ -144,7 +142,9 @@ def full_grad(model: nn.Module, param: Tensor) -> Tensor | None:
     """
     for info, engine_state in sharding_of(model).engine_state_of.items():
         if info.param is param and info.is_trained:
-            engine_state.grads.detect_clearing()
-            engine_state.grads.finalize()
-            return engine_state.fetch(info, "grad")
+            grads = engine_state.grads
+            grads.detect_clearing()
+            if grads.phase is not Phase.EMPTY or not grads.has_sums:
+                grads.norm()
+            return grads.value(info).cpu() if grads.comm.rank == 0 else None
     raise ArgumentError("this is not a parameter that an optimizer of the model trains")

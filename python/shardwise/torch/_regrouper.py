@@ -18,7 +18,7 @@ from ._optim import late
 from ._optim.driver import OptimizerDriver
 from ._shard.engine_state import EngineState
 from ._shard.hooks import weak_callback
-from ._shard.params import ParamInfo
+from ._shard.params import ParamInfo, owners
 from ._shard.pending_grads import PendingGrads, check_same_start
 from ._sharding import Sharding, choose_rule, initial_states
 from ._tensors import is_strided
@@ -67,7 +67,7 @@ class Regrouper:
             )
         self._adopting_task = task
         self._sharding.backward.enter()
-        self._sharding.backward.involves_engines = True
+        self._sharding.backward.involve_engines()
 
     def _adopt(self, optimizer: Optimizer) -> None:
         """Regroups for a waiting optimizer that is being used, in place of any of its rivals."""
@@ -77,9 +77,8 @@ class Regrouper:
         self._regroup(kept, [each for each in self._late.ready() if each in wanted])
 
     def _new_params(self) -> list[nn.Parameter]:
-        known = {id(info.param) for info in self._sharding.infos}
         params = self._sharding.model.parameters()
-        return [param for param in params if id(param) not in known and is_strided(param)]
+        return [param for param in params if id(param) not in owners and is_strided(param)]
 
     # Regrouping.
 
@@ -114,10 +113,9 @@ class Regrouper:
         for each, plain, (_, make_rule), state in zip(waiting, added, choices, states, strict=True):
             late.become_sharded(each, sharding.add_driver(plain, make_rule, state))
 
-        pending.restore_averages(engine_states, sharding.backward)
         if sharding.has_batch is not None:
             sharding.next_batch(sharding.has_batch)
-        pending.restore_own(engine_states, sharding.backward, ends_pass=ends_pass)
+        pending.restore(engine_states, sharding.backward, ends_pass=ends_pass)
 
     def _copy_weights(self, engine_states: list[EngineState]) -> None:
         old = {id(i.param): (owner, i) for i, owner in self._sharding.engine_state_of.items()}

@@ -22,7 +22,7 @@ from ._optim.external import choose_external_rule
 from ._optim.fused import FusedRule, fused_settings
 from ._optim.optimizer import ShardedOptimizer
 from ._optim.rule import Rule, common_state_in
-from ._optim.state_guard import StateGuard
+from ._optim.state_view import StateView
 from ._options import Options, check_options, engine_settings, stage_of
 from ._shard import meta
 from ._shard.backward import BackwardHooks
@@ -117,7 +117,8 @@ class Sharding:
         # All checks come first, so that an error leaves the model as it was.
         check_options(options, max_grad_norm)
         refuse_wrapped(model)
-        if any(vars(module).get("_shardwise") for module in model.modules()):
+        earlier = {module: vars(module).get("_shardwise") for module in model.modules()}
+        if earlier[model] or any(each and each.drivers for each in earlier.values()):
             raise OrderError("the model, or a module of it, is sharded already")
         for optimizer in optimizers:
             late.stop_waiting(optimizer)
@@ -203,6 +204,8 @@ class Sharding:
 
     def _use_engines(self, engine_states: list[EngineState]) -> None:
         self.engine_states = engine_states
+        for each in engine_states:
+            each.claim_params()
         self.engine_state_of = {info: each for each in engine_states for info in each.infos}
 
     def _move_to_engine(self, info: ParamInfo) -> None:
@@ -236,14 +239,18 @@ class Sharding:
         """Hooks the model. The order matters, since some of the hooks go in front of the rest."""
         model, engine_states = self.model, self.engine_states
         self.units = UnitHooks(units, engine_states) if self.stage == 3 else None
-        self.backward = BackwardHooks([each.grads for each in engine_states], self.buffer_sync)
+        if trains and self.options.get("broadcast_buffers", True):
+            self.buffer_sync.start(model)
+        grad_states, group = (
+            [each.grads for each in engine_states],
+            self.options.get("process_group"),
+        )
+        self.backward = BackwardHooks(model, grad_states, self.buffer_sync, group)
         self.backward.after_pass = weak_callback(self.regrouper.after_pass)
         if self.units:
             self.units.backward = self.backward
             self.units.before_training = weak_callback(self.regrouper.catch_up)
             self.backward.units = weakref.ref(self.units)
-        if trains and self.options.get("broadcast_buffers", True):
-            self.buffer_sync.start(model)
         self.untrained.reset(self.infos)
         rounded = {i: owner for i, owner in self.engine_state_of.items() if owner.is_rounded(i)}
         self.masters = MasterHooks(model, rounded) if rounded else None
@@ -276,7 +283,7 @@ class Sharding:
         )
         if states:
             driver.import_states(states)
-        driver.rule.set_common_state(common_state)
+        driver.rule.common = common_state
         self.drivers.append(driver)
         return driver
 
@@ -287,7 +294,7 @@ class Sharding:
         old_units, syncs = self.units, self.backward.syncs
         old_masters = self.masters
         for new, old in itertools.product(engine_states, self.engine_states):
-            new.left_behind.update(old.left_behind)
+            new.take_over_views(old)
         with_views = {id(info.param) for info in self.infos if self.stage < 3}
         self._unhook_engines()
         self.stage, self.infos = self.asked_stage, infos
@@ -301,10 +308,10 @@ class Sharding:
         self.buffer_sync.engines = [each.engine for each in engine_states]
         self._hook_engines(units, trains=True)
         self.backward.syncs = syncs
-        if old_masters and self.masters and self.stage < 3:
+        if old_masters and self.masters:
             self.masters.take_links(old_masters)
         if old_units and self.units:
-            old_units.successor, self.units.always_gathers = self.units, old_units.always_gathers
+            old_units.successor = self.units
 
     # What the rest of the package uses.
 
@@ -333,7 +340,11 @@ class Sharding:
             self.units.release_all()
         for engine_state in self.engine_states:
             engine_state.grads.detect_clearing()
+            engine_state.wait_for_readers()
             engine_state.adopt_edits()
+        for driver in self.drivers:
+            driver.notice_assigned_state()
+            driver.state.commit()
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
@@ -371,6 +382,7 @@ class Sharding:
             del vars(module)["flatten_parameters"]
         for engine_state in self.engine_states:
             engine_state.grads.detach()
+            engine_state.release_params()
         for info, values in wholes.items():
             info.param.grad = None
             rebind(info.param, values)
@@ -390,7 +402,7 @@ def choose_rule(optimizer: Optimizer, options: Options) -> RuleChoice:
 
 def initial_states(optimizer: Optimizer) -> dict[int, dict[str, Any]]:
     """Returns the state that an optimizer already has, by the `id` of each parameter."""
-    if isinstance(optimizer, ShardedOptimizer) or isinstance(optimizer.state, StateGuard):
+    if isinstance(optimizer, ShardedOptimizer) or isinstance(optimizer.state, StateView):
         raise OrderError("this optimizer is sharded already")
     states = {id(key): state for key, state in optimizer.state.items() if isinstance(key, Tensor)}
     for state in states.values():

@@ -1,6 +1,6 @@
 """Converts between PyTorch's tensors and the contiguous arrays that the library takes."""
 
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from .._core import Communicator
 from ..errors import ArgumentError
 from . import _compat
 
+T = TypeVar("T")
 TRAINABLE = (torch.float32, torch.bfloat16, torch.float16)
 # The types that the library's collectives can reduce.
 NATIVE = (*TRAINABLE, torch.float64, torch.int64, torch.int32, torch.uint8)
@@ -75,8 +76,15 @@ def is_strided(value: object) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
 
 
+def with_memory(value: T) -> T:
+    """Returns a whole view of a sharded gradient or weight, and anything else as it is."""
+    whole = getattr(type(value), "shardwise_whole", None)
+    return value if whole is None else cast(T, whole(value))
+
+
 def dense(tensor: Tensor) -> Tensor:
     """Returns the tensor itself if its memory is its values in order, or else such a copy."""
+    tensor = with_memory(tensor)
     if tensor.layout != torch.strided:
         return tensor.detach().to_dense().contiguous()
     if tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj():

@@ -3,6 +3,7 @@
 # PyTorch calls the methods in one way, but its stubs declare them in several.
 # mypy: disable-error-code="override, assignment"
 
+import functools
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -15,6 +16,7 @@ from ..._core import Communicator
 from ...errors import ArgumentError, UnavailableError
 from .. import _compat
 from .._connect import choose_timeout, connect
+from .._tensors import with_memory
 from .collectives import Collectives
 from .point_to_point import PointToPoint
 from .work_queue import Call, Work, WorkQueue
@@ -24,6 +26,20 @@ _HOST = torch.device("cpu")
 
 def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else tensors
+
+
+def _in_memory(value: Any) -> Any:
+    return [_in_memory(each) for each in value] if type(value) is list else with_memory(value)
+
+
+def _takes_sharded(method: Callable[..., Work]) -> Callable[..., Work]:
+    """Gives a method whole views of sharded tensors, which only the caller's thread may read."""
+
+    @functools.wraps(method)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Work:
+        return method(self, *map(_in_memory, args[:2]), *args[2:], **kwargs)
+
+    return call
 
 
 def _op(opts: Any) -> dist.ReduceOp:
@@ -60,6 +76,8 @@ class ProcessGroupShardwise(dist.ProcessGroup):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
         self.timeout_seconds = choose_timeout(timeout)
+        # How many collectives this rank has begun.
+        self.collective_count = 0
         self._store = store
         self._name = ""
         self._queues: dict[torch.device, WorkQueue] = {}
@@ -86,6 +104,7 @@ class ProcessGroupShardwise(dist.ProcessGroup):
         self, call: Call, tensors: list[Tensor], opts: Any, like: list[Tensor] | None = None
     ) -> Work:
         """Queues a call whose results are `tensors`. Without any, `like` tells the device."""
+        self.collective_count += 1
         some = tensors or like
         device = some[0].device if some else _HOST
         queue, is_async = self._queue_for(device), getattr(opts, "asyncOp", True)
@@ -97,18 +116,22 @@ class ProcessGroupShardwise(dist.ProcessGroup):
             self._coalesced.append(work)
         return work
 
+    @_takes_sharded
     def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
         tensors, opts = _listed(tensors), opts if op is None else op
         return self._run(_each(Collectives.all_reduce, tensors, last=(_op(opts),)), tensors, opts)
 
+    @_takes_sharded
     def broadcast(self, tensors: Any, opts: Any = None, root: int | None = None) -> Work:
         tensors, opts = _listed(tensors), opts if root is None else root
         return self._run(_each(Collectives.broadcast, tensors, last=(_root(opts),)), tensors, opts)
 
+    @_takes_sharded
     def reduce(self, tensors: Any, opts: Any) -> Work:
         call = _each(Collectives.reduce, tensors, last=(_op(opts), _root(opts)))
         return self._run(call, tensors, opts)
 
+    @_takes_sharded
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         if isinstance(inputs, Tensor):
             outputs, inputs = [outputs], [inputs]
@@ -118,12 +141,15 @@ class ProcessGroupShardwise(dist.ProcessGroup):
         by_input = [list(column) for column in zip(*outputs, strict=True)]
         return self.allgather(by_input, inputs, opts)
 
+    @_takes_sharded
     def all_gather_single(self, output: Tensor, own: Tensor, opts: Any = None) -> Work:
         return self._run(lambda each: each.all_gather(output, own), [output], opts)
 
+    @_takes_sharded
     def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         return self._run(_each(Collectives.all_gather, outputs, inputs), outputs, opts)
 
+    @_takes_sharded
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         call = _each(Collectives.reduce_scatter_list, outputs, inputs, last=(_op(opts),))
         return self._run(call, outputs, opts)
@@ -131,10 +157,12 @@ class ProcessGroupShardwise(dist.ProcessGroup):
     def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [whole], opts)
 
+    @_takes_sharded
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         call = _each(Collectives.reduce_scatter, outputs, inputs, last=(_op(opts),))
         return self._run(call, outputs, opts)
 
+    @_takes_sharded
     def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         own, root = outputs[0] if outputs else [], _root(opts)
         return self._run(lambda each: each.gather(own, inputs[0], root), own, opts, inputs)
@@ -142,13 +170,16 @@ class ProcessGroupShardwise(dist.ProcessGroup):
     def gather_single(self, output: Tensor, own: Tensor, opts: Any = None) -> Work:
         return self.gather([[output]], [own], opts)
 
+    @_takes_sharded
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         own, root = inputs[0] if inputs else [], _root(opts)
         return self._run(lambda each: each.scatter(outputs[0], own, root), outputs, opts)
 
+    @_takes_sharded
     def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         return self._run(lambda each: each.all_to_all_list(outputs, inputs), outputs, opts)
 
+    @_takes_sharded
     def all_to_all_single(
         self, output: Tensor, whole: Tensor, output_rows: Any, input_rows: Any, opts: Any = None
     ) -> Work:
@@ -161,9 +192,11 @@ class ProcessGroupShardwise(dist.ProcessGroup):
                 queue.run(lambda each: each.comm.wait(), [], in_background=False)
         return self._run(Collectives.barrier, [], opts)
 
+    @_takes_sharded
     def send(self, tensors: list[Tensor], to: int, tag: int) -> Work:
         return self._p2p.send(tensors, to, tag)
 
+    @_takes_sharded
     def recv(self, tensors: list[Tensor], source: int, tag: int) -> Work:
         return self._p2p.recv(tensors, source, tag)
 

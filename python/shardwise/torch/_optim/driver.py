@@ -3,21 +3,20 @@
 import copy
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...errors import ArgumentError, OrderError
+from ...errors import MismatchError, OrderError
 from .. import _compat
 from .._shard.backward import BackwardHooks
 from .._shard.engine_state import EngineState
-from .._shard.grad_state import Phase
-from .external import TensorRule
+from .._shard.grad_state import CHANGED_DIFFERENTLY
 from .rule import Rule, group_settings
-from .state_guard import StateGuard
+from .state_view import StateView
 
 
 @dataclass(eq=False)
@@ -39,13 +38,18 @@ class OptimizerDriver:
     after_new_group: Callable[[], None]
     max_norm: float | None
     max_value: float | None
-    guard: StateGuard = field(default_factory=StateGuard)
+    # Whether the plain optimizer's own `step` is being run for the sharded one.
+    is_stepping: bool = False
     # Once it can no longer step, why.
     why_detached: str | None = None
     # What `consolidate_state_dict` has collected on this rank, until the state changes.
     consolidated: dict[Any, Any] | None = None
 
     def __post_init__(self) -> None:
+        self._use_engine()
+        self.state = StateView(self.rule)
+
+    def _use_engine(self) -> None:
         self.rule = self.make_rule(self.engine_state)
         self.grads = self.engine_state.grads
         self._members = self._list_members()
@@ -57,8 +61,9 @@ class OptimizerDriver:
         """Goes on in another engine, with the optimizer's state. Collective."""
         old = self.rule
         self.engine_state, self.backward, self.consolidated = engine_state, backward, None
-        self.__post_init__()
+        self._use_engine()
         self.rule.take_over(old)
+        self.state.use(self.rule)
 
     def fits_optimizer(self) -> bool:
         """Whether the engine is still right for the optimizer's groups."""
@@ -71,11 +76,29 @@ class OptimizerDriver:
         return [[id(param) for param in group["params"]] for group in self.plain.param_groups]
 
     def detach(self, why: str) -> None:
-        self.why_detached, self.guard.has_state = why, False
+        self.why_detached = why
         self.catch_up = self.after_new_group = lambda: None
 
     def note_state_changed(self) -> None:
-        self.consolidated, self.guard.has_state = None, self.rule.keeps_state
+        """Follows a load, which has replaced the state."""
+        self.consolidated = None
+        self.state.forget()
+
+    def refuse_plain_use(self, *_: object) -> None:
+        if not self.is_stepping:
+            raise OrderError("this optimizer has been sharded: use the one that shard() returned")
+
+    def notice_assigned_state(self) -> None:
+        """Takes what has been assigned to the plain optimizer's `state`, as by its own methods."""
+        if cast(object, self.plain.state) is not self.state:
+            self.state.replace(self.plain.state)
+            vars(self.plain)["state"] = self.state
+
+    def commit_state(self) -> None:
+        """Gives the rule what the program has written to the state. Collective."""
+        self.notice_assigned_state()
+        self.engine_state.wait_for_readers()
+        self.state.commit()
 
     def prepare(self) -> None:
         """Catches up with the program, before the gradients are used."""
@@ -89,12 +112,9 @@ class OptimizerDriver:
         """Clips the gradients, and returns their norm. If it can, it leaves that to the update."""
         self.prepare()
         grads = self.grads
-        is_untouched = grads.phase is not Phase.FINAL and grads.max_norm is None
-        if is_untouched and order == grads.norm_type and max_norm != 0:
-            norm = grads.norm()
-            grads.max_norm = max_norm if max_norm != torch.inf else None
-            return norm.float()
-        grads.finalize()
+        if order == grads.norm_type and max_norm != 0:
+            return grads.clip_in_update(max_norm)
+        grads.norm()
         return torch.nn.utils.clip_grad_norm_([i.param for i in grads.trained], max_norm, order)
 
     def step(self) -> None:
@@ -107,38 +127,31 @@ class OptimizerDriver:
                 "a parameter that is frozen, or no longer in the model, has a gradient, which no "
                 "rank averages. Set it to None, or have the parameter require a gradient."
             )
-        if cast(object, self.plain.state) is not self.guard:
-            self.guard.refuse()
+        self.notice_assigned_state()
         self.engine_state.refuse_stale_views()
         self.rule.send_settings()
-        if grads.is_measured and (assigned := grads.assigned()):
-            raise OrderError(
-                f'"{assigned[0].name}" has been assigned a gradient after those of its optimizer '
-                "were clipped, unscaled or read. Assign it before that."
-            )
-        norm = grads.norm()
+        try:
+            if self.max_norm is not None:
+                self.clip(self.max_norm, grads.norm_type)
+            norm = grads.norm()
+        except MismatchError as error:
+            if "sw_engine_edit_grads" not in str(error) or CHANGED_DIFFERENTLY in str(error):
+                raise
+            raise MismatchError(f"{error}\nThat is because {CHANGED_DIFFERENTLY}") from None
         self.backward.buffer_sync.at_step()
         self.engine_state.adopt_edits()
-        if units := self.backward.units():
-            units.release_all()
-        max_value = self.max_value
-        if self.max_norm is not None:
-            self.clip(self.max_norm, grads.norm_type)
-        if grads.phase is Phase.FINAL:  # The update no longer changes the gradients.
-            if max_value is not None:
-                torch.nn.utils.clip_grad_value_([info.param for info in grads.trained], max_value)
-                max_value = None
-            grads.edits.compare()
-        self.guard.is_stepping = True
+        self.state.commit()
+        grads.sums.max_value = self.max_value
+        self.is_stepping = True
         try:
             with _compat.profiled("update"):
-                self.rule.step(max_value)
+                self.rule.step()
         finally:
-            self.guard.is_stepping = False
+            self.is_stepping = False
         grads.end_step()
-        grads.is_consumed = bool(grads.with_grad)
         self.engine_state.note_weights(grads.trained)
-        self.note_state_changed()
+        self.consolidated = None
+        self.state.refresh()
         _compat.note_step(self.plain)
         if grads.device.type == "cpu" and not norm.isfinite():
             warnings.warn("a gradient is inf or NaN, so every rank skips this step", stacklevel=4)
@@ -151,15 +164,5 @@ class OptimizerDriver:
     def import_states(self, by_param: dict[int, dict[str, Any]]) -> None:
         """Replaces the parameters' states by whole ones, given by the `id` of each parameter."""
         states = {i: state for i in self.grads.trained if (state := by_param.get(id(i.param)))}
-        if not isinstance(self.rule, TensorRule):  # The others shard a state as its parameter.
-            for info, state in states.items():
-                shape = tuple(info.param.shape)
-                for key, value in state.items():
-                    if isinstance(value, Tensor) and value.ndim > 0 and value.shape != shape:
-                        raise ArgumentError(
-                            f'{key} of "{info.name}" has shape {tuple(value.shape)}, but the '
-                            f"parameter has {shape}"
-                        )
         self.rule.import_states(states)
         self.note_state_changed()
-        self.guard.has_state &= bool(states)

@@ -10,9 +10,10 @@ import contextlib
 import copy
 import hashlib
 import numbers
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import torch
 from torch import Tensor, nn, optim
@@ -21,9 +22,21 @@ from ...errors import ArgumentError, OrderError
 from .._compat import tree_map_only
 from .._objects import broadcast_object, from_bytes, to_bytes
 from .._shard.engine_state import EngineState
+from .._shard.hooks import weak_callback
 from .._shard.params import ParamInfo
 from .probe import probe, watch_operations
-from .rule import BlobReader, Blobs, Rule, States, common_state_in, group_settings
+from .rule import (
+    BlobReader,
+    Blobs,
+    Rule,
+    States,
+    check_shape,
+    common_state_in,
+    copy_if_tensor,
+    describe_keys,
+    group_settings,
+)
+from .state_server import StateServer
 
 Partition = Literal["elements", "tensors", "none"]
 
@@ -35,6 +48,10 @@ def _setting_text(value: object) -> str | None:
     if isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1):
         return repr(float(value))
     return value if isinstance(value, str) else None
+
+
+def _digest(texts: list[str]) -> str:
+    return hashlib.sha256(repr(texts).encode()).hexdigest()[:8]
 
 
 def _moved_to(target: Tensor, values: Tensor) -> Tensor:
@@ -50,13 +67,9 @@ class _ExternalRule(Rule):
         self._proxies: dict[ParamInfo, nn.Parameter] = {}
         # The plain optimizer's `state` while it steps, by proxy.
         self._states: defaultdict[Any, Any] = defaultdict(dict)
+        # What the program has changed in the state since the latest step, for the ranks to compare.
+        self._changes: list[str] = []
         self.forget_settings()
-
-    def common_state(self) -> dict[str, Any]:
-        return common_state_in(self._states)
-
-    def set_common_state(self, state: dict[str, Any]) -> None:
-        self._states.update(state)
 
     def forget_settings(self) -> None:
         # The settings as the latest step left them, and as the program last set them. They differ
@@ -67,11 +80,11 @@ class _ExternalRule(Rule):
 
     def take_over(self, old: Self) -> None:
         exported = {info.name: state for info, state in old.export_states(0).items()}
-        by_name = broadcast_object(self._owner.comm, exported)
-        names = {id(info.param): info.name for info in old._owner.trained}
-        states = {info: by_name.get(names.get(id(info.param))) for info in self._owner.trained}
+        by_name = broadcast_object(self.owner.comm, exported)
+        names = {id(info.param): info.name for info in old.owner.trained}
+        states = {info: by_name.get(names.get(id(info.param))) for info in self.owner.trained}
         self.import_states({info: state for info, state in states.items() if state})
-        self.set_common_state(old.common_state())
+        self.common = old.common
         self._after_step, self._from_program = old._after_step, old._from_program
 
     def _settings(self) -> dict[str, str]:
@@ -86,18 +99,29 @@ class _ExternalRule(Rule):
         """Raises if the ranks' settings differ, by naming a barrier after them. Collective."""
         self._from_program.update(self._settings().items() - self._after_step.items())
         texts = [f"{name} {text}" for name, text in sorted(self._from_program.items())]
-        digest = hashlib.sha256(repr(texts).encode()).hexdigest()[:8]
         rates = ", ".join(text for text in texts if text.startswith("lr "))[:200]
-        comm = self._owner.comm
-        comm.barrier(f"an update with {rates} (all settings: {digest})", stream=self._owner.stream)
+        comm = self.owner.comm
+        label = f"an update with {rates} (all settings: {_digest(texts)})"
+        if changes := sorted(self._changes):
+            label += f", after changes of the state ({_digest(changes)})"
+        self._changes = []
+        comm.barrier(label, stream=self.owner.stream)
         comm.wait()
 
-    def _begin_step(self, max_value: float | None) -> list[ParamInfo]:
+    def write_state(self, info: ParamInfo, values: dict[str, Any], deleted: set[str]) -> None:
+        entries = [f"{key} {_setting_text(value)}" for key, value in values.items()]
+        self._changes += [f"{info.name} {each}" for each in (*entries, *deleted)]
+        self._store_state(info, values, deleted)
+
+    @abstractmethod
+    def _store_state(self, info: ParamInfo, values: dict[str, Any], deleted: set[str]) -> None: ...
+
+    def _begin_step(self) -> list[ParamInfo]:
         """Makes the gradients final, and returns the parameters that take this step."""
-        self._owner.grads.finalize(max_value)
-        stepped = self._owner.engine.report().stepped
+        self.owner.grads.finalize()
+        stepped = self.owner.engine.report().stepped
         self._compare_settings()
-        return [info for info in self._owner.trained if stepped[info.index]]
+        return [info for info in self.owner.trained if stepped[info.index]]
 
     @contextlib.contextmanager
     def _with_proxies(self) -> Iterator[None]:
@@ -107,11 +131,15 @@ class _ExternalRule(Rule):
         originals = [group["params"] for group in groups]
         for group in groups:
             group["params"] = [proxies[id(p)] for p in group["params"] if id(p) in proxies]
-        guard, self._optimizer.state = self._optimizer.state, self._states
+        self._states.update(self.common)
+        view, self._optimizer.state = self._optimizer.state, self._states
         try:
             yield
         finally:
-            self._states, self._optimizer.state = self._optimizer.state, guard
+            self._states, self._optimizer.state = self._optimizer.state, view
+            self.common = common_state_in(self._states)
+            for key in self.common:
+                del cast(Any, self._states)[key]
             for group, params in zip(groups, originals, strict=True):
                 group["params"] = params
 
@@ -125,12 +153,12 @@ class _ExternalRule(Rule):
     def _end_step(self) -> None:
         """Has the engine turn the new master weights into every rank's weights."""
         self._after_step = self._settings()
-        if self._owner.is_edited():
+        if self.owner.is_edited() or self.owner.wholes.changed():
             raise OrderError(
                 f"{type(self._optimizer).__name__} writes to parameters that it does not take from "
                 "its param_groups, so it cannot be sharded"
             )
-        self._owner.engine.update(stream=self._owner.stream)
+        self.owner.engine.update(stream=self.owner.stream)
 
     def _state(self, info: ParamInfo) -> dict[str, Any]:
         state: dict[str, Any] = self._states.get(self._proxies[info], {})
@@ -169,17 +197,18 @@ class ElementRule(_ExternalRule):
     def _shards_of(self, key: str) -> dict[ParamInfo, Tensor]:
         """Returns each parameter's shard for a key of the state. The first call is collective."""
         if key not in self._shards:
-            self._owner.engine.add_state(f"own.{key}")
-            self._shards[key] = {i: self._owner.shard(i, f"own.{key}") for i in self._proxies}
+            self.owner.engine.add_state(f"own.{key}")
+            self._shards[key] = {i: self.owner.shard(i, f"own.{key}") for i in self._proxies}
         return self._shards[key]
 
     def _is_shard(self, key: str, value: object) -> bool:
         return isinstance(value, Tensor) and (key in self._shards or value.ndim > 0)
 
-    def step(self, max_value: float | None) -> None:
-        stepping = self._begin_step(max_value)
+    def step(self) -> None:
+        stepping = self._begin_step()
+        shards = self.owner.grads.finalize().of
         for info in stepping:
-            self._proxies[info].grad = self._owner.grads.shards.of[info]
+            self._proxies[info].grad = shards[info]
         with watch_operations(self._optimizer) as found:
             self._step_proxies(stepping)
         if found:
@@ -195,27 +224,45 @@ class ElementRule(_ExternalRule):
                     state[key] = _moved_to(self._shards_of(key)[info], value)
         self._end_step()
 
+    def state_keys(self, info: ParamInfo) -> dict[str, bool]:
+        return describe_keys(self._state(info))
+
+    def read_state(self, info: ParamInfo, key: str) -> Any:
+        value = self._state(info)[key]
+        if self._is_shard(key, value):
+            return self.owner.read(info, f"own.{key}")
+        return copy_if_tensor(value)
+
+    def _store_state(self, info: ParamInfo, values: dict[str, Any], deleted: set[str]) -> None:
+        state = self._states[self._proxies[info]]
+        for key in deleted:
+            del state[key]
+        for key, value in values.items():
+            check_shape(info, key, value)
+            if self._is_shard(key, value):
+                state[key] = self._shards_of(key)[info]
+                self.owner.assign(info, f"own.{key}", value)
+            else:
+                state[key] = self._placed(info, key, copy.deepcopy(value))
+
     def export_states(self, root: int) -> States:
         states: States = {}
         for info in self._proxies:
             for key, value in self._state(info).items():
                 if self._is_shard(key, value):
-                    whole = self._owner.fetch(info, f"own.{key}", root)
+                    whole = self.owner.fetch(info, f"own.{key}", root)
                 else:
                     whole = copy.deepcopy(value)
                 states.setdefault(info, {})[key] = whole
         return states
 
     def import_states(self, states: States) -> None:
+        for info, given in states.items():
+            for key, value in given.items():
+                check_shape(info, key, value)
         self._states.clear()
         for info, given in states.items():
-            state = self._states[self._proxies[info]]
-            for key, value in given.items():
-                if self._is_shard(key, value):
-                    state[key] = self._shards_of(key)[info]
-                    self._owner.assign(info, f"own.{key}", value)
-                else:
-                    state[key] = self._placed(info, key, copy.deepcopy(value))
+            self._store_state(info, given, set())
 
     def blobs(self) -> Blobs:
         """Returns one blob, with each parameter's keys of shards and the rest of its state."""
@@ -257,14 +304,36 @@ class TensorRule(_ExternalRule):
         self._device = owner.master_shard(owner.trained[0])[0].device
         mine = [info for info in owner.trained if self._rank_of[info] == owner.comm.rank]
         self._proxies = {info: nn.Parameter(torch.empty(0, device=self._device)) for info in mine}
+        self._server = StateServer(owner.comm, weak_callback(self._state_by_name))
 
-    def step(self, max_value: float | None) -> None:
-        if stepping := self._begin_step(max_value):
+    def _state_by_name(self, name: str) -> dict[str, Any]:
+        return next(self._state(info) for info in self._proxies if info.name == name)
+
+    def state_keys(self, info: ParamInfo) -> dict[str, bool]:
+        if info in self._proxies:
+            return describe_keys(self._state(info))
+        return self._server.keys(self._rank_of[info], info.name)
+
+    def read_state(self, info: ParamInfo, key: str) -> Any:
+        if info in self._proxies:
+            return copy_if_tensor(self._state(info)[key])
+        value = self._server.value(self._rank_of[info], info.name, key)
+        return (
+            value if key == "step" else tree_map_only(Tensor, lambda t: t.to(self._device), value)
+        )
+
+    def _store_state(self, info: ParamInfo, values: dict[str, Any], deleted: set[str]) -> None:
+        if info in self._proxies:
+            kept = {key: value for key, value in self._state(info).items() if key not in deleted}
+            self._set_states({info: kept | copy.deepcopy(values)})
+
+    def step(self) -> None:
+        if stepping := self._begin_step():
             self._step_whole_tensors(stepping)
         self._end_step()
 
     def _step_whole_tensors(self, stepping: list[ParamInfo]) -> None:
-        owner, with_grad = self._owner, set(stepping)
+        owner, with_grad = self.owner, set(stepping)
         # An optimizer may read, or even change, the parameters that have no gradient.
         for info in owner.trained:
             rank = self._rank_of[info]
@@ -280,12 +349,12 @@ class TensorRule(_ExternalRule):
 
     def export_states(self, root: int) -> States:
         states = {}
-        for info in self._owner.trained:
+        for info in self.owner.trained:
             own = None
             if info in self._proxies:  # This makes a copy with all its tensors on the CPU.
                 own = from_bytes(to_bytes(self._state(info)), trusted=True)
-            state = broadcast_object(self._owner.comm, own, self._rank_of[info])
-            if state and self._owner.comm.rank == root:
+            state = broadcast_object(self.owner.comm, own, self._rank_of[info])
+            if state and self.owner.comm.rank == root:
                 states[info] = state
         return states
 

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from .. import _compat
 from .driver import OptimizerDriver
 from .optimizer import ShardedOptimizer
-from .state_guard import StateGuard
+from .state_view import StateView
 
 _ADOPTING = (
     *("step", "zero_grad", "load_state_dict"),
@@ -81,7 +81,7 @@ def _watch_new_groups() -> None:
     @functools.wraps(add)
     def add_param_group(self: Optimizer, param_group: dict[str, Any]) -> None:
         add(self, param_group)
-        if not isinstance(getattr(self, "state", None), StateGuard):
+        if not isinstance(getattr(self, "state", None), StateView):
             for watcher in list(_watchers):
                 watcher.notice(self, param_group)
 

@@ -1,6 +1,8 @@
 """The optimizer that `shard` returns, and the gradient scaler that goes with it."""
 
 import copy
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +13,11 @@ from torch.optim import Optimizer
 from ..._core import Engine, StepReport
 from ...errors import ArgumentError, OrderError
 from .. import _compat
+from .._shard.hooks import weak_callback
 from .driver import OptimizerDriver
+from .precise_params import precise_params
 from .rule import common_state_in
+from .state_view import snapshot_of
 
 
 class ShardedOptimizer(Optimizer):
@@ -27,24 +32,37 @@ class ShardedOptimizer(Optimizer):
         self._driver = driver
         self.__setstate__({"defaults": plain.defaults})
         _compat.swap_step_hooks(self, plain)
-        plain.register_step_pre_hook(driver.guard.refuse_plain_use)
-        plain.register_state_dict_pre_hook(driver.guard.refuse_plain_use)
-        plain.register_load_state_dict_pre_hook(driver.guard.refuse_plain_use)
-        vars(plain)["state"] = driver.guard
+        plain.register_step_pre_hook(weak_callback(driver.refuse_plain_use))
+        plain.register_state_dict_pre_hook(weak_callback(driver.refuse_plain_use))
+        plain.register_load_state_dict_pre_hook(weak_callback(driver.refuse_plain_use))
+        vars(plain)["state"] = driver.state
 
     def __getattr__(self, name: str) -> Any:
-        """Forwards what the plain optimizer's class adds. A method that uses the state raises."""
+        """Forwards what the plain optimizer's class adds."""
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self._driver.plain, name)
+        driver = self._driver
+        found = getattr(driver.plain, name)
+        if not inspect.ismethod(found):
+            return found
+
+        @functools.wraps(found)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            with precise_params(driver.plain, driver.engine_state, driver.state):
+                result = found(*args, **kwargs)
+            driver.notice_assigned_state()
+            return self if result is driver.plain else result
+
+        return method
 
     @property
     def state(self) -> Any:
-        return self._driver.guard
+        self._driver.notice_assigned_state()
+        return self._driver.state
 
     @state.setter
-    def state(self, state: object) -> None:
-        self._driver.guard.refuse()
+    def state(self, state: Any) -> None:
+        self.state.replace(state)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -81,11 +99,7 @@ class ShardedOptimizer(Optimizer):
         """
         self._driver.backward.finish()
         self._driver.catch_up()
-        grads = self._driver.grads
-        zeroed = {i for i in grads.trained if i.param.grad is not None and not set_to_none}
-        for info in grads.trained:
-            info.param.grad = None
-        grads.clear(zeroed)
+        self._driver.grads.zero_grad(set_to_none=set_to_none)
         for param in self._driver.untrained:
             param.grad = None
 
@@ -112,7 +126,10 @@ class ShardedOptimizer(Optimizer):
 
     def report(self) -> StepReport:
         """Returns the latest step's norm and whether it was skipped. It waits for a GPU."""
-        return self.engine.report()
+        report, unedited = self.engine.report(), self._driver.grads.sums.unedited_norm
+        if unedited is not None:
+            report.norm = float(unedited)
+        return report
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group of the model's parameters, as the plain optimizer does."""
@@ -127,30 +144,25 @@ class ShardedOptimizer(Optimizer):
         """
         driver = self._driver
         driver.catch_up()
+        driver.commit_state()
         states = {id(i.param): state for i, state in driver.rule.export_states(to).items()}
         driver.consolidated = None
         if driver.engine_state.comm.rank == to:
             numbered = enumerate(driver.params())
             driver.consolidated = {i: states[id(p)] for i, p in numbered if id(p) in states}
-            driver.consolidated.update(copy.deepcopy(driver.rule.common_state()))
+            driver.consolidated.update(copy.deepcopy(driver.rule.common))
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the plain optimizer's state dict, on the rank that it was consolidated to.
+        """Returns the plain optimizer's state dict, on the CPU. One rank may call it alone.
 
-        It is not collective.
+        It reads the other ranks' shards, unless `consolidate_state_dict` has collected them.
         """
-        states = self._driver.consolidated
-        if states is None:
-            raise OrderError(
-                "the optimizer's state is sharded: first call consolidate_state_dict() on every "
-                "rank, and then this on the one that it names"
-            )
-        guard = self._driver.guard
-        has_state, guard.has_state = guard.has_state, False
-        try:
-            return {**super().state_dict(), "state": states}
-        finally:
-            guard.has_state = has_state
+        driver = self._driver
+        if driver.consolidated is None or self.state.has_changes():
+            packed = super().state_dict()
+            return {**packed, "state": {k: snapshot_of(v) for k, v in packed["state"].items()}}
+        with driver.state.hidden():
+            return {**super().state_dict(), "state": driver.consolidated}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Replaces the state and the groups' settings.
@@ -165,7 +177,7 @@ class ShardedOptimizer(Optimizer):
         keys = [key for group in groups for key in group["params"]]
         pairs = zip(driver.params(), keys, strict=True)
         driver.import_states({id(param): state_dict["state"].get(key) for param, key in pairs})
-        driver.rule.set_common_state(copy.deepcopy(common_state_in(state_dict["state"])))
+        driver.rule.common = copy.deepcopy(common_state_in(state_dict["state"]))
         driver.load_settings(groups)
 
     def __getstate__(self) -> dict[str, Any]:

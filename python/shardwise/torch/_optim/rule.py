@@ -4,11 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ... import _core
+from ...errors import ArgumentError
 from .._shard.engine_state import EngineState
 from .._shard.params import ParamInfo
+from .._tensors import is_strided
 
 # Each parameter's state in whole tensors, as the plain optimizer would have it.
 States = dict[ParamInfo, dict[str, Any]]
@@ -29,21 +32,50 @@ def common_state_in(state: Mapping[Any, Any]) -> dict[str, Any]:
     return {key: value for key, value in state.items() if isinstance(key, str)}
 
 
+def check_shape(info: ParamInfo, key: str, value: object) -> None:
+    """Raises for a tensor of state that cannot be sharded as its parameter is."""
+    if isinstance(value, Tensor) and value.ndim > 0 and value.shape != info.param.shape:
+        raise ArgumentError(
+            f'{key} of "{info.name}" has shape {tuple(value.shape)}, but the parameter has '
+            f"{tuple(info.param.shape)}"
+        )
+
+
+def describe_keys(state: Mapping[str, Any]) -> dict[str, bool]:
+    return {key: is_strided(value) for key, value in state.items()}
+
+
+def copy_if_tensor(value: Any) -> Any:
+    return value.detach().clone() if is_strided(value) else value
+
+
 class Rule(ABC):
     """The base of `FusedRule`, `ElementRule` and `TensorRule`."""
 
     # The rule's name in checkpoints, which must never change.
     stored_name: str
-    # Whether the optimizer has any state after a step.
-    keeps_state = True
 
     def __init__(self, owner: EngineState, optimizer: Optimizer) -> None:
-        self._owner = owner
+        self.owner = owner
         self._optimizer = optimizer
+        # The state that belongs to no parameter, such as one count of steps.
+        self.common: dict[str, Any] = {}
 
     @abstractmethod
-    def step(self, max_value: float | None) -> None:
-        """Updates the weights from the gradients, clamped to `max_value`. Collective."""
+    def step(self) -> None:
+        """Updates the weights from the gradients, whose norm is known. Collective."""
+
+    @abstractmethod
+    def state_keys(self, info: ParamInfo) -> dict[str, bool]:
+        """Returns the keys of a parameter's state, and for each whether its value is a tensor."""
+
+    @abstractmethod
+    def read_state(self, info: ParamInfo, key: str) -> Any:
+        """Returns a whole copy of a tensor, or any other value itself. It needs no other rank."""
+
+    @abstractmethod
+    def write_state(self, info: ParamInfo, values: dict[str, Any], deleted: set[str]) -> None:
+        """Changes some entries of a parameter's state. Collective."""
 
     @abstractmethod
     def export_states(self, root: int) -> States:
@@ -70,13 +102,6 @@ class Rule(ABC):
 
     def forget_settings(self) -> None:  # noqa: B027
         """Drops what is known of the groups' earlier settings, since a load has replaced them."""
-
-    def common_state(self) -> dict[str, Any]:
-        """Returns the state that belongs to no parameter."""
-        return {}
-
-    def set_common_state(self, state: dict[str, Any]) -> None:  # noqa: B027
-        """Restores what `common_state` has returned."""
 
     def blobs(self) -> Blobs:
         """Returns the state that the engine does not hold, for a checkpoint."""

@@ -19,6 +19,7 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 import torch
+from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ...errors import OrderError
@@ -27,6 +28,7 @@ from .buffer_sync import BufferSync
 from .grad_state import GradState, Phase
 from .hooks import HookOwner, weak_callback
 from .params import ParamInfo
+from .rescue import Rescue
 from .sharded_grad import ShardedGradient
 
 
@@ -44,8 +46,13 @@ class UnitHolder(Protocol):
 class BackwardHooks(HookOwner):
     """Takes each trained parameter's gradient from a hook, and finds the end of the pass."""
 
-    def __init__(self, grad_states: list[GradState], buffer_sync: BufferSync) -> None:
+    def __init__(
+        self, model: nn.Module, grad_states: list[GradState], buffer_sync: BufferSync, group: object
+    ) -> None:
+        """`group` is the process group that was given to `shard`, if any."""
         super().__init__()
+        callbacks = weak_callback(self._on_failed_forward), weak_callback(self._catch_up)
+        self.rescue = Rescue(model, group, *callbacks)
         self.buffer_sync = buffer_sync
         # False under `no_sync`.
         self.syncs = True
@@ -54,6 +61,7 @@ class BackwardHooks(HookOwner):
         self.receivers: list[GradState] = []
         # Whether any engine has been told of this pass, as none is for `autograd.grad`.
         self.involves_engines = False
+        self._pass_syncs = True
         # `Sharding` sets these two, to weak references.
         self.units: Callable[[], UnitHolder | None] = lambda: None
         self.after_pass: Callable[[], None] = lambda: None
@@ -78,6 +86,11 @@ class BackwardHooks(HookOwner):
                 info.param.requires_grad_(requires_grad)
         self._hooks += self._grad_hooks
 
+    def remove(self) -> None:
+        self.rescue.settle()
+        self.rescue.remove()
+        super().remove()
+
     # The beginning and the end of a pass.
 
     def enter(self, _: object = None) -> None:
@@ -85,6 +98,7 @@ class BackwardHooks(HookOwner):
         task = _compat.current_graph_task()
         if task in self._tasks:
             return
+        self.rescue.settle()
         if self._has_failed:
             self.finish()
         if not self._is_active:
@@ -97,18 +111,33 @@ class BackwardHooks(HookOwner):
     def _begin(self, syncs: bool) -> None:
         for grads in self._grad_states:
             grads.detect_clearing()
-        self.receivers = []
         for grads in self._grad_states:
-            grads.remove_stand_ins()
-            can_train = any(info.param.requires_grad for info in grads.trained)
-            if not grads.is_measured and (can_train or grads.phase is Phase.LOCAL):
-                self.receivers.append(grads)
-                grads.engine.set_sync(syncs)
+            grads.stand_ins.take_out()
+        self.receivers = self._choose_receivers()
         for handle in self._grad_hooks:  # Ours go last, so that the program's see the gradient.
             hooks = handle.hooks_dict_ref()
             if hooks is not None and len(hooks) > 1:
                 hooks[handle.id] = hooks.pop(handle.id)
         self._is_active, self._pass_syncs = True, syncs
+
+    def _choose_receivers(self) -> list[GradState]:
+        return [
+            grads
+            for grads in self._grad_states
+            if grads.phase is Phase.LOCAL or any(i.param.requires_grad for i in grads.trained)
+        ]
+
+    def involve_engines(self) -> None:
+        """Tells the engines of the active pass, once it is known to make gradients. Collective."""
+        if self.involves_engines:
+            return
+        self.involves_engines = True
+        if self._pass_syncs:
+            self._grad_states[0].engine.announce_pass(self.rescue.position())
+        with torch.no_grad():
+            for grads in self.receivers:
+                grads.commit(before_pass=True)
+                grads.engine.set_sync(self._pass_syncs)
 
     def _leave(self, task: int) -> None:
         """Runs at the end of a task that has succeeded."""
@@ -137,11 +166,40 @@ class BackwardHooks(HookOwner):
             for grads in self._grad_states:
                 if grads in self.receivers:
                     grads.note_pass()
-                grads.install_stand_ins(mid_pass=grads in self.receivers)
+                grads.install_stand_ins(wherever_possible=True)
+        elif self._pass_syncs:
+            self._expect_missed_pass()
         self._has_failed = True
+        self.rescue.note_failure()
+
+    def _on_failed_forward(self) -> None:
+        if _compat.current_graph_task() < 0 and self.syncs:
+            self.finish()
+            for grads in self._grad_states:
+                grads.detect_clearing()
+            self._expect_missed_pass()
+            self.rescue.note_failure()
+
+    def _expect_missed_pass(self) -> None:
+        for grads in self._choose_receivers():
+            grads.note_pass()
+            grads.install_stand_ins(wherever_possible=True)
+
+    def _catch_up(self, position: int) -> None:
+        """Ends a pass that has failed, and joins those that other ranks have begun since."""
+        self.finish()
+        while self._grad_states[0].engine.has_missed_pass(position):
+            self.receivers = self._choose_receivers()
+            for grads in self.receivers:
+                if grads.phase is Phase.EMPTY:  # The others may have cleared theirs in between.
+                    grads.forget_sums()
+            self._is_active = self._has_failed = self._pass_syncs = True
+            self.involve_engines()
+            self.finish()
 
     def finish(self) -> None:
         """Ends the active pass, if there is one, also if an exception has cut it short."""
+        self.rescue.settle()
         if not self._is_active:
             return
         try:
@@ -165,7 +223,7 @@ class BackwardHooks(HookOwner):
         for grads in self.receivers:
             grads.note_pass()
             if not self._has_failed:  # A gradient that was zeroed, and not None, is still stepped.
-                for info in grads.zeroed:
+                for info in grads.zeroed | grads.carried.keys():
                     if info.param.grad is None:
                         shape, dtype = info.param.shape, info.param.dtype
                         info.param.grad = torch.zeros(shape, dtype=dtype, device=grads.device)
@@ -174,17 +232,14 @@ class BackwardHooks(HookOwner):
             while True:
                 late = self._take_late_gradients(grads)
                 unused = self._end_engine_pass(grads) or unused
-                grads.phase = Phase.REDUCED if self._pass_syncs else Phase.LOCAL
                 if all(info.param.grad is None for info in late):
                     break
                 self._taken.difference_update(grads.trained)
-            if self._pass_syncs:
-                grads.note_reduction()
+            grads.note_end_of_pass(has_reduced=self._pass_syncs)
         if self._pass_syncs:
             self.buffer_sync.after_reduction()
-        if (
-            unused and self._reports_unused
-        ):  # It is raised only now, since the other ranks wait for the calls above.
+        # It is raised only now, since the other ranks wait for the calls above.
+        if unused and self._reports_unused and not self._has_failed:
             raise OrderError(
                 f'the engine is strict, and parameter "{unused.name}" has no gradient in this pass.'
             )
@@ -200,39 +255,48 @@ class BackwardHooks(HookOwner):
         return None
 
     def _ensure_reduced(self, grads: GradState) -> None:
-        """Reduces an engine's gradients, unless a pass has done so. Collective.
+        """Makes an engine's sums the gradients that the step will take. Collective.
 
         A rank that has skipped its backward pass, or has set `param.grad` itself, has a pass here.
         """
         self.finish()
         grads.detect_clearing()
-        if grads.is_consumed:
-            raise OrderError(
-                "the last step has used up its gradients, so these cannot be added to them: call "
-                "zero_grad() between steps"
-            )
         if units := self.units():
             units.release_all()
-        if grads.phase is Phase.REDUCED and grads.assigned():
-            self.reduce_assigned()
-        if grads.phase < Phase.REDUCED:
+        grads.check_clipping()
+        has_own = grads.phase is Phase.LOCAL or bool(grads.stand_ins.assigned())
+        had_sums = grads.has_sums
+        if had_sums and not has_own:
+            with torch.no_grad():
+                grads.commit(before_pass=False)
+        elif had_sums and grads.phase is not Phase.LOCAL:
+            self.reduce_assigned(grads)
+        else:
             if grads.is_weighted and grads.phase is Phase.EMPTY:
                 grads.engine.add_weight(0)
-            self._begin(syncs=True)
-            if grads not in self.receivers:
-                grads.engine.set_sync(True)
-                self.receivers.append(grads)
-            self.involves_engines = True
-            self.finish()
+            self._run_empty_pass(grads)
+        if grads.is_lost:
+            raise OrderError(
+                "with weighted=True a step uses up its gradients, so these cannot be added to "
+                "them: call zero_grad() between steps"
+            )
 
-    def reduce_assigned(self) -> None:
+    def reduce_assigned(self, grads: GradState | None = None) -> None:
         """Runs a pass of its own for the gradients that are in `param.grad`. Collective."""
-        self._begin(syncs=True)
-        self.involves_engines, self._reports_unused = True, False
+        self._reports_unused = False
         try:
-            self.finish()
+            self._run_empty_pass(grads)
         finally:
             self._reports_unused = True
+
+    def _run_empty_pass(self, grads: GradState | None) -> None:
+        self._begin(syncs=True)
+        if grads is not None and grads not in self.receivers:
+            self.receivers.append(grads)
+        try:
+            self.involve_engines()
+        finally:
+            self.finish()
 
     # Gradients.
 
@@ -243,22 +307,18 @@ class BackwardHooks(HookOwner):
 
     def _take(self, grads: GradState, info: ParamInfo) -> None:
         """Moves `param.grad` to the engine, or leaves it for later if the engine cannot take it."""
-        self.involves_engines = True
+        self.involve_engines()
         gradient, units = info.param.grad, self.units()
         if gradient is None or (units is None and info in self._taken):
             return
-        if isinstance(gradient, ShardedGradient):
-            raise OrderError(f'"{info.name}" has been given a sharded gradient of an earlier step')
         if grads not in self.receivers:
             info.param.grad = None
-            raise OrderError(
-                f'"{info.name}" has got a gradient after those of its optimizer were clipped, '
-                "unscaled or read. Call step() or zero_grad() before the next backward pass, and "
-                "model.zero_grad() if no optimizer has the parameter."
-            )
+            raise OrderError(f'"{info.name}" has got a gradient, though it was frozen in the pass')
         if units and not units.is_held_for_backward(grads, info):
             return
         self.buffer_sync.before_reduction()
+        if info in grads.carried:
+            gradient = grads.carried.pop(info) + gradient
         grads.batcher.add(info, gradient)
         info.param.grad = None
         grads.used_here.add(info)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from .. import _compat
 from .._state_dicts import live_state
 from .._tensors import TRAINABLE, copy_of, copyable, is_strided, rebind, unset
-from .params import ParamInfo, has_statistics
+from .params import ParamInfo, has_statistics, owners
 
 
 def _distinct(tensor: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ class Buffers:
             (table, key)
             for table in map(_compat.parameter_table, model.modules())
             for key, value in table.items()
-            if value is not None and id(value) not in self._in_engines
+            if value is not None and id(value) not in self._in_engines and id(value) not in owners
         ]
         given = {k: v for k, v in self.persistent_state(model).items() if isinstance(v, Tensor)}
         self._first_shapes = {key: value.shape for key, value in given.items()} | self._first_shapes

@@ -10,12 +10,15 @@ from torch import Tensor
 
 from ... import _exit
 from ..._core import Communicator, Engine, Param
-from ...errors import FatalError, OrderError
+from ...errors import FatalError, MismatchError, OrderError
 from .. import _compat
 from .._tensors import NATIVE, TRAINABLE, bytes_of, copy_into, dense, export, stored_as, stream_of
 from . import allocator
 from .grad_state import GradState
-from .params import ParamInfo, write_marks
+from .hooks import weak_callback
+from .params import ParamInfo, owners, write_marks
+from .subclass import plain, shares_memory
+from .wholes import Wholes
 
 
 def _as_array(values: Tensor) -> Any:
@@ -57,10 +60,11 @@ class EngineState:
         params = self._engine_params()
         self.engine = Engine(comm, params, allocator=self.allocator, stream=self.stream, **options)
         shard_ranks = options["shard_ranks"] or (comm.size if self.engine.stage else 1)
-        first = comm.rank // shard_ranks * shard_ranks
-        # The ranks that have all the shards between them, this one among them.
-        self.shard_group = range(first, first + shard_ranks)
         self.grads = GradState(comm, self.engine, infos, shard_ranks, options)
+        # At stage 3, the weights that the program has touched outside their unit's calls.
+        self.wholes = Wholes[ParamInfo](weak_callback(self._read_weights))
+        # The precise values of 16-bit weights that the program has written, until they are adopted.
+        self._precise: dict[ParamInfo, Tensor] = {}
         self._marks: list[tuple[int, int]] = []
         # The storage through which each parameter has last been given the engine's memory.
         self._storages: dict[ParamInfo, weakref.ref[torch.UntypedStorage]] = {}
@@ -98,10 +102,45 @@ class EngineState:
     def stream(self) -> int | None:
         return stream_of(self.device)
 
-    # Whole tensors. These methods are collective.
+    def claim_params(self) -> None:
+        owners.update((id(info.param), self) for info in self.infos)
+
+    def release_params(self) -> None:
+        for info in self.infos:
+            if owners.get(id(info.param)) is self:
+                del owners[id(info.param)]
+
+    # Whole tensors, which one rank may read alone.
 
     def _dtype_of(self, info: ParamInfo, tensor: str) -> torch.dtype:
         return {"weights": self.dtypes[info], "step": torch.int64}.get(tensor, torch.float32)
+
+    def read(self, info: ParamInfo, tensor: str) -> Tensor:
+        shape = () if tensor == "step" else info.param.shape
+        values = torch.empty(shape, dtype=self._dtype_of(info, tensor), device=self.device)
+        with _compat.profiled(f'read "{info.name}"'):
+            self.engine.read(info.index, tensor, _as_array(values), stream=self.stream)
+        return values
+
+    def _read_weights(self, info: ParamInfo) -> Tensor:
+        return self.read(info, "weights")
+
+    def read_precise(self, info: ParamInfo) -> Tensor:
+        """Returns the fp32 values of 16-bit weights, with all that the program has written."""
+        kept = self._precise.get(info)
+        master = self.read(info, "master") if kept is None else kept.to(self.device)
+        weights = plain(info.param.detach())
+        return torch.where(master.to(weights.dtype) == weights, master, weights)
+
+    def keep_precision(self, info: ParamInfo, values: Tensor) -> None:
+        """Keeps for the master weights the values that are about to be rounded into a parameter."""
+        self._precise[info] = plain(values.detach()).to("cpu", torch.float32, copy=True)
+
+    def is_view_of(self, info: ParamInfo, tensor: Tensor) -> bool:
+        whole = self.wholes.peek(info)
+        return any(each is not None and shares_memory(tensor, each) for each in (info.param, whole))
+
+    # Whole tensors for one rank, or from one. These methods are collective.
 
     def fetch(
         self, info: ParamInfo, tensor: str, root: int = 0, device: torch.device | str = "cpu"
@@ -145,7 +184,6 @@ class EngineState:
 
     def master_shard(self, info: ParamInfo) -> tuple[Tensor, int]:
         """Returns this rank's shard of the master weights, and its first element's position."""
-        self.grads.are_masters_exposed = True
         array, first = self.engine.shard(info.index, "master")
         return torch.from_dlpack(array), first
 
@@ -172,6 +210,15 @@ class EngineState:
             self.bind(info)
             self.left_behind[storage] = info.name
 
+    def take_over_views(self, old: "EngineState") -> None:
+        """Goes on looking after the views that the program has of an earlier engine's weights."""
+        old.release_params()
+        self.left_behind.update(old.left_behind)
+        own = {id(info.param): info for info in self.infos}
+        old.wholes.move_to(
+            self.wholes, {i: own[id(i.param)] for i in old.infos if id(i.param) in own}
+        )
+
     def refuse_stale_views(self) -> None:
         """Raises if the program still has a view that could not follow its parameter."""
         for name in self.left_behind.values():
@@ -186,6 +233,8 @@ class EngineState:
         with _compat.without_subclass_function():
             torch.autograd.graph.increment_version([info.param for info in changed])
             self._marks = self._current_marks()
+        if self.wholes:
+            self.wholes.refresh(set(changed))
 
     def _current_marks(self) -> list[tuple[int, int]]:
         return [] if self.engine.stage == 3 else write_marks(self.infos)
@@ -201,14 +250,18 @@ class EngineState:
                 self._take_assigned(info)
         return any(version != expected for _, (_, version), (_, expected) in rows)
 
-    def _take_assigned(self, info: ParamInfo) -> None:
-        """Turns an assignment to `param.data` into a write to the engine's weights."""
-        param = info.param
-        if (param.dtype, param.device, param.shape) != self._forms[info]:
+    def check_form(self, info: ParamInfo, values: Tensor) -> None:
+        """Raises unless `values` can be assigned to a parameter's data."""
+        if (values.dtype, values.device, values.shape) != self._forms[info]:
             raise OrderError(
                 f'"{info.name}" has been given another type, device or shape, as by to() or '
                 "half(), and would not be trained. Do that before shard()."
             )
+
+    def _take_assigned(self, info: ParamInfo) -> None:
+        """Turns an assignment to `param.data` into a write to the engine's weights."""
+        param = info.param
+        self.check_form(info, param)
         if self._storages[info]() is not None:
             raise OrderError(
                 f'"{info.name}" has been given other memory, while the program still has the old '
@@ -217,12 +270,42 @@ class EngineState:
         copy_into(self.weights(info), param.detach())
         self.bind(info)
 
+    def wait_for_readers(self) -> None:
+        """Waits until no rank is reading the shards, with the engine's cheapest collective."""
+        self.engine.find_used([], stream=self.stream)
+        self.engine.wait()
+
     def adopt_edits(self) -> None:
-        """Makes rank 0's writes to the weights those of all ranks, and of the master weights."""
-        if self.is_edited():
-            self._broadcast_weights()
-        else:
-            self.grads.reconcile_masters()
+        """Makes rank 0's writes to the weights those of all ranks, and of the master weights.
+
+        Collective, and no rank may still be reading the old values.
+        """
+        for info in list(self._precise):
+            shard, first = self.master_shard(info)
+            own = slice(first, first + len(shard))
+            precise = self._precise.pop(info).reshape(-1)[own].to(shard.device)
+            weights = plain(info.param.detach()).reshape(-1)[own].to(shard.device)
+            torch.where(precise.to(weights.dtype) == weights, precise, shard, out=shard)
+        changed = self.wholes.changed()
+        try:
+            for unit in sorted({info.unit for info in changed}):
+                self.write_unit(unit, {i: each for i, each in changed.items() if i.unit == unit})
+            if self.is_edited():
+                self._broadcast_weights()
+        except MismatchError as error:
+            raise MismatchError(
+                f"{error}\nThis rank has written to weights that another has left alone. If only "
+                "rank 0 knows the values, write them in gathered(model, writable=True)."
+            ) from None
+        self.wholes.refresh()
+
+    def write_unit(self, unit: int, values: dict[ParamInfo, Tensor]) -> None:
+        """Stage 3: makes rank 0's `values` the weights. Collective, and no unit may be held."""
+        self.engine.gather_begin(self.unit_numbers[unit], writable=True, stream=self.stream)
+        for info, whole in values.items():
+            copy_into(self.weights(info), whole.detach().to(self.dtypes[info]))
+        self.engine.gather_end(stream=self.stream)
+        self.wholes.refresh(values)
 
     def adopt_weights(self) -> None:
         """Makes rank 0's weights those of all ranks, also where it has assigned `param.data`."""

@@ -15,6 +15,7 @@ from .._tensors import bytes_of, export
 from .params import ParamInfo
 from .unit import Unit, UnitStorage
 from .unit_hooks import UnitHooks
+from .wholes import have_same_bits
 
 Wholes = dict[UnitStorage, dict[ParamInfo, Tensor]]
 # Who has written to a unit. The maximum over the ranks tells whether rank 0 is among them.
@@ -56,7 +57,15 @@ def gather_scope(hooks: UnitHooks, module: nn.Module, writable: bool) -> Iterato
     for unit in written:
         _check_writable(hooks)
         for storage in unit.storages:
-            storage.write(wholes[storage])
+            _write(storage, wholes[storage])
+
+
+def _write(storage: UnitStorage, values: dict[ParamInfo, Tensor]) -> None:
+    for info, whole in values.items():
+        if whole.shape != storage.views[info].shape:
+            raise OrderError(f'"{info.name}" has been given another shape, which is fixed')
+    storage.owner.write_unit(storage.infos[0].unit, values)
+    storage.owner.note_weights(storage.infos)
 
 
 def _check_writable(hooks: UnitHooks) -> None:
@@ -78,7 +87,7 @@ def _find_written(hooks: UnitHooks, units: list[Unit], wholes: Wholes) -> list[U
     for unit in units:
         unit.acquire([])
         pairs = [(s.views[info], wholes[s][info]) for s in unit.storages for info in s.infos]
-        marks.append(0 if all(_are_same(old, new) for old, new in pairs) else this_rank)
+        marks.append(0 if all(have_same_bits(old, new) for old, new in pairs) else this_rank)
         unit.release([])
     for engine_state in hooks.engine_states:
         engine_state.engine.wait()  # No two communicators may run on a GPU at the same time.
@@ -92,7 +101,3 @@ def _find_written(hooks: UnitHooks, units: list[Unit], wholes: Wholes) -> list[U
             "values are the ones that stay. Write them there too."
         )
     return [unit for unit in units if writers[unit]]
-
-
-def _are_same(old: Tensor, new: Tensor) -> bool:
-    return new.device == old.device and torch.equal(bytes_of(old), bytes_of(new))

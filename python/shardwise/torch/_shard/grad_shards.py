@@ -12,8 +12,11 @@ from .params import ParamInfo
 
 
 class GradShards:
-    def __init__(self, engine: Engine, trained: list[ParamInfo]) -> None:
-        self.of = {i: torch.from_dlpack(engine.shard(i.index, "grad")[0]) for i in trained}
+    def __init__(self, engine: Engine, trained: list[ParamInfo], tensor: str) -> None:
+        shards = {info: engine.shard(info.index, tensor) for info in trained}
+        self.of = {info: torch.from_dlpack(array) for info, (array, _) in shards.items()}
+        # The position of each shard's first element.
+        self.first = {info: first for info, (_, first) in shards.items()}
         # The shards' device, which is the CPU if they are offloaded.
         self.device = self.of[trained[0]].device
 

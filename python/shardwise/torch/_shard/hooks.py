@@ -27,7 +27,7 @@ class HookOwner:
         return type(None), ()
 
 
-def weak_callback(method: Callable[..., None], *first: object) -> Callable[..., None]:
+def weak_callback(method: Callable[..., Any], *first: object) -> Callable[..., Any]:
     """Returns a function that calls `method(*first, ...)` for as long as its object lives.
 
     A cycle of references would keep an engine's memory until the collector runs, or, through a

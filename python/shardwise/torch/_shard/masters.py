@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from .. import _compat
 from .engine_state import EngineState
 from .hooks import HookOwner
-from .master_exchange import MasterExchange
 from .params import ParamInfo
 from .released import is_released
-from .subclass import WatchedTensor, plain, shares_memory
+from .subclass import WatchedTensor, shares_memory
 
 
 class _LinkedCopy:
@@ -30,7 +29,7 @@ class _LinkedCopy:
         self._note_versions(param)
 
     def link_to(self, masters: "MasterHooks", param: nn.Parameter) -> None:
-        self._masters, self._address = weakref.ref(masters), param.data_ptr()
+        self._masters, self._address = weakref.ref(masters), masters.address_of(param)
         masters.links.add(self)
 
     def _note_versions(self, param: nn.Parameter) -> None:
@@ -39,7 +38,7 @@ class _LinkedCopy:
     def synchronize(self) -> None:
         """Carries a write to the copy over to the parameter, or else the other way."""
         masters, param = self._masters(), self.param()
-        if not masters or param is None or is_released(param) or param.data_ptr() != self._address:
+        if not masters or param is None or masters.address_of(param) != self._address:
             return
         if _compat.version_of(self.values) != self._versions[1]:
             masters.keep_precision(param, self.values)
@@ -91,7 +90,7 @@ def _after_state_dict(
         value = state.get(key)
         # With keep_vars it is the parameter, and a module may have put something else there.
         if masters and isinstance(value, Tensor) and value is not param:
-            if shares_memory(value, param):
+            if masters.is_view_of(param, value):
                 state[key] = masters.for_state_dict(param, state)
 
 
@@ -101,7 +100,7 @@ def _before_load(
     for key, param in _own_params(masters, module, prefix).items():
         value = state.get(key)
         fits = isinstance(value, Tensor) and value.shape == param.shape and not value.is_meta
-        if masters and fits and not is_released(param):
+        if masters and fits:
             masters.keep_precision(param, state[key])
 
 
@@ -109,20 +108,11 @@ class MasterHooks(HookOwner):
     """Hooks `state_dict` and `load_state_dict` of the modules that have rounded parameters."""
 
     def __init__(self, model: nn.Module, engine_state_of: dict[ParamInfo, EngineState]) -> None:
-        """Collective. `engine_state_of` has only the parameters that are rounded."""
+        """`engine_state_of` has only the parameters that are rounded."""
         super().__init__()
         self.links: weakref.WeakSet[_LinkedCopy] = weakref.WeakSet()
         self._rows = list(engine_state_of.items())
         self._numbers = {id(info.param): number for number, info in enumerate(engine_state_of)}
-        self._shards = [engine_state.master_shard(info) for info, engine_state in self._rows]
-        first = self._rows[0][1]
-        self._exchange = None
-        if len(first.shard_group) > 1:
-            # At stage 3 weights are read only in `gathered`, which all ranks leave together.
-            comm, group = first.comm, first.shard_group
-            serves = first.engine.stage < 3
-            self._exchange = MasterExchange(comm, self._shards, group, serves_at_exit=serves)
-            weakref.finalize(self, self._exchange.leave).atexit = False
         for module in model.modules():
             if _own_params(self, module, ""):
                 after = functools.partial(_after_state_dict, self)
@@ -141,7 +131,7 @@ class MasterHooks(HookOwner):
 
     def for_state_dict(self, param: nn.Parameter, state: dict[str, Any]) -> Tensor:
         """Returns a parameter's entry for `state`. All names of a tied parameter share one."""
-        is_tied = len(self._rows[self._numbers[id(param)]][0].names) > 1
+        is_tied = len(self._place_of(param)[0].names) > 1
         if is_tied:
             for other in state.values():
                 if isinstance(other, MasterWeights) and other.source.param() is param:
@@ -149,21 +139,23 @@ class MasterHooks(HookOwner):
         source = _LinkedCopy(self, param)
         return source.alias(source.values)
 
+    def _place_of(self, param: Tensor) -> tuple[ParamInfo, EngineState]:
+        return self._rows[self._numbers[id(param)]]
+
+    def address_of(self, param: Tensor) -> int | None:
+        """Returns what changes when a parameter gets other memory. At stage 3 it has none."""
+        return None if self._rows[0][1].engine.stage == 3 else param.data_ptr()
+
+    def is_view_of(self, param: Tensor, tensor: Tensor) -> bool:
+        info, engine_state = self._place_of(param)
+        return engine_state.is_view_of(info, tensor)
+
     def read(self, param: Tensor) -> Tensor:
-        """Returns a parameter's whole precise values. One rank may call it alone."""
-        number = self._numbers[id(param)]
-        info, engine_state = self._rows[number]
-        engine_state.engine.wait()
-        master = torch.empty(param.shape, dtype=torch.float32, device=param.device)
-        if self._exchange is None:
-            master.view(-1).copy_(self._shards[number][0])
-        else:
-            self._exchange.read(number, master.view(-1))
-        # The masters learn of a write to the weights only in the next step.
-        weights = plain(param.detach())
-        return torch.where(master.to(weights.dtype) == weights, master, weights).to(info.dtype)
+        """Returns a parameter's whole precise values. Those of a released one are on the CPU."""
+        info, engine_state = self._place_of(param)
+        device = "cpu" if is_released(param) else param.device
+        return engine_state.read_precise(info).to(device, info.dtype)
 
     def keep_precision(self, param: Tensor, values: Tensor) -> None:
-        """Stores in the master shard the values that are about to be rounded into `param`."""
-        shard, first = self._shards[self._numbers[id(param)]]
-        shard.copy_(values.detach().reshape(-1)[first : first + len(shard)])
+        info, engine_state = self._place_of(param)
+        engine_state.keep_precision(info, values)

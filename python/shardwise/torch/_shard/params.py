@@ -1,8 +1,10 @@
 """Lists a model's parameters with their names and optimizers, and checks that they can shard."""
 
 import itertools
+import weakref
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
@@ -43,6 +45,11 @@ class ParamInfo:
         return self.indices[0]
 
 
+# What holds each sharded parameter, by the parameter's `id`. A frozen one that a second model has
+# too stays with the first, and the second uses it from there.
+owners = weakref.WeakValueDictionary[int, Any]()
+
+
 def write_marks(infos: list[ParamInfo]) -> list[tuple[int, int]]:
     """Returns each parameter's address and version. A write to it changes one of them."""
     return [(info.param.data_ptr(), _compat.version_of(info.param)) for info in infos]
@@ -64,9 +71,15 @@ def list_params(
     Those that engines have had `earlier` keep their given type, and stay trained if they were.
     """
     known = {id(info.param): info for info in earlier}
+    borrowed = {id(param) for param in model.parameters() if id(param) in owners} - known.keys()
     infos: dict[int, ParamInfo] = {}
     for name, param in model.named_parameters():
         _check_kind(name, param)
+        if id(param) in borrowed and param.requires_grad:
+            raise ArgumentError(
+                f'"{name}" is in another sharded model too, which only a frozen parameter may be. '
+                "Shard one module that has both models."
+            )
         old = known.get(id(param), ParamInfo(param=param, dtype=param.dtype))
         is_trained = bool(optimizers) and (param.requires_grad or old.is_trained)
         infos[id(param)] = ParamInfo(param=param, dtype=old.dtype, is_trained=is_trained)
@@ -84,6 +97,7 @@ def list_params(
     if optimizers:
         _assign_optimizers(infos, optimizers, known.keys())
     taken = [info for info in infos.values() if is_strided(info.param)]
+    taken = [info for info in taken if id(info.param) not in borrowed]
     if not taken:
         raise ArgumentError("the model has no parameters")
     _check_no_overlap([info for info in taken if id(info.param) not in known])

@@ -1,9 +1,7 @@
 """Carries the gradients between two steps over, when a model's engines are replaced."""
 
-import itertools
-
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..._core import Communicator
 from ...errors import OrderError
@@ -11,7 +9,7 @@ from .._objects import all_or_none
 from .._tensors import bytes_of, export, stream_of
 from .backward import BackwardHooks
 from .engine_state import EngineState
-from .grad_state import Phase
+from .grad_state import GradState, Phase
 from .params import ParamInfo
 
 
@@ -44,64 +42,40 @@ class PendingGrads:
 
     def __init__(self, model: nn.Module, engine_states: list[EngineState]) -> None:
         """Takes all gradients out of the model. Collective."""
-        summing = [e for e in engine_states if e.grads.phase > Phase.EMPTY]
-        summing = [e for e in summing if e.trained and not e.grads.is_consumed]
-        if any(each.grads.is_weighted for each in summing):
+        summing = [each.grads for each in engine_states if each.grads.phase > Phase.EMPTY]
+        if any(grads.is_weighted and grads.trained for grads in summing):
             raise OrderError(
                 "with weighted=True, the parameters that are trained can change only while there "
                 "are no gradients. Call model.zero_grad(), and optimizer.zero_grad() after the "
                 "change."
             )
-        for each in summing:
-            each.grads.finalize()
-            each.grads.edits.compare()
-        # The engine that has a gradient's average, or None for one that was zeroed.
-        self._averages: dict[int, tuple[ParamInfo, EngineState | None]] = {}
-        self._consumed: set[int] = set()
-        for each in engine_states:
-            for info in each.grads.with_grad:
-                if each.grads.is_consumed:
-                    self._consumed.add(id(info.param))
-                else:
-                    self._averages[id(info.param)] = info, each if each in summing else None
-            each.grads.detach()
+        for grads in summing:
+            if grads.phase is Phase.LOCAL:
+                grads.ensure_reduced(grads)
+        # Where each average is.
+        self._averages: dict[int, tuple[GradState, ParamInfo]] = {}
+        for grads in (each.grads for each in engine_states):
+            if not grads.is_weighted:
+                self._averages.update((id(info.param), (grads, info)) for info in grads.with_grad)
+            grads.detach()
         # What no engine has taken: it was assigned, or its parameter was not trained.
         self._own = [(param, param.grad) for param in model.parameters() if param.grad is not None]
         for param, _ in self._own:
             param.grad = None
 
-    def restore_averages(self, engine_states: list[EngineState], backward: BackwardHooks) -> None:
-        """Gives the new engines the averages, of which one unit's are whole at a time."""
-        for owner in engine_states:
-            if any(id(info.param) in self._consumed for info in owner.trained):
-                continue  # They can only be cleared, along with those.
-            infos = [info for info in owner.trained if id(info.param) in self._averages]
-            infos.sort(key=lambda info: info.unit)
-            for _, unit in itertools.groupby(infos, key=lambda info: info.unit):
-                for info in unit:
-                    info.param.grad = self._average(info, owner).to(owner.dtypes[info])
-                backward.reduce_assigned()
-
-    def restore_own(
+    def restore(
         self, engine_states: list[EngineState], backward: BackwardHooks, *, ends_pass: bool
     ) -> None:
-        """Puts the rest back. With `ends_pass` a backward pass has left them, and reduces them."""
+        """Puts the gradients back. With `ends_pass` a backward pass has left some to reduce."""
+        for grads in (each.grads for each in engine_states):
+            if infos := [info for info in grads.trained if id(info.param) in self._averages]:
+                grads.sums.begin_edit(infos)
+                for info in infos:
+                    old, theirs = self._averages[id(info.param)]
+                    grads.sums.store(info, old.value(theirs), unit=1 / grads.comm.size)
+                grads.phase, grads.has_sums = Phase.REDUCED, True
+                grads.with_grad, grads.used_here = set(infos), set(infos)
         for param, gradient in self._own:
             param.grad = gradient.to(param.device, param.dtype)
         if ends_pass or self._averages:
             backward.reduce_assigned()
-        for owner in engine_states:
-            if consumed := {info for info in owner.trained if id(info.param) in self._consumed}:
-                owner.grads.is_consumed = True
-                owner.grads.with_grad |= consumed
-                owner.grads.install_stand_ins()
-
-    def _average(self, info: ParamInfo, owner: EngineState) -> Tensor:
-        old, source = self._averages[id(info.param)]
-        values = source.fetch(old, "grad", device=owner.device) if source else None
-        if values is None:
-            values = torch.zeros(info.param.shape, dtype=torch.float32, device=owner.device)
-        owner.engine.wait()  # No two communicators may run on a GPU at the same time.
-        owner.comm.broadcast(export(values), stream=owner.stream)
-        owner.comm.wait()
-        return values

@@ -1,13 +1,13 @@
 """The classes that a parameter takes on at stage 3, so that each use of it is noticed.
 
 Between uses a parameter is *released*: it has its shape and type, but no values. Its class then
-intercepts every operation, answers those that need only metadata, and has the others gather the
-unit or raise an error. While its unit is gathered the parameter is *held*, and all but plain.
+intercepts every operation, answers those that need only metadata, and has the values fetched for
+the others. While its unit is gathered the parameter is *held*, and all but plain.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -21,6 +21,16 @@ _METADATA_METHODS = {
     _compat.SHALLOW_COPY_QUERY,
     *("empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros", "new_ones", "new_tensor"),
 }
+# The results of `data` of held parameters, with the `id` of each parameter.
+data_aliases: list[tuple[int, Tensor]] = []
+
+
+class Source(Protocol):
+    """Where a released parameter's values come from."""
+
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
+    def whole(self, param: Tensor) -> Tensor: ...
+    def snapshot(self, param: Tensor) -> Tensor: ...
 
 
 def _needs_values(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -37,34 +47,50 @@ def _needs_values(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return name not in _METADATA_METHODS
 
 
-def released_class(kind: type, gather_and_call: Callable[[Any, Any, dict[str, Any]], Any]) -> type:
-    """Returns the subclass of `kind` for released parameters.
-
-    An operation that needs their values becomes `gather_and_call(func, args, kwargs)`.
-    """
+def released_class(kind: type, source: Callable[[], Source]) -> type:
+    """Returns the subclass of `kind` for released parameters."""
 
     def call(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _needs_values(func, args, kwargs or {}):
-            return gather_and_call(func, args, kwargs or {})
+            return source().run(func, args, kwargs or {})
         with _compat.without_subclass_function():
             return func(*args, **(kwargs or {}))
 
     def describe(param: Tensor) -> str:
         return f"Parameter(sharded, shape={tuple(param.shape)}, dtype={param.dtype})"
 
-    members = {"__torch_function__": classmethod(call), "__repr__": describe, "__slots__": ()}
-    return type(f"Sharded{kind.__name__}", (kind,), {**members, "is_released": True})
+    def plain_copy(param: Tensor) -> Any:
+        copy = _compat.make_subclass(kind, source().snapshot(param), param.requires_grad)
+        vars(copy).update(vars(param))
+        return copy
+
+    members = {
+        "__slots__": (),
+        "__torch_function__": classmethod(call),
+        "__repr__": describe,
+        "__deepcopy__": lambda param, memo: plain_copy(param).__deepcopy__({}),
+        "__reduce_ex__": lambda param, protocol: plain_copy(param).__reduce_ex__(protocol),
+        "shardwise_whole": lambda param: source().whole(param),
+        "is_released": True,
+    }
+    return type(f"Sharded{kind.__name__}", (kind,), members)
 
 
-def is_released(param: Tensor) -> bool:
+def is_released(param: object) -> bool:
     return hasattr(type(param), "is_released")
+
+
+def _watched_data(param: Tensor) -> Tensor:
+    alias: Tensor = _compat.data_property.__get__(param)
+    data_aliases.append((id(param), alias))
+    return alias
 
 
 @functools.cache
 def held_class(kind: type) -> type:
     """Returns the subclass of `kind` for held parameters.
 
-    Its `data` shares the parameter's version counter, so that a write through it is noticed.
+    A write through its `data` moves no version counter but that of the alias, so it lists those.
     """
-    data = property(Tensor.detach, _compat.data_property.__set__)
+    data = property(_watched_data, _compat.data_property.__set__)
     return type(kind.__name__, (kind,), {"data": data, "__slots__": ()})

@@ -1,16 +1,15 @@
 """The stand-in that `param.grad` is while the gradient is in the engine, reduced and sharded.
 
-With None there, clipping and unscaling by PyTorch's own functions would silently do nothing, and
-`model.zero_grad()` would go unnoticed. The stand-in is a tensor with the parameter's shape and no
-memory, so every operation on it comes to `__torch_dispatch__`:
+It is a tensor with the parameter's shape and no memory, so every operation on it comes to
+`__torch_dispatch__`. None of these needs another rank, apart from those of PyTorch's `GradScaler`:
 
-- Zeroing only sets a flag, which `GradState.detect_clearing` finds later.
-- Scaling and clamping by a number are done to this rank's shard.
-- A norm is computed from all ranks' shards, for all parameters in one collective.
-- Anything else needs the whole gradient, and is an error.
+- Zeroing, and scaling or clamping by a number, are only noted.
+- A norm is one that the engine has already.
+- Anything else runs on a whole copy.
 """
 
 import weakref
+from collections.abc import Callable
 from typing import Any, Protocol, Self
 
 import torch
@@ -18,27 +17,34 @@ from torch import Tensor
 
 from ...errors import OrderError
 from .. import _compat
+from .grad_sums import Edit
 from .params import ParamInfo
 
 aten = torch.ops.aten
-_EDITS = (aten.mul_, aten.div_, aten.clamp_, aten.clamp_min_, aten.clamp_max_)
-_LIST_EDITS = (_compat.foreach_mul_, _compat.foreach_clamp_min_, _compat.foreach_clamp_max_)
-_KEEP_ZERO = (aten.mul_, aten.div_, _compat.foreach_mul_)
+_EDITS: dict[Any, Any] = {
+    **{aten.mul_: "mul", aten.div_: "div", aten.clamp_min_: "clamp_min"},
+    **{aten.clamp_max_: "clamp_max", _compat.foreach_mul_: "mul", _compat.foreach_div_: "div"},
+    **{_compat.foreach_clamp_min_: "clamp_min", _compat.foreach_clamp_max_: "clamp_max"},
+}
 
 
 class GradOwner(Protocol):
     """What a stand-in needs of the `GradState` that has made it."""
 
     trained: list[ParamInfo]
-    unscaled: set[ParamInfo]
-    stand_ins: dict[ParamInfo, "ShardedGradient"]
 
-    @property
-    def is_measured(self) -> bool: ...
-    def norm(self) -> Tensor: ...
-    def norms(self, order: float) -> Tensor: ...
-    def unscale(self, scale: Tensor) -> None: ...
-    def shards_to_edit(self, gradients: list["ShardedGradient"], operands: Any) -> list[Tensor]: ...
+    def whole(self, info: ParamInfo, *, pins: bool = False) -> Tensor: ...
+    def has_whole(self, info: ParamInfo) -> bool: ...
+    def note_only_read(self, info: ParamInfo) -> None: ...
+    def zero(self, info: ParamInfo) -> None: ...
+    def edit(self, infos: list[ParamInfo], edit: Edit) -> None: ...
+    def norms(self, infos: list[ParamInfo], order: float) -> list[Tensor]: ...
+    def unscale_some(self, infos: list[ParamInfo], inverse: Tensor) -> Tensor: ...
+
+
+def _on_whole(name: str, *, pins: bool = False) -> Callable[..., Any]:
+    """Returns a method for what does not go through the dispatcher, since it needs the memory."""
+    return lambda self, *args, **kwargs: getattr(self.whole(pins=pins), name)(*args, **kwargs)
 
 
 @_compat.supports_foreach
@@ -48,34 +54,36 @@ class ShardedGradient(Tensor):
     # A weak proxy, since the collector does not see what a parameter holds as its gradient.
     owner: GradOwner
     position: int
-    # Set by zero_grad(set_to_none=False).
-    is_zeroed: bool
+    # Its own values, if the program has kept it after it was the parameter's gradient.
+    kept: Tensor | None
 
     __torch_function__ = _compat.no_torch_function
 
     def __new__(cls, owner: GradOwner, position: int) -> Self:
         param = owner.trained[position].param
-        self: Self = _compat.make_wrapper_subclass(
-            cls, param.shape, dtype=param.dtype, device=param.device
-        )
-        self.owner, self.position, self.is_zeroed = weakref.proxy(owner), position, False
+        with torch.inference_mode(False):
+            self: Self = _compat.make_wrapper_subclass(
+                cls, param.shape, dtype=param.dtype, device=param.device
+            )
+        self.owner, self.position, self.kept = weakref.proxy(owner), position, None
         return self
 
     def __init__(self, owner: GradOwner, position: int) -> None:
         """Takes the arguments of `__new__`, which has done the work."""
 
-    def checked_info(self) -> ParamInfo:
-        """Returns the parameter, unless the program has kept this stand-in past a clearing."""
-        info = self.owner.trained[self.position]
-        if self.owner.stand_ins.get(info) is not self:
-            raise OrderError(f'this gradient of "{info.name}" has been cleared')
-        return info
+    @property
+    def info(self) -> ParamInfo:
+        return self.owner.trained[self.position]
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"ShardedGradient({self.owner.trained[self.position].name!r})"
+    def whole(self, *, pins: bool = False) -> Tensor:
+        """Returns a plain tensor that acts as a view of the gradient."""
+        return self.owner.whole(self.info, pins=pins) if self.kept is None else self.kept.data
 
-    def __deepcopy__(self, memo: object) -> None:
-        """A copy of the parameter has no gradient."""
+    shardwise_whole = whole
+    numpy, tolist, __dlpack__ = map(_on_whole, ("numpy", "tolist", "__dlpack__"))
+    __repr__, __format__ = map(_on_whole, ("__repr__", "__format__"))  # type: ignore[assignment]
+    __reduce_ex__, __deepcopy__ = map(_on_whole, ("__reduce_ex__", "__deepcopy__"))
+    data_ptr = _on_whole("data_ptr", pins=True)
 
     @property
     def data(self) -> Tensor:
@@ -84,91 +92,118 @@ class ShardedGradient(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         if value is not self:  # `grad.data /= n` assigns the stand-in itself.
-            raise OrderError("a sharded gradient cannot be replaced, but only be changed in place")
+            self.whole().copy_(value.detach())
 
     def detach(self) -> Tensor:
         return self
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        op, first, rest, kwargs = func.overloadpacket, args[0], args[1:], kwargs or {}
-        if op is aten.zero_:
-            first.is_zeroed = True
-            return first
-        if op is _compat.foreach_unscale_:
-            return _unscale(first, *rest)
-        if op is _compat.foreach_zero_:
-            for gradient in first:
-                gradient.zero_()
-            return None
-        if op is _compat.foreach_norm:
-            return _norms(first, *rest, **kwargs)
-        if op in _LIST_EDITS and not isinstance(rest[0], list):
-            return _edit_list(func, first, rest[0])
-        if isinstance(first, cls) and all(map(_is_scalar, rest)):
-            if op is aten.linalg_vector_norm and not any(rest[1:]):
-                return _norms([first], rest[0] if rest else 2, kwargs.get("dtype"))[0]
-            if op in _EDITS:
-                for shard in _shards_to_edit(op, [first], (*rest, *kwargs.values())):
-                    func(shard, *(_on_device_of(shard, each) for each in rest), **kwargs)
-                return first
-        raise OrderError(
-            f"{func} needs a whole gradient, but this one is sharded. It can be zeroed, scaled, "
-            "clamped and measured by its norm; shardwise.torch.full_grad() gives all of it."
-        )
+        op, kwargs = func.overloadpacket, kwargs or {}
+        is_list = bool(args) and isinstance(args[0], list)
+        tensors, rest = args[0] if is_list else list(args[:1]), args[1:]
+        if op in (aten.zero_, _compat.foreach_zero_):
+            _zero(tensors)
+        elif op is _compat.foreach_unscale_:
+            _unscale(tensors, *rest)
+        elif op is _compat.foreach_norm:
+            return _norms(tensors, *rest, **kwargs)
+        elif op is aten.linalg_vector_norm and not any(rest[1:]):
+            return _norms(tensors, rest[0] if rest else 2, kwargs.get("dtype"))[0]
+        elif edits := _edits_of(op, rest, kwargs):
+            for edit in edits:
+                _edit(tensors, edit)
+        else:
+            return _run_on_wholes(func, args, kwargs)
+        return None if is_list else args[0]
 
 
-def _is_scalar(value: object) -> bool:
-    return not isinstance(value, Tensor | list) or (type(value) is Tensor and value.ndim == 0)
+def _run_on_wholes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    written = _compat.written_arguments(func, args, kwargs)
+    if torch.Tag.inplace_view in func.tags and isinstance(args[0], ShardedGradient):
+        raise OrderError(f"{func} would change the shape or the memory of a parameter's gradient")
+    # The operators of torch.distributed do not say what they write to.
+    only_read = [
+        each
+        for each in _compat.tree_leaves((args, kwargs))
+        if _is_live(each) and func.namespace == "aten" and not each.owner.has_whole(each.info)
+        if not any(each is other for other in written)
+    ]
+    plain = _compat.tree_map_only(ShardedGradient, ShardedGradient.whole, (args, kwargs))
+    result = func(*plain[0], **plain[1])
+    del plain
+    for each in only_read:
+        each.owner.note_only_read(each.info)
+    return result
 
 
-def _on_device_of(shard: Tensor, operand: Any) -> Any:
-    return operand.to(shard.device) if isinstance(operand, Tensor) else operand
+def _edits_of(op: Any, operands: Any, kwargs: dict[str, Any]) -> list[Edit]:
+    """Returns the edits that an operation amounts to, if it scales or clamps by numbers."""
+    kinds: Any = ("clamp_min", "clamp_max") if op is aten.clamp_ else [_EDITS.get(op)]
+    given = [(k, each) for k, each in zip(kinds, operands, strict=False) if each is not None]
+    if not kinds[0] or kwargs or not all(_is_number(each) for _, each in given):
+        return []
+    return [Edit(kind, _fixed(each)) for kind, each in given]
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) or (type(value) is Tensor and value.ndim == 0)
+
+
+def _fixed(number: float | Tensor) -> float | Tensor:
+    return number.clone() if isinstance(number, Tensor) and not number.is_cpu else float(number)
 
 
 # PyTorch's clipping and unscaling pass lists, which take only a few launches for each optimizer.
-# A list may also hold plain gradients, which the program has assigned.
+# A list may also hold gradients that have values of their own.
 
 
-def _by_owner(gradients: list[Tensor]) -> list[list[ShardedGradient]]:
+def _is_live(value: object) -> bool:
+    return isinstance(value, ShardedGradient) and value.kept is None
+
+
+def _by_owner(gradients: list[Any]) -> list[list[ShardedGradient]]:
     groups: dict[int, list[ShardedGradient]] = {}
-    for gradient in gradients:
-        if isinstance(gradient, ShardedGradient):
-            groups.setdefault(id(gradient.owner), []).append(gradient)
+    for gradient in filter(_is_live, gradients):
+        groups.setdefault(id(gradient.owner), []).append(gradient)
     return list(groups.values())
 
 
+def _own_values(gradient: Tensor) -> Tensor:
+    return gradient.whole() if isinstance(gradient, ShardedGradient) else gradient
+
+
 def _plain(gradients: list[Tensor]) -> list[Tensor]:
-    return [gradient for gradient in gradients if not isinstance(gradient, ShardedGradient)]
+    return [_own_values(gradient) for gradient in gradients if not _is_live(gradient)]
 
 
-def _shards_to_edit(op: Any, gradients: list[ShardedGradient], operands: Any) -> list[Tensor]:
-    """Returns the shards of one owner's gradients, without zeroed ones that `op` leaves zero."""
-    changed = [each for each in gradients if not (each.is_zeroed and op in _KEEP_ZERO)]
-    return changed[0].owner.shards_to_edit(changed, operands) if changed else []
+def _zero(gradients: list[Any]) -> None:
+    for gradient in gradients:
+        if _is_live(gradient):
+            gradient.owner.zero(gradient.info)
+        else:
+            _own_values(gradient).zero_()
 
 
-def _edit_list(func: Any, gradients: list[Any], operand: Any) -> None:
-    lists = [_shards_to_edit(func.overloadpacket, each, [operand]) for each in _by_owner(gradients)]
-    for tensors in filter(None, [*lists, _plain(gradients)]):
-        func(tensors, _on_device_of(tensors[0], operand))
+def _edit(gradients: list[Tensor], edit: Edit) -> None:
+    """Leaves out what changes nothing, so that one rank may clip to infinity to log the norm."""
+    is_number = not isinstance(edit.operand, Tensor)
+    if edit.is_scaling and (edit.operand == 1 if is_number else _clips_to_infinity()):
+        return
+    for group in _by_owner(gradients):
+        group[0].owner.edit([each.info for each in group], edit)
+    if plain := _plain(gradients):
+        edit.apply(plain)
+
+
+def _clips_to_infinity() -> bool:
+    return _compat.clipping_limit() == torch.inf
 
 
 def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
-    """Does the unscaling of PyTorch's `GradScaler`, which passes one list for each type.
-
-    If the norm is yet to be measured, the first list has the engine unscale all gradients, so that
-    it knows how low the scale has fallen. `owner.unscaled` keeps them from being unscaled twice.
-    """
     for group in _by_owner(gradients):
-        owner = group[0].owner
-        if not owner.is_measured:
-            owner.unscale(inverse.reciprocal())
-            owner.unscaled = set(owner.trained)
-        found_inf.masked_fill_(~owner.norm().isfinite(), 1)
-        scaled = [each for each in group if each.checked_info() not in owner.unscaled]
-        owner.unscaled -= {each.checked_info() for each in group}
-        _edit_list(_compat.foreach_mul_.Tensor, scaled, inverse.view(()))
+        norm = group[0].owner.unscale_some([each.info for each in group], inverse)
+        found_inf.masked_fill_(~norm.isfinite(), 1)
     if plain := _plain(gradients):
         _compat.foreach_unscale_(plain, found_inf, inverse)
 
@@ -176,16 +211,13 @@ def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse: Tensor) -> Non
 def _norms(
     gradients: list[Tensor], order: float = 2, dtype: torch.dtype | None = None
 ) -> list[Tensor]:
-    found = {id(g): torch.linalg.vector_norm(g, order, dtype=dtype) for g in _plain(gradients)}
+    found = {
+        id(each): torch.linalg.vector_norm(_own_values(each), order, dtype=dtype)
+        for each in gradients
+        if not _is_live(each)
+    }
     for group in _by_owner(gradients):
-        measured = []
-        for each in group:
-            if each.is_zeroed:
-                found[id(each)] = torch.zeros((), dtype=dtype or torch.float32, device=each.device)
-            else:
-                each.checked_info()
-                measured.append(each)
-        if measured:
-            norms = group[0].owner.norms(order).to(dtype or torch.float32, copy=True)
-            found.update((id(each), norms[each.position]) for each in measured)
+        norms = group[0].owner.norms([each.info for each in group], order)
+        for each, norm in zip(group, norms, strict=True):
+            found[id(each)] = norm.to(dtype) if dtype else norm
     return [found[id(each)] for each in gradients]

@@ -8,6 +8,10 @@ gets memory when the unit is gathered and loses it afterwards. There are two way
 - Without one, the engine gathers into its own pool, and the storage is pointed at that memory.
 
 While it has no weights the storage is marked, so that any access to it raises an error.
+
+What the program has written to weights lies in whole copies until the next step. Those are laid
+over the gathered weights for the time of a hold, and a write during a hold makes such a copy. The
+engine gets its memory back as it was.
 """
 
 from collections.abc import Callable, Mapping
@@ -16,15 +20,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...errors import MismatchError, OrderError
+from ...errors import MismatchError
 from .. import _compat
-from .._tensors import copy_into, export, rebind
+from .._tensors import copy_into, copy_of, export, rebind
 from .allocator import RELEASED, resize_unit
 from .engine_state import EngineState
 from .exports import copy_on_export
 from .grad_state import GradState
 from .params import ParamInfo, write_marks
-from .released import held_class
+from .released import data_aliases, held_class
 
 
 class UnitStorage:
@@ -45,6 +49,8 @@ class UnitStorage:
         self._gathered_into: Tensor | None = None
         # Whether `fill_storage`, and not the engine, has given the storage its memory.
         self._is_copy = False
+        # The gathered weights that whole copies have been laid over.
+        self._covered: dict[ParamInfo, Tensor] = {}
         self.views = self.views_of(memory)
         for info, view in self.views.items():
             rebind(info.param, view)
@@ -81,9 +87,37 @@ class UnitStorage:
             _compat.allow_access(self.storage)
         for param, original, _ in self._classes:
             param.__class__ = held_class(original)
+        if self.owner.wholes:
+            self._lay_copies_over(self.views_of(memory) if is_callers else None)
+
+    def _lay_copies_over(self, elsewhere: dict[ParamInfo, Tensor] | None) -> None:
+        for info, view in (elsewhere or self.views).items():
+            if (whole := self.owner.wholes.peek(info)) is not None:
+                if elsewhere is None:
+                    self._covered[info] = copy_of(view, view.device, view.dtype)
+                copy_into(view, whole)
+
+    def take_write(self, info: ParamInfo) -> None:
+        """Moves what has been written to a held parameter, or assigned, to a whole copy."""
+        view, values = self.views[info], _compat.data_property.__get__(info.param)
+        info.param.data = view
+        is_assigned = _compat.storage_id(values) != _compat.identity_of(self.storage)
+        whole = None if is_assigned else self.owner.wholes.peek(info)
+        if info not in self._covered:
+            self._covered[info] = self.owner.read(info, "weights")
+        self.owner.check_form(info, values)
+        if whole is not None:
+            copy_into(whole, values)
+        else:
+            self.owner.wholes.put(
+                info, values if is_assigned else copy_of(values, view.device, view.dtype)
+            )
 
     def unbind(self) -> None:
         """Makes the parameters released, before the engine takes the memory back."""
+        while self._covered:
+            info, gathered = self._covered.popitem()
+            copy_into(self.views[info], gathered)
         if self._is_copy:
             resize_unit(self.storage, 0)
         elif not self.owner.allocator:
@@ -107,18 +141,6 @@ class UnitStorage:
         if self._is_copy:
             self.storage.resize_(self.nbytes).copy_(elsewhere.untyped_storage())
 
-    def write(self, values: dict[ParamInfo, Tensor]) -> None:
-        """Makes rank 0's `values` the weights. Collective, and no unit may be held."""
-        owner = self.owner
-        for info, whole in values.items():
-            if whole.shape != self.views[info].shape:
-                raise OrderError(f'"{info.name}" has been given another shape, which is fixed')
-        owner.engine.gather_begin(self.number, writable=True, stream=owner.stream)
-        for info, whole in values.items():
-            copy_into(owner.weights(info), whole.detach().to(owner.dtypes[info]))
-        owner.engine.gather_end(stream=owner.stream)
-        owner.note_weights(self.infos)
-
 
 class Unit:
     """A unit's storages, one for each engine. It is gathered for as long as anything holds it.
@@ -131,6 +153,7 @@ class Unit:
         self.name = name
         self.storages = storages
         self.infos = [info for storage in storages for info in storage.infos]
+        self.is_trained = any(info.is_trained for info in self.infos)
         self.holds = 0
         # How many of the holds have each engine among their receivers.
         self.backward_holds = {storage.owner.grads: 0 for storage in storages}
@@ -139,7 +162,7 @@ class Unit:
     def acquire(
         self, receivers: list[GradState], into: Mapping[UnitStorage, Tensor] | None = None
     ) -> None:
-        """Adds a hold. Collective. With `into` the weights are gathered into those tensors."""
+        """Adds a hold. With `into` the weights are gathered into those tensors."""
         for storage in self.storages:
             owner = storage.owner
             is_backward = owner.grads in receivers
@@ -151,9 +174,8 @@ class Unit:
                     )
             except MismatchError as error:
                 raise MismatchError(
-                    f"{error}\nThis rank was gathering unit {storage.number}, {self.name}. At "
-                    "stage 3 all ranks must call the same units, so keep each branch inside one: "
-                    "see the `units` of shard()."
+                    f"{error}\nThis rank was gathering unit {storage.number}, {self.name}. To "
+                    "keep each branch inside one unit, see the `units` of shard()."
                 ) from None
             self.backward_holds[owner.grads] += is_backward
             if self.holds == 0:
@@ -163,32 +185,45 @@ class Unit:
         self.holds += 1
 
     def reset_write_marks(self) -> None:
-        """Keeps `release` from reporting the writes so far."""
+        """Keeps `release` from taking the writes so far."""
         self._marks = write_marks(self.infos)
+
+    def _written(self) -> set[ParamInfo]:
+        written = set()
+        if (now := write_marks(self.infos)) != self._marks:
+            rows = zip(self.infos, now, self._marks, strict=True)
+            written = {info for info, mark, before in rows if mark != before}
+        if data_aliases:
+            own = {id(info.param): info for info in self.infos}
+            written |= {own[p] for p, alias in data_aliases if p in own and _has_moved(alias)}
+            data_aliases[:] = [each for each in data_aliases if each[0] not in own]
+        return written
 
     def release(self, receivers: list[GradState], *, was_rebound: bool = False) -> None:
         """Ends a hold. With `was_rebound` the parameters become views of the storages again."""
         self.holds -= 1
-        written = []
-        if self.holds == 0 and (now := write_marks(self.infos)) != self._marks:
-            rows = zip(self.infos, now, self._marks, strict=True)
-            written = [info.name for info, mark, before in rows if mark != before]
-        if written or was_rebound:
-            for storage in self.storages:
+        written = self._written() if self.holds == 0 else set()
+        try:
+            for storage in self.storages if written or was_rebound else ():
                 for info, view in storage.views.items():
-                    info.param.data = view
-        for storage in self.storages:
-            owner = storage.owner
-            is_backward = owner.grads in receivers
-            if self.holds == 0:
-                storage.unbind()
-            if is_backward:
-                owner.grads.batcher.flush()
-                self.backward_holds[owner.grads] -= 1
-            with _compat.profiled(f"{'reduce' if is_backward else 'release'} {self.name}"):
-                owner.engine.release(storage.number, backward=is_backward, stream=owner.stream)
-        if written:
-            raise OrderError(
-                f'"{written[0]}" was written to while it was gathered, and that is lost at stage '
-                "3. Write to it in shardwise.torch.gathered(model), outside any forward pass."
-            )
+                    if was_rebound:
+                        info.param.data = view
+                    elif info in written:
+                        storage.take_write(info)
+        finally:
+            for storage in self.storages:
+                self._give_back(storage, is_backward=storage.owner.grads in receivers)
+
+    def _give_back(self, storage: UnitStorage, *, is_backward: bool) -> None:
+        owner = storage.owner
+        if self.holds == 0:
+            storage.unbind()
+        if is_backward:
+            owner.grads.batcher.flush()
+            self.backward_holds[owner.grads] -= 1
+        with _compat.profiled(f"{'reduce' if is_backward else 'release'} {self.name}"):
+            owner.engine.release(storage.number, backward=is_backward, stream=owner.stream)
+
+
+def _has_moved(alias: Tensor) -> bool:
+    return not alias.is_inference() and _compat.version_of(alias) > 0

@@ -3,11 +3,10 @@
 Forward. A module's pre-hook begins a `Call` and gathers the module's unit. A released parameter
 that is used meanwhile adds its own unit to that call. The module's post-hook releases them all.
 
-Backward. Autograd numbers its nodes as it makes them, and runs them from the latest to the
-earliest. A call notes the number of its first node, and hooks the nodes that have made its outputs.
-When one of those is reached, the call's units are gathered. They are released as soon as a hooked
-node from before the call is reached, since none of the call's nodes is then left to run, or else at
-the end of the task. That needs no hook on a call's inputs, which may not require a gradient.
+Backward. When autograd reaches a hooked node of a call (see `calls.py`), the call's units are
+gathered. They are released as soon as a hooked node from before the call is reached, since none of
+the call's nodes is then left to run, or else at the end of the task. That needs no hook on a call's
+inputs, which may not require a gradient.
 
 Saved-tensor hooks could gather on demand instead, but the program's own would silently displace
 them.
@@ -26,9 +25,11 @@ from torch import Tensor, nn
 from ...errors import OrderError
 from .. import _compat
 from .backward import BackwardHooks
+from .calls import Call, CallLog
 from .engine_state import EngineState
 from .grad_state import GradState
 from .hooks import HookOwner
+from .outside_uses import OutsideUses, is_recorded
 from .params import ParamInfo
 from .released import released_class
 from .unit import Unit, UnitStorage
@@ -51,21 +52,6 @@ def _tensors_in(value: Any, seen: set[int]) -> Iterator[Tensor]:
             yield from _tensors_in(each, seen)
 
 
-@dataclasses.dataclass(eq=False)
-class Call:
-    """A call of a module, or one operation on released parameters outside any module."""
-
-    # The `id` of the module, or None for an operation.
-    module: int | None
-    first_node: int
-    # How many scopes of `gathered` it was made in.
-    scopes: int
-    units: list[Unit] = dataclasses.field(default_factory=list)
-    # While its backward pass runs: autograd's task, and the engines that take its gradients.
-    task: int | None = None
-    receivers: list[GradState] = dataclasses.field(default_factory=list)
-
-
 @_compat.uncompiled_function
 def _before_forward(hooks: "UnitHooks | None", module: nn.Module, _: object) -> None:
     if hooks:
@@ -78,11 +64,19 @@ def _after_forward(hooks: "UnitHooks | None", module: nn.Module, _: object, outp
         hooks.end_call(id(module), output)
 
 
-def _gather_and_call(hooks: "weakref.ref[UnitHooks]", *operation: Any) -> Any:
+def _alive(hooks: "weakref.ref[UnitHooks]") -> "UnitHooks":
     alive = hooks()
     if alive is None:
         raise OrderError("this parameter was sharded, and its model is gone")
-    return alive.gather_and_call(*operation)
+    return alive
+
+
+_watching: "weakref.WeakSet[UnitHooks]" = weakref.WeakSet()
+
+
+def _before_backward(roots: list[Any]) -> None:
+    for hooks in list(_watching):
+        hooks.hook_side_entries(roots)
 
 
 class UnitHooks(HookOwner):
@@ -101,23 +95,21 @@ class UnitHooks(HookOwner):
         super().__init__()
         self.engine_states = engine_states
         self.successor: UnitHooks | None = None
-        # Whether any operation may gather a parameter, and not only one that autograd records.
-        self.always_gathers = False
+        self.outside = OutsideUses(engine_states)
+        self.whole, self.snapshot = self.outside.whole, self.outside.snapshot
         # The unit of each module and of each parameter, by their `id`.
         self.by_module: dict[int, Unit] = {}
         self.by_param: dict[int, Unit] = {}
         names = {module: name for name, module in modules[0].named_modules()}
-        gather_and_call = functools.partial(_gather_and_call, weakref.ref(self))
-        released = functools.cache(lambda kind: released_class(kind, gather_and_call))
+        source = functools.partial(_alive, weakref.ref(self))
+        released = functools.cache(lambda kind: released_class(kind, source))
         for number, module in enumerate(modules):
             if owners := [each for each in engine_states if number in each.unit_numbers]:
                 name = f'"{names[module]}"' if names[module] else "the root"
                 unit = Unit(name, [UnitStorage(owner, number, released) for owner in owners])
                 self.by_module[id(module)] = unit
                 self.by_param.update((id(info.param), unit) for info in unit.infos)
-        self._submodules: dict[int | None, list[weakref.ref[nn.Module]]] = {
-            id(module): [weakref.ref(each) for each in module.modules()] for module in modules
-        }
+        self._log = CallLog(len(modules))
         # How many scopes of `gathered` are open.
         self.scopes = 0
         # The calls that are in their forward pass, innermost last, and those in their backward.
@@ -126,6 +118,8 @@ class UnitHooks(HookOwner):
         # Units that stay held for the graph that a pass with `create_graph` has made.
         self._pinned: list[Unit] = []
         self._add_hooks(modules[0], set(modules[1:]), is_outside=True)
+        _watching.add(self)
+        _compat.watch_backward(_before_backward)
 
     def _add_hooks(self, module: nn.Module, inner: set[nn.Module], *, is_outside: bool) -> None:
         """Hooks the `inner` units, and the modules outside them, which a program may call too."""
@@ -140,6 +134,7 @@ class UnitHooks(HookOwner):
 
     def remove(self) -> None:
         super().remove()
+        _watching.discard(self)
         for unit in self.by_module.values():
             for storage in unit.storages:
                 storage.restore_classes()
@@ -162,7 +157,14 @@ class UnitHooks(HookOwner):
         return self.successor or self
 
     def begin_call(self, module: int | None) -> None:
-        self.forward_calls.append(Call(module, _compat.next_node_number(), self.scopes))
+        self.backward.rescue.settle()
+        parent = self.forward_calls[-1] if self.forward_calls else None
+        if parent is None:
+            for engine_state in self.engine_states:
+                engine_state.wholes.tidy()
+        self.forward_calls.append(Call(module, parent, self.scopes, _compat.next_node_number()))
+        if torch.is_grad_enabled():
+            self._log.begin(self.forward_calls[-1])
         if module in self.by_module:
             self._hold_for_call(self.by_module[module])
 
@@ -174,57 +176,63 @@ class UnitHooks(HookOwner):
         if not self.forward_calls or self.forward_calls[-1].module != module:
             return  # A pre-hook before ours has failed, so the call has not begun.
         call = self.forward_calls.pop()
+        call.end_node = _compat.next_node_number()
         if not call.units:
             return
         outputs = [each for each in _tensors_in(output, set()) if id(each) not in self.by_param]
         if torch.is_grad_enabled():
-            self._hook_nodes(call, outputs + self._tensor_attributes(module))
-        # An output that is a view of the weights needs memory of its own.
-        storages = {_compat.identity_of(s.storage) for unit in call.units for s in unit.storages}
+            self._hook_outputs(call, outputs)
+        storages = {_compat.identity_of(s.storage): s for unit in call.units for s in unit.storages}
         for tensor in outputs:
-            if _compat.storage_id(tensor) in storages:
-                tensor.data = tensor.data.clone()
+            if storage := storages.get(_compat.storage_id(tensor) or 0):
+                tensor.data = self._lasting_view(tensor.data, storage, is_linked=module is None)
         for unit in call.units:
             unit.release([])
 
-    def _tensor_attributes(self, module: int | None) -> list[Tensor]:
-        """Returns the tensors that a unit's modules keep as attributes, such as a second loss."""
-        modules = (each() for each in self._submodules.get(module, ()))
-        values = (value for each in modules if each is not None for value in vars(each).values())
-        return [v for v in values if isinstance(v, Tensor) and not isinstance(v, nn.Parameter)]
+    def _lasting_view(self, view: Tensor, storage: UnitStorage, *, is_linked: bool) -> Tensor:
+        """Returns a view of gathered weights in lasting memory. If linked, writes to it count."""
+        for info, whole in storage.views.items() if is_linked else ():
+            offset = int(view.storage_offset() - whole.storage_offset())
+            if whole.dtype == view.dtype and 0 <= offset < whole.numel():
+                return self.outside.link_view(view, info, offset)
+        return view.clone()
 
-    def _hook_nodes(self, call: Call, results: list[Tensor]) -> None:
-        for tensor in results:
+    def _hook_outputs(self, call: Call, outputs: list[Tensor]) -> None:
+        for tensor in outputs:
             # If a view is changed in place, only the node of its base stays in the graph.
             for each in (tensor, _compat.base_of(tensor)):
                 node = None if each is None or id(each) in self.by_param else each.grad_fn
-                if node is not None and (number := _compat.node_number(node)) >= call.first_node:
-                    node.register_prehook(functools.partial(self._before_node, call, number))
+                if node is not None and _compat.node_number(node) >= call.first_node:
+                    self._hook(call, node)
 
-    def gather_and_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def hook_side_entries(self, roots: list[Any]) -> None:
+        for call, node in self._log.side_entries(roots):
+            self._hook(call, node)
+
+    def _hook(self, call: Call, node: Any) -> None:
+        number = _compat.node_number(node)
+        call.hooked.add(number)
+        node.register_prehook(functools.partial(self._before_node, call, number))
+
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs an operation on released parameters, which are being used outside their units.
 
-        Outside a forward pass only an operation that autograd records may gather them. Any other,
-        such as printing, is likely to run on one rank alone.
+        In a call it adds their units to that. Outside any, it is a call by itself if autograd
+        records it, and otherwise needs only those parameters.
         """
         tensors = list(_tensors_in((args, kwargs), set()))
-        params = [tensor for tensor in tensors if id(tensor) in self.by_param]
-        units = [u for u in dict.fromkeys(self.by_param[id(p)] for p in params) if u.holds == 0]
+        params = [tensor for tensor in tensors if self.outside.has(tensor)]
+        if not params:
+            raise OrderError(f"{func} has a sharded parameter in a place where it cannot be read")
         is_own_call = not self.forward_calls
-        is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        is_data = getattr(func, "__self__", None) is _compat.data_property
-        is_alias = is_data or getattr(func, "__name__", "") in ("detach", "__set__")
-        if not units or (is_own_call and (is_alias or not (is_recorded or self.always_gathers))):
-            names = (info.name for unit in units for info in unit.infos if info.param is params[0])
-            raise OrderError(
-                f'"{next(names, "this parameter")}" is sharded. Outside a forward pass, use '
-                "shardwise.torch.gathered(model) or full_state_dict(model), on every rank."
-            )
+        if is_own_call and not is_recorded(func, tensors):
+            self.backward.rescue.settle()
+            return self.outside.run(func, args, kwargs)
         if is_own_call:
             self.begin_call(None)
         result = None
         try:
-            for unit in units:
+            for unit in dict.fromkeys(self.by_param[id(param)] for param in params):
                 self._hold_for_call(unit)
             result = func(*args, **kwargs)
             return result
@@ -246,9 +254,10 @@ class UnitHooks(HookOwner):
         self._release([c for c in self._backward_calls if c.task == task and c.first_node > node])
         if call.task is not None:
             return
-        accumulates = _compat.is_accumulating()
+        if _compat.is_accumulating() and any(unit.is_trained for unit in call.units):
+            self.backward.involve_engines()
+        accumulates = _compat.is_accumulating() and self.backward.involves_engines
         call.task, call.receivers = task, list(self.backward.receivers) if accumulates else []
-        self.backward.involves_engines |= accumulates
         self._backward_calls.append(call)
         for unit in call.units:
             unit.acquire(call.receivers)
