@@ -47,7 +47,7 @@ foreach(family IN LISTS SHARDWISE_MPI_FAMILIES)
   target_link_libraries(${family}_program PRIVATE shardwise mpi::${family})
 
   set(suites ${CMAKE_CURRENT_SOURCE_DIR}/under-mpirun ${family} 5 $<TARGET_FILE:${family}_tests>)
-  set(filter --gtest_filter=-*/cuda:${one_machine}:${killing}:*EightRanks*)
+  set(filter --gtest_filter=-*/cuda:${one_machine}:${killing}:*EightRanks*:ManyHosts.*)
   # The slowest tests run in one arrangement each, and not again for a second MPI.
   set(slow_1 HugeCounts.*:Collectives.WorkInAndOut*)
   set(slow_2 AnyModel.*:*Training.*:Collectives.WorkWithEach*)

@@ -42,6 +42,7 @@ class CallerWrites {
 
   // These are collective, and all ranks must have the same `label`.
   // Before an update: takes the writes to the trained buckets, and has the ranks compare them.
+  // That is also the fence after which no rank is reading the old shards.
   void compare_for_step(const std::string& label, Stream stream);
   // Before all weights leave the engine, or those of one parameter. `find_now` must follow.
   void compare_for_export(std::optional<size_t> param, const std::string& label, Stream stream);

@@ -50,6 +50,7 @@ void PassCalls::release(size_t unit, Pass pass, Stream stream) {
 
 void PassCalls::end_use(size_t unit, Pass pass, Stream stream) {
   ctx_.profiler.end(activity_of(pass), unit, 0, stream);
+  if (guard_.order().is_held(unit)) return;  // The other pass still has the same copy.
   const std::byte* gathered = schedule_.guarded_copy(unit);
   if (gathered == nullptr) return;
   for (const UnitBucket& placed : ctx_.layout.units()[unit].buckets) {

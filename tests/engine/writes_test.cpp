@@ -88,6 +88,8 @@ TEST_P(Writes, InAnInferenceEnginesPassAreAnErrorOnTheRankThatMadeThem) {
     EXPECT_TRUE(rank.rank == 0 ? testing::AssertionResult(status == SW_OK)
                                : fails(status, SW_ERROR_ORDER, {"\"b\"", "gathered for reading"}));
     sw::check(sw_engine_wait(model, nullptr));
+    sw::check(sw_barrier(comm, nullptr));  // Rank 0 reads on, and a test's rank ends with _exit.
+    sw::check(sw_comm_wait(comm));
   });
 }
 

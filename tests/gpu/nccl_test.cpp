@@ -3,6 +3,7 @@
 #include <sys/syscall.h>
 
 #include <atomic>
+#include <filesystem>
 
 #include "api/handles.hpp"
 #include "tests/gpu/model.hpp"
@@ -164,8 +165,9 @@ TEST_P(SimulatedNccl, TakesAllOfAnEnginesMemoryAtCreationAsPlanned) {
 
 // Rank 1 has not begun its update, so none of rank 0's all-gathers can end.
 TEST_P(SimulatedNccl, UpdatesLaterBucketsWhileTheFirstIsGathered) {
-  const auto has_updated = make_visible_to_ranks<std::atomic<bool>>();
   run_ranks({device()}, [&](const Rank& rank) {
+    const std::string gate = testing::TempDir() + "gather gate " + std::to_string(getpid());
+    setenv("GPUSIM_GATHER_GATE", gate.c_str(), 1);
     Report report;
     const sw::Comm comm = connect_nccl(rank);
     sw_engine_options options = SW_ENGINE_OPTIONS_INIT;
@@ -173,12 +175,12 @@ TEST_P(SimulatedNccl, UpdatesLaterBucketsWhileTheFirstIsGathered) {
     const Model model(comm.get(), 2, {128, 128, 128}, 1, options);
     model.queue_pass();
     sw::check(sw_engine_norm(model.engine(), nullptr, model.stream));
-    if (rank.rank == 1) sleep_until([&] { return has_updated->load(); });
+    std::filesystem::create_directory(gate);
     sw::check(sw_engine_update(model.engine(), nullptr, model.stream));
     size_t updates = 0;
     sleep_until(
         [&] { return (updates += launches_of(report.news(), "update_kernel").size()) == 3; });
-    *has_updated = true;
+    std::filesystem::remove(gate);
     model.wait();
   });
 }

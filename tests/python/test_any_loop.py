@@ -8,6 +8,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from torch import nn
 from torch.optim import SGD
 from torch.optim.swa_utils import AveragedModel
@@ -211,6 +212,23 @@ def test_a_write_to_a_weight_counts(stage, mixed_precision, how):
                 clamp(model.w)
         state = swt.full_state_dict(model)
         assert rank or state["w"].tolist() == [0.5] * 200
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_write_to_a_weight_counts_when_its_unit_is_recomputed(use_reentrant):
+    class Recomputing(Net):
+        def through(self, block, x):
+            return torch.utils.checkpoint.checkpoint(block, x, use_reentrant=use_reentrant)
+
+    def run(model, optimizer, ranks):
+        model.blocks[1].up.weight.data.mul_(0.5)
+        train(model, optimizer, ranks)
+        return model
+
+    @on_ranks(2)
+    def _(rank):
+        plain = run(model := seeded(Recomputing), adamw(model), range(2))
+        expect_weights(run(*sharded(Recomputing, adamw, 3), [rank]), plain)
 
 
 @STAGES

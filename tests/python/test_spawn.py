@@ -136,7 +136,7 @@ def wait_for_a_stream(comm):
 
 def wait_for_an_engine(comm):
     engine = sw.Engine(comm, [sw.Param("w", np.ones(1, np.float32))], stage=3)
-    return lambda: engine.acquire(0)
+    return engine.gather_begin
 
 
 def wait_for_a_remote_call(comm):

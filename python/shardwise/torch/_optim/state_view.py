@@ -119,10 +119,14 @@ class StateView(_SnapshotOnCopy, MutableMapping[Any, Any]):
         changes: defaultdict[ParamInfo, dict[str, Any]] = defaultdict(dict)
         for (info, key), values in self._wholes.changed().items():
             changes[info][key] = values
-        for info in self._rule.owner.trained if changes or self._assigned or self._deleted else ():
-            assigned, deleted = self._assigned.pop(info, {}), self._deleted.pop(info, set())
-            if changes[info] or assigned or deleted:
-                self._rule.write_state(info, changes[info] | assigned, deleted)
+        if changes or any(self._assigned.values()) or any(self._deleted.values()):
+            self._rule.before_writes()
+            for info in self._rule.owner.trained:
+                assigned, deleted = self._assigned.pop(info, {}), self._deleted.pop(info, set())
+                if changes[info] or assigned or deleted:
+                    self._rule.write_state(info, changes[info] | assigned, deleted)
+        self._assigned.clear()
+        self._deleted.clear()
         self.refresh()
 
     # One parameter's state.
