@@ -3,6 +3,7 @@
 #include "api/config.hpp"
 #include "api/handles.hpp"
 #include "checkpoint/consolidation.hpp"
+#include "checkpoint/frozen.hpp"
 #include "checkpoint/latest.hpp"
 
 using namespace shardwise;
@@ -55,6 +56,22 @@ Blob to_blob(const sw_blob& blob) {
           .per_rank = blob.per_rank != 0};
 }
 
+Naming naming_of(const sw_load_options& options) {
+  const std::vector<std::string> skipped =
+      read_array(options.skip, options.skip_count, sizeof *options.skip, "skip",
+                 [](const char* name) { return to_name(name, "it"); });
+  const auto to_pair = [](const sw_rename& rename) {
+    return std::pair(to_name(rename.name, "its name"),
+                     to_name(rename.stored_name, "its stored_name"));
+  };
+  Naming naming{.skipped = {skipped.begin(), skipped.end()}};
+  for (const auto& pair : read_array(options.renames, options.rename_count, options.rename_stride,
+                                     "renames", to_pair)) {
+    require(naming.renamed.insert(pair).second, "renames has \"", pair.first, "\" twice");
+  }
+  return naming;
+}
+
 Progress to_progress(sw_progress progress, void* context) {
   return [=](uint64_t done, uint64_t total) {
     require_file(progress == nullptr || progress(context, done, total) == 0,
@@ -88,7 +105,8 @@ sw_status sw_checkpoint_save(sw_engine* engine, const char* path, const sw_save_
           .blobs = read_array(o.blobs, o.blob_count, o.blob_stride, "blobs", to_blob),
           .buffers = read_array(o.buffers, o.buffer_count, o.buffer_stride, "buffers", to_param),
           .in_background = o.background != 0,
-          .keep_last = o.keep_last};
+          .keep_last = o.keep_last,
+          .skip_frozen = o.skip_frozen != 0};
     };
     saver_of(engine).save(engine->state_calls(), make_request, {stream});
   });
@@ -104,15 +122,19 @@ sw_status sw_checkpoint_wait(sw_engine* engine, double seconds) {
   return is_done ? status : SW_PENDING;
 }
 
+sw_status sw_checkpoint_frozen_checksum(sw_engine* engine, uint64_t* checksum, sw_stream stream) {
+  return guarded([&] {
+    uint64_t& result = deref(checksum, "checksum");
+    result = frozen_checksum(deref(engine, "engine").state_calls(), {stream});
+  });
+}
+
 sw_status sw_checkpoint_load(sw_engine* engine, const char* path, const sw_load_options* options,
                              sw_bytes** left_out, sw_stream stream) {
   return guarded([&] {
     BytesResult result(left_out, "left_out");
     const auto make_request = [&] {
       const sw_load_options o = with_defaults(options, SW_LOAD_OPTIONS_INIT, "options");
-      const std::vector<std::string> skipped =
-          read_array(o.skip, o.skip_count, sizeof *o.skip, "skip",
-                     [](const char* name) { return to_name(name, "it"); });
       // One of the other engines may still be saving to the path.
       std::vector<StateCalls*> others = other_engines_of(o, *engine);
       return LoadRequest{.archive = std::make_unique<Archive>(to_path(path, "path")),
@@ -121,7 +143,7 @@ sw_status sw_checkpoint_load(sw_engine* engine, const char* path, const sw_load_
                          .weights_only = o.weights_only != 0,
                          .verify_first = o.verify_first != 0,
                          .dry_run = o.dry_run != 0,
-                         .skipped = {skipped.begin(), skipped.end()}};
+                         .naming = naming_of(o)};
     };
     saver_of(engine).wait();
     LoadResult loaded = load(engine->state_calls(), "sw_checkpoint_load", make_request, {stream});

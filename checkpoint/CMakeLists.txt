@@ -1,4 +1,4 @@
 shardwise_sources(
-  archive.cpp commit.cpp consolidation.cpp describe.cpp file.cpp folder.cpp folder_lock.cpp index.cpp
-  latest.cpp legacy_set.cpp loader.cpp local_state.cpp manifest.cpp match.cpp rotation.cpp
+  archive.cpp commit.cpp consolidation.cpp describe.cpp file.cpp folder.cpp folder_lock.cpp frozen.cpp
+  index.cpp latest.cpp legacy_set.cpp loader.cpp local_state.cpp manifest.cpp match.cpp rotation.cpp
   safetensors.cpp saver.cpp snapshot.cpp tensor_file.cpp)

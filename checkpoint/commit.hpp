@@ -16,6 +16,7 @@ struct SaveRequest {
   std::vector<Param> buffers;
   bool in_background = false;
   size_t keep_last = 0;
+  bool skip_frozen = false;
 };
 
 // Writes a checkpoint so that, whenever it stops, the folder holds the old checkpoint or the new

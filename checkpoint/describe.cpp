@@ -65,6 +65,8 @@ std::string as_text(const Archive& archive, const Summary& summary) {
                 scaler_line(m.groups[i].scaler));
   }
   text += scaler_line(m.scaler);
+  if (m.frozen_checksum)
+    text += cat("frozen weights are left out; checksum ", hex(*m.frozen_checksum), "\n");
   for (const BlobInfo& blob : summary.blobs) {
     text += cat("blob ", in_quotes(blob.name), blob.rank ? cat(" of rank ", *blob.rank) : "", ": ",
                 blob.bytes, " bytes\n");
@@ -114,6 +116,7 @@ std::string as_json(const Archive& archive, const Summary& summary) {
   if (m.scaler) {
     json["scaler"] = object({{"scale", m.scaler->scale}, {"good_steps", m.scaler->good_steps}});
   }
+  if (m.frozen_checksum) json["frozen_checksum"] = hex(*m.frozen_checksum);
   for (const char* list : {"blobs", "parameters"}) json[list] = OrderedJson::array();
   for (const BlobInfo& blob : summary.blobs) {
     const OrderedJson rank = blob.rank ? OrderedJson(*blob.rank) : OrderedJson();

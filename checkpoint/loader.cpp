@@ -1,6 +1,6 @@
 #include "checkpoint/loader.hpp"
 
-#include "checkpoint/match.hpp"
+#include "checkpoint/frozen.hpp"
 #include "core/hash.hpp"
 
 namespace shardwise::checkpoint {
@@ -20,7 +20,7 @@ size_t run_length(const StoredParam& stored, size_t first) {
   return std::min(kRunElements - first % kRunElements, piece->count - first);
 }
 
-// One rank's part of a load. It does not communicate.
+// One rank's part of a load. Only `check_frozen` communicates.
 class Loader {
  public:
   // Matches the names, and checks that this rank's pieces are there.
@@ -28,15 +28,8 @@ class Loader {
       : request_(request),
         archive_(*request.archive),
         weights_only_(request.weights_only || !archive_.is_checkpoint()),
-        match_(archive_, engines, weights_only_, request.skipped) {
-    const std::string differences = match_.differences(kNamesInError);
-    require(differences.empty() || !request.strict, archive_.path().native(),
-            " does not fit the engine, so nothing is loaded. ",
-            archive_.is_in_memory() ? "\n" : "A load that is not strict takes what does fit.\n",
-            differences);
-    const auto gets_nothing = [](const EngineMatch& each) { return each.params.empty(); };
-    require(differences.empty() || !std::ranges::all_of(match_.engines(), gets_nothing),
-            "nothing in ", archive_.path().native(), " fits the engine.\n", differences);
+        match_(archive_, engines, weights_only_, request.naming) {
+    require_fit();
     for_each_shard([&](const StoredParam& stored, const std::string& tensor, const ShardView& shard,
                        Device& /*device*/) {
       archive_.read(stored, tensor, shard.first, shard.values.count, nullptr);
@@ -55,6 +48,20 @@ class Loader {
       }
     }
     return fingerprint(text);
+  }
+
+  // Compares the engines' frozen weights with those that the archive has left out. Collective.
+  void check_frozen(Communicator& all, const char* call) {
+    const std::optional<uint64_t> expected = archive_.manifest().frozen_checksum;
+    if (!expected) return;
+    uint64_t term = 0;
+    all.all_or_none(call, [&] {
+      for (const EngineMatch& each : match_.engines())
+        term += checksum_term(each.engine, each.frozen);
+    });
+    if (add_terms(all, term, call) == *expected) return;
+    match_.note_other_frozen();
+    require_fit();
   }
 
   // Returns the parameters that the load replaces in one of the engines.
@@ -97,7 +104,7 @@ class Loader {
   // that the archive does not give: of all parameters, or in a load of only the weights, of those
   // that an earlier load has left `damaged`.
   void set_progress(size_t index, const std::set<size_t>& damaged, Stream stream) const {
-    const auto& [engine, params, groups, scaler] = match_.engines()[index];
+    const auto& [engine, params, frozen, groups, scaler] = match_.engines()[index];
     Device& device = engine.context.device();
     const Buffer on_device = engine.optimizer.steps();
     std::vector<int64_t> steps(on_device.count);
@@ -119,6 +126,17 @@ class Loader {
   }
 
  private:
+  void require_fit() const {
+    const std::string differences = match_.differences(kNamesInError);
+    require(differences.empty() || !request_.strict, archive_.path().native(),
+            " does not fit the engine, so nothing is loaded. ",
+            archive_.is_in_memory() ? "\n" : "A load that is not strict takes what does fit.\n",
+            differences);
+    const auto gets_nothing = [](const EngineMatch& each) { return each.params.empty(); };
+    require(differences.empty() || !std::ranges::all_of(match_.engines(), gets_nothing),
+            "nothing in ", archive_.path().native(), " fits the engine.\n", differences);
+  }
+
   // Calls visit(stored parameter, stored tensor's name, shard, device) for each shard to load.
   template <class Visit>
   void for_each_shard(const Visit& visit) const {
@@ -164,6 +182,7 @@ LoadResult load(StateCalls& engine, const char* call,
   });
   require(std::ranges::count(all.share(identity, call), identity) == all.size(),
           request.if_ranks_differ);
+  loader->check_frozen(all, call);
   if (request.verify_first || request.dry_run) {
     all.all_or_none(call, [&] { loader->read_shards(false); });
   }

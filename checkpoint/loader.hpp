@@ -1,8 +1,7 @@
 // Loads an archive into one or more engines, whatever the ranks and the layout that saved it.
 #pragma once
 
-#include "checkpoint/archive.hpp"
-#include "sharding/engine/state_calls.hpp"
+#include "checkpoint/match.hpp"
 
 namespace shardwise::checkpoint {
 
@@ -14,7 +13,7 @@ struct LoadRequest {
   bool weights_only = false;
   bool verify_first = true;
   bool dry_run = false;
-  std::set<std::string> skipped = {};
+  Naming naming = {};
   // The error for ranks that have different archives or options.
   const char* if_ranks_differ =
       "the ranks have different checkpoints or options, so nothing is loaded: all must share the "
@@ -41,7 +40,8 @@ struct LoadResult {
 // The ranks go through these steps together, and nothing changes before the last:
 //
 //  1. Match names, and check that every needed piece is in its file.
-//  2. Compare fingerprints, to be sure that all are loading the same thing.
+//  2. Compare fingerprints, to be sure that all are loading the same thing. If the archive has
+//     left out frozen weights, compare their checksum with that of the engines' own.
 //  3. With `verify_first`, read the data once only to check it.
 //  4. Mark the parameters as damaged, read the data into the shards, and clear the marks. An
 //     engine whose load fails in between refuses to step or save.

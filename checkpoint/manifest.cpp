@@ -278,6 +278,8 @@ Manifest to_manifest(const Json& root, ParamReader& params) {
   if (root.contains("rotation")) {
     for (const Json& id : as_list(root["rotation"])) manifest.rotation.push_back(from_hex(id));
   }
+  if (root.contains("frozen_checksum"))
+    manifest.frozen_checksum = from_hex(root["frozen_checksum"]);
   require_file(as_list(root.at("parameters")).empty(), "each of its parameters must be an object");
   manifest.params = params.finish(manifest);
 
@@ -311,6 +313,17 @@ void Manifest::append(Manifest other) {
   }
   for (const StoredGroup& group : other.groups) groups.push_back({group.optimizer, other.scaler});
   files.insert(files.end(), other.files.begin(), other.files.end());
+}
+
+void Manifest::remove_frozen() {
+  std::vector<size_t> new_index;
+  size_t kept = 0;
+  for (StoredParam& param : params) {
+    new_index.push_back(kept);
+    if (param.role != Role::kFrozen) ++kept;
+    if (param.tie) param.tie = new_index[*param.tie];
+  }
+  std::erase_if(params, [](const StoredParam& param) { return param.role == Role::kFrozen; });
 }
 
 void Manifest::require_unique_names() const {
@@ -349,6 +362,7 @@ std::string format_manifest(const Manifest& manifest) {
   }
   write_scaler(manifest.scaler, root);
   for (const uint64_t id : manifest.rotation) root["rotation"].push_back(hex(id));
+  if (manifest.frozen_checksum) root["frozen_checksum"] = hex(*manifest.frozen_checksum);
   require_file(manifest.groups.size() <= kMaxGroups, "a checkpoint is limited to ", kMaxGroups,
                " groups");
 

@@ -59,9 +59,13 @@ struct Manifest {
   std::optional<Scaler::Progress> scaler;
   // The ids of the checkpoints that a training which resumes from this one may rotate away.
   std::vector<uint64_t> rotation;
+  // If frozen parameters were left out, their checksum. See frozen.hpp.
+  std::optional<uint64_t> frozen_checksum;
 
   // Adds the parameters, groups and files of one more engine, and gives its groups its loss scale.
   void append(Manifest other);
+  // Takes the frozen parameters out of `params`.
+  void remove_frozen();
   void require_unique_names() const;
 };
 

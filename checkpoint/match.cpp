@@ -22,20 +22,25 @@ std::string names_of(const std::vector<std::string>& states) {
 }  // namespace
 
 Match::Match(Archive& archive, const std::vector<EngineState>& engines, bool weights_only,
-             const std::set<std::string>& skipped) {
+             const Naming& naming) {
   for (const EngineState& engine : engines) {
     const Config& config = engine.context.config;
     EngineMatch match{.engine = engine};
-    const std::vector<const StoredParam*> sources = find_sources(archive, config, skipped);
+    const std::vector<const StoredParam*> sources = find_sources(archive, config, naming);
     for (size_t i = 0; i < sources.size(); ++i) {
-      if (config.params[i].tie || skipped.contains(config.params[i].name)) continue;
-      match_param(match, i, sources[i], weights_only);
+      if (config.params[i].tie || naming.skipped.contains(config.params[i].name)) continue;
+      const bool is_frozen = config.params[i].role == Role::kFrozen;
+      if (sources[i] == nullptr && is_frozen && archive.manifest().frozen_checksum) {
+        match.frozen.push_back(i);
+      } else {
+        match_param(match, i, sources[i], weights_only);
+      }
     }
     if (!weights_only) match_groups(match, archive.manifest());
     engines_.push_back(std::move(match));
   }
   for (const StoredParam& stored : archive.manifest().params) {
-    if (claimed_.contains(&stored) || skipped.contains(stored.name)) continue;
+    if (claimed_.contains(&stored) || naming.skipped.contains(stored.name)) continue;
     mismatches_["extra"].push_back(in_quotes(stored.name));
   }
 }
@@ -43,12 +48,15 @@ Match::Match(Archive& archive, const std::vector<EngineState>& engines, bool wei
 // Returns the stored owner for each of an engine's owners, or null. A tied tensor may be stored
 // under any of its names, or under several, whose first values must then be equal.
 std::vector<const StoredParam*> Match::find_sources(Archive& archive, const Config& config,
-                                                    const std::set<std::string>& skipped) {
+                                                    const Naming& naming) {
   constexpr size_t kCompared = size_t{1} << 16;
   std::vector<const StoredParam*> sources(config.params.size());
   for (size_t i = 0; i < sources.size(); ++i) {
-    const StoredParam* named = archive.find(config.params[i].name);
-    if (named == nullptr || skipped.contains(named->name)) continue;
+    const std::string& name = config.params[i].name;
+    const auto renamed = naming.renamed.find(name);
+    const StoredParam* named =
+        archive.find(renamed == naming.renamed.end() ? name : renamed->second);
+    if (named == nullptr || naming.skipped.contains(name)) continue;
     claimed_.insert(named);
     const StoredParam& stored = archive.owner(*named);
     const StoredParam*& source = sources[config.owner(i)];
@@ -103,6 +111,12 @@ void Match::match_groups(EngineMatch& match, const Manifest& manifest) {
             fits ? "gets " + taken.describe() : "has " + own.describe(), ")"));
   }
   for (const size_t group : refused) match.groups.erase(group);
+}
+
+void Match::note_other_frozen() {
+  mismatches_["other frozen weights"].emplace_back(
+      "it was saved without them, and those here differ in a name, a shape or a value. Load the "
+      "same base model first");
 }
 
 std::string Match::differences(size_t limit) const {

@@ -14,10 +14,20 @@ struct ParamMatch {
   bool has_state;
 };
 
+// How the engines' names relate to the archive's.
+struct Naming {
+  // These count as being on neither side.
+  std::set<std::string> skipped = {};
+  // The archive's name for each of the engines' that differs.
+  std::map<std::string, std::string> renamed = {};
+};
+
 // All that one engine gets from the archive.
 struct EngineMatch {
   EngineState engine;
   std::vector<ParamMatch> params = {};
+  // Its frozen owners that the archive has only a checksum of.
+  std::vector<size_t> frozen = {};
   // The settings for those of the engine's groups that get any.
   std::map<size_t, Optimizer> groups = {};
   std::optional<Scaler::Progress> scaler = {};
@@ -25,18 +35,19 @@ struct EngineMatch {
 
 class Match {
  public:
-  // A name is extra only if no engine has it. The names in `skipped` count as being on neither
-  // side.
+  // A name is extra only if no engine has it.
   Match(Archive& archive, const std::vector<EngineState>& engines, bool weights_only,
-        const std::set<std::string>& skipped);
+        const Naming& naming);
 
   const std::vector<EngineMatch>& engines() const { return engines_; }
+  // Notes that the engines' frozen parameters do not have the archive's checksum.
+  void note_other_frozen();
   // Returns a line for each kind of difference, with at most `limit` names. Empty if all fits.
   std::string differences(size_t limit) const;
 
  private:
   std::vector<const StoredParam*> find_sources(Archive& archive, const Config& config,
-                                               const std::set<std::string>& skipped);
+                                               const Naming& naming);
   void match_param(EngineMatch& match, size_t index, const StoredParam* stored, bool weights_only);
   void match_groups(EngineMatch& match, const Manifest& manifest);
 

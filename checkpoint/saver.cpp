@@ -1,5 +1,6 @@
 #include "checkpoint/saver.hpp"
 
+#include "checkpoint/frozen.hpp"
 #include "core/deadline.hpp"
 #include "core/hash.hpp"
 #include "core/log.hpp"
@@ -21,6 +22,16 @@ uint64_t identity_of(const std::vector<EngineState>& engines) {
   return fingerprint(text);
 }
 
+// Returns this rank's term of the checksum of the engines' frozen parameters, if they have any.
+std::optional<uint64_t> frozen_term_of(const std::vector<EngineState>& engines) {
+  std::optional<uint64_t> term;
+  for (const EngineState& engine : engines) {
+    const std::vector<size_t> frozen = frozen_params(engine);
+    if (!frozen.empty()) term = term.value_or(0) + checksum_term(engine, frozen);
+  }
+  return term;
+}
+
 }  // namespace
 
 void Saver::save(StateCalls& engine, const std::function<SaveRequest()>& make_request,
@@ -31,25 +42,29 @@ void Saver::save(StateCalls& engine, const std::function<SaveRequest()>& make_re
   SaveRequest request;
   std::shared_ptr<Snapshot> snapshot;
   uint64_t identity = 0;
+  std::optional<uint64_t> frozen_term;
   all.all_or_none(kSaveCall, [&] {
     request = make_request();
     check_is_local(request.folder);
     for (StateCalls* other : request.other_engines) {
       engines.push_back(other->pause_to_read(kSaveCall, stream));
     }
-    identity = identity_of(engines);
+    identity = identity_of(engines) + (request.skip_frozen ? 1 : 0);
+    if (request.skip_frozen) frozen_term = frozen_term_of(engines);
     wait();
     // A program that never asks would otherwise not learn that all its saves fail.
     if (drop_outcome()) request.in_background = false;
     // The program may change its folder while we write.
     request.folder = std::filesystem::absolute(request.folder);
-    snapshot = std::make_shared<Snapshot>(engines, request.blobs, request.buffers);
+    snapshot =
+        std::make_shared<Snapshot>(engines, request.blobs, request.buffers, request.skip_frozen);
     if (request.in_background) snapshot->detach();
   });
   require(std::ranges::count(all.share(identity, kSaveCall), identity) == all.size(),
-          "the ranks have passed different engines, so nothing is saved");
+          "the ranks have passed different engines or skip_frozen, so nothing is saved");
   engine.check_writes(kSaveCall, stream);
   for (StateCalls* other : request.other_engines) other->check_writes(kSaveCall, stream);
+  if (frozen_term) snapshot->manifest().frozen_checksum = add_terms(all, *frozen_term, kSaveCall);
   connect(mesh);
   const int64_t now =
       std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);

@@ -45,10 +45,13 @@ void read_progress(const EngineState& engine, Manifest& manifest) {
 }
 
 Snapshot::Snapshot(const std::vector<EngineState>& engines, const std::vector<Blob>& blobs,
-                   const std::vector<Param>& buffers) {
+                   const std::vector<Param>& buffers, bool skip_frozen) {
   const auto rank = static_cast<size_t>(engines[0].context.mesh.rank());
   for (const EngineState& engine : engines) {
-    Manifest own = add_engine(engine, rank, [&](size_t i) { return slices_of(engine.context, i); });
+    Manifest own = add_engine(engine, rank, [&](size_t i) {
+      const bool is_skipped = skip_frozen && engine.context.config.params[i].role == Role::kFrozen;
+      return is_skipped ? std::vector<StoredPiece>() : slices_of(engine.context, i);
+    });
     if (rank != 0) continue;  // Only rank 0 writes the manifest.
     read_progress(engine, own);
     if (manifest_.params.empty()) {
@@ -67,6 +70,10 @@ Snapshot::Snapshot(const std::vector<EngineState>& engines, const std::vector<Bl
   if (rank != 0) return;
   for (const Param& buffer : buffers) add_buffer(buffer);
   manifest_.require_unique_names();
+  if (!skip_frozen) return;
+  manifest_.remove_frozen();
+  require(!manifest_.params.empty(),
+          "all parameters are frozen, so skip_frozen would save nothing");
 }
 
 // Adds the pieces of an engine that lie in `file`, and returns the manifest of that engine alone.

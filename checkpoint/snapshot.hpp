@@ -28,7 +28,7 @@ class Snapshot {
   // Takes this rank's part of a checkpoint. That is its slice of each tensor, so that replicas
   // share the writing. Only rank 0 takes buffers and shared blobs.
   Snapshot(const std::vector<EngineState>& engines, const std::vector<Blob>& blobs,
-           const std::vector<Param>& buffers);
+           const std::vector<Param>& buffers, bool skip_frozen);
   // Takes those pieces of one engine that lie in `file`. It reads nothing from the device, so the
   // engine may be busy, and the step counts and the loss scale wait for `read_progress`.
   Snapshot(const EngineState& engine, size_t file, const PiecesOf& pieces_of)

@@ -18,8 +18,8 @@ constexpr size_t kRequestBytes = size_t{4} << 20;
 
 }  // namespace
 
-uint64_t checksum(std::span<const std::byte> bytes) {
-  return XXH3_64bits(bytes.data(), bytes.size());
+uint64_t checksum(std::span<const std::byte> bytes, uint64_t seed) {
+  return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
 }
 
 uint64_t checksum(std::string_view text) { return checksum(std::as_bytes(std::span(text))); }

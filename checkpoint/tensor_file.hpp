@@ -24,7 +24,7 @@ struct FileChecksum {
   uint64_t checksum = 0;
 };
 
-uint64_t checksum(std::span<const std::byte> bytes);
+uint64_t checksum(std::span<const std::byte> bytes, uint64_t seed = 0);
 uint64_t checksum(std::string_view text);
 
 // Reads a whole file of JSON, and returns what `parse` makes of it. Errors name the file.

@@ -43,10 +43,16 @@ typedef struct sw_save_options {
    *  engine is the one to wait for, and it remembers what `keep_last` may remove. */
   sw_engine* const* other_engines;
   size_t other_engine_count;
+  /** If set, frozen parameters are left out, and only their `sw_checkpoint_frozen_checksum` is
+   *  saved. An engine that loads the checkpoint must then have the same ones already. */
+  int64_t skip_frozen;
 } sw_save_options;
 
-#define SW_SAVE_OPTIONS_INIT \
-  { sizeof(sw_save_options), NULL, 0, sizeof(sw_blob), 0, 0, 0, NULL, 0, sizeof(sw_param), NULL, 0 }
+#define SW_SAVE_OPTIONS_INIT                                                                     \
+  {                                                                                              \
+    sizeof(sw_save_options), NULL, 0, sizeof(sw_blob), 0, 0, 0, NULL, 0, sizeof(sw_param), NULL, \
+        0, 0                                                                                     \
+  }
 
 /** Saves weights, optimizer state, step counts, group settings, the loss scaler, rank 0's buffers
  *  and the blobs to the folder `path`, which all ranks share, and makes it if need be.
@@ -67,6 +73,18 @@ SW_API sw_status sw_checkpoint_save(sw_engine* engine, const char* path,
  *  foreground, and if there is none the process ends with status 1 in place of 0. */
 SW_API sw_status sw_checkpoint_wait(sw_engine* engine, double seconds);
 
+/** Gives a checksum of the names, shapes and values of the engine's frozen parameters, or 0 if it
+ *  has none. It does not depend on the ranks, the stage or the device, and bf16 or fp16 values
+ * count as the fp32 values that they equal. Collective and blocking, between passes. */
+SW_API sw_status sw_checkpoint_frozen_checksum(sw_engine* engine, uint64_t* checksum,
+                                               sw_stream stream);
+
+/** Has a load take the engine's parameter `name` from the tensor `stored_name`. */
+typedef struct sw_rename {
+  const char* name;
+  const char* stored_name;
+} sw_rename;
+
 typedef struct sw_load_options {
   size_t struct_size;
   /** If 0, what is missing, extra or of another shape is left out. Parameters that get weights but
@@ -86,10 +104,14 @@ typedef struct sw_load_options {
    *  extra only if none has it. They need not divide the parameters as the saved engines did. */
   sw_engine* const* other_engines;
   size_t other_engine_count;
+  /** For parameters that are stored under other names. Several may take the same tensor. */
+  const sw_rename* renames;
+  size_t rename_count;
+  size_t rename_stride;
 } sw_load_options;
 
 #define SW_LOAD_OPTIONS_INIT \
-  { sizeof(sw_load_options), 1, 0, 1, 0, NULL, 0, 0, NULL, 0 }
+  { sizeof(sw_load_options), 1, 0, 1, 0, NULL, 0, 0, NULL, 0, NULL, 0, sizeof(sw_rename) }
 
 /** Loads what `sw_checkpoint_open` takes, by name, and forgets any gradients. Floats are cast.
  *  Collective and blocking, with no unit acquired.

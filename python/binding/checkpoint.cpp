@@ -11,6 +11,7 @@ namespace {
 
 using Path = std::filesystem::path;
 using Names = std::optional<std::vector<std::string>>;
+using Renames = std::optional<std::map<std::string, std::string>>;
 using Blobs = std::optional<std::map<std::string, nb::bytes>>;
 using Engines = std::optional<std::vector<Engine*>>;
 
@@ -35,7 +36,8 @@ int stop_if_interrupted(void* /*context*/, uint64_t /*done*/, uint64_t /*total*/
 
 void save(Engine& engine, const Path& path, const Blobs& blobs, const Blobs& rank_blobs,
           const std::optional<std::vector<Param>>& buffers, std::optional<size_t> keep_last,
-          bool background, const Engines& other_engines, const AnyStream& stream) {
+          bool background, const Engines& other_engines, bool skip_frozen,
+          const AnyStream& stream) {
   require(keep_last != size_t{0}, "keep_last must be at least 1, or None");
   std::vector<sw_blob> table;
   for (const Blobs* each : {&blobs, &rank_blobs}) {
@@ -66,6 +68,7 @@ void save(Engine& engine, const Path& path, const Blobs& blobs, const Blobs& ran
   options.buffer_count = described.size();
   options.other_engines = others.handles.data();
   options.other_engine_count = others.handles.size();
+  options.skip_frozen = skip_frozen;
   engine.call(sw_checkpoint_save, c_text(path.native()), &options, engine.raw_stream(stream));
 }
 
@@ -74,9 +77,20 @@ bool wait_for_save(Engine& engine, std::optional<double> timeout) {
                         [&](double seconds) { return engine.call(sw_checkpoint_wait, seconds); });
 }
 
+uint64_t frozen_checksum(Engine& engine, const AnyStream& stream) {
+  uint64_t checksum = 0;
+  engine.call(sw_checkpoint_frozen_checksum, &checksum, engine.raw_stream(stream));
+  return checksum;
+}
+
 nb::str load(Engine& engine, const Path& path, bool strict, bool weights_only, bool verify_first,
-             const Names& skip, bool dry_run, const Engines& other_engines,
+             const Names& skip, bool dry_run, const Engines& other_engines, const Renames& renames,
              const AnyStream& stream) {
+  std::vector<sw_rename> pairs;
+  if (renames) {
+    for (const auto& [name, stored] : *renames)
+      pairs.push_back({.name = c_text(name), .stored_name = c_text(stored)});
+  }
   std::vector<const char*> skipped;
   for (size_t i = 0; skip && i < skip->size(); ++i) skipped.push_back(c_text((*skip)[i]));
   const OtherEngines others(other_engines);
@@ -89,7 +103,10 @@ nb::str load(Engine& engine, const Path& path, bool strict, bool weights_only, b
                                 .skip_count = skipped.size(),
                                 .dry_run = dry_run,
                                 .other_engines = others.handles.data(),
-                                .other_engine_count = others.handles.size()};
+                                .other_engine_count = others.handles.size(),
+                                .renames = pairs.data(),
+                                .rename_count = pairs.size(),
+                                .rename_stride = sizeof(sw_rename)};
   sw_bytes* left_out = nullptr;
   engine.call(sw_checkpoint_load, c_text(path.native()), &options, &left_out,
               engine.raw_stream(stream));
@@ -168,21 +185,26 @@ void Engine::close() {
 void bind_checkpoint(nb::module_& module, nb::class_<Engine>& engine) {
   const auto none = nb::none();
   engine
-      .def("save", save, "path"_a, nb::kw_only(), "blobs"_a = none, "rank_blobs"_a = none,
-           "buffers"_a = none, "keep_last"_a = none, "background"_a = false,
-           "other_engines"_a = none, "stream"_a = none,
-           "Saves to a folder that all ranks share. Collective.\n\nArgs:\n"
-           "    blobs: Named bytes, of which rank 0's are saved.\n"
-           "    rank_blobs: Named bytes, of which each rank's are saved.\n"
-           "    buffers: Arrays on the host that no engine knows. Rank 0's are saved.\n"
-           "    other_engines: More engines to save in the same checkpoint.")
+      .def(
+          "save", save, "path"_a, nb::kw_only(), "blobs"_a = none, "rank_blobs"_a = none,
+          "buffers"_a = none, "keep_last"_a = none, "background"_a = false,
+          "other_engines"_a = none, "skip_frozen"_a = false, "stream"_a = none,
+          "Saves to a folder that all ranks share. Collective.\n\nArgs:\n"
+          "    blobs: Named bytes, of which rank 0's are saved.\n"
+          "    rank_blobs: Named bytes, of which each rank's are saved.\n"
+          "    buffers: Arrays on the host that no engine knows. Rank 0's are saved.\n"
+          "    other_engines: More engines to save in the same checkpoint.\n"
+          "    skip_frozen: Saves only a checksum of the frozen parameters, which a load compares.")
+      .def("frozen_checksum", frozen_checksum, nb::kw_only(), "stream"_a = none,
+           "A checksum of the frozen parameters, the same for any ranks and stage. Collective.")
       .def("wait_for_save", wait_for_save, "timeout"_a = none,
            "Whether the save in the background is done. Raises its failure.")
       .def("load", load, "path"_a, nb::kw_only(), "strict"_a = true, "weights_only"_a = false,
            "verify_first"_a = true, "skip"_a = none, "dry_run"_a = false, "other_engines"_a = none,
-           "stream"_a = none,
+           "renames"_a = none, "stream"_a = none,
            "Loads a checkpoint or ordinary weights, and says what it left out. Collective.\n\n"
-           "Args:\n    other_engines: More engines to load, each with the parameters that it has.");
+           "Args:\n    other_engines: More engines to load, each with the parameters that it has.\n"
+           "    renames: The stored name of each parameter that is stored under another.");
 
   nb::class_<Checkpoint> type(module, "Checkpoint",
                               "A checkpoint's folder, or safetensors weights. It needs no ranks.");

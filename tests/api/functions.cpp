@@ -264,6 +264,7 @@ const std::vector<Function> kFunctions = {
   // checkpoint.h
   FUNCTION(sw_checkpoint_save, ".!??", w.engine(), w.path("new"), GIVEN(sw_save_options, SW_SAVE_OPTIONS_INIT), w.stream()),
   FUNCTION(sw_checkpoint_wait, ".?", w.engine(), 1),
+  FUNCTION(sw_checkpoint_frozen_checksum, "..?", w.engine(), w.keep<uint64_t>(), w.stream()),
   FUNCTION(sw_checkpoint_load, "..???", w.engine(), w.path("saved"), GIVEN(sw_load_options, SW_LOAD_OPTIONS_INIT), w.result<sw::Bytes>(), w.stream()),
   FUNCTION(sw_checkpoint_check_path, ".", w.path("new")),
   FUNCTION(sw_checkpoint_latest, "..", w.path(""), w.result<sw::Bytes>()),

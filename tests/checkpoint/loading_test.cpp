@@ -95,6 +95,29 @@ TEST_P(Loading, MatchesGroupsByTheirParametersAndNoticesNewTies) {
   });
 }
 
+TEST_P(Loading, TakesParametersFromTensorsOfOtherNames) {
+  const Scratch scratch;
+  put(scratch / "model.safetensors",
+      safetensors(R"({"a":{"dtype":"F32","shape":[1],"data_offsets":[0,4]},
+                      "gamma":{"dtype":"F32","shape":[1],"data_offsets":[4,8]}})",
+                  as_text(encode(SW_F32, {1, 2}))));
+  at_each_stage(2, [&](const Rank& rank, sw_comm* comm, int stage) {
+    SmallModel model(rank, stage, {{"a", {0}}, {"b", {0}}, {"copy", {0}}});
+    model.create(comm);
+    const auto load_with = [&](const std::vector<sw_rename>& renames) {
+      sw_load_options options = SW_LOAD_OPTIONS_INIT;
+      options.renames = renames.data();
+      options.rename_count = renames.size();
+      return load(model, scratch, options);
+    };
+    EXPECT_TRUE(fails(load_with({{"b", "a"}, {"b", "gamma"}}), SW_ERROR_ARGUMENT, {"\"b\" twice"}));
+    EXPECT_TRUE(fails(load_with({{"b", "a"}, {"copy", "none"}}), SW_ERROR_ARGUMENT,
+                      {"extra: \"gamma\"\nmissing: \"copy\""}));
+    sw::check(load_with({{"a", "gamma"}, {"b", "a"}, {"copy", "a"}}));
+    EXPECT_TRUE(same(join({model.weights(0), model.weights(1), model.weights(2)}), {2, 1, 1}));
+  });
+}
+
 TEST_P(Loading, TakesOrdinaryWeightsFromAFileOrAnIndex) {
   const Scratch scratch;
   const Values values = random_values(1, 300, SW_BF16);

@@ -73,8 +73,11 @@ struct TensorFile {
 };
 
 constexpr sw_load_options loading(int strict, int weights_only, int verify_first = 1) {
-  return {
-      sizeof(sw_load_options), strict, weights_only, verify_first, 0, nullptr, 0, 0, nullptr, 0};
+  sw_load_options options = SW_LOAD_OPTIONS_INIT;
+  options.strict = strict;
+  options.weights_only = weights_only;
+  options.verify_first = verify_first;
+  return options;
 }
 
 constexpr sw_save_options keeping(size_t last) {
