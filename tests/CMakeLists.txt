@@ -93,9 +93,9 @@ target_compile_definitions(api_objects PRIVATE HEADERS="${PROJECT_SOURCE_DIR}/in
 add_suite(sampler 0 samplers/dealing_test.cpp samplers/resuming_test.cpp samplers/shuffle_test.cpp)
 add_suite(checkpoint 5
   checkpoint/consolidation_test.cpp checkpoint/crash_test.cpp checkpoint/damage_test.cpp
-  checkpoint/engines_test.cpp checkpoint/fuzz_test.cpp checkpoint/fuzz_targets.cpp
+  checkpoint/engines_test.cpp checkpoint/frozen_test.cpp checkpoint/fuzz_test.cpp
   checkpoint/loading_test.cpp checkpoint/resharding_test.cpp checkpoint/rotation_test.cpp
-  checkpoint/types_test.cpp)
+  checkpoint/types_test.cpp checkpoint/fuzz_targets.cpp)
 target_compile_definitions(checkpoint_objects PRIVATE
   RELEASED_CHECKPOINT="${CMAKE_CURRENT_SOURCE_DIR}/release/checkpoint")
 # So that crash_test.cpp can watch these calls, and make them fail.
@@ -145,11 +145,11 @@ endif()
 # These repeat the others at length, or on another transport. `make test-slow` runs them.
 get_property(slow DIRECTORY PROPERTY TESTS)
 list(FILTER slow INCLUDE REGEX
-  "^(training\\.|(insight|demo)\\.cuda|ptx|gpu-kit|subproject|python\\.(architectures|examples|lightning|machines)|(openmpi|mpich)($|\\.))|\\.(p2p\\.[^2]|machines)")
+  "^(training\\.|(insight|demo)\\.cuda|ptx|gpu-kit|subproject|python\\.(architectures|examples|lightning|machines|pretrained|trainer)|(openmpi|mpich)($|\\.))|\\.(p2p\\.[^2]|machines)")
 set_tests_properties(${slow} PROPERTIES LABELS slow)
 
 # The longest start first, so that none runs alone at the end.
 get_property(long DIRECTORY PROPERTY TESTS)
 list(FILTER long INCLUDE REGEX
-  "^(python\\.(shard|guards|lightning|examples)|(engine|training)\\.cuda|comm\\.host|openmpi\\.machines|subproject)$")
+  "^(python\\.(shard|guards|lightning|examples|trainer)|(engine|training)\\.cuda|comm\\.host|openmpi\\.machines|subproject)$")
 set_tests_properties(${long} PROPERTIES COST 100)

@@ -30,8 +30,9 @@ output=$(ls "$work/out" && tar -tzf "$work/out/logs.tar.gz")
 [ "$(ls "$work/out" | xargs)" = "logs.tar.gz table.txt" ] && grep -q 'smoke-test/.*\.log' <<<"$output" ||
   fail "leaves a table and an archive"
 
-expect "runs part 2" 0 '^Part 2' "${run[@]}" 2 --only 'test_checkpoints|demo over nccl|FirstCall'
-has_rows 'PyTorch +passed [1-9]' 'demo over nccl +passed 1,' "NCCL's habits +passed 1,"
+expect "runs part 2" 0 '^Part 2' "${run[@]}" 2 --only 'test_checkpoints|test_pretrained|demo over nccl|FirstCall'
+has_rows 'PyTorch +passed [1-9]' 'pretrained models +passed [1-9]' \
+  'demo over nccl +passed 1,' "NCCL's habits +passed 1,"
 expect "runs part 3" 0 '^Part 3' "${run[@]}" 3 --only 'Windows.WritesHave|Graphs.Collectives'
 has_rows 'collectives +passed 1,' 'graphs.* +passed 1,'
 expect "says what it lacks" 1 'need a GPU' env GPUSIM_DEVICES=0 "${run[@]}" 3

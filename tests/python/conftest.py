@@ -8,6 +8,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME="lo",
     NCCL_SOCKET_IFNAME="lo",
+    HF_HUB_DISABLE_TELEMETRY="1",
     # Otherwise asking whether there is a GPU would initialize the driver.
     PYTORCH_NVML_BASED_CUDA_CHECK="1",
 )

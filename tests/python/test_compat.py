@@ -21,7 +21,7 @@ def is_private(name):
 def test_no_other_module_uses_a_private_name_that_it_has_not_defined():
     trees = {path: ast.parse(path.read_text()) for path in LAYER}
     nodes = [(path.name, node) for path, tree in trees.items() for node in ast.walk(tree)]
-    others = [(name, node) for name, node in nodes if name != "_compat.py"]
+    others = [(name, node) for name, node in nodes if not name.endswith("compat.py")]
     ours = {node.name for _, node in others if isinstance(node, ast.FunctionDef)}
     ours |= {
         node.id

@@ -5,6 +5,7 @@ import sys
 
 import lightning.pytorch as pl
 import pytest
+import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import BackboneFinetuning, ModelCheckpoint, WeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
@@ -190,6 +191,46 @@ def test_checkpoints_resume_with_any_strategy(first, second, tmp_path):
     )
     module, _ = fitted(second and forking(second), ckpt_path=saver.last_model_path)
     assert_close(module.state_dict(), fitted()[0].state_dict(), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("first, second", [(3, 2), (1, 3)])
+def test_sharded_checkpoints_rotate_resume_and_validate(first, second, tmp_path):
+    class Thrifty(ShardwiseStrategy):
+        def save_checkpoint(self, checkpoint, filepath, storage_options=None):
+            assert not checkpoint["state_dict"] and checkpoint["optimizer_states"] == [{}]
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    saver = ModelCheckpoint(tmp_path, every_n_train_steps=2)
+    strategy = Thrifty(first, start_method="fork", units=Block, sharded_checkpoints=True)
+    module, _ = fitted(strategy, max_epochs=1, callbacks=saver)
+    (path,) = tmp_path.iterdir()
+    assert shardwise.Checkpoint(path).ranks == 2
+    loss = trainer(forking(second)).validate(Module(), ckpt_path=path, verbose=False)[0]["loss"]
+    assert loss == pytest.approx(trainer().validate(module, verbose=False)[0]["loss"])
+    module, _ = fitted(forking(second), ckpt_path=path)
+    assert_close(module.state_dict(), fitted()[0].state_dict(), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["shardwise_fork", "shardwise_zero3_fork"])
+def test_the_names_work_under_pytorch_lightning(name):
+    class Old(pytorch_lightning.LightningModule):
+        loss, training_step = Module.loss, Module.training_step
+        configure_optimizers, train_dataloader = (
+            Module.configure_optimizers,
+            Module.train_dataloader,
+        )
+
+        def __init__(self):
+            super().__init__()
+            self.net, self.temperature = Net(), nn.Parameter(torch.tensor(1.0))
+
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+    options = {"accelerator": "cpu", "devices": 2, "max_epochs": 2, "gradient_clip_val": 0.05}
+    fitter = pytorch_lightning.Trainer(strategy=name, **options, **quiet)
+    assert isinstance(fitter.strategy, shardwise.pytorch_lightning.ShardwiseStrategy)
+    fitter.fit(module := seeded(Old))
+    expected = fitted(gradient_clip_val=0.05)[0].state_dict()
+    assert_close(module.state_dict(), expected, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("stage", [2, 3])

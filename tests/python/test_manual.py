@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch import Trainer
+from lightning import Fabric, Trainer
 
 import shardwise
 from ranks import on_ranks
@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[2]
 BLOCKS = [
     pytest.param(block, id=f"{page.stem}-{number}")
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if page.stem not in ("accelerate", "transformers")  # test_trainer.py runs these.
     for number, block in enumerate(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text()))
 ]
 assert len(BLOCKS) > 5
@@ -29,6 +30,7 @@ def test_a_block_runs(block, capfd):
             "shardwise": shardwise,
             "sw": shardwise,
             "Trainer": Trainer,
+            "Fabric": Fabric,
             "Block": Block,
             "model": model,
             "optimizer": torch.optim.AdamW(model.parameters()),

@@ -12,6 +12,8 @@ from machine import Machine, missing_packages
 # One test of a suite may take this long. It has to start CUDA in each of its ranks.
 TEST_SECONDS = 60
 BENCHMARK_SECONDS = 150
+# These need more of Hugging Face's libraries, and so are a suite of their own.
+TRAINER_FILES = ("test_pretrained", "test_trainer")
 # These need namespaces, a GPU for each rank, or as long as a whole suite.
 LEFT_OUT = "CutLink.*:Launchers.*:AnyModel.*:*RepeatsBitForBit*:Traffic.*:Simulated*"
 
@@ -71,9 +73,12 @@ def python_env(machine: Machine) -> dict[str, str]:
     )
 
 
-def pytorch_suite(machine: Machine, name: str, weight: float, transport: str) -> Suite:
+def pytorch_suite(
+    machine: Machine, name: str, weight: float, transport: str, *, has_trainers: bool = False
+) -> Suite:
     """Importing PyTorch takes seconds, so a file's tests share a process."""
-    if missing := missing_packages("torch", "transformers", "lightning", "safetensors"):
+    more = ("accelerate", "peft", "trl") if has_trainers else ()
+    if missing := missing_packages("torch", "transformers", "lightning", "safetensors", *more):
         return Suite(name, [], weight, lacks=", ".join(missing))
     env = python_env(machine)
     if machine.torch_device == "cuda":
@@ -88,6 +93,7 @@ def pytorch_suite(machine: Machine, name: str, weight: float, transport: str) ->
     jobs = [
         Job(file.stem, [*pytest, str(file)], float("inf"), env, has_many_tests=True)
         for file in files
+        if (file.stem in TRAINER_FILES) == has_trainers
     ]
     return Suite(name, jobs, weight)
 
@@ -142,6 +148,7 @@ def kernels_and_speed(machine: Machine) -> list[Suite]:
 def pytorch_and_nccl(machine: Machine) -> list[Suite]:
     return [
         pytorch_suite(machine, "PyTorch", 8, "p2p"),
+        pytorch_suite(machine, "Trainer and pretrained models", 5, "p2p", has_trainers=True),
         demo_suite(machine, 1, "p2p"),
         demo_suite(machine, 1, "nccl"),
         cpp_suite(

@@ -105,6 +105,7 @@ def save(
     extra: Any = None,
     keep_last: int | None = None,
     background: bool = False,
+    skip_frozen: bool = False,
 ) -> None:
     """Saves to a folder that all ranks share. Collective.
 
@@ -116,6 +117,8 @@ def save(
         keep_last: Of the checkpoints beside `path` that this training has saved with this option,
             only so many stay.
         background: Returns once the state is copied. `wait_for_save` gives the outcome.
+        skip_frozen: Leaves out the frozen parameters, such as LoRA's base. The model that loads the
+            checkpoint must have them already, and `load` checks that they are the same.
     """
     sharding = prepared(model, optimizer)
     comm, folder = sharding.comm, os.fspath(path)
@@ -134,6 +137,7 @@ def save(
         buffers=buffers,
         keep_last=keep_last,
         background=background,
+        skip_frozen=skip_frozen,
         other_engines=[other.engine for other in others],
         stream=first.stream,
     )

@@ -3,7 +3,7 @@
 import functools
 import os
 import warnings
-from typing import Any
+from typing import Any, Unpack
 
 from torch import Tensor, nn
 
@@ -11,8 +11,10 @@ from .._core import Checkpoint
 from ..errors import ArgumentError
 from . import _checkpoint_tensors
 from ._checkpoint import Optimizers, blob_name, describe, prepared, wait_for_save
+from ._huggingface.files import HubOptions
 from ._objects import all_or_none, from_bytes
 from ._optim.driver import OptimizerDriver
+from ._published_load import is_published, load_published
 from ._shard.params import ParamInfo
 from ._sharding import Sharding
 from ._tensors import is_strided
@@ -110,12 +112,16 @@ def load(
     optimizer: Optimizers = None,
     *,
     strict: bool = True,
+    **hub_options: Unpack[HubOptions],
 ) -> Any:
     """Loads a checkpoint, or safetensors weights. Collective.
 
     Args:
+        path: For a model of Transformers, also any folder of weights or name on the Hub that
+            `from_pretrained` takes. A name must be a string, and come without an optimizer.
         optimizer: Without it, only the weights are loaded.
         strict: If false, what does not fit is left out, with a warning.
+        **hub_options: Keywords of `from_pretrained` that choose the weights, such as `revision`.
 
     Returns:
         The `extra` that this rank saved. Of a checkpoint that N ranks saved, rank r gets that of
@@ -124,6 +130,12 @@ def load(
     sharding = prepared(model, optimizer)
     wait_for_save(model)
     comm, root = sharding.comm, os.fspath(path)
+    if unknown := hub_options.keys() - HubOptions.__optional_keys__:
+        raise TypeError(f"load() has no option {min(unknown)!r}")
+    if is_published(sharding, path, may_download=optimizer is None):
+        return load_published(sharding, root, hub_options, strict=strict)
+    if hub_options:
+        raise ArgumentError(f"{min(hub_options)} is only for the weights of a Transformers model")
     drivers = sharding.drivers if optimizer is not None else []
     contents = all_or_none(comm, lambda: _Contents(sharding, root, strict))
     _check_optimizers(path, drivers, contents.saved)
@@ -145,9 +157,7 @@ def load(
 
     with sharding.loading():
         load_engines(verify_first=False)
-        for engine_state in sharding.engine_states:
-            engine_state.grads.forget_sums()
-            engine_state.grads.zero_grad(set_to_none=True)
+        sharding.forget_gradients()
         for info, values in contents.frozen.items():
             sharding.engine_state_of[info].assign_weights(info, values)
         sharding.buffers.restore(sharding.model, contents.buffers)

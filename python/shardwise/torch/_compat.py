@@ -9,6 +9,7 @@ import functools
 import pkgutil
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -213,6 +214,11 @@ def child_table(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+# The method through which `Module.to` and its like convert a module's tensors.
+CONVERT_TENSORS = "_apply"
+convert_tensors = _needed(f"torch.nn:Module.{CONVERT_TENSORS}")
+
+
 def uncompiled_module(module: nn.Module) -> nn.Module:
     """Returns the module that `torch.compile` has wrapped, or else the module itself."""
     return getattr(module, "_orig_mod", module)
@@ -225,8 +231,20 @@ def swap_step_hooks(one: Optimizer, other: Optimizer) -> None:
         setattr(other, name, first)
 
 
-# What a scheduler puts in its optimizer's `__dict__`.
-SCHEDULERS_MARKS = ("step", "_opt_called")
+def schedulers_marks(optimizer: Optimizer) -> dict[str, Any]:
+    """Returns what a scheduler has put in an optimizer's `__dict__`, fit for another class."""
+    marks = {key: vars(optimizer)[key] for key in vars(optimizer).keys() & {"step", "_opt_called"}}
+    if hasattr(marks.get("step"), "_wrapped_by_lr_sched"):  # It calls the present class's method.
+        reference = weakref.ref(optimizer)
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            alive = cast(Optimizer, reference())
+            note_step(alive)
+            return type(alive).step(alive, *args, **kwargs)
+
+        vars(step)["_wrapped_by_lr_sched"] = True
+        marks["step"] = step
+    return marks
 
 
 def note_step(optimizer: Optimizer) -> None:

@@ -98,12 +98,11 @@ def load_full_state_dict(
     rest = {key: given[key] for key in others if key in given}
     shapes, rest = broadcast_object(sharding.comm, (shapes, rest))
     _check_fit(sharding, own, shapes, strict)
-    for info, engine_state in sharding.engine_state_of.items():
-        if name := next((name for name in info.names if name in shapes), None):
-            engine_state.assign_weights(info, given.get(name))
-    sharding.buffers.restore(sharding.model, rest)
-    sharding.buffer_sync.forget()
-    sharding.note_weights()
+    with sharding.loading():
+        for info, engine_state in sharding.engine_state_of.items():
+            if name := next((name for name in info.names if name in shapes), None):
+                engine_state.assign_weights(info, given.get(name))
+        sharding.buffers.restore(sharding.model, rest)
 
 
 @contextlib.contextmanager

@@ -16,6 +16,9 @@ from .. import _core
 from ..errors import ArgumentError, OrderError
 from . import _compat
 from ._connect import communicator
+from ._first_values import FirstValues
+from ._huggingface import adapters
+from ._huggingface.compat import is_peft_model
 from ._optim import late
 from ._optim.driver import OptimizerDriver
 from ._optim.external import choose_external_rule
@@ -24,7 +27,6 @@ from ._optim.optimizer import ShardedOptimizer
 from ._optim.rule import Rule, common_state_in
 from ._optim.state_view import StateView
 from ._options import Options, check_options, engine_settings, stage_of
-from ._shard import meta
 from ._shard.backward import BackwardHooks
 from ._shard.buffer_sync import BufferSync
 from ._shard.buffers import Buffers
@@ -61,8 +63,8 @@ def _do_nothing() -> None:
     pass
 
 
-def _refuse_half_loaded(*_: object) -> None:
-    raise OrderError("a load has stopped midway: load a whole checkpoint before using the model")
+def _refuse_to_run(why: str, *_: object) -> None:
+    raise OrderError(why)
 
 
 @contextlib.contextmanager
@@ -110,7 +112,7 @@ class Sharding:
         # A token of the loop of `uneven` that has begun last, and whether this rank has a batch.
         self.uneven_loop: object = None
         self.has_batch: bool | None = None
-        # The hook that keeps the model from running while it is half loaded.
+        # The hook that keeps the model from running while it lacks its weights.
         self._load_guard: RemovableHandle | None = None
         self.stage = 0 if not optimizers and self.asked_stage < 3 else self.asked_stage
 
@@ -125,10 +127,13 @@ class Sharding:
         self.infos, units = self.lay_out(self.stage, optimizers, [])
         states = [initial_states(optimizer) for optimizer in optimizers]
         choices = [choose_rule(optimizer, options) for optimizer in optimizers]
-        on_meta = meta.modules_to_initialize(model, options.get("param_init_fn"))
-
         device = _device_of(model, options.get("compute_device"))
         self.comm = communicator(options.get("process_group"), device)
+        first_values = FirstValues(model, optimizers, self.comm)
+        if first_values.has_tied:
+            self.infos, units = self.lay_out(self.stage, optimizers, [])
+        first_values.plan(self.infos, options.get("param_init_fn"))
+
         usual_dtype = torch.bfloat16 if options.get("mixed_precision") else None
         self._dtype = options.get("compute_dtype") or usual_dtype
         self.buffers = Buffers(model, self.infos)
@@ -136,11 +141,12 @@ class Sharding:
         groups = [each for each, _ in choices]
         self._use_engines(self.create_engines(self.stage, self.infos, units, groups))
 
-        for info in self.infos:
-            if not info.param.is_meta:
-                self._move_to_engine(info)
-        init = options.get("param_init_fn")
-        meta.initialize(on_meta, init, self.infos, device, self._move_to_engine)
+        first_values.give(self.engine_state_of, device, self._bind)
+        if first_values.awaits_load:
+            self._await_load(
+                "from_pretrained has left the model's weights on the meta device. Call "
+                "shardwise.torch.load, or use shardwise.transformers.from_pretrained."
+            )
         self.drivers: list[OptimizerDriver] = []
         self.regrouper = make_regrouper(self)
         self._add_lasting_hooks()
@@ -150,6 +156,8 @@ class Sharding:
         for optimizer, (_, make_rule), state in zip(optimizers, choices, states, strict=True):
             self.add_driver(optimizer, make_rule, state)
         refuse_later_wrapping()
+        if self.asked_stage == 3 and any(map(is_peft_model, model.modules())):
+            adapters.read_only_what_is_saved()
         vars(model).update(_shardwise=self, no_sync=functools.partial(_no_sync, self))
 
     @property
@@ -208,18 +216,13 @@ class Sharding:
             each.claim_params()
         self.engine_state_of = {info: each for each in engine_states for info in each.infos}
 
-    def _move_to_engine(self, info: ParamInfo) -> None:
-        """Gives the engine a parameter's values, and frees the parameter's own memory."""
-        self.engine_state_of[info].assign_weights(info, info.param)
-        self._bind(info)
-
     def _bind(self, info: ParamInfo) -> None:
         engine_state, param = self.engine_state_of[info], info.param
         dtype, device = engine_state.dtypes[info], engine_state.device
         if param.dtype != dtype or param.device != device:
             param.grad = None
         if self.stage == 3:
-            param.data = torch.empty((), dtype=dtype, device=device).expand(param.shape)
+            rebind(param, torch.empty((), dtype=dtype, device=device).expand(param.shape))
         else:
             engine_state.bind(info)
 
@@ -346,15 +349,28 @@ class Sharding:
             driver.notice_assigned_state()
             driver.state.commit()
 
+    def _await_load(self, why: str) -> None:
+        if self._load_guard is None:
+            refuse = functools.partial(_refuse_to_run, why)
+            self._load_guard = self.model.register_forward_pre_hook(refuse)
+
+    def forget_gradients(self) -> None:
+        """Follows a load, in which the engines have dropped theirs."""
+        for engine_state in self.engine_states:
+            engine_state.grads.forget_sums()
+            engine_state.grads.zero_grad(set_to_none=True)
+
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
         """The scope of a load. If that fails, ranks may differ, so the model refuses to run."""
-        if self._load_guard is None:
-            self._load_guard = self.model.register_forward_pre_hook(_refuse_half_loaded)
+        self._await_load(
+            "a load has stopped midway: load a whole checkpoint before using the model"
+        )
         try:
             yield
         finally:
             self.note_weights()
+        assert self._load_guard is not None
         self._load_guard.remove()
         self._load_guard = None
         self.buffer_sync.forget()

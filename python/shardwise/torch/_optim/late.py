@@ -7,6 +7,7 @@ holders need not know.
 """
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -39,24 +40,32 @@ def adopt_if_waiting(optimizer: object) -> None:
             watcher.adopt(optimizer)
 
 
+def adopt_older(optimizer: Optimizer) -> None:
+    """As `adopt_if_waiting`, also for an optimizer that was made before its model was sharded."""
+    if not isinstance(optimizer.state, StateView):
+        for watcher, group in itertools.product(_watchers, optimizer.param_groups):
+            watcher.notice(optimizer, group)
+        adopt_if_waiting(optimizer)
+
+
 def stop_waiting(optimizer: Optimizer) -> None:
     optimizer.__class__ = _plain_classes.get(type(optimizer), type(optimizer))
 
 
 def plain_copy(waiting: Optimizer) -> Optimizer:
     """Returns an optimizer of the original class, with the same groups, state and hooks."""
-    plain = object.__new__(_plain_classes[type(waiting)])
+    plain = object.__new__(_plain_classes.get(type(waiting), type(waiting)))
     vars(plain).update(vars(waiting))
     vars(plain).pop("step", None)  # A scheduler has bound it to the original.
     return plain
 
 
 def become_sharded(waiting: Optimizer, driver: OptimizerDriver) -> None:
-    kept = {key: value for key, value in vars(waiting).items() if key in _compat.SCHEDULERS_MARKS}
+    marks = _compat.schedulers_marks(waiting)
     vars(waiting).clear()
-    vars(waiting).update(kept)
     waiting.__class__ = ShardedOptimizer
     ShardedOptimizer.__init__(waiting, driver)  # type: ignore[arg-type]
+    vars(waiting).update(marks)
 
 
 @functools.cache

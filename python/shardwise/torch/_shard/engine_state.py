@@ -12,7 +12,17 @@ from ... import _exit
 from ..._core import Communicator, Engine, Param
 from ...errors import FatalError, MismatchError, OrderError
 from .. import _compat
-from .._tensors import NATIVE, TRAINABLE, bytes_of, copy_into, dense, export, stored_as, stream_of
+from .._tensors import (
+    NATIVE,
+    TRAINABLE,
+    bytes_of,
+    copy_into,
+    dense,
+    export,
+    rebind,
+    stored_as,
+    stream_of,
+)
 from . import allocator
 from .grad_state import GradState
 from .hooks import weak_callback
@@ -166,8 +176,8 @@ class EngineState:
         values = self.fetch(info, self._most_precise(info), root)
         return None if values is None else values.to(info.dtype)
 
-    def assign_weights(self, info: ParamInfo, values: Tensor | None) -> None:
-        self.assign(info, self._most_precise(info), values)
+    def assign_weights(self, info: ParamInfo, values: Tensor | None, root: int = 0) -> None:
+        self.assign(info, self._most_precise(info), values, root)
 
     def take_weights(self, info: ParamInfo, owner: "EngineState", theirs: ParamInfo) -> None:
         """Gives a parameter the precise values that it has as `theirs` in another engine."""
@@ -197,7 +207,7 @@ class EngineState:
 
     def bind(self, info: ParamInfo) -> None:
         """Makes a parameter a view of the engine's weights."""
-        info.param.data = self.weights(info)
+        rebind(info.param, self.weights(info))
         self._storages[info] = weakref.ref(info.param.untyped_storage())
 
     def bind_with_views(self, info: ParamInfo) -> None:

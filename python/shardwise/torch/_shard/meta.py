@@ -1,6 +1,8 @@
 """Initializes a model that was built on the meta device, with one unit in memory at a time."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,6 +11,20 @@ from torch import Tensor, nn
 from ...errors import ArgumentError
 from .._tensors import is_unset, rebind, unset
 from .params import ParamInfo
+
+
+@dataclass
+class Initializer:
+    """A function that sets some of a module's tensors."""
+
+    module: nn.Module
+    run: Callable[[], object]
+    # All that it may set, of the tensors that need values.
+    targets: list[Tensor]
+
+
+def tensors_of(module: nn.Module, *, recurse: bool = True) -> list[Tensor]:
+    return [*module.parameters(recurse=recurse), *module.buffers(recurse=recurse)]
 
 
 def _as_built(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:
@@ -20,70 +36,70 @@ def _as_built(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:
         yield module
 
 
-def _own(module: nn.Module) -> list[Tensor]:
-    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+def _by_reset(module: nn.Module, wanted: set[int]) -> Initializer | None:
+    reset: Any = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
+    is_needed = any(id(tensor) in wanted for tensor in tensors_of(module, recurse=False))
+    if reset is None and is_needed:
+        raise ArgumentError(
+            f"a {type(module).__name__} is on the meta device and has no reset_parameters(): "
+            "pass a param_init_fn"
+        )
+    # It may set its children too, as nn.Transformer does.
+    if reset is None or not (is_needed or {id(p) in wanted for p in module.parameters()} == {True}):
+        return None
+    reached = [*module.parameters(), *module.buffers(recurse=False)]
+    return Initializer(module=module, run=reset, targets=[t for t in reached if id(t) in wanted])
 
 
-def _reset_of(module: nn.Module) -> Any:
-    return getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
+def by_reset_parameters(
+    model: nn.Module, wanted: set[int], special: Mapping[nn.Module, Initializer | None]
+) -> list[Initializer]:
+    """Returns what sets the `wanted` tensors, by `id`. `special` replaces a module's own way."""
+    modules = _as_built(model, set()) if wanted else ()
+    return [each for m in modules if (each := special[m] if m in special else _by_reset(m, wanted))]
 
 
-def modules_to_initialize(
-    model: nn.Module, init: Callable[[nn.Module], object] | None
-) -> list[nn.Module]:
-    """Returns the modules to call `init` or `reset_parameters` on, in order."""
-    modules = []
+def by_function(
+    model: nn.Module, wanted: set[int], init: Callable[[nn.Module], object], infos: list[ParamInfo]
+) -> list[Initializer]:
+    """Calls `init` on each module with a wanted tensor. It may set children in the same unit."""
+    unit_of = {id(info.param): info.unit for info in infos if id(info.param) in wanted}
+    initializers = []
     for module in _as_built(model, set()):
-        if any(tensor.is_meta for tensor in _own(module)):
-            if init is None and _reset_of(module) is None:
-                raise ArgumentError(
-                    f"a {type(module).__name__} is on the meta device and has no "
-                    "reset_parameters(): pass a param_init_fn"
-                )
-            modules.append(module)
-        elif init is None and _reset_of(module):  # It may set its children, as nn.Transformer does.
-            if {param.is_meta for param in module.parameters()} == {True}:
-                modules.append(module)
-    return modules
+        if own := [tensor for tensor in tensors_of(module, recurse=False) if id(tensor) in wanted]:
+            units = {unit_of[id(tensor)] for tensor in own if id(tensor) in unit_of}
+            reached = [param for param in module.parameters() if unit_of.get(id(param)) in units]
+            run = functools.partial(init, module)
+            initializers.append(Initializer(module=module, run=run, targets=[*own, *reached]))
+    return initializers
 
 
 def initialize(
-    modules: list[nn.Module],
-    init: Callable[[nn.Module], object] | None,
+    initializers: list[Initializer],
     infos: list[ParamInfo],
     device: torch.device,
     commit: Callable[[ParamInfo], None],
 ) -> None:
-    """Initializes `modules` in order, and calls `commit` on each parameter once it is final.
+    """Runs the initializers in order, and calls `commit` on each parameter once it is final.
 
-    A parameter gets memory just before the first module that may set it. It is committed after the
-    last one, and at stage 3 that frees its memory again.
+    A parameter gets memory just before the first one that may set it. It is committed after the
+    last one, and at stage 3 that frees its memory again. A tied parameter is thus set twice.
     """
-    waiting = {id(info.param): info for info in infos if info.param.is_meta}
-    # A module may set its children's parameters too, and a tied parameter is set twice.
-    needs = []
-    for module in modules:
-        reached = [waiting[id(p)] for p in module.parameters() if id(p) in waiting]
-        own_units = {waiting[id(p)].unit for p in _own(module) if id(p) in waiting}
-        needs.append([info for info in reached if init is None or info.unit in own_units])
-    last_use = {info: position for position, needed in enumerate(needs) for info in needed}
-
-    for position, module in enumerate(modules):
-        for info in needs[position]:
-            if info.param.is_meta:
-                rebind(info.param, unset(info.param.shape, info.dtype, device))
+    info_of = {id(info.param): info for info in infos}
+    last_use = {id(tensor): each for each in initializers for tensor in each.targets}
+    for initializer in initializers:
+        for tensor in initializer.targets:
+            if tensor.is_meta:
+                rebind(tensor, unset(tensor.shape, tensor.dtype, device))
         with torch.no_grad():
-            if init:
-                init(module)
-            else:
-                _reset_of(module)()
-        done = [info for info in needs[position] if last_use[info] == position]
-        for tensor in (*module.buffers(recurse=False), *(info.param for info in done)):
-            if is_unset(tensor):
-                raise ArgumentError(
-                    f"a tensor of shape {tuple(tensor.shape)} in a {type(module).__name__} is on "
-                    "the meta device, and nothing has set its values. param_init_fn must set them "
-                    "all."
-                )
-        for info in done:
-            commit(info)
+            initializer.run()
+        done = {id(t): t for t in initializer.targets if last_use[id(t)] is initializer}
+        for tensor in filter(is_unset, done.values()):
+            raise ArgumentError(
+                f"a tensor of shape {tuple(tensor.shape)} in a {type(initializer.module).__name__} "
+                "is on the meta device, and nothing has set its values. param_init_fn must set "
+                "them all."
+            )
+        for key in done:
+            if key in info_of:
+                commit(info_of[key])

@@ -1,0 +1,149 @@
+"""Shardwise for Hugging Face Transformers: `shard` for a Trainer, and models on meta."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, TypeVar, Unpack
+
+import torch
+from torch import nn
+from transformers import Trainer, TrainerCallback
+
+from ._trainer import ShardedTrainer, sharded_class
+from .accelerate import convert
+from .errors import ArgumentError, OrderError
+from .torch import Options
+from .torch._frameworks import find_sharding, for_inference, is_on_meta, shard_in_place
+from .torch._huggingface import deferred
+from .torch._huggingface.files import HubOptions, Source
+from .torch._huggingface.published import listed
+from .torch._sharding import sharding_of
+
+__all__ = ["from_config", "from_pretrained", "shard"]
+
+T = TypeVar("T", bound=Trainer)
+
+
+def from_pretrained(
+    model_class: Any, name: str | os.PathLike[str], *, strict: bool = True, **kwargs: Any
+) -> Any:
+    """Makes a pretrained model on the meta device. When it is sharded, each rank reads its part.
+
+    Args:
+        model_class: A class of Transformers', such as `AutoModelForCausalLM`.
+        name: A name on the Hub, or a folder.
+        strict: If false, a weight that is missing is initialized, as a new head must be.
+        **kwargs: The keywords of the class's own `from_pretrained`, except those that need the
+            weights or their device, such as `device_map` and `quantization_config`.
+    """
+    for keyword in ("device_map", "quantization_config", "gguf_file", "state_dict", "use_kernels"):
+        if kwargs.get(keyword) not in (None, False):
+            raise ArgumentError(
+                f"{keyword} needs the model's own from_pretrained, and whole weights"
+            )
+    options: Any = {key: kwargs[key] for key in HubOptions.__optional_keys__ & kwargs.keys()}
+    kwargs.update(device_map="meta", use_kernels=False, output_loading_info=True)
+    model, report = model_class.from_pretrained(name, **kwargs)
+    if getattr(model, "hf_quantizer", None) or hasattr(model, "peft_config"):
+        raise ArgumentError(
+            f"{name} is quantized or an adapter, so it needs the model's own from_pretrained"
+        )
+    missing = set(report["missing_keys"])
+    if strict and missing:
+        raise ArgumentError(
+            f"{name} does not fit a {type(model).__name__}. To initialize these weights, pass "
+            f"strict=False. {listed('missing', missing)[0]}"
+        )
+    model.tie_weights()  # On the meta device it leaves two stored copies untied.
+    absent = frozenset(missing.union(each[0] for each in report["mismatched_keys"]))
+    place = os.path.abspath(name) if os.path.exists(name) else os.fspath(name)
+    deferred.defer(model, Source(name=place, options=options, absent=absent))
+    return model
+
+
+def from_config(model_class: Any, config: Any, **kwargs: Any) -> Any:
+    """Makes a new model on the meta device. When it is sharded, it is initialized unit by unit.
+
+    Args:
+        model_class: A class of Transformers', such as `AutoModelForCausalLM`.
+        config: The model's configuration.
+        **kwargs: The keywords of the class's own `from_config`, or else of its constructor.
+    """
+    with torch.device("meta"):
+        model = getattr(model_class, "from_config", model_class)(config, **kwargs)
+    deferred.defer(model, None)
+    return model
+
+
+class _ReshardReference(TrainerCallback):
+    """Takes what TRL's `sync_ref_model` has written to a reference model into its shards."""
+
+    def __init__(self, reference: nn.Module) -> None:
+        self._reference = reference
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        sharding_of(self._reference).prepare()
+
+
+def _shard_reference(trainer: Any, reference: nn.Module, options: Options) -> None:
+    options = {"compute_device": trainer.args.device, **for_inference(options)}
+    units = options.get("units")
+    if isinstance(units, Sequence | nn.ModuleList):  # Its modules are the trained model's.
+        options["units"] = [each if isinstance(each, type) else type(each) for each in units]
+    shard_in_place(reference, [], 3, None, options)
+    if getattr(trainer.args, "sync_ref_model", False):
+        trainer.add_callback(_ReshardReference(reference))
+
+
+def shard(
+    trainer: T,
+    stage: int | None = None,
+    max_grad_norm: float | None = None,
+    **options: Unpack[Options],
+) -> T:
+    """Makes a trainer shard its model and its optimizer, in place of using DDP. Collective.
+
+    Args:
+        trainer: An instance of `Trainer` or of any subclass. It is changed in place.
+        stage: The ZeRO stage, as for `shardwise.torch.shard`.
+        max_grad_norm: A limit besides that of the training arguments, which holds as usual.
+        **options: The other options of `shardwise.torch.shard`.
+
+    Returns:
+        The same trainer.
+    """
+    if not isinstance(trainer, Trainer):
+        raise ArgumentError(f"shard() takes an instance of Trainer, but has got {trainer!r:.80}")
+    if isinstance(trainer, ShardedTrainer):
+        raise OrderError("this trainer is sharded already")
+    args: Any = trainer.args
+    for name in ("fsdp", "deepspeed"):
+        if getattr(args, name):
+            raise ArgumentError(
+                f"the training argument {name} conflicts with Shardwise, which shards the model "
+                "itself: remove it"
+            )
+    if args.n_gpu > 1:
+        raise ArgumentError(
+            f"this process would use {args.n_gpu} GPUs. Start one process for each, with torchrun, "
+            "accelerate launch or shardwise run."
+        )
+    kind = sharded_class(type(trainer))
+    if args.ddp_bucket_cap_mb is not None:
+        options.setdefault("bucket_cap_mb", args.ddp_bucket_cap_mb)
+    accumulation = args.accelerator_config.gradient_accumulation_kwargs or {}
+    keeps_sync_setting = "sync_each_batch" in accumulation
+    convert(
+        trainer.accelerator, stage, max_grad_norm, options, keeps_sync_setting=keeps_sync_setting
+    )
+    trainer.__class__ = kind
+    assert isinstance(trainer, ShardedTrainer)
+
+    reference = getattr(trainer, "ref_model", None)
+    if isinstance(reference, nn.Module) and find_sharding(reference) is None:
+        _shard_reference(
+            trainer, trainer.accelerator.unwrap_model(reference, keep_torch_compile=False), options
+        )
+    has_source = any(map(deferred.source_of, trainer.model.modules()))
+    if is_on_meta(trainer.model) and not has_source:  # The program may go on to load its weights.
+        trainer.shard_now()
+    return trainer
