@@ -6,7 +6,8 @@
 namespace shardwise {
 
 NormParts Kernels::norm_parts(const TensorTable& table, size_t entry, const double* blocks) const {
-  const auto& [tensor, offset, param, first_piece] = table.entries()[entry];
+  const auto& tensor = table.entries()[entry].tensor;
+  const size_t first_piece = table.entries()[entry].first_piece;
   const size_t piece_size = table.view().piece_size;
   const size_t first = divide_up(first_piece, pieces_per_block());
   const size_t end = (first_piece + divide_up(tensor.count, piece_size)) / pieces_per_block();

@@ -190,8 +190,10 @@ TEST(Blobs, OfAnySavedRankAreReadWithoutRanks) {
     std::vector<sw_blob> blobs = {{"../\"rng\"", own.data(), own.size(), 1, 0},
                                   {"plan", shared.data(), shared.size(), 0, 0},
                                   {"plan", nullptr, 0, 0, 0}};
-    sw_save_options options = {
-        sizeof options, blobs.data(), 3, sizeof(sw_blob), 0, 1, 0, nullptr, 0, 0, nullptr, 0};
+    sw_save_options options = SW_SAVE_OPTIONS_INIT;
+    options.blobs = blobs.data();
+    options.blob_count = blobs.size();
+    options.background = 1;
     EXPECT_TRUE(fails(save(model, scratch, options), SW_ERROR_ARGUMENT, {"two blobs", "plan"}));
     options.blob_count = 2;
     sw::check(save(model, scratch, options));
