@@ -28,7 +28,7 @@ Match::Match(Archive& archive, const std::vector<EngineState>& engines, bool wei
     EngineMatch match{.engine = engine};
     const std::vector<const StoredParam*> sources = find_sources(archive, config, naming);
     for (size_t i = 0; i < sources.size(); ++i) {
-      if (config.params[i].tie || naming.skipped.contains(config.params[i].name)) continue;
+      if (config.params[i].tie || naming.skips(config.params[i].name)) continue;
       const bool is_frozen = config.params[i].role == Role::kFrozen;
       if (sources[i] == nullptr && is_frozen && archive.manifest().frozen_checksum) {
         match.frozen.push_back(i);
@@ -56,7 +56,7 @@ std::vector<const StoredParam*> Match::find_sources(Archive& archive, const Conf
     const auto renamed = naming.renamed.find(name);
     const StoredParam* named =
         archive.find(renamed == naming.renamed.end() ? name : renamed->second);
-    if (named == nullptr || naming.skipped.contains(name)) continue;
+    if (named == nullptr || naming.skips(name)) continue;
     claimed_.insert(named);
     const StoredParam& stored = archive.owner(*named);
     const StoredParam*& source = sources[config.owner(i)];

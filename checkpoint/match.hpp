@@ -20,6 +20,11 @@ struct Naming {
   std::set<std::string> skipped = {};
   // The archive's name for each of the engines' that differs.
   std::map<std::string, std::string> renamed = {};
+
+  // Whether a parameter of the engines is left alone.
+  bool skips(const std::string& name) const {
+    return skipped.contains(name) && !renamed.contains(name);
+  }
 };
 
 // All that one engine gets from the archive.

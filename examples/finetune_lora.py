@@ -31,7 +31,7 @@ if len(tokens) < args.length:
     parser.error(f"the text has {len(tokens)} tokens, and a sequence needs {args.length}")
 rows = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, args.length, args.length)]
 
-# The base is on the meta device. Each rank reads its part of the weights when training begins.
+# The base is built on the meta device. Each rank reads its part of it when training begins.
 base = shardwise.transformers.from_pretrained(AutoModelForCausalLM, args.model, dtype=torch.float32)
 model = get_peft_model(base, LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"))
 

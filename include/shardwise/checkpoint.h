@@ -104,7 +104,8 @@ typedef struct sw_load_options {
    *  extra only if none has it. They need not divide the parameters as the saved engines did. */
   sw_engine* const* other_engines;
   size_t other_engine_count;
-  /** For parameters that are stored under other names. Several may take the same tensor. */
+  /** For parameters that are stored under other names. Several may take the same tensor. If the
+   *  name of such a parameter is in `skip`, that skips only a stored tensor of this name. */
   const sw_rename* renames;
   size_t rename_count;
   size_t rename_stride;

@@ -17,7 +17,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from .errors import ArgumentError
 from .torch import load, save
 from .torch._checkpoint import prepared
-from .torch._frameworks import find_sharding, is_on_meta
+from .torch._frameworks import find_sharding
 from .torch._huggingface import compat
 from .torch._sharding import sharding_of
 
@@ -94,13 +94,8 @@ class ShardedTrainer(Trainer):
         if _has_whole_weights(resume_from_checkpoint):
             self.shard_now()
             load(Path(resume_from_checkpoint), self.model)
-            return
-        # PEFT may replace 16-bit adapters as it loads, so it comes before the optimizer if it can.
-        if is_on_meta(self.model):
-            self.shard_now()
-            if Path(resume_from_checkpoint, _SHARDED_STATE).is_dir():
-                return
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
+        else:  # PEFT may replace 16-bit adapters as it loads, so it comes before the optimizer.
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self) -> None:
         self.accelerator.wait_for_everyone()

@@ -13,9 +13,10 @@ from .accelerate import convert
 from .errors import ArgumentError, OrderError
 from .torch import Options
 from .torch._frameworks import find_sharding, for_inference, is_on_meta, shard_in_place
-from .torch._huggingface import deferred
+from .torch._huggingface.deferred import defer_weights
 from .torch._huggingface.files import HubOptions, Source
-from .torch._huggingface.published import listed
+from .torch._huggingface.published import PublishedWeights, listed
+from .torch._shard.meta import ignore_moves
 from .torch._sharding import sharding_of
 
 __all__ = ["from_config", "from_pretrained", "shard"]
@@ -26,7 +27,9 @@ T = TypeVar("T", bound=Trainer)
 def from_pretrained(
     model_class: Any, name: str | os.PathLike[str], *, strict: bool = True, **kwargs: Any
 ) -> Any:
-    """Makes a pretrained model on the meta device. When it is sharded, each rank reads its part.
+    """Makes a pretrained model without reading its weights. In `shard` each rank reads its part.
+
+    The model is built on the meta device. A parameter that is used before `shard` is read whole.
 
     Args:
         model_class: A class of Transformers', such as `AutoModelForCausalLM`.
@@ -41,22 +44,22 @@ def from_pretrained(
                 f"{keyword} needs the model's own from_pretrained, and whole weights"
             )
     options: Any = {key: kwargs[key] for key in HubOptions.__optional_keys__ & kwargs.keys()}
-    kwargs.update(device_map="meta", use_kernels=False, output_loading_info=True)
-    model, report = model_class.from_pretrained(name, **kwargs)
+    model = model_class.from_pretrained(
+        name, **{**kwargs, "device_map": "meta", "use_kernels": False}
+    )
     if getattr(model, "hf_quantizer", None) or hasattr(model, "peft_config"):
         raise ArgumentError(
             f"{name} is quantized or an adapter, so it needs the model's own from_pretrained"
         )
-    missing = set(report["missing_keys"])
-    if strict and missing:
+    model.tie_weights()  # On the meta device it leaves two stored copies untied.
+    place = os.path.abspath(name) if os.path.exists(name) else os.fspath(name)
+    weights = PublishedWeights(model, Source(name=place, options=options))
+    if strict and weights.missing:
         raise ArgumentError(
             f"{name} does not fit a {type(model).__name__}. To initialize these weights, pass "
-            f"strict=False. {listed('missing', missing)[0]}"
+            f"strict=False. {listed('missing', weights.missing)[0]}"
         )
-    model.tie_weights()  # On the meta device it leaves two stored copies untied.
-    absent = frozenset(missing.union(each[0] for each in report["mismatched_keys"]))
-    place = os.path.abspath(name) if os.path.exists(name) else os.fspath(name)
-    deferred.defer(model, Source(name=place, options=options, absent=absent))
+    defer_weights(model, weights)
     return model
 
 
@@ -70,7 +73,7 @@ def from_config(model_class: Any, config: Any, **kwargs: Any) -> Any:
     """
     with torch.device("meta"):
         model = getattr(model_class, "from_config", model_class)(config, **kwargs)
-    deferred.defer(model, None)
+    ignore_moves(model)
     return model
 
 
@@ -143,7 +146,6 @@ def shard(
         _shard_reference(
             trainer, trainer.accelerator.unwrap_model(reference, keep_torch_compile=False), options
         )
-    has_source = any(map(deferred.source_of, trainer.model.modules()))
-    if is_on_meta(trainer.model) and not has_source:  # The program may go on to load its weights.
+    if is_on_meta(trainer.model):  # The program may go on to load its weights.
         trainer.shard_now()
     return trainer

@@ -104,10 +104,12 @@ TEST_P(Loading, TakesParametersFromTensorsOfOtherNames) {
   at_each_stage(2, [&](const Rank& rank, sw_comm* comm, int stage) {
     SmallModel model(rank, stage, {{"a", {0}}, {"b", {0}}, {"copy", {0}}});
     model.create(comm);
-    const auto load_with = [&](const std::vector<sw_rename>& renames) {
+    const auto load_with = [&](const std::vector<sw_rename>& renames, const char* skip = "none") {
       sw_load_options options = SW_LOAD_OPTIONS_INIT;
       options.renames = renames.data();
       options.rename_count = renames.size();
+      options.skip = &skip;
+      options.skip_count = 1;
       return load(model, scratch, options);
     };
     EXPECT_TRUE(fails(load_with({{"b", "a"}, {"b", "gamma"}}), SW_ERROR_ARGUMENT, {"\"b\" twice"}));
@@ -115,6 +117,8 @@ TEST_P(Loading, TakesParametersFromTensorsOfOtherNames) {
                       {"extra: \"gamma\"\nmissing: \"copy\""}));
     sw::check(load_with({{"a", "gamma"}, {"b", "a"}, {"copy", "a"}}));
     EXPECT_TRUE(same(join({model.weights(0), model.weights(1), model.weights(2)}), {2, 1, 1}));
+    sw::check(load_with({{"a", "gamma"}, {"b", "gamma"}, {"copy", "gamma"}}, "a"));
+    EXPECT_TRUE(same(join({model.weights(0), model.weights(1), model.weights(2)}), {2, 2, 2}));
   });
 }
 

@@ -1,8 +1,10 @@
 """Models on the meta device and published weights. `from_pretrained` is the reference."""
 
 import contextlib
+import copy
 import functools
 import json
+import pickle
 import re
 import struct
 from pathlib import Path
@@ -19,14 +21,17 @@ from torch.testing import assert_close
 import shardwise
 import shardwise.torch as swt
 from ranks import on_ranks
+from shardwise.torch._shard.released import is_deferred
 from shardwise.transformers import from_pretrained
 from tiny_models import SIZES, llama_config, save_llama, save_model, size_of, token_rows
 from training import ANY_DEVICE, DEVICE, STAGES, Net, adamw, expect_weights, seeded, sharded, train
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 TEXT = {"input_ids": token_rows(2)}
+TOKENS = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
 VISION = {**SIZES, "image_size": 8, "patch_size": 4}
 PIXELS = {"pixel_values": torch.linspace(-1, 1, 384).view(2, 3, 8, 8)}
+LORA = {"r": 4, "target_modules": ["q_proj", "up_proj"]}
 SMALL_UNITS = {"min_num_params": 200, "compute_device": DEVICE}
 
 
@@ -59,6 +64,7 @@ MODELS = {
         as_gpt2_was_published,
     ),
     "bert": (hf.BertForMaskedLM, hf.BertConfig(**SIZES), TEXT, as_bert_was_published),
+    "modernbert": (hf.ModernBertForMaskedLM, hf.ModernBertConfig(**SIZES, **TOKENS), TEXT, dict),
     "llama": (hf.LlamaForCausalLM, llama_config(), TEXT, dict),
     "mixtral": (
         hf.MixtralForCausalLM,
@@ -134,7 +140,9 @@ def test_weights_load_with_transformers_own_renaming_and_conversion(name, make, 
     stored = load_file(tmp_path / "in" / "model.safetensors")
     plain = kind.from_pretrained(tmp_path / "in")
     plain.save_pretrained(tmp_path / "plain")
-    assert name in ("llama", "t5", "resnet") or stored.keys() - plain.state_dict().keys()
+    assert (
+        name in ("llama", "modernbert", "t5", "resnet") or stored.keys() - plain.state_dict().keys()
+    )
 
     @on_ranks(3)
     def _(rank):
@@ -209,10 +217,10 @@ def test_what_does_not_fit_gets_an_error_that_names_it(tmp_path, monkeypatch):
     def _(rank):
         with pytest.raises(shardwise.ArgumentError, match="tied here, but different there"):
             sharded_and_loaded(kind, "t5", 3)
-        model = from_pretrained(hf.AutoModelForCausalLM, "llama")
+        model = on_meta(hf.LlamaForCausalLM, "llama")
         model.resize_token_embeddings(50, mean_resizing=False)
         with pytest.raises(shardwise.ArgumentError, match="another shape: .*embed_tokens"):
-            swt.shard(model, stage=3)
+            swt.load("llama", swt.shard(model, stage=3)[0])
         model = deferred_and_sharded(hf.AutoModelForCausalLM, "llama", 3)
         with pytest.raises(shardwise.FileError, match="llama/step-5"):  # It is not sent to the Hub.
             swt.load("llama/step-5", model)
@@ -274,29 +282,112 @@ def test_only_rank_0_needs_values_even_with_tied_weights(stage, empty, tmp_path)
         expect_weights(net, expected)
 
 
-# PEFT.
+def test_mixed_precision_saves_what_from_pretrained_does_not_round(tmp_path):
+    plain = hf.AutoModelForCausalLM.from_pretrained(save_llama(tmp_path / "in"))
 
-LORA = {"r": 4, "target_modules": ["q_proj", "up_proj"]}
+    @on_ranks(1)
+    def _(rank):
+        model = swt.shard(plain, adamw(plain), mixed_precision=True)[0]
+        model.save_pretrained(tmp_path / "out")
+        assert model.dtype == torch.bfloat16
+
+    saved = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert_close(saved.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+# Changes to a model whose weights have not been read yet.
+
+
+def without_first_layer(model, folder):
+    del model.model.layers[0]
+    return model
+
+
+def written_to(model, folder):
+    model.model.norm.weight.data.zero_()
+    model.load_state_dict({"lm_head.weight": torch.ones(40, 16)}, strict=False)
+    model.model.layers[0].mlp.up_proj.weight.data = torch.ones(32, 16)
+    return model
+
+
+def resized(model, folder):
+    model.resize_token_embeddings(50)
+    return model
+
+
+def with_dora(model, folder):
+    return peft.get_peft_model(model, peft.LoraConfig(**LORA, use_dora=True))
+
+
+CHANGES = {
+    "only its trunk": lambda model, _: nn.Sequential(model.model, nn.Linear(16, 2)).to("cpu"),
+    "a copy": lambda model, _: copy.deepcopy(model),
+    "a pickle": lambda model, _: pickle.loads(pickle.dumps(model)),
+    "cast": lambda model, _: model.bfloat16(),
+    "a trained adapter": peft.PeftModel.from_pretrained,
+    **{each.__name__: each for each in (without_first_layer, written_to, resized, with_dora)},
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_before_sharding_has_its_usual_result(name, tmp_path):
+    kind, base = hf.LlamaForCausalLM, save_llama(tmp_path / "base")
+    trained = peft.LoraConfig(**LORA, init_lora_weights=False)
+    peft.get_peft_model(kind.from_pretrained(base), trained).save_pretrained(tmp_path / "adapter")
+
+    def changed(model):
+        torch.manual_seed(0)
+        return CHANGES[name](model, tmp_path / "adapter")
+
+    @on_ranks(2)
+    def _(rank):
+        model = changed(from_pretrained(kind, base))
+        assert name == "a pickle" or any(map(is_deferred, model.parameters()))
+        expect_weights(swt.shard(model, stage=3)[0], changed(kind.from_pretrained(base)), 0)
+
+
+def test_a_use_that_cannot_read_a_parameter_is_an_error(tmp_path):
+    other = nn.Linear(16, 40, bias=False)
+    other.weight.data = from_pretrained(hf.LlamaForCausalLM, save_llama(tmp_path)).lm_head.weight
+    with pytest.raises(RuntimeError, match="has not been read yet"):
+        other(torch.ones(16))
+
+
+@pytest.mark.parametrize("reader", [0, 1])
+def test_ranks_may_differ_in_what_they_have_read(reader, tmp_path):
+    plain = hf.LlamaForCausalLM.from_pretrained(save_llama(tmp_path))
+
+    @on_ranks(2)
+    def _(rank):
+        model = from_pretrained(hf.LlamaForCausalLM, tmp_path)
+        if rank == reader:
+            assert_close(model.lm_head.weight.sum(), plain.lm_head.weight.sum())
+        expect_same(swt.shard(model, stage=3)[0], plain, TEXT)
+        model = (from_pretrained if rank == 0 else on_meta)(hf.LlamaForCausalLM, tmp_path)
+        expect_same(swt.shard(model, stage=3)[0], plain, TEXT)
+
+
+# PEFT.
 
 
 @ANY_DEVICE
-@pytest.mark.parametrize("is_deferred", [False, True])
+@pytest.mark.parametrize("defers", [False, True])
 @pytest.mark.parametrize(
     "settings",
     [{}, {"modules_to_save": ["lm_head", "norm"]}, {"target_modules": ["embed_tokens", "v_proj"]}],
 )
 def test_a_base_loads_under_pefts_wrappers_and_new_adapters_change_nothing(
-    settings, is_deferred, tmp_path
+    settings, defers, tmp_path
 ):
     plain = hf.LlamaForCausalLM.from_pretrained(save_llama(tmp_path / "base"))
     inputs = TEXT["input_ids"]
 
     @on_ranks(2)
     def outputs(rank):
-        base = (from_pretrained if is_deferred else on_meta)(type(plain), tmp_path / "base")
+        base = (from_pretrained if defers else on_meta)(type(plain), tmp_path / "base")
         model = peft.get_peft_model(base, peft.LoraConfig(**{**LORA, **settings}))
         model, optimizer = swt.shard(model, adamw(model), 3, **SMALL_UNITS)
-        if not is_deferred:
+        if not defers:
             swt.load(tmp_path / "base", model)
         batch = inputs.to(DEVICE)
         before = model(batch, labels=batch)
@@ -321,13 +412,13 @@ def test_a_base_loads_under_pefts_wrappers_and_new_adapters_change_nothing(
     ],
 )
 def test_adapters_whose_first_values_are_lost_on_meta_are_an_error(config, tmp_path):
-    model = peft.get_peft_model(from_pretrained(hf.LlamaForCausalLM, save_llama(tmp_path)), config)
+    model = peft.get_peft_model(on_meta(hf.LlamaForCausalLM, save_llama(tmp_path)), config)
     with pytest.raises(shardwise.ArgumentError, match="PEFT's .* has lost its first values"):
         on_ranks(1, lambda rank: swt.shard(model, adamw(model), 3))
 
 
 @pytest.mark.parametrize("mixed_precision", [False, True])
-def test_saving_adapters_reads_no_frozen_weight(mixed_precision, tmp_path):
+def test_saving_and_loading_adapters_reads_no_frozen_weight(mixed_precision, tmp_path):
     base = hf.LlamaForCausalLM.from_pretrained(save_llama(tmp_path / "base"))
     model = peft.get_peft_model(base, peft.LoraConfig(**LORA))
     model.save_pretrained(tmp_path / "plain")
@@ -337,6 +428,7 @@ def test_saving_adapters_reads_no_frozen_weight(mixed_precision, tmp_path):
         swt.shard(model, adamw(model), 3, mixed_precision=mixed_precision)
         with torch.profiler.profile() as profile:
             model.save_pretrained(tmp_path / f"{rank}")
+            model.load_adapter(tmp_path / "plain", "default")
         reads = [each.name for each in profile.events() if each.name.startswith("shardwise::read")]
         assert reads and all("lora_" in name for name in reads)
 
@@ -400,7 +492,7 @@ def test_the_checksum_of_frozen_weights_is_as_the_format_says(tmp_path):
 
 
 def test_a_private_name_that_is_missing_is_named(tmp_path, monkeypatch):
-    model = from_pretrained(hf.LlamaForCausalLM, save_llama(tmp_path))
+    model = hf.LlamaForCausalLM.from_pretrained(save_llama(tmp_path))
     monkeypatch.delattr("transformers.core_model_loading.dot_natural_key")
     with pytest.raises(shardwise.UnavailableError, match="lacks transformers.*dot_natural_key"):
-        on_ranks(1, lambda rank: swt.shard(model))
+        on_ranks(1, lambda rank: swt.load(tmp_path, swt.shard(model)[0]))

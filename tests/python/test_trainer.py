@@ -283,12 +283,22 @@ def test_the_reference_model_is_sharded_and_can_follow_the_model(stage, base, tm
 
 
 @ANY_DEVICE
+@pytest.mark.parametrize("name", t.TRAINERS)
+def test_a_trainer_reads_no_pretrained_weight_whole(name, base, on_ddp, tmp_path, monkeypatch):
+    expected, _ = on_ddp(name)
+    monkeypatch.setattr(
+        t,
+        "llama",
+        functools.partial(shardwise.transformers.from_pretrained, hf.AutoModelForCausalLM),
+    )
+    monkeypatch.delattr("shardwise.torch._huggingface.deferred._read_whole")
+    expect_log(on_ranks(2, lambda rank: t.run(name, base, tmp_path, 3)), expected)
+    resumed = functools.partial(t.run, name, base, tmp_path, 3, tmp_path / "checkpoint-2")
+    expect_log(on_ranks(2, lambda rank: resumed()), expected)
+
+
 @pytest.mark.parametrize("name", ["plain", "sft"])
 def test_a_trainer_starts_from_the_meta_device(name, base, on_ddp, tmp_path):
-    def deferred(rank):
-        model = shardwise.transformers.from_pretrained(hf.AutoModelForCausalLM, base)
-        return t.train(t.TRAINERS[name], base, tmp_path, 3, model=model)
-
     def loaded(rank):
         config = hf.AutoConfig.from_pretrained(base)
         model = shardwise.transformers.from_config(hf.AutoModelForCausalLM, config)
@@ -297,8 +307,7 @@ def test_a_trainer_starts_from_the_meta_device(name, base, on_ddp, tmp_path):
         trainer.train()
         return t.log_of(trainer)
 
-    for program in deferred, loaded:
-        expect_log(on_ranks(2, program), on_ddp(name)[0])
+    expect_log(on_ranks(2, loaded), on_ddp(name)[0])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -198,6 +198,21 @@ def is_making_state_dict() -> bool:
     return any(frame.f_code.co_name == "_save_to_state_dict" for frame in _callers())
 
 
+# These load adapters in PEFT and Transformers, and use only a state dict's names, shapes and types.
+_NAME_LISTERS = {"_remap_adapter_state_dict_for_load", "convert_and_load_state_dict_in_model"}
+
+
+def is_listing_names() -> bool:
+    """Whether a state dict is being made for a caller that is known to read none of its values."""
+    names = [frame.f_code.co_name for frame in _callers()]
+    return "_save_to_state_dict" in names and not _NAME_LISTERS.isdisjoint(names)
+
+
+def is_converting_module() -> bool:
+    """Whether `Module.to` or its like has led to this call."""
+    return any(frame.f_code is convert_tensors.__code__ for frame in _callers())
+
+
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 

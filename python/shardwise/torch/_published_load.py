@@ -50,10 +50,11 @@ def is_published(sharding: Sharding, path: str | os.PathLike[str], *, may_downlo
 def load_published(sharding: Sharding, name: str, options: HubOptions, *, strict: bool) -> None:
     base, source = adapters.base_of(sharding.model), Source(name=name, options=options)
     published = all_or_none(sharding.comm, lambda: PublishedWeights(base, source))
-    left_out = "; ".join(published.faults + listed("not in the model", published.extra))
-    if not published.loaded or (strict and published.faults):
+    faults = listed("missing", published.missing) + listed("another shape", published.reshaped)
+    left_out = "; ".join(faults + listed("not in the model", published.extra))
+    if not published.loaded or (strict and faults):
         raise ArgumentError(f"{name} does not fit, so nothing is loaded. {left_out}")
-    published.read_shards(sharding.engine_states, dry_run=True)
+    published.read_shards(sharding.engine_states, published.loaded, dry_run=True)
     if left_out:
         warnings.warn(f"left out of {name}: {left_out}", stacklevel=3)
     with sharding.loading():

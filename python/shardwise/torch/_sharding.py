@@ -17,8 +17,7 @@ from ..errors import ArgumentError, OrderError
 from . import _compat
 from ._connect import communicator
 from ._first_values import FirstValues
-from ._huggingface import adapters
-from ._huggingface.compat import is_peft_model
+from ._huggingface import saving
 from ._optim import late
 from ._optim.driver import OptimizerDriver
 from ._optim.external import choose_external_rule
@@ -156,8 +155,7 @@ class Sharding:
         for optimizer, (_, make_rule), state in zip(optimizers, choices, states, strict=True):
             self.add_driver(optimizer, make_rule, state)
         refuse_later_wrapping()
-        if self.asked_stage == 3 and any(map(is_peft_model, model.modules())):
-            adapters.read_only_what_is_saved()
+        saving.adapt_to(model, is_rounded=self._dtype is not None)
         vars(model).update(_shardwise=self, no_sync=functools.partial(_no_sync, self))
 
     @property

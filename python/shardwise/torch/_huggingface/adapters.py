@@ -1,6 +1,5 @@
-"""PEFT's wrappers: how they rename a base model's tensors, and how theirs start and are saved."""
+"""PEFT's wrappers: how they rename a base model's tensors, and how adapters are initialized."""
 
-import functools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,8 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...errors import ArgumentError
-from .._shard.released import is_released
-from .._state_dicts import live_state, stand_ins, without_values
+from .._state_dicts import live_state
 from . import compat
 
 # What PEFT puts into the names of the modules that it wraps.
@@ -52,7 +50,7 @@ def refuse_on_meta(kind: str) -> ArgumentError:
     return ArgumentError(
         f"PEFT's {kind} is on the meta device, where it has lost its first values. Shardwise can "
         "make those of LoRA without DoRA, if init_lora_weights is True, False or 'gaussian'. For "
-        "others, load the base model whole, or pass a param_init_fn."
+        "others, use shardwise.transformers.from_pretrained, or pass a param_init_fn."
     )
 
 
@@ -75,23 +73,3 @@ def initializer(layer: Any, configs: dict[str, Any]) -> Callable[[], None]:
             layer.reset_lora_parameters(name, configs[name].init_lora_weights)
 
     return initialize
-
-
-@functools.cache
-def read_only_what_is_saved() -> None:
-    """From now on PEFT's `save_pretrained` does not fetch a sharded base that it then drops."""
-    module = compat.peft_saving_module()
-    select = module.get_peft_model_state_dict
-
-    @functools.wraps(select)
-    def select_first(model: nn.Module, state_dict: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if state_dict is not None or not any(map(is_released, model.parameters())):
-            return select(model, state_dict, *args, **kwargs)
-        live = live_state(model)
-        selected = select(model, dict(live), *args, **kwargs)
-        wanted = set(map(id, selected.values()))
-        with stand_ins(model, lambda each: each if id(each) in wanted else without_values(each)):
-            values = {id(live[name]): value for name, value in model.state_dict().items()}
-        return {name: values.get(id(tensor), tensor) for name, tensor in selected.items()}
-
-    module.get_peft_model_state_dict = select_first

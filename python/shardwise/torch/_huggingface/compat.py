@@ -63,6 +63,12 @@ def initialize(model: Any, module: nn.Module) -> None:
     model._init_weights(module)
 
 
+def tied_names(model: Any) -> dict[str, str]:
+    """Returns the name of each of a model's tied weights, with that of its source."""
+    require_members("transformers", model, ["get_expanded_tied_weights_keys"])
+    return dict(model.get_expanded_tied_weights_keys())
+
+
 def forget_loading(tensor: Tensor) -> None:
     """Removes the mark that makes `initialize` pass over a tensor."""
     vars(tensor).pop("_is_hf_initialized", None)

@@ -38,8 +38,6 @@ class Source:
     # A name on the Hub, a folder or a file.
     name: str
     options: HubOptions = field(repr=False)
-    # The tensors that are known not to be there, and are initialized instead.
-    absent: frozenset[str] = frozenset()
 
 
 def _find(source: Source) -> tuple[str, list[str]]:

@@ -4,6 +4,7 @@ Such a model has one function that initializes any of its modules, and that may 
 further down. A rehearsal on the meta device shows which, so that only those need memory.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -89,6 +90,41 @@ def _walk(
         yield module, _limited(function, module, tensors_of(module, recurse=False), unset)
 
 
+def _tied_slots(model: nn.Module) -> list[tuple[dict[str, Any], str]]:
+    """Returns each table of parameters, and each key in it, that Transformers ties to another."""
+    slots = []
+    for owner in filter(compat.is_transformers_model, model.modules()):
+        modules = dict(owner.named_modules(remove_duplicate=False))
+        for name, source in compat.tied_names(owner).items():
+            path, _, key = name.rpartition(".")
+            shared = getattr(
+                modules.get(source.rpartition(".")[0]), source.rpartition(".")[2], None
+            )
+            inside = modules[path].modules() if path in modules and shared is not None else ()
+            slots += [
+                (t, key) for t in map(_compat.parameter_table, inside) if t.get(key) is shared
+            ]
+    return slots
+
+
+@contextlib.contextmanager
+def _untied(slots: list[tuple[dict[str, Any], str]]) -> Iterator[None]:
+    """A scope as in a constructor, which ties last: only a tied weight's source is initialized."""
+    shared = [table[key] for table, key in slots]
+    try:
+        for (table, key), tensor in zip(slots, shared, strict=True):
+            table[key] = without_values(tensor)
+        yield
+    finally:
+        for (table, key), tensor in zip(slots, shared, strict=True):
+            table[key] = tensor
+
+
 def initializers(model: nn.Module, unset: set[int]) -> dict[nn.Module, Initializer | None]:
     """Returns what sets the `unset` tensors, by `id`, for Transformers' and PEFT's modules."""
-    return dict(_walk(model, None, {}, unset)) if unset else {}
+    slots = _tied_slots(model)
+    with _untied(slots):
+        found = dict(_walk(model, None, {}, unset))
+    for each in filter(None, found.values()):
+        each.run = _untied(slots)(each.run)
+    return found

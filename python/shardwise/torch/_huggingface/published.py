@@ -21,6 +21,8 @@ from . import adapters, compat
 from .files import Source, WeightFiles
 
 _NAMES_IN_ERROR = 20
+# For each tensor to load, by its `id`: those of the model's names for it that the source has.
+Selection = dict[int, list[str]]
 
 
 def listed(kind: str, names: set[str]) -> list[str]:
@@ -57,10 +59,10 @@ class _Recipe:
 
 
 class PublishedWeights:
-    """Matches a source with a model, and then loads it. Only `load` changes anything."""
+    """Matches a source with a model, and then loads it. Matching changes nothing."""
 
-    def __init__(self, model: nn.Module, source: Source, only: set[int] | None = None) -> None:
-        """`model` is Transformers' own. `only` has the `id` of each tensor to load, if not all."""
+    def __init__(self, model: nn.Module, source: Source) -> None:
+        """`model` is Transformers' own."""
         self._model = model
         self._files = WeightFiles(source)
         self._tensors = adapters.base_tensors(model)
@@ -68,11 +70,9 @@ class PublishedWeights:
         # For each of the model's names that the source has: its recipe, and the resulting shape.
         self._made: dict[str, tuple[_Recipe, tuple[int, ...]]] = {}
         extra = self._find_recipes()
-        # For each tensor that is loaded, by its `id`: those of its names that the source has.
-        self.loaded: dict[int, list[str]] = {}
-        missing, reshaped = self._match(only)
-        missing, self.extra = self._renamer.without_harmless(missing - source.absent, extra)
-        self.faults = listed("missing", missing) + listed("another shape", reshaped - source.absent)
+        self.loaded: Selection = {}
+        missing, self.reshaped = self._match()
+        self.missing, self.extra = self._renamer.without_harmless(missing, extra)
 
     def _find_recipes(self) -> set[str]:
         """Fills in `_made`, and returns the stored names that the model has no use for."""
@@ -90,7 +90,7 @@ class PublishedWeights:
                 self._made[name] = recipe, tuple(result.shape)
         return extra
 
-    def _match(self, only: set[int] | None) -> tuple[set[str], set[str]]:
+    def _match(self) -> tuple[set[str], set[str]]:
         """Fills in `loaded`, and returns the names that are missing, and those of another shape."""
         names_of: dict[int, list[str]] = {}
         for name, tensors in self._tensors.items():
@@ -102,8 +102,6 @@ class PublishedWeights:
             aliases = [name, *(alias for tensor in tensors for alias in names_of[id(tensor)])]
             found = next((alias for alias in aliases if alias in self._made), None)
             for tensor in tensors:
-                if only is not None and id(tensor) not in only:
-                    continue
                 if found is None:
                     missing.add(name)
                 elif self._made[found][1] != tuple(tensor.shape):
@@ -118,12 +116,18 @@ class PublishedWeights:
         is_direct = self._files.is_safetensors and recipe.converter is None
         return recipe.inputs[0][0] if is_direct else None
 
-    def read_shards(self, engine_states: list[EngineState], *, dry_run: bool = False) -> None:
-        """Has the engines read all that needs no conversion. Collective."""
+    def read(self, name: str) -> Tensor:
+        """Returns the whole tensor that has this name in the model."""
+        return self._results_of(self._made[name][0])[name]
+
+    def read_shards(
+        self, engine_states: list[EngineState], selection: Selection, *, dry_run: bool = False
+    ) -> None:
+        """Has the engines read the selected parameters that need no conversion. Collective."""
         renames: dict[str, str] = {}
         others: set[str] = set(self._files.names)
         for info in (info for owner in engine_states for info in owner.infos):
-            stored = [self._stored_as_is(name) for name in self.loaded.get(id(info.param), ())]
+            stored = [self._stored_as_is(name) for name in selection.get(id(info.param), ())]
             if stored and stored[0]:  # The engine compares a tied tensor's stored copies.
                 stored += [None] * len(info.names)
                 renames |= {
@@ -135,7 +139,7 @@ class PublishedWeights:
             first.engine.load(
                 self._files.path,
                 renames=renames,
-                skip=sorted(others - renames.keys()),
+                skip=sorted(others),
                 verify_first=False,
                 dry_run=dry_run,
                 other_engines=[each.engine for each in rest],
@@ -143,18 +147,19 @@ class PublishedWeights:
             )
 
     def load(self, engine_states: list[EngineState]) -> None:
-        """Loads the parameters and the buffers. Collective."""
-        self.read_shards(engine_states)
-        self._convert_in_turns(engine_states)
+        """Loads the model's parameters and buffers. Collective."""
+        self.read_shards(engine_states, self.loaded)
+        self.convert_in_turns(engine_states, self.loaded)
         in_engines = {id(info.param) for owner in engine_states for info in owner.infos}
         all_or_none(engine_states[0].comm, lambda: self._load_buffers(in_engines))
         self._renamer.remember()
 
-    def _convert_in_turns(self, engine_states: list[EngineState]) -> None:
+    def convert_in_turns(self, engine_states: list[EngineState], selection: Selection) -> None:
+        """Gives the engines the selected parameters that `read_shards` leaves out. Collective."""
         receivers: dict[_Recipe, list[tuple[str, Callable[..., None]]]] = {}
         for owner in engine_states:
             for info in owner.infos:
-                names = self.loaded.get(id(info.param))
+                names = selection.get(id(info.param))
                 if names and not self._stored_as_is(names[0]):
                     assign = functools.partial(owner.assign_weights, info)
                     receivers.setdefault(self._made[names[0]][0], []).append((names[0], assign))
@@ -175,5 +180,4 @@ class PublishedWeights:
         for tensors in self._tensors.values():
             for tensor in tensors:
                 if id(tensor) in self.loaded and id(tensor) not in in_engines:
-                    name = self.loaded[id(tensor)][0]
-                    overwrite(tensor, self._results_of(self._made[name][0])[name])
+                    overwrite(tensor, self.read(self.loaded[id(tensor)][0]))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import ArgumentError
+from .. import _compat
 from .._tensors import is_unset, rebind, unset
 from .params import ParamInfo
 
@@ -103,3 +104,29 @@ def initialize(
         for key in done:
             if key in info_of:
                 commit(info_of[key])
+
+
+def _cast_only(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    if not tensor.is_meta:
+        return convert(tensor)
+    probe = torch.empty([1] * tensor.dim(), dtype=tensor.dtype, device="cpu")
+    return tensor.to(convert(probe).dtype)
+
+
+def _stay(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    return _compat.convert_tensors(module, functools.partial(_cast_only, convert), recurse)
+
+
+def ignore_moves(model: nn.Module) -> None:
+    """Has a model, and any part of it, stay on the meta device when it is moved, until `shard`.
+
+    Trainer moves a model before we can shard it, which would fail.
+    """
+    for module in model.modules():
+        vars(module)[_compat.CONVERT_TENSORS] = functools.partial(_stay, module)
+
+
+def allow_moves(model: nn.Module) -> None:
+    for module in model.modules():
+        if getattr(vars(module).get(_compat.CONVERT_TENSORS), "func", None) is _stay:
+            del vars(module)[_compat.CONVERT_TENSORS]

@@ -54,6 +54,8 @@ class OutsideUses:
         name = getattr(func, "__name__", "")
         if name == "__set__" and self.has(args[0]):
             return self._assign(args[0], args[1])
+        if name == "detach" and _compat.is_listing_names():
+            return torch.empty(args[0].shape, dtype=args[0].dtype, device="meta")
         if name == "detach" and _compat.is_making_state_dict():  # A GPU might not hold it all.
             owner, info = self.places[id(args[0])]
             return owner.wholes.get(info, on_host=True).cpu()

@@ -14,6 +14,7 @@ from ...errors import ArgumentError
 from .. import _compat
 from .._state_dicts import live_state
 from .._tensors import TRAINABLE, is_strided
+from .released import is_deferred
 
 
 @dataclass(eq=False)
@@ -147,7 +148,7 @@ def _check_no_overlap(infos: list[ParamInfo]) -> None:
     spans = []
     for info in infos:
         param = info.param
-        if not param.is_meta and param.numel() > 0:
+        if not param.is_meta and not is_deferred(param) and param.numel() > 0:
             last = sum((n - 1) * step for n, step in zip(param.shape, param.stride(), strict=True))
             spans.append((param.data_ptr(), param.data_ptr() + last * param.element_size(), info))
     spans.sort(key=lambda span: span[0])

@@ -20,6 +20,7 @@ _METADATA_METHODS = {
     *("register_hook", "register_post_accumulate_grad_hook", "__hash__", "__dir__"),
     _compat.SHALLOW_COPY_QUERY,
     *("empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros", "new_ones", "new_tensor"),
+    "full_like",
 }
 # The results of `data` of held parameters, with the `id` of each parameter.
 data_aliases: list[tuple[int, Tensor]] = []
@@ -33,7 +34,7 @@ class Source(Protocol):
     def snapshot(self, param: Tensor) -> Tensor: ...
 
 
-def _needs_values(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def needs_values(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     name = getattr(func, "__name__", "")
     if name == "__set__" and args[0] is args[1]:
         return False
@@ -51,7 +52,7 @@ def released_class(kind: type, source: Callable[[], Source]) -> type:
     """Returns the subclass of `kind` for released parameters."""
 
     def call(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _needs_values(func, args, kwargs or {}):
+        if needs_values(func, args, kwargs or {}):
             return source().run(func, args, kwargs or {})
         with _compat.without_subclass_function():
             return func(*args, **(kwargs or {}))
@@ -78,6 +79,11 @@ def released_class(kind: type, source: Callable[[], Source]) -> type:
 
 def is_released(param: object) -> bool:
     return hasattr(type(param), "is_released")
+
+
+def is_deferred(param: object) -> bool:
+    """Whether its values are still in a file. See `_huggingface/deferred.py`."""
+    return hasattr(type(param), "is_deferred")
 
 
 def _watched_data(param: Tensor) -> Tensor:
