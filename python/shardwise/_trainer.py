@@ -122,15 +122,8 @@ class ShardedTrainer(Trainer):
             self.args.fp16_full_eval, self.args.bf16_full_eval = asked
 
 
-# The private methods of Trainer that are overridden above.
-_OVERRIDDEN = (
-    *("_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"),
-    *("_load_from_checkpoint", "_load_best_model"),
-)
-
-
 def sharded_class(kind: type[Trainer]) -> type:
     """Returns the class for an instance of `kind`. It keeps the name, which model cards show."""
-    compat.require_members("transformers", Trainer, _OVERRIDDEN)
+    compat.require_members("transformers", Trainer, compat.TRAINER_METHODS)
     bases = (ShardedTrainer,) if kind is Trainer else (kind, ShardedTrainer)
     return type(kind.__name__, bases, {"__module__": kind.__module__})

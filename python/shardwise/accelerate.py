@@ -56,6 +56,14 @@ def _trained_together(
     return groups
 
 
+def _last_optimizer_file(folder: str | Path, count: int) -> Path:
+    """Returns the file of the last of so many optimizers, which only Accelerate's own class writes.
+
+    We remove it as we save. So if it is there, any sharded checkpoint beside it is an older one.
+    """
+    return Path(folder, "optimizer.bin" if count == 1 else f"optimizer_{count - 1}.bin")
+
+
 def _refuse_rival(name: str) -> ArgumentError:
     return ArgumentError(
         f"{name} conflicts with Shardwise, which shards the model itself: remove it"
@@ -229,6 +237,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             folder = super().save_state(output_dir, *args, **kwargs)
         for path, root, optimizers in self._checkpoints_in(folder):
             save(path, root, optimizers or None)
+        plain = [_unwrapped(each) for each in prepared.optimizers]
+        if self.is_main_process and any(isinstance(each, ShardedOptimizer) for each in plain):
+            _last_optimizer_file(folder, len(plain)).unlink(missing_ok=True)
         return folder
 
     def load_state(self, input_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
@@ -236,7 +247,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
         def load_sharded(models: list[nn.Module], folder: str) -> None:
             checkpoints = self._checkpoints_in(folder)
-            if any(path.exists() for path, _, _ in checkpoints):
+            has_shards = any(path.exists() for path, _, _ in checkpoints)
+            if has_shards and not _last_optimizer_file(folder, len(prepared.optimizers)).exists():
                 for path, root, optimizers in checkpoints:
                     load(path, root, optimizers or None)
                 self._hide_sharded(models, prepared.optimizers)

@@ -346,6 +346,14 @@ def test_a_change_before_sharding_has_its_usual_result(name, tmp_path):
         expect_weights(swt.shard(model, stage=3)[0], changed(kind.from_pretrained(base)), 0)
 
 
+def test_files_that_are_replaced_before_they_are_read_are_an_error(tmp_path):
+    model = from_pretrained(hf.LlamaForCausalLM, save_llama(tmp_path))
+    save_llama(tmp_path, seed=1)
+    for use in model.lm_head.weight.sum, lambda: on_ranks(2, lambda rank: swt.shard(model)):
+        with pytest.raises(shardwise.FileError, match="has changed since from_pretrained"):
+            use()
+
+
 def test_a_use_that_cannot_read_a_parameter_is_an_error(tmp_path):
     other = nn.Linear(16, 40, bias=False)
     other.weight.data = from_pretrained(hf.LlamaForCausalLM, save_llama(tmp_path)).lm_head.weight

@@ -99,8 +99,10 @@ def test_under_each_launcher(launcher, base, on_ddp, tmp_path):
     }[launcher]
     stage = "2" if launcher == "torchrun" else "3"
     subprocess.run([*command, t.__file__, base, tmp_path, stage], check=True, timeout=300)
-    for name, log in json.loads((tmp_path / "logs.json").read_text()).items():
-        expect_log(log, on_ddp(name)[0])
+    logs = json.loads((tmp_path / "logs.json").read_text())
+    for name in t.PROGRAMS:
+        for log in logs[name]:
+            expect_log(log, on_ddp(name)[0])
 
 
 @pytest.mark.parametrize("page", ["accelerate", "transformers"])
@@ -439,6 +441,26 @@ def test_a_state_loads_on_other_ranks_and_hooks_get_the_whole_weights(tmp_path):
             accelerator, model, optimizer = prepared(2, 1)
             accelerator.load_state(tmp_path / name)
             assert_close((model.state_dict(), optimizer.state_dict()["state"]), saved)
+
+
+@pytest.mark.parametrize("stages", [(3, None), (None, 3)])
+def test_the_later_of_two_kinds_of_state_in_one_folder_is_loaded(stages, tmp_path):
+    def prepared(stage, seed):
+        accelerator = t.accelerator_for(stage)
+        accelerator.prepare(model := seeded(Block, seed), adamw(model))
+        return accelerator, model
+
+    def save(stage, seed, rank):
+        prepared(stage, seed)[0].save_state(tmp_path)
+
+    for seed, stage in enumerate(stages):
+        on_ranks(2, functools.partial(save, stage, seed))
+
+    @on_ranks(2)
+    def _(rank):
+        accelerator, model = prepared(2, 5)
+        accelerator.load_state(tmp_path)
+        assert_close(model.state_dict(), seeded(Block, 1).state_dict())
 
 
 # Fabric.

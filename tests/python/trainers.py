@@ -1,6 +1,6 @@
 """Programs for Trainer, TRL, Accelerate and Fabric, each of which runs on DDP if `stage` is None.
 
-As a script it runs all of them under a launcher, and saves their logs.
+As a script it runs all of them under a launcher, straight and resumed, and saves their logs.
 """
 
 import copy
@@ -183,6 +183,13 @@ PROGRAMS = [*TRAINERS, "accelerate", "fabric"]
 
 if __name__ == "__main__":
     base, out, stage = Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
-    logs = {name: run(name, base, out / name, stage) for name in PROGRAMS}
+    logs = {}
+    for name in PROGRAMS:
+        straight = run(name, base, out / name, stage)
+        torch.distributed.barrier()
+        logs[name] = (
+            straight,
+            run(name, base, out / "resumed" / name, stage, out / name / "checkpoint-2"),
+        )
     if torch.distributed.get_rank() == 0:
         (out / "logs.json").write_text(json.dumps(logs))

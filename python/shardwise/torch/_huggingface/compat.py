@@ -1,7 +1,6 @@
 """Every name of Transformers', PEFT's and Accelerate's that we use and that they do not document.
 
-Each is looked up at its first use, and one that a release lacks gives an error that names it. The
-private methods of `Trainer` that we override are checked in the same way, by `require_members`.
+Each is looked up at its first use, and one that a release lacks gives an error that names it.
 """
 
 import importlib.metadata
@@ -75,6 +74,13 @@ def forget_loading(tensor: Tensor) -> None:
 
 
 # Transformers' weight files.
+
+
+def find_file(name: str, file: str, hub_options: dict[str, Any]) -> str | None:
+    """Returns the path of a model's file if it has one, and downloads it if need be."""
+    find = needed("transformers.utils.hub:cached_file")
+    path: str | None = find(name, file, _raise_exceptions_for_missing_entries=False, **hub_options)
+    return path
 
 
 def shard_files(name: str, index: str, hub_options: dict[str, Any]) -> list[str]:
@@ -161,6 +167,12 @@ class PreparedObjects:
 
 
 # Trainer.
+
+# The private methods that `ShardedTrainer` overrides.
+TRAINER_METHODS = (
+    *("_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"),
+    *("_load_from_checkpoint", "_load_best_model"),
+)
 
 
 def generation_options(trainer: Any) -> dict[str, Any]:

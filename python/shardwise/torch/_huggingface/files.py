@@ -49,16 +49,15 @@ def _find(source: Source) -> tuple[str, list[str]]:
         options.pop("key_mapping", None)
         variant = options.pop("variant", None)
         names = [name.format(f".{variant}" if variant else "") for name in _NAMES]
-        path = next(filter(None, (_cached(folder, name, options) for name in names)), "")
+        path = next(filter(None, (compat.find_file(folder, name, options) for name in names)), "")
         if not path:
             raise FileError(f"{source.name} has no {', '.join(names[:-1])} or {names[-1]}")
     return path, compat.shard_files(folder, path, options) if path.endswith(".json") else [path]
 
 
-def _cached(folder: str, name: str, options: dict[str, Any]) -> str | None:
-    from transformers.utils.hub import cached_file
-
-    return cached_file(folder, name, _raise_exceptions_for_missing_entries=False, **options)
+def _version_of(path: str) -> tuple[int, int] | None:
+    """Returns what changes when a file is written or removed."""
+    return (os.path.getsize(path), os.stat(path).st_mtime_ns) if os.path.exists(path) else None
 
 
 class WeightFiles:
@@ -67,6 +66,7 @@ class WeightFiles:
     def __init__(self, source: Source) -> None:
         try:
             self.path, files = _find(source)
+            self._versions = {file: _version_of(file) for file in files}
             # Only from safetensors can an engine read just its shards.
             self.is_safetensors = not any(file.endswith((".bin", ".pt", ".pth")) for file in files)
             pickled = [] if self.is_safetensors else map(compat.map_pickled_weights, files)
@@ -83,7 +83,14 @@ class WeightFiles:
         """Returns a tensor of the stored shape on the meta device."""
         return torch.empty(tuple((self._params or self._mapped)[name].shape), device="meta")
 
+    def require_unchanged(self) -> None:
+        """Raises if a file is no longer the one that was opened, which may have been long ago."""
+        for file, version in self._versions.items():
+            if _version_of(file) != version:
+                raise FileError(f"{file} has changed since from_pretrained, and before it was read")
+
     def read(self, name: str) -> Tensor:
+        self.require_unchanged()
         if self._opened is None:
             return self._mapped[name]
         return read_as_saved(self._opened, self._params[name])

@@ -124,6 +124,7 @@ class PublishedWeights:
         self, engine_states: list[EngineState], selection: Selection, *, dry_run: bool = False
     ) -> None:
         """Has the engines read the selected parameters that need no conversion. Collective."""
+        all_or_none(engine_states[0].comm, self._files.require_unchanged)
         renames: dict[str, str] = {}
         others: set[str] = set(self._files.names)
         for info in (info for owner in engine_states for info in owner.infos):
