@@ -344,8 +344,7 @@ class Sharding:
             engine_state.wait_for_readers()
             engine_state.adopt_edits()
         for driver in self.drivers:
-            driver.notice_assigned_state()
-            driver.state.commit()
+            driver.commit_state()
 
     def _await_load(self, why: str) -> None:
         if self._load_guard is None:

@@ -97,8 +97,7 @@ class OptimizerDriver:
     def commit_state(self) -> None:
         """Gives the rule what the program has written to the state. Collective."""
         self.notice_assigned_state()
-        self.engine_state.wait_for_readers()
-        self.state.commit()
+        self.state.commit(self.engine_state.wait_for_readers)
 
     def prepare(self) -> None:
         """Catches up with the program, before the gradients are used."""
@@ -140,8 +139,8 @@ class OptimizerDriver:
             raise MismatchError(f"{error}\nThat is because {CHANGED_DIFFERENTLY}") from None
         self.backward.buffer_sync.at_step()
         self.engine_state.adopt_edits()
-        self.state.commit()
         grads.sums.max_value = self.max_value
+        self.state.commit(self.rule.join_step)
         self.is_stepping = True
         try:
             with _compat.profiled("update"):

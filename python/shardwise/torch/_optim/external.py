@@ -108,9 +108,9 @@ class _ExternalRule(Rule):
         comm.barrier(label, stream=self.owner.stream)
         comm.wait()
 
-    def before_writes(self) -> None:
-        self.owner.comm.barrier("changes of the state", stream=self.owner.stream)
-        self.owner.comm.wait()
+    def join_step(self) -> None:
+        self.owner.grads.finalize()
+        self.owner.engine.wait()
 
     def write_state(self, info: ParamInfo, values: dict[str, Any], deleted: set[str]) -> None:
         entries = [f"{key} {_setting_text(value)}" for key, value in values.items()]

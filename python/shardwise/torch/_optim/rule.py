@@ -73,11 +73,8 @@ class Rule(ABC):
     def read_state(self, info: ParamInfo, key: str) -> Any:
         """Returns a whole copy of a tensor, or any other value itself. It needs no other rank."""
 
-    def before_writes(self) -> None:  # noqa: B027
-        """Waits until every rank has found its changes, unless `write_state` does so by itself.
-
-        A rank finds them by comparing with the stored state, so no other may have changed that.
-        """
+    def join_step(self) -> None:  # noqa: B027
+        """Waits until all ranks have come to the step, unless `write_state` does so by itself."""
 
     @abstractmethod
     def write_state(self, info: ParamInfo, values: dict[str, Any], deleted: set[str]) -> None:

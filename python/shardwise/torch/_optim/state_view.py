@@ -8,7 +8,7 @@ import contextlib
 import copy
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor
@@ -114,19 +114,20 @@ class StateView(_SnapshotOnCopy, MutableMapping[Any, Any]):
     def has_changes(self) -> bool:
         return bool(self._assigned or self._deleted or self._wholes.changed())
 
-    def commit(self) -> None:
-        """Gives the rule the changes. Collective, and no rank may still be reading the state."""
+    def commit(self, wait_for_others: Callable[[], None]) -> None:
+        """Gives the rule the changes. Collective.
+
+        A rank finds its changes by comparing with the stored state. So none may store any until
+        all have done that, which `wait_for_others` sees to.
+        """
         changes: defaultdict[ParamInfo, dict[str, Any]] = defaultdict(dict)
         for (info, key), values in self._wholes.changed().items():
             changes[info][key] = values
-        if changes or any(self._assigned.values()) or any(self._deleted.values()):
-            self._rule.before_writes()
-            for info in self._rule.owner.trained:
-                assigned, deleted = self._assigned.pop(info, {}), self._deleted.pop(info, set())
-                if changes[info] or assigned or deleted:
-                    self._rule.write_state(info, changes[info] | assigned, deleted)
-        self._assigned.clear()
-        self._deleted.clear()
+        wait_for_others()
+        for info in self._rule.owner.trained if changes or self._assigned or self._deleted else ():
+            assigned, deleted = self._assigned.pop(info, {}), self._deleted.pop(info, set())
+            if changes[info] or assigned or deleted:
+                self._rule.write_state(info, changes[info] | assigned, deleted)
         self.refresh()
 
     # One parameter's state.
