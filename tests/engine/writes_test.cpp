@@ -79,16 +79,19 @@ TEST_P(Writes, InAnInferenceEnginesPassAreAnErrorOnTheRankThatMadeThem) {
     model.options.inference = 1;
     model.options.trusts_writes = 1;
     model.create(comm);
-    sw_status status = SW_OK;
-    for (size_t turn = 0; turn < 18 && status == SW_OK; ++turn) {
+    int errors = 0;
+    for (size_t turn = 0; turn < 18; ++turn) {  // Where NCCL gathers, no rank may stop early.
       model.acquire(turn % 2, SW_FORWARD);
       if (turn == 1 && rank.rank == 1) model.write(1, with(7, 0));
-      status = sw_engine_release(model, turn % 2, SW_FORWARD, model.stream);
+      const sw_status status = sw_engine_release(model, turn % 2, SW_FORWARD, model.stream);
+      if (status == SW_OK) continue;
+      EXPECT_TRUE(fails(status, SW_ERROR_ORDER, {"\"b\"", "gathered for reading"}));
+      ++errors;
     }
-    EXPECT_TRUE(rank.rank == 0 ? testing::AssertionResult(status == SW_OK)
-                               : fails(status, SW_ERROR_ORDER, {"\"b\"", "gathered for reading"}));
+    EXPECT_EQ(errors, rank.rank);
     sw::check(sw_engine_wait(model, nullptr));
-    sw::check(sw_barrier(comm, nullptr));  // Rank 0 reads on, and a test's rank ends with _exit.
+    sw::check(
+        sw_barrier(comm, nullptr));  // A test's rank ends with _exit, which waits for no reader.
     sw::check(sw_comm_wait(comm));
   });
 }
