@@ -62,10 +62,10 @@ def test_a_model_loads_by_default_and_gives_from_pretraineds_outputs(name, kind)
             assert_close(model(**inputs)[0], plain(**inputs)[0], rtol=1e-4, atol=1e-4)
 
 
-def memory_in_use():
-    """In bytes, with this process's share of the pages that it shares, and without mapped files."""
+def memory_in_use(kind):
+    """In bytes, of "Anon" or "Shmem", with a share of each page that others map too."""
     text = Path("/proc/self/smaps_rollup").read_text()
-    return 1024 * sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", text)))
+    return 1024 * int(re.search(rf"Pss_{kind}: +(\d+)", text)[1])
 
 
 def test_the_lora_example_never_holds_the_whole_base_and_peft_opens_its_result(tmp_path):
@@ -74,19 +74,20 @@ def test_the_lora_example_never_holds_the_whole_base_and_peft_opens_its_result(t
 
     def run(rank):
         sys.argv[1:] = [str(tmp_path), f"--text={text}", "--steps=2", "--batch=1", "--length=16"]
-        start, samples, has_ended = memory_in_use(), [], threading.Event()
+        start, samples, has_ended = memory_in_use("Anon"), [], threading.Event()
 
         def sample():
             while not has_ended.wait(0.05):
-                samples.append(memory_in_use() - start)
+                samples.append(memory_in_use("Anon") - start)
 
         threading.Thread(target=sample, daemon=True).start()
-        runpy.run_path(str(EXAMPLE))
+        program = runpy.run_path(str(EXAMPLE))
         has_ended.set()
-        torch.distributed.all_reduce(
-            peak := torch.tensor(max(samples)), torch.distributed.ReduceOp.MAX
-        )
-        return peak.item()
+        # The shards are shared memory, of which a rank that is the first to read its peers' is
+        # charged more for a while. So they are counted once all have read them.
+        own = torch.tensor([[max(samples), memory_in_use("Shmem")]])
+        private, shared = program["trainer"].accelerator.gather(own).T
+        return int(private.max() + shared.sum() / len(shared))
 
     peak = on_ranks(4, run)
 
