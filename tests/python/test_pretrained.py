@@ -1,10 +1,8 @@
 """Models on the meta device and published weights. `from_pretrained` is the reference."""
 
 import contextlib
-import copy
 import functools
 import json
-import pickle
 import re
 import struct
 from pathlib import Path
@@ -21,17 +19,25 @@ from torch.testing import assert_close
 import shardwise
 import shardwise.torch as swt
 from ranks import on_ranks
-from shardwise.torch._shard.released import is_deferred
 from shardwise.transformers import from_pretrained
-from tiny_models import SIZES, llama_config, save_llama, save_model, size_of, token_rows
+from tiny_models import (
+    LORA,
+    SIZES,
+    TEXT,
+    expect_same,
+    llama_config,
+    on_meta,
+    save_llama,
+    save_model,
+    size_of,
+    token_rows,
+)
 from training import ANY_DEVICE, DEVICE, STAGES, Net, adamw, expect_weights, seeded, sharded, train
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-TEXT = {"input_ids": token_rows(2)}
 TOKENS = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
 VISION = {**SIZES, "image_size": 8, "patch_size": 4}
 PIXELS = {"pixel_values": torch.linspace(-1, 1, 384).view(2, 3, 8, 8)}
-LORA = {"r": 4, "target_modules": ["q_proj", "up_proj"]}
 SMALL_UNITS = {"min_num_params": 200, "compute_device": DEVICE}
 
 
@@ -106,11 +112,6 @@ def publish(name, folder, **options):
     return kind, inputs
 
 
-def on_meta(kind, name):
-    with torch.device("meta"):
-        return kind(hf.AutoConfig.from_pretrained(name))
-
-
 def deferred_and_sharded(kind, name, stage, **options):
     return swt.shard(from_pretrained(kind, name, **options), stage=stage, **SMALL_UNITS)[0]
 
@@ -123,13 +124,6 @@ def sharded_and_loaded(kind, name, stage, **options):
 
 
 WAYS = pytest.mark.parametrize("make", [deferred_and_sharded, sharded_and_loaded])
-
-
-@torch.no_grad()
-def expect_same(model, plain, inputs):
-    expect_weights(model, plain, 0)
-    outputs = model.eval()(**{key: value.to(DEVICE) for key, value in inputs.items()})[0]
-    assert_close(outputs.cpu(), plain.eval()(**inputs)[0], rtol=1e-4, atol=1e-5)
 
 
 @ANY_DEVICE
@@ -293,86 +287,6 @@ def test_mixed_precision_saves_what_from_pretrained_does_not_round(tmp_path):
 
     saved = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert_close(saved.state_dict(), plain.state_dict(), rtol=0, atol=0)
-
-
-# Changes to a model whose weights have not been read yet.
-
-
-def without_first_layer(model, folder):
-    del model.model.layers[0]
-    return model
-
-
-def written_to(model, folder):
-    model.model.norm.weight.data.zero_()
-    model.load_state_dict({"lm_head.weight": torch.ones(40, 16)}, strict=False)
-    model.model.layers[0].mlp.up_proj.weight.data = torch.ones(32, 16)
-    return model
-
-
-def resized(model, folder):
-    model.resize_token_embeddings(50)
-    return model
-
-
-def with_dora(model, folder):
-    return peft.get_peft_model(model, peft.LoraConfig(**LORA, use_dora=True))
-
-
-CHANGES = {
-    "only its trunk": lambda model, _: nn.Sequential(model.model, nn.Linear(16, 2)).to("cpu"),
-    "a copy": lambda model, _: copy.deepcopy(model),
-    "a pickle": lambda model, _: pickle.loads(pickle.dumps(model)),
-    "cast": lambda model, _: model.bfloat16(),
-    "a trained adapter": peft.PeftModel.from_pretrained,
-    **{each.__name__: each for each in (without_first_layer, written_to, resized, with_dora)},
-}
-
-
-@pytest.mark.parametrize("name", CHANGES)
-def test_a_change_before_sharding_has_its_usual_result(name, tmp_path):
-    kind, base = hf.LlamaForCausalLM, save_llama(tmp_path / "base")
-    trained = peft.LoraConfig(**LORA, init_lora_weights=False)
-    peft.get_peft_model(kind.from_pretrained(base), trained).save_pretrained(tmp_path / "adapter")
-
-    def changed(model):
-        torch.manual_seed(0)
-        return CHANGES[name](model, tmp_path / "adapter")
-
-    @on_ranks(2)
-    def _(rank):
-        model = changed(from_pretrained(kind, base))
-        assert name == "a pickle" or any(map(is_deferred, model.parameters()))
-        expect_weights(swt.shard(model, stage=3)[0], changed(kind.from_pretrained(base)), 0)
-
-
-def test_files_that_are_replaced_before_they_are_read_are_an_error(tmp_path):
-    model = from_pretrained(hf.LlamaForCausalLM, save_llama(tmp_path))
-    save_llama(tmp_path, seed=1)
-    for use in model.lm_head.weight.sum, lambda: on_ranks(2, lambda rank: swt.shard(model)):
-        with pytest.raises(shardwise.FileError, match="has changed since from_pretrained"):
-            use()
-
-
-def test_a_use_that_cannot_read_a_parameter_is_an_error(tmp_path):
-    other = nn.Linear(16, 40, bias=False)
-    other.weight.data = from_pretrained(hf.LlamaForCausalLM, save_llama(tmp_path)).lm_head.weight
-    with pytest.raises(RuntimeError, match="has not been read yet"):
-        other(torch.ones(16))
-
-
-@pytest.mark.parametrize("reader", [0, 1])
-def test_ranks_may_differ_in_what_they_have_read(reader, tmp_path):
-    plain = hf.LlamaForCausalLM.from_pretrained(save_llama(tmp_path))
-
-    @on_ranks(2)
-    def _(rank):
-        model = from_pretrained(hf.LlamaForCausalLM, tmp_path)
-        if rank == reader:
-            assert_close(model.lm_head.weight.sum(), plain.lm_head.weight.sum())
-        expect_same(swt.shard(model, stage=3)[0], plain, TEXT)
-        model = (from_pretrained if rank == 0 else on_meta)(hf.LlamaForCausalLM, tmp_path)
-        expect_same(swt.shard(model, stage=3)[0], plain, TEXT)
 
 
 # PEFT.

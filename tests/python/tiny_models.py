@@ -3,6 +3,9 @@
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.testing import assert_close
+
+from training import DEVICE, expect_weights
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -54,3 +57,19 @@ def sentences(count, seed=0):
 
 def size_of(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+TEXT = {"input_ids": token_rows(2)}
+LORA = {"r": 4, "target_modules": ["q_proj", "up_proj"]}
+
+
+def on_meta(kind, name):
+    with torch.device("meta"):
+        return kind(transformers.AutoConfig.from_pretrained(name))
+
+
+@torch.no_grad()
+def expect_same(model, plain, inputs):
+    expect_weights(model, plain, 0)
+    outputs = model.eval()(**{key: value.to(DEVICE) for key, value in inputs.items()})[0]
+    assert_close(outputs.cpu(), plain.eval()(**inputs)[0], rtol=1e-4, atol=1e-5)

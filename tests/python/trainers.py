@@ -15,10 +15,12 @@ import peft
 import torch
 import transformers as hf
 import trl
+from torch.testing import assert_close
 
 import shardwise.accelerate
 import shardwise.lightning
 import shardwise.transformers
+from ranks import on_ranks
 from tiny_models import sentences, token_rows
 from training import DEVICE, Block, Net, adamw, loss_of
 
@@ -177,6 +179,14 @@ def run(name, base, out, stage, resume=None):
     if name in TRAINERS:
         return train(TRAINERS[name], base, out, stage, resume)
     return {"accelerate": accelerate_loop, "fabric": fabric_loop}[name](base, out, stage, resume)
+
+
+def expect_as_on_ddp(stage, program, folder, tolerance=1e-5):
+    """`program(stage, folder)` returns numbers or tensors."""
+    expected = on_ranks(2, lambda rank: program(None, folder / "ddp"))
+    actual = on_ranks(2, lambda rank: program(stage, folder / "ours"))
+    assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+    return actual
 
 
 PROGRAMS = [*TRAINERS, "accelerate", "fabric"]
