@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <numeric>
 
+#include "copy.hpp"
 #include "elements.hpp"
 #include "record.hpp"
 #include "support.hpp"
@@ -90,7 +91,9 @@ void compare(sw_comm* comm, sw_dtype dtype) {
       sw::check(sw_engine_step(engine.get(), &kClipping, nullptr));
       sw::check(sw_engine_wait(engine.get(), nullptr));
     });
-    const double copy = time([&] { std::memcpy(buffers[1].get(), buffers[0].get(), traffic / 2); });
+    const double copy = fastest_copy([&](Copy run) {
+      return time([&] { run(buffers[1].get(), buffers[0].get(), traffic / 2 / 64 * 64); });
+    });
     if (turn < 0) {
       check_first_step(engine.get(), comm, {weights.data(), dtype});
     } else {

@@ -1,9 +1,10 @@
 // Each host kernel on the tensors of GPT-2 small, which are far larger than any cache, taking turns
-// with a memcpy that reads and writes as many bytes in all, on as many threads.
+// with the fastest copy that reads and writes as many bytes in all, on as many threads.
 #include <benchmark/benchmark.h>
 
 #include <thread>
 
+#include "copy.hpp"
 #include "kernel_cases.hpp"
 #include "record.hpp"
 #include "support.hpp"
@@ -16,12 +17,12 @@ constexpr DeviceMemory kHost{SW_DEVICE_HOST, allocate, [](void* to, const void* 
                                std::memcpy(to, from, n);
                              }};
 
-void copy(size_t bytes, int threads) {
+void copy_on_threads(Copy copy, size_t bytes, int threads) {
   static const std::array buffers = {allocate(kCopyBytes), allocate(kCopyBytes)};
   [[maybe_unused]] static const void* touched = std::memset(buffers[0].get(), 1, kCopyBytes);
   const size_t each = bytes / threads / 64 * 64;
   const auto part = [=](size_t i) {
-    std::memcpy(buffers[1].get() + i * each, buffers[0].get() + i * each, each);
+    copy(buffers[1].get() + i * each, buffers[0].get() + i * each, each);
   };
   std::vector<std::jthread> helpers;
   for (int i = 1; i < threads; ++i) helpers.emplace_back(part, i);
@@ -50,12 +51,15 @@ void measure(benchmark::State& state, const std::string& name, const Setup& setu
   const Kernel kernel = setup(workspace, dtype);
   const size_t traffic = kernel.bytes * workspace.elements;
   check(kernel, workspace, name.c_str());
-  copy(traffic / 2, threads);
+  const auto time_copy = [&](Copy copy) {
+    return seconds_for([&] { copy_on_threads(copy, traffic / 2, threads); });
+  };
+  fastest_copy(time_copy);  // It touches the pages.
   std::vector<double> ours;
   std::vector<double> copies;
   for ([[maybe_unused]] auto turn : state) {
     ours.push_back(seconds_for([&] { sw::check(kernel.run()); }));
-    copies.push_back(seconds_for([&] { copy(traffic / 2, threads); }));
+    copies.push_back(fastest_copy(time_copy));
     state.SetIterationTime(ours.back());
   }
   state.counters["GB/s"] = static_cast<double>(traffic) / median(ours) / 1e9;

@@ -10,15 +10,11 @@
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::host::HWY_NAMESPACE {
 
-// How many parts of an array a norm walks at once: the quickest on an EPYC with AVX-512, and on a
-// CPU with AVX2.
-constexpr size_t kNormWays = HWY_TARGET == HWY_AVX3 ? 1 : 4;
-
 template <NormKind kKind, class Add>
 HWY_INLINE double measure(ConstBuffer values, const Add& add) {
   return with_constant(values.dtype, [&](auto dtype) SW_LAMBDA {
     NormAccumulator accumulator;
-    for_each_vector(values.count, 0, kNormWays, [&](size_t i, auto width) SW_LAMBDA {
+    for_each_vector(values.count, 0, 4, [&](size_t i, auto width) SW_LAMBDA {
       const void* from = element(values.data, i, dtype);
       prefetch(from, width);
       add(accumulator, from, dtype, width);
