@@ -127,6 +127,10 @@ sw_status sw_engine_drop_grad(sw_engine* engine, size_t param, sw_stream stream)
   return guarded([&] { deref(engine, "engine").passes().drop_grad(param, {stream}); });
 }
 
+sw_status sw_engine_free_grads(sw_engine* engine, sw_stream stream) {
+  return guarded([&] { deref(engine, "engine").steps().free_grads({stream}); });
+}
+
 sw_status sw_engine_announce_pass(sw_engine* engine, uint64_t position) {
   return guarded([&] { deref(engine, "engine").announce_pass(position); });
 }

@@ -11,7 +11,7 @@ namespace {
 constexpr int kMaxPlannedRanks = 1 << 20;
 
 sw_memory_report to_c(const MemoryUse& use) {
-  return {0, use.weights, use.gradients, use.optimizer, use.buffers, use.offloaded};
+  return {0, use.weights, use.gradients, use.optimizer, use.buffers, use.offloaded, use.idle};
 }
 
 Config planned_config(const sw_param* params, size_t count, size_t stride,
@@ -70,18 +70,20 @@ sw_status sw_plan(const sw_param* params, size_t count, size_t stride,
     const Config config = planned_config(params, count, stride, options, kind, ranks);
     const Layout layout(config, ranks);
     sent = Traffic(layout, kind, false).in_a_step(config);
-    fill_in(memory, to_c(plan_memory(config, layout, kind)));
+    fill_in(memory, to_c(plan_memory(config, layout, kind, ranks)));
   });
 }
 
 sw_status sw_plan_machines(const sw_param* params, size_t count, size_t stride,
                            const sw_engine_options* options, sw_device device, int ranks,
-                           int machine_ranks, uint64_t* sent_bytes) {
+                           int machine_ranks, sw_memory_report* memory, uint64_t* sent_bytes) {
   return guarded([&] {
+    checked(memory, "memory");
     uint64_t& sent = deref(sent_bytes, "sent_bytes");
     const DeviceKind kind = to_choice(device, -1).kind;
     const Config config = planned_config(params, count, stride, options, kind, ranks);
     const Layout layout(config, ranks);
     sent = Traffic(layout, kind, false, machine_ranks).in_a_step(config);
+    fill_in(memory, to_c(plan_memory(config, layout, kind, machine_ranks)));
   });
 }

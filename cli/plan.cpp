@@ -41,17 +41,19 @@ std::string plan_row(const char* preset, const std::vector<sw_param>& params,
   uint64_t sent = 0;
   sw::check(sw_plan(params.data(), params.size(), sizeof(sw_param), &options, settings.device,
                     settings.ranks, &m, &sent));
+  uint64_t on_link = 0;
+  if (settings.machine_ranks) {
+    sw::check(sw_plan_machines(params.data(), params.size(), sizeof(sw_param), &options,
+                               settings.device, settings.ranks, *settings.machine_ranks, &m,
+                               &on_link));
+  }
   std::vector<std::string> cells;
   for (const uint64_t bytes :
        {m.weights, m.gradients, m.optimizer, m.buffers,
-        m.weights + m.gradients + m.optimizer + m.buffers, m.offloaded, sent}) {
+        m.weights + m.gradients + m.optimizer + m.buffers, m.idle, m.offloaded, sent}) {
     cells.push_back(format_bytes(static_cast<double>(bytes)));
   }
-  if (settings.machine_ranks) {
-    sw::check(sw_plan_machines(params.data(), params.size(), sizeof(sw_param), &options,
-                               settings.device, settings.ranks, *settings.machine_ranks, &sent));
-    cells.push_back(format_bytes(static_cast<double>(sent)));
-  }
+  if (settings.machine_ranks) cells.push_back(format_bytes(static_cast<double>(on_link)));
   return row(preset, cells);
 }
 
@@ -71,7 +73,7 @@ std::string describe_plans(const std::vector<Tensor>& model, const PlanSettings&
   }
 
   std::vector<std::string> head = {"weights", "gradients", "optimizer", "buffers",
-                                   "total",   "offloaded", "sent/step"};
+                                   "total",   "idle",      "offloaded", "sent/step"};
   if (settings.machine_ranks) head.emplace_back("link/step");
   std::ostringstream text;
   text << elements << " parameters in " << params.size() << " tensors and " << units
@@ -79,8 +81,10 @@ std::string describe_plans(const std::vector<Tensor>& model, const PlanSettings&
        << row("", head);
   for (size_t i = 0; sw_preset_name(i) != nullptr; ++i)
     text << plan_row(sw_preset_name(i), params, settings);
+  text << "\ntotal is the peak, at the end of a backward pass. Activations can have its idle "
+          "part.\n";
   if (settings.machine_ranks) {
-    text << "\nlink/step is what each machine of " << *settings.machine_ranks
+    text << "link/step is what each machine of " << *settings.machine_ranks
          << " ranks sends to the others.\n";
   }
   text << '\n';

@@ -92,6 +92,7 @@ class Communicator {
   std::byte* counterpart(const void* data, int rank) const {
     return transport_->counterpart(data, rank);
   }
+  Memory map_privately(const void* data) const { return transport_->map_privately(data); }
 
   // Windows are described in transport.hpp. `with_sources` and `with_destinations` open one, call
   // `use`, which queues a kernel on `stream`, and close it.

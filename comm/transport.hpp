@@ -40,6 +40,9 @@ class Transport {
   // place in a rank's that corresponds to `data` in this rank's.
   virtual bool maps_peers() const { return false; }
   virtual std::byte* counterpart(const void* /*data*/, int /*rank*/) const { return nullptr; }
+  // On the host those results lie one after another, by rank. This maps that whole range once more,
+  // copy-on-write.
+  virtual Memory map_privately(const void* /*data*/) const { return {}; }
 
   // Runs several all-gathers. If the transport maps its peers, their inputs are in memory from
   // `allocate`, at the same offsets on every rank.

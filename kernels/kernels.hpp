@@ -54,6 +54,9 @@ struct Reduction {
   PeerBuffers copies = {};
   // Where to leave the partial norms of the result.
   BlockNorms measure = {};
+  // If this is one of many in a pass, the bytes of all their tables on this machine. From that the
+  // host tells whether the result would stay in its cache.
+  size_t pass_bytes = 0;
 };
 
 // The second pass of a step: the optimizer's update. All tables have tensors of the same counts.
@@ -70,6 +73,8 @@ struct Update {
   // The 16-bit weights that were last rounded from fp32 `params`, laid out as `flat_copies`.
   // Wherever the program has written another value there, the step starts from that value.
   ConstBuffer published = {};
+  // As Reduction::pass_bytes, of `params`.
+  size_t pass_bytes = 0;
 };
 
 // One of many conversions that share a launch: to = from, or to += from.

@@ -36,6 +36,10 @@ class Arena {
     }
   }
 
+  // For buffers that have their places already, which `memory` keeps alive.
+  Arena(Memory memory, std::vector<Buffer> buffers)
+      : memory_(std::move(memory)), buffers_(std::move(buffers)) {}
+
   static size_t bytes_for(const std::vector<Buffer>& shapes) {
     size_t bytes = 0;
     for (const Buffer& shape : shapes) bytes = plus(bytes, aligned_bytes(shape));
@@ -44,6 +48,7 @@ class Arena {
 
   Buffer operator[](size_t index) const { return buffers_[index]; }
   size_t bytes() const { return memory_.bytes(); }
+  Buffer all() const { return {memory_.data(), memory_.bytes()}; }
 
  private:
   Memory memory_;

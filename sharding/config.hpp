@@ -1,6 +1,7 @@
 // What an engine is made from: the model's parameters, and options.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <vector>
@@ -86,6 +87,12 @@ struct Config {
   }
   bool keeps_gradients() const { return stage <= 1; }
   bool keeps_weights() const { return stage <= 2; }
+
+  // Whether the activations may have the gradients' memory between the steps. That costs time, so
+  // it is only for an engine that also saves memory by resharding.
+  bool lends_idle_memory() const {
+    return !keeps_weights() && std::ranges::count(reshards, true) > 0;
+  }
 
   // The number of the caller's units. It throws if there are more than parameters.
   size_t unit_count() const;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "sharding/arena.hpp"
+#include "sharding/common_weights.hpp"
 
 namespace shardwise {
 namespace {
@@ -62,6 +62,11 @@ std::vector<size_t> PoolShape::sizes() const {
   return sizes;
 }
 
+bool has_enclosing_unit(const Config& config) {
+  return !config.keeps_weights() && config.reshards.size() > 1 && !config.reshards[0] &&
+         std::ranges::count(config.reshards, false) == 1;
+}
+
 bool casts_gradients(const Layout& layout) {
   return std::ranges::any_of(layout.buckets(), [](const Bucket& bucket) {
     return bucket.role == Role::kTrained && bucket.wire != bucket.dtype;
@@ -79,10 +84,12 @@ PoolShape private_grad_pool(const Config& config, const Layout& layout) {
           casts_gradients(layout) ? gradient_slots(config) : 0};
 }
 
-PoolShape gather_pool(const Config& config, const Layout& layout, bool resharded) {
+PoolShape gather_pool(const Config& config, const Layout& layout, bool resharded, bool are_common) {
   std::vector<size_t> needs = of_each_unit(layout, &Unit::bytes);
+  const std::vector<bool> in_place = units_in_place(config, layout);
   for (size_t unit = 0; unit < needs.size(); ++unit) {
     if (config.keeps_weights() || config.reshards[unit] != resharded) needs[unit] = 0;
+    if (are_common && in_place[unit]) needs[unit] = 0;
   }
   const size_t rotating = config.prefetch ? kRotatingSlots : 1;
   return {.needs = std::move(needs), .slots = resharded ? rotating : SIZE_MAX, .uniform = true};
@@ -136,17 +143,35 @@ MemoryUse memory_use(const Config& config, const Layout& layout, const StateTabl
   whole_gradients += in_flight.gradients;
   use.buffers += in_flight.gathered + in_flight.transport + transit_bytes(config, layout) +
                  transfer_bytes(layout);
+  use.idle = in_flight.idle;
   return use;
 }
 
-MemoryUse plan_memory(const Config& config, const Layout& layout, DeviceKind device) {
-  const InFlight in_flight{
-      .gradients = total(shared_grad_pool(config, layout)) +
-                   total(private_grad_pool(config, layout)) + early_bytes(config, layout),
-      .gathered =
-          total(gather_pool(config, layout, true)) + total(gather_pool(config, layout, false)),
-      .transport = transport_bytes(layout, device)};
-  return memory_use(config, layout, StateTable(config, layout), in_flight);
+// An enclosing unit takes gradients all through the pass, beside the two slots in rotation.
+MemoryUse plan_memory(const Config& config, const Layout& layout, DeviceKind device,
+                      int machine_ranks) {
+  PoolShape shared_grads = shared_grad_pool(config, layout);
+  if (has_enclosing_unit(config) && shared_grads.needs[0] > 0 && !casts_gradients(layout)) {
+    ++shared_grads.slots;
+  }
+  const size_t gradients =
+      total(shared_grads) + total(private_grad_pool(config, layout)) + early_bytes(config, layout);
+  const bool is_host = device == DeviceKind::kHost;
+  const bool shares_shards =
+      is_host && layout.shard_count() > 1 && layout.shard_count() <= machine_ranks;
+  const InFlight in_flight{.gradients = gradients,
+                           .gathered = total(gather_pool(config, layout, true, shares_shards)) +
+                                       total(gather_pool(config, layout, false, shares_shards)),
+                           .transport = transport_bytes(layout, device),
+                           .idle = 0};
+  const StateTable table(config, layout);
+  MemoryUse use = memory_use(config, layout, table, in_flight);
+  if (!config.lends_idle_memory()) return use;
+  if (is_host || config.allocator) use.idle = gradients;
+  if (shares_shards && layout.shard_count() == layout.ranks()) {
+    use.idle += Arena::bytes_for(table.columns()[tensor::kGrad].shapes);
+  }
+  return use;
 }
 
 }  // namespace shardwise

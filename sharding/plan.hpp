@@ -23,13 +23,16 @@ struct PoolShape {
   std::vector<size_t> sizes() const;
 };
 
+// Stage 3: whether unit 0 probably encloses the others, as the only one that stays gathered.
+bool has_enclosing_unit(const Config& config);
 // Whether gradients travel in another type than they are given in.
 bool casts_gradients(const Layout& layout);
 // The two pools of whole gradients that GradBuffers describes.
 PoolShape shared_grad_pool(const Config& config, const Layout& layout);
 PoolShape private_grad_pool(const Config& config, const Layout& layout);
-// The pool of whole weights for the units that are resharded after use, or that for the others.
-PoolShape gather_pool(const Config& config, const Layout& layout, bool resharded);
+// The pool of whole weights for the units that are resharded after use, or that for the others. If
+// the weights `are_common`, most units need no slot.
+PoolShape gather_pool(const Config& config, const Layout& layout, bool resharded, bool are_common);
 
 // The device's room for one reduced gradient, when they are offloaded.
 size_t transit_bytes(const Config& config, const Layout& layout);
@@ -46,12 +49,16 @@ struct InFlight {
   size_t gradients;
   size_t gathered;
   size_t transport;
+  // As MemoryUse::idle.
+  size_t idle;
 };
 
 // All that a rank holds. An engine reports this with the sizes that its buffers have now, and
 // plan_memory with those that they would reach.
 MemoryUse memory_use(const Config& config, const Layout& layout, const StateTable& table,
                      const InFlight& in_flight);
-MemoryUse plan_memory(const Config& config, const Layout& layout, DeviceKind device);
+// Each machine has `machine_ranks` consecutive ranks.
+MemoryUse plan_memory(const Config& config, const Layout& layout, DeviceKind device,
+                      int machine_ranks);
 
 }  // namespace shardwise

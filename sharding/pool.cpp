@@ -83,9 +83,28 @@ void Pool::clear() {
   memory_.clear();
 }
 
+void Pool::vacate() {
+  for (Slot& slot : slots_) slot.data = nullptr;
+  memory_.clear();
+}
+
+std::byte* Pool::memory_of(Slot& slot) {
+  if (slot.data == nullptr) {
+    const std::vector<Buffer> shapes = {{.count = slot.bytes}};
+    slot.data = static_cast<std::byte*>(memory_.emplace_back(source_, shapes)[0].data);
+  }
+  return slot.data;
+}
+
+void Pool::record_all(Stream stream) {
+  for (const Slot& slot : slots_) {
+    if (slot.free) slot.free->record(stream);
+  }
+}
+
 size_t Pool::bytes() const {
   size_t total = 0;
-  for (const Arena& arena : memory_) total += arena.bytes();
+  for (const Slot& slot : slots_) total += aligned_bytes({.count = slot.bytes});
   return total;
 }
 

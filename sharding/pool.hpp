@@ -13,6 +13,7 @@ namespace shardwise {
 class Pool {
  public:
   struct Slot {
+    // Null after `vacate`, until `memory_of`.
     std::byte* data;
     size_t bytes;
     // The pool's user records this event after its last work on the slot, and notes in which
@@ -43,6 +44,13 @@ class Pool {
   void widen(size_t slots);
   // Frees the slots of a pool that started without any. None is taken or being worked on.
   void clear();
+  // Frees the memory of all slots, which stay as they are otherwise. None is being worked on.
+  void vacate();
+  // A slot's memory, which it gets anew if it has been vacated.
+  std::byte* memory_of(Slot& slot);
+  const std::vector<Arena>& allocations() const { return memory_; }
+  // Makes the next use of every slot wait for the work now on `stream`.
+  void record_all(Stream stream);
   size_t bytes() const;
 
  private:

@@ -8,7 +8,10 @@ StateStore::StateStore(const Config& config, const Layout& layout, const Mesh& m
       mesh_(mesh),
       peers_(peers),
       table_(std::make_unique<StateTable>(config, layout)) {
-  for (const auto& [name, column] : table_->columns()) columns_[name] = allocate(column);
+  if (CommonWeights::are_possible(config, mesh.shards())) common_.emplace(config, layout, peers);
+  for (const auto& [name, column] : table_->columns()) {
+    columns_[name] = common_ && name == tensor::kWeights ? common_->shards() : allocate(column);
+  }
 }
 
 Arena StateStore::allocate(const StateTable::Column& column) const {
@@ -33,6 +36,11 @@ bool StateStore::can_read_weights_alone() const {
 Buffer StateStore::held(std::string_view name, size_t bucket) const {
   const auto column = columns_.find(name);
   return column != columns_.end() ? column->second[bucket] : Buffer{};
+}
+
+Buffer StateStore::allocation(std::string_view name) const {
+  const auto column = columns_.find(name);
+  return column != columns_.end() ? column->second.all() : Buffer{};
 }
 
 Buffer StateStore::shard(std::string_view name, size_t bucket) const {

@@ -1,8 +1,7 @@
 // This rank's memory for the tensors in the state table. Its shard group can read all of it.
 #pragma once
 
-#include "comm/reads/peer_memory.hpp"
-#include "sharding/arena.hpp"
+#include "sharding/common_weights.hpp"
 #include "sharding/mesh.hpp"
 #include "sharding/state_table.hpp"
 
@@ -19,7 +18,11 @@ class StateStore {
   Buffer held(std::string_view name, size_t bucket) const;
   // This rank's shard of that, which is all of it unless the tensor is kept whole.
   Buffer shard(std::string_view name, size_t bucket) const;
+  // The bytes that hold all of this rank's buffers of a tensor other than the weights.
+  Buffer allocation(std::string_view name) const;
 
+  // Null unless the shard group has its weights in common.
+  const CommonWeights* common_weights() const { return common_ ? &*common_ : nullptr; }
   // Whether a stream can gather the weights without the other ranks. Collective and blocking.
   bool can_read_weights_alone() const;
 
@@ -33,6 +36,7 @@ class StateStore {
   const Mesh& mesh_;
   reads::PeerMemory& peers_;
   std::unique_ptr<StateTable> table_;
+  std::optional<CommonWeights> common_;
   std::map<std::string, Arena, std::less<>> columns_;
 };
 

@@ -39,6 +39,8 @@ struct MemoryUse {
   size_t optimizer = 0;
   size_t buffers = 0;
   size_t offloaded = 0;
+  // How much of the above the activations can have between the steps.
+  size_t idle = 0;
 };
 
 // One tensor of one parameter.

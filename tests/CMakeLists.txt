@@ -79,7 +79,8 @@ add_suite(engine 4
   engine/layout_test.cpp engine/misuse_test.cpp engine/own_units_test.cpp engine/precision_test.cpp
   engine/reads_test.cpp engine/skips_test.cpp engine/state_test.cpp engine/streams_test.cpp
   engine/writes_test.cpp)
-add_suite(insight 4 engine/link_test.cpp engine/memory_test.cpp engine/profile_test.cpp)
+add_suite(insight 4 engine/common_weights_test.cpp engine/idle_memory_test.cpp
+  engine/link_test.cpp engine/memory_test.cpp engine/profile_test.cpp)
 if(SHARDWISE_HAS_CUDA)
   add_library(nvtx_printer MODULE support/nvtx_printer.cpp)
   target_link_libraries(nvtx_printer PRIVATE CUDA::toolkit)

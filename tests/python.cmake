@@ -15,7 +15,7 @@ add_python_test(package arrays file_systems imports rpc spawn)
 add_python_test(distributed backend messages samplers)
 add_python_test(shard
   cases checkpoints compat costs loops names optimizers released shard stage3 streams)
-add_python_test(guards buffers jobs mixed_precision saving silent_faults)
+add_python_test(guards buffers jobs memory mixed_precision saving silent_faults)
 add_python_test(regrouping regrouping)
 add_python_test(loops any_loop any_program)
 add_python_test(lightning lightning manual)

@@ -63,6 +63,12 @@ Memory PeerMemory::expose(const SharedMemory& memory) {
   return memory.part(0, memory.bytes());
 }
 
+void PeerMemory::add_part(const SharedMemory& own) {
+  const std::byte* whole = own.data() - comm_.rank() * own.bytes();
+  Region& region = add(own);
+  for (int rank = 0; rank < comm_.size(); ++rank) region.mapped[rank] = whole + rank * own.bytes();
+}
+
 PeerMemory::Region& PeerMemory::add(const SharedMemory& memory) {
   const std::lock_guard lock(mutex_);
   Region region{memory, regions_.size(), std::vector<const std::byte*>(comm_.size())};

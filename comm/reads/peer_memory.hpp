@@ -27,6 +27,10 @@ class PeerMemory {
   // Maps the peers' counterparts of an allocation, and returns whether every rank has them all.
   bool map_all(const void* own);
 
+  // Lets the peers read this rank's part of a buffer that all have mapped, and that is cut into a
+  // part of that size for each rank. It needs no other rank.
+  void add_part(const SharedMemory& own);
+
   // Where this rank has mapped a rank's counterpart of `own`, or null if it cannot map it.
   const std::byte* address(int rank, const void* own);
   // Copies a rank's counterpart of `own` to host or device memory, and blocks until that is done.

@@ -6,14 +6,13 @@
 #include <sys/resource.h>
 
 #include "core/host/cores.hpp"
+#include "core/host/pages.hpp"
 
 namespace shardwise::shm {
 namespace {
 
 // The unit of allocation: a multiple of the page size of every machine.
 constexpr size_t kPage = size_t{64} << 10;
-constexpr size_t kHugePage = size_t{2} << 20;
-constexpr int kCollapse = 25;  // MADV_COLLAPSE of Linux 6.1, which older headers lack.
 
 flock lock_on(int rank) {
   flock lock{};
@@ -57,14 +56,15 @@ void Segment::decommit(size_t offset, size_t bytes) const {
             static_cast<off_t>(bytes));
 }
 
-Memory Segment::map(size_t offset, size_t bytes) const {
+Memory Segment::map(size_t offset, size_t bytes, Writes writes) const {
   // A huge page needs an address that is aligned as its offset is.
   const size_t room = bytes + kHugePage;
   void* base = mmap(nullptr, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (base == MAP_FAILED) fail_system(cat("map ", bytes, " bytes of shared memory"));
   Owner data(element(base, (offset - reinterpret_cast<uintptr_t>(base)) % kHugePage, Dtype::kU8),
              [base, room](void* /*data*/) { munmap(base, room); });
-  if (mmap(data.get(), bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd(),
+  const int sharing = writes == Writes::kShared ? MAP_SHARED : MAP_PRIVATE | MAP_NORESERVE;
+  if (mmap(data.get(), bytes, PROT_READ | PROT_WRITE, sharing | MAP_FIXED, fd(),
            static_cast<off_t>(offset)) == MAP_FAILED) {
     fail_system(cat("map ", bytes, " bytes of shared memory"));
   }
@@ -72,12 +72,12 @@ Memory Segment::map(size_t offset, size_t bytes) const {
   return {std::move(data), bytes};
 }
 
-// Most systems give shared memory huge pages only on this request, and only where it has a page.
+// The file is first made to reach each huge page, so that a shortage is an error.
 void Segment::ask_for_huge_pages(std::byte* data, size_t offset, size_t bytes) const {
   const size_t first = round_up(offset, kHugePage);
   const size_t end = (offset + bytes) / kHugePage * kHugePage;
   for (size_t page = first; page < end; page += kHugePage) commit(page, 1);
-  if (first < end) madvise(data + (first - offset), end - first, kCollapse);
+  if (first < end) take_shared_huge_pages({data + (first - offset), end - first});
 }
 
 bool Segment::lock_rank(int rank) const {
@@ -110,6 +110,11 @@ Memory Heap::allocate(size_t bytes) {
   Memory part = mapping.part(rank_ * part_bytes, bytes);
   blocks_.push_back({offset, part_bytes, mapping});
   return part;
+}
+
+Memory Heap::map_privately(const void* part) const {
+  const Block* block = find(part);
+  return segment_.map(block->offset, block->mapping.bytes(), Segment::Writes::kPrivate);
 }
 
 void Heap::discard(const void* part) {

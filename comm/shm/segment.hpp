@@ -11,6 +11,9 @@ namespace shardwise::shm {
 
 class Segment {
  public:
+  // Whether writes through a mapping reach the file, or go to private copies of its pages.
+  enum class Writes : uint8_t { kShared, kPrivate };
+
   static Segment create();
   explicit Segment(Descriptor file) : file_(std::move(file)) {}
 
@@ -19,7 +22,7 @@ class Segment {
   // Gives pages to a range, so that a shortage is an error here and not SIGBUS later.
   void commit(size_t offset, size_t bytes) const;
   void decommit(size_t offset, size_t bytes) const;
-  Memory map(size_t offset, size_t bytes) const;
+  Memory map(size_t offset, size_t bytes, Writes writes = Writes::kShared) const;
   // Asks for huge pages for a range that is mapped at `data` and not yet committed. The system may
   // ignore the request.
   void ask_for_huge_pages(std::byte* data, size_t offset, size_t bytes) const;
@@ -47,6 +50,8 @@ class Heap {
   // Returns this rank's part of a new allocation. All parts stay mapped while it lives, and until
   // it is discarded or the heap is destroyed.
   Memory allocate(size_t bytes);
+  // Maps all parts of an allocation once more, copy-on-write.
+  Memory map_privately(const void* part) const;
   void discard(const void* part);
 
   bool empty() const { return blocks_.empty(); }

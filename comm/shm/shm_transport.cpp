@@ -22,6 +22,9 @@ class ShmTransport final : public HostTransport {
   std::byte* counterpart(const void* data, int rank) const override {
     return group_.heap().counterpart(data, rank);
   }
+  Memory map_privately(const void* data) const override {
+    return group_.heap().map_privately(data);
+  }
   void discard(std::byte* data) override { group_.heap().discard(data); }
 
   PeerBuffers open_sources(Buffer flat, const std::string& label, Stream stream) override {

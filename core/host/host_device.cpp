@@ -5,6 +5,7 @@
 
 #include <future>
 
+#include "core/host/pages.hpp"
 #include "core/interruption.hpp"
 
 namespace shardwise {
@@ -72,8 +73,6 @@ class HostEvent final : public Event {
   // The time at which the stream reaches the event. It is not valid if the record needed no wait.
   std::shared_future<Clock::time_point> reached_;
 };
-
-constexpr size_t kHugePage = size_t{2} << 20;
 
 }  // namespace
 

@@ -145,7 +145,7 @@ typedef struct sw_engine_options {
    *  between updates counts, in place of writes to the engine's own memory. */
   int32_t write_back;
 
-  /** Stage 3. If 0, a unit has memory of its own and is gathered only once in each step. */
+  /** Stage 3. If 0, a unit stays whole, and is gathered only once in each step. */
   int32_t reshard_after_forward;
   /** Stage 3. Unless `NULL`, that setting for each unit up to the highest. */
   const int32_t* reshard_units;
@@ -213,7 +213,8 @@ typedef enum sw_pass { SW_FORWARD = 0, SW_BACKWARD = 1, SW_PASS_32_BITS = 0x7FFF
  *  At stage 3 it needs no other rank, unless the shard group's GPUs are on several machines or
  *  cannot map each other's memory. There all its ranks must make the same acquires and releases.
  *  The weights go to `into`, which is `unit_bytes` of device memory (see `sw_engine_locate`),
- *  aligned to 8 bytes and needed until the release, or to the engine's pool if that is `NULL`.
+ *  aligned to 8 bytes and needed until the release. If that is `NULL` they go to the engine's pool,
+ *  or on one host are read where their owners keep them.
  *  `*address`, unless `address` is `NULL`, says where they are. At the other stages `into` must be
  *  `NULL`, and `*address` becomes `NULL`. */
 SW_API sw_status sw_engine_acquire(sw_engine* engine, size_t unit, sw_pass pass, void* into,
@@ -392,6 +393,14 @@ SW_API sw_status sw_engine_update(sw_engine* engine, const sw_clipping* clipping
 /** Forgets the gradients and weights of this step, if there are any, between passes or in place of
  *  an update. Shards that were written since `sw_engine_clip` stay so. Collective. */
 SW_API sw_status sw_engine_skip(sw_engine* engine, sw_stream stream);
+
+/** Says that this rank is done with the last step's gradients, after the work now on `stream`. It
+ *  may not read or edit "grad/sum" again until a pass has reduced. It needs no other rank, and does
+ *  nothing in a step that has begun.
+ *
+ *  At stage 3 on the host, if each rank has its own shard and all are on one machine, the
+ * activations can have that memory once all ranks have called this. */
+SW_API sw_status sw_engine_free_grads(sw_engine* engine, sw_stream stream);
 
 /** Makes `stream` wait for the engine's work so far, and the engine's later work wait for what is
  *  now on `stream`. On a GPU the host does not wait. Called before and after a collective of the

@@ -8,7 +8,8 @@
 extern "C" {
 #endif
 
-/** The bytes that an engine holds on one rank. All but `offloaded` are on its device. */
+/** The bytes that an engine holds on one rank. The first four are on its device, and add up to its
+ *  peak, which is at the end of a backward pass. */
 typedef struct sw_memory_report {
   size_t struct_size;
   /** Whole, or at stage 3 the shard. */
@@ -21,10 +22,13 @@ typedef struct sw_memory_report {
   size_t buffers;
   /** In pinned host memory. */
   size_t offloaded;
+  /** At stage 3, how much of `gradients` and `buffers` the engine lends to the activations, from a
+   * step's end until the backward pass needs it. See also `sw_engine_free_grads`. */
+  size_t idle;
 } sw_memory_report;
 
 #define SW_MEMORY_REPORT_INIT \
-  { sizeof(sw_memory_report), 0, 0, 0, 0, 0 }
+  { sizeof(sw_memory_report), 0, 0, 0, 0, 0, 0 }
 
 SW_API sw_status sw_engine_memory(const sw_engine* engine, sw_memory_report* report);
 
@@ -63,19 +67,21 @@ SW_API sw_status sw_engine_phase(sw_engine* engine, sw_phase phase, sw_phase_rep
  *  Perfetto or chrome://tracing. */
 SW_API sw_status sw_engine_write_trace(sw_engine* engine, const char* path);
 
-/** What `sw_engine_create` would lead to on `ranks` ranks, at most 2^20, for steps of one pass that
- *  take the units one at a time and in order: the memory of a rank, and the bytes that it sends in
- *  each step. It needs no communicator and no GPU, and ignores `data`. */
+/** What `sw_engine_create` would lead to on `ranks` ranks of one machine, at most 2^20, for steps
+ * of one pass that take the units one at a time and in order: the memory of a rank, and the bytes
+ * that it sends in each step. It needs no communicator and no GPU, and ignores `data`. */
 SW_API sw_status sw_plan(const sw_param* params, size_t count, size_t stride,
                          const sw_engine_options* options, sw_device device, int ranks,
                          sw_memory_report* memory, uint64_t* sent_bytes);
 
-/** The bytes that each machine would send to the others in such a step, if it has `machine_ranks`
- *  consecutive ranks. That number must divide `ranks`, and divide the size of a shard group or be a
- *  multiple of it. On CUDA it takes NCCL's part for rings that leave each machine once. */
+/** The same if each machine has `machine_ranks` consecutive ranks: the memory of a rank, and the
+ *  bytes that each machine sends to the others. That number must divide `ranks`, and divide the
+ * size of a shard group or be a multiple of it. On CUDA it takes NCCL's part for rings that leave
+ * each machine once. */
 SW_API sw_status sw_plan_machines(const sw_param* params, size_t count, size_t stride,
                                   const sw_engine_options* options, sw_device device, int ranks,
-                                  int machine_ranks, uint64_t* sent_bytes);
+                                  int machine_ranks, sw_memory_report* memory,
+                                  uint64_t* sent_bytes);
 
 #ifdef __cplusplus
 }

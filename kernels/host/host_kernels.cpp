@@ -51,7 +51,8 @@ class HostKernels final : public Kernels {
   void reduce(const Reduction& r, Stream stream) override {
     const NormKind kind = r.measure.kind();
     const bool fused = kind != NormKind::kOther;
-    const Output output = fused ? output_for(r.into.bytes()) : Output::kToCache;
+    const Output output =
+        fused ? output_for(std::max(r.into.bytes(), r.pass_bytes)) : Output::kToCache;
     for_each_piece(r.into, stream, [=](Piece piece, size_t index) {
       const Buffer into = r.into.view().slice(piece);
       const size_t offset = r.into.view().flat_offset(piece);
@@ -126,7 +127,7 @@ class HostKernels final : public Kernels {
 
   void update(const Update& u, Stream stream) override {
     // The update walks several arrays of this size, which push its output out of the cache.
-    const Output output = output_for(4 * u.params.bytes());
+    const Output output = output_for(4 * std::max(u.params.bytes(), u.pass_bytes));
     for_each_piece(u.params, stream, [=](Piece piece, size_t /*index*/) {
       const TableView& params = u.params.view();
       const ConstBuffer copy = u.copies.view().slice(piece);

@@ -108,7 +108,8 @@ Buffer::Buffer(const Array& given, const char* argument, Access access) : name(a
   }
   if (!is_contiguous(array)) refuse(name, "is not contiguous");
   // PyTorch exports the memory of such a view, whose values have the other sign.
-  if (const nb::object is_neg = nb::getattr(given, "is_neg", nb::none());
+  const bool is_capsule = PyCapsule_CheckExact(given.ptr());  // A failed lookup is slow.
+  if (const nb::object is_neg = is_capsule ? nb::none() : nb::getattr(given, "is_neg", nb::none());
       !is_neg.is_none() && (nb::cast<bool>(is_neg()) || nb::cast<bool>(given.attr("is_conj")()))) {
     refuse(name, "is a negated or conjugated view: call resolve_neg() or resolve_conj() first");
   }

@@ -354,6 +354,8 @@ void bind_passes(nb::class_<Engine>& type) {
             e.call(sw_engine_drop_grad, e.index_of(key), e.raw_stream(on));
           },
           "param"_a, nb::kw_only(), stream, "Forgets a gradient that is not yet reduced.")
+      .def("free_grads", on_stream<sw_engine_free_grads>, nb::kw_only(), stream,
+           "Lets the activations have the memory of the last step's gradients.")
       .def("announce_pass", forwarding<sw_engine_announce_pass, Engine, uint64_t>, "position"_a,
            "Lets the other ranks see that this one begins a pass at that point of the program.")
       .def(

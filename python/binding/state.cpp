@@ -107,7 +107,8 @@ void bind_state(nb::module_& module, nb::class_<Engine>& engine) {
       .def_ro("gradients", &sw_memory_report::gradients)
       .def_ro("optimizer", &sw_memory_report::optimizer)
       .def_ro("buffers", &sw_memory_report::buffers)
-      .def_ro("offloaded", &sw_memory_report::offloaded);
+      .def_ro("offloaded", &sw_memory_report::offloaded)
+      .def_ro("idle", &sw_memory_report::idle);
   nb::class_<sw_phase_report>(module, "PhaseReport")
       .def_ro("count", &sw_phase_report::count)
       .def_ro("bytes", &sw_phase_report::bytes)

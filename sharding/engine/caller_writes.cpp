@@ -39,7 +39,13 @@ void CallerWrites::guard_grads() {
   ctx_.mesh.synchronize(ctx_.mesh.stream());
 }
 
+void CallerWrites::note_freed_grads(Stream stream) {
+  unseal_grads(stream);
+  are_grads_freed_ = true;
+}
+
 void CallerWrites::seal_grads(Stream stream) {
+  if (are_grads_freed_) return;
   are_grads_closed_ = true;
   if (!monitor_.guards_grads()) return;
   ctx_.mesh.hold_caller(stream);

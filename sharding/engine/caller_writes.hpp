@@ -39,6 +39,9 @@ class CallerWrites {
   // on `stream` follows the seal, and the engine's stream follows the unsealing.
   void seal_grads(Stream stream);
   void unseal_grads(Stream stream);
+  // Freed sums may turn into zeros at any time, so they stay unsealed until there are new ones.
+  void note_freed_grads(Stream stream);
+  void note_new_grads() { are_grads_freed_ = false; }
 
   // These are collective, and all ranks must have the same `label`.
   // Before an update: takes the writes to the trained buckets, and has the ranks compare them.
@@ -82,6 +85,7 @@ class CallerWrites {
   bool has_added_early_ = false;
   // Whether the reduced gradients are to stay as they are, which is so at first.
   bool are_grads_closed_ = true;
+  bool are_grads_freed_ = false;
 };
 
 }  // namespace shardwise

@@ -12,6 +12,7 @@ Engine::Engine(Communicator& comm, Config config, Stream stream)
   // Nothing is queued until all is allocated, so a failure above frees no memory that is in use.
   try {
     state_calls_.initialize(stream);
+    reducer_.lend_new_memory();
   } catch (const Error&) {
     drain();
     throw;
@@ -57,7 +58,8 @@ MemoryUse Engine::memory() const {
   return memory_use(ctx_.config, ctx_.layout, ctx_.state.table(),
                     {.gradients = reducer_.whole_gradient_bytes(),
                      .gathered = schedule_->gathered_bytes() + state_calls_.gathered_bytes(),
-                     .transport = transport + ctx_.mesh.bytes_for_machines()});
+                     .transport = transport + ctx_.mesh.bytes_for_machines(),
+                     .idle = reducer_.idle_bytes()});
 }
 
 const Profiler& Engine::profile() {

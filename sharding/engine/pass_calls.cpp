@@ -21,7 +21,10 @@ void* PassCalls::acquire(size_t unit, Pass pass, void* into, Stream stream) {
   void* address = nullptr;
   guard_.run(CallKind::kBinding, stream, [&] {
     if (graphs_.may_have_replayed()) schedule_.free_gathered_units();
-    if (pass == Pass::kBackward) writes_.unseal_grads(stream);
+    if (pass == Pass::kBackward) {
+      writes_.unseal_grads(stream);
+      reducer_.note_pass();
+    }
     address = schedule_.acquire(unit, pass, into, stream);
     if (order.holds(unit, pass) == 0) ctx_.profiler.begin(activity_of(pass), unit, stream);
   });
@@ -140,6 +143,7 @@ void PassCalls::backward_end(Stream stream) {
     ctx_.mesh.wait_for_caller(stream);
     schedule_.end_pass();
     reducer_.end_pass();
+    if (reducer_.syncs()) writes_.note_new_grads();
     writes_.seal_grads(stream);
   });
   step_.end_pass(had_batch);

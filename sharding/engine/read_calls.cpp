@@ -52,6 +52,7 @@ void ReadCalls::read_gradient(size_t param, const std::string& name, Buffer valu
   const char* sums = sums_of(param);
   check_values(param, name, tensors_.shape(param, tensor::kGrad).bytes(), values);
   guard_.order().expect_phase(kRead, kWithSums);
+  if (name == tensor::kGradSum) reducer_.shards().expect_not_freed(kRead);
   guard_.run(CallKind::kRecoverable, stream, [&] {
     ctx_.mesh.synchronize(stream);
     ctx_.mesh.synchronize(ctx_.mesh.stream());

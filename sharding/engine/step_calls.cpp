@@ -27,6 +27,7 @@ void StepCalls::edit_grads(const uint8_t* used, Stream stream) {
   constexpr const char* kCall = "sw_engine_edit_grads";
   CallOrder& order = guard_.order();
   order.expect_training(kCall, {Phase::kEmpty, Phase::kLocal, Phase::kReduced, Phase::kMeasured});
+  reducer_.shards().expect_not_freed(kCall);
   const bool is_measured = order.phase() == Phase::kMeasured;
   if (is_measured && ctx_.config.scaler) {
     out_of_order(kCall, "the norm has moved the loss scale on: call it before sw_engine_norm");
@@ -85,6 +86,7 @@ void StepCalls::clip(const Clipping& clipping, Stream stream) {
   clipping.validate();
   guard_.run(CallKind::kBetweenPasses, stream, [&] {
     writes_.unseal_grads(stream);
+    schedule_.keep_acquired_weights(stream);
     ctx_.mesh.fence(cat("sw_engine_clip with ", describe(clipping)), stream);
     if (writes_.lends_masters()) writes_.open_masters(stream);
     updater_.clip(grad_norm_.compute_clip(clipping, stream), stream);
@@ -137,6 +139,19 @@ void StepCalls::skip(Stream stream) {
   graphs_.end_step(stream);
 }
 
+// A graph's replays make new sums unseen. On a GPU nothing is queued, so no capture begins here.
+void StepCalls::free_grads(Stream stream) {
+  if (guard_.order().phase() != Phase::kEmpty || graphs_.has_graphs()) return;
+  ctx_.device().check(stream);
+  if (ctx_.device().has_host_memory()) {
+    guard_.run(CallKind::kBinding, stream, [&] {
+      writes_.note_freed_grads(stream);
+      ctx_.mesh.wait_for_caller(stream);
+    });
+  }
+  reducer_.shards().free();
+}
+
 void StepCalls::set_optimizer(size_t group, const Optimizer& optimizer) {
   optimizer_.check_group(group, optimizer);
   if (graphs_.has_graphs()) {  // A loop of replays may make no other call that reports a failure.
@@ -175,6 +190,7 @@ std::optional<Error> StepCalls::apply(const Clipping& clipping, Stream stream) {
   note_change([&](size_t bucket) { return ctx_.layout.buckets()[bucket].role == Role::kTrained; },
               stream);
   end_step();
+  if (!graphs_.has_graphs()) reducer_.buffers().return_to_allocator();
   writes_.seal(stream);
   writes_.seal_grads(stream);
   return std::nullopt;

@@ -33,6 +33,7 @@ class StepCalls {
   void clip(const Clipping& clipping, Stream stream);
   void update(const Clipping& clipping, Stream stream);
   void skip(Stream stream);
+  void free_grads(Stream stream);
   void set_optimizer(size_t group, const Optimizer& optimizer);
   // Blocks until all of the engine's work is done.
   void wait();

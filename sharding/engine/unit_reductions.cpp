@@ -5,15 +5,15 @@ namespace {
 
 constexpr const char* kEndOfPass = "sw_engine_backward_end";
 
-// The units' numbers are in the order of the forward pass. If the first is the only one that stays
-// gathered, it probably encloses the rest.
+// The units' numbers are in the order of the forward pass.
 std::vector<Turn> expected_turns(const Config& config, const Layout& layout) {
   std::vector<Turn> turns;
   for (size_t unit = layout.units().size(); unit-- > 0;) {
     if (!layout.units()[unit].trained().empty()) turns.push_back({unit});
   }
-  const bool encloses = !config.reshards[0] && std::ranges::count(config.reshards, false) == 1;
-  if (encloses && turns.size() > 1 && turns.back().unit == 0) turns.back().lead = Turn::kFromStart;
+  if (has_enclosing_unit(config) && turns.size() > 1 && turns.back().unit == 0) {
+    turns.back().lead = Turn::kFromStart;
+  }
   return turns;
 }
 

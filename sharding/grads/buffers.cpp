@@ -4,8 +4,9 @@
 
 namespace shardwise {
 
-GradBuffers::GradBuffers(EngineContext& context)
+GradBuffers::GradBuffers(EngineContext& context, IdlePages& pages)
     : ctx_(context),
+      pages_(pages),
       casts_(casts_gradients(ctx_.layout)),
       shared_(ctx_.device(), ctx_.transient.source_for_windows(ctx_.mesh.all()),
               shared_grad_pool(ctx_.config, ctx_.layout)),
@@ -21,7 +22,11 @@ void GradBuffers::make_room(size_t open_units) {
 }
 
 std::byte* GradBuffers::open(size_t unit, Wait wait, Stream stream) {
-  if (in_use_[unit] == nullptr) in_use_[unit] = &choose(unit, wait);
+  if (in_use_[unit] == nullptr) {
+    Pool::Slot& slot = choose(unit, wait);
+    (&slot == shared_.of(unit) ? shared_ : private_).memory_of(slot);
+    in_use_[unit] = &slot;
+  }
   in_use_[unit]->free->hold(stream);
   return in_use_[unit]->data;
 }
@@ -29,8 +34,8 @@ std::byte* GradBuffers::open(size_t unit, Wait wait, Stream stream) {
 // A bounded wait tries, in this order: the unit's shared slot or a private one that is free now,
 // either of them after waiting, and new memory. A slot last used in an earlier pass counts as free,
 // since every rank has queued that reduction.
-const Pool::Slot& GradBuffers::choose(size_t unit, Wait wait) {
-  const Pool::Slot* shared = casts_ ? nullptr : shared_.of(unit);
+Pool::Slot& GradBuffers::choose(size_t unit, Wait wait) {
+  Pool::Slot* shared = casts_ ? nullptr : shared_.of(unit);
   if (wait == Wait::kOnStream) return shared != nullptr ? *shared : private_.take(unit);
 
   const auto free_within = [this](double seconds) {
@@ -63,7 +68,8 @@ Buffer GradBuffers::scratch(size_t param) {
 
 void GradBuffers::drain(size_t unit, const std::function<void(size_t, Buffer)>& reduce) {
   const Unit& shape = ctx_.layout.units()[unit];
-  std::byte* slot = shared_.take(unit).data;
+  std::byte* slot = shared_.memory_of(shared_.take(unit));
+  pages_.take({slot, shape.wire_bytes}, ctx_.mesh.stream());
   if (const Pool::Slot* waiting = private_.of(unit)) {
     for (const UnitBucket& placed : shape.trained()) {
       const Bucket& bucket = ctx_.layout.buckets()[placed.bucket];
@@ -96,6 +102,38 @@ void GradBuffers::free_private_slots() {
   if (casts_ || private_.bytes() == 0) return;
   ctx_.mesh.all().wait();
   private_.clear();
+}
+
+bool GradBuffers::is_borrowed(const Pool& pool) const {
+  return ctx_.transient.has_allocator() &&
+         (&pool == &private_ || ctx_.mesh.all().has_local_windows());
+}
+
+// A reduction ends only when the peers have read the slot.
+void GradBuffers::give_back_pages() {
+  const bool holds_gradients = std::ranges::count(in_use_, nullptr) < std::ssize(in_use_);
+  if (holds_gradients || !pages_.are_wanted()) return;
+  for (Pool* pool : {&shared_, &private_}) {
+    if (is_borrowed(*pool)) continue;
+    const bool is_shared = pool == &shared_ && ctx_.mesh.all().maps_peers();
+    for (const Arena& arena : pool->allocations()) pages_.give_back(arena.all(), is_shared);
+    pool->record_all(ctx_.mesh.stream());
+  }
+}
+
+void GradBuffers::return_to_allocator() {
+  for (Pool* pool : {&shared_, &private_}) {
+    if (is_borrowed(*pool) && ctx_.config.lends_idle_memory()) pool->vacate();
+  }
+}
+
+size_t GradBuffers::idle_bytes() const {
+  size_t bytes = 0;
+  for (const Pool* pool : {&shared_, &private_}) {
+    const bool is_lent = is_borrowed(*pool) ? ctx_.config.lends_idle_memory() : pages_.is_on();
+    if (is_lent) bytes += pool->bytes();
+  }
+  return bytes;
 }
 
 void GradBuffers::release(Pool& pool, size_t unit, size_t bytes) {

@@ -1,7 +1,7 @@
 // Where whole gradients wait for their reduction.
 #pragma once
 
-#include "sharding/context.hpp"
+#include "sharding/grads/idle_pages.hpp"
 #include "sharding/pool.hpp"
 
 namespace shardwise {
@@ -21,7 +21,7 @@ class GradBuffers {
   };
 
   // Collective.
-  explicit GradBuffers(EngineContext& context);
+  GradBuffers(EngineContext& context, IdlePages& pages);
 
   // Every rank must make these two calls alike.
   // Gives a unit its shared slot ahead of its gradients, if one is free.
@@ -47,18 +47,29 @@ class GradBuffers {
   // Frees the private slots that early gradients took, once all units are drained. It blocks.
   void free_private_slots();
 
+  // At stage 3 these two lend the slots' memory to the activations, until the slots are used again.
+  // On the host, gives their pages to the system, unless they hold gradients.
+  void give_back_pages();
+  // Returns what is the allocator's. The caller's stream has waited for the engine's.
+  void return_to_allocator();
+
   size_t bytes() const { return shared_.bytes() + private_.bytes() + scratch_.bytes(); }
+  // The bytes that those two can lend.
+  size_t idle_bytes() const;
 
  private:
-  const Pool::Slot& choose(size_t unit, Wait wait);
+  // Whether a pool's memory is the allocator's.
+  bool is_borrowed(const Pool& pool) const;
+  Pool::Slot& choose(size_t unit, Wait wait);
   void release(Pool& pool, size_t unit, size_t bytes);
 
   EngineContext& ctx_;
+  IdlePages& pages_;
   bool casts_;
   Pool shared_;
   Pool private_;
   // Where each unit's gradients are, once it has any.
-  std::vector<const Pool::Slot*> in_use_;
+  std::vector<Pool::Slot*> in_use_;
   Memory scratch_;
   uint64_t pass_ = 1;
   // Whether a bounded wait has run out in this pass. The rest of the pass then does not wait.

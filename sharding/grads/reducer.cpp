@@ -13,12 +13,14 @@ GradBuffers::Wait Reducer::slot_wait() {
 
 Reducer::Destination Reducer::destination(size_t param, Stream stream) {
   return destination_in(buffers_.open(ctx_.layout.placement(param).unit, slot_wait(), stream),
-                        param);
+                        param, stream);
 }
 
-Reducer::Destination Reducer::destination_in(std::byte* unit, size_t param) {
+Reducer::Destination Reducer::destination_in(std::byte* unit, size_t param, Stream stream) {
   const Placement& place = ctx_.layout.placement(param);
   const Buffer buffer{unit + place.unit_offset, place.count, ctx_.config.params[param].dtype()};
+  pages_.note_pass();
+  pages_.take(buffer, stream);
   return {buffer, tracker_.note_gradient(param)};
 }
 
@@ -44,7 +46,7 @@ void Reducer::add(std::span<const Gradient> gradients, bool discards, Stream str
       targets.insert(place.first_alias);
       const auto [unit, is_new] = open_units.try_emplace(place.unit);
       if (is_new) unit->second = buffers_.open(place.unit, slot_wait(), stream);
-      const Destination to = destination_in(unit->second, gradient.param);
+      const Destination to = destination_in(unit->second, gradient.param, stream);
       batch.push_back({{gradient.data, place.count, gradient.dtype}, to.buffer, to.add});
     }
     if (gradient.is_ready) tracker_.note_ready(gradient.param);
@@ -67,6 +69,14 @@ void Reducer::end_pass() {
   tracker_.end_pass();
   buffers_.end_pass();
   interleaving_.end_pass();
+  pages_.end_pass(idle_bytes());
+  buffers_.give_back_pages();
+}
+
+void Reducer::lend_new_memory() {
+  shards_.give_back_zeros();
+  buffers_.give_back_pages();
+  buffers_.return_to_allocator();
 }
 
 void Reducer::end_step() {

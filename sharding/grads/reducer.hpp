@@ -27,6 +27,9 @@ class Reducer {
   void set_sync(bool sync) { sync_ = sync; }
   bool syncs() const { return sync_; }
 
+  // The caller is in a backward pass.
+  void note_pass() { pages_.note_pass(); }
+
   // Where the caller writes a gradient.
   struct Destination {
     Buffer buffer;
@@ -69,16 +72,21 @@ class Reducer {
   GradShards& shards() { return shards_; }
   const GradTracker& tracker() const { return tracker_; }
   size_t whole_gradient_bytes() const { return buffers_.bytes() + local_sums_.bytes(); }
+  // The bytes that the activations can have between the steps.
+  size_t idle_bytes() const { return buffers_.idle_bytes() + shards_.idle_bytes(); }
+  // Lends them in a new engine, whose stream the caller's has waited for.
+  void lend_new_memory();
 
  private:
   GradBuffers::Wait slot_wait();
-  Destination destination_in(std::byte* unit, size_t param);
+  Destination destination_in(std::byte* unit, size_t param, Stream stream);
   // Gives zeros to the parameters in a bucket that have had no gradient.
   void zero_absent(size_t unit, size_t bucket, Buffer whole);
 
   EngineContext& ctx_;
-  GradShards shards_{ctx_};
-  GradBuffers buffers_{ctx_};
+  IdlePages pages_{ctx_};
+  GradShards shards_{ctx_, pages_};
+  GradBuffers buffers_{ctx_, pages_};
   LocalSums local_sums_{ctx_};
   GradTracker tracker_{ctx_.config, ctx_.layout};
   InterleavingDetector interleaving_;

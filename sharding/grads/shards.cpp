@@ -2,10 +2,12 @@
 
 namespace shardwise {
 
-GradShards::GradShards(EngineContext& context)
+GradShards::GradShards(EngineContext& context, IdlePages& pages)
     : ctx_(context),
       tensor_(ctx_.config.move_params_to_cpu && !ctx_.config.move_grads_to_cpu ? tensor::kDeviceGrad
                                                                                : tensor::kGrad),
+      pages_(pages),
+      idle_(context, pages, ctx_.state.allocation(tensor_)),
       transit_(shared(ctx_.mesh.replicas()), {{.count = transit_bytes(ctx_.config, ctx_.layout)}}),
       started_(ctx_.bucket_count()),
       edited_(ctx_.bucket_count()) {
@@ -50,10 +52,16 @@ void GradShards::add(size_t bucket, Buffer whole, const std::string& label) {
   const bool accumulate = started_[bucket];
   if (accumulate) copy_across(bucket, own_slice(sum), own_slice(shard(bucket)));
   ctx_.mesh.all().with_sources(whole, label, stream, [&](const PeerBuffers& sources) {
+    pages_.take(sum, stream);  // Only now has every rank given back what it will.
     ctx_.mesh.replicas().with_destinations(sum, label, stream, [&](const PeerBuffers& copies) {
       const BlockNorms blocks{ctx_.config.norm_type, norms(bucket)};
-      ctx_.kernels().reduce(
-          {slices_[bucket], in_rank_order(sources), {1, accumulate}, copies, blocks}, stream);
+      ctx_.kernels().reduce({slices_[bucket],
+                             in_rank_order(sources),
+                             {1, accumulate},
+                             copies,
+                             blocks,
+                             bytes_on_machine()},
+                            stream);
     });
   });
   copy_across(bucket, shard(bucket), sum);
@@ -83,11 +91,29 @@ void GradShards::end_pass() {
   for (size_t bucket = 0; bucket < started_.size(); ++bucket) {
     if (started_[bucket]) continue;
     started_[bucket] = true;
+    pages_.take(shard(bucket), stream);
     ctx_.device().zero(norms(bucket), (norms(bucket + 1) - norms(bucket)) * sizeof(double), stream);
     ctx_.device().zero(shard(bucket).data, shard(bucket).bytes(), stream);
   }
   measure_edited(stream);
   param_norms_->update(stream);
+  idle_.note_new_sums();
+  is_freed_ = false;
+}
+
+void GradShards::begin_edit() {
+  started_.assign(started_.size(), true);
+  edited_.assign(edited_.size(), true);
+  idle_.note_new_sums();
+}
+
+void GradShards::free() {
+  if (!std::exchange(is_freed_, true)) idle_.note_done();
+}
+
+void GradShards::expect_not_freed(const char* call) const {
+  if (!is_freed_) return;
+  out_of_order(call, "sw_engine_free_grads has freed the sums, and no pass has reduced since");
 }
 
 void GradShards::measure_edited(Stream stream) {

@@ -5,6 +5,7 @@
 // so that the step needs no further pass over the gradients to clip them.
 #pragma once
 
+#include "sharding/grads/idle_sums.hpp"
 #include "sharding/grads/param_norms.hpp"
 
 namespace shardwise {
@@ -12,7 +13,7 @@ namespace shardwise {
 class GradShards {
  public:
   // Collective.
-  explicit GradShards(EngineContext& context);
+  GradShards(EngineContext& context, IdlePages& pages);
 
   // Adds every rank's `whole` bucket to the shard, on the engine's stream. Collective.
   void add(size_t bucket, Buffer whole, const std::string& label);
@@ -28,11 +29,20 @@ class GradShards {
     edited_.assign(edited_.size(), false);
   }
   // The sums are this step's, and the caller is about to change them.
-  void begin_edit() {
-    started_.assign(started_.size(), true);
-    edited_.assign(edited_.size(), true);
-  }
+  void begin_edit();
+  // This rank will not look at the sums again before the next pass that reduces. Their memory may
+  // be given back, after the work now on the engine's stream.
+  void free();
+  // Throws after that.
+  void expect_not_freed(const char* call) const;
+  // In a new engine, whose sums are zeros with or without their pages.
+  void give_back_zeros() { idle_.note_done(); }
+  size_t idle_bytes() const { return idle_.bytes(); }
 
+  // The bytes of the sums of all ranks on this machine.
+  size_t bytes_on_machine() const {
+    return ctx_.state.allocation(tensor_).bytes() * ctx_.mesh.all().local_size();
+  }
   const ParamNorms& param_norms() const { return *param_norms_; }
   // The name of the sums in the state table.
   const char* tensor() const { return tensor_; }
@@ -52,6 +62,9 @@ class GradShards {
 
   EngineContext& ctx_;
   const char* tensor_;
+  IdlePages& pages_;
+  IdleSums idle_;
+  bool is_freed_ = false;
   // With offloaded gradients, the one shard that is on the device.
   Arena transit_;
   // For each bucket, this rank's slice: where a reduction leaves it, and where it then stays.

@@ -23,9 +23,10 @@ Updater::Updater(EngineContext& context, const GradShards& grads, Weights& weigh
     const auto table = [&](const char* name) {
       return table_of(kernels, fragments, ctx_.state.shard(name, bucket));
     };
-    const Update update{table_of(kernels, fragments, state.master(bucket)), table(tensor::kGrad),
-                        table(tensor::kMoments[0]), table(tensor::kMoments[1]),
-                        coefficients_.data<Coefficients>()};
+    Update update{table_of(kernels, fragments, state.master(bucket)), table(tensor::kGrad),
+                  table(tensor::kMoments[0]), table(tensor::kMoments[1]),
+                  coefficients_.data<Coefficients>()};
+    update.pass_bytes = grads.bytes_on_machine();
     tasks_.push_back(
         {bucket, update,
          offload_ ? table_of(ctx_.kernels(), fragments, grads.shard(bucket)) : update.grads});

@@ -2,12 +2,16 @@
 
 #include <utility>
 
+#include "core/host/host_stream.hpp"
+
 namespace shardwise {
 namespace {
 
 PoolShape own_pool(EngineContext& context, bool resharded) {
   if (context.transient.has_allocator()) return {};
-  return gather_pool(context.config, context.layout, resharded);
+  const CommonWeights* common = context.state.common_weights();
+  return gather_pool(context.config, context.layout, resharded,
+                     common != nullptr && common->view() != nullptr);
 }
 
 }  // namespace
@@ -19,7 +23,11 @@ Gatherer::Gatherer(EngineContext& context, Weights& weights)
       kept_(ctx_.device(), local(ctx_.device()), own_pool(ctx_, false)),
       predictor_(ctx_.layout.units().size(), !ctx_.config.inference),
       units_(ctx_.layout.units().size()) {
-  for (UnitState& state : units_) state.whole = ctx_.device().make_event();
+  const CommonWeights* common = ctx_.state.common_weights();
+  for (size_t unit = 0; unit < units_.size(); ++unit) {
+    units_[unit].whole = ctx_.device().make_event();
+    if (common != nullptr) units_[unit].in_place = common->in_place(unit);
+  }
 }
 
 // A unit that was prefetched, or that is wanted again later, is in the engine's memory, and is
@@ -74,13 +82,27 @@ void Gatherer::free_gathered_units() {
   predicted_.reset();
 }
 
+void Gatherer::keep_values_in_use(Stream stream) {
+  for (const UnitState& state : units_) {
+    if (state.in_place.count == 0 || state.address != state.in_place.data) continue;
+    submit(stream, [view = ctx_.state.common_weights()->view(), range = state.in_place] {
+      view->detach(range);
+    });
+  }
+}
+
+// A unit that is read in place only loses what the caller has written to it.
 void Gatherer::gather(size_t unit, std::byte* into) {
   const Stream stream = ctx_.gather_stream();
   const std::vector<UnitBucket>& buckets = ctx_.layout.units()[unit].buckets;
   size_t sent = 0;
   for (const UnitBucket& placed : buckets) sent += ctx_.traffic().to_gather(placed.bucket);
-  ctx_.profiler.measure(Activity::kGather, unit, sent, stream,
-                        [&] { weights_.gather_unit(unit, into); });
+  const Buffer in_place = units_[unit].in_place;
+  ctx_.profiler.measure(Activity::kGather, unit, sent, stream, [&] {
+    if (in_place.count == 0 || into != in_place.data) return weights_.gather_unit(unit, into);
+    submit(stream,
+           [view = ctx_.state.common_weights()->view(), in_place] { view->reset(in_place); });
+  });
   units_[unit].whole->record(stream);
 }
 
@@ -88,7 +110,9 @@ void Gatherer::gather_to_pool(size_t unit) {
   UnitState& state = units_[unit];
   const Unit& shape = ctx_.layout.units()[unit];
   if (state.pooled != nullptr || shape.bytes == 0) return;
-  if (ctx_.transient.has_allocator()) {
+  if (state.in_place.count > 0) {
+    state.pooled = static_cast<std::byte*>(state.in_place.data);
+  } else if (ctx_.transient.has_allocator()) {
     state.borrowed = ctx_.transient.borrow(unit, shape.bytes);
     ctx_.gather_after(ctx_.transient.callers_stream());  // Its earlier work may still use that.
     state.pooled = state.borrowed.data();
@@ -106,6 +130,7 @@ void Gatherer::free_unit(size_t unit) {
   UnitState& state = units_[unit];
   if (state.pooled == nullptr) return;
   std::byte* data = std::exchange(state.pooled, nullptr);
+  if (state.in_place.count > 0) return;
   const size_t bytes = ctx_.layout.units()[unit].bytes;
   if (!ctx_.transient.has_allocator()) {
     ctx_.poison(data, bytes, ctx_.gather_stream());

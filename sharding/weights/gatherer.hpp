@@ -3,7 +3,7 @@
 // That stream follows the caller's at each release, so a slot is free by the time that the next
 // gather into it runs. What is gathered when does not depend on where a rank wants it. With an
 // allocator there are no pools: each gather borrows the unit's memory, and returns it when the unit
-// is freed.
+// is freed. A unit that CommonWeights has in place needs neither.
 #pragma once
 
 #include "sharding/pool.hpp"
@@ -31,6 +31,9 @@ class Gatherer {
   void end_pass() { predictor_.end_sequence(); }
   // Frees every gathered unit, but keeps the learned prefetch order. No unit may be in use.
   void free_gathered_units();
+  // The units that are in use keep their values, even if the shards change after the work that is
+  // now on `stream`.
+  void keep_values_in_use(Stream stream);
 
   size_t bytes() const;
 
@@ -39,9 +42,10 @@ class Gatherer {
     bool in_use = false;
     // Where the caller has its weights, while it is in use.
     std::byte* address = nullptr;
-    // Its copy in a pool or in `borrowed`, if it has one.
+    // Where the engine has it whole, if it has: in a pool, in `borrowed` or in place.
     std::byte* pooled = nullptr;
     Memory borrowed;
+    Buffer in_place;
     // Follows the gather, and all use of borrowed memory.
     std::unique_ptr<Event> whole;
   };

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/hash.hpp"
+#include "core/host/host_stream.hpp"
 
 namespace shardwise {
 namespace {
@@ -72,7 +73,9 @@ void WriteMonitor::add_param(size_t param, Stream stream) {
 }
 
 void WriteMonitor::announce(const BucketFilter& has_changed, Stream stream) {
+  constexpr const char* kLabel = "the end of a change of the weights";
   Communicator& shards = ctx_.mesh.shards();
+  if (ctx_.state.common_weights() != nullptr) return shards.run(barrier(kLabel), stream);
   // A fill is a launch, so one zeroes the sums of a run of buckets.
   for (size_t first = 0, end = 0; first < ctx_.bucket_count(); first = end + 1) {
     end = first;
@@ -87,7 +90,7 @@ void WriteMonitor::announce(const BucketFilter& has_changed, Stream stream) {
   shards.run({{Kind::kAllReduce, Dtype::kU64, Op::kSum, 0, ctx_.bucket_count()},
               of_shards_.data(),
               of_wholes_.data(),
-              "the end of a change of the weights"},
+              kLabel},
              stream);
 }
 
@@ -96,6 +99,14 @@ void WriteMonitor::add_gathered(size_t bucket, const void* whole, bool is_in_pas
   if (bytes == 0) return;
   uint64_t* sum = is_in_pass && of_passes_ ? of_passes_->sums.data<uint64_t>() + bucket
                                            : sum_of(kGatheredChanged, bucket);
+  if (const CommonWeights* common = ctx_.state.common_weights()) {
+    return submit(stream, [=, this] {
+      const PrivateView* view = common->view();
+      if (view != nullptr && view->contains(whole) && !view->may_differ({whole, bytes})) return;
+      add(sum, {whole, bytes}, 0, 1, {});
+      add(sum, common->whole(bucket), 0, kMinusOne, {});
+    });
+  }
   ctx_.kernels().checksum({.words = static_cast<const uint64_t*>(whole),
                            .count = bytes / sizeof(uint64_t),
                            .total = sum,

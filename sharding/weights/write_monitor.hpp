@@ -5,7 +5,8 @@
 //
 // - Ranks that hold copies of the same weights add them with factors whose sum is zero.
 // - At stage 3 a rank adds a gathered copy when it gives that back, and takes away the checksum
-//   that the owners have given for their shards.
+//   that the owners have given for their shards. With CommonWeights it takes that checksum itself,
+//   and reads nothing at all if the system shows that no page has been written to.
 // - Memory that the program can reach but may not write to is *sealed*: it is taken away after the
 //   engine has changed it, and added before the engine changes it again.
 //

@@ -224,6 +224,7 @@ const std::vector<Function> kFunctions = {
   FUNCTION(sw_engine_grad_norms, ".!?", w.engine(), w.keep<double>(), w.stream()),
   FUNCTION(sw_engine_edit_grads, ".??", w.external_engine(), w.keep<uint8_t>(1), w.stream()),
   FUNCTION(sw_engine_drop_grad, "..?", w.engine(), 0, w.stream()),
+  FUNCTION(sw_engine_free_grads, ".?", w.engine(), w.stream()),
   FUNCTION(sw_engine_announce_pass, ".?", w.engine(), 1),
   FUNCTION(sw_engine_has_missed_pass, ".?.", w.engine(), 1, w.keep<int>()),
   FUNCTION(sw_engine_set_sync, ".?", w.engine(), 1),
@@ -259,7 +260,7 @@ const std::vector<Function> kFunctions = {
   FUNCTION(sw_engine_phase, "...", w.engine(), SW_PHASE_NORM, GIVEN(sw_phase_report, SW_PHASE_REPORT_INIT)),
   FUNCTION(sw_engine_write_trace, ".!", w.engine(), w.path("trace")),
   FUNCTION(sw_plan, "...?....", w.param(), 1, sizeof(sw_param), GIVEN(sw_engine_options, SW_ENGINE_OPTIONS_INIT), SW_DEVICE_CUDA, 8, GIVEN(sw_memory_report, SW_MEMORY_REPORT_INIT), w.keep<uint64_t>()),
-  FUNCTION(sw_plan_machines, "...?....", w.param(), 1, sizeof(sw_param), GIVEN(sw_engine_options, SW_ENGINE_OPTIONS_INIT), SW_DEVICE_CUDA, 8, 4, w.keep<uint64_t>()),
+  FUNCTION(sw_plan_machines, "...?.....", w.param(), 1, sizeof(sw_param), GIVEN(sw_engine_options, SW_ENGINE_OPTIONS_INIT), SW_DEVICE_CUDA, 8, 4, GIVEN(sw_memory_report, SW_MEMORY_REPORT_INIT), w.keep<uint64_t>()),
 
   // checkpoint.h
   FUNCTION(sw_checkpoint_save, ".!??", w.engine(), w.path("new"), GIVEN(sw_save_options, SW_SAVE_OPTIONS_INIT), w.stream()),

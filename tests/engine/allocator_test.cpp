@@ -144,13 +144,32 @@ TEST_P(Allocators, LendGradientBuffersOrAreTrimmedBeforeTheEngineAllocatesThem) 
     model.options.stream = stream;
     model.options.allocator = &allocator.table;
     model.create(comm);
-    const auto requests = [&] {
-      return std::ranges::count(allocator.lent(), SW_NO_UNIT) + allocator.trims;
-    };
-    const auto before = requests();
-    // With all four units open at once, two buffers are too few.
+    const auto lent = [&] { return std::ranges::count(allocator.lent(), SW_NO_UNIT); };
+    const int trims = allocator.trims;
+    // With all four units open at once, two buffers are too few. Those that the peers address are
+    // trimmed for when they are added, and any others are lent for the step.
     model.backward(std::vector<Values>(4, Values(256, 1)));
-    EXPECT_EQ(requests() - before, 2);
+    EXPECT_EQ(trims > 0 ? lent() + allocator.trims - trims : lent() - 2, 2);
+  });
+}
+
+TEST_P(Allocators, HaveTheGradientBuffersBetweenTheStepsOfStage3) {
+  run_connected({device(), 1}, [](const Rank& rank, sw_comm* comm) {
+    const TestStream stream(device());
+    CachingAllocator allocator(rank, stream);
+    SmallModel model(rank, 3, kLayers);
+    model.stream = stream;
+    model.options.stream = stream;
+    model.options.allocator = &allocator.table;
+    model.create(comm);
+    for (int step = 1; step <= 3; ++step) {
+      EXPECT_EQ(std::ranges::count(allocator.lent(), SW_NO_UNIT), 0);
+      model.backward({Values(200, 1)});
+      EXPECT_GT(std::ranges::count(allocator.lent(), SW_NO_UNIT), 0);
+      model.step();
+      EXPECT_TRUE(same(model.weights(0), Values(200, 1 - step)));
+      EXPECT_TRUE(same(model.weights(1), Values(200, 2)));
+    }
   });
 }
 

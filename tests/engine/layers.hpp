@@ -52,11 +52,11 @@ class Layers {
     return plan;
   }
 
-  uint64_t plan_between_machines(int machine_ranks) const {
-    uint64_t sent = 0;
+  Plan plan_between_machines(int machine_ranks) const {
+    Plan plan;
     sw::check(sw_plan_machines(params_.data(), params_.size(), sizeof(sw_param), &options,
-                               rank_.device, rank_.size, machine_ranks, &sent));
-    return sent;
+                               rank_.device, rank_.size, machine_ranks, &plan.memory, &plan.sent));
+    return plan;
   }
 
   sw_memory_report memory() const {

@@ -29,7 +29,9 @@ void expect_planned_bytes(const Rank& rank, sw_comm* comm, const char* preset, i
   sw::check(sw_barrier(comm, nullptr));
   const double sent = sent_on_link() - before;
   sw::check(sw_barrier(comm, nullptr));
-  const auto planned = static_cast<double>(layers.plan_between_machines(rank.size / 4));
+  const Layers::Plan plan = layers.plan_between_machines(rank.size / 4);
+  EXPECT_EQ(layers.memory().idle, plan.memory.idle) << preset << " in groups of " << shard_ranks;
+  const auto planned = static_cast<double>(plan.sent);
   EXPECT_NEAR(sent, planned, 0.05 * planned) << preset << " in groups of " << shard_ranks;
 }
 

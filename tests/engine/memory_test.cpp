@@ -60,6 +60,15 @@ TEST(Plan, IsTheZeroFormulaPlusUnitsInFlight) {
   }
 }
 
+TEST(Plan, HasGatherBuffersOnTheHostOnlyIfAShardGroupSpansMachines) {
+  const Rank rank{0, 8, SW_DEVICE_HOST, false, {}};
+  Layers layers(rank, "zero3", 4, 1 << 20);
+  const size_t on_one = layers.plan().memory.buffers;
+  EXPECT_EQ(layers.plan_between_machines(4).memory.buffers, on_one + 2 * (2 << 20));
+  layers.options.shard_ranks = 4;
+  EXPECT_EQ(layers.plan_between_machines(4).memory.buffers, layers.plan().memory.buffers);
+}
+
 TEST_P(Memory, AndTrafficAreReportedAsPlanned) {
   run_connected({device(), 4}, [](const Rank& rank, sw_comm* comm) {
     for (const char* preset : presets()) {
@@ -71,11 +80,23 @@ TEST_P(Memory, AndTrafficAreReportedAsPlanned) {
         layers.create(comm);
         layers.step();
         EXPECT_EQ(kinds(layers.memory()), kinds(layers.plan().memory));
+        EXPECT_EQ(layers.memory().idle, layers.plan().memory.idle);
         EXPECT_EQ(layers.phase(SW_PHASE_GATHER).bytes + layers.phase(SW_PHASE_REDUCE).bytes +
                       layers.phase(SW_PHASE_UPDATE).bytes,
                   layers.plan().sent);
       }
     }
+  });
+}
+
+TEST_P(Memory, OfAUnitThatEnclosesTheOthersIsPlanned) {
+  run_connected({device()}, [](const Rank& rank, sw_comm* comm) {
+    Layers layers(rank, "zero3", 5, 1000);
+    const std::array<int32_t, 5> reshards = {0, 1, 1, 1, 1};
+    layers.options.reshard_units = reshards.data();
+    layers.create(comm);
+    layers.step();
+    EXPECT_EQ(kinds(layers.memory()), kinds(layers.plan().memory));
   });
 }
 
@@ -95,7 +116,7 @@ TEST_P(Memory, ThatAWrongGuessOfTheOrderTookIsGivenBack) {
   });
 }
 
-// It is sampled while each unit is acquired. Nothing is freed in a step, so that finds the peak.
+// It is sampled while each unit is acquired, and after the step. The first step lends what is idle.
 TEST_P(Memory, MeasuredFromOutsideIsWithinATenthOfThePlan) {
   for (const char* preset : presets()) {
     run_connected({device()}, [&](const Rank& rank, sw_comm* comm) {
@@ -104,9 +125,10 @@ TEST_P(Memory, MeasuredFromOutsideIsWithinATenthOfThePlan) {
       const size_t before = bytes_in_use(device());
       layers.create(comm);
       layers.step();
-      size_t peak = bytes_in_use(device());
-      if (on_host())
-        layers.step([&](size_t, sw_pass) { peak = std::max(peak, bytes_in_use(device())); });
+      size_t peak = 0;
+      const auto sample = [&](auto...) { peak = std::max(peak, bytes_in_use(device())); };
+      if (on_host()) layers.step(sample);
+      sample();
       // Had a peer gone, its share of the pages would be ours.
       sw::check(sw_barrier(comm, nullptr));
       const auto planned = static_cast<double>(on_device(layers.plan().memory));

@@ -115,6 +115,8 @@ make_wrapper_subclass = _needed("torch:Tensor._make_wrapper_subclass")
 _has_storage = _needed("torch:_C._has_storage")
 parse_to_arguments = _needed("torch:_C._nn._parse_to")
 data_property = _needed("torch:_C.TensorBase.data")
+# How many owners a tensor has in C++, of which its Python object is one.
+count_owners = _needed("torch:Tensor._use_count")
 _needed("torch:Tensor._version")
 _needed("torch:Tensor._base")
 # `Module.to` asks this of every parameter.

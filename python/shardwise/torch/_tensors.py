@@ -84,7 +84,8 @@ def with_memory(value: T) -> T:
 
 def dense(tensor: Tensor) -> Tensor:
     """Returns the tensor itself if its memory is its values in order, or else such a copy."""
-    tensor = with_memory(tensor)
+    if type(tensor) is not Tensor:
+        tensor = with_memory(tensor)
     if tensor.layout != torch.strided:
         return tensor.detach().to_dense().contiguous()
     if tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj():

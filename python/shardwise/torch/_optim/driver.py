@@ -73,7 +73,7 @@ class OptimizerDriver:
         return [param for group in self.plain.param_groups for param in group["params"]]
 
     def _list_members(self) -> list[list[int]]:
-        return [[id(param) for param in group["params"]] for group in self.plain.param_groups]
+        return [list(map(id, group["params"])) for group in self.plain.param_groups]
 
     def detach(self, why: str) -> None:
         self.why_detached = why

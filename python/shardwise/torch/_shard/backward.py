@@ -43,6 +43,11 @@ class UnitHolder(Protocol):
     def release_all(self) -> None: ...
 
 
+def _before_forward(hooks: "BackwardHooks | None", *_: object) -> None:
+    if hooks and not torch.compiler.is_compiling():
+        hooks.free_cleared_gradients()
+
+
 class BackwardHooks(HookOwner):
     """Takes each trained parameter's gradient from a hook, and finds the end of the pass."""
 
@@ -85,11 +90,19 @@ class BackwardHooks(HookOwner):
                 self._grad_hooks.append(info.param.register_post_accumulate_grad_hook(on_gradient))
                 info.param.requires_grad_(requires_grad)
         self._hooks += self._grad_hooks
+        before_forward = functools.partial(_before_forward, self)
+        self._hooks.append(model.register_forward_pre_hook(before_forward))
 
     def remove(self) -> None:
         self.rescue.settle()
         self.rescue.remove()
         super().remove()
+
+    def free_cleared_gradients(self) -> None:
+        """Notices a `model.zero_grad()` after the step, so that the activations get the memory."""
+        for grads in self._grad_states:
+            if grads.phase is Phase.EMPTY and grads.has_sums and not self._is_active:
+                grads.detect_clearing()
 
     # The beginning and the end of a pass.
 
@@ -327,7 +340,8 @@ class BackwardHooks(HookOwner):
 
     def _take_late_gradients(self, grads: GradState) -> list[ParamInfo]:
         """Takes what is still in `param.grad`, and returns the parameters that had something."""
-        late = [info for info in grads.trained if info.param.grad is not None]
+        with _compat.without_subclass_function():
+            late = [info for info in grads.trained if info.param.grad is not None]
         if self._has_failed:  # The stand-ins are back already.
             late = [info for info in late if not isinstance(info.param.grad, ShardedGradient)]
         units = self.units()

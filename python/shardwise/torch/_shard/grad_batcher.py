@@ -23,11 +23,12 @@ class GradBatcher:
     def __init__(self, engine: Engine, trained: list[ParamInfo], device: torch.device) -> None:
         self._engine = engine
         self._device = device
+        self._has_streams = device.type == "cuda"
         self._max_bytes = _MAX_BYTES[device.type]
         self._bucket_of = {info: engine.grad_bucket(info.index) for info in trained}
         self._bucket_sizes = Counter(self._bucket_of.values())
-        # How many gradients each bucket has had in this pass.
-        self._arrived: Counter[int] = Counter()
+        # How many gradients each bucket has yet to get in this pass.
+        self._missing = dict(self._bucket_sizes)
         self._waiting: list[tuple[int, Any]] = []
         self._waiting_bytes = 0
         # The stream that the waiting gradients were computed on.
@@ -36,18 +37,17 @@ class GradBatcher:
         self._declares_ready = engine.stage < 3
 
     def add(self, info: ParamInfo, gradient: Tensor) -> None:
-        stream = current_stream(self._device)
-        if stream != self._stream:
+        if self._has_streams and (stream := current_stream(self._device)) != self._stream:
             self.flush()
             self._stream = stream
         values = dense(gradient)
         self._waiting.append((info.indices[0], export(values)))
-        self._waiting += [(tied, None) for tied in info.indices[1:]]
+        for tied in info.indices[1:]:
+            self._waiting.append((tied, None))
         self._waiting_bytes += values.nbytes
         bucket = self._bucket_of[info]
-        self._arrived[bucket] += 1
-        is_complete = self._arrived[bucket] == self._bucket_sizes[bucket]
-        if is_complete or self._waiting_bytes >= self._max_bytes:
+        self._missing[bucket] -= 1
+        if self._missing[bucket] == 0 or self._waiting_bytes >= self._max_bytes:
             self.flush()
 
     def flush(self) -> None:
@@ -61,5 +61,5 @@ class GradBatcher:
                 self._engine.add_grads(waiting, ready=self._declares_ready, stream=stream)
 
     def end_pass(self) -> None:
-        self._arrived.clear()
+        self._missing = dict(self._bucket_sizes)
         self.flush()

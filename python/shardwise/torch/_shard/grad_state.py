@@ -123,8 +123,7 @@ class GradState:
     def detach(self) -> None:
         """Removes the stand-ins for good, when the engine no longer trains the model."""
         self.stand_ins.take_out()
-        for info in self.trained:
-            self.stand_ins.retire(info, self._wholes.get)
+        self.stand_ins.retire(self.trained, self._wholes.get)
         _attached.discard(self)
 
     # What the stand-ins do. With `weighted` the average needs the norm, which needs all ranks.
@@ -225,7 +224,8 @@ class GradState:
 
     def note_pass(self) -> None:
         """Notes a backward pass, in which some rank may have used any unfrozen parameter."""
-        self._maybe_with_grad.update(info for info in self.trained if info.param.requires_grad)
+        with _compat.without_subclass_function():
+            self._maybe_with_grad.update([i for i in self.trained if i.param.requires_grad])
 
     def note_end_of_pass(self, *, has_reduced: bool) -> None:
         """After a reduction it finds out which parameters any rank has used.
@@ -252,18 +252,11 @@ class GradState:
 
     def detect_clearing(self, *, is_zero_grad: bool = False) -> None:
         """Notes what the program has cleared. Collective if that is all that a pass has reduced."""
-        for info in self.stand_ins.displaced():
-            self.stand_ins.retire(info, self._wholes.get)
-            self._wholes.forget(info)
-            self.sums.edits.pop(info, None)
-            self._dropped.add(info)
-            for members in (self.with_grad, self._maybe_with_grad, self.used_here, self.zeroed):
-                members.discard(info)
-            if info.param.grad is None:
-                self.clipped_alone.discard(info)
+        if displaced := self.stand_ins.displaced():
+            self._note_displaced(displaced)
         # Under `no_sync` the ranks have different gradients, so none knows what all have cleared.
         is_alone = self.phase is Phase.LOCAL and not self.is_weighted
-        is_all = bool(self._dropped) and self._dropped >= self.stand_ins.installed
+        is_all = bool(self._dropped) and self._dropped.issuperset(self.stand_ins.installed)
         if is_alone and not (is_zero_grad and self.has_sums):
             return
         if is_all or is_zero_grad:
@@ -271,19 +264,34 @@ class GradState:
                 self.engine.skip(stream=self.stream)
             self.forget_sums()
 
+    def _note_displaced(self, infos: list[ParamInfo]) -> None:
+        self.stand_ins.retire(infos, self._wholes.get)
+        if self._wholes or self.sums.edits or self.clipped_alone:
+            for info in infos:
+                self._wholes.forget(info)
+                self.sums.edits.pop(info, None)
+                if info.param.grad is None:
+                    self.clipped_alone.discard(info)
+        self._dropped.update(infos)
+        for members in (self.with_grad, self._maybe_with_grad, self.used_here, self.zeroed):
+            members.difference_update(infos)
+
     def forget_sums(self) -> None:
         """Follows the engine, once it has skipped or loaded and so has no gradients."""
         self.phase, self.has_sums, self.is_lost = Phase.EMPTY, False, False
         self._dropped, self._unscaled = set(), set()
         self._maybe_with_grad.clear()
         self.sums.reset()
+        if self.trained:
+            self.engine.free_grads(stream=self.stream)
 
     def zero_grad(self, *, set_to_none: bool) -> None:
-        for info in self.trained:
-            if set_to_none:
-                info.param.grad = None
-            elif info.param.grad is not None:
-                info.param.grad.detach().zero_()
+        with _compat.without_subclass_function():
+            for info in self.trained:
+                if set_to_none:
+                    info.param.grad = None
+                elif info.param.grad is not None:
+                    info.param.grad.detach().zero_()
         self.clipped_alone.clear()
         self.detect_clearing(is_zero_grad=True)
 
@@ -336,12 +344,14 @@ class GradState:
     def check_clipping(self) -> None:
         """Before the step's own pass: raises if the ranks have clipped different gradients."""
         clipped, self.clipped_alone = self.clipped_alone, set()
+        if not clipped:
+            return
         agreement, names = GradAgreement(self.comm), []
         for position, info in enumerate(self.trained):
             if info in clipped and info.param.grad is not None:
                 agreement.note_values(position, info.param.grad.to_dense())
                 names.append(info.name)
-        if clipped and agreement.differs():
+        if agreement.differs():
             raise OrderError(
                 f'the gradient of "{next(iter(names), "")}" was clipped while it was still this '
                 "rank's own, since it was assigned or is from under no_sync. To clip the average, "

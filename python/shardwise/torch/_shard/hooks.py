@@ -33,5 +33,6 @@ def weak_callback(method: Callable[..., Any], *first: object) -> Callable[..., A
     A cycle of references would keep an engine's memory until the collector runs, or, through a
     parameter's hooks, for good.
     """
-    reference = weakref.WeakMethod(method)
-    return lambda *rest: alive(*first, *rest) if (alive := reference()) else None
+    bound: Any = method
+    owner, function = weakref.ref(bound.__self__), bound.__func__
+    return lambda *rest: None if (alive := owner()) is None else function(alive, *first, *rest)

@@ -1,6 +1,7 @@
 """Watches the parameters whose gradients no engine takes: frozen ones, and those added later."""
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -46,7 +47,7 @@ class UntrainedParams(HookOwner):
 
     def _list_members(self) -> list[int]:
         """Lists all submodules and parameters, several times as fast as a walk would."""
-        return [id(member) for table in self._tables for member in table.values()]
+        return list(map(id, itertools.chain.from_iterable(map(dict.values, self._tables))))
 
     def requiring_gradients(self) -> list[tuple[str, nn.Parameter]]:
         model = self._model()
