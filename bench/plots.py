@@ -35,10 +35,12 @@ def collectives(records: list[Record]) -> Figure:
 
 
 def step(records: list[Record]) -> Figure:
-    (record,) = records
+    """Of the first workload."""
+    record = records[0]
     figure = Figure(figsize=(10, 2.8), layout="constrained")
     time, memory = figure.subplots(1, 2, sharey=True)
-    for name, (label, ours) in STEP_PEERS.items():
+    for name in record["seconds"]:
+        label, ours = STEP_PEERS[name]
         color = "tab:blue" if "Shardwise" in label else "tab:gray" if ours else "lightgray"
         turns = [1e3 * seconds for seconds in record["seconds"][name]]
         whiskers = [[abs(quartile - middle(turns))] for quartile in quartiles(turns)]

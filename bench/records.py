@@ -13,8 +13,10 @@ STEP_PEERS = {
     "ddp": ("DDP", "stage2"),
     "ddp_zero": ("DDP with ZeroRedundancyOptimizer", "stage2"),
     "fairscale": ("FairScale OSS with ShardedDDP", "stage2"),
+    "deepspeed2": ("DeepSpeed, stage 2", "stage2"),
     "stage3": ("Shardwise, stage 3", None),
     "fsdp2": ("FSDP2", "stage3"),
+    "deepspeed3": ("DeepSpeed, stage 3", "stage3"),
     "alone": ("Forward and backward alone", None),
 }
 
@@ -45,3 +47,14 @@ def beside_fastest_mpi(records: list[Record]) -> list[Record]:
     """Each MPI has a run of its own. Of each case this keeps the one that we beat by least."""
     cases = grouped(records, "ranks", "memory", "collective", "bytes", "in_place")
     return [min(each, key=speedup) for each in cases.values()]
+
+
+def with_peaks(records: list[Record]) -> list[Record]:
+    """Gives each workload's times the first peaks that were measured for it, if any."""
+    peaks = grouped((each for each in records if each["bench"] == "peak"), "workload")
+    return [
+        {**each, "mebibytes": peaks.get((each["workload"],), [{}])[0].get("mebibytes", {})}
+        if each["bench"] == "step"
+        else each
+        for each in records
+    ]

@@ -13,7 +13,16 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import plots
-from records import STEP_PEERS, Record, beside_fastest_mpi, grouped, middle, quartiles, speedup
+from records import (
+    STEP_PEERS,
+    Record,
+    beside_fastest_mpi,
+    grouped,
+    middle,
+    quartiles,
+    speedup,
+    with_peaks,
+)
 
 
 def table(title: str, head: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
@@ -135,17 +144,33 @@ def update(records: list[Record]) -> str:
 
 
 def step(records: list[Record]) -> str:
-    (record,) = records
+    def rows(record: Record) -> Iterator[list[str]]:
+        for name, seconds in record["seconds"].items():
+            label, ours = STEP_PEERS[name]
+            has_floor = name.startswith("stage") and "alone" in record["seconds"]
+            yield [
+                label,
+                timing(seconds),
+                f"{speedup(record, name, ours):.2f}" if ours else "",
+                f"{speedup(record, name, 'alone'):.2f}" if has_floor else "",
+                f"{record['mebibytes'][name]:,.0f}" if record["mebibytes"] else "",
+            ]
+
+    head = "Step", "ms", "Ours is faster by", "Over forward and backward", "MiB"
+    return "\n".join(table(f"The PyTorch step: {r['workload']}", head, rows(r)) for r in records)
+
+
+def peak(records: list[Record]) -> str:
     rows = [
         (
-            label,
-            timing(record["seconds"][name]),
-            f"{speedup(record, name, ours):.2f}" if ours else "",
-            f"{record['mebibytes'][name]:,.0f}",
+            *(r["workload"], r["ranks"], "Eager" if r["is_eager"] else "Ordinary"),
+            *(f"{r['mebibytes'][name]:,.0f}" for name in ("stage3", "fsdp2")),
+            f"{r['mebibytes']['stage3'] / r['mebibytes']['fsdp2']:.2f}",
         )
-        for name, (label, ours) in STEP_PEERS.items()
+        for r in records
     ]
-    return table("The PyTorch step", ("Step", "ms", "Ours is faster by", "MiB"), rows)
+    head = "Workload", "Ranks", "malloc", "Stage 3, MiB", "FSDP2, MiB", "Ratio"
+    return table("The peak of stage 3 beside FSDP2's", head, rows)
 
 
 def plans(shardwise: str) -> str:
@@ -154,7 +179,7 @@ def plans(shardwise: str) -> str:
         text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
         for line in text.splitlines():
             if re.match(r"(ddp|zero\d) +\d", line):
-                *_, total, _, sent = re.findall(r"[\d.]+ \w*B", line)
+                *_, total, _, _, sent = re.findall(r"[\d.]+ \w*B", line)
                 yield f"{total} / {sent}"
 
     rows = [(f"{ranks:,}", *cells(ranks)) for ranks in (8, 64, 512, 4096)]
@@ -169,7 +194,7 @@ def main(folder: Path, shardwise: str) -> None:
     machine = f"{len(os.sched_getaffinity(0))} cores of {name[1] if name else os.uname().machine}"
     (folder / "results.json").write_text(json.dumps({"machine": machine, "records": records}))
 
-    benches = {bench: each for (bench,), each in grouped(records, "bench").items()}
+    benches = {bench: each for (bench,), each in grouped(with_peaks(records), "bench").items()}
     makers = (
         collectives,
         torch,
@@ -180,6 +205,7 @@ def main(folder: Path, shardwise: str) -> None:
         engine,
         update,
         step,
+        peak,
     )
     tables = [make(benches[make.__name__]) for make in makers if make.__name__ in benches]
     heading = f"# On {machine}\n\nTimes are medians, with their quartiles in brackets.\n"

@@ -17,23 +17,26 @@ import shardwise
 import shardwise.torch
 
 
-def on_two_cores(body: Callable[..., Any], *args: Any) -> Any:
+def on_two_cores(body: Callable[..., Any], *args: Any, ranks: int = 2) -> Any:
     """The default group is Gloo's."""
 
     def rank_main(rank: int) -> Any:
         cores = sorted(os.sched_getaffinity(0))[:2]
-        os.sched_setaffinity(0, cores if "UNPINNED" in os.environ else [cores[rank]])
+        os.sched_setaffinity(0, cores if "UNPINNED" in os.environ else [cores[rank % 2]])
         os.environ.update(GLOO_SOCKET_IFNAME="lo", SHARDWISE_THREADS="1")
         dist.init_process_group("gloo")
         result = body(rank, *args)
         dist.barrier()
         return result
 
-    return shardwise.spawn(rank_main, 2, start_method="fork")
+    return shardwise.spawn(rank_main, ranks, start_method="fork")
 
 
 def race(
-    rivals: Mapping[str, Callable[[], object]], calls: int, turns: int = 7
+    rivals: Mapping[str, Callable[[], object]],
+    calls: int,
+    turns: int = 7,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, list[float]]:
     """The seconds of a call on the slower rank, in each turn."""
     times: dict[str, list[float]] = {name: [] for name in rivals}
@@ -41,10 +44,10 @@ def race(
         for name, call in rivals.items():
             if calls > 1:
                 call()  # It warms the caches.
-            start = time.perf_counter()
+            start = clock()
             for _ in range(calls):
                 call()
-            seconds = torch.tensor((time.perf_counter() - start) / calls)
+            seconds = torch.tensor((clock() - start) / calls)
             dist.all_reduce(seconds, dist.ReduceOp.MAX)
             times[name].append(seconds.item())
     return times

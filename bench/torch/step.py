@@ -1,122 +1,62 @@
-"""A whole training step of a transformer with 49 million parameters, beside the peers.
+"""A whole training step beside the peers, in time and in memory.
 
-step.py [RIVAL...]
+step.py WORKLOAD...
 """
 
-import itertools
-import re
-import statistics
+import json
+import os
+import subprocess
 import sys
-import threading
-from collections.abc import Callable
+import time
 from pathlib import Path
 
 import torch
-from fairscale.nn.data_parallel import ShardedDataParallel
-from fairscale.optim import OSS
-from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.nn.parallel import DistributedDataParallel
-from torch.optim import AdamW
-from transformer import Transformer
+from rivals import import_deepspeed, make_step
+from workloads import WORKLOADS
 
-import shardwise.torch
 from ranks import on_two_cores, race, record, summary
 
-WORDS, TOKENS, LR = 8192, 64, 1e-4
-PEERS = {"stage2": ["ddp", "ddp_zero", "fairscale"], "stage3": ["fsdp2"]}
+ON_LLAMA = ["stage2", "ddp", "deepspeed2", "stage3", "fsdp2", "deepspeed3"]
+# The rivals on each workload, and the number of turns.
+RACES = {
+    "llama": (ON_LLAMA, 7),
+    "llama_bf16": (ON_LLAMA, 9),
+    "short": (["stage2", "ddp", "ddp_zero", "fairscale", "stage3", "fsdp2", "alone"], 25),
+    "many_tensors": (["stage2", "stage3", "ddp", "alone"], 101),
+}
+# With this, malloc gives every tensor back to the system as soon as it is freed.
+EAGER_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
 
-def trainer(name: str, rank: int) -> Callable[[], float]:
-    """Returns a function that takes a step and gives its loss."""
-    torch.manual_seed(0)
-    model = plain = Transformer(WORDS, width=768, layers=6, heads=12)
-
-    def clip() -> object:
-        return nn.utils.clip_grad_norm_(plain.parameters(), 1.0, foreach=True)
-
-    if name in PEERS:
-        optimizer = AdamW(model.parameters(), LR)
-        model, optimizer = shardwise.torch.shard(model, optimizer, int(name[-1]))
-    elif name == "fairscale":
-        optimizer = OSS(model.parameters(), AdamW, lr=LR, fused=True)
-        model = ShardedDataParallel(model, optimizer, reduce_buffer_size=0)  # For one machine.
-    elif name == "fsdp2":
-        mesh = init_device_mesh("cpu", (2,))
-        for module in (*plain.layers, plain):
-            fully_shard(module, mesh=mesh)
-        optimizer = AdamW(model.parameters(), LR, fused=True)
-    elif name == "alone":  # Forward and backward, as a floor.
-        optimizer = torch.optim.SGD(model.parameters())
-    else:
-        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
-        optimizer = (
-            AdamW(model.parameters(), LR, fused=True)
-            if name == "ddp"
-            else ZeroRedundancyOptimizer(model.parameters(), AdamW, lr=LR, fused=True)
-        )
-    own_clip = getattr(optimizer, "clip_grad_norm_", getattr(optimizer, "clip_grad_norm", None))
-    seeds = itertools.count(rank, 2)
-
-    def step() -> float:
-        generator = torch.Generator().manual_seed(next(seeds))
-        tokens = torch.randint(WORDS, (1, TOKENS), generator=generator)
-        loss = nn.functional.cross_entropy(model(tokens)[0], tokens[0].roll(-1))
-        loss.backward()
-        if name != "alone":
-            own_clip(1.0) if own_clip else clip()
-            optimizer.step()
-        optimizer.zero_grad()
-        return loss.item()
-
-    return step
+def times_of(rank: int, name: str) -> dict[str, list[float]]:
+    rivals, turns = RACES[name]
+    steps = {rival: make_step(rival, WORKLOADS[name]) for rival in rivals}
+    losses = {rival: [step() for _ in range(3)] for rival, step in steps.items()}
+    for rival in losses.keys() - {"alone"}:
+        torch.testing.assert_close(losses[rival], losses[rivals[0]], rtol=0, atol=1e-3, msg=rival)
+    return race(steps, 1, turns, time.process_time if name == "many_tensors" else time.perf_counter)
 
 
-def times_of(rank: int, names: list[str]) -> dict[str, list[float]]:
-    steps = {name: trainer(name, rank) for name in names}
-    losses = {name: [step() for _ in range(3)] for name, step in steps.items() if name != "alone"}
-    for name, each in losses.items():
-        torch.testing.assert_close(each, losses[names[0]], rtol=0, atol=1e-3, msg=name)
-    return race(steps, 1, turns=25)
+def record_peaks(name: str, rivals: list[str], *, ranks: int, is_eager: bool) -> None:
+    command = [sys.executable, str(Path(__file__).with_name("memory.py")), name, str(ranks)]
+    settings = {**os.environ, **(EAGER_MALLOC if is_eager else {})}
+    output = subprocess.check_output([*command, *rivals], env=settings, text=True)
+    peaks = json.loads(output.splitlines()[-1])
+    record("peak", {}, workload=name, ranks=ranks, is_eager=is_eager, mebibytes=peaks)
+    rounded = ", ".join(f"{rival} {peak:.0f}" for rival, peak in peaks.items())
+    print(f"{name}, MiB on {ranks} ranks{', eager malloc' * is_eager}: {rounded}", flush=True)
 
 
-def mebibytes() -> float:
-    """This process's share of its anonymous and shared pages."""
-    text = Path("/proc/self/smaps_rollup").read_text()
-    return sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): *(\d+)", text))) / 1024
-
-
-def peak_of(rank: int, name: str) -> float:
-    """On the rank that has more, over the third and fourth steps."""
-    before = mebibytes()
-    step = trainer(name, rank)
-    step(), step()
-    peak, is_over = torch.tensor(0.0), threading.Event()
-
-    def sample() -> None:
-        while not is_over.wait(0.02):
-            peak.clamp_(min=mebibytes() - before)
-
-    sampler = threading.Thread(target=sample)
-    sampler.start()
-    step(), step()
-    is_over.set()
-    sampler.join()
-    torch.distributed.all_reduce(peak, torch.distributed.ReduceOp.MAX)
-    return peak.item()
-
-
-names = sys.argv[1:] or [*PEERS, *itertools.chain(*PEERS.values()), "alone"]
-times = on_two_cores(times_of, names)
-peaks = {name: on_two_cores(peak_of, name) for name in names}
-record("step", times, mebibytes=peaks)
-for name in names:
-    ours = next((own for own, peers in PEERS.items() if name in peers and own in names), None)
-    ratio = ours and statistics.median(times[name]) / statistics.median(times[ours])
-    print(
-        f"{name:10}{summary(times[name], 1e-3):32} ms {peaks[name]:6.0f} MiB",
-        f"  {ours} is {ratio:.2f}x as fast" if ours else "",
-        flush=True,
-    )
+for name in sys.argv[1:]:
+    is_llama = name.startswith("llama")
+    if is_llama:
+        import_deepspeed()
+    times = on_two_cores(times_of, name)
+    record("step", times, workload=name)
+    for rival, each in times.items():
+        print(f"{name}, {rival:10}{summary(each, 1e-3)} ms", flush=True)
+    if name != "many_tensors":
+        record_peaks(name, RACES[name][0], ranks=2, is_eager=is_llama)
+    if is_llama:
+        for ranks, is_eager in (2, False), (4, True), (4, False):
+            record_peaks(name, ["stage3", "fsdp2"], ranks=ranks, is_eager=is_eager)
