@@ -82,6 +82,36 @@ TEST_P(Graphs, FindWritesThatDifferAmongTheRanksInAnyReplay) {
   });
 }
 
+// Between steps stage 3 returns its gradient buffers, so the capture borrows them again.
+TEST_P(Graphs, KeepTheBuffersThatTheyBorrowFromAnAllocator) {
+  run_connected({device()}, [](const Rank& rank, sw_comm* comm) {
+    const Array heap(rank.device, SW_U8, Values(1 << 18));
+    auto* next = static_cast<std::byte*>(heap.data());
+    sw_allocator allocator = SW_ALLOCATOR_INIT;
+    allocator.context = static_cast<void*>(&next);
+    allocator.allocate = [](void* context, size_t bytes, size_t, sw_stream, void** data) {
+      std::byte*& free = *static_cast<std::byte**>(context);
+      *data = std::exchange(free, free + bytes);
+      return SW_OK;
+    };
+    allocator.release = [](void*, void*, size_t, sw_stream) {};
+    Decay model(rank, 3);
+    model.options.allocator = &allocator;
+    model.create(comm);
+    model.set_lr(0.5);
+    model.queue_step();
+    const Graph graph(model.stream, [&] {
+      model.queue_step();
+      sw::check(sw_engine_free_grads(model, model.stream));
+    });
+    graph.launch(model.stream);
+    model.queue_step();
+    graph.launch(model.stream);
+    EXPECT_TRUE(same(model.weights(0), Values(kElements, 3)));
+    sw::check(sw_engine_wait(model, nullptr));
+  });
+}
+
 // On two ranks a step multiplies w + 1 by 1 - lr.
 TEST_P(Graphs, AStepIsReplayedWithOtherLearningRatesAndBetweenOtherCalls) {
   run_staggered({device()}, [](const Rank& rank, sw_comm* comm) {

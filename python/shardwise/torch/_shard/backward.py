@@ -90,8 +90,9 @@ class BackwardHooks(HookOwner):
                 self._grad_hooks.append(info.param.register_post_accumulate_grad_hook(on_gradient))
                 info.param.requires_grad_(requires_grad)
         self._hooks += self._grad_hooks
-        before_forward = functools.partial(_before_forward, self)
-        self._hooks.append(model.register_forward_pre_hook(before_forward))
+        if grad_states[0].engine.stage == 3:
+            before_forward = functools.partial(_before_forward, self)
+            self._hooks.append(model.register_forward_pre_hook(before_forward))
 
     def remove(self) -> None:
         self.rescue.settle()

@@ -282,7 +282,7 @@ class GradState:
         self._dropped, self._unscaled = set(), set()
         self._maybe_with_grad.clear()
         self.sums.reset()
-        if self.trained:
+        if self.engine.stage == 3:
             self.engine.free_grads(stream=self.stream)
 
     def zero_grad(self, *, set_to_none: bool) -> None:
