@@ -28,14 +28,16 @@ double thread_seconds() {
 
 // The first pass says little, since malloc is still finding out which sizes to keep.
 void IdlePages::note_pass() {
-  if (at_start_ || has_shrunk_ || passes_ == 0 || !is_on()) return;
+  if (at_start_ || passes_ == 0 || !is_on()) return;
   at_start_ = private_resident_bytes();
 }
 
 void IdlePages::end_pass(size_t idle_bytes) {
   ++passes_;
   if (const std::optional<size_t> at_start = std::exchange(at_start_, std::nullopt)) {
-    has_shrunk_ = *at_start > private_resident_bytes() + idle_bytes / kLeastShrinkDivisor;
+    most_at_start_ = std::max(most_at_start_, *at_start);
+    most_at_end_ = std::max(most_at_end_, private_resident_bytes());
+    peaks_at_start_ = most_at_start_ > most_at_end_ + idle_bytes / kLeastShrinkDivisor;
   }
 }
 

@@ -2,8 +2,8 @@
 // backward pass, so that the activations can have them.
 //
 // Taking them again costs time. That buys a lower peak only if the program's own memory is higher
-// when a backward pass begins than when it ends. So from the second pass on this class looks at
-// that, and gives nothing back until it has once seen it.
+// when a backward pass begins than when it ends. So from the second pass on this class compares the
+// most that it has seen at each of those two points.
 #pragma once
 
 #include <atomic>
@@ -22,7 +22,7 @@ class IdlePages {
   // At any call of a backward pass, and at its end, which leaves so many bytes idle.
   void note_pass();
   void end_pass(size_t idle_bytes);
-  bool are_wanted() const { return is_on() && (passes_ < 2 || has_shrunk_); }
+  bool are_wanted() const { return is_on() && (passes_ < 2 || peaks_at_start_); }
 
   // Gives back the huge pages in a range, on the engine's stream.
   void give_back(Buffer range, bool is_shared);
@@ -41,9 +41,11 @@ class IdlePages {
   // How many more of those are taken as small pages, since a huge one was slow to come.
   std::atomic<int> small_to_come_ = 0;
   uint64_t passes_ = 0;
-  // The program's memory when this pass began, if it was measured.
+  // The program's memory when this pass began, if it was measured, and the most of any pass.
   std::optional<size_t> at_start_;
-  bool has_shrunk_ = false;
+  size_t most_at_start_ = 0;
+  size_t most_at_end_ = 0;
+  bool peaks_at_start_ = false;
 };
 
 }  // namespace shardwise

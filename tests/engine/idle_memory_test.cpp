@@ -24,13 +24,15 @@ double mean_bytes_in_use(sw_comm* comm) {
 
 struct IdleCase {
   const char* preset;
-  bool has_activations;
+  // The first of the four steps whose backward pass frees the program's memory.
+  int frees_from;
   bool lends;
 };
 
-TEST(IdleMemory, IsGivenBackAsPlannedIfTheBackwardPassFreesActivations) {
-  for (const IdleCase each : {IdleCase{"zero3", true, true}, IdleCase{"zero3", false, false},
-                              IdleCase{"zero3_speed", true, false}}) {
+// A single late free, as when malloc trims its heap, does not move the peak.
+TEST(IdleMemory, IsGivenBackAsPlannedIfTheBackwardPassesFreeActivations) {
+  for (const IdleCase each : {IdleCase{"zero3", 0, true}, IdleCase{"zero3", 3, false},
+                              IdleCase{"zero3_speed", 0, false}}) {
     run_connected({SW_DEVICE_HOST}, [&](const Rank& rank, sw_comm* comm) {
       constexpr size_t kLayers = 4;
       constexpr size_t kEach = 4 << 20;
@@ -43,16 +45,17 @@ TEST(IdleMemory, IsGivenBackAsPlannedIfTheBackwardPassFreesActivations) {
       EXPECT_EQ(plan.idle, std::string(each.preset) == "zero3" ? idle : 0);
       const double before = mean_bytes_in_use(comm);
       layers.create(comm);
+      std::shared_ptr<void> saved;
       for (int step = 0; step < 4; ++step) {
-        std::shared_ptr<void> saved = each.has_activations ? activations(idle) : nullptr;
+        if (!saved) saved = activations(idle);
         layers.step([&](size_t unit, sw_pass pass) {
-          if (pass == SW_BACKWARD && unit == 0) saved = nullptr;
+          if (pass == SW_BACKWARD && unit == 0 && step >= each.frees_from) saved = nullptr;
         });
         sw::check(sw_engine_free_grads(layers, layers.stream));
         sw::check(sw_engine_wait(layers, nullptr));
       }
       EXPECT_NEAR(mean_bytes_in_use(comm) - before, peak - (each.lends ? idle : 0), peak / 20)
-          << each.preset << " " << each.has_activations;
+          << each.preset << " " << each.frees_from;
       sw::check(sw_barrier(comm, nullptr));
     });
   }
