@@ -28,6 +28,13 @@ class CachingAllocator {
     });
   }
 
+  // Before the model's engine is created.
+  void serve(SmallModel& model) const {
+    model.stream = stream_;
+    model.options.stream = stream_;
+    model.options.allocator = &table;
+  }
+
   bool is_exhausted = false;
   int trims = 0;
   const sw_allocator table{
@@ -93,9 +100,7 @@ TEST_P(Allocators, ServeTrainingAtEveryStageAndGetEverythingBack) {
     CachingAllocator allocator(rank, stream);
     {
       SmallModel model(rank, stage, kLayers);
-      model.stream = stream;
-      model.options.stream = stream;
-      model.options.allocator = &allocator.table;
+      allocator.serve(model);
       model.create(comm);
       for (int step = 1; step <= 2; ++step) {
         model.backward(std::vector(4, Values(200, 2.0 * rank.rank)));
@@ -117,9 +122,7 @@ TEST_P(Allocators, LendAUnitsMemoryFromItsPrefetchToItsRelease) {
     const TestStream stream(device());
     CachingAllocator allocator(rank, stream);
     SmallModel model(rank, 3, kLayers);
-    model.stream = stream;
-    model.options.stream = stream;
-    model.options.allocator = &allocator.table;
+    allocator.serve(model);
     model.options.inference = 1;
     model.create(comm);
     const size_t at_rest = model.memory().buffers;
@@ -140,9 +143,7 @@ TEST_P(Allocators, LendGradientBuffersOrAreTrimmedBeforeTheEngineAllocatesThem) 
     const TestStream stream(device());
     CachingAllocator allocator(rank, stream);
     SmallModel model(rank, 3, kLayers);
-    model.stream = stream;
-    model.options.stream = stream;
-    model.options.allocator = &allocator.table;
+    allocator.serve(model);
     model.create(comm);
     const auto lent = [&] { return std::ranges::count(allocator.lent(), SW_NO_UNIT); };
     const int trims = allocator.trims;
@@ -158,9 +159,7 @@ TEST_P(Allocators, HaveTheGradientBuffersBetweenTheStepsOfStage3) {
     const TestStream stream(device());
     CachingAllocator allocator(rank, stream);
     SmallModel model(rank, 3, kLayers);
-    model.stream = stream;
-    model.options.stream = stream;
-    model.options.allocator = &allocator.table;
+    allocator.serve(model);
     model.create(comm);
     for (int step = 1; step <= 3; ++step) {
       EXPECT_EQ(std::ranges::count(allocator.lent(), SW_NO_UNIT), 0);
