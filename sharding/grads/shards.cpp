@@ -6,6 +6,7 @@ GradShards::GradShards(EngineContext& context, IdlePages& pages)
     : ctx_(context),
       tensor_(ctx_.config.move_params_to_cpu && !ctx_.config.move_grads_to_cpu ? tensor::kDeviceGrad
                                                                                : tensor::kGrad),
+      bytes_on_machine_(ctx_.state.allocation(tensor_).bytes() * ctx_.mesh.all().local_size()),
       pages_(pages),
       idle_(context, pages, ctx_.state.allocation(tensor_)),
       transit_(shared(ctx_.mesh.replicas()), {{.count = transit_bytes(ctx_.config, ctx_.layout)}}),

@@ -40,9 +40,7 @@ class GradShards {
   size_t idle_bytes() const { return idle_.bytes(); }
 
   // The bytes of the sums of all ranks on this machine.
-  size_t bytes_on_machine() const {
-    return ctx_.state.allocation(tensor_).bytes() * ctx_.mesh.all().local_size();
-  }
+  size_t bytes_on_machine() const { return bytes_on_machine_; }
   const ParamNorms& param_norms() const { return *param_norms_; }
   // The name of the sums in the state table.
   const char* tensor() const { return tensor_; }
@@ -62,6 +60,7 @@ class GradShards {
 
   EngineContext& ctx_;
   const char* tensor_;
+  size_t bytes_on_machine_;
   IdlePages& pages_;
   IdleSums idle_;
   bool is_freed_ = false;
