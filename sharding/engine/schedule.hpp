@@ -35,8 +35,8 @@ class Schedule {
   // As sw_engine_grad_order.
   virtual const std::vector<size_t>& grad_order() const = 0;
 
-  // The callers may write to their shards after a fence on `stream`, while units are acquired.
-  virtual void keep_acquired_weights(Stream /*stream*/) {}
+  // The callers may write to their shards after a fence on `stream`, while units are gathered.
+  virtual void keep_gathered_values(Stream /*stream*/) {}
   // The work now on `stream` changes the weights. No unit is acquired.
   virtual void note_new_weights(Stream stream) = 0;
   // Frees every gathered unit, but keeps the learned prefetch order. No unit is acquired.

@@ -86,7 +86,7 @@ void StepCalls::clip(const Clipping& clipping, Stream stream) {
   clipping.validate();
   guard_.run(CallKind::kBetweenPasses, stream, [&] {
     writes_.unseal_grads(stream);
-    schedule_.keep_acquired_weights(stream);
+    schedule_.keep_gathered_values(stream);
     ctx_.mesh.fence(cat("sw_engine_clip with ", describe(clipping)), stream);
     if (writes_.lends_masters()) writes_.open_masters(stream);
     updater_.clip(grad_norm_.compute_clip(clipping, stream), stream);

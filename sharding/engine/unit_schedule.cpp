@@ -91,7 +91,7 @@ class UnitSchedule final : public Schedule {
     fail(Status::kArgument, "stage 3 has no order of parameters: it reduces units as they close");
   }
 
-  void keep_acquired_weights(Stream stream) override { gatherer_.keep_values_in_use(stream); }
+  void keep_gathered_values(Stream stream) override { gatherer_.keep_gathered_values(stream); }
 
   void note_new_weights(Stream stream) override {
     gatherer_.free_gathered_units();

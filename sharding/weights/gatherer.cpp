@@ -82,9 +82,17 @@ void Gatherer::free_gathered_units() {
   predicted_.reset();
 }
 
-void Gatherer::keep_values_in_use(Stream stream) {
-  for (const UnitState& state : units_) {
-    if (state.in_place.count == 0 || state.address != state.in_place.data) continue;
+// Only fp32 weights are their own masters, which the caller steps. A framework that is trusted with
+// those writes also looks after the units that it does not hold.
+void Gatherer::keep_gathered_values(Stream stream) {
+  const auto is_own_master = [&](const UnitBucket& placed) {
+    return ctx_.layout.buckets()[placed.bucket].dtype == Dtype::kF32;
+  };
+  for (size_t unit = 0; unit < units_.size(); ++unit) {
+    const UnitState& state = units_[unit];
+    if (state.in_place.count == 0 || state.pooled == nullptr) continue;
+    if (ctx_.config.trusts_writes && !state.in_use) continue;
+    if (std::ranges::none_of(ctx_.layout.units()[unit].trained(), is_own_master)) continue;
     submit(stream, [view = ctx_.state.common_weights()->view(), range = state.in_place] {
       view->detach(range);
     });

@@ -31,9 +31,9 @@ class Gatherer {
   void end_pass() { predictor_.end_sequence(); }
   // Frees every gathered unit, but keeps the learned prefetch order. No unit may be in use.
   void free_gathered_units();
-  // The units that are in use keep their values, even if the shards change after the work that is
-  // now on `stream`.
-  void keep_values_in_use(Stream stream);
+  // The units that are gathered keep their values, as a copy would, even if the shards change after
+  // the work that is now on `stream`.
+  void keep_gathered_values(Stream stream);
 
   size_t bytes() const;
 

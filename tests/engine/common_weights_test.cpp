@@ -72,25 +72,31 @@ TEST(CommonWeights, FollowTheUpdateAfterAWriteThatWasUndoneAndWhenLocked) {
   });
 }
 
-TEST(CommonWeights, ThatAreHeldStayAsTheyAreWhileTheCallersStepTheirShards) {
+// Unit 0 is held across the clip, and unit 1 is only kept, since it is not resharded.
+TEST(CommonWeights, ThatAreGatheredStayAsTheyAreWhileTheCallersStepTheirShards) {
   run_connected({SW_DEVICE_HOST}, [](const Rank& rank, sw_comm* comm) {
     sw_optimizer external = SW_SGD_INIT;
     external.algorithm = SW_EXTERNAL;
-    SmallModel model(rank, 3, {kTwo[0]}, {external});
+    SmallModel model(rank, 3, kTwo, {external});
+    const std::array<int32_t, 2> reshards = {1, 0};
+    model.options.reshard_units = reshards.data();
     model.create(comm);
-    model.backward({Values(kValues, 1)});
+    model.backward({Values(kValues, 1), Values(kValues, 1)});
     model.acquire(0, SW_FORWARD);
     sw::check(sw_engine_norm(model, nullptr, model.stream));
     sw::check(sw_engine_clip(model, nullptr, model.stream));
-    sw_shard master = SW_SHARD_INIT;
-    sw::check(sw_engine_shard(model, 0, "master", &master));
-    model.stream.write(master.data, encode(SW_F32, Values(master.count, 5)));
+    for (const size_t param : {0, 1}) {
+      sw_shard master = SW_SHARD_INIT;
+      sw::check(sw_engine_shard(model, param, "master", &master));
+      model.stream.write(master.data, encode(SW_F32, Values(master.count, 5)));
+    }
     model.stream.sync();
     sw::check(sw_barrier(comm, nullptr));
     EXPECT_TRUE(same(model.read(0), Values(kValues, 1)));
+    EXPECT_TRUE(same(model.weights(1), Values(kValues, 2)));
     model.release(0, SW_FORWARD);
     sw::check(sw_engine_update(model, nullptr, model.stream));
-    EXPECT_TRUE(same(model.weights(0), Values(kValues, 5)));
+    for (const size_t param : {0, 1}) EXPECT_TRUE(same(model.weights(param), Values(kValues, 5)));
   });
 }
 
