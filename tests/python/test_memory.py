@@ -1,5 +1,6 @@
 """The memory that stage 3 leaves to the activations on the CPU."""
 
+import ctypes
 import re
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from ranks import on_ranks
 from training import Weights, sgd
 
 MIB = 1 << 20
+M_MMAP_THRESHOLD = -3
 
 
 def shared_bytes():
@@ -43,6 +45,9 @@ class Wide(nn.Module):
 def test_only_one_copy_of_the_weights_is_left_when_the_loss_is_computed(clears):
     @on_ranks(2)
     def _(rank):
+        # By default malloc keeps a varying number of freed gradients. If it keeps about as much as
+        # the activation has, the peak is no longer at the loss, and the engine lends nothing.
+        assert ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, MIB)
         dist.init_process_group("shardwise")
         before, model = shared_bytes(), Wide()
         model, optimizer = swt.shard(model, torch.optim.SGD(model.parameters(), 1e-4), 3)
@@ -50,6 +55,7 @@ def test_only_one_copy_of_the_weights_is_left_when_the_loss_is_computed(clears):
             model(torch.ones(1, 2048)).backward()
             optimizer.step()
             (optimizer if clears == "optimizer" else model).zero_grad()
+            optimizer.engine.wait()  # The engine's own thread gives the pages back.
             # The sums would add 64 MiB, and so would the gradients in flight.
             assert 64 * MIB <= model.at_loss - before < 96 * MIB
 
