@@ -80,6 +80,8 @@ Config to_config(const sw_param* params, size_t count, size_t stride, const sw_e
   if (o.max_skips != 0) config.max_skips = o.max_skips;
   config.min_loss_scale = o.min_loss_scale;
   config.trusts_writes = o.trusts_writes != 0;
+  if (o.state_bits != 0) config.state_bits = o.state_bits;
+  config.compress = to_enum<Codec>(o.compress, SW_CODEC_FOURTH_ROOT, "compress");
   require(o.reserved == 0, "the options' `reserved` must be 0");
   if (o.scaler != nullptr) {
     const sw_scaler scaler = checked(o.scaler, "scaler");

@@ -15,12 +15,16 @@ sw_memory_report to_c(const MemoryUse& use) {
 }
 
 Config planned_config(const sw_param* params, size_t count, size_t stride,
-                      const sw_engine_options* options, DeviceKind device, int ranks) {
+                      const sw_engine_options* options, DeviceKind device, int ranks,
+                      int machine_ranks) {
   require(ranks >= 1 && ranks <= kMaxPlannedRanks, "ranks must be from 1 to ", kMaxPlannedRanks,
           ", but is ", ranks);
   Config config = to_config(params, count, stride,
                             with_defaults(options, SW_ENGINE_OPTIONS_INIT, "options"), device);
+  require(machine_ranks >= 1 && ranks % machine_ranks == 0, "machines of ", machine_ranks,
+          " ranks do not divide the ", ranks, " ranks");
   config.complete(ranks);
+  config.place(ranks, 0, [machine_ranks](int rank) { return rank / machine_ranks; });
   return config;
 }
 
@@ -67,9 +71,9 @@ sw_status sw_plan(const sw_param* params, size_t count, size_t stride,
     checked(memory, "memory");
     uint64_t& sent = deref(sent_bytes, "sent_bytes");
     const DeviceKind kind = to_choice(device, -1).kind;
-    const Config config = planned_config(params, count, stride, options, kind, ranks);
+    const Config config = planned_config(params, count, stride, options, kind, ranks, ranks);
     const Layout layout(config, ranks);
-    sent = Traffic(layout, kind, false).in_a_step(config);
+    sent = Traffic(config, layout, kind, false).in_a_step();
     fill_in(memory, to_c(plan_memory(config, layout, kind, ranks)));
   });
 }
@@ -81,9 +85,10 @@ sw_status sw_plan_machines(const sw_param* params, size_t count, size_t stride,
     checked(memory, "memory");
     uint64_t& sent = deref(sent_bytes, "sent_bytes");
     const DeviceKind kind = to_choice(device, -1).kind;
-    const Config config = planned_config(params, count, stride, options, kind, ranks);
+    const Config config =
+        planned_config(params, count, stride, options, kind, ranks, machine_ranks);
     const Layout layout(config, ranks);
-    sent = Traffic(layout, kind, false, machine_ranks).in_a_step(config);
+    sent = Traffic(config, layout, kind, false, machine_ranks).in_a_step();
     fill_in(memory, to_c(plan_memory(config, layout, kind, machine_ranks)));
   });
 }

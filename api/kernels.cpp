@@ -31,6 +31,25 @@ ScaleAdd to_scale_add(double scale, int accumulate) {
   return {static_cast<float>(scale), accumulate != 0};
 }
 
+Encoding to_encoding(sw_codec codec) {
+  const auto chosen = to_enum<Codec>(codec, SW_CODEC_FOURTH_ROOT, "sw_codec");
+  require(chosen != Codec::kNone, "codec is SW_CODEC_NONE, which has no records");
+  return Encoding::of(chosen);
+}
+
+// Checks the arguments of sw_encode or sw_decode, and returns the records.
+EncodedBuffer to_records(const Device& device, ConstBuffer values, sw_codec codec,
+                         const void* records, Stream stream) {
+  require(is_trainable(values.dtype), "dtype must be f32, bf16 or f16, but is ",
+          name_of(values.dtype));
+  device.check(values, "values");
+  const EncodedBuffer encoded{const_cast<void*>(records), values.count, to_encoding(codec)};
+  device.check({records, encoded.stored().bytes() / sizeof(float), Dtype::kF32}, "records");
+  require(!overlap(values, encoded.stored()), "values and records overlap");
+  device.check(stream);
+  return encoded;
+}
+
 }  // namespace
 
 sw_status sw_context_create(const sw_context_options* options, sw_context** context) {
@@ -56,6 +75,29 @@ sw_status sw_assign_buckets(const sw_tensor* tensors, size_t count, size_t strid
     deref(bucket_count, "bucket_count") =
         found.empty() ? 0 : *std::max_element(found.begin(), found.end()) + 1;
     std::copy(found.begin(), found.end(), buckets);
+  });
+}
+
+sw_status sw_encoded_bytes(sw_codec codec, size_t count, size_t* bytes) {
+  return guarded(
+      [&] { deref(bytes, "bytes") = to_encoding(codec).buffer_for(plus(count, 0)).bytes(); });
+}
+
+sw_status sw_encode(sw_context* context, const void* values, size_t count, sw_dtype dtype,
+                    sw_codec codec, void* records, sw_stream stream) {
+  return guarded([&] {
+    Kernels& kernels = *deref(context, "context").kernels;
+    const ConstBuffer from{values, count, to_dtype(dtype)};
+    kernels.encode(from, to_records(kernels.device(), from, codec, records, {stream}), {stream});
+  });
+}
+
+sw_status sw_decode(sw_context* context, void* values, size_t count, sw_dtype dtype, sw_codec codec,
+                    const void* records, sw_stream stream) {
+  return guarded([&] {
+    Kernels& kernels = *deref(context, "context").kernels;
+    const Buffer to{values, count, to_dtype(dtype)};
+    kernels.decode(to_records(kernels.device(), to, codec, records, {stream}), to, {stream});
   });
 }
 

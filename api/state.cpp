@@ -25,7 +25,7 @@ sw_status sw_engine_shard(sw_engine* engine, size_t param, const char* tensor, s
              .data = own.values.data,
              .first = own.first,
              .count = own.values.count,
-             .dtype = static_cast<sw_dtype>(own.values.dtype),
+             .dtype = static_cast<sw_dtype>(own.values.encoding.dtype),
              .device = own.is_on_host ? SW_DEVICE_HOST : static_cast<sw_device>(engine->device())});
   });
 }

@@ -6,6 +6,9 @@ target_link_libraries(kernel_bench PRIVATE shardwise benchmark::benchmark nlohma
 add_executable(engine_bench engine.cpp)
 target_link_libraries(engine_bench PRIVATE shardwise nlohmann_json::nlohmann_json)
 
+add_executable(small_state_bench small_state.cpp)
+target_link_libraries(small_state_bench PRIVATE shardwise nlohmann_json::nlohmann_json)
+
 add_executable(plan_bench plan.cpp)
 target_link_libraries(plan_bench PRIVATE shardwise benchmark::benchmark)
 
@@ -16,7 +19,8 @@ add_executable(job_bench jobs.cpp)
 target_link_libraries(job_bench PRIVATE shardwise)
 
 add_custom_target(host_benchmarks
-  DEPENDS shardwise_cli kernel_bench engine_bench plan_bench checkpoint_bench job_bench)
+  DEPENDS shardwise_cli kernel_bench engine_bench small_state_bench plan_bench checkpoint_bench
+  job_bench)
 
 function(add_mpi_benchmark name source family)
   add_executable(${name} ${source})

@@ -9,6 +9,7 @@
 
 #include "elements.hpp"
 #include "gpt2.hpp"
+#include "support.hpp"
 
 namespace shardwise::bench {
 
@@ -31,6 +32,10 @@ struct DeviceMemory {
     return data;
   }
 };
+
+inline constexpr DeviceMemory kHost{
+    SW_DEVICE_HOST, allocate,
+    [](void* to, const void* from, size_t n) { std::memcpy(to, from, n); }};
 
 // Tensors that lie end to end.
 struct Tensors : Elements {
@@ -64,6 +69,8 @@ class Workspace {
     return {{data, dtype}, lists_.emplace_back(sw::make_tensor_list(context_.get(), all)).get()};
   }
 
+  sw_context* context() const { return context_.get(); }
+
   size_t elements;
   double* norm;
   float* loss_scale;
@@ -86,12 +93,19 @@ class Workspace {
 
 struct Kernel {
   // Read and written, for each element.
-  size_t bytes;
+  double bytes;
   std::function<sw_status()> run;
   // On the host: where the result goes, and before the first run what an element of it will be.
   // A norm has only the workspace's `norm`.
   Elements result;
   std::function<double(size_t)> expected;
+  // For a codec: how far off an element may be, and what turns the records into the result.
+  double tolerance = 0;
+  std::function<sw_status()> decode = [] { return SW_OK; };
+
+  size_t traffic(size_t elements) const {
+    return std::llround(bytes * static_cast<double>(elements));
+  }
 };
 using Setup = std::function<Kernel(Workspace&, sw_dtype)>;
 
@@ -104,7 +118,7 @@ Setup moving(Call call, bool flat_is_f32, double scale, bool accumulate, bool wr
     const Elements from = writes_flat ? tensors : flat;
     const Elements to = writes_flat ? flat : tensors;
     return Kernel{
-        width_of(from.dtype) + width_of(to.dtype) * (accumulate ? 2 : 1),
+        static_cast<double>(width_of(from.dtype) + width_of(to.dtype) * (accumulate ? 2 : 1)),
         [=] { return call(tensors.list, flat.data, flat.dtype, scale, accumulate, nullptr); }, to,
         [=](size_t i) { return scale * from[i] + (accumulate ? to[i] : 0); }};
   };
@@ -124,7 +138,7 @@ inline double norm_of(Elements values, size_t count, double p) {
 inline Setup norm(double p) {
   return [=](Workspace& w, sw_dtype dtype) {
     const Tensors tensors = w.tensors(dtype);
-    return Kernel{width_of(dtype),
+    return Kernel{static_cast<double>(width_of(dtype)),
                   [=, &w] { return sw_norm(tensors.list, p, w.norm, nullptr, nullptr); },
                   {},
                   [=, &w](size_t /*index*/) { return norm_of(tensors, w.elements, p); }};
@@ -135,7 +149,7 @@ inline Setup clip(bool by_norm) {
   return [=](Workspace& w, sw_dtype dtype) {
     const Tensors tensors = w.tensors(dtype);
     return Kernel{
-        2 * width_of(dtype),
+        static_cast<double>(2 * width_of(dtype)),
         [=, &w] {
           return by_norm ? sw_clip_by_norm(tensors.list, w.norm, 0.9, nullptr)
                          : sw_clip_by_value(tensors.list, 0.5, nullptr);
@@ -157,7 +171,7 @@ inline Setup update(sw_optimizer optimizer, size_t moments) {
     const sw_update_args args{sizeof args,  params.list,  grads.list,
                               moment1.list, moment2.list, casts ? w.tensors(dtype).list : nullptr,
                               w.steps,      w.norm,       w.loss_scale};
-    return Kernel{8 * (1 + moments) + width_of(dtype) * (casts ? 2 : 1),
+    return Kernel{static_cast<double>(8 * (1 + moments) + width_of(dtype) * (casts ? 2 : 1)),
                   [=] {
                     const sw_clipping clipping{sizeof clipping, 0.25, 0};
                     return sw_update(&args, &optimizer, &clipping, nullptr);
@@ -168,6 +182,30 @@ inline Setup update(sw_optimizer optimizer, size_t moments) {
                     return stepped(optimizer, params[i], grad, moments > 0 ? moment1[i] : 0,
                                    moments > 1 ? moment2[i] : 0);
                   }};
+  };
+}
+
+// The values are at most 1, so half a code's step is at most `tolerance`.
+inline Setup coding(sw_codec codec, double tolerance, bool encodes) {
+  return [=](Workspace& w, sw_dtype dtype) {
+    const Elements values = w.tensors(dtype);
+    const Elements result = w.tensors(dtype);
+    char* records = w.tensors(SW_BF16).data;
+    const std::function encode = [=, &w] {
+      return sw_encode(w.context(), values.data, w.elements, dtype, codec, records, nullptr);
+    };
+    const std::function decode = [=, &w] {
+      return sw_decode(w.context(), result.data, w.elements, dtype, codec, records, nullptr);
+    };
+    size_t record_bytes = 0;
+    sw::check(sw_encoded_bytes(codec, 64, &record_bytes));
+    if (!encodes) sw::check(encode());
+    return Kernel{static_cast<double>(64 * width_of(dtype) + record_bytes) / 64,
+                  encodes ? encode : decode,
+                  result,
+                  [=](size_t i) { return values[i]; },
+                  tolerance,
+                  decode};
   };
 }
 
@@ -188,7 +226,11 @@ inline std::vector<std::pair<std::string, Setup>> kernel_cases() {
           {"clip_by_value", clip(false)},
           {"adamw", update(SW_ADAMW_INIT, 2)},
           {"sgd_momentum", update(momentum, 1)},
-          {"sgd", update(SW_SGD_INIT, 0)}};
+          {"sgd", update(SW_SGD_INIT, 0)},
+          {"encode_int8", coding(SW_CODEC_INT8, 0.5 / 127, true)},
+          {"decode_int8", coding(SW_CODEC_INT8, 0.5 / 127, false)},
+          {"encode_int4", coding(SW_CODEC_INT4, 0.5 / 7, true)},
+          {"decode_int4", coding(SW_CODEC_INT4, 0.5 / 7, false)}};
 }
 
 inline constexpr std::array kTypes = {SW_F32, SW_BF16, SW_F16};

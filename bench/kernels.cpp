@@ -13,9 +13,6 @@ namespace shardwise::bench {
 namespace {
 
 constexpr size_t kCopyBytes = size_t{16} * 124'439'808;  // Half the traffic of the heaviest kernel.
-constexpr DeviceMemory kHost{SW_DEVICE_HOST, allocate, [](void* to, const void* from, size_t n) {
-                               std::memcpy(to, from, n);
-                             }};
 
 void copy_on_threads(Copy copy, size_t bytes, int threads) {
   static const std::array buffers = {allocate(kCopyBytes), allocate(kCopyBytes)};
@@ -38,10 +35,11 @@ void check(const Kernel& kernel, const Workspace& workspace, const char* name) {
     expected.emplace_back(index, kernel.expected(index));
   }
   sw::check(kernel.run());
+  sw::check(kernel.decode());
   const double precision = is_norm || kernel.result.dtype == SW_F32 ? 1e-5 : 0x1p-8;
   for (const auto& [index, value] : expected) {
     expect_near(is_norm ? *workspace.norm : kernel.result[index], value,
-                precision * std::abs(value) + 1e-7, name);
+                precision * std::abs(value) + kernel.tolerance + 1e-7, name);
   }
 }
 
@@ -49,7 +47,7 @@ void measure(benchmark::State& state, const std::string& name, const Setup& setu
   const auto threads = static_cast<int>(state.range(0));
   Workspace workspace(kHost, gpt2_counts(), threads);
   const Kernel kernel = setup(workspace, dtype);
-  const size_t traffic = kernel.bytes * workspace.elements;
+  const size_t traffic = kernel.traffic(workspace.elements);
   check(kernel, workspace, name.c_str());
   const auto time_copy = [&](Copy copy) {
     return seconds_for([&] { copy_on_threads(copy, traffic / 2, threads); });

@@ -134,6 +134,41 @@ def engine(records: list[Record]) -> str:
     return table("Reduce and update", ("Type", "Bytes", "ms", "The copy's ms", "Speed"), rows)
 
 
+def small_state(records: list[Record]) -> str:
+    rows = [
+        (r["dtype"], r["threads"], *map(timing, r["seconds"].values()), f"{speedup(r):.2f}x")
+        for r in records
+    ]
+    head = "Weights", "Threads", "8-bit state, ms", "fp32 state, ms", "Speed-up"
+    return table("The update with 8-bit state", head, rows)
+
+
+def compress(records: list[Record]) -> str:
+    rows = [
+        (
+            *(name, timing(seconds), f"{speedup(r, 'exact', name):.2f}x"),
+            f"{r['link_bytes'][name] / r['link_bytes']['exact']:.3f}",
+        )
+        for r in records
+        for name, seconds in r["seconds"].items()
+    ]
+    head = "Traffic", "ms", "Speed-up", "Share of the bytes"
+    return table("A step on two machines at 100 Mbit/s", head, rows)
+
+
+def finetune(records: list[Record]) -> str:
+    def row(record: Record) -> tuple[str, ...]:
+        pairs = zip(record["gains"], record["exact_gains"], strict=True)
+        lost = [1 - gain / exact for gain, exact in pairs]
+        return record["run"], f"{sum(lost) / len(lost):.2%}", ", ".join(f"{x:.2%}" for x in lost)
+
+    return table(
+        "The share of a fine-tune's gain that is lost",
+        ("Run", "Mean", "By seed"),
+        map(row, records),
+    )
+
+
 def update(records: list[Record]) -> str:
     def cell(record: Record, name: str) -> str:
         ratio = "" if name == "Shardwise" else f": {speedup(record, name):.1f}x"
@@ -204,6 +239,9 @@ def main(folder: Path, shardwise: str) -> None:
         kernels,
         engine,
         update,
+        small_state,
+        compress,
+        finetune,
         step,
         peak,
     )

@@ -13,6 +13,15 @@ constexpr size_t kMaxOpenFiles = 4;
 
 }  // namespace
 
+void check_range(const StoredParam& param, ConstBuffer values, Dtype dtype) {
+  constexpr double kPastF16 = 65520;
+  const double largest = dtype == Dtype::kF16 ? host::norm(values, HUGE_VAL) : 0;
+  if (largest >= kPastF16 && is_finite(largest)) {
+    fail(Status::kArgument, in_quotes(param.name), " has a value of size ", largest,
+         ", which fp16 cannot hold");
+  }
+}
+
 Archive::Archive(const Path& path) : path_(path) {
   if (path.filename() == kManifestName) path_ = parent_of(path);
   if (has_manifest(path_)) {
@@ -162,13 +171,7 @@ void Archive::read_as(const StoredParam& param, const std::string& tensor, size_
   uncast_.resize(std::max(uncast_.size(), into.count * size_of(stored)));
   read(param, tensor, first, into.count, uncast_.data());
   const void* from = uncast_.data();
-  constexpr double kPastF16 = 65520;
-  const double largest =
-      into.dtype == Dtype::kF16 ? host::norm({from, into.count, stored}, HUGE_VAL) : 0;
-  if (largest >= kPastF16 && is_finite(largest)) {
-    fail(Status::kArgument, in_quotes(param.name), " has a value of size ", largest,
-         ", which fp16 cannot hold");
-  }
+  check_range(param, {from, into.count, stored}, into.dtype);
   host::sum({{{&from, 1}, 0, stored}, into, {}, host::Output::kToCache});
 }
 

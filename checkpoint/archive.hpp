@@ -87,6 +87,9 @@ class Archive {
   std::vector<std::byte> uncast_;
 };
 
+// Throws if a finite one of a parameter's `values`, on the host, would overflow as `dtype`.
+void check_range(const StoredParam& param, ConstBuffer values, Dtype dtype);
+
 // Lists all that an archive holds, for people or as JSON.
 std::string describe(Archive& archive, bool json);
 

@@ -4,6 +4,8 @@
 
 #include <cstring>
 
+#include "sharding/state_table.hpp"
+
 namespace shardwise::checkpoint {
 namespace {
 
@@ -64,6 +66,7 @@ std::vector<OutputFile> plan_files(const Archive& archive, const ConsolidateOpti
     if (!options.with_optimizer || p.tie || p.role != Role::kTrained) continue;
     const ElementType* type = &element_type(kStateDtype);
     for (const std::string& state : p.states) {
+      if (state == tensor::kSentWeights) continue;
       add({.name = tensor_key(state, p.name), .type = type, .shape = p.shape}, p, state.c_str());
     }
     add({.name = tensor_key(kStep, p.name), .type = &element_type(Dtype::kI64), .shape = {}}, p,

@@ -17,13 +17,13 @@ constexpr size_t kCopiedElements = kHashedBlock << 12;
 // Returns the sum of the hashes of a shard's blocks. Each is seeded with `seed` plus its number.
 uint64_t hash_blocks(const ShardView& shard, Device& device, uint64_t seed) {
   const size_t most = std::min(kCopiedElements, shard.values.count);
-  const Dtype dtype = shard.values.dtype;
+  const Dtype dtype = shard.values.encoding.dtype;
   const bool widens = dtype == Dtype::kBF16 || dtype == Dtype::kF16;
   std::vector<std::byte> staged(shard.is_on_host ? 0 : most * size_of(dtype));
   std::vector<float> widened(widens ? most : 0);
   uint64_t sum = 0;
   for (size_t done = 0; done < shard.values.count; done += most) {
-    Buffer run = shard.values.slice(done, std::min(most, shard.values.count - done));
+    Buffer run = shard.values.slice(done, std::min(most, shard.values.count - done)).stored();
     if (!shard.is_on_host) {
       device.copy_now(staged.data(), run.data, run.bytes());
       run.data = staged.data();

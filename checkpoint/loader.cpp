@@ -2,6 +2,7 @@
 
 #include "checkpoint/frozen.hpp"
 #include "core/hash.hpp"
+#include "sharding/io/host_copies.hpp"
 
 namespace shardwise::checkpoint {
 namespace {
@@ -84,18 +85,27 @@ class Loader {
     std::vector<std::byte> staged;
     for_each_shard([&](const StoredParam& stored, const std::string& tensor, const ShardView& shard,
                        Device& device) {
+      const Encoding encoding = shard.values.encoding;
+      const bool is_plain = encoding.codec == Codec::kNone;
       if (keep && archive_.is_in_memory() &&
-          archive_.stored_type(stored).carrier == shard.values.dtype) {
-        return archive_.read_as(stored, tensor, shard.first, shard.values);
+          encoding == Encoding{archive_.stored_type(stored).carrier}) {
+        return archive_.read_as(stored, tensor, shard.first, shard.values.stored());
       }
-      const bool is_direct = keep && shard.is_on_host;
+      const bool is_direct = keep && shard.is_on_host && is_plain;
       for (size_t done = 0, count = 0; done < shard.values.count; done += count) {
-        count = std::min(run_length(stored, shard.first + done), shard.values.count - done);
-        const Buffer to = shard.values.slice(done, count);
-        if (!is_direct) staged.resize(std::max(staged.size(), to.bytes()));
-        archive_.read_as(stored, tensor, shard.first + done,
-                         is_direct ? to : Buffer{staged.data(), count, to.dtype});
-        if (keep && !is_direct) device.copy_now(to.data, staged.data(), to.bytes());
+        count = round_up(run_length(stored, shard.first + done), is_plain ? 1 : kBlockSize);
+        count = std::min(count, shard.values.count - done);
+        const EncodedBuffer to = shard.values.slice(done, count);
+        Buffer values{to.data, count, encoding.dtype};
+        if (!is_direct) {
+          staged.resize(std::max(staged.size(), values.bytes()));
+          values.data = staged.data();
+        }
+        archive_.read_as(stored, tensor, shard.first + done, values);
+        if (to.base.count > 0) check_range(stored, values, to.base.dtype);
+        if (!keep || is_direct) continue;
+        is_plain ? device.copy_now(to.data, values.data, values.bytes())
+                 : write_encoded(values, to, device);
       }
     });
   }
@@ -113,8 +123,8 @@ class Loader {
       if (weights_only_ && !damaged.contains(match.param)) continue;
       steps[match.param] = match.has_state ? match.stored->step : 0;
       if (match.has_state) continue;
-      for (const std::string& state : saved_states(engine, match.param)) {
-        const Buffer values = engine.tensors.shard(match.param, state).values;
+      for (const std::string& state : optimizer_states(saved_states(engine, match.param))) {
+        const Buffer values = engine.tensors.shard(match.param, state).values.stored();
         device.zero(values.data, values.bytes(), stream);
       }
     }
@@ -143,13 +153,18 @@ class Loader {
     for (const EngineMatch& each : match_.engines()) {
       for (const ParamMatch& match : each.params) {
         const auto specs = each.engine.tensors.saved(match.param);
-        for (size_t i = 0; i < (match.has_state ? specs.size() : 1); ++i) {
-          ShardView shard = each.engine.tensors.shard(match.param, specs[i].name);
+        for (size_t i = 0; i < specs.size(); ++i) {
+          const std::string& name = specs[i].name;
+          const bool is_stored =
+              match.has_state && std::ranges::count(match.stored->states, name) > 0;
+          // Where the archive does not say what the ranks last got, they get the exact weights.
+          if (i > 0 && !is_stored && name != tensor::kSentWeights) continue;
+          ShardView shard = each.engine.tensors.shard(match.param, name);
           if (!match.stored->type->is_arithmetic) {  // The archive counts its bytes.
-            shard.first *= size_of(shard.values.dtype);
-            shard.values = {shard.values.data, shard.values.bytes()};
+            shard.first *= size_of(shard.values.encoding.dtype);
+            shard.values = EncodedBuffer::plain({shard.values.data, shard.values.stored().bytes()});
           }
-          visit(*match.stored, i == 0 ? kWeights : specs[i].name, shard,
+          visit(*match.stored, i > 0 && is_stored ? name : kWeights, shard,
                 each.engine.context.device());
         }
       }

@@ -81,11 +81,12 @@ void Match::match_param(EngineMatch& match, size_t index, const StoredParam* sto
         in_quotes(param.name), " (", stored->describe(), " there, ", wanted.describe(), " here)"));
   }
   const bool wants_state = !weights_only && param.role == Role::kTrained;
-  const std::vector<std::string> states = saved_states(match.engine, index);
-  const bool fits = std::ranges::is_permutation(states, stored->states);
+  const std::vector<std::string> states = optimizer_states(saved_states(match.engine, index));
+  const std::vector<std::string> stored_states = optimizer_states(stored->states);
+  const bool fits = std::ranges::is_permutation(states, stored_states);
   if (wants_state && !fits) {
     mismatches_["other optimizer state"].push_back(cat(in_quotes(param.name), " (",
-                                                       names_of(stored->states), " there; ",
+                                                       names_of(stored_states), " there; ",
                                                        names_of(states), " here)"));
   }
   match.params.push_back({.param = index, .stored = stored, .has_state = wants_state && fits});

@@ -3,6 +3,8 @@
 #include <cstring>
 #include <set>
 
+#include "sharding/io/host_copies.hpp"
+
 namespace shardwise::checkpoint {
 namespace {
 
@@ -35,6 +37,11 @@ std::vector<std::string> saved_states(const EngineState& engine, size_t param) {
   return names;
 }
 
+std::vector<std::string> optimizer_states(std::vector<std::string> states) {
+  std::erase(states, tensor::kSentWeights);
+  return states;
+}
+
 void read_progress(const EngineState& engine, Manifest& manifest) {
   Device& device = engine.context.device();
   std::vector<int64_t> steps(manifest.params.size());
@@ -65,7 +72,7 @@ Snapshot::Snapshot(const std::vector<EngineState>& engines, const std::vector<Bl
     const std::string key = blob_key(blob.name, blob.per_rank);
     require(keys.insert(key).second, "two blobs are named \"", blob.name, "\"");
     if (!blob.per_rank && rank != 0) continue;
-    add(key, element_type(Dtype::kU8), {.values = {blob.bytes.data(), blob.bytes.size()}});
+    add(key, element_type(Dtype::kU8), TensorData::on_host({blob.bytes.data(), blob.bytes.size()}));
   }
   if (rank != 0) return;
   for (const Param& buffer : buffers) add_buffer(buffer);
@@ -103,7 +110,7 @@ Manifest Snapshot::add_engine(const EngineState& engine, size_t file, const Piec
 
 void Snapshot::add(std::string key, const ElementType& type, TensorData data) {
   const ElementType& stored = type_in_shard(type);
-  const auto count = static_cast<int64_t>(data.values.bytes() / (stored.bits / 8));
+  const auto count = static_cast<int64_t>(data.bytes() / (stored.bits / 8));
   tensors_.push_back({.name = std::move(key), .type = &stored, .shape = {count}});
   data_.push_back(data);
 }
@@ -114,11 +121,11 @@ void Snapshot::add_piece(const EngineState& engine, size_t param, size_t first, 
   for (const StateSpec& spec : engine.tensors.saved(param)) {
     // The weights keep the model's type, of which an encoding knows only the carrier.
     const bool is_weights = spec.name == tensor::kWeights;
-    require(is_weights || spec.encoding.dtype == kStateDtype, "the format cannot hold ", spec.name);
     const ShardView shard = engine.tensors.shard(param, spec.name);
     add(tensor_key(spec.name == tensor::kMaster ? kWeights : spec.name, given.name),
-        is_weights ? *given.type : element_type(spec.encoding.dtype),
+        is_weights ? *given.type : element_type(kStateDtype),
         {.values = shard.values.slice(first - shard.first, count),
+         .dtype = spec.shown_dtype(),
          .device = shard.is_on_host ? nullptr : &engine.context.device()});
   }
 }
@@ -132,33 +139,46 @@ void Snapshot::add_buffer(const Param& buffer) {
       {.name = buffer.name, .type = buffer.type, .shape = buffer.shape, .role = Role::kBuffer});
   if (values.count == 0) return;
   manifest_.params.back().pieces = {{.file = 0, .count = values.count}};
-  add(tensor_key(kWeights, buffer.name), *buffer.type, {.values = values});
+  add(tensor_key(kWeights, buffer.name), *buffer.type, TensorData::on_host(values));
 }
 
-void Snapshot::TensorData::copy_to(void* host) const {
-  if (device != nullptr) return device->copy_now(host, values.data, values.bytes());
-  if (values.count > 0) std::memcpy(host, values.data, values.bytes());
+void Snapshot::TensorData::copy_to(void* host, size_t offset, size_t length) const {
+  const auto read = [this](ConstBuffer from, void* into) {
+    if (device != nullptr) return device->copy_now(into, from.data, from.bytes());
+    if (from.count > 0) std::memcpy(into, from.data, from.bytes());
+  };
+  if (is_plain()) return read({element(values.data, offset, Dtype::kU8), length}, host);
+  const size_t count = length / size_of(dtype);
+  read_decoded(values.slice(offset / size_of(dtype), count), {host, count, dtype}, read);
 }
 
+// The copies keep their encoding, so a save in the background takes no more memory than the state.
 void Snapshot::detach() {
   const std::shared_ptr<Device> host = open_device({.threads = 1});
-  std::vector<Buffer> shapes(data_.size());
-  for (size_t i = 0; i < data_.size(); ++i) shapes[i].count = data_[i].values.bytes();
+  std::vector<Buffer> shapes;
+  for (const TensorData& data : data_)
+    shapes.insert(shapes.end(), {data.values.stored(), data.values.base});
   copies_ = Arena(local(*host), shapes);
+  for (size_t i = 0; i < shapes.size(); ++i) {
+    const TensorData part{EncodedBuffer::plain(shapes[i]), shapes[i].dtype, data_[i / 2].device};
+    part.copy_to(copies_[i].data, 0, part.bytes());
+  }
   for (size_t i = 0; i < data_.size(); ++i) {
-    data_[i].copy_to(copies_[i].data);
-    data_[i] = {.values = copies_[i]};
+    data_[i].values.data = copies_[2 * i].data;
+    data_[i].values.base = copies_[2 * i + 1];
+    data_[i].device = nullptr;
   }
 }
 
 FileChecksum Snapshot::write(File file) const {
   std::vector<std::byte> staged;
   const auto source = [&](size_t index, uint64_t offset, size_t bytes) -> const std::byte* {
-    const auto [values, device] = data_[index];
-    const std::byte* from = element(values.data, offset, Dtype::kU8);
-    if (device == nullptr) return from;
+    const TensorData& data = data_[index];
+    if (data.device == nullptr && data.is_plain()) {
+      return element(data.values.data, offset, Dtype::kU8);
+    }
     staged.resize(std::max(staged.size(), bytes));
-    device->copy_now(staged.data(), from, bytes);
+    data.copy_to(staged.data(), offset, bytes);
     return staged.data();
   };
   return write_tensors(std::move(file), tensors_, shard_metadata(), Checksums::kWith, source);
@@ -169,15 +189,15 @@ FileChecksum Snapshot::write(std::byte* memory) const {
   const auto header = std::as_bytes(std::span(layout.header));
   std::byte* next = std::ranges::copy(header, memory).out;
   for (const size_t index : layout.order) {
-    data_[index].copy_to(next);
-    next += data_[index].values.bytes();
+    data_[index].copy_to(next, 0, data_[index].bytes());
+    next += data_[index].bytes();
   }
   return {.file_bytes = static_cast<uint64_t>(next - memory), .checksum = checksum(header)};
 }
 
 size_t Snapshot::memory_bytes() const {
   size_t bytes = lay_out(tensors_, shard_metadata(), Checksums::kWithout).header.size();
-  for (const TensorData& data : data_) bytes += data.values.bytes();
+  for (const TensorData& data : data_) bytes += data.bytes();
   return bytes;
 }
 

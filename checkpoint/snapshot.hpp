@@ -1,5 +1,6 @@
 // The serializer: turns the state of engines into a manifest, and into one rank's shard of it.
-// What it takes of each parameter is the tensors whose StateSpec says that they are saved.
+// What it takes of each parameter is the tensors whose StateSpec says that they are saved. Those
+// that an engine keeps in fewer bits are written as fp32, which they come back from bit for bit.
 #pragma once
 
 #include "checkpoint/archive.hpp"
@@ -16,6 +17,8 @@ struct Blob {
 
 // Returns the names of the tensors that are saved with a parameter besides its weights.
 std::vector<std::string> saved_states(const EngineState& engine, size_t param);
+// Returns those of such names that are the optimizer's state.
+std::vector<std::string> optimizer_states(std::vector<std::string> states);
 
 // A manifest that lacks its generation, time and files, and the tensors of one of its shard files.
 // It refers to the memory of the engines and of the caller, and so must be written before training
@@ -47,9 +50,17 @@ class Snapshot {
 
  private:
   struct TensorData {
-    void copy_to(void* host) const;
+    static TensorData on_host(ConstBuffer plain) {
+      return {{const_cast<void*>(plain.data), plain.count, {plain.dtype}}, plain.dtype};
+    }
+    size_t bytes() const { return values.count * size_of(dtype); }
+    bool is_plain() const { return values.encoding == Encoding{dtype}; }
+    // Copies `length` bytes of what is written, from `offset` on.
+    void copy_to(void* host, size_t offset, size_t length) const;
 
-    ConstBuffer values;
+    EncodedBuffer values;
+    // The type in which they are written.
+    Dtype dtype;
     // The device that has the values, or null if they are on the host.
     Device* device = nullptr;
   };

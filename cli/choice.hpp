@@ -7,13 +7,13 @@ namespace shardwise::cli {
 
 // Adds an option that sets `value` to the entry of `choices` that the user names.
 template <class T>
-void add_choice(CLI::App& command, const char* name, const char* help, T& value,
-                const std::map<std::string, T>& choices) {
+CLI::Option* add_choice(CLI::App& command, const char* name, const char* help, T& value,
+                        const std::map<std::string, T>& choices) {
   std::vector<std::string> names;
   names.reserve(choices.size());
   for (const auto& choice : choices) names.push_back(choice.first);
   const auto choose = [&value, choices](const std::string& chosen) { value = choices.at(chosen); };
-  command.add_option_function<std::string>(name, choose, help)->check(CLI::IsMember(names));
+  return command.add_option_function<std::string>(name, choose, help)->check(CLI::IsMember(names));
 }
 
 }  // namespace shardwise::cli

@@ -37,6 +37,8 @@ std::string plan_row(const char* preset, const std::vector<sw_param>& params,
   options.shard_ranks = options.stage > 0 ? settings.shard_ranks : 0;
   options.groups = &settings.optimizer;
   options.group_count = 1;
+  options.state_bits = settings.state_bits;
+  options.compress = settings.compress;
   sw_memory_report m = SW_MEMORY_REPORT_INIT;
   uint64_t sent = 0;
   sw::check(sw_plan(params.data(), params.size(), sizeof(sw_param), &options, settings.device,
@@ -87,6 +89,9 @@ std::string describe_plans(const std::vector<Tensor>& model, const PlanSettings&
     text << "link/step is what each machine of " << *settings.machine_ranks
          << " ranks sends to the others.\n";
   }
+  if (settings.compress != SW_CODEC_NONE) {
+    text << "sent/step is without compression, as on one machine.\n";
+  }
   text << '\n';
   for (size_t i = 0; sw_preset_name(i) != nullptr; ++i) {
     text << std::left << std::setw(kNameWidth + 1) << sw_preset_name(i) << sw_preset_description(i)
@@ -113,8 +118,14 @@ PlanCommand::PlanCommand(CLI::App& app)
       ->excludes(files)
       ->capture_default_str();
   command_->add_option("--shard-ranks", settings_.shard_ranks, "Shard in groups of this size");
-  command_->add_option("--machine-ranks", settings_.machine_ranks,
-                       "The ranks of a machine, to show the bytes between machines");
+  CLI::Option* machines =
+      command_->add_option("--machine-ranks", settings_.machine_ranks,
+                           "The ranks of a machine, to show the bytes between machines");
+  add_choice(*command_, "--compress", "Encode what crosses between machines", settings_.compress,
+             {{"int8", SW_CODEC_INT8}, {"int4", SW_CODEC_INT4}})
+      ->needs(machines);
+  add_choice(*command_, "--state-bits", "Of the optimizer's state; by default 32",
+             settings_.state_bits, {{"8", 8}, {"32", 32}});
   add_choice(*command_, "--dtype", "Of the weights; by default the files' own, or bf16",
              settings_.dtype, {{"fp32", SW_F32}, {"bf16", SW_BF16}, {"fp16", SW_F16}});
   sw_optimizer momentum = SW_SGD_INIT;

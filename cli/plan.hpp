@@ -16,6 +16,8 @@ struct PlanSettings {
   // If set, the type that the trained tensors get in place of their own.
   std::optional<sw_dtype> dtype;
   sw_optimizer optimizer = SW_ADAMW_INIT;
+  int32_t state_bits = 32;
+  sw_codec compress = SW_CODEC_NONE;
   sw_device device = SW_DEVICE_CUDA;
 };
 

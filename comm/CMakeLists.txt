@@ -7,8 +7,8 @@ shardwise_sources(
   reads/deadlock_watch.cpp reads/host_gathers.cpp reads/peer_memory.cpp reads/server.cpp
   shm/collectives.cpp shm/group.cpp shm/local_socket.cpp shm/rendezvous.cpp shm/segment.cpp
   shm/shm_link.cpp shm/shm_transport.cpp
-  CUDA nccl/levels.cpp nccl/library.cpp nccl/nccl_transport.cpp nccl/nonblocking_comm.cpp
-  nccl/reduce_format.cu p2p/heap.cpp p2p/kernels.cu p2p/p2p_transport.cpp)
+  CUDA nccl/encoded_sums.cpp nccl/levels.cpp nccl/library.cpp nccl/nccl_transport.cpp
+  nccl/nonblocking_comm.cpp nccl/reduce_format.cu p2p/heap.cpp p2p/kernels.cu p2p/p2p_transport.cpp)
 
 # Compiled apart from its callers, so that the tests can wrap its barrier at link time.
 set_source_files_properties(shm/group.cpp TARGET_DIRECTORY shardwise_objects

@@ -102,6 +102,10 @@ inline Collective barrier(std::string label = {}) {
   return {{}, nullptr, nullptr, std::move(label)};
 }
 
+inline Collective all_gather(ConstBuffer own, void* whole, std::string label) {
+  return {{Kind::kAllGather, own.dtype, Op::kSum, 0, own.count}, own.data, whole, std::move(label)};
+}
+
 // An all-gather into `whole`, whose input is this rank's slice of `whole`.
 inline Collective all_gather_in_place(Buffer whole, int rank, int size, std::string label = {}) {
   const size_t count = whole.count / size;

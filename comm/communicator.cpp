@@ -109,7 +109,7 @@ void Communicator::connect_gpus() {
     }
   }
   all_or_none(label, [] { nccl_version(); });
-  SW_MODULE_FUNCTION("cuda", shardwise_connect_nccl)(membership_, link, device(), transport_);
+  SW_MODULE_FUNCTION("cuda", shardwise_connect_nccl)(membership_, link, kernels(), transport_);
   run_on_host(barrier(label));  // No rank may leave while another is still connecting.
 }
 
@@ -232,6 +232,11 @@ void Communicator::deliver(Buffer buffer, int from, int to, const std::string& l
 void Communicator::gather(std::span<const Collective> calls, Stream stream) {
   for (const Collective& call : calls) validate(call);
   enqueue(calls.front(), stream, [&] { transport_->gather(calls, stream); });
+}
+
+void Communicator::gather_in_place(Buffer whole, const std::string& label, Stream stream) {
+  const Collective call = all_gather_in_place(whole, rank(), size(), label);
+  maps_peers() || call.count == 0 ? run(call, stream) : gather({&call, 1}, stream);
 }
 
 void Communicator::agree(const std::string& label, Stream stream) {

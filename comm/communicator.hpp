@@ -49,6 +49,8 @@ class Communicator {
   void deliver(Buffer buffer, int from, int to, const std::string& label, Stream stream);
   // Runs several all-gathers, as Transport::gather. There is at least one call, and none is empty.
   void gather(std::span<const Collective> calls, Stream stream);
+  // An all-gather of any memory of the device, which between machines takes two levels.
+  void gather_in_place(Buffer whole, const std::string& label, Stream stream);
   // Checks that all ranks have reached a call with this label, if that costs the stream nothing.
   void agree(const std::string& label, Stream stream);
 
@@ -74,9 +76,11 @@ class Communicator {
   // Makes a communicator of the ranks that pass the same color, ordered by key. Returns null for a
   // negative color.
   template <class Derived = Communicator>
-  std::unique_ptr<Derived> split(int color, int key, Workload workload) {
+  std::unique_ptr<Derived> split(int color, int key, Workload workload,
+                                 Codec compress = Codec::kNone) {
     Membership part = agree_on_split(color, key);
     part.workload = workload;
+    part.compress = compress;
     return color < 0 ? nullptr : std::make_unique<Derived>(std::move(part), kernels_);
   }
   // Makes a communicator of all the ranks on the host, whatever the device.

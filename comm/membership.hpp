@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "core/encoding.hpp"
 #include "core/text.hpp"
 #include "core/timeouts.hpp"
 
@@ -40,6 +41,8 @@ struct Membership {
   // Is called now and then while the ranks join. Throws if it knows that one never will.
   std::function<void()> check_joining = [] {};
   Workload workload = Workload::kAny;
+  // The codec in which the sums of a window of sources cross between machines.
+  Codec compress = Codec::kNone;
   // The topology's machines, for the GPU transports. The Communicator sets it.
   const Machines* machines = nullptr;
 };

@@ -62,7 +62,8 @@ class Transport {
   // Allocates, once, what `open_sources` needs for 16-bit buffers of up to `count` elements.
   virtual void reserve_sources(size_t /*count*/) {}
   // Returns buffers whose sum, in order, is the sum over all ranks of this rank's slice of `flat`.
-  // It may overwrite `flat`.
+  // It may overwrite `flat`. With Membership::compress, the slices are whole blocks, and the other
+  // machines' sums of them come encoded.
   virtual PeerBuffers open_sources(Buffer flat, const std::string& label, Stream stream) = 0;
   // Closes the window of sources. Afterwards no peer reads `flat`.
   virtual void close_sources(Stream /*stream*/) {}
@@ -103,7 +104,7 @@ struct HostLink {
 
 // Makes the NCCL transport. Collective.
 SW_MODULE_API void shardwise_connect_nccl(const Membership& membership, const HostLink& host,
-                                          Device& device, std::shared_ptr<Transport>& transport);
+                                          Kernels& kernels, std::shared_ptr<Transport>& transport);
 // Makes the p2p transport. Collective. If it throws on any rank, the others must discard theirs.
 SW_MODULE_API void shardwise_connect_p2p(const Membership& membership, const HostLink& host,
                                          Device& device, std::shared_ptr<Transport>& transport);

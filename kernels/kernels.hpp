@@ -2,6 +2,9 @@
 // communicator and the engine check them.
 #pragma once
 
+#include <optional>
+
+#include "core/encoding.hpp"
 #include "kernels/checksum.hpp"
 #include "kernels/optimizer.hpp"
 #include "kernels/tensor_table.hpp"
@@ -36,7 +39,7 @@ struct BlockNorms {
   NormKind kind() const { return norms != nullptr ? norm_kind(p) : NormKind::kNone; }
 };
 
-// An fp32 tensor as the norms of the blocks that lie wholly in it, and the elements around those.
+// A tensor as the norms of the blocks that lie wholly in it, and the elements around those.
 struct NormParts {
   const double* blocks = nullptr;
   size_t block_count = 0;
@@ -45,7 +48,8 @@ struct NormParts {
 };
 
 // The first pass of a step: sums `sources` in order, and scales the sum into the tensors of `into`.
-// With one source, no copies and no norm it unflattens, into any type. Otherwise `into` is fp32.
+// With one source and nothing else to do it unflattens, into any type. Otherwise `into` is fp32, or
+// bf16, in which case the norm is of the rounded sum.
 struct Reduction {
   TensorTable into;
   PeerBuffers sources;
@@ -57,6 +61,27 @@ struct Reduction {
   // If this is one of many in a pass, the bytes of all their tables on this machine. From that the
   // host tells whether the result would stay in its cache.
   size_t pass_bytes = 0;
+  // For accumulating in bf16: a flat buffer of bf16 with what rounding has taken from the sum. It
+  // is added too, and replaced, so that the errors of many passes do not add up.
+  void* carry = nullptr;
+};
+
+// An update's gradients and 8-bit state, as flat buffers in which every tensor starts a block.
+struct EncodedState {
+  // In bf16 for 16-bit parameters, and otherwise in fp32.
+  ConstBuffer grads;
+  // The records of kCorrection, which 16-bit parameters have, of kSquareRoot and of kFourthRoot.
+  void* correction;
+  void* moment1;
+  void* moment2;
+
+  SW_HOST_DEVICE EncodedState from(size_t first) const {
+    const auto at = [first](void* records, Codec codec) {
+      return records != nullptr ? record_at(records, first, codec) : nullptr;
+    };
+    return {grads.slice(first, grads.count - first), at(correction, Codec::kCorrection),
+            at(moment1, Codec::kSquareRoot), at(moment2, Codec::kFourthRoot)};
+  }
 };
 
 // The second pass of a step: the optimizer's update. All tables have tensors of the same counts.
@@ -75,6 +100,23 @@ struct Update {
   ConstBuffer published = {};
   // As Reduction::pass_bytes, of `params`.
   size_t pass_bytes = 0;
+  // If set, it takes the place of `grads` and the moments. There is then no `copies` or
+  // `published`, and `flat_copies` have the type of `params`.
+  std::optional<EncodedState> encoded = {};
+};
+
+// Gives a master the values that the program has written to the weights: those that differ from
+// `known`, which may be the master itself. There the correction, if there is one, becomes zero.
+struct WrittenWeights {
+  ConstBuffer weights;
+  ConstBuffer known;
+  Buffer master;
+  void* correction = nullptr;
+
+  SW_HOST_DEVICE WrittenWeights slice(size_t first, size_t count) const {
+    return {weights.slice(first, count), known.slice(first, count), master.slice(first, count),
+            correction != nullptr ? record_at(correction, first, Codec::kCorrection) : nullptr};
+  }
 };
 
 // One of many conversions that share a launch: to = from, or to += from.
@@ -110,6 +152,20 @@ class Kernels {
                        Stream stream) = 0;
   virtual void reduce(const Reduction& reduction, Stream stream) = 0;
 
+  // Stores floats in any encoding. With kCorrection it writes the base too. The base of a linear
+  // codec has the type of the floats. If `*is_off`, which is
+  // in device memory, a linear codec stores zeros.
+  void encode(ConstBuffer from, const EncodedBuffer& to, Stream stream,
+              const bool* is_off = nullptr) {
+    if (to.codec() == Codec::kNone) return convert(from, to.stored(), {}, stream);
+    encode_blocks(from, to, is_off, stream);
+  }
+  // The reverse. `to` may be the base of a linear codec.
+  void decode(const EncodedBuffer& from, Buffer to, Stream stream) {
+    if (from.codec() == Codec::kNone) return convert(from.stored(), to, {}, stream);
+    decode_blocks(from, to, stream);
+  }
+
   // Computes the norm of each block of a table.
   virtual void measure(const TensorTable& table, BlockNorms blocks, Stream stream) = 0;
   // Combines `count` partial norms into one, in a fixed order.
@@ -132,9 +188,13 @@ class Kernels {
   virtual void update(const Update& update, Stream stream) = 0;
   // Gives fp32 `master` the value of `weights` wherever it does not round to it.
   virtual void reconcile(ConstBuffer weights, Buffer master, Stream stream) = 0;
+  virtual void take_writes(const WrittenWeights& written, Stream stream) = 0;
   virtual void checksum(const Checksum& checksum, Stream stream) = 0;
 
  private:
+  virtual void encode_blocks(ConstBuffer from, const EncodedBuffer& to, const bool* is_off,
+                             Stream stream) = 0;
+  virtual void decode_blocks(const EncodedBuffer& from, Buffer to, Stream stream) = 0;
   // Returns the elements in each piece of a table that has `elements` in all.
   virtual size_t piece_size(size_t elements) const = 0;
 

@@ -25,7 +25,7 @@ struct Optimizer {
 
   bool operator==(const Optimizer&) const = default;
 
-  // How many fp32 values of state the optimizer keeps for each element.
+  // How many values of state the optimizer keeps for each element.
   int moments() const {
     if (algorithm == Algorithm::kExternal) return 0;
     if (algorithm != Algorithm::kSgd) return 2;
@@ -118,6 +118,8 @@ struct Coefficients {
   float keep2, take2, unbias2, eps;
   // SGD steps along this combination of the gradient and the momentum.
   float use_gradient, use_momentum;
+  // With the number of a block in the flat buffers, this seeds the rounding of 8-bit state.
+  uint32_t seed;
 };
 
 // Raises to an integer power by squaring, which gives the same bits on every device.
@@ -173,12 +175,16 @@ struct Preparation {
   bool clipped = false;
   // Whether a parameter that takes no step still has its copies written.
   bool publishes_all = false;
+  // For 8-bit state: each parameter's Coefficients::seed before its first step.
+  const uint32_t* seeds = nullptr;
 
   SW_HOST_DEVICE void apply(size_t param) const {
     const Optimizer& group = groups[group_of != nullptr ? group_of[param] : 0];
     Coefficients c{};
     if (!clip_result->skip && (uses == nullptr || uses[param] != 0)) {
       c = coefficients_for(group, ++steps[param], *clip_result);
+      if (seeds != nullptr)
+        c.seed = seeds[param] + 0x9E3779B9U * static_cast<uint32_t>(steps[param]);
     } else if (publishes_all) {
       c.rule = Rule::kPublish;
     }

@@ -8,6 +8,6 @@ shardwise_sources(TOGETHER
   engine/unit_reductions.cpp engine/unit_schedule.cpp
   grads/buffers.cpp grads/idle_pages.cpp grads/idle_sums.cpp grads/local_sums.cpp grads/norm.cpp
   grads/reducer.cpp grads/shards.cpp
-  grads/tracker.cpp io/full_weights.cpp io/tensor_io.cpp optim/offload.cpp
+  grads/tracker.cpp io/full_weights.cpp io/host_copies.cpp io/tensor_io.cpp optim/offload.cpp
   optim/skip_monitor.cpp optim/state.cpp optim/updater.cpp weights/gatherer.cpp
   weights/weights.cpp weights/write_monitor.cpp)

@@ -1,5 +1,7 @@
 #include "sharding/agreement.hpp"
 
+#include "comm/machines.hpp"
+
 namespace shardwise {
 namespace {
 
@@ -57,6 +59,9 @@ Config agree_on_config(Communicator& comm, const std::function<Config()>& read) 
            ". Every rank must pass the same parameters and options.");
     }
   });
+  const Machines* machines = comm.membership().machines;
+  config.place(comm.size(), comm.rank(),
+               [&](int rank) { return machines != nullptr ? machines->of(rank) : 0; });
   return config;
 }
 

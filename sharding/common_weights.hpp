@@ -19,7 +19,8 @@ class CommonWeights {
  public:
   // Whether an engine whose shard group is `shards` has its weights so.
   static bool are_possible(const Config& config, const Communicator& shards) {
-    return !config.keeps_weights() && shards.device().has_host_memory() && shards.maps_peers();
+    return !config.keeps_weights() && !config.compresses_weights &&
+           shards.device().has_host_memory() && shards.maps_peers();
   }
 
   // Zeroed. Collective and blocking.

@@ -16,6 +16,10 @@ void check_values(const Config& c, int ranks) {
   require(c.max_skips > 0, "max_skips must be at least 0, but is ", c.max_skips);
   require(c.min_loss_scale >= 0, "min_loss_scale must be at least 0, but is ", c.min_loss_scale);
   require(!c.wire_dtype || is_trainable(*c.wire_dtype), "wire_dtype must be f32, bf16 or f16");
+  require(c.state_bits == 8 || c.state_bits == 32, "state_bits must be 8 or 32, but is ",
+          c.state_bits);
+  require(c.compress == Codec::kNone || is_linear(c.compress),
+          "compress must be int8 or int4, but is ", name_of(c.compress));
   if (c.scaler) about("scaler", [&] { c.scaler->validate(); });
   require(!c.params.empty(), "an engine needs at least one parameter");
   for (size_t i = 0; i < c.groups.size(); ++i) {
@@ -34,6 +38,10 @@ void check_combinations(const Config& c) {
   require(c.stage > 0 || c.shard_ranks <= 1, "shard_ranks is set, but stage 0 shards nothing");
   require(c.move_params_to_cpu || !c.move_grads_to_cpu,
           "move_grads_to_cpu needs move_params_to_cpu: an update on the GPU would fetch them back");
+  for (size_t i = 0; i < c.groups.size(); ++i) {
+    require(c.state_bits == 32 || c.groups[i].algorithm != Algorithm::kExternal, "group ", i,
+            " is SW_EXTERNAL, but state_bits 8 is only for the engine's own AdamW, Adam and SGD");
+  }
   if (c.keeps_weights()) {
     require(c.prefetch && std::count(c.reshards.begin(), c.reshards.end(), false) == 0,
             "resharding and prefetch are settings of stage 3: stage ", c.stage, " gathers nothing");
@@ -125,6 +133,19 @@ void Config::complete(int ranks) {
   }
 }
 
+// All shard groups encode their weights if any must, or the replicas would come apart.
+void Config::place(int ranks, int own_rank, const std::function<int(int)>& machine_of) {
+  if (compress == Codec::kNone) return;
+  const int shards = shard_count(ranks);
+  machine_ranks = 0;
+  for (int rank = 0; rank < ranks; ++rank) {
+    compresses_weights |= machine_of(rank) != machine_of(rank - rank % shards);
+    compresses_for_replicas |= machine_of(rank) != machine_of(rank % shards);
+    machine_ranks += machine_of(rank) == machine_of(own_rank) ? 1 : 0;
+  }
+  if (machine_ranks == ranks) compress = Codec::kNone;
+}
+
 std::vector<std::string> Config::describe() const {
   std::vector<std::string> lines = {
       cat("stage ", stage),
@@ -140,6 +161,8 @@ std::vector<std::string> Config::describe() const {
       cat("max_skips ", max_skips),
       cat("min_loss_scale ", min_loss_scale),
       cat("trusts_writes ", int{trusts_writes}),
+      cat("state_bits ", state_bits),
+      cat("compress ", name_of(compress)),
       cat("prefetch ", int{prefetch})};
   for (const Optimizer& group : groups) lines.push_back(cat("a group with ", group.describe()));
   for (const Param& param : params) {

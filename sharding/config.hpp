@@ -2,11 +2,13 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "core/allocator.hpp"
+#include "core/encoding.hpp"
 #include "kernels/optimizer.hpp"
 
 namespace shardwise {
@@ -79,6 +81,14 @@ struct Config {
   int64_t max_skips = 20;
   double min_loss_scale = 0;
   bool trusts_writes = false;
+  int state_bits = 32;
+  Codec compress = Codec::kNone;
+
+  // With `compress`, `place` sets these: whether any shard group is on several machines, whether
+  // the replicas of any shard are, and how many ranks this rank's machine has.
+  bool compresses_weights = false;
+  bool compresses_for_replicas = false;
+  int machine_ranks = 1;
 
   // What a stage means: into how many shards the state is cut, and whether every rank keeps whole
   // gradients and whole weights.
@@ -92,6 +102,18 @@ struct Config {
   // it is only for an engine that also saves memory by resharding.
   bool lends_idle_memory() const {
     return !keeps_weights() && std::ranges::count(reshards, true) > 0;
+  }
+
+  // Whether trained weights of a type have a correction as their master, and the type in which the
+  // sums of their gradients are kept.
+  bool is_corrected(Dtype weights) const { return state_bits == 8 && weights != Dtype::kF32; }
+  Dtype sum_dtype(Dtype weights) const {
+    return is_corrected(weights) ? Dtype::kBF16 : Dtype::kF32;
+  }
+  // How compressed weights travel: up to stage 2 as differences, and at stage 3 whole, in 8 bits.
+  bool sends_differences() const { return compresses_weights && keeps_weights(); }
+  bool gathers_encoded(Dtype weights) const {
+    return compresses_weights && !keeps_weights() && is_trainable(weights);
   }
 
   // The number of the caller's units. It throws if there are more than parameters.
@@ -110,6 +132,8 @@ struct Config {
 
   // Checks everything, and works out ties and roles.
   void complete(int ranks);
+  // Works out what `compress` applies to, which on one machine is nothing.
+  void place(int ranks, int own_rank, const std::function<int(int rank)>& machine_of);
   // Everything that the ranks must agree on, a fact a line.
   std::vector<std::string> describe() const;
 };

@@ -14,7 +14,7 @@ struct EngineContext {
   EngineContext(Communicator& comm, Config agreed, Stream stream)
       : config(std::move(agreed)),
         layout(config, comm.size()),
-        mesh(comm, layout.shard_count(), !config.keeps_weights()),
+        mesh(comm, layout.shard_count(), !config.keeps_weights(), config.compress),
         peers(mesh.shards()),
         profiler(mesh),
         transient(mesh, config.allocator.get(), stream),
@@ -34,7 +34,7 @@ struct EngineContext {
 
   Device& device() const { return mesh.device(); }
   Kernels& kernels() const { return mesh.kernels(); }
-  Traffic traffic() const { return {layout, device().kind(), mesh.all().is_p2p()}; }
+  Traffic traffic() const { return {config, layout, device().kind(), mesh.all().is_p2p()}; }
   size_t bucket_count() const { return layout.buckets().size(); }
 
   // The stream of stage 3's gathers. It follows the latest change of the state at every stage.

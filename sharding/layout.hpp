@@ -80,7 +80,7 @@ struct Fragment {
 class Layout {
  public:
   // Parameters and slices start at multiples of this many elements.
-  static constexpr size_t kAlignment = 64;
+  static constexpr size_t kAlignment = kBlockSize;
 
   // `config` is complete.
   Layout(const Config& config, int ranks);

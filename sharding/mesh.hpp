@@ -11,12 +11,13 @@ namespace shardwise {
 
 class Mesh {
  public:
-  // Collective. Shard groups are runs of `shard_count` ranks. Only stage 3 `gathers`.
-  Mesh(Communicator& world, int shard_count, bool gathers)
+  // Collective. Shard groups are runs of `shard_count` ranks. Only stage 3 `gathers`. The
+  // reductions of `all` cross between machines in `compress`.
+  Mesh(Communicator& world, int shard_count, bool gathers, Codec compress)
       : rank_(world.rank()),
         shard_count_(shard_count),
         replica_count_(world.size() / shard_count),
-        all_(split(world, 0, slice_of(rank_))),
+        all_(world.split(0, slice_of(rank_), Workload::kEngine, compress)),
         shards_(replica_count_ == 1 ? all_ : split(world, replica_of(rank_), shard_of(rank_))),
         replicas_(shard_count == 1 ? all_ : split(world, shard_of(rank_), replica_of(rank_))),
         for_gathers_(gathers && is_between_hosts() ? split(shards(), 0, 0) : nullptr),

@@ -100,9 +100,34 @@ size_t transit_bytes(const Config& config, const Layout& layout) {
   if (!config.move_grads_to_cpu) return bytes;
   for (const Bucket& bucket : layout.buckets()) {
     if (bucket.role != Role::kTrained) continue;
-    bytes = std::max(bytes, bucket.count / layout.shard_count() * sizeof(float));
+    bytes = std::max(bytes,
+                     bucket.count / layout.shard_count() * size_of(config.sum_dtype(bucket.dtype)));
   }
   return bytes;
+}
+
+CompressionBuffers::CompressionBuffers(const Config& config, const Layout& layout) {
+  const auto fit = [](size_t& bytes, Buffer shape) {
+    bytes = std::max(bytes, aligned_bytes(shape));
+  };
+  const Encoding wire = Encoding::of(config.compress);
+  for (const Unit& unit : layout.units()) {
+    size_t unit_records = 0;
+    for (const UnitBucket& placed : unit.buckets) {
+      const Bucket& bucket = layout.buckets()[placed.bucket];
+      const size_t shard = layout.shard_length(placed.bucket);
+      if (config.gathers_encoded(bucket.dtype)) {
+        unit_records += aligned_bytes(Encoding::of(Codec::kInt8).buffer_for(bucket.count));
+        fit(decoded_shard, {nullptr, shard, bucket.dtype});
+      }
+      if (bucket.role != Role::kTrained) continue;
+      if (config.sends_differences()) fit(weight_records, wire.buffer_for(bucket.count));
+      if (!config.compresses_for_replicas) continue;
+      fit(sum_records, wire.buffer_for(shard));
+      fit(decoded_sums, {nullptr, shard, Dtype::kF32});
+    }
+    weight_records = std::max(weight_records, unit_records);
+  }
 }
 
 size_t transfer_bytes(const Layout& layout) {
@@ -142,7 +167,8 @@ MemoryUse memory_use(const Config& config, const Layout& layout, const StateTabl
   size_t& whole_gradients = config.keeps_gradients() ? use.gradients : use.buffers;
   whole_gradients += in_flight.gradients;
   use.buffers += in_flight.gathered + in_flight.transport + transit_bytes(config, layout) +
-                 transfer_bytes(layout);
+                 transfer_bytes(layout) + CompressionBuffers(config, layout).total();
+  (config.move_grads_to_cpu ? use.offloaded : use.gradients) += in_flight.carries;
   use.idle = in_flight.idle;
   return use;
 }

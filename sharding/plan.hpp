@@ -36,6 +36,19 @@ PoolShape gather_pool(const Config& config, const Layout& layout, bool resharded
 
 // The device's room for one reduced gradient, when they are offloaded.
 size_t transit_bytes(const Config& config, const Layout& layout);
+// The buffers that `compress` needs, each for the largest bucket or unit that passes through it.
+struct CompressionBuffers {
+  CompressionBuffers(const Config& config, const Layout& layout);
+  size_t total() const { return weight_records + decoded_shard + sum_records + decoded_sums; }
+
+  // The records of a bucket's differences, or at stage 3 of a unit's weights.
+  size_t weight_records = 0;
+  // At stage 3, a shard of the weights as a gather gives it, for its checksum.
+  size_t decoded_shard = 0;
+  // A shard of one pass's sums on its way to the replicas, and in fp32.
+  size_t sum_records = 0;
+  size_t decoded_sums = 0;
+};
 // The staging buffer through which get and set move a whole tensor.
 size_t transfer_bytes(const Layout& layout);
 // The elements of the largest bucket whose gradients travel in 16 bits, or 0.
@@ -51,6 +64,8 @@ struct InFlight {
   size_t transport;
   // As MemoryUse::idle.
   size_t idle;
+  // The carries of sums in bf16, which only a step of several passes needs.
+  size_t carries = 0;
 };
 
 // All that a rank holds. An engine reports this with the sizes that its buffers have now, and

@@ -1,12 +1,23 @@
 #include "sharding/state_store.hpp"
 
 namespace shardwise {
+namespace {
+
+// On machines of unequal size that is so for the replicas of only some shards. Collective.
+bool do_any_replicas_map(const Mesh& mesh) {
+  const uint8_t own = mesh.replicas().maps_peers() ? 1 : 0;
+  if (mesh.replicas().size() == 1 || mesh.shards().size() == 1) return own == 1;
+  return std::ranges::max(mesh.all().share(own, "sw_engine_create")) == 1;
+}
+
+}  // namespace
 
 StateStore::StateStore(const Config& config, const Layout& layout, const Mesh& mesh,
                        reads::PeerMemory& peers)
     : layout_(layout),
       mesh_(mesh),
       peers_(peers),
+      do_replicas_map_(do_any_replicas_map(mesh)),
       table_(std::make_unique<StateTable>(config, layout)) {
   if (CommonWeights::are_possible(config, mesh.shards())) common_.emplace(config, layout, peers);
   for (const auto& [name, column] : table_->columns()) {
@@ -19,7 +30,7 @@ Arena StateStore::allocate(const StateTable::Column& column) const {
   const StateSpec::Peers reach = column.spec.peers;
   if (reach == StateSpec::Peers::kNone) return {local(mesh_.device(), pinned), column.shapes};
   Communicator& replicas = mesh_.replicas();
-  const bool is_the_replicas = reach == StateSpec::Peers::kReplicas && replicas.maps_peers();
+  const bool is_the_replicas = reach == StateSpec::Peers::kReplicas && do_replicas_map_;
   return {[&](size_t bytes) {
             return is_the_replicas ? peers_.expose(replicas.allocate(bytes))
                                    : peers_.allocate(bytes, pinned);
@@ -45,7 +56,7 @@ Buffer StateStore::allocation(std::string_view name) const {
 
 Buffer StateStore::shard(std::string_view name, size_t bucket) const {
   const Buffer all = held(name, bucket);
-  if (all.count <= layout_.shard_length(bucket)) return all;
+  if (name != tensor::kWeights || all.count <= layout_.shard_length(bucket)) return all;
   return part_of(all, mesh_.shards().rank(), mesh_.shards().size());
 }
 

@@ -14,9 +14,10 @@ class StateStore {
              reads::PeerMemory& peers);
 
   const StateTable& table() const { return *table_; }
-  // All that this rank holds of a tensor in a bucket. It is empty if the bucket has no such buffer.
+  // All that this rank holds of a tensor in a bucket. It is empty if the bucket has no such buffer,
+  // and is the bytes of the records if the tensor has a codec.
   Buffer held(std::string_view name, size_t bucket) const;
-  // This rank's shard of that, which is all of it unless the tensor is kept whole.
+  // This rank's shard of that, which is all of it unless it is weights that are kept whole.
   Buffer shard(std::string_view name, size_t bucket) const;
   // The bytes that hold all of this rank's buffers of a tensor other than the weights.
   Buffer allocation(std::string_view name) const;
@@ -35,6 +36,8 @@ class StateStore {
   const Layout& layout_;
   const Mesh& mesh_;
   reads::PeerMemory& peers_;
+  // Whether any shard's replicas write to each other's memory. All ranks then allocate as they do.
+  bool do_replicas_map_;
   std::unique_ptr<StateTable> table_;
   std::optional<CommonWeights> common_;
   std::map<std::string, Arena, std::less<>> columns_;

@@ -18,16 +18,24 @@ constexpr const char* kMaster = "master";
 constexpr const char* kGrad = "grad";
 constexpr const char* kStep = "step";
 inline constexpr std::array kMoments = {"moment1", "moment2"};
-// These two are no rows of the table: the reduced gradient wherever that lies, and what this rank
-// has yet to reduce.
+// These three are no rows of the table: the weights as a pass gets them, the reduced gradient
+// wherever that lies, and what this rank has yet to reduce.
+constexpr const char* kPassWeights = "weights/pass";
 constexpr const char* kGradSum = "grad/sum";
 constexpr const char* kLocalGrad = "grad/local";
+// If weights travel as differences: this rank's shard of them as all ranks last got it. It tells
+// the program's writes from the codec's error, and lets a resumed run go on with the same bits.
+constexpr const char* kSentWeights = "weights.sent";
 
 // These are the engine's own copies. The caller's names cannot have a slash.
 // The reduced gradient on the device, when the optimizer reads a copy of it on the host.
 constexpr const char* kDeviceGrad = "staging/grad";
 // The new weights that an offloaded update casts on the host.
 constexpr const char* kHostWeights = "staging/weights";
+// With 8-bit state, what extends a 16-bit "master".
+constexpr const char* kCorrection = "master/correction";
+// The weights in 8 bits, as stage 3 gathers them between machines.
+constexpr const char* kEncodedWeights = "staging/encoded";
 // A model's buffers, flattened for a broadcast.
 constexpr const char* kFlatBuffers = "staging/buffers";
 }  // namespace tensor
@@ -70,13 +78,17 @@ struct StateSpec {
   size_t MemoryUse::*reported_as = &MemoryUse::optimizer;
 
   bool is_public() const { return name.find('/') == std::string::npos; }
+  // The type of its values for the caller and in a checkpoint, whatever its encoding.
+  Dtype shown_dtype() const {
+    return name == tensor::kWeights || storage == Storage::kScalar ? encoding.dtype : Dtype::kF32;
+  }
 };
 
 class StateTable {
  public:
   // The flat buffers of the tensors that have one name.
   struct Column {
-    // Of any parameter that has the tensor. Only the encoding differs between parameters.
+    // Of any parameter that has the tensor. Only the encoding's type differs between parameters.
     StateSpec spec;
     // For each bucket: the count and type of its buffer, which is empty if it needs none.
     std::vector<Buffer> shapes;

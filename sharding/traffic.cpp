@@ -5,12 +5,12 @@
 
 namespace shardwise {
 
-Traffic::Traffic(const Layout& layout, DeviceKind device, bool is_p2p, int machine_ranks)
-    : layout_(layout),
+Traffic::Traffic(const Config& config, const Layout& layout, DeviceKind device, bool is_p2p,
+                 int machine_ranks)
+    : config_(config),
+      layout_(layout),
       is_nccl_(device == DeviceKind::kCuda && !is_p2p),
       machine_ranks_(machine_ranks) {
-  require(machine_ranks >= 1 && layout.ranks() % machine_ranks == 0, "machines of ", machine_ranks,
-          " ranks do not divide the ", layout.ranks(), " ranks");
   const int group = layout.shard_count();
   require(group % machine_ranks == 0 || machine_ranks % group == 0, "with shard groups of ", group,
           " ranks, machines of ", machine_ranks, " would differ in what they send");
@@ -26,36 +26,51 @@ size_t Traffic::slices_sent(int group_ranks, int local_ranks) const {
   return groups * (group_ranks - (is_ring ? 1 : local_ranks));
 }
 
-// All ranks sum a slice each, and the replicas of a shard then gather their slices in fp32. 16-bit
-// gradients travel as fp32 over NCCL, and once a machine has added its ranks' together.
+// 16-bit gradients travel as fp32 over NCCL, and once a machine has added its ranks' together.
+// Compressed ones always take two levels, and only the one across is encoded.
+size_t Traffic::to_sum(const Bucket& bucket) const {
+  const size_t ranks = layout_.ranks();
+  const size_t slice = bucket.count / ranks;
+  const size_t exact =
+      slice * (is_nccl_ || machine_ranks_ > 1 ? sizeof(float) : size_of(bucket.wire));
+  if (config_.compress == Codec::kNone) return exact * slices_sent(layout_.ranks(), machine_ranks_);
+  const size_t local = config_.machine_ranks;
+  const size_t across = (ranks - local) * Encoding::of(config_.compress).buffer_for(slice).bytes();
+  return machine_ranks_ > 1 ? across : (across + (local - 1) * ranks * exact) / local;
+}
+
+// All ranks sum a slice each, and the replicas of a shard then gather their slices.
 size_t Traffic::to_reduce(size_t unit) const {
-  const size_t to_sum = slices_sent(layout_.ranks(), machine_ranks_);
   const size_t to_replicas = slices_sent(layout_.ranks() / layout_.shard_count(),
                                          std::max(1, machine_ranks_ / layout_.shard_count()));
   size_t bytes = 0;
   for (const UnitBucket& placed : layout_.units()[unit].trained()) {
     const Bucket& bucket = layout_.buckets()[placed.bucket];
-    const size_t width = is_nccl_ || machine_ranks_ > 1 ? sizeof(float) : size_of(bucket.wire);
-    bytes += bucket.count / layout_.ranks() * (width * to_sum + sizeof(float) * to_replicas);
+    const Encoding sums{config_.sum_dtype(bucket.dtype),
+                        config_.compresses_for_replicas ? config_.compress : Codec::kNone};
+    bytes += to_sum(bucket) + to_replicas * sums.buffer_for(bucket.count / layout_.ranks()).bytes();
   }
   return bytes;
 }
 
 size_t Traffic::to_gather(size_t bucket) const {
+  Encoding weights{layout_.buckets()[bucket].dtype};
+  if (config_.sends_differences()) weights.codec = config_.compress;
+  if (config_.gathers_encoded(weights.dtype)) weights.codec = Codec::kInt8;
   const int group = layout_.shard_count();
-  return layout_.shard_length(bucket) * size_of(layout_.buckets()[bucket].dtype) *
+  return weights.buffer_for(layout_.shard_length(bucket)).bytes() *
          slices_sent(group, std::min(group, machine_ranks_));
 }
 
-size_t Traffic::in_a_step(const Config& config) const {
+size_t Traffic::in_a_step() const {
   size_t bytes = 0;
   for (size_t index = 0; index < layout_.units().size(); ++index) {
     const Unit& unit = layout_.units()[index];
     size_t gathers = unit.trained_buckets > 0 ? 1 : 0;
-    if (!config.keeps_weights()) {
+    if (!config_.keeps_weights()) {
       // Prefetch keeps the last unit of the forward pass for the backward pass.
-      const bool stays = config.prefetch && index + 1 == layout_.units().size();
-      gathers = config.inference || stays || !config.reshards[index] ? 1 : 2;
+      const bool stays = config_.prefetch && index + 1 == layout_.units().size();
+      gathers = config_.inference || stays || !config_.reshards[index] ? 1 : 2;
     }
     bytes = plus(bytes, to_reduce(index));
     for (const UnitBucket& placed : unit.buckets) {

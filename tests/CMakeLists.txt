@@ -54,7 +54,7 @@ function(add_suite name gpus)
 endfunction()
 
 add_suite(kernel 1
-  kernels/checksum_test.cpp kernels/flatten_test.cpp kernels/main.cpp
+  kernels/checksum_test.cpp kernels/codec_test.cpp kernels/flatten_test.cpp kernels/main.cpp
   kernels/norm_test.cpp kernels/update_test.cpp)
 add_suite(comm 8
   comm/collectives_test.cpp comm/communicator_test.cpp comm/cut_link_test.cpp comm/failure_test.cpp
@@ -74,11 +74,11 @@ set_target_properties(fake_driver PROPERTIES
 target_compile_definitions(spawn_objects PRIVATE FAKE_DRIVER="$<TARGET_FILE:fake_driver>")
 add_dependencies(spawn_tests fake_driver)
 add_suite(engine 4
-  engine/allocator_test.cpp engine/batches_test.cpp engine/cases_test.cpp
+  engine/allocator_test.cpp engine/batches_test.cpp engine/cases_test.cpp engine/compression_test.cpp
   engine/gather_matcher_test.cpp engine/gathering_test.cpp engine/gradients_test.cpp
   engine/layout_test.cpp engine/misuse_test.cpp engine/own_units_test.cpp engine/precision_test.cpp
-  engine/reads_test.cpp engine/skips_test.cpp engine/state_test.cpp engine/streams_test.cpp
-  engine/writes_test.cpp)
+  engine/reads_test.cpp engine/skips_test.cpp engine/small_state_test.cpp engine/state_test.cpp
+  engine/streams_test.cpp engine/writes_test.cpp)
 add_suite(insight 4 engine/common_weights_test.cpp engine/idle_memory_test.cpp
   engine/link_test.cpp engine/memory_test.cpp engine/profile_test.cpp)
 if(SHARDWISE_HAS_CUDA)
@@ -94,8 +94,8 @@ target_compile_definitions(api_objects PRIVATE HEADERS="${PROJECT_SOURCE_DIR}/in
 add_suite(sampler 0 samplers/dealing_test.cpp samplers/resuming_test.cpp samplers/shuffle_test.cpp)
 add_suite(checkpoint 5
   checkpoint/consolidation_test.cpp checkpoint/crash_test.cpp checkpoint/damage_test.cpp
-  checkpoint/engines_test.cpp checkpoint/frozen_test.cpp checkpoint/fuzz_test.cpp
-  checkpoint/loading_test.cpp checkpoint/resharding_test.cpp checkpoint/rotation_test.cpp
+  checkpoint/engines_test.cpp checkpoint/fewer_bits_test.cpp checkpoint/frozen_test.cpp
+  checkpoint/fuzz_test.cpp checkpoint/loading_test.cpp checkpoint/resharding_test.cpp checkpoint/rotation_test.cpp
   checkpoint/types_test.cpp checkpoint/fuzz_targets.cpp)
 target_compile_definitions(checkpoint_objects PRIVATE
   RELEASED_CHECKPOINT="${CMAKE_CURRENT_SOURCE_DIR}/release/checkpoint")

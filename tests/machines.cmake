@@ -17,7 +17,7 @@ foreach(suite comm engine rpc)
     $<TARGET_FILE:${suite}_tests> --gtest_filter=-*/cuda:${one_machine}:HugeCounts.*)
 endforeach()
 add_machines_test(training.machines 2 env SCENARIOS=2 $<TARGET_FILE:training_tests>
-  --gtest_filter=*ItsOwnUnits/host)
+  --gtest_filter=*ItsOwnUnits/host:*FewerBits/host)
 add_machines_test(insight.machines 4 $<TARGET_FILE:insight_tests> --gtest_filter=Link.*)
 # Those run over UCX if it is built. Our own sockets then get the tests of lost and late ranks too.
 if(TARGET shardwise_ucx)
@@ -50,7 +50,7 @@ foreach(family IN LISTS SHARDWISE_MPI_FAMILIES)
   set(filter --gtest_filter=-*/cuda:${one_machine}:${killing}:*EightRanks*:ManyHosts.*)
   # The slowest tests run in one arrangement each, and not again for a second MPI.
   set(slow_1 HugeCounts.*:Collectives.WorkInAndOut*)
-  set(slow_2 AnyModel.*:*Training.*:Collectives.WorkWithEach*)
+  set(slow_2 AnyModel.*:Compression.*:*Training.*:Collectives.WorkWithEach*)
   if(NOT SHARDWISE_MPI_FAMILIES MATCHES ^${family})
     string(APPEND filter :${slow_1}:${slow_2})
   endif()

@@ -2,6 +2,7 @@
 // all, and the norm beside CUB's on one flat array.
 #include <cub/device/device_reduce.cuh>
 
+#include "../timed_update.hpp"
 #include "support.hpp"
 
 namespace shardwise::bench {
@@ -14,13 +15,25 @@ void race_copies(const Effort& effort) {
     for (const sw_dtype dtype : kTypes) {
       Workspace workspace(kGpu, effort.counts());
       const Kernel kernel = setup(workspace, dtype);
-      const size_t bytes = kernel.bytes * workspace.elements / 2;
+      const size_t bytes = kernel.traffic(workspace.elements) / 2;
       const auto copy = [&] {
         ok(cudaMemcpyAsync(buffers[0].get(), buffers[1].get(), bytes, cudaMemcpyDeviceToDevice));
       };
       const auto times = effort.race({[&] { sw::check(kernel.run()); }, copy});
-      print_row(name + "/" + name_of(dtype), times[0], "device copy", times[1], 0.9);
+      print_row(name + "/" + name_of(dtype), times[0], "device copy", times[1],
+                kernel.tolerance > 0 ? 0.7 : 0.9);
     }
+  }
+}
+
+void race_state_bits(const Effort& effort) {
+  sw_comm_options options = SW_COMM_OPTIONS_INIT;
+  options.device = SW_DEVICE_CUDA;
+  const sw::Comm comm = sw::make_comm(&options);
+  for (const sw_dtype dtype : {SW_F32, SW_BF16}) {
+    const auto times = race_updates(comm.get(), kGpu, effort.counts(), dtype, effort.turns());
+    print_row(std::string("update with 8-bit state/") + name_of(dtype), median(times[0]),
+              "fp32 state", median(times[1]), 1.3);
   }
 }
 
@@ -65,6 +78,7 @@ int main(int argc, char** argv) try {
   const Effort effort(argc, argv);
   race_cub(effort);
   race_copies(effort);
+  race_state_bits(effort);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

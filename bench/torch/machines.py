@@ -3,12 +3,14 @@
 machines.py LINK
 
 LINK is "unlimited", for the collectives, or the rate to which the link is shaped, for the step.
+With "compress" it is the step with each codec beside the exact one, on whatever link there is.
 """
 
 import itertools
 import statistics
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -24,12 +26,14 @@ from ranks import race, record, summary
 WORDS, TOKENS, LR = 2048, 64, 1e-4
 
 
-def trainer(name: str) -> Callable[[], float]:
+def trainer(name: str, compress: str | None = None) -> Callable[[], float]:
     """Returns a function that takes a step of a model with 2.1 million parameters."""
     torch.manual_seed(0)
     model = plain = Transformer(WORDS, width=256, layers=2, heads=4)
     if name == "Shardwise":
-        model, optimizer = shardwise.torch.shard(model, AdamW(model.parameters(), LR), 2)
+        model, optimizer = shardwise.torch.shard(
+            model, AdamW(model.parameters(), LR), 2, compress=compress
+        )
     else:
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
         optimizer = AdamW(model.parameters(), LR, fused=True)
@@ -64,9 +68,33 @@ def race_steps(link: str) -> None:
         )
 
 
+def sent_bytes() -> int:
+    """What this machine has sent, with all headers, once every rank has come here."""
+    dist.barrier()
+    return int(Path("/proc/thread-self/net/dev").read_text().partition("eth0:")[2].split()[8])
+
+
+def race_codecs() -> None:
+    codecs = {"int8": "int8", "int4": "int4", "exact": None}
+    steps = {name: trainer("Shardwise", codec) for name, codec in codecs.items()}
+    losses = [[step() for _ in range(3)] for step in steps.values()]
+    torch.testing.assert_close(losses[:2], [losses[2]] * 2, rtol=0.01, atol=0)
+    sent = {}
+    for name, step in steps.items():
+        before = sent_bytes()
+        for _ in range(4):
+            step()
+        sent[name] = (sent_bytes() - before) / 4
+    times = race(steps, 3, turns=9)
+    if dist.get_rank() == 0:
+        record("compress", times, link_bytes=sent)
+
+
 dist.init_process_group("gloo")
 if sys.argv[1] == "unlimited":
     race_collectives("machines_torch", [8, *(16 << power for power in range(0, 23, 2))], turns=5)
+elif sys.argv[1] == "compress":
+    race_codecs()
 else:
     race_steps(sys.argv[1])
 dist.barrier()

@@ -29,9 +29,9 @@ Agreement::Agreement(ControlPlane& control, int rank)
   static_assert(kMaxInputBytes <= shm::kMailboxBytes);
 }
 
-void Agreement::start(const Collective& call) {
+void Agreement::start(const Collective& call, bool may_carry) {
   group_.begin(call);
-  lay_out(call);
+  lay_out(call, may_carry);
   const bool is_leader = group_.rank() == 0;
   const int rank = machines_.members(here_)[group_.rank()];
   const size_t bytes = carries_inputs_ ? input_bytes(call, machines_.ranks()) : 0;
@@ -85,10 +85,10 @@ const std::byte* Agreement::input_of(int rank) const {
 
 // Decides whether the inputs are carried, and where each lies. If only the root sends, its input is
 // all there is, and the stride is 0.
-void Agreement::lay_out(const Collective& call) {
+void Agreement::lay_out(const Collective& call, bool may_carry) {
   const bool only_root = call.pattern().root_sends;
   size_t each = round_up(input_bytes(call, machines_.ranks()), sizeof(int64_t));
-  carries_inputs_ = each <= capacity_ / (only_root ? 1 : machines_.ranks());
+  carries_inputs_ = each <= (may_carry ? capacity_ : 0) / (only_root ? 1 : machines_.ranks());
   encloses_ = !carries_inputs_ && machines_.count() > 1 && each <= capacity_ * machines_.ranks();
   if (!carries_inputs_) each = 0;
   stride_ = only_root ? 0 : each;

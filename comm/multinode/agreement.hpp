@@ -26,8 +26,9 @@ class Agreement {
 
   Agreement(ControlPlane& control, int rank);
 
-  // Begins a collective. It waits for the ranks of this machine only.
-  void start(const Collective& call);
+  // Begins a collective. It waits for the ranks of this machine only. Unless it `may_carry` them,
+  // even the inputs of a small call are left to the rounds.
+  void start(const Collective& call, bool may_carry);
   // Waits for all ranks, and throws if their calls differ. A second call does nothing.
   void finish();
 
@@ -64,7 +65,7 @@ class Agreement {
   // The room for one message, which is a Summary and then inputs.
   static constexpr size_t kMessageBytes = round_up(sizeof(Summary), 64) + kMaxInputBytes;
 
-  void lay_out(const Collective& call);
+  void lay_out(const Collective& call, bool may_carry);
   void collect_local_inputs(const Collective& call);
   bool has_room_for(size_t bytes) const;
   void start_first_step(ConstBuffer enclosed = {});

@@ -15,12 +15,13 @@ struct Chunk {
   }
 };
 
-// Cuts `count` elements into the fewest chunks of at most `most`, all of about one size.
+// Cuts `count` elements into the fewest chunks of at most `most`, all of about one size. They
+// start at a codec's blocks.
 class Chunks {
  public:
   Chunks(size_t count, size_t most)
       : count_(count),
-        each_(std::min(most, round_up(divide_up(count, divide_up(count, most)), 16))) {}
+        each_(std::min(most, round_up(divide_up(count, divide_up(count, most)), kBlockSize))) {}
 
   size_t size() const { return divide_up(count_, each_); }
   Chunk operator[](size_t index) const {
@@ -53,8 +54,8 @@ Collectives::Collectives(ControlPlane& control, Kernels& kernels, int rank, size
       rounds_(control, agreement_, rank, part_bytes),
       share_(kernels.device().allocate(part_bytes)) {}
 
-void Collectives::run(const Collective& call, Dtype result) {
-  agreement_.start(call);
+void Collectives::run(const Collective& call, Dtype result, Codec compress) {
+  agreement_.start(call, compress == Codec::kNone);
   const bool reduces = call.pattern().reduces;
   if (agreement_.carries_inputs()) {
     agreement_.finish();
@@ -62,7 +63,7 @@ void Collectives::run(const Collective& call, Dtype result) {
     return reduces ? reduce_carried(call, result) : copy_carried(call);
   }
   if (call.kind == Kind::kReduceScatter) {
-    reduce_scatter(call, result);
+    reduce_scatter(call, result, compress);
   } else if (reduces) {
     reduce_whole(call);
   } else {
@@ -102,15 +103,16 @@ void Collectives::reduce_carried(const Collective& call, Dtype result) {
 
 // Runs a reduce-scatter. A machine with L ranks sends (W - L) n bytes, or twice that if 16-bit
 // values travel as fp32 sums.
-void Collectives::reduce_scatter(const Collective& call, Dtype result) {
-  const Chunks chunks(call.count, reduced_part_count(call));
+void Collectives::reduce_scatter(const Collective& call, Dtype result, Codec compress) {
+  const Reduction reduction = reduction_of(call, compress);
+  const Chunks chunks(call.count, reduced_part_count(reduction));
   for (size_t i = 0; i < chunks.size(); ++i) {
     const Chunk chunk = chunks[i];
     rounds_.next().reduce_scatter(
         [&call, this, chunk](int rank) {
           return call.outgoing(rank_, rank, chunk.first, chunk.count);
         },
-        reduction_of(call), chunk.of(call.recv, result));
+        reduction, chunk.of(call.recv, result));
   }
 }
 
@@ -118,7 +120,7 @@ void Collectives::reduce_scatter(const Collective& call, Dtype result) {
 // the result on. In an all-reduce a machine thus sends 2n (M - 1) / M bytes. The next chunk's
 // reduction begins first, so that the wire has work while this one's ends.
 void Collectives::reduce_whole(const Collective& call) {
-  const Chunks chunks(call.count, reduced_part_count(call) * size_);
+  const Chunks chunks(call.count, reduced_part_count(reduction_of(call)) * size_);
   const auto shares = [&call, this](Chunk chunk, const void* data) {
     return [=, &call, this](int rank) { return share_of(chunk, rank, size_).of(data, call.dtype); };
   };
@@ -171,8 +173,8 @@ void Collectives::copy_only(const Collective& call) {
   }
 }
 
-Reduction Collectives::reduction_of(const Collective& call) const {
-  return {kernels_, levels_, levels_apart_, call};
+Reduction Collectives::reduction_of(const Collective& call, Codec compress) const {
+  return {kernels_, levels_, levels_apart_, call, compress};
 }
 
 // Returns the part of a peer's carried input that is for this rank.
@@ -181,8 +183,8 @@ const std::byte* Collectives::carried_input(const Collective& call, int peer) co
 }
 
 // Returns the most elements in a part of a reduction, whose partials may have a wider type.
-size_t Collectives::reduced_part_count(const Collective& call) const {
-  return part_bytes_ / size_of(reduction_of(call).partial_dtype());
+size_t Collectives::reduced_part_count(const Reduction& reduction) const {
+  return part_bytes_ / size_of(reduction.partial_dtype());
 }
 
 }  // namespace shardwise::multinode

@@ -25,6 +25,7 @@ class MultinodeTransport final : public HostTransport {
       : HostTransport(membership.rank),
         rank_(membership.rank),
         size_(membership.size),
+        compress_(membership.compress),
         part_bytes_(choose_part_bytes(size_, load)),
         kernels_(std::move(kernels)),
         control_(membership, Collectives::box_bytes(membership.topology->machines, part_bytes_),
@@ -50,8 +51,9 @@ class MultinodeTransport final : public HostTransport {
         flat.data,
         sum,
         label};
-    queue(stream,
-          [this, call] { fail_all_on_error([&] { collectives_.run(call, Dtype::kF32); }); });
+    queue(stream, [this, call] {
+      fail_all_on_error([&] { collectives_.run(call, Dtype::kF32, compress_); });
+    });
     return {{sum}, Dtype::kF32};
   }
 
@@ -85,6 +87,7 @@ class MultinodeTransport final : public HostTransport {
 
   int rank_;
   int size_;
+  Codec compress_;
   size_t part_bytes_;
   std::shared_ptr<Kernels> kernels_;
   ControlPlane control_;

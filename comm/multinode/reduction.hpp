@@ -1,6 +1,8 @@
 // The arithmetic of a reduction across machines, which has two levels. The values of each machine's
 // ranks are combined in rank order into a *partial* result. The partials are then combined in the
 // order of the machines. Partial sums of 16-bit values are fp32, so the result is rounded once.
+//
+// Partial sums may also cross in a codec. Each is then encoded once, and added to the root's own.
 #pragma once
 
 #include "comm/two_levels.hpp"
@@ -12,19 +14,20 @@ class Reduction {
  public:
   // `apart` has the same ranks as `levels`, each on a machine of its own.
   Reduction(Kernels& kernels, const TwoLevels& levels, const TwoLevels& apart,
-            const Signature& call)
+            const Signature& call, Codec compress)
       : kernels_(kernels),
         levels_(has_partials(call.dtype, call.op) ? levels : apart),
         dtype_(call.dtype),
         op_(call.op),
-        scale_(call.scale) {}
+        scale_(call.scale),
+        compress_(compress) {}
 
   const TwoLevels& levels() const { return levels_; }
   // The groups of ranks that have a partial each.
   const Machines& machines() const { return levels_.machines(); }
   Dtype partial_dtype() const {
     const bool adds = op_ == Op::kSum || op_ == Op::kAvg;
-    const bool has_sums = adds && machines().count() < machines().ranks();
+    const bool has_sums = adds && (machines().count() < machines().ranks() || is_encoded());
     return has_sums && is_narrow_float(dtype_) ? Dtype::kF32 : dtype_;
   }
   // Whether a machine of so many ranks has just one, whose values are its partial as they are.
@@ -37,6 +40,22 @@ class Reduction {
   // Combines all machines' partials. It overwrites the first if the result has a narrower type.
   void combine_partials(const std::vector<void*>& partials, Buffer result) const {
     combine(partials, partial_dtype(), op_, scale_, result);
+  }
+
+  bool is_encoded() const { return compress_ != Codec::kNone; }
+  // A partial of `count` values as it crosses between machines.
+  EncodedBuffer message(void* data, size_t count) const {
+    return {data, count, {partial_dtype(), compress_}};
+  }
+  // Adds the other machines' encoded partials to the one of this machine, which has that number.
+  void add_encoded(const std::vector<void*>& partials, int own_number, Buffer result) const {
+    Buffer sum{partials[own_number], result.count, Dtype::kF32};
+    for (int number = 0; number < std::ssize(partials); ++number) {
+      if (number == own_number) continue;
+      EncodedBuffer addend = message(partials[number], result.count);
+      addend.base = std::exchange(sum, result);
+      host::decode(addend, result);
+    }
   }
 
  private:
@@ -66,6 +85,7 @@ class Reduction {
   Dtype dtype_;
   Op op_;
   double scale_;
+  Codec compress_;
 };
 
 }  // namespace shardwise::multinode

@@ -68,20 +68,29 @@ void Round::reduce_in_memory(const Level& level) {
     if (level.root(slice) != rank_ || (slice == rank_ && is_own_partial)) continue;
     const Buffer part = parts_(slice);
     if (part.count == 0) continue;
+    const EncodedBuffer message = reduction_->message(slot_.outbox + offset_of(slice), part.count);
+    const bool encodes = reduction_->is_encoded() && slice != rank_;
+    if (encodes && level.size() == 1) {
+      host::encode(part, message);
+      continue;
+    }
     for (int number = 0; number < level.size(); ++number) {
       const bool is_own = number == level.own_number();
       sources_[number] = is_own ? part.data : staging_.of(number) + offset_of(slice);
     }
-    reduction_->combine_ranks(sources_, part.count, slot_.outbox + offset_of(slice));
+    reduction_->combine_ranks(sources_, part.count, message.data);
+    if (encodes) host::encode({message.data, part.count, Dtype::kF32}, message);
   }
 }
 
 // Each rank sends its partials to their roots, and at the end combines those of its own slice.
 void Round::reduce_on_wire(const Level& level) {
-  const size_t width = size_of(reduction_->partial_dtype());
+  const auto bytes_of = [this](ConstBuffer part) {
+    return reduction_->message(nullptr, part.count).stored().bytes();
+  };
   for (const int slice : level.slices()) {
     const int root = level.root(slice);
-    if (root != rank_) send(root, slot_.outbox + offset_of(slice), parts_(slice).count * width);
+    if (root != rank_) send(root, slot_.outbox + offset_of(slice), bytes_of(parts_(slice)));
   }
 
   begin_receiving();
@@ -89,11 +98,13 @@ void Round::reduce_on_wire(const Level& level) {
   for (int number = 0; number < level.size(); ++number) {
     if (number == level.own_number()) continue;
     std::byte* partial = slot_.inbox + offset_of(number);
-    receive(level.member(rank_, number), partial, own_.count * width);
+    receive(level.member(rank_, number), partial, bytes_of(own_));
     sources_[number] = partial;
   }
-  at_end_ = [this] {
-    if (own_.count > 0) reduction_->combine_partials(sources_, own_);
+  at_end_ = [this, own_number = level.own_number()] {
+    if (own_.count == 0) return;
+    if (reduction_->is_encoded()) return reduction_->add_encoded(sources_, own_number, own_);
+    reduction_->combine_partials(sources_, own_);
   };
 }
 

@@ -22,20 +22,21 @@ Levels::Levels(const Membership& membership, const HostLink& host, Device& devic
       inside_(two_levels_.inside(), membership, host, device),
       across_(two_levels_.across(), membership, host, device) {}
 
-Levels::Group::Group(const Level& level, const Membership& membership, const HostLink& host,
+LevelComm::LevelComm(const Level& level, const Membership& membership, const HostLink& host,
                      Device& device)
-    : comm(membership, host, device, {.channels = kChannels, .members = members_of(level)}) {
+    : comm_(membership, host, device, {.channels = kChannels, .members = members_of(level)}),
+      ranks_(membership.size) {
   const int end = membership.size;
   std::vector<int> roots(end, -1);  // The level leaves the other slices alone.
   for (const int slice : level.slices()) roots[slice] = level.root_number(slice);
   for (int first = 0; first < end;) {
     int slices = 1;
     while (first + slices < end && roots[first + slices] == roots[first]) ++slices;
-    const int all = slices * comm.size();
+    const int all = slices * comm_.size();
     bool takes_turns = first + all <= end;
     for (int i = 0; takes_turns && i < all; ++i) takes_turns = roots[first + i] == i / slices;
     if (roots[first] >= 0) {
-      runs.push_back({first, slices, takes_turns ? Run::kEveryMember : roots[first]});
+      runs_.push_back({first, slices, takes_turns ? Run::kEveryMember : roots[first]});
     }
     first += takes_turns ? all : slices;
   }
@@ -54,16 +55,14 @@ void Levels::all_gather(std::span<const Buffer> wholes, Stream stream) {
   two_levels_.all_gather(*this);
 }
 
-// Runs all of a level's calls as one NCCL group.
-void Levels::run(const Level& level, bool reduces) {
-  Group& group = level.is_inside() ? inside_ : across_;
+void LevelComm::run(std::span<const Buffer> wholes, bool reduces, Stream stream) {
   std::vector<Collective> calls;
-  for (const Buffer& whole : wholes_) {
-    const size_t slice = whole.count / machines_.ranks();
-    for (const Run& run : group.runs) {
+  for (const Buffer& whole : wholes) {
+    const size_t slice = whole.count / ranks_;
+    for (const Run& run : runs_) {
       const size_t count = run.slices * slice;
       void* start = whole.slice(run.first * slice, 0).data;
-      void* own = element(start, level.own_number() * count, whole.dtype);
+      void* own = element(start, comm_.rank() * count, whole.dtype);
       if (run.root != Run::kEveryMember) {
         const Kind kind = reduces ? Kind::kReduce : Kind::kBroadcast;
         calls.push_back({{kind, whole.dtype, Op::kSum, run.root, count}, start, start});
@@ -74,7 +73,7 @@ void Levels::run(const Level& level, bool reduces) {
       }
     }
   }
-  group.comm.run(calls, stream_);
+  comm_.run(calls, stream);
 }
 
 }  // namespace shardwise::nccl

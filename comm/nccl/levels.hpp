@@ -7,6 +7,32 @@
 
 namespace shardwise::nccl {
 
+// One level, whose slices all have the same members.
+class LevelComm {
+ public:
+  // Collective over the whole membership.
+  LevelComm(const Level& level, const Membership& membership, const HostLink& host, Device& device);
+
+  // Reduces each slice of the buffers to its root, or broadcasts it from there, in one NCCL group.
+  void run(std::span<const Buffer> wholes, bool reduces, Stream stream);
+  NonBlockingComm& comm() { return comm_; }
+
+ private:
+  // Consecutive slices that one NCCL call handles. Either one member is the `root` of all, or each
+  // member in turn is the root of `slices` of them.
+  struct Run {
+    static constexpr int kEveryMember = -1;
+
+    int first;
+    int slices;
+    int root;
+  };
+
+  NonBlockingComm comm_;
+  int ranks_;
+  std::vector<Run> runs_;
+};
+
 class Levels final : private LevelTransport {
  public:
   // Collective. The membership's machines must be equally large, so that all slices of a level have
@@ -19,33 +45,18 @@ class Levels final : private LevelTransport {
   void all_gather(std::span<const Buffer> wholes, Stream stream);
 
   int local_ranks() const { return two_levels_.inside().size(); }
-  std::array<NonBlockingComm*, 2> comms() { return {&inside_.comm, &across_.comm}; }
+  LevelComm& inside() { return inside_; }
+  std::array<NonBlockingComm*, 2> comms() { return {&inside_.comm(), &across_.comm()}; }
 
  private:
-  // Consecutive slices that one NCCL call handles. Either one member is the `root` of all, or each
-  // member in turn is the root of `slices` of them.
-  struct Run {
-    static constexpr int kEveryMember = -1;
-
-    int first;
-    int slices;
-    int root;
-  };
-  struct Group {
-    Group(const Level& level, const Membership& membership, const HostLink& host, Device& device);
-
-    NonBlockingComm comm;
-    std::vector<Run> runs;
-  };
-
-  void reduce(const Level& level) override { run(level, true); }
-  void broadcast(const Level& level) override { run(level, false); }
-  void run(const Level& level, bool reduces);
+  void reduce(const Level& level) override { comm_of(level).run(wholes_, true, stream_); }
+  void broadcast(const Level& level) override { comm_of(level).run(wholes_, false, stream_); }
+  LevelComm& comm_of(const Level& level) { return level.is_inside() ? inside_ : across_; }
 
   Machines machines_;
   TwoLevels two_levels_;
-  Group inside_;
-  Group across_;
+  LevelComm inside_;
+  LevelComm across_;
   // The arguments of the call that is being made.
   std::span<const Buffer> wholes_;
   Stream stream_;

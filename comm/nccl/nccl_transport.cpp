@@ -8,6 +8,7 @@
 // receives need a connection with every peer, so they have a second NCCL communicator with fewer
 // channels. The Communicator runs one call at a time, so the two never overlap. Tagged messages do
 // run beside those calls, and have a third. Its two ends launch together, so it can connect late.
+#include "comm/nccl/encoded_sums.hpp"
 #include "comm/nccl/levels.hpp"
 #include "comm/nccl/memory.hpp"
 #include "comm/nccl/nonblocking_comm.hpp"
@@ -29,16 +30,16 @@ bool takes_two_levels(const Membership& membership) {
 
 class NcclTransport final : public Transport {
  public:
-  NcclTransport(const Membership& membership, const HostLink& host, Device& device)
+  NcclTransport(const Membership& membership, const HostLink& host, Kernels& kernels)
       : rank_(membership.rank),
         size_(membership.size),
-        device_(device),
-        staging_(device.allocate(kGpuStagingBytes)),
-        handshake_bytes_(device.allocate(size_)),
-        setup_stream_(device.make_stream()),
+        device_(kernels.device()),
+        staging_(device_.allocate(kGpuStagingBytes)),
+        handshake_bytes_(device_.allocate(size_)),
+        setup_stream_(device_.make_stream()),
         is_connected_(size_) {
     const auto make = [&](const NonBlockingComm::Options& options) {
-      auto comm = std::make_shared<NonBlockingComm>(membership, host, device, options);
+      auto comm = std::make_shared<NonBlockingComm>(membership, host, device_, options);
       comms_.push_back(comm.get());
       return comm;
     };
@@ -54,10 +55,20 @@ class NcclTransport final : public Transport {
     }
     connect_collectives(*collectives_);
     if (has_levels) {
-      two_levels_.emplace(membership, host, device);
+      two_levels_.emplace(membership, host, device_);
       for (NonBlockingComm* level : two_levels_->comms()) {
         comms_.push_back(level);
         connect_collectives(*level);
+      }
+    }
+    if (membership.compress != Codec::kNone) {
+      encoded_sums_.emplace(membership, host, kernels,
+                            has_levels ? &two_levels_->inside() : nullptr,
+                            Buffer{staging_.data(), staging_.bytes()});
+      comms_.push_back(&encoded_sums_->across());
+      if (NonBlockingComm* inside = encoded_sums_->own_inside()) {
+        comms_.push_back(inside);
+        connect_collectives(*inside);
       }
     }
     is_connected_[rank_] = true;
@@ -130,12 +141,13 @@ class NcclTransport final : public Transport {
   }
 
   size_t bytes_for_machines() const override {
-    if (!two_levels_) return 0;
+    const size_t encoded = encoded_sums_ ? encoded_sums_->bytes() : 0;
+    if (!two_levels_) return encoded;
     const int local_ranks = two_levels_->local_ranks();
     const size_t all = connection_bytes(size_, Workload::kLight) +
                        connection_bytes(local_ranks, Workload::kEngine) +
                        connection_bytes(size_ / local_ranks, Workload::kEngine);
-    return all - std::min(all, connection_bytes(size_, Workload::kEngine));
+    return encoded + all - std::min(all, connection_bytes(size_, Workload::kEngine));
   }
 
   void check() override {
@@ -170,9 +182,10 @@ class NcclTransport final : public Transport {
 
   // Runs a reduce-scatter of a window, whose input it may overwrite.
   void sum_slices(const Collective& call, Stream stream) {
-    if (!two_levels_) return collectives_->run(call, stream);
+    if (!two_levels_ && !encoded_sums_) return collectives_->run(call, stream);
     const Buffer whole{const_cast<void*>(call.send), call.count * size_, call.dtype};
-    two_levels_->reduce_scatter(whole, stream);
+    encoded_sums_ ? encoded_sums_->reduce_scatter(whole, stream)
+                  : two_levels_->reduce_scatter(whole, stream);
     device_.copy(call.recv, whole.slice(rank_ * call.count, 0).data, call.bytes(), stream);
   }
 
@@ -209,13 +222,12 @@ class NcclTransport final : public Transport {
   // the index of the first value, and the call that reduces the chunk in place.
   void encode_in_chunks(const Collective& call, const Memory& scratch, Stream stream,
                         const std::function<void(size_t first, const Collective&)>& use) {
-    constexpr size_t kAlignedValues = 64;
     const cuda::OnDevice scope(device_.index());
     const ReduceFormat format(call);
     const bool scatters = call.kind == Kind::kReduceScatter;
     const size_t rows = scatters ? size_ : 1;
     const size_t chunk_count =
-        scratch.bytes() / rows / format.bytes_per_value() / kAlignedValues * kAlignedValues;
+        scratch.bytes() / rows / format.bytes_per_value() / kBlockSize * kBlockSize;
     for (size_t first = 0; first < call.count; first += chunk_count) {
       const size_t count = std::min(chunk_count, call.count - first);
       format.encode(element(call.send, first, call.dtype), count, rows, call.count, scratch.data(),
@@ -281,6 +293,7 @@ class NcclTransport final : public Transport {
   // Null if the communicator has no tagged messages.
   std::shared_ptr<NonBlockingComm> tagged_;
   std::optional<Levels> two_levels_;
+  std::optional<EncodedSums> encoded_sums_;
   // All the NCCL communicators above.
   std::vector<NonBlockingComm*> comms_;
 };
@@ -288,9 +301,9 @@ class NcclTransport final : public Transport {
 }  // namespace
 }  // namespace nccl
 
-void shardwise_connect_nccl(const Membership& membership, const HostLink& host, Device& device,
+void shardwise_connect_nccl(const Membership& membership, const HostLink& host, Kernels& kernels,
                             std::shared_ptr<Transport>& transport) {
-  transport = std::make_shared<nccl::NcclTransport>(membership, host, device);
+  transport = std::make_shared<nccl::NcclTransport>(membership, host, kernels);
 }
 
 void shardwise_nccl_version(std::string& version) { version = nccl::Library::get().version_text(); }

@@ -171,12 +171,21 @@ typedef struct sw_engine_options {
    *  those writes. */
   int32_t trusts_writes;
   int32_t reserved; /**< 0. */
+
+  /** 8 keeps the moments in 8 bits. A 16-bit weight then has an 8-bit correction in place of its
+   *  fp32 master, and its summed gradient is kept in bf16. No group may be `SW_EXTERNAL`.
+   *  0 is 32. */
+  int32_t state_bits;
+  /** `SW_CODEC_INT8` or `SW_CODEC_INT4` encodes the gradients and weights that cross between
+   *  machines. The weights of a pass then only approximate the masters: up to stage 2 they follow
+   *  them by encoded differences, and stage 3 gathers them in 8 bits. No effect on one machine. */
+  sw_codec compress;
 } sw_engine_options;
 
 #define SW_ENGINE_OPTIONS_INIT                                                                  \
   {                                                                                             \
     sizeof(sw_engine_options), 2, 0, NULL, 0, 2.0, NULL, SW_OWN_DTYPE, 0, 0, 0, 0, 0, 25 << 20, \
-        NULL, 0, 1, NULL, 1, 0, NULL, NULL, 0, 0.0, 0, 0                                        \
+        NULL, 0, 1, NULL, 1, 0, NULL, NULL, 0, 0.0, 0, 0, 0, SW_CODEC_NONE                      \
   }
 
 /** A preset is a name for a stage and its settings. Both give `NULL` past the last one. */

@@ -14,7 +14,7 @@ typedef struct sw_memory_report {
   size_t struct_size;
   /** Whole, or at stage 3 the shard. */
   size_t weights;
-  /** The reduced fp32 shard, and at stages 0 and 1 the whole gradients. */
+  /** The reduced shard, and at stages 0 and 1 the whole gradients. */
   size_t gradients;
   /** Master weights, moments and added state. */
   size_t optimizer;

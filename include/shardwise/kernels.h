@@ -47,6 +47,35 @@ typedef struct sw_tensor {
 SW_API sw_status sw_assign_buckets(const sw_tensor* tensors, size_t count, size_t stride,
                                    size_t max_bytes, size_t* buckets, size_t* bucket_count);
 
+/** A way to store floats in fewer bits. Each block of 64 values becomes a record: a code for each
+ *  value, and then the block's largest magnitude as an fp32 scale, which is at least 2^-90. */
+typedef enum sw_codec {
+  SW_CODEC_NONE = 0,
+  /** `scale * code / 127`, with a signed byte for each code. */
+  SW_CODEC_INT8 = 1,
+  /** `scale * code / 7`. Byte `i` has code `i` in its low half, and code `i + 32` in its high. */
+  SW_CODEC_INT4 = 2,
+  /** `scale * (code / 127)^2` with the sign of the code. An engine's 8-bit first moment. */
+  SW_CODEC_SQUARE_ROOT = 3,
+  /** `scale * (code / 255)^4`, for values that are not negative; only zero gets code 0. An engine's
+   *  8-bit second moment. */
+  SW_CODEC_FOURTH_ROOT = 4,
+  SW_CODEC_32_BITS = 0x7FFFFFFF
+} sw_codec;
+
+/** The size of the records of `count` values: 68 bytes for each block begun, or 36 in 4 bits. */
+SW_API sw_status sw_encoded_bytes(sw_codec codec, size_t count, size_t* bytes);
+
+/** Gives each value the nearest code, with the same bits on every device. `records` is aligned to 4
+ *  bytes. A block with a NaN decodes to NaN throughout, and so does one with an infinity in
+ *  `SW_CODEC_INT8` and `SW_CODEC_INT4`. The roots take an infinity as the largest finite value. */
+SW_API sw_status sw_encode(sw_context* context, const void* values, size_t count, sw_dtype dtype,
+                           sw_codec codec, void* records, sw_stream stream);
+
+/** The reverse. */
+SW_API sw_status sw_decode(sw_context* context, void* values, size_t count, sw_dtype dtype,
+                           sw_codec codec, const void* records, sw_stream stream);
+
 /** A table of tensors, built once and kept on the device, with scratch memory for the kernels.
  *  Calls on one list must not run at the same time on different streams. */
 typedef struct sw_tensor_list sw_tensor_list;

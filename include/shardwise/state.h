@@ -9,12 +9,15 @@
  *     "step"      one int64, how many steps it has taken; it has no shards
  *
  * and those from `sw_engine_add_state`. A frozen parameter or a buffer has only "weights", and
- * with `SW_FROZEN_WITH_MASTER` "master" too. Two more fp32 tensors are for `sw_engine_read`:
+ * with `SW_FROZEN_WITH_MASTER` "master" too. Three more are for `sw_engine_read`:
  *
- *     "grad/sum"    the sum over the ranks and the passes that have reduced, not yet divided by
- *                   anything; it also has shards. Until a step has any, it is the last step's,
- *                   which `sw_engine_clip` has divided and clipped if it was called
- *     "grad/local"  what this rank has given in passes with `sync` 0, and has yet to reduce
+ *     "weights/pass"  "weights" as an acquire gives them, which at stage 3 `compress` changes
+ *     "grad/sum"      fp32; the sum over the ranks and the passes that have reduced, not yet
+ *                     divided by anything; it also has shards. Until a step has any, it is the last
+ *                     step's, which `sw_engine_clip` has divided and clipped if it was called
+ *     "grad/local"    fp32; what this rank has given in passes with `sync` 0, and has yet to reduce
+ *
+ * Whole tensors have these types also where the engine stores them in fewer bits.
  *
  * Calls that take a stream do their work after what is now on it, and come between backward passes.
  * Those that change weights need every unit released. */
@@ -48,7 +51,10 @@ typedef struct sw_shard {
 
 /** This rank's shard of a tensor, in the engine's memory. The address never changes. Write to it
  *  only between `sw_engine_clip` and the update, alike on every replica, and never to "weights".
- *  `sw_engine_edit_grads` allows writes to "grad/sum". */
+ *  `sw_engine_edit_grads` allows writes to "grad/sum".
+ *
+ *  With `state_bits` 8 the moments have no such shard, and a 16-bit parameter has none of "master"
+ *  and has its gradient in bf16. */
 SW_API sw_status sw_engine_shard(sw_engine* engine, size_t param, const char* tensor,
                                  sw_shard* shard);
 

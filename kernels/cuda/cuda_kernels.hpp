@@ -45,9 +45,14 @@ class CudaKernels final : public Kernels {
   void prepare(const Preparation& preparation, Stream stream) override;
   void update(const Update& update, Stream stream) override;
   void reconcile(ConstBuffer weights, Buffer master, Stream stream) override;
+  void take_writes(const WrittenWeights& written, Stream stream) override;
   void checksum(const Checksum& checksum, Stream stream) override;
 
  private:
+  void encode_blocks(ConstBuffer from, const EncodedBuffer& to, const bool* is_off,
+                     Stream stream) override;
+  void decode_blocks(const EncodedBuffer& from, Buffer to, Stream stream) override;
+  void update_encoded(const Update& update, Stream stream);
   size_t piece_size(size_t elements) const override { return piece_size_for(elements); }
 };
 

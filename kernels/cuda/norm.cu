@@ -92,14 +92,15 @@ struct SumPowersArgs {
 SW_KERNEL(sum_powers_kernel, SumPowersArgs) {
   const NormParts parts = args.tensors[blockIdx.x];
   const size_t loose = parts.head.count + parts.tail.count;
-  const auto* head = static_cast<const float*>(parts.head.data);
-  const auto* tail = static_cast<const float*>(parts.tail.data);
+  const auto at = [](ConstBuffer values, unsigned index) {
+    return decode(fetch(values, Single{index}))[0];
+  };
   double sum = 0;
 #pragma unroll 1
   for (size_t i = threadIdx.x; i < loose + parts.block_count; i += kThreads) {
     const double value = i >= loose             ? parts.blocks[i - loose]
-                         : i < parts.head.count ? head[i]
-                                                : tail[i - parts.head.count];
+                         : i < parts.head.count ? at(parts.head, i)
+                                                : at(parts.tail, i - parts.head.count);
     sum = add_power(sum, value, args.p);
   }
   sum = reduce_block(sum, norm_kind(args.p) == NormKind::kMax);

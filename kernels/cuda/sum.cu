@@ -118,25 +118,53 @@ struct ReduceArgs {
   ScaleAdd scale_add;
   NormKind measure;
   double* norms;
+  void* carry;
 };
 
+// As scale_add_into, for a sum in bf16, and returns it as rounded. Unless the carry is null, its
+// `carried` values are added too, and it gets what the rounding leaves.
+template <class At>
+SW_ELEMENT Pack<At::kWidth> round_into(Pack<At::kWidth> pack, const Raw<At::kWidth>& old,
+                                       const Raw<At::kWidth>& carried, ScaleAdd scale_add, void* to,
+                                       void* carry, At at) {
+  const Pack<At::kWidth> addend = decode(old);
+  Pack<At::kWidth> rest = decode(carried);
+  for (int i = 0; i < At::kWidth; ++i) {
+    pack[i] *= scale_add.scale;
+    if (scale_add.accumulate) pack[i] += addend[i];
+    if (carry != nullptr) pack[i] += rest[i];
+  }
+  const Raw<At::kWidth> raw = encode(pack, Dtype::kBF16);
+  const Pack<At::kWidth> rounded = decode(raw);
+  store(raw, to, at);
+  for (int i = 0; i < At::kWidth; ++i) rest[i] = pack[i] - rounded[i];
+  if (carry != nullptr) store(rest, {carry, 0, Dtype::kBF16}, at);
+  return rounded;
+}
+
 // Reduces the pieces of one block, and leaves their norm. It loads kBatch sources at a time.
-template <int kBatch>
+template <int kBatch, Dtype kTo>
 SW_ELEMENT void reduce_block_of(const ReduceArgs& args, size_t block) {
   NormAccumulator accumulator(args.measure);
   if (warp_index(block) < args.into.pieces) {
     const Located located = locate(args.into, block);
-    const Buffer into = located.values;
+    const Buffer into{located.values.data, located.values.count, kTo};
     const size_t offset = located.flat_offset;
-    const bool all_aligned =
-        aligned(into.data) && args.sources.aligned_at(offset) && args.copies.aligned_at(offset);
+    const bool carries = kTo == Dtype::kBF16 && args.carry != nullptr;
+    const Buffer carry{carries ? element(args.carry, offset, kTo) : nullptr, into.count, kTo};
+    const bool all_aligned = aligned(into.data, carry.data) && args.sources.aligned_at(offset) &&
+                             args.copies.aligned_at(offset);
     const auto load = [&](auto at) {
-      return RawPair{fetch_batch<kBatch>(args.sources, 0, offset, at),
-                     fetch(into, at, args.scale_add.accumulate)};
+      return RawPair{
+          fetch_batch<kBatch>(args.sources, 0, offset, at),
+          RawPair{fetch(into, at, args.scale_add.accumulate), fetch(carry, at, carries)}};
     };
     walk<2>(into.count, all_aligned, load, [&](auto at, const auto& raws) {
       const auto sum = combine_packs(Op::kSum, raws.first, args.sources, offset, at);
-      const auto result = scale_add_into(sum, raws.second, args.scale_add, into, at);
+      const auto& [old, carried] = raws.second;
+      const auto result = kTo == Dtype::kF32 ? scale_add_into(sum, old, args.scale_add, into, at)
+                                             : round_into(sum, old, carried, args.scale_add,
+                                                          into.data, carry.data, at);
       store_each(result, args.copies, offset, at);
       accumulator.add(result);
     });
@@ -146,15 +174,26 @@ SW_ELEMENT void reduce_block_of(const ReduceArgs& args, size_t block) {
   if (threadIdx.x == 0) args.norms[block] = norm;
 }
 
-SW_KERNEL(reduce_kernel, ReduceArgs, 3) { reduce_block_of<1>(args, blockIdx.x); }
+template <Dtype kTo>
+SW_KERNEL(reduce_kernel, ReduceArgs, 3) {
+  reduce_block_of<1, kTo>(args, blockIdx.x);
+}
 
 // Reduces sources on other GPUs, where a link is the limit. It has one block for each SM, so that
 // the backward pass can run beside it, and each block has many more loads in flight.
+template <Dtype kTo>
 SW_KERNEL(remote_reduce_kernel, ReduceArgs, 2) {
 #pragma unroll 1
   for (size_t block = blockIdx.x; block * kPiecesPerBlock < args.into.pieces; block += gridDim.x) {
-    reduce_block_of<4>(args, block);
+    reduce_block_of<4, kTo>(args, block);
   }
+}
+
+template <Dtype kTo>
+void launch_reduction(const Device& device, size_t blocks, bool is_remote, const ReduceArgs& args,
+                      Stream stream) {
+  if (!is_remote) return launch<reduce_kernel<kTo>>(device, blocks, stream, args);
+  launch<remote_reduce_kernel<kTo>>(device, std::min(blocks, kSms), stream, args);
 }
 
 struct UnflattenArgs {
@@ -193,7 +232,8 @@ void CudaKernels::flatten(const TensorTable& from, Buffer flat, size_t alignment
 
 void CudaKernels::reduce(const Reduction& r, Stream stream) {
   const NormKind kind = r.measure.kind();
-  if (r.sources.data.size() == 1 && r.copies.data.empty() && kind == NormKind::kNone) {
+  if (r.sources.data.size() == 1 && r.copies.data.empty() && kind == NormKind::kNone &&
+      r.carry == nullptr) {
     const UnflattenArgs args{r.into.view(), {r.sources.data[0], 0, r.sources.dtype}, r.scale_add};
     return launch<unflatten_kernel>(device(), block_count(r.into), stream, args);
   }
@@ -203,12 +243,11 @@ void CudaKernels::reduce(const Reduction& r, Stream stream) {
                         .copies = PeerBufferArray(r.copies),
                         .scale_add = r.scale_add,
                         .measure = fused ? kind : NormKind::kNone,
-                        .norms = r.measure.norms};
-  if (r.sources.is_on_other_gpus) {
-    launch<remote_reduce_kernel>(device(), std::min(block_count(r.into), kSms), stream, args);
-  } else {
-    launch<reduce_kernel>(device(), block_count(r.into), stream, args);
-  }
+                        .norms = r.measure.norms,
+                        .carry = r.carry};
+  const bool rounds = !r.into.entries().empty() && r.into.entries()[0].tensor.dtype == Dtype::kBF16;
+  const auto run = rounds ? launch_reduction<Dtype::kBF16> : launch_reduction<Dtype::kF32>;
+  run(device(), block_count(r.into), r.sources.is_on_other_gpus, args, stream);
   if (!fused) measure(r.into, r.measure, stream);
 }
 

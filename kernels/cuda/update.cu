@@ -153,6 +153,7 @@ void CudaKernels::prepare(const Preparation& preparation, Stream stream) {
 }
 
 void CudaKernels::update(const Update& u, Stream stream) {
+  if (u.encoded) return update_encoded(u, stream);
   launch<update_kernel>(
       device(), block_count(u.params), stream,
       UpdateArgs{u.params.view(), u.grads.view(), u.moment1.view(), u.moment2.view(),

@@ -21,13 +21,11 @@ class HostKernels final : public Kernels {
   size_t pieces_per_block() const override { return 1; }
 
   void convert(ConstBuffer from, Buffer to, ScaleAdd scale_add, Stream stream) override {
-    submit(stream, [=, pool = pool_] {
-      for_each_range(*pool, to.count, size_of(to.dtype), [&](size_t first, size_t count) {
-        sum({{{&from.data, 1}, first, from.dtype},
-             to.slice(first, count),
-             scale_add,
-             output_for(to.bytes())});
-      });
+    for_each_part(to, stream, [=](size_t first, size_t count) {
+      sum({{{&from.data, 1}, first, from.dtype},
+           to.slice(first, count),
+           scale_add,
+           output_for(to.bytes())});
     });
   }
 
@@ -56,12 +54,14 @@ class HostKernels final : public Kernels {
     for_each_piece(r.into, stream, [=](Piece piece, size_t index) {
       const Buffer into = r.into.view().slice(piece);
       const size_t offset = r.into.view().flat_offset(piece);
+      void* carry = r.carry != nullptr ? element(r.carry, offset, Dtype::kBF16) : nullptr;
       const double block = sum({.sources = ranges_of(r.sources, offset),
                                 .into = into,
                                 .scale_add = r.scale_add,
                                 .output = output,
                                 .copies = ranges_of(r.copies, offset),
-                                .measure = fused ? kind : NormKind::kNone});
+                                .measure = fused ? kind : NormKind::kNone,
+                                .carry = carry});
       if (kind != NormKind::kNone) r.measure.norms[index] = fused ? block : norm(into, r.measure.p);
     });
   }
@@ -132,24 +132,31 @@ class HostKernels final : public Kernels {
       const TableView& params = u.params.view();
       const ConstBuffer copy = u.copies.view().slice(piece);
       const size_t offset = params.flat_offset(piece);
-      host::update({.params = params.slice(piece),
-                    .grads = u.grads.view().slice(piece),
-                    .moment1 = u.moment1.view().slice(piece),
-                    .moment2 = u.moment2.view().slice(piece),
-                    .coefficients = u.coefficients[params.entries[piece.entry].param],
-                    .copies = copy.count > 0 ? Ranges{{&copy.data, 1}, 0, copy.dtype}
-                                             : ranges_of(u.flat_copies, offset),
-                    .output = output,
-                    .published = u.published.count > 0 ? u.published.slice(offset, piece.count)
-                                                       : ConstBuffer{}});
+      const UpdateRange range{.params = params.slice(piece),
+                              .grads = u.grads.view().slice(piece),
+                              .moment1 = u.moment1.view().slice(piece),
+                              .moment2 = u.moment2.view().slice(piece),
+                              .coefficients = u.coefficients[params.entries[piece.entry].param],
+                              .copies = copy.count > 0 ? Ranges{{&copy.data, 1}, 0, copy.dtype}
+                                                       : ranges_of(u.flat_copies, offset),
+                              .output = output,
+                              .published = u.published.count > 0
+                                               ? u.published.slice(offset, piece.count)
+                                               : ConstBuffer{}};
+      if (u.encoded) return host::update(range, u.encoded->from(offset), offset / kBlockSize);
+      host::update(range);
     });
   }
 
   void reconcile(ConstBuffer weights, Buffer master, Stream stream) override {
-    submit(stream, [=, pool = pool_] {
-      for_each_range(*pool, master.count, sizeof(float), [&](size_t first, size_t count) {
-        host::reconcile(weights.slice(first, count), master.slice(first, count));
-      });
+    for_each_part(master, stream, [=](size_t first, size_t count) {
+      host::reconcile(weights.slice(first, count), master.slice(first, count));
+    });
+  }
+
+  void take_writes(const WrittenWeights& written, Stream stream) override {
+    for_each_part(written.master, stream, [=](size_t first, size_t count) {
+      host::take_writes(written.slice(first, count));
     });
   }
 
@@ -163,7 +170,33 @@ class HostKernels final : public Kernels {
   }
 
  private:
+  void encode_blocks(ConstBuffer from, const EncodedBuffer& to, const bool* is_off,
+                     Stream stream) override {
+    const Output output = output_for(from.bytes());
+    for_each_part(from, stream, [=](size_t first, size_t count) {
+      const EncodedBuffer part = to.slice(first, count);
+      if (is_off == nullptr || !*is_off)
+        return host::encode(from.slice(first, count), part, output);
+      std::memset(part.data, 0, part.stored().bytes());
+    });
+  }
+
+  void decode_blocks(const EncodedBuffer& from, Buffer to, Stream stream) override {
+    const Output output = from.base.data == to.data ? Output::kToCache : output_for(to.bytes());
+    for_each_part(to, stream, [=](size_t first, size_t count) {
+      host::decode(from.slice(first, count), to.slice(first, count), output);
+    });
+  }
+
   size_t piece_size(size_t /*elements*/) const override { return kPieceSize; }
+
+  // Calls body(first, count) over a buffer that has no table.
+  template <class Body>
+  void for_each_part(ConstBuffer whole, Stream stream, Body body) {
+    submit(stream, [whole, pool = pool_, body = std::move(body)] {
+      for_each_range(*pool, whole.count, size_of(whole.dtype), body);
+    });
+  }
 
   template <class Body>
   void for_each_piece(const TensorTable& table, Stream stream, Body body) {

@@ -36,10 +36,13 @@ struct SumRange {
   Ranges copies = {};
   // The norm to compute on the way, which cannot be kOther.
   NormKind measure = NormKind::kNone;
+  // As Reduction::carry, for this range.
+  void* carry = nullptr;
 
-  // Whether this only converts one buffer. If not, `into` is fp32.
+  // Whether this only converts one buffer. If not, `into` is fp32 or bf16.
   bool is_plain() const {
-    return sources.bases.size() == 1 && copies.bases.empty() && measure == NormKind::kNone;
+    return sources.bases.size() == 1 && copies.bases.empty() && measure == NormKind::kNone &&
+           carry == nullptr;
   }
 };
 
@@ -77,7 +80,13 @@ void combine(const Combination& combination, size_t first, size_t count, Output 
 double norm(ConstBuffer values, double p);
 void clip(Buffer values, float multiplier, float limit);
 void update(const UpdateRange& range);
+// Steps a range whose gradients and state are in `state`. `block` is the number of its first block.
+void update(const UpdateRange& range, const EncodedState& state, size_t block);
 void reconcile(ConstBuffer weights, Buffer master);
+void take_writes(const WrittenWeights& written);
+// As Kernels::encode and Kernels::decode. Without a base, `encode` also works in place.
+void encode(ConstBuffer from, const EncodedBuffer& to, Output output = Output::kToCache);
+void decode(const EncodedBuffer& from, Buffer to, Output output = Output::kToCache);
 // Returns the sum of the terms of words `first` to `first + count`.
 uint64_t checksum(const Checksum& checksum, size_t first, size_t count);
 

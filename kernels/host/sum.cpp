@@ -23,6 +23,17 @@ void copy_past_cache(std::byte* to, const std::byte* from, size_t bytes) {
   finish(Output::kPastCache);
 }
 
+// Rounds a sum to bf16. If there is a carry, that is added first, and then gets what is left.
+template <class Width>
+HWY_INLINE Floats round_and_carry(Floats total, void* carry, size_t index, Width width) {
+  constexpr Dtype kType = Dtype::kBF16;
+  if (carry != nullptr) total += load_prefetching(element(carry, index, kType), kType, width);
+  const Floats rounded =
+      choose(hn::IsNaN(total), total, as_floats(round_for_bf16(total) & bits(0xFFFF0000)));
+  if (carry != nullptr) store(total - rounded, element(carry, index, kType), kType, width);
+  return rounded;
+}
+
 // Runs a sum with constant types. kPlain means one source, no copies and no norm.
 template <Dtype kFrom, Dtype kTo, bool kPlain>
 double sum_as(SumRange r) {
@@ -42,6 +53,7 @@ double sum_as(SumRange r) {
     total *= splat(r.scale_add.scale);
     void* to = element(r.into.data, i, kTo);
     if (r.scale_add.accumulate) total += load_prefetching(to, kTo, width);
+    if constexpr (!kPlain && kTo == Dtype::kBF16) total = round_and_carry(total, r.carry, i, width);
     store(total, to, kTo, width, output);
     for (size_t k = 0; !kPlain && k < r.copies.bases.size(); ++k) {
       store(total, r.copies.at(k, i), kTo, width, r.output);
@@ -73,7 +85,10 @@ double sum_range(SumRange range) {
   }
   return with_constant(range.sources.dtype, [&](auto from) SW_LAMBDA {
     constexpr Dtype kFrom = decltype(from)::value;
-    if (!range.is_plain()) return sum_as<kFrom, Dtype::kF32, false>(range);
+    if (!range.is_plain()) {
+      return range.into.dtype == Dtype::kF32 ? sum_as<kFrom, Dtype::kF32, false>(range)
+                                             : sum_as<kFrom, Dtype::kBF16, false>(range);
+    }
     return with_constant(range.into.dtype, [&](auto to) SW_LAMBDA {
       return sum_as<kFrom, decltype(to)::value, true>(range);
     });

@@ -68,7 +68,8 @@ void create_engine(Engine* self, Communicator& comm, std::vector<Param> params,
                    const std::optional<Reshard>& reshard_after_forward, Flag prefetch, bool poison,
                    const std::optional<AllocatorObject>& allocator,
                    std::optional<int64_t> max_skips, std::optional<double> min_loss_scale,
-                   bool trusts_writes, const AnyStream& stream) {
+                   bool trusts_writes, std::optional<int> state_bits,
+                   const std::optional<std::string>& compress, const AnyStream& stream) {
   sw_engine_options o = SW_ENGINE_OPTIONS_INIT;
   if (preset) check(sw_preset_apply(c_text(*preset), &o));
   o.stage = stage.value_or(o.stage);
@@ -95,6 +96,12 @@ void create_engine(Engine* self, Communicator& comm, std::vector<Param> params,
   o.max_skips = max_skips.value_or(0);
   o.min_loss_scale = min_loss_scale.value_or(0);
   o.trusts_writes = trusts_writes;
+  require(state_bits != 0, "state_bits must be 8 or 32, but is 0");
+  o.state_bits = state_bits.value_or(0);
+  if (compress) {
+    o.compress =
+        static_cast<sw_codec>(SW_CODEC_INT8 + choose(*compress, {"int8", "int4"}, "compress"));
+  }
   o.stream = StreamUse(comm.place, stream).stream();
   const auto allocator_calls = allocator ? wrap(*allocator) : nullptr;
   o.allocator = allocator ? &allocator_calls->table : nullptr;
@@ -490,7 +497,7 @@ nb::class_<Engine> bind_engine(nb::module_& module) {
            "bucket_bytes"_a = none, "grad_order"_a = none, "write_back"_a = false,
            "reshard_after_forward"_a = none, "prefetch"_a = none, "poison"_a = false,
            "allocator"_a = none, "max_skips"_a = none, "min_loss_scale"_a = none,
-           "trusts_writes"_a = false, "stream"_a = none,
+           "trusts_writes"_a = false, "state_bits"_a = none, "compress"_a = none, "stream"_a = none,
            "Collective. Options that are None are the preset's, or else those of stage 2 with "
            "AdamW.")
       .def_ro("stage", &Engine::stage)

@@ -33,9 +33,10 @@ Buffer whole_tensor(const Engine& engine, size_t param, const std::string& tenso
                     const std::optional<Array>& values, Access access) {
   const Buffer buffer = values ? Buffer(*values, "values", access) : Buffer();
   if (values && engine.place.device == SW_DEVICE_HOST) buffer.on(engine.place);
-  const sw_dtype dtype = tensor == "weights" ? engine.params[param].dtype
-                         : tensor == "step"  ? SW_I64
-                                             : SW_F32;
+  const sw_dtype dtype = tensor == "weights" || tensor == "weights/pass"
+                             ? engine.params[param].dtype
+                         : tensor == "step" ? SW_I64
+                                            : SW_F32;
   if (is_arithmetic(dtype)) buffer.of_known_type().of(dtype, buffer.count);
   require(
       is_arithmetic(dtype) || !values || buffer.stored_type == dtype || buffer.stored_type == SW_U8,

@@ -59,7 +59,8 @@ MemoryUse Engine::memory() const {
                     {.gradients = reducer_.whole_gradient_bytes(),
                      .gathered = schedule_->gathered_bytes() + state_calls_.gathered_bytes(),
                      .transport = transport + ctx_.mesh.bytes_for_machines(),
-                     .idle = reducer_.idle_bytes()});
+                     .idle = reducer_.idle_bytes(),
+                     .carries = reducer_.shards().carry_bytes()});
 }
 
 const Profiler& Engine::profile() {

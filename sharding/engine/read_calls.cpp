@@ -22,8 +22,11 @@ ShardView ReadCalls::shard(size_t param, const std::string& name) {
   }
   tensors_.spec(param, name);
   require(name != tensor::kStep, "\"step\" has no shards: use sw_engine_get_tensor");
+  const ShardView own = tensors_.shard(param, name);
+  require(own.values.codec() == Codec::kNone, "with state_bits 8, \"", name,
+          "\" has no shard of floats: use sw_engine_read and sw_engine_set_tensor");
   writes_.note_lent(name);
-  return tensors_.shard(param, name);
+  return own;
 }
 
 void ReadCalls::check_values(size_t param, const std::string& name, size_t bytes,
@@ -39,12 +42,19 @@ void ReadCalls::read(size_t param, const std::string& name, Buffer values, Strea
   }
   require(name != tensor::kGrad, "a rank cannot read \"grad\" alone: read \"", tensor::kGradSum,
           "\", or call sw_engine_get_tensor");
-  check_values(param, name, tensors_.shape(param, name).bytes(), values);
+  const bool is_of_pass = name == tensor::kPassWeights;
+  const std::string stored = is_of_pass ? tensor::kWeights : name;
+  const Buffer shape = tensors_.shape(param, stored);
+  check_values(param, name, shape.bytes(), values);
   guard_.order().expect_intact(kRead);
   guard_.run(CallKind::kRecoverable, stream, [&] {
     ctx_.mesh.synchronize(stream);
     ctx_.mesh.synchronize(ctx_.gather_stream());
-    tensors_.read(param, name, values.data, stream);
+    const size_t bucket = ctx_.layout.placement(param).bucket;
+    if (is_of_pass && ctx_.state.held(tensor::kEncodedWeights, bucket).count > 0) {
+      return tensors_.read_shards(tensor::kEncodedWeights, param, shape.dtype, values.data);
+    }
+    tensors_.read(param, stored, values.data, stream);
   });
 }
 
@@ -56,7 +66,8 @@ void ReadCalls::read_gradient(size_t param, const std::string& name, Buffer valu
   guard_.run(CallKind::kRecoverable, stream, [&] {
     ctx_.mesh.synchronize(stream);
     ctx_.mesh.synchronize(ctx_.mesh.stream());
-    if (name == tensor::kGradSum) return tensors_.read_shards(sums, param, values.data);
+    if (name == tensor::kGradSum)
+      return tensors_.read_shards(sums, param, Dtype::kF32, values.data);
     tensors_.add_up(reducer_.local_parts(param), values, stream);
   });
 }

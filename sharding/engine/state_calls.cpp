@@ -210,7 +210,7 @@ void StateCalls::restore(const std::vector<size_t>& params, Stream stream,
                          const std::function<void()>& finish) {
   guard_.run(CallKind::kBetweenPasses, stream, [&] {
     finish();
-    steps_.publish_masters(stream);
+    steps_.publish_masters(stream, true);
     steps_.end_step();
     end_change(stream);
     writes_.seal_grads(stream);

@@ -128,7 +128,7 @@ void StepCalls::skip(Stream stream) {
     guard_.run(CallKind::kBetweenPasses, stream, [&] {
       writes_.compare_for_step(kCall, stream);  // The next update reports what this finds.
       if (!writes_.are_masters_open()) writes_.take_all(stream);
-      publish_masters(stream);
+      publish_masters(stream, false);
       end_step();
       writes_.seal(stream);
       writes_.seal_grads(stream);
@@ -211,10 +211,11 @@ void StepCalls::expect_fused(const char* call) const {
   }
 }
 
-void StepCalls::publish_masters(Stream stream) {
+void StepCalls::publish_masters(Stream stream, bool are_sent_known) {
   for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
     if (ctx_.layout.buckets()[bucket].role == Role::kBuffer) continue;
-    weights_.publish(bucket, optimizer_.master(bucket), stream);
+    const Buffer sent = are_sent_known ? weights_.sent(bucket) : Buffer{};
+    weights_.publish(bucket, sent.count > 0 ? sent : optimizer_.master(bucket), stream);
   }
   note_change([](size_t /*bucket*/) { return true; }, stream);
 }
@@ -224,7 +225,12 @@ void StepCalls::publish_masters(Stream stream) {
 void StepCalls::note_change(const BucketFilter& has_changed, Stream stream) {
   ++version_;
   weights_.finish_publishing(stream);
-  if (!ctx_.config.keeps_weights()) writes_.announce(has_changed, stream);
+  if (!ctx_.config.keeps_weights()) {
+    for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
+      if (has_changed(bucket)) weights_.encode_shard(bucket, stream);
+    }
+    writes_.announce(has_changed, stream);
+  }
   schedule_.note_new_weights(stream);
 }
 

@@ -46,7 +46,8 @@ class StepCalls {
   // The rest is for the calls that read or replace the state, inside their CallGuard::run.
 
   // Makes every rank's weights follow the masters.
-  void publish_masters(Stream stream);
+  // If `are_sent_known`, as after a load, weights that travel as differences become those instead.
+  void publish_masters(Stream stream, bool are_sent_known);
   // The work now on `stream` changes the state, and the weights of these buckets. Collective.
   void note_change(const BucketFilter& has_changed, Stream stream);
   // Counts those changes.

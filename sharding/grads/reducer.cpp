@@ -102,6 +102,7 @@ void Reducer::reduce(size_t unit, const char* noun) {
     buffers_.drain(unit, [&](size_t bucket, Buffer whole) {
       zero_absent(unit, bucket, whole);
       local_sums_.add_to(whole, unit, bucket);
+      if (ctx_.config.compress != Codec::kNone) zero_padding(bucket, whole);
       shards_.add(bucket, whole, label);
     });
   });
@@ -160,6 +161,18 @@ void Reducer::zero_absent(size_t unit, size_t bucket, Buffer whole) {
     const Buffer absent = whole.slice(place.offset, place.count);
     ctx_.device().zero(absent.data, absent.bytes(), ctx_.mesh.stream());
   }
+}
+
+// A slot still has other buckets' gradients there, which must not enter a block's scale.
+void Reducer::zero_padding(size_t bucket, Buffer whole) {
+  std::vector<Conversion> fills;
+  for (const size_t param : ctx_.layout.buckets()[bucket].params) {
+    const Placement& place = ctx_.layout.placement(param);
+    const size_t used = place.offset + place.count;
+    const Buffer rest = whole.slice(used, round_up(used, kBlockSize) - used);
+    if (rest.count > 0) fills.push_back({{zeros_.data(), rest.count, rest.dtype}, rest});
+  }
+  if (!fills.empty()) ctx_.kernels().convert_each(fills, ctx_.mesh.stream());
 }
 
 }  // namespace shardwise

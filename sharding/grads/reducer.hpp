@@ -69,6 +69,7 @@ class Reducer {
   void set_used(const uint8_t* used);
 
   GradBuffers& buffers() { return buffers_; }
+  const GradShards& shards() const { return shards_; }
   GradShards& shards() { return shards_; }
   const GradTracker& tracker() const { return tracker_; }
   size_t whole_gradient_bytes() const { return buffers_.bytes() + local_sums_.bytes(); }
@@ -81,6 +82,7 @@ class Reducer {
   GradBuffers::Wait slot_wait();
   Destination destination_in(std::byte* unit, size_t param, Stream stream);
   // Gives zeros to the parameters in a bucket that have had no gradient.
+  void zero_padding(size_t bucket, Buffer whole);
   void zero_absent(size_t unit, size_t bucket, Buffer whole);
 
   EngineContext& ctx_;
@@ -91,6 +93,7 @@ class Reducer {
   GradTracker tracker_{ctx_.config, ctx_.layout};
   InterleavingDetector interleaving_;
   bool sync_ = true;
+  const Memory zeros_ = ctx_.device().allocate(kBlockSize * sizeof(float));
 };
 
 }  // namespace shardwise

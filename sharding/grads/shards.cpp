@@ -11,6 +11,7 @@ GradShards::GradShards(EngineContext& context, IdlePages& pages)
       idle_(context, pages, ctx_.state.allocation(tensor_)),
       transit_(shared(ctx_.mesh.replicas()), {{.count = transit_bytes(ctx_.config, ctx_.layout)}}),
       started_(ctx_.bucket_count()),
+      carried_(ctx_.bucket_count()),
       edited_(ctx_.bucket_count()) {
   const Communicator& all = ctx_.mesh.all();
   Kernels& kernels = ctx_.kernels();
@@ -23,6 +24,17 @@ GradShards::GradShards(EngineContext& context, IdlePages& pages)
     first_blocks_.push_back(first_blocks_.back() + kernels.block_count(slices_.back()));
   }
   norms_ = ctx_.device().allocate(first_blocks_.back() * sizeof(double));
+
+  if (ctx_.config.compresses_for_replicas) {
+    const CompressionBuffers sizes(ctx_.config, ctx_.layout);
+    for_replicas_.emplace(ctx_.mesh.replicas(), ctx_.config.compress, sizes.sum_records);
+    decoded_sums_ = ctx_.device().allocate(sizes.decoded_sums);
+    const Communicator& shards = ctx_.mesh.shards();
+    for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
+      whole_shards_.push_back(table_of(
+          kernels, ctx_.layout.fragments(bucket, shards.rank(), shards.size()), on_device(bucket)));
+    }
+  }
 
   std::vector<NormParts> parts(ctx_.layout.param_count());
   for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
@@ -51,23 +63,60 @@ void GradShards::add(size_t bucket, Buffer whole, const std::string& label) {
   const Stream stream = ctx_.mesh.stream();
   const Buffer sum = on_device(bucket);
   const bool accumulate = started_[bucket];
-  if (accumulate) copy_across(bucket, own_slice(sum), own_slice(shard(bucket)));
+  if (accumulate) copy_across(bucket, added_part(sum), added_part(shard(bucket)));
+  Reduction reduction{.into = slices_[bucket],
+                      .sources = {},
+                      .scale_add = {.accumulate = accumulate},
+                      .measure = {ctx_.config.norm_type, norms(bucket)},
+                      .pass_bytes = bytes_on_machine(),
+                      .carry = accumulate ? carry_for(bucket) : nullptr};
   ctx_.mesh.all().with_sources(whole, label, stream, [&](const PeerBuffers& sources) {
     pages_.take(sum, stream);  // Only now has every rank given back what it will.
+    reduction.sources = in_rank_order(sources);
+    if (for_replicas_) return;
     ctx_.mesh.replicas().with_destinations(sum, label, stream, [&](const PeerBuffers& copies) {
-      const BlockNorms blocks{ctx_.config.norm_type, norms(bucket)};
-      ctx_.kernels().reduce({slices_[bucket],
-                             in_rank_order(sources),
-                             {1, accumulate},
-                             copies,
-                             blocks,
-                             bytes_on_machine()},
-                            stream);
+      reduction.copies = copies;
+      ctx_.kernels().reduce(reduction, stream);
     });
   });
+  if (for_replicas_) add_with_encoded_replicas(bucket, reduction, label);
   copy_across(bucket, shard(bucket), sum);
   started_[bucket] = true;
   edited_[bucket] = false;
+}
+
+// Between machines a window's one source is this rank's slice of the pass's sum, in local memory
+// that outlasts the window. Only that sum is encoded, so the errors of earlier passes are not
+// encoded again.
+void GradShards::add_with_encoded_replicas(size_t bucket, Reduction reduction,
+                                           const std::string& label) {
+  const Stream stream = ctx_.mesh.stream();
+  const Buffer decoded{decoded_sums_.data(), ctx_.layout.shard_length(bucket), Dtype::kF32};
+  for_replicas_->run({reduction.sources.data[0], own_slice(decoded).count, Dtype::kF32}, decoded,
+                     label, stream);
+  const BlockNorms blocks = std::exchange(reduction.measure, {});
+  reduction.into = whole_shards_[bucket];
+  reduction.sources = {{decoded.data}, Dtype::kF32};
+  ctx_.kernels().reduce(reduction, stream);
+  ctx_.kernels().measure(slices_[bucket], blocks, stream);
+}
+
+// A step's first pass never leaves a carry, so a result does not depend on whether an earlier step
+// has allocated them.
+void* GradShards::carry_for(size_t bucket) {
+  if (shard(bucket).dtype == Dtype::kF32) return nullptr;
+  if (carries_.bytes() == 0) {
+    std::vector<Buffer> shapes(ctx_.bucket_count());
+    for (size_t each = 0; each < shapes.size(); ++each) {
+      if (shard(each).dtype == Dtype::kBF16) shapes[each] = added_part(shard(each));
+    }
+    const bool is_offloaded = ctx_.config.move_grads_to_cpu;
+    carries_ = Arena(is_offloaded ? local(ctx_.device(), true) : ctx_.transient.source(), shapes);
+  }
+  const Buffer carry = carries_[bucket];
+  if (!carried_[bucket]) ctx_.device().zero(carry.data, carry.bytes(), ctx_.mesh.stream());
+  carried_[bucket] = true;
+  return carry.data;
 }
 
 // With hybrid sharding a window lists the ranks by their slices.
@@ -104,6 +153,7 @@ void GradShards::end_pass() {
 
 void GradShards::begin_edit() {
   started_.assign(started_.size(), true);
+  carried_.assign(carried_.size(), false);
   edited_.assign(edited_.size(), true);
   idle_.note_new_sums();
 }

@@ -1,10 +1,14 @@
-// The reduce-scatter: sums each bucket over the ranks into this rank's fp32 shard.
+// The reduce-scatter: sums each bucket over the ranks into this rank's shard.
 //
 // Every rank sums one slice of the bucket, reading it from all ranks in rank order, and writes the
 // result to each replica of its shard. The same kernel leaves the norm of each block of the slice,
 // so that the step needs no further pass over the gradients to clip them.
+//
+// The sum is taken in fp32. With 8-bit state that of 16-bit gradients is then kept in bf16, and
+// from a step's second pass on a *carry* keeps what that rounding takes.
 #pragma once
 
+#include "sharding/encoded_gather.hpp"
 #include "sharding/grads/idle_sums.hpp"
 #include "sharding/grads/param_norms.hpp"
 
@@ -27,6 +31,7 @@ class GradShards {
   void forget() {
     started_.assign(started_.size(), false);
     edited_.assign(edited_.size(), false);
+    carried_.assign(carried_.size(), false);
   }
   // The sums are this step's, and the caller is about to change them.
   void begin_edit();
@@ -38,6 +43,7 @@ class GradShards {
   // In a new engine, whose sums are zeros with or without their pages.
   void give_back_zeros() { idle_.note_done(); }
   size_t idle_bytes() const { return idle_.bytes(); }
+  size_t carry_bytes() const { return carries_.bytes(); }
 
   // The bytes of the sums of all ranks on this machine.
   size_t bytes_on_machine() const { return bytes_on_machine_; }
@@ -51,6 +57,12 @@ class GradShards {
   // Where a reduction leaves its result.
   Buffer on_device(size_t bucket) const;
   Buffer own_slice(Buffer sum) const;
+  // What this rank adds a pass's sum to: its slice, or all of the shard if the replicas' slices
+  // come encoded.
+  Buffer added_part(Buffer sum) const { return for_replicas_ ? sum : own_slice(sum); }
+  // Readies the carry of that part for a pass that accumulates, or returns null if it needs none.
+  void* carry_for(size_t bucket);
+  void add_with_encoded_replicas(size_t bucket, Reduction reduction, const std::string& label);
   PeerBuffers in_rank_order(const PeerBuffers& sources) const;
   // Takes the blocks' norms of the sums that have been edited.
   void measure_edited(Stream stream);
@@ -69,12 +81,19 @@ class GradShards {
   // For each bucket, this rank's slice: where a reduction leaves it, and where it then stays.
   std::vector<TensorTable> slices_;
   std::vector<TensorTable> kept_slices_;
+  // If the replicas' slices come encoded: their gather, its result, and each bucket's whole shard.
+  std::optional<EncodedGather> for_replicas_;
+  Memory decoded_sums_;
+  std::vector<TensorTable> whole_shards_;
+  Arena carries_;
   // Where each bucket's blocks start in `norms_`, and then where the last one's end.
   std::vector<size_t> first_blocks_ = {0};
   Memory norms_;
   std::optional<ParamNorms> param_norms_;
-  // For each bucket: whether it has a sum in this step, and whether its norms are out of date.
+  // For each bucket: whether it has a sum in this step, whether it has a carry, and whether its
+  // norms are out of date.
   std::vector<bool> started_;
+  std::vector<bool> carried_;
   std::vector<bool> edited_;
 };
 

@@ -25,17 +25,13 @@ void* FullWeights::whole(size_t bucket) const {
 
 void FullWeights::gather(Weights& weights, Stream stream) {
   if (ctx_.config.keeps_weights()) return;
-  for (const size_t bucket : buckets_) {
-    const UnitBucket alone{.bucket = bucket, .offset = 0, .wire_offset = 0};
-    weights.gather({&alone, 1}, whole(bucket), cat("the gather of bucket ", bucket), stream);
-  }
+  for (const size_t bucket : buckets_) weights.gather(bucket, whole(bucket), stream);
 }
 
-void FullWeights::commit(Weights& weights, const OptimizerState& state, Stream stream) {
+void FullWeights::commit(Weights& weights, OptimizerState& state, Stream stream) {
   for (const size_t bucket : buckets_) {
-    weights.adopt(bucket, whole(bucket), stream);
-    if (!state.has_master(bucket)) continue;
-    ctx_.kernels().reconcile(weights.shard(bucket), state.master(bucket), stream);
+    weights.adopt(bucket, whole(bucket), stream,
+                  [&](ConstBuffer own) { state.take_changes(bucket, own, stream); });
   }
 }
 

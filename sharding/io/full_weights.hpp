@@ -19,7 +19,7 @@ class FullWeights {
 
   // Both are collective. `commit` makes rank 0's values the weights, and updates their masters.
   void gather(Weights& weights, Stream stream);
-  void commit(Weights& weights, const OptimizerState& state, Stream stream);
+  void commit(Weights& weights, OptimizerState& state, Stream stream);
 
   // Null for a bucket that is not in the scope.
   void* whole(size_t bucket) const;

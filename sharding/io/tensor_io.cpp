@@ -1,5 +1,7 @@
 #include "sharding/io/tensor_io.hpp"
 
+#include "sharding/io/host_copies.hpp"
+
 namespace shardwise {
 namespace {
 
@@ -37,27 +39,46 @@ std::vector<StateSpec> TensorIo::saved(size_t param) const {
 Buffer TensorIo::shape(size_t param, const std::string& name) const {
   const StateSpec found = spec(param, name);
   const bool is_scalar = found.storage == Storage::kScalar;
-  return found.encoding.buffer_for(is_scalar ? 1 : ctx_.layout.placement(param).count);
+  return {nullptr, is_scalar ? 1 : ctx_.layout.placement(param).count, found.shown_dtype()};
 }
 
 ShardView TensorIo::shard(size_t param, const std::string& name) const {
   const StateSpec found = spec(param, name);
   const size_t owner = ctx_.config.owner(param);
   const bool is_on_host = ctx_.device().has_host_memory() || found.place == StateSpec::Place::kHost;
-  if (found.storage == Storage::kScalar) return {optimizer_.steps().slice(owner, 1)};
+  if (found.storage == Storage::kScalar)
+    return {EncodedBuffer::plain(optimizer_.steps().slice(owner, 1))};
   if (found.storage == Storage::kCallers) {
     const Param& buffer = ctx_.config.params[owner];
-    return {{buffer.data, buffer.count(), buffer.dtype()}, 0, is_on_host};
+    return {{buffer.data, buffer.count(), {buffer.dtype()}}, 0, is_on_host};
   }
-  return shard_in(found.storage == Storage::kInWeights ? tensor::kWeights : name, param,
-                  is_on_host);
+  return shard_in(name, param, is_on_host);
 }
 
 ShardView TensorIo::shard_in(std::string_view column, size_t param, bool is_pinned) const {
-  const Buffer flat = ctx_.state.shard(column, ctx_.layout.placement(param).bucket);
-  const Fragment part = ctx_.fragment(param);
-  return {flat.slice(part.offset, part.count), part.first,
+  return {part_in(column, param, ctx_.mesh.shards().rank()), ctx_.fragment(param).first,
           is_pinned || ctx_.device().has_host_memory()};
+}
+
+EncodedBuffer TensorIo::part_in(std::string_view column, size_t param, int owner) const {
+  const size_t bucket = ctx_.layout.placement(param).bucket;
+  const int owners = ctx_.mesh.shards().size();
+  const bool is_master = column == tensor::kMaster;
+  if (is_master && !optimizer_.has_master(bucket)) column = tensor::kWeights;
+  Buffer flat = ctx_.state.held(column, bucket);
+  if (column == tensor::kWeights && ctx_.config.keeps_weights())
+    flat = part_of(flat, owner, owners);
+
+  EncodedBuffer values = EncodedBuffer::plain(flat);
+  if (is_master && optimizer_.records(tensor::kCorrection, bucket) != nullptr) {
+    values = {optimizer_.records(tensor::kCorrection, bucket), flat.count,
+              Encoding::of(Codec::kCorrection), flat};
+  }
+  for (const StateSpec& each : ctx_.state.table().specs_of(param)) {
+    if (each.name == column && each.encoding.codec != Codec::kNone) values.encoding = each.encoding;
+  }
+  const Fragment part = ctx_.layout.fragment(param, owner, owners);
+  return values.slice(part.offset, part.count);
 }
 
 Buffer TensorIo::written_weights(size_t param) const {
@@ -67,30 +88,52 @@ Buffer TensorIo::written_weights(size_t param) const {
   return ctx_.state.held(tensor::kWeights, place.bucket).slice(place.offset, place.count);
 }
 
-// The owners of a master learn of a write to the weights only in the next update.
 void TensorIo::read(size_t param, const std::string& name, void* values, Stream stream) {
   const StateSpec found = spec(param, name);
-  const bool is_weights = name == tensor::kWeights || found.storage == Storage::kInWeights;
+  const bool is_plain = found.encoding.dtype == found.shown_dtype();
+  const bool is_weights =
+      name == tensor::kWeights || (found.storage == Storage::kInWeights && is_plain);
   if (!is_sharded(found) || (is_weights && ctx_.config.keeps_weights())) {
-    const Buffer whole = is_sharded(found) ? written_weights(param) : shard(param, name).values;
+    const Buffer whole =
+        is_sharded(found) ? written_weights(param) : shard(param, name).values.stored();
     return ctx_.device().copy_now(values, whole.data, whole.bytes());
   }
-  read_shards(is_weights ? tensor::kWeights : name, param, values);
-  if (name != tensor::kMaster || !ctx_.config.keeps_weights()) return;
+  read_shards(name, param, found.shown_dtype(), values);
+  if (name == tensor::kMaster && ctx_.config.keeps_weights()) take_writes(param, values, stream);
+}
+
+// The owners of a master learn of a write to the weights only in the next update.
+void TensorIo::take_writes(size_t param, void* values, Stream stream) {
   const Buffer weights = written_weights(param);
+  if (ctx_.state.held(tensor::kSentWeights, ctx_.layout.placement(param).bucket).count == 0) {
+    return change_in_chunks(values, weights.count, stream, [&](Buffer master, size_t first) {
+      ctx_.kernels().reconcile(weights.slice(first, master.count), master, stream);
+    });
+  }
+  const Memory sent = ctx_.device().allocate(weights.bytes());
+  read_shards(tensor::kSentWeights, param, weights.dtype, sent.data());
+  const Buffer known{sent.data(), weights.count, weights.dtype};
   change_in_chunks(values, weights.count, stream, [&](Buffer master, size_t first) {
-    ctx_.kernels().reconcile(weights.slice(first, master.count), master, stream);
+    ctx_.kernels().take_writes(
+        {weights.slice(first, master.count), known.slice(first, master.count), master}, stream);
   });
 }
 
-void TensorIo::read_shards(std::string_view column, size_t param, void* values) const {
-  const Buffer flat = ctx_.state.held(column, ctx_.layout.placement(param).bucket);
+void TensorIo::read_shards(std::string_view column, size_t param, Dtype dtype, void* values) const {
   const int owners = ctx_.mesh.shards().size();
   for (int owner = 0; owner < owners; ++owner) {
     const Fragment part = ctx_.layout.fragment(param, owner, owners);
     if (part.count == 0) continue;
-    ctx_.peers.read(owner, flat.slice(part.offset, part.count),
-                    element(values, part.first, flat.dtype));
+    const EncodedBuffer from = part_in(column, param, owner);
+    void* into = element(values, part.first, dtype);
+    const auto read = [&](ConstBuffer bytes, void* to) { ctx_.peers.read(owner, bytes, to); };
+    if (from.encoding == Encoding{dtype}) {
+      read(from.stored(), into);
+      continue;
+    }
+    std::vector<std::byte> decoded(part.count * size_of(dtype));
+    read_decoded(from, {decoded.data(), part.count, dtype}, read);
+    ctx_.device().copy_now(into, decoded.data(), decoded.size());
   }
 }
 
@@ -123,13 +166,20 @@ std::vector<ShardView> TensorIo::copies(size_t param, const std::string& name) c
   }
   const Placement& place = ctx_.layout.placement(param);
   const Buffer held = ctx_.state.held(tensor::kWeights, place.bucket);
-  std::vector<ShardView> all = {ctx_.config.keeps_weights()
-                                    ? ShardView{held.slice(place.offset, place.count)}
-                                    : shard(param, tensor::kWeights)};
-  if (optimizer_.has_master(place.bucket)) all.push_back(shard(param, tensor::kMaster));
+  std::vector<ShardView> all = {
+      ctx_.config.keeps_weights()
+          ? ShardView{EncodedBuffer::plain(held.slice(place.offset, place.count))}
+          : shard(param, tensor::kWeights)};
+  if (optimizer_.has_master(place.bucket) ||
+      optimizer_.records(tensor::kCorrection, place.bucket) != nullptr) {
+    all.push_back(shard(param, tensor::kMaster));
+  }
+  if (ctx_.state.held(tensor::kSentWeights, place.bucket).count > 0) {
+    all.push_back(shard(param, tensor::kSentWeights));
+  }
   if (ctx_.config.write_back) {
     const Param& callers = ctx_.config.params[ctx_.config.owner(param)];
-    all.push_back({{callers.data, place.count, callers.dtype()}});
+    all.push_back({{callers.data, place.count, {callers.dtype()}}});
   }
   return all;
 }
@@ -140,12 +190,13 @@ void TensorIo::get(size_t param, const std::string& name, void* values, int root
   const Mesh& mesh = ctx_.mesh;
   if (mesh.replica_of(mesh.rank()) != mesh.replica_of(root)) return;
   const ShardView own = shard(param, name);
-  const Dtype dtype = own.values.dtype;
+  const Dtype dtype = shape(param, name).dtype;
+  const bool is_plain = own.values.encoding == Encoding{dtype};
   const auto hand_out = [&](ConstBuffer part, size_t first) {
     mesh.synchronize(stream);
     ctx_.device().copy_now(element(values, first, dtype), part.data, part.bytes());
   };
-  if (mesh.rank() == root) hand_out(own.values, own.first);
+  if (mesh.rank() == root && is_plain) hand_out(own.values.stored(), own.first);
   if (!is_sharded(spec(param, name))) return;
 
   const size_t chunk = transfer_.bytes() / size_of(dtype);
@@ -153,14 +204,16 @@ void TensorIo::get(size_t param, const std::string& name, void* values, int root
   const std::string label = cat("the getting of ", ctx_.config.params[param].title());
   for (int holder = 0; holder < mesh.shards().size(); ++holder) {
     const bool sends = holder == mesh.shards().rank();
-    if (holder == reader) continue;
+    if (holder == reader && (is_plain || !sends)) continue;
     const Fragment part = ctx_.layout.fragment(param, holder, mesh.shards().size());
     for (size_t done = 0; done < part.count; done += chunk) {
       const Buffer moving{transfer_.data(), std::min(chunk, part.count - done), dtype};
-      if (sends) {
+      if (sends && is_plain) {
         ctx_.device().copy(moving.data, own.values.slice(done, 0).data, moving.bytes(), stream);
+      } else if (sends) {
+        ctx_.kernels().decode(own.values.slice(done, moving.count), moving, stream);
       }
-      mesh.shards().deliver(moving, holder, reader, label, stream);
+      if (holder != reader) mesh.shards().deliver(moving, holder, reader, label, stream);
       if (mesh.rank() == root) hand_out(moving, part.first + done);
     }
   }
@@ -183,8 +236,8 @@ void TensorIo::set(size_t param, const std::string& name, const void* values, in
       const size_t begin = std::max(first, target.first);
       const size_t end = std::min(first + moving.count, target.first + target.values.count);
       if (begin >= end) continue;
-      ctx_.kernels().convert(moving.slice(begin - first, end - begin),
-                             target.values.slice(begin - target.first, end - begin), {}, stream);
+      ctx_.kernels().encode(moving.slice(begin - first, end - begin),
+                            target.values.slice(begin - target.first, end - begin), stream);
     }
   }
 }

@@ -7,7 +7,7 @@ namespace shardwise {
 
 // Consecutive elements of a tensor, from `first` on.
 struct ShardView {
-  Buffer values;
+  EncodedBuffer values;
   size_t first = 0;
   bool is_on_host = false;
 };
@@ -31,7 +31,7 @@ class TensorIo {
   // These fill `values`, in host or device memory, and need no other rank. The engine's work on the
   // tensor must be done, and they block until their own is.
   void read(size_t param, const std::string& name, void* values, Stream stream);
-  void read_shards(std::string_view column, size_t param, void* values) const;
+  void read_shards(std::string_view column, size_t param, Dtype dtype, void* values) const;
   // Stores the sum of `parts` as fp32. The count of `values` is in bytes.
   void add_up(const std::vector<Buffer>& parts, Buffer values, Stream stream);
 
@@ -45,6 +45,11 @@ class TensorIo {
   // Every copy of the tensor that this rank has, and so must change when it is set.
   std::vector<ShardView> copies(size_t param, const std::string& name) const;
 
+  // The part of a parameter that a rank of the shard group has in a column, at the address that
+  // stands for it on this rank.
+  EncodedBuffer part_in(std::string_view column, size_t param, int owner) const;
+  // Up to stage 2, gives the fp32 `values` of a master what the program has written to the weights.
+  void take_writes(size_t param, void* values, Stream stream);
   // The whole weights of a parameter up to stage 2, with what the caller has written to them.
   Buffer written_weights(size_t param) const;
   // Passes `count` values in host or device memory through the transfer buffer, where `change` may

@@ -2,9 +2,8 @@
 
 namespace shardwise {
 
-Offload::Offload(EngineContext& context, Weights& weights)
+Offload::Offload(EngineContext& context)
     : ctx_(context),
-      weights_(weights),
       kernels_(open_kernels({.local_size = ctx_.mesh.all().local_size()})),
       arrived_(ctx_.bucket_count()) {
   for (auto& event : arrived_) event = ctx_.device().make_event();
@@ -24,17 +23,15 @@ void Offload::fetch(Stream stream) {
   }
 }
 
-void Offload::update(size_t bucket, Update update, Buffer master, Stream stream) {
+void Offload::update(size_t bucket, Update update, Buffer master, Buffer shard, Stream stream) {
   const Buffer cast = ctx_.state.held(tensor::kHostWeights, bucket);
   if (cast.count > 0) update.flat_copies = {{cast.data}, cast.dtype};
   ctx_.mesh.wait(*arrived_[bucket]);
   kernels_->update(update, {});
 
   const Buffer fresh = cast.count > 0 ? cast : master;
-  const Buffer shard = weights_.shard(bucket);
   ctx_.profiler.measure(Activity::kOffload, bucket, fresh.bytes(), stream,
                         [&] { ctx_.device().copy(shard.data, fresh.data, fresh.bytes(), stream); });
-  weights_.publish(bucket, shard, stream);
 }
 
 }  // namespace shardwise

@@ -4,24 +4,23 @@
 // and the last one's weights go up.
 #pragma once
 
-#include "sharding/weights/weights.hpp"
+#include "sharding/context.hpp"
 
 namespace shardwise {
 
 class Offload {
  public:
-  Offload(EngineContext& context, Weights& weights);
+  explicit Offload(EngineContext& context);
 
   Kernels& kernels() const { return *kernels_; }
 
   // Starts to copy the reduced gradients to the host, after the work now on `stream`.
   void fetch(Stream stream);
-  // Runs `update` once its gradient is here, and queues the publication of the new weights.
-  void update(size_t bucket, Update update, Buffer master, Stream stream);
+  // Runs `update` once its gradient is here, and queues the copy of the new weights to `shard`.
+  void update(size_t bucket, Update update, Buffer master, Buffer shard, Stream stream);
 
  private:
   EngineContext& ctx_;
-  Weights& weights_;
   std::shared_ptr<Kernels> kernels_;
   // For each bucket: follows the copy of its gradient.
   std::vector<std::unique_ptr<Event>> arrived_;

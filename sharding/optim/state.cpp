@@ -13,16 +13,33 @@ Buffer OptimizerState::master(size_t bucket) const {
 }
 
 void OptimizerState::reconcile(size_t bucket, Stream stream) {
-  if (!may_lag(bucket)) return;
-  ctx_.kernels().reconcile(ctx_.state.shard(tensor::kWeights, bucket), master(bucket), stream);
+  if (may_lag(bucket)) take_changes(bucket, ctx_.state.shard(tensor::kWeights, bucket), stream);
 }
 
 void OptimizerState::reconcile_param(size_t param, Stream stream) {
   const size_t bucket = ctx_.layout.placement(param).bucket;
   if (!may_lag(bucket)) return;
   const Fragment own = ctx_.fragment(param);
-  ctx_.kernels().reconcile(ctx_.state.shard(tensor::kWeights, bucket).slice(own.offset, own.count),
-                           master(bucket).slice(own.offset, own.count), stream);
+  take_changes(bucket, ctx_.state.shard(tensor::kWeights, bucket), own.offset, own.count, stream);
+}
+
+// What the weights were before is the sent ones if they travel as differences, and otherwise the
+// master as it rounds.
+void OptimizerState::take_changes(size_t bucket, ConstBuffer weights, size_t first, size_t count,
+                                  Stream stream) {
+  const Buffer own = master(bucket);
+  const Buffer sent = ctx_.state.held(tensor::kSentWeights, bucket);
+  void* correction = records(tensor::kCorrection, bucket);
+  if (own.data == weights.data || (!has_master(bucket) && correction == nullptr)) return;
+  const WrittenWeights written =
+      WrittenWeights{weights, sent.count > 0 ? sent : own, own, correction}.slice(first, count);
+  if (sent.count == 0 && correction == nullptr) {
+    return ctx_.kernels().reconcile(written.weights, written.master, stream);
+  }
+  ctx_.kernels().take_writes(written, stream);
+  if (sent.count == 0) return;
+  ctx_.device().copy(sent.slice(first, count).data, written.weights.data, written.weights.bytes(),
+                     stream);
 }
 
 void OptimizerState::check_group(size_t group, const Optimizer& optimizer) const {

@@ -13,12 +13,22 @@ class OptimizerState {
   bool has_master(size_t bucket) const {
     return ctx_.state.held(tensor::kMaster, bucket).count > 0;
   }
+  // With 8-bit state that has the type of the weights, and 16-bit ones also have a correction.
   Buffer master(size_t bucket) const;
+  // The records of a tensor with a codec, or null if the bucket has none.
+  void* records(const char* name, size_t bucket) const {
+    const Buffer held = ctx_.state.held(name, bucket);
+    return held.count > 0 ? held.data : nullptr;
+  }
   // Whether the program can write to the bucket's weights while their master keeps the old values.
   bool may_lag(size_t bucket) const { return has_master(bucket) && ctx_.config.keeps_weights(); }
   // Takes such writes into the master: of a bucket, or of one parameter.
   void reconcile(size_t bucket, Stream stream);
   void reconcile_param(size_t param, Stream stream);
+  // Takes into the master what has changed in `weights`, which are about to be this rank's shard.
+  void take_changes(size_t bucket, ConstBuffer weights, Stream stream) {
+    take_changes(bucket, weights, 0, weights.count, stream);
+  }
 
   // The step count of each owner, in device memory. Every rank has them all.
   Buffer steps() const { return {steps_.data(), ctx_.layout.param_count(), Dtype::kI64}; }
@@ -31,6 +41,8 @@ class OptimizerState {
   const Optimizer* device_groups(Stream stream);
 
  private:
+  void take_changes(size_t bucket, ConstBuffer weights, size_t first, size_t count, Stream stream);
+
   EngineContext& ctx_;
   Memory steps_;
   std::vector<Optimizer> groups_;

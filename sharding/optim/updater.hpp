@@ -5,6 +5,7 @@
 #include "sharding/grads/shards.hpp"
 #include "sharding/optim/offload.hpp"
 #include "sharding/optim/state.hpp"
+#include "sharding/weights/weights.hpp"
 
 namespace shardwise {
 
@@ -32,15 +33,18 @@ class Updater {
     TensorTable reduced;
   };
 
+  Update update_of(size_t bucket, const std::vector<Fragment>& fragments) const;
+  Memory make_seeds() const;
   // Returns the stream on which it ends.
-  Stream run(Task& task, bool reconciles, Stream stream);
+  Stream run(Task& task, const ClipResult* clip_result, bool reconciles, Stream stream);
 
   EngineContext& ctx_;
   Weights& weights_;
   OptimizerState& state_;
   std::optional<Offload> offload_;
-  // For each parameter: its group, and the coefficients of its step.
+  // For each parameter: its group, with 8-bit state its seed, and the coefficients of its step.
   Memory group_of_;
+  Memory seeds_;
   Memory coefficients_;
   std::vector<Task> tasks_;
 };

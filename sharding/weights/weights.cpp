@@ -5,6 +5,12 @@ namespace shardwise {
 Weights::Weights(EngineContext& context) : ctx_(context), callers_tensors_(ctx_.bucket_count()) {
   if (Communicator* together = ctx_.mesh.for_gathers())
     host_gathers_.emplace(ctx_.peers, *together);
+  const size_t record_bytes = CompressionBuffers(ctx_.config, ctx_.layout).weight_records;
+  if (ctx_.config.sends_differences()) {
+    differences_.emplace(ctx_.mesh.shards(), ctx_.config.compress, record_bytes);
+  } else if (record_bytes > 0) {
+    unit_records_ = ctx_.device().allocate(record_bytes);
+  }
   for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
     if (!ctx_.config.write_back && ctx_.layout.buckets()[bucket].role != Role::kBuffer) continue;
     std::vector<TableEntry> entries;
@@ -17,31 +23,45 @@ Weights::Weights(EngineContext& context) : ctx_(context), callers_tensors_(ctx_.
   }
 }
 
-std::vector<Collective> Weights::all_gathers(std::span<const UnitBucket> buckets, void* whole,
-                                             const std::string& label) const {
-  std::vector<Collective> calls;
-  for (const UnitBucket& placed : buckets) {
-    const Buffer own = shard(placed.bucket);
-    if (own.count == 0) continue;
-    calls.push_back({{Kind::kAllGather, own.dtype, Op::kSum, 0, own.count},
-                     own.data,
-                     element(whole, placed.offset, Dtype::kU8),
-                     label});
-  }
-  return calls;
+void Weights::gather(size_t bucket, void* whole, Stream stream) {
+  const Collective call = all_gather(shard(bucket), whole, cat("the gather of bucket ", bucket));
+  if (call.count > 0) ctx_.mesh.shards().gather({&call, 1}, stream);
 }
 
-void Weights::gather(std::span<const UnitBucket> buckets, void* whole, const std::string& label,
-                     Stream stream) {
-  const std::vector<Collective> calls = all_gathers(buckets, whole, label);
-  if (!calls.empty()) ctx_.mesh.shards().gather(calls, stream);
+void Weights::encode_shard(size_t bucket, Stream stream) {
+  const Buffer records = ctx_.state.held(tensor::kEncodedWeights, bucket);
+  if (records.count == 0) return;
+  const Buffer own = shard(bucket);
+  ctx_.kernels().encode(own, {records.data, own.count, Encoding::of(Codec::kInt8)}, stream);
 }
 
+// A rank decodes its own shard too, so that all compute with the same weights.
 void Weights::gather_unit(size_t unit, void* whole) {
+  const std::string label = cat("the gather of unit ", unit);
+  std::vector<Collective> calls;
+  std::vector<std::pair<EncodedBuffer, Buffer>> to_decode;
+  std::byte* next = unit_records_.data();
+  for (const UnitBucket& placed : ctx_.layout.units()[unit].buckets) {
+    const Buffer values =
+        ctx_.layout.buckets()[placed.bucket].at(element(whole, placed.offset, Dtype::kU8));
+    const Buffer own = ctx_.state.held(tensor::kEncodedWeights, placed.bucket);
+    if (own.count > 0) {
+      const EncodedBuffer records{next, values.count, Encoding::of(Codec::kInt8)};
+      calls.push_back(all_gather(own, records.data, label));
+      to_decode.emplace_back(records, values);
+      next += aligned_bytes(records.stored());
+    } else if (values.count > 0) {
+      calls.push_back(all_gather(shard(placed.bucket), values.data, label));
+    }
+  }
+  if (!calls.empty()) run_gathers(unit, std::move(calls));
+  for (const auto& [records, values] : to_decode) {
+    ctx_.kernels().decode(records, values, ctx_.gather_stream());
+  }
+}
+
+void Weights::run_gathers(size_t unit, std::vector<Collective> calls) {
   const Stream stream = ctx_.gather_stream();
-  std::vector<Collective> calls =
-      all_gathers(ctx_.layout.units()[unit].buckets, whole, cat("the gather of unit ", unit));
-  if (calls.empty()) return;
   if (ctx_.gathers_need_agreement) {
     ctx_.mesh.shards().gather(calls, stream);
   } else if (host_gathers_) {
@@ -74,10 +94,12 @@ void Weights::note_agreement() {
   submit(ctx_.gather_stream(), [gathers = &*host_gathers_] { gathers->begin_epoch(); });
 }
 
-void Weights::adopt(size_t bucket, void* whole, Stream stream) {
+void Weights::adopt(size_t bucket, void* whole, Stream stream,
+                    const std::function<void(ConstBuffer)>& look) {
   const Buffer values = ctx_.layout.buckets()[bucket].at(whole);
   ctx_.mesh.all().run(broadcast_in_place(values, 0, cat("the change of bucket ", bucket)), stream);
   const Buffer own = part_of(values, ctx_.mesh.shards().rank(), ctx_.mesh.shards().size());
+  look(own);
   ctx_.device().copy(shard(bucket).data, own.data, own.bytes(), stream);
   write_back(bucket, values, stream);
 }
@@ -102,7 +124,7 @@ Stream Weights::publish(size_t bucket, Stream stream, const Communicator::Window
     write(no_peers);
     ctx_.mesh.wait_for_caller(stream);
     stream = ctx_.mesh.stream();
-    shards.run(all_gather_in_place(held(bucket), shards.rank(), shards.size(), label), stream);
+    shards.gather_in_place(held(bucket), label, stream);
   } else {
     shards.with_destinations(held(bucket), label, stream, write);
   }
@@ -110,8 +132,20 @@ Stream Weights::publish(size_t bucket, Stream stream, const Communicator::Window
   return stream;
 }
 
+// The error of the codec stays in the difference between the master and the weights, and so goes
+// with the next step's. The link works beside the kernel of the next bucket.
+Stream Weights::publish_difference(size_t bucket, const bool* is_skipped, Stream stream) {
+  ctx_.mesh.wait_for_caller(stream);
+  stream = ctx_.mesh.stream();
+  differences_->run_differences(sent(bucket), held(bucket), is_skipped,
+                                cat("the update of bucket ", bucket), stream);
+  ctx_.device().copy(sent(bucket).data, shard(bucket).data, sent(bucket).bytes(), stream);
+  write_back(bucket, held(bucket), stream);
+  return stream;
+}
+
 void Weights::finish_publishing(Stream stream) {
-  if (gathers_in_background()) ctx_.mesh.hold_caller(stream);
+  if (gathers_in_background() || differences_) ctx_.mesh.hold_caller(stream);
 }
 
 void Weights::publish(size_t bucket, ConstBuffer values, Stream stream) {
@@ -121,6 +155,7 @@ void Weights::publish(size_t bucket, ConstBuffer values, Stream stream) {
   } else {
     ctx_.kernels().convert(values, own, {}, stream);
   }
+  ctx_.device().copy(sent(bucket).data, own.data, sent(bucket).bytes(), stream);
   publish(bucket, stream, [&](const PeerBuffers& peers) {
     for (void* peer : peers.data) ctx_.device().copy(peer, own.data, own.bytes(), stream);
   });

@@ -3,6 +3,7 @@
 
 #include "comm/reads/host_gathers.hpp"
 #include "sharding/context.hpp"
+#include "sharding/encoded_gather.hpp"
 
 namespace shardwise {
 
@@ -13,6 +14,10 @@ class Weights {
   // All that this rank keeps of a bucket, and its shard of that.
   Buffer held(size_t bucket) const { return ctx_.state.held(tensor::kWeights, bucket); }
   Buffer shard(size_t bucket) const { return ctx_.state.shard(tensor::kWeights, bucket); }
+  // As tensor::kSentWeights. It is empty unless the bucket's weights travel as differences.
+  Buffer sent(size_t bucket) const { return ctx_.state.held(tensor::kSentWeights, bucket); }
+  // Stage 3: follows a change of the shard, before any rank gathers it.
+  void encode_shard(size_t bucket, Stream stream);
 
   // Stage 3: makes a unit whole, on the gather stream. It needs no other rank to do the same,
   // unless the context says that gathers need agreement.
@@ -21,16 +26,20 @@ class Weights {
   void note_agreement();
 
   // These are collective.
-  // Copies every rank's shard of each bucket to its place in `whole`.
-  void gather(std::span<const UnitBucket> buckets, void* whole, const std::string& label,
-              Stream stream);
-  // Takes rank 0's values in `whole`, which it overwrites on the others.
-  void adopt(size_t bucket, void* whole, Stream stream);
+  // Copies every rank's shard of a bucket to `whole`, and never encodes it.
+  void gather(size_t bucket, void* whole, Stream stream);
+  // Takes rank 0's values in `whole`, which it overwrites on the others. `look` gets this rank's
+  // part of them while the shard still has the old ones.
+  void adopt(size_t bucket, void* whole, Stream stream,
+             const std::function<void(ConstBuffer)>& look);
   // Has `write` queue new values for the shard, there and in the buffers that it is given, and then
   // brings every rank's whole weights up to date. Returns the stream on which that ends.
   Stream publish(size_t bucket, Stream stream, const Communicator::WindowUser& write);
   // Publishes `values` as the new shard, which they may be already.
   void publish(size_t bucket, ConstBuffer values, Stream stream);
+  // Moves every rank's weights toward the new values that the owners have put in `sent`, by an
+  // encoded difference, unless `*is_skipped`. Returns the stream on which that ends.
+  Stream publish_difference(size_t bucket, const bool* is_skipped, Stream stream);
   // Makes `stream` wait for the publications so far.
   void finish_publishing(Stream stream);
   // Gives the caller's buffers rank 0's values.
@@ -40,8 +49,7 @@ class Weights {
   void read_back(size_t bucket, Stream stream);
 
  private:
-  std::vector<Collective> all_gathers(std::span<const UnitBucket> buckets, void* whole,
-                                      const std::string& label) const;
+  void run_gathers(size_t unit, std::vector<Collective> calls);
   void copy_mapped_shards(const Collective& call, Stream stream);
   bool gathers_in_background() const;
   void write_back(size_t bucket, Buffer from, Stream stream);
@@ -51,6 +59,10 @@ class Weights {
   std::vector<TensorTable> callers_tensors_;
   // Between hosts that share no memory. Only the gather stream uses it.
   std::optional<reads::HostGathers> host_gathers_;
+  // With `compress`: up to stage 2 the gather of differences, and at stage 3 the records of the
+  // unit that is being gathered.
+  std::optional<EncodedGather> differences_;
+  Memory unit_records_;
 };
 
 }  // namespace shardwise

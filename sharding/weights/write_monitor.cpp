@@ -28,8 +28,9 @@ WriteMonitor::WriteMonitor(EngineContext& context)
       copy_factor_(factor_of_copy(holders_.rank(), holders_.size())),
       own_(allocate_sums(kFaults)),
       totals_(context, kFaults * ctx_.bucket_count()),
-      of_shards_(allocate_sums(1)),
-      of_wholes_(allocate_sums(1)),
+      of_shards_(allocate_sums(ctx_.config.compresses_weights ? 2 : 1)),
+      of_wholes_(ctx_.device().allocate(of_shards_.bytes())),
+      decoded_(ctx_.device().allocate(CompressionBuffers(ctx_.config, ctx_.layout).decoded_shard)),
       of_weights_(make_seals(kSealBroken)),
       of_grads_(make_seals(kGradsChanged)) {
   if (ctx_.config.write_back) guard(of_weights_, tensor::kWeights);
@@ -85,13 +86,24 @@ void WriteMonitor::announce(const BucketFilter& has_changed, Stream stream) {
     for (size_t bucket = first; bucket < end; ++bucket) {
       const Buffer shard = ctx_.state.shard(tensor::kWeights, bucket);
       add(sums + bucket, shard, shards.rank() * shard.bytes(), 1, stream);
+      if (ctx_.config.gathers_encoded(shard.dtype)) add_decoded_shard(bucket, stream);
     }
   }
-  shards.run({{Kind::kAllReduce, Dtype::kU64, Op::kSum, 0, ctx_.bucket_count()},
+  shards.run({{Kind::kAllReduce, Dtype::kU64, Op::kSum, 0, of_shards_.bytes() / sizeof(uint64_t)},
               of_shards_.data(),
               of_wholes_.data(),
               kLabel},
              stream);
+}
+
+void WriteMonitor::add_decoded_shard(size_t bucket, Stream stream) {
+  Buffer shard = ctx_.state.shard(tensor::kWeights, bucket);
+  shard.data = decoded_.data();
+  void* records = ctx_.state.held(tensor::kEncodedWeights, bucket).data;
+  ctx_.kernels().decode({records, shard.count, Encoding::of(Codec::kInt8)}, shard, stream);
+  uint64_t* sum = of_shards_.data<uint64_t>() + ctx_.bucket_count() + bucket;
+  ctx_.device().zero(sum, sizeof *sum, stream);
+  add(sum, shard, ctx_.mesh.shards().rank() * shard.bytes(), 1, stream);
 }
 
 void WriteMonitor::add_gathered(size_t bucket, const void* whole, bool is_in_pass, Stream stream) {
@@ -107,10 +119,13 @@ void WriteMonitor::add_gathered(size_t bucket, const void* whole, bool is_in_pas
       add(sum, common->whole(bucket), 0, kMinusOne, {});
     });
   }
+  const bool is_decoded =
+      is_in_pass && ctx_.config.gathers_encoded(ctx_.layout.buckets()[bucket].dtype);
+  const size_t expected = (is_decoded ? ctx_.bucket_count() : 0) + bucket;
   ctx_.kernels().checksum({.words = static_cast<const uint64_t*>(whole),
                            .count = bytes / sizeof(uint64_t),
                            .total = sum,
-                           .expected = of_wholes_.data<uint64_t>() + bucket},
+                           .expected = of_wholes_.data<uint64_t>() + expected},
                           stream);
 }
 

@@ -87,6 +87,7 @@ class WriteMonitor {
 
   // `part` starts `offset` bytes into the buffer that is checked.
   void add(uint64_t* sum, ConstBuffer part, size_t offset, uint64_t factor, Stream stream);
+  void add_decoded_shard(size_t bucket, Stream stream);
   uint64_t* sum_of(Fault fault, size_t bucket) const {
     return own_.data<uint64_t>() + fault * ctx_.bucket_count() + bucket;
   }
@@ -114,9 +115,12 @@ class WriteMonitor {
   Watched totals_;
   // Whether a graph's replays move the totals on, of which there are then no lagged copies.
   bool is_in_graph_ = false;
-  // At stage 3, for each bucket: the checksum of this rank's shard, and that of all shards.
+  // At stage 3, for each bucket: the checksum of this rank's shard, and that of all shards. If
+  // passes gather in 8 bits, a second row has those of what they get, which is decoded here for
+  // that.
   Memory of_shards_;
   Memory of_wholes_;
+  Memory decoded_;
   // In an inference engine: each bucket's sum for this rank's passes, and their count of releases.
   std::optional<Watched> of_passes_;
   size_t releases_ = 0;

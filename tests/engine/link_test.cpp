@@ -17,9 +17,11 @@ double sent_on_link() {
   return columns.back();
 }
 
-void expect_planned_bytes(const Rank& rank, sw_comm* comm, const char* preset, int shard_ranks) {
+void expect_planned_bytes(const Rank& rank, sw_comm* comm, const char* preset, int shard_ranks,
+                          sw_codec compress = SW_CODEC_NONE) {
   Layers layers(rank, preset, 3, 1 << 19);
   layers.options.shard_ranks = shard_ranks;
+  layers.options.compress = compress;
   layers.create(comm);
   layers.step();
   sw::check(sw_barrier(comm, nullptr));
@@ -47,6 +49,9 @@ TEST(Link, CarriesWhatThePlanSays) {
       expect_planned_bytes(rank, split, "zero2", 0);
       for (const int shard_ranks : {0, 2, 4})
         expect_planned_bytes(rank, split, "zero3", shard_ranks);
+      expect_planned_bytes(rank, split, "ddp", 0, SW_CODEC_INT4);
+      expect_planned_bytes(rank, split, "zero2", 0, SW_CODEC_INT8);
+      expect_planned_bytes(rank, split, "zero3", 4, SW_CODEC_INT4);
     });
   }
 }

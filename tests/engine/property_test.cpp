@@ -107,15 +107,30 @@ Scenario draw_with_own_units(uint64_t seed, int ranks) {
   return s;
 }
 
+// Between machines, only hosts let each rank call its own units.
+template <bool kIsOnHost>
+Scenario draw_in_fewer_bits(uint64_t seed, int ranks) {
+  Dice dice(seed ^ 0x5555);
+  Scenario s =
+      kIsOnHost && dice.one_in(5) ? draw_with_own_units(seed, ranks) : draw_scenario(seed, ranks);
+  s.compress = dice.among({SW_CODEC_NONE, SW_CODEC_INT8, SW_CODEC_INT4});
+  s.state_bits = s.compress == SW_CODEC_NONE || dice.one_in(2) ? 8 : 32;
+  s.external &= s.state_bits == 32;
+  return s;
+}
+
 class AnyModel : public OnEachDevice {
  protected:
   // SCENARIOS in the environment sets how many each job draws.
-  static void expect_reference(Scenario (*draw)(uint64_t seed, int ranks), int usual_count) {
+  static void expect_reference(Scenario (*draw)(uint64_t seed, int ranks), int usual_count,
+                               bool is_on_machines = false) {
     const char* asked = std::getenv("SCENARIOS");
     const int scenarios = asked != nullptr ? std::stoi(asked) : usual_count;
     for (int ranks = 1; ranks <= 5; ++ranks) {
       for (int held_back = ranks > 1 ? kNobody : 0; held_back < ranks; ++held_back) {
-        run_connected({device(), ranks, held_back}, [&](const Rank& rank, sw_comm* comm) {
+        Job job = is_on_machines ? on_two_machines(device(), ranks) : Job{device(), ranks};
+        job.held_back = held_back;
+        run_connected(job, [&](const Rank& rank, sw_comm* comm) {
           for (int i = 0; i < scenarios; ++i) {
             const uint64_t seed = 100 * i + 10 * ranks + held_back + 1;
             SCOPED_TRACE("seed " + std::to_string(seed));
@@ -136,6 +151,11 @@ TEST_P(AnyModel, MatchesTheReferenceWithAnyOptions) {
 
 TEST_P(AnyModel, MatchesTheReferenceWhenEachRankCallsItsOwnUnits) {
   expect_reference(draw_with_own_units, on_host() ? 6 : 2);
+}
+
+TEST_P(AnyModel, StaysNearTheReferenceInFewerBits) {
+  expect_reference(on_host() ? draw_in_fewer_bits<true> : draw_in_fewer_bits<false>,
+                   on_host() ? 4 : 1, true);
 }
 
 }  // namespace

@@ -84,6 +84,9 @@ struct Scenario {
   // Some ranks gather some units into memory of their own.
   bool own_memory = false;
   Walk walk = Walk::kOneByOne;
+  // The reference knows nothing of these two.
+  int state_bits = 32;
+  sw_codec compress = SW_CODEC_NONE;
 
   size_t owner(size_t param) const { return params[param].tie.value_or(param); }
   size_t unit_count() const;

@@ -79,6 +79,11 @@ class SmallModel {
                         is_step ? SW_I64 : SW_F32);
   }
 
+  void set(size_t param, const char* name, const Values& values) const {
+    const Bytes bytes = encode(SW_F32, values);
+    sw::check(sw_engine_set_tensor(*this, param, name, bytes.data(), bytes.size(), 0, stream));
+  }
+
   // To a unit that the caller has acquired.
   void give(size_t param, const Values& gradient) const {
     const Array array(rank_.device, SW_F32, gradient);

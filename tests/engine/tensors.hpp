@@ -16,6 +16,14 @@ inline Values whole_tensor(sw_engine* engine, const Rank& rank, size_t param, co
   return decode(dtype, bytes);
 }
 
+// Collective.
+inline bool is_alike_on_all_ranks(const Values& own, const Rank& rank, sw_comm* comm) {
+  const Array first(rank.device, SW_F64, own);
+  const TestStream stream(rank.device);
+  sw::check(sw_broadcast(first.data(), first.data(), own.size(), SW_F64, 0, comm, stream));
+  return same(first.read(stream), own);
+}
+
 struct Shard : sw_shard {
   Shard(sw_engine* engine, size_t param, const char* name) : sw_shard SW_SHARD_INIT {
     sw::check(sw_engine_shard(engine, param, name, this));

@@ -12,7 +12,11 @@ constexpr size_t kExternalGroup = 1;
 class Trainer {
  public:
   Trainer(const Scenario& s, const Rank& rank, sw_comm* comm)
-      : s_(s), rank_(rank), stream_(rank.device, s.own_stream), norm_(rank.device, SW_F64, {0}) {
+      : s_(s),
+        rank_(rank),
+        comm_(comm),
+        stream_(rank.device, s.own_stream),
+        norm_(rank.device, SW_F64, {0}) {
     for (size_t i = 0; i < s.params.size(); ++i) {
       const ParamShape& shape = s.params[i];
       own_weights_.emplace_back(rank.device, shape.dtype, initial_weights(s, i, rank.rank), i % 2);
@@ -42,7 +46,21 @@ class Trainer {
       history.weights.push_back(shape.role == SW_TRAINED
                                     ? whole_tensor(engine(), rank_, param, "master", shape.count)
                                     : seen);
-      EXPECT_TRUE(same(seen, round_to(shape.dtype, history.weights.back()))) << param;
+      if (s_.compress == SW_CODEC_NONE) {
+        EXPECT_TRUE(same(seen, round_to(shape.dtype, history.weights.back()))) << param;
+        continue;
+      }
+      EXPECT_TRUE(is_alike_on_all_ranks(seen, rank_, comm_)) << param;
+      if (shape.role != SW_TRAINED) {
+        history.weights.back() =
+            whole_tensor(engine(), rank_, param, "weights", shape.count, shape.dtype);
+      }
+      // Stage 3 errs by a share of the weights, and the others by one of a step and by rounding.
+      const Values& exact = history.weights.back();
+      const Values moved = exact - initial_weights(s_, s_.owner(param), 0);
+      EXPECT_LE(p_norm(seen - exact, 2),
+                0.01 * p_norm(exact, 2) + (s_.stage < 3 ? 0.08 * p_norm(moved, 2) : 0))
+          << param;
     }
     history.loss_scale = loss_scale();
     return history;
@@ -83,6 +101,8 @@ class Trainer {
     options.write_back = s_.write_back;
     options.reshard_units = reshards.data();
     options.prefetch = s_.prefetch;
+    options.state_bits = s_.state_bits;
+    options.compress = s_.compress;
     options.poison = 1;
     options.stream = stream_;
     engine_ = sw::make_engine(comm, params, &options);
@@ -137,7 +157,7 @@ class Trainer {
     std::vector<Values> all;
     for (size_t i = 0; i < s_.params.size(); ++i) {
       const ParamShape& shape = s_.params[i];
-      all.push_back(read_alone(engine(), i, "weights", shape.count, shape.dtype, stream_));
+      all.push_back(read_alone(engine(), i, "weights/pass", shape.count, shape.dtype, stream_));
     }
     for (const Action& action : forward_actions(s_, at)) acquire_or_release(action);
     return all;
@@ -247,6 +267,7 @@ class Trainer {
 
   const Scenario& s_;
   const Rank& rank_;
+  sw_comm* comm_;
   TestStream stream_;
   Array norm_;
   std::vector<Array> own_weights_;
@@ -258,6 +279,26 @@ class Trainer {
   sw::Engine engine_;
 };
 
+// The codes' errors are a share of each step, so it is the change of the weights that is compared.
+void expect_close_in_fewer_bits(const Scenario& s, const History& actual, const History& expected) {
+  const double tolerance = s.compress == SW_CODEC_INT4 ? 0.15 : 0.02;
+  for (size_t i = 0; i < s.params.size(); ++i) {
+    const Values error = actual.weights[i] - expected.weights[i];
+    const Values change = initial_weights(s, s.owner(i), 0) - expected.weights[i];
+    const bool is_corrected = s.state_bits == 8 && s.params[i].role == SW_TRAINED;
+    const double corrections =
+        is_corrected ? s.steps * 0x1p-15 * p_norm(expected.weights[i], 2) : 0;
+    EXPECT_LE(p_norm(error, 2), tolerance * p_norm(change, 2) + corrections) << "parameter " << i;
+  }
+  for (int step = 0; step < s.steps; ++step) {
+    if (!actual.norms[step]) continue;
+    const double right = *expected.norms[step];
+    EXPECT_TRUE(std::isfinite(right) ? close({*actual.norms[step]}, {right}, tolerance)
+                                     : !std::isfinite(*actual.norms[step]))
+        << "step " << step;
+  }
+}
+
 }  // namespace
 
 History train(const Scenario& scenario, const Rank& rank, sw_comm* comm) {
@@ -265,6 +306,10 @@ History train(const Scenario& scenario, const Rank& rank, sw_comm* comm) {
 }
 
 void expect_close(const Scenario& s, const History& actual, const History& expected) {
+  EXPECT_EQ(actual.loss_scale, expected.loss_scale);
+  if (s.state_bits == 8 || s.compress != SW_CODEC_NONE) {
+    return expect_close_in_fewer_bits(s, actual, expected);
+  }
   bool rounds = s.wire.value_or(SW_F32) != SW_F32;
   for (const ParamShape& shape : s.params)
     rounds |= shape.dtype != SW_F32 && shape.role == SW_TRAINED;
@@ -279,7 +324,6 @@ void expect_close(const Scenario& s, const History& actual, const History& expec
     EXPECT_TRUE(std::isfinite(right) ? close(norm, {right}, tolerance) : same(norm, {right}))
         << "step " << step;
   }
-  EXPECT_EQ(actual.loss_scale, expected.loss_scale);
 }
 
 }  // namespace shardwise::test

@@ -8,7 +8,15 @@
 namespace shardwise::test {
 namespace {
 
-void expect_traffic(const Lines& lines, const std::string& kernel, size_t needed) {
+// The least shares of the bytes that move in 16-byte accesses, and of the sectors' bytes that are
+// used.
+struct Efficiency {
+  double wide = 0.95;
+  double sectors = 0.95;
+};
+
+void expect_traffic(const Lines& lines, const std::string& kernel, size_t needed,
+                    Efficiency least = {}) {
   double moved = 0;
   double wide = 0;
   double sectors = 0;
@@ -21,8 +29,8 @@ void expect_traffic(const Lines& lines, const std::string& kernel, size_t needed
   }
   EXPECT_GE(moved, needed) << kernel;
   EXPECT_LE(moved, 1.02 * static_cast<double>(needed)) << kernel;
-  EXPECT_GE(wide, 0.95 * moved) << kernel;
-  EXPECT_GE(moved, 0.95 * sectors) << kernel;
+  EXPECT_GE(wide, least.wide * moved) << kernel;
+  EXPECT_GE(moved, least.sectors * sectors) << kernel;
 }
 
 // One layer has every shape but that of the token embedding. GPT2_LAYERS=12 has that too.
@@ -74,6 +82,42 @@ TEST_P(Traffic, OfEachLocalKernelIsWhatItMustBe) {
     expect(sw_clip_by_norm(args.grads, norm.data<double>(), 1, nullptr), "clip_kernel", 2 + 2);
     expect(sw_update(&args, &optimizer, &clip, nullptr), "update_kernel", 3 * 8 + 2 + 2);
     expect(sw_norm(args.grads, 2, norm.data<double>(), nullptr, nullptr), "measure_kernel", 2);
+  });
+}
+
+// A lane has four codes, which is 4 bytes. A record has 68 or 36, and so shares sectors with its
+// neighbours, which the report counts for each of them.
+TEST_P(Traffic, OfTheCodecsAndOfAnUpdateIn8BitsIsWhatItMustBe) {
+  run_ranks({device(), 1}, [](const Rank& rank) {
+    Report report;
+    const sw::Comm comm = rank.connect();
+    const sw::Context context = make_context(device());
+    constexpr int64_t kCount = 1 << 21;
+    const std::shared_ptr<char> values = zeros(4 * kCount);
+    const std::shared_ptr<char> records = zeros(2 * kCount);
+    const auto expect = [&](sw_status status, const char* kernel, double bytes_each) {
+      sw::check(status);
+      ok(cudaDeviceSynchronize());
+      expect_traffic(report.news(), kernel, std::llround(bytes_each * kCount),
+                     {.wide = 0, .sectors = 0.7});
+    };
+    for (const auto& [codec, dtype, bytes] : {std::tuple{SW_CODEC_INT8, SW_BF16, 2 + 68 / 64.0},
+                                              {SW_CODEC_INT4, SW_F32, 4 + 36 / 64.0}}) {
+      expect(sw_encode(context.get(), values.get(), kCount, dtype, codec, records.get(), nullptr),
+             "encode_kernel", bytes);
+      expect(sw_decode(context.get(), values.get(), kCount, dtype, codec, records.get(), nullptr),
+             "decode_kernel", bytes);
+    }
+
+    const sw_param param{"w", SW_BF16, 1, &kCount, nullptr, 0, 0, nullptr, SW_TRAINED, 0};
+    sw_engine_options options = SW_ENGINE_OPTIONS_INIT;
+    options.state_bits = 8;
+    const sw::Engine engine = sw::make_engine(comm.get(), {param}, &options);
+    report.news();
+    sw::check(sw_engine_add_grad(engine.get(), 0, values.get(), SW_BF16, nullptr));
+    expect(sw_engine_backward_end(engine.get(), nullptr), "reduce_kernel", 2 + 2);
+    expect(sw_engine_step(engine.get(), nullptr, nullptr), "encoded_update_kernel",
+           2 + 2 * (2 + 1 + 2 * 68 / 64.0));
   });
 }
 

@@ -1,5 +1,7 @@
 """Real processes for the tests. A failed assertion in any of them fails the test."""
 
+import ctypes
+import multiprocessing
 import os
 import time
 
@@ -17,6 +19,25 @@ def on_ranks(count, body=None):
         return body(rank)
 
     return shardwise.spawn(run, count, start_method="fork")
+
+
+def on_two_machines(body, port, **environment):
+    """Forks a rank into each, with the variables of torchrun. Returns their exit statuses."""
+
+    def enter(rank):
+        with open(f"/run/netns/m{rank}") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+        os.environ.pop("GLOO_SOCKET_IFNAME")
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+        os.environ.update(MASTER_ADDR="m0", MASTER_PORT=str(port), **environment)
+        body(rank)
+
+    context = multiprocessing.get_context("fork")
+    ranks = [context.Process(target=enter, args=[rank]) for rank in range(2)]
+    for action in (context.Process.start, context.Process.join):
+        for rank in ranks:
+            action(rank)
+    return [rank.exitcode for rank in ranks]
 
 
 def wait_until(condition):

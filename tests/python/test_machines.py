@@ -1,8 +1,6 @@
 """The real torchrun, on the two machines of tests/on-machines."""
 
-import ctypes
 import gc
-import multiprocessing
 import os
 import re
 import signal
@@ -15,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import shardwise
+from ranks import on_two_machines
 
 pytestmark = pytest.mark.skipif("TEST_MACHINES" not in os.environ, reason="needs tests/on-machines")
 
@@ -54,25 +53,6 @@ def test_ucx_carries_the_leg_between_machines_if_it_is_built():
     assert output.count("matches one process") == 3
     has_ucx = "with UCX" in shardwise.info()
     assert set(re.findall(r"on the host, over (\w+)", output)) == {"ucx" if has_ucx else "tcp"}
-
-
-def on_two_machines(body, port, **environment):
-    """Forks a rank into each, with the variables of torchrun. Returns their exit statuses."""
-
-    def enter(rank):
-        with open(f"/run/netns/m{rank}") as namespace:
-            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
-        os.environ.pop("GLOO_SOCKET_IFNAME")
-        os.environ.update(RANK=str(rank), WORLD_SIZE="2", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
-        os.environ.update(MASTER_ADDR="m0", MASTER_PORT=str(port), **environment)
-        body(rank)
-
-    context = multiprocessing.get_context("fork")
-    ranks = [context.Process(target=enter, args=[rank]) for rank in range(2)]
-    for action in (context.Process.start, context.Process.join):
-        for rank in ranks:
-            action(rank)
-    return [rank.exitcode for rank in ranks]
 
 
 def test_rpc_across_machines_needs_a_secret():

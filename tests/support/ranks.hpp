@@ -74,6 +74,13 @@ std::shared_ptr<T> make_visible_to_ranks() {
 // How many namespaces tests/on-machines has made, or 0.
 int test_machines();
 
+// A job whose ranks take turns at two machines: those of tests/on-machines, or else pretended ones.
+inline Job on_two_machines(sw_device device, int size) {
+  Job job{device, size};
+  for (int rank = 0; rank < size && test_machines() == 0; ++rank) job.machines.push_back(rank % 2);
+  return job;
+}
+
 // A port of loopback that no other process is given for as long as this lives.
 class ReservedPort {
  public:

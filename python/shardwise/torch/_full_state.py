@@ -122,11 +122,13 @@ def gathered(
     if sharding.units:
         with gather_scope(sharding.units, sharding.model if module is None else module, writable):
             yield
-        return
-    yield
+    else:
+        yield
     if writable:
         for engine_state in sharding.engine_states:
-            engine_state.adopt_weights()
+            if not sharding.units:
+                engine_state.adopt_weights()
+            engine_state.adopt_precision()
 
 
 def full_grad(model: nn.Module, param: Tensor) -> Tensor | None:

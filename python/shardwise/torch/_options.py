@@ -1,7 +1,7 @@
 """The options of `shard`, and the engine's settings for them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import torch
 from torch import nn
@@ -45,12 +45,14 @@ class Options(TypedDict, total=False):
     poison: bool
     max_skips: int | None
     min_loss_scale: float | None
+    state_bits: int | None
+    compress: Literal["int8", "int4"] | None
 
 
 # The options that `Engine` takes under the same name, with None as their default.
 _PASSED_ON = (
     *("preset", "shard_ranks", "grad_order", "prefetch", "max_skips", "min_loss_scale"),
-    *("move_params_to_cpu", "move_grads_to_cpu"),
+    *("move_params_to_cpu", "move_grads_to_cpu", "state_bits", "compress"),
 )
 
 
@@ -72,6 +74,10 @@ def check_options(options: Options, max_grad_norm: float | None = None) -> None:
     for name in ("compute_dtype", "buffer_dtype", "reduce_dtype"):
         if options.get(name) not in (None, *TRAINABLE):
             raise ArgumentError(f"{name} must be float32, bfloat16 or float16")
+    if (bits := options.get("state_bits")) not in (None, 8, 32) or isinstance(bits, float):
+        raise ArgumentError(f"state_bits must be 8 or 32, but is {bits!r}")
+    if (codec := options.get("compress")) not in (None, "int8", "int4"):
+        raise ArgumentError(f'compress must be "int8", "int4" or None, but is {codec!r}')
 
 
 def engine_settings(

@@ -409,6 +409,11 @@ class Sharding:
 def choose_rule(optimizer: Optimizer, options: Options) -> RuleChoice:
     if settings := fused_settings(optimizer):
         return settings, lambda owner: FusedRule(owner, optimizer)
+    if options.get("state_bits") == 8:
+        raise ArgumentError(
+            "state_bits=8 is for torch.optim's own AdamW, Adam and SGD, without amsgrad, maximize "
+            f"and differentiable. This {type(optimizer).__name__} keeps its state itself."
+        )
     make_rule = choose_external_rule(optimizer, options.get("partition"))
     return [_core.external()] * len(optimizer.param_groups), make_rule
 

@@ -1,6 +1,7 @@
 """One engine and the parameters that it holds. A sharded model has one for each optimizer."""
 
 import contextlib
+import itertools
 import sys
 import weakref
 from typing import Any
@@ -19,6 +20,7 @@ from .._tensors import (
     copy_into,
     dense,
     export,
+    gather_rows,
     rebind,
     stored_as,
     stream_of,
@@ -62,6 +64,10 @@ class EngineState:
         for info in infos:
             is_cast = info.dtype in TRAINABLE and not info.keeps_dtype
             self.dtypes[info] = compute_dtype if compute_dtype and is_cast else info.dtype
+        # Whether the weights of a pass may only approximate the masters.
+        self.compresses = options["compress"] is not None and comm.interface is not None
+        # Whether a rank can change its master weights alone, in a shard of fp32.
+        self._has_plain_masters = options["state_bits"] != 8 and not self.compresses
         self.allocator = None
         if allocator.is_needed(self.device, options["stage"]):
             self.allocator = allocator.Allocator(self.device)
@@ -123,7 +129,9 @@ class EngineState:
     # Whole tensors, which one rank may read alone.
 
     def _dtype_of(self, info: ParamInfo, tensor: str) -> torch.dtype:
-        return {"weights": self.dtypes[info], "step": torch.int64}.get(tensor, torch.float32)
+        if tensor in ("weights", "weights/pass"):
+            return self.dtypes[info]
+        return torch.int64 if tensor == "step" else torch.float32
 
     def read(self, info: ParamInfo, tensor: str) -> Tensor:
         shape = () if tensor == "step" else info.param.shape
@@ -140,7 +148,10 @@ class EngineState:
         kept = self._precise.get(info)
         master = self.read(info, "master") if kept is None else kept.to(self.device)
         weights = plain(info.param.detach())
-        return torch.where(master.to(weights.dtype) == weights, master, weights)
+        is_unwritten = master.to(weights.dtype) == weights
+        if self.compresses and kept is None and self.engine.stage < 3:
+            is_unwritten |= weights == self.weights(info)  # The engine knows of writes to those.
+        return torch.where(is_unwritten, master, weights)
 
     def keep_precision(self, info: ParamInfo, values: Tensor) -> None:
         """Keeps for the master weights the values that are about to be rounded into a parameter."""
@@ -290,10 +301,11 @@ class EngineState:
 
         Collective, and no rank may still be reading the old values.
         """
-        for info in list(self._precise):
+        while self._precise and self._has_plain_masters:
+            info, whole = self._precise.popitem()
             shard, first = self.master_shard(info)
             own = slice(first, first + len(shard))
-            precise = self._precise.pop(info).reshape(-1)[own].to(shard.device)
+            precise = whole.reshape(-1)[own].to(shard.device)
             weights = plain(info.param.detach()).reshape(-1)[own].to(shard.device)
             torch.where(precise.to(weights.dtype) == weights, precise, shard, out=shard)
         changed = self.wholes.changed()
@@ -302,12 +314,34 @@ class EngineState:
                 self.write_unit(unit, {i: each for i, each in changed.items() if i.unit == unit})
             if self.is_edited():
                 self._broadcast_weights()
+            if self._precise:
+                self._assign_precise([info for info in self.infos if info in self._precise])
         except MismatchError as error:
             raise MismatchError(
                 f"{error}\nThis rank has written to weights that another has left alone. If only "
                 "rank 0 knows the values, write them in gathered(model, writable=True)."
             ) from None
         self.wholes.refresh()
+
+    def _assign_precise(self, infos: list[ParamInfo]) -> None:
+        """Gives masters the values that rank 0 has kept, once the weights have them. Collective."""
+        for info in infos:
+            values = None
+            if self.comm.rank == 0:
+                precise, weights = self._precise[info].to(self.device), self.read(info, "weights")
+                fits = precise.to(weights.dtype) == weights
+                values = torch.where(fits, precise, self.read(info, "master"))
+            self.assign(info, "master", values)
+        self._precise.clear()
+
+    def adopt_precision(self) -> None:
+        """Ends a scope in which rank 0 alone may have written. Collective."""
+        if self._has_plain_masters:
+            return
+        kept = [info in self._precise for info in self.infos]
+        self.engine.wait()  # No two communicators may run on a GPU at the same time.
+        rows = gather_rows(self.comm, torch.tensor(kept, dtype=torch.uint8, device=self.device))
+        self._assign_precise(list(itertools.compress(self.infos, rows[0].tolist())))
 
     def write_unit(self, unit: int, values: dict[ParamInfo, Tensor]) -> None:
         """Stage 3: makes rank 0's `values` the weights. Collective, and no unit may be held."""

@@ -76,19 +76,22 @@ def _check_writable(hooks: UnitHooks) -> None:
         )
 
 
-def _find_written(hooks: UnitHooks, units: list[Unit], wholes: Wholes) -> list[Unit]:
-    """Returns the units that any rank has written to. Collective.
+def _is_written(unit: Unit, wholes: Wholes) -> bool:
+    """Only a comparison shows a write through `param.data`, so the unit is gathered once more."""
+    into = {storage: storage.new_memory() for storage in unit.storages}
+    unit.acquire([], into)
+    unit.reset_write_marks()
+    pairs = [(old, wholes[s][info]) for s in into for info, old in s.views_of(into[s]).items()]
+    is_same = all(have_same_bits(old, new) for old, new in pairs)
+    unit.release([])
+    return not is_same
 
-    Only a comparison shows a write through `param.data`, so each unit is gathered once more.
-    """
+
+def _find_written(hooks: UnitHooks, units: list[Unit], wholes: Wholes) -> list[Unit]:
+    """Returns the units that any rank has written to. Collective."""
     first = hooks.engine_states[0]
     this_rank = _RANK_0 if first.comm.rank == 0 else _ANOTHER_RANK
-    marks = []
-    for unit in units:
-        unit.acquire([])
-        pairs = [(s.views[info], wholes[s][info]) for s in unit.storages for info in s.infos]
-        marks.append(0 if all(have_same_bits(old, new) for old, new in pairs) else this_rank)
-        unit.release([])
+    marks = [this_rank if _is_written(unit, wholes) else 0 for unit in units]
     for engine_state in hooks.engine_states:
         engine_state.engine.wait()  # No two communicators may run on a GPU at the same time.
     reduced = torch.tensor(marks, dtype=torch.uint8, device=first.device)

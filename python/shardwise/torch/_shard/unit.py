@@ -87,6 +87,9 @@ class UnitStorage:
             _compat.allow_access(self.storage)
         for param, original, _ in self._classes:
             param.__class__ = held_class(original)
+        if is_callers and self.owner.compresses:  # A scope has the exact weights.
+            for info, view in self.views_of(memory).items():
+                copy_into(view, self.owner.read(info, "weights"))
         if self.owner.wholes:
             self._lay_copies_over(self.views_of(memory) if is_callers else None)
 
@@ -103,9 +106,13 @@ class UnitStorage:
         info.param.data = view
         is_assigned = _compat.storage_id(values) != _compat.identity_of(self.storage)
         whole = None if is_assigned else self.owner.wholes.peek(info)
-        if info not in self._covered:
-            self._covered[info] = self.owner.read(info, "weights")
+        is_from_engine = info not in self._covered
+        if is_from_engine:
+            self._covered[info] = self.owner.read(info, "weights/pass")
         self.owner.check_form(info, values)
+        if is_from_engine and self.owner.compresses:  # What it has left alone stays exact.
+            exact = self.owner.read(info, "weights")
+            copy_into(values, torch.where(values == self._covered[info], exact, values))
         if whole is not None:
             copy_into(whole, values)
         else:
