@@ -19,7 +19,7 @@ enum class Codec : uint8_t {
   // value i in its low half, and that of value i + 32 in its high half.
   kInt8,
   kInt4,
-  // Companded, for the moments: the code is linear in a root of the value.
+  // Companded, chiefly for the moments: the code is linear in a root of the value.
   kSquareRoot,
   kFourthRoot,
   // A signed byte that extends a 16-bit weight by 8 bits of mantissa. It has no scale.

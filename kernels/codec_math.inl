@@ -29,10 +29,10 @@ struct BlockScale {
   Ints keep;
 };
 
-// A NaN makes the scale NaN, and so the whole block. With a linear codec so does an infinity, which
-// must still skip the step. A moment that has overflowed only saturates.
+// A NaN or an infinity makes the scale NaN, and so the whole block, which then skips the step. But
+// Adam's second moment can overflow from finite gradients, and only saturates.
 SW_ELEMENT BlockScale scale_for(Codec codec, Ints largest_bits) {
-  const auto is_lost = ints(is_linear(codec) ? kInfinityBits - 1 : kInfinityBits) < largest_bits;
+  const auto is_lost = ints(kInfinityBits - (codec == Codec::kFourthRoot ? 0 : 1)) < largest_bits;
   const Ints bounded =
       greatest(least(largest_bits, ints(kInfinityBits - 1)), ints(kLeastScaleBits));
   const float top = top_code(codec);
@@ -52,9 +52,13 @@ SW_ELEMENT Floats before_scaling(Codec codec, Floats value) {
 SW_ELEMENT Ints code_of(Codec codec, Floats x, const BlockScale& block, Floats dither) {
   // Adding this leaves the nearest integer in the low bits of the mantissa.
   if (is_linear(codec)) return as_ints(x * block.factor + splat(0x1.8p23F)) & block.keep;
-  const Floats size = codec == Codec::kFourthRoot ? x : magnitude(x);
-  const Floats code = at_most(square_root(size * block.factor) + dither, top_code(codec));
-  if (codec == Codec::kSquareRoot) return truncated(with_sign(code, x)) & block.keep;
+  const Floats square = (codec == Codec::kFourthRoot ? x : magnitude(x)) * block.factor;
+  if (codec == Codec::kSquareRoot) {
+    // Below code 1 the chance must be linear in the value, or tiny moments would grow on average.
+    const Floats ideal = as_floats(least(as_ints(square_root(square)), as_ints(square)));
+    return truncated(with_sign(at_most(ideal + dither, top_code(codec)), x)) & block.keep;
+  }
+  const Floats code = at_most(square_root(square) + dither, top_code(codec));
   // Adam divides by the second moment, so one that is above zero stays so.
   return greatest(truncated(code), least(as_ints(x), ints(1))) & block.keep;
 }

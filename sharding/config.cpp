@@ -133,6 +133,15 @@ void Config::complete(int ranks) {
   }
 }
 
+// Biases and the gains of norms stay exact. They are a thousandth of a model, but have outliers,
+// and in distilgpt2 they would cause nine tenths of the error.
+bool Config::gathers_encoded(const Param& param) const {
+  constexpr size_t kLongestExactVector = size_t{1} << 16;
+  return compresses_weights && !keeps_weights() && param.role != Role::kBuffer &&
+         param.type->is_trainable() &&
+         (param.shape.size() > 1 || param.count() > kLongestExactVector);
+}
+
 // All shard groups encode their weights if any must, or the replicas would come apart.
 void Config::place(int ranks, int own_rank, const std::function<int(int)>& machine_of) {
   if (compress == Codec::kNone) return;

@@ -110,11 +110,14 @@ struct Config {
   Dtype sum_dtype(Dtype weights) const {
     return is_corrected(weights) ? Dtype::kBF16 : Dtype::kF32;
   }
+  // The sums are all that a replica gets, so it would never step a parameter whose gradient is
+  // small for its block if they were linear. They are companded, in 8 bits with either codec.
+  Codec codec_for_replicas() const {
+    return compresses_for_replicas ? Codec::kSquareRoot : Codec::kNone;
+  }
   // How compressed weights travel: up to stage 2 as differences, and at stage 3 whole, in 8 bits.
   bool sends_differences() const { return compresses_weights && keeps_weights(); }
-  bool gathers_encoded(Dtype weights) const {
-    return compresses_weights && !keeps_weights() && is_trainable(weights);
-  }
+  bool gathers_encoded(const Param& param) const;
 
   // The number of the caller's units. It throws if there are more than parameters.
   size_t unit_count() const;

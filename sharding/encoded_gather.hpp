@@ -15,20 +15,27 @@ class EncodedGather {
 
   // Gives `whole` each rank's `own` as its slice. Collective.
   void run(ConstBuffer own, Buffer whole, const std::string& label, Stream stream) {
-    run(own, whole, {}, nullptr, label, stream);
+    const EncodedBuffer all{records_.data(), whole.count, Encoding::of(codec_)};
+    comm_.kernels().encode(own, own_slice(all), stream);
+    finish(all, whole, label, stream);
   }
   // The same if `whole` is alike on all ranks already, and only the differences from it travel. If
-  // `*is_off`, which is in device memory, it stays as it is.
-  void run_differences(ConstBuffer own, Buffer whole, const bool* is_off, const std::string& label,
+  // `*is_off`, which is in device memory, it stays as it is. `own` becomes the new slice before any
+  // rank has that.
+  void run_differences(Buffer own, Buffer whole, const bool* is_off, const std::string& label,
                        Stream stream) {
-    run(own, whole, whole, is_off, label, stream);
+    const EncodedBuffer all{records_.data(), whole.count, Encoding::of(codec_), whole};
+    comm_.kernels().encode(own, own_slice(all), stream, is_off);
+    comm_.kernels().decode(own_slice(all), own, stream);
+    finish(all, whole, label, stream);
   }
 
  private:
-  void run(ConstBuffer own, Buffer whole, Buffer base, const bool* is_off, const std::string& label,
-           Stream stream) {
-    const EncodedBuffer all{records_.data(), whole.count, Encoding::of(codec_), base};
-    comm_.kernels().encode(own, all.slice(comm_.rank() * own.count, own.count), stream, is_off);
+  EncodedBuffer own_slice(const EncodedBuffer& all) const {
+    const size_t count = all.count / comm_.size();
+    return all.slice(comm_.rank() * count, count);
+  }
+  void finish(const EncodedBuffer& all, Buffer whole, const std::string& label, Stream stream) {
     comm_.gather_in_place(all.stored(), label, stream);
     comm_.kernels().decode(all, whole, stream);
   }

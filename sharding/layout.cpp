@@ -57,11 +57,13 @@ void Layout::group_by_units(const Config& config) {
   std::vector<std::set<size_t>> users(config.params.size());
   for (size_t i = 0; i < users.size(); ++i) users[config.owner(i)].insert(config.params[i].unit);
 
-  std::map<std::tuple<std::set<size_t>, Role, bool, Dtype>, std::vector<size_t>> alike;
+  std::map<std::tuple<std::set<size_t>, Role, bool, Dtype, bool>, std::vector<size_t>> alike;
   for (size_t i = 0; i < users.size(); ++i) {
     const Param& param = config.params[i];
     if (param.tie || param.role == Role::kBuffer) continue;
-    alike[{std::move(users[i]), param.role, param.has_master(), param.dtype()}].push_back(i);
+    alike[{std::move(users[i]), param.role, param.has_master(), param.dtype(),
+           config.gathers_encoded(param)}]
+        .push_back(i);
   }
   for (auto& [key, params] : alike) buckets_.push_back({.params = std::move(params)});
 }
@@ -71,6 +73,7 @@ void Layout::place_in_buckets(const Config& config) {
     Bucket& bucket = buckets_[index];
     bucket.dtype = config.params[bucket.params[0]].dtype();
     bucket.has_master = config.params[bucket.params[0]].has_master();
+    bucket.is_gathered_encoded = config.gathers_encoded(config.params[bucket.params[0]]);
     bucket.role = config.params[bucket.params[0]].role;
     bucket.wire = config.wire_dtype.value_or(bucket.dtype);
     for (const size_t param : bucket.params) {

@@ -19,6 +19,8 @@ struct Bucket {
   Role role = Role::kTrained;
   // As Param::has_master, for all of its parameters.
   bool has_master = true;
+  // As Config::gathers_encoded, likewise.
+  bool is_gathered_encoded = false;
   // The type in which its gradients travel.
   Dtype wire = Dtype::kF32;
   size_t count = 0;

@@ -116,14 +116,14 @@ CompressionBuffers::CompressionBuffers(const Config& config, const Layout& layou
     for (const UnitBucket& placed : unit.buckets) {
       const Bucket& bucket = layout.buckets()[placed.bucket];
       const size_t shard = layout.shard_length(placed.bucket);
-      if (config.gathers_encoded(bucket.dtype)) {
+      if (bucket.is_gathered_encoded) {
         unit_records += aligned_bytes(Encoding::of(Codec::kInt8).buffer_for(bucket.count));
         fit(decoded_shard, {nullptr, shard, bucket.dtype});
       }
       if (bucket.role != Role::kTrained) continue;
       if (config.sends_differences()) fit(weight_records, wire.buffer_for(bucket.count));
       if (!config.compresses_for_replicas) continue;
-      fit(sum_records, wire.buffer_for(shard));
+      fit(sum_records, Encoding::of(config.codec_for_replicas()).buffer_for(shard));
       fit(decoded_sums, {nullptr, shard, Dtype::kF32});
     }
     weight_records = std::max(weight_records, unit_records);

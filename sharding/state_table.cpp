@@ -23,7 +23,7 @@ std::vector<StateSpec> StateTable::specs_of(size_t param) const {
   std::vector<StateSpec> specs = {{tensor::kWeights, own, kDevice, !given.has_master(),
                                    config_.keeps_weights() ? kWhole : kShard, kShardGroup,
                                    &MemoryUse::weights}};
-  if (config_.gathers_encoded(own.dtype)) {
+  if (config_.gathers_encoded(given)) {
     specs.push_back({tensor::kEncodedWeights, Encoding::of(Codec::kInt8), kDevice, !kSaved, kShard,
                      kShardGroup, &MemoryUse::weights});
   }

@@ -46,8 +46,7 @@ size_t Traffic::to_reduce(size_t unit) const {
   size_t bytes = 0;
   for (const UnitBucket& placed : layout_.units()[unit].trained()) {
     const Bucket& bucket = layout_.buckets()[placed.bucket];
-    const Encoding sums{config_.sum_dtype(bucket.dtype),
-                        config_.compresses_for_replicas ? config_.compress : Codec::kNone};
+    const Encoding sums{config_.sum_dtype(bucket.dtype), config_.codec_for_replicas()};
     bytes += to_sum(bucket) + to_replicas * sums.buffer_for(bucket.count / layout_.ranks()).bytes();
   }
   return bytes;
@@ -56,7 +55,7 @@ size_t Traffic::to_reduce(size_t unit) const {
 size_t Traffic::to_gather(size_t bucket) const {
   Encoding weights{layout_.buckets()[bucket].dtype};
   if (config_.sends_differences()) weights.codec = config_.compress;
-  if (config_.gathers_encoded(weights.dtype)) weights.codec = Codec::kInt8;
+  if (layout_.buckets()[bucket].is_gathered_encoded) weights.codec = Codec::kInt8;
   const int group = layout_.shard_count();
   return weights.buffer_for(layout_.shard_length(bucket)).bytes() *
          slices_sent(group, std::min(group, machine_ranks_));

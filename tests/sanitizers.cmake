@@ -2,7 +2,7 @@
 add_custom_target(sanitized_tests)
 # Unoptimized code compiles quickest, but the vector loops are too slow that way. Optimized, they
 # take minutes to compile with these checks.
-set(loops combine norm sum update)
+set(loops codec combine encoded_update norm sum update)
 list(TRANSFORM loops REPLACE .+ ${PROJECT_SOURCE_DIR}/kernels/host/\\0.cpp)
 set(options -O1 -fno-sanitize=pointer-overflow,alignment,null,object-size,vptr,function)
 if(SHARDWISE_SANITIZER STREQUAL address)

@@ -1,5 +1,7 @@
 """Between machines, under torchrun: what fewer bits cost a fine-tune of distilgpt2.
 
+finetune.py MODEL_FOLDER
+
 Each run trains on Python's language reference, and is judged by the loss of its master weights, in
 fp32, on text that it has not seen. A seed chooses the batches.
 """
@@ -7,6 +9,7 @@ fp32, on text that it has not seen. A seed chooses the batches.
 import copy
 import gc
 import pydoc_data.topics
+import sys
 from typing import Any
 
 import torch
@@ -17,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import shardwise.torch
 from ranks import record
 
-MODEL, SEEDS, STEPS, TOKENS, HELD_OUT, LR = "distilbert/distilgpt2", 3, 40, 128, 32, 5e-5
+MODEL, SEEDS, STEPS, TOKENS, HELD_OUT, LR = sys.argv[1], 3, 40, 128, 32, 5e-5
 BF16 = {"compute_dtype": torch.bfloat16}
 # The options of each run, and the exact run that it is compared with.
 RUNS: dict[str, tuple[dict[str, Any], str | None]] = {

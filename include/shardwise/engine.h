@@ -178,7 +178,8 @@ typedef struct sw_engine_options {
   int32_t state_bits;
   /** `SW_CODEC_INT8` or `SW_CODEC_INT4` encodes the gradients and weights that cross between
    *  machines. The weights of a pass then only approximate the masters: up to stage 2 they follow
-   *  them by encoded differences, and stage 3 gathers them in 8 bits. No effect on one machine. */
+   *  them by encoded differences, and stage 3 gathers them in 8 bits, except for vectors of up to
+   * 65,536 elements. No effect on one machine. */
   sw_codec compress;
 } sw_engine_options;
 

@@ -67,8 +67,8 @@ typedef enum sw_codec {
 SW_API sw_status sw_encoded_bytes(sw_codec codec, size_t count, size_t* bytes);
 
 /** Gives each value the nearest code, with the same bits on every device. `records` is aligned to 4
- *  bytes. A block with a NaN decodes to NaN throughout, and so does one with an infinity in
- *  `SW_CODEC_INT8` and `SW_CODEC_INT4`. The roots take an infinity as the largest finite value. */
+ *  bytes. A block with a NaN or an infinity decodes to NaN throughout, except that
+ *  `SW_CODEC_FOURTH_ROOT` takes an infinity as the largest finite value. */
 SW_API sw_status sw_encode(sw_context* context, const void* values, size_t count, sw_dtype dtype,
                            sw_codec codec, void* records, sw_stream stream);
 

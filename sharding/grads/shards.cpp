@@ -27,7 +27,8 @@ GradShards::GradShards(EngineContext& context, IdlePages& pages)
 
   if (ctx_.config.compresses_for_replicas) {
     const CompressionBuffers sizes(ctx_.config, ctx_.layout);
-    for_replicas_.emplace(ctx_.mesh.replicas(), ctx_.config.compress, sizes.sum_records);
+    for_replicas_.emplace(ctx_.mesh.replicas(), ctx_.config.codec_for_replicas(),
+                          sizes.sum_records);
     decoded_sums_ = ctx_.device().allocate(sizes.decoded_sums);
     const Communicator& shards = ctx_.mesh.shards();
     for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {

@@ -1,5 +1,6 @@
 #include "sharding/io/tensor_io.hpp"
 
+#include "kernels/host/loops.hpp"
 #include "sharding/io/host_copies.hpp"
 
 namespace shardwise {
@@ -88,6 +89,7 @@ Buffer TensorIo::written_weights(size_t param) const {
   return ctx_.state.held(tensor::kWeights, place.bucket).slice(place.offset, place.count);
 }
 
+// The owners of a master learn of a write to the weights only in the next update.
 void TensorIo::read(size_t param, const std::string& name, void* values, Stream stream) {
   const StateSpec found = spec(param, name);
   const bool is_plain = found.encoding.dtype == found.shown_dtype();
@@ -98,25 +100,30 @@ void TensorIo::read(size_t param, const std::string& name, void* values, Stream 
         is_sharded(found) ? written_weights(param) : shard(param, name).values.stored();
     return ctx_.device().copy_now(values, whole.data, whole.bytes());
   }
+  const bool is_master = name == tensor::kMaster;
+  if (is_master && has_sent_weights(param)) return read_master_ahead(param, values);
   read_shards(name, param, found.shown_dtype(), values);
-  if (name == tensor::kMaster && ctx_.config.keeps_weights()) take_writes(param, values, stream);
+  if (!is_master || !ctx_.config.keeps_weights()) return;
+  const Buffer weights = written_weights(param);
+  change_in_chunks(values, weights.count, stream, [&](Buffer master, size_t first) {
+    ctx_.kernels().reconcile(weights.slice(first, master.count), master, stream);
+  });
 }
 
-// The owners of a master learn of a write to the weights only in the next update.
-void TensorIo::take_writes(size_t param, void* values, Stream stream) {
-  const Buffer weights = written_weights(param);
-  if (ctx_.state.held(tensor::kSentWeights, ctx_.layout.placement(param).bucket).count == 0) {
-    return change_in_chunks(values, weights.count, stream, [&](Buffer master, size_t first) {
-      ctx_.kernels().reconcile(weights.slice(first, master.count), master, stream);
-    });
-  }
-  const Memory sent = ctx_.device().allocate(weights.bytes());
-  read_shards(tensor::kSentWeights, param, weights.dtype, sent.data());
-  const Buffer known{sent.data(), weights.count, weights.dtype};
-  change_in_chunks(values, weights.count, stream, [&](Buffer master, size_t first) {
-    ctx_.kernels().take_writes(
-        {weights.slice(first, master.count), known.slice(first, master.count), master}, stream);
-  });
+// An owner that takes a write changes its master and then the sent weights, so they are read in the
+// other order.
+void TensorIo::read_master_ahead(size_t param, void* values) const {
+  const Buffer written = written_weights(param);
+  std::vector<std::byte> weights(written.bytes());
+  std::vector<std::byte> sent(written.bytes());
+  std::vector<float> master(written.count);
+  ctx_.device().copy_now(weights.data(), written.data, written.bytes());
+  read_shards(tensor::kSentWeights, param, written.dtype, sent.data());
+  read_shards(tensor::kMaster, param, Dtype::kF32, master.data());
+  host::take_writes({.weights = {weights.data(), written.count, written.dtype},
+                     .known = {sent.data(), written.count, written.dtype},
+                     .master = {master.data(), written.count, Dtype::kF32}});
+  ctx_.device().copy_now(values, master.data(), master.size() * sizeof(float));
 }
 
 void TensorIo::read_shards(std::string_view column, size_t param, Dtype dtype, void* values) const {
@@ -174,7 +181,7 @@ std::vector<ShardView> TensorIo::copies(size_t param, const std::string& name) c
       optimizer_.records(tensor::kCorrection, place.bucket) != nullptr) {
     all.push_back(shard(param, tensor::kMaster));
   }
-  if (ctx_.state.held(tensor::kSentWeights, place.bucket).count > 0) {
+  if (has_sent_weights(param)) {
     all.push_back(shard(param, tensor::kSentWeights));
   }
   if (ctx_.config.write_back) {

@@ -48,8 +48,11 @@ class TensorIo {
   // The part of a parameter that a rank of the shard group has in a column, at the address that
   // stands for it on this rank.
   EncodedBuffer part_in(std::string_view column, size_t param, int owner) const;
-  // Up to stage 2, gives the fp32 `values` of a master what the program has written to the weights.
-  void take_writes(size_t param, void* values, Stream stream);
+  bool has_sent_weights(size_t param) const {
+    return ctx_.state.held(tensor::kSentWeights, ctx_.layout.placement(param).bucket).count > 0;
+  }
+  // Reads the master of such a parameter, which is ahead of its weights.
+  void read_master_ahead(size_t param, void* values) const;
   // The whole weights of a parameter up to stage 2, with what the caller has written to them.
   Buffer written_weights(size_t param) const;
   // Passes `count` values in host or device memory through the transfer buffer, where `change` may

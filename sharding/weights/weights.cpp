@@ -139,7 +139,6 @@ Stream Weights::publish_difference(size_t bucket, const bool* is_skipped, Stream
   stream = ctx_.mesh.stream();
   differences_->run_differences(sent(bucket), held(bucket), is_skipped,
                                 cat("the update of bucket ", bucket), stream);
-  ctx_.device().copy(sent(bucket).data, shard(bucket).data, sent(bucket).bytes(), stream);
   write_back(bucket, held(bucket), stream);
   return stream;
 }

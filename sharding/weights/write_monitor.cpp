@@ -86,7 +86,7 @@ void WriteMonitor::announce(const BucketFilter& has_changed, Stream stream) {
     for (size_t bucket = first; bucket < end; ++bucket) {
       const Buffer shard = ctx_.state.shard(tensor::kWeights, bucket);
       add(sums + bucket, shard, shards.rank() * shard.bytes(), 1, stream);
-      if (ctx_.config.gathers_encoded(shard.dtype)) add_decoded_shard(bucket, stream);
+      if (ctx_.layout.buckets()[bucket].is_gathered_encoded) add_decoded_shard(bucket, stream);
     }
   }
   shards.run({{Kind::kAllReduce, Dtype::kU64, Op::kSum, 0, of_shards_.bytes() / sizeof(uint64_t)},
@@ -119,8 +119,7 @@ void WriteMonitor::add_gathered(size_t bucket, const void* whole, bool is_in_pas
       add(sum, common->whole(bucket), 0, kMinusOne, {});
     });
   }
-  const bool is_decoded =
-      is_in_pass && ctx_.config.gathers_encoded(ctx_.layout.buckets()[bucket].dtype);
+  const bool is_decoded = is_in_pass && ctx_.layout.buckets()[bucket].is_gathered_encoded;
   const size_t expected = (is_decoded ? ctx_.bucket_count() : 0) + bucket;
   ctx_.kernels().checksum({.words = static_cast<const uint64_t*>(whole),
                            .count = bytes / sizeof(uint64_t),

@@ -20,7 +20,7 @@ class Model : public SmallModel {
  public:
   Model(const Rank& rank, sw_comm* comm, Settings settings)
       : SmallModel(rank, settings.stage,
-                   {{"a", random_values(settings.seed, 2100, SW_BF16), {}, SW_BF16},
+                   {{"a", random_values(settings.seed, 2100, SW_BF16), {21, 100}, SW_BF16},
                     {"b", random_values(settings.seed, 333, SW_F16, 1e-3), {}, SW_F16},
                     {"c", random_values(settings.seed, 65)}},
                    {adamw(1e-3, 0.1)}),

@@ -33,6 +33,14 @@ plan "between machines, hybrid" 0 '^zero3 .* 32.00 GiB$' \
 plan "between machines over NCCL" 0 '^zero2 .* 45.00 GiB +24.00 GiB$' -n 16 --machine-ranks 8 --params $count
 # On 32 machines one ring passes 63/64 over each link.
 plan "many machines over NCCL" 0 '^zero2 .* 47.25 GiB +47.25 GiB$' -n 64 --machine-ranks 2 --params $count
+# With 8-bit state the sums have 2 bytes, and the correction and the two moments 1 + 2 * 68/64.
+plan "8-bit state" 0 '^zero3 +2.00 GiB +2.00 GiB +3.12 GiB' -n 8 --params $count --state-bits 8
+# Half of the gradients and half of the weights cross, at 36/64 of a byte. Stage 3 gathers all units
+# but the last twice, at 68/64.
+compressed=(-n 16 --machine-ranks 8 --params $count --compress int4)
+plan "compression" 0 '^zero2 .* 4.50 GiB$' "${compressed[@]}"
+plan "compression at stage 3" 0 '^zero3 +1.53 GiB .* 10.62 GiB$' "${compressed[@]}"
+plan "compression on one machine" 0 '^zero3 +2.00 GiB .* 0 B$' -n 8 --machine-ranks 8 --params $count --compress int8
 plan "one machine" 0 '^zero3 .* 0 B$' -n 8 --machine-ranks 8 --params $count
 plan "machines that do not divide the ranks" 1 'machines of 3 ranks' -n 8 --machine-ranks 3 --params 1M
 plan "machines that cut groups unevenly" 1 'shard groups of 6 ranks, machines of 4' \

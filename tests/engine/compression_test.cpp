@@ -74,6 +74,22 @@ TEST_P(Compression, GradientsAreSummedInsideAMachineAndThenEncodedOnce) {
   }
 }
 
+// The other machine's share of the small ones is below half a code, so the owner's own is left.
+TEST_P(Compression, ReplicasGetSumsThatAreSmallForTheirBlock) {
+  with_each_codec(2, [](const Rank& rank, sw_comm* comm, sw_codec codec) {
+    SmallModel model(rank, 0, {{"w", Values(128)}});
+    model.options.compress = codec;
+    model.create(comm);
+    Values gradient(128, 0.003);
+    gradient[0] = gradient[64] = 1;
+    model.backward({gradient});
+    Values sums = read_alone(model, 0, "grad/sum", 128, SW_F32, model.stream);
+    EXPECT_EQ(std::erase(sums, 2), 2);
+    EXPECT_TRUE(close(sums, Values(126, 0.003), 0.05));
+    model.step();
+  });
+}
+
 TEST_P(Compression, WeightsFollowTheMastersWithErrorsThatDoNotAddUp) {
   with_each_codec(4, [](const Rank& rank, sw_comm* comm, sw_codec codec) {
     for (const int level : offloads()) {
@@ -87,13 +103,14 @@ TEST_P(Compression, WeightsFollowTheMastersWithErrorsThatDoNotAddUp) {
       for (int step = 0; step < (on_host() ? 30 : 4); ++step) {
         model.backward({random_values(2, 333)});
         model.step();
+        const Values at_once = read_alone(model, 0, "master", 333, SW_F32, model.stream);
         const Values master = model.tensor(0, "master");
         const double bound = largest(master - seen) / top / 2;
         seen = model.weights(0);
         EXPECT_GT(largest(master - seen), 0);
         EXPECT_LT(largest(master - seen), bound + 2e-7);
         EXPECT_LT(bound, 0.012 / top / 2);
-        EXPECT_TRUE(same(read_alone(model, 0, "master", 333, SW_F32, model.stream), master));
+        EXPECT_TRUE(same(at_once, master));
       }
       EXPECT_TRUE(is_alike_on_all_ranks(seen, rank, comm));
     }
@@ -126,13 +143,17 @@ TEST_P(Compression, WritesToWeightsThatLagReplaceOnlyTheirOwnMasters) {
 
 TEST_P(Compression, StageThreeGathersInEightBitsForPassesAndExactlyForScopes) {
   with_each_codec(3, [](const Rank& rank, sw_comm* comm, sw_codec codec) {
-    SmallModel model(rank, 3, {{"w", random_values(1, 333)}}, {sgd(0.1)});
+    SmallModel model(rank, 3,
+                     {{"w", random_values(1, 333), {9, 37}}, {"bias", random_values(2, 9)}},
+                     {sgd(0.1)});
+    model.params[1].unit = 0;
     model.options.compress = codec;
     model.create(comm);
     for (int step = 0; step < 2; ++step) {
       const Values master = model.tensor(0, "master");
       const Values seen = model.weights(0);
       EXPECT_TRUE(close(seen, ReferenceCodec(SW_CODEC_INT8).round_trip(master), 1e-6));
+      EXPECT_TRUE(same(model.weights(1), random_values(2, 9)));
       EXPECT_TRUE(same(read_alone(model, 0, "weights/pass", 333, SW_F32, model.stream), seen));
       sw::check(sw_engine_gather_begin(model, 0, step, model.stream));
       EXPECT_TRUE(same(model.read(0), master));
@@ -154,7 +175,7 @@ TEST_P(Compression, StageThreeGathersInEightBitsForPassesAndExactlyForScopes) {
 TEST_P(Compression, InfAndNanSkipTheStepEverywhere) {
   with_each_codec(2, [](const Rank& rank, sw_comm* comm, sw_codec codec) {
     for (const int stage : {0, 2, 3}) {
-      SmallModel model(rank, stage, {{"w", random_values(1, 128)}}, {adamw(0.1, 0)});
+      SmallModel model(rank, stage, {{"w", random_values(1, 128), {2, 64}}}, {adamw(0.1, 0)});
       model.options.compress = codec;
       offload(model, 1);
       model.create(comm);
@@ -176,7 +197,7 @@ TEST_P(Compression, InfAndNanSkipTheStepEverywhere) {
 
 Values train_briefly(const Rank& rank, sw_comm* comm, int stage, sw_codec codec,
                      int shard_ranks = 0) {
-  SmallModel model(rank, stage, {{"w", random_values(1, 700)}}, {adamw(0.01, 0)});
+  SmallModel model(rank, stage, {{"w", random_values(1, 700), {7, 100}}}, {adamw(0.01, 0)});
   model.options.compress = codec;
   model.options.shard_ranks = shard_ranks;
   model.create(comm);

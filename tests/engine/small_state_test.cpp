@@ -112,6 +112,24 @@ TEST_P(SmallState, ChangesThatAreSmallerThanACodeAddUp) {
   });
 }
 
+// The small moments are a tenth of the first code.
+TEST_P(SmallState, TinyMomentsBesideALargeOneAreRightOnAverage) {
+  run_connected({device(), 1}, [](const Rank& rank, sw_comm* comm) {
+    constexpr size_t kCount = 1 << 14;
+    constexpr double kTiny = 0.1 / (127 * 127);
+    SmallModel model(rank, 2, {{"w", Values(kCount)}}, {sgd(1, 0, 0.9)});
+    model.options.state_bits = 8;
+    model.create(comm);
+    Values gradient(kCount, kTiny);
+    for (size_t i = 0; i < kCount; i += 64) gradient[i] = 1;
+    model.backward({gradient});
+    model.step();
+    Values moments = model.tensor(0, "moment1");
+    std::erase(moments, 1);
+    EXPECT_NEAR(mean_of(moments) / kTiny, 1, 0.1);
+  });
+}
+
 // Only rank 0 has gradients, and they are weighted, so the number of ranks does not round them.
 Values state_after_training(const Rank& rank, sw_comm* comm, int stage, int offload_level) {
   SmallModel model(rank, stage,

@@ -71,11 +71,14 @@ class Trainer {
 
   void create(sw_comm* comm) {
     std::vector<std::string> names(s_.params.size());
+    std::vector<std::array<int64_t, 2>> extents(s_.params.size());
     std::vector<sw_param> params;
     for (size_t i = 0; i < s_.params.size(); ++i) {
       const ParamShape& shape = s_.params[i];
       names[i] = "param " + std::to_string(i);
-      params.push_back({names[i].c_str(), shape.dtype, 1, &shape.count,
+      // Stage 3 compresses matrices, and not vectors.
+      extents[i] = {shape.count, 1};
+      params.push_back({names[i].c_str(), shape.dtype, shape.count > 64 ? 2 : 1, extents[i].data(),
                         own_weights_[s_.owner(i)].data(), shape.group, shape.unit,
                         shape.tie ? names[*shape.tie].c_str() : nullptr, shape.role, 0});
     }

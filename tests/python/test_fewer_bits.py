@@ -172,3 +172,25 @@ def test_a_write_in_the_forward_pass_does_not_round_the_other_weights_to_8_bits(
         assert torch.equal(after[1:], before[1:])
 
     assert on_two_machines(body, 29522) == [0, 0]
+
+
+class Halves(Weights):
+    def forward(self, **gradients):
+        with torch.no_grad():
+            self.w.mul_(0.5)
+        return super().forward(**gradients)
+
+
+@on_machines
+def test_a_write_in_each_forward_pass_keeps_steps_that_are_smaller_than_a_code():
+    def body(rank):
+        model = Halves(w=[[127.0, 0.0]])
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        model, optimizer = swt.shard(model, optimizer, 3, compress="int8")
+        for _ in range(3):
+            model(w=[0.0, -(2.0**-6)]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert masters_of(model, optimizer)["w"][0].tolist() == [127 / 8, 1.75 * 2.0**-6]
+
+    assert on_two_machines(body, 29523) == [0, 0]

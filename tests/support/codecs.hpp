@@ -30,15 +30,17 @@ class ReferenceCodec {
   double scale(const Values& values, size_t index) const {
     double largest = 0x1p-90;
     for (size_t i = index / 64 * 64; i < std::min(values.size(), index / 64 * 64 + 64); ++i) {
-      if (std::isnan(values[i]) || (std::isinf(values[i]) && power_ == 1)) return NAN;
+      if (std::isnan(values[i]) || (std::isinf(values[i]) && power_ != 4)) return NAN;
       largest = std::max(largest, std::min<double>(std::abs(values[i]), FLT_MAX));
     }
     return largest;
   }
-  // The code that would give the value exactly, if it need not be whole.
+  // The code that would give the value exactly, if it need not be whole. Up to the square root's
+  // first code it is linear in the value.
   double ideal_code(double value, double scale) const {
     if (std::isnan(scale)) return 0;
     const double code = top_ * std::pow(std::min(std::abs(value) / scale, 1.0), 1.0 / power_);
+    if (power_ == 2 && code < 1) return std::copysign(code * code, value);
     return power_ == 4 && value > 0 ? std::max(code, 1.0) : std::copysign(code, value);
   }
   double value(double code, double scale) const {

@@ -51,6 +51,9 @@ class UnitStorage:
         self._is_copy = False
         # The gathered weights that whole copies have been laid over.
         self._covered: dict[ParamInfo, Tensor] = {}
+        # With compression, the parameters that passes write to. They get their exact values, since
+        # a write that is computed from 8 bits would undo every step that is smaller than a code.
+        self._exact: set[ParamInfo] = set()
         self.views = self.views_of(memory)
         for info, view in self.views.items():
             rebind(info.param, view)
@@ -92,6 +95,14 @@ class UnitStorage:
                 copy_into(view, self.owner.read(info, "weights"))
         if self.owner.wholes:
             self._lay_copies_over(self.views_of(memory) if is_callers else None)
+        if not is_callers:
+            self._lay_exact_values_over()
+
+    def _lay_exact_values_over(self) -> None:
+        for info in self._exact - self._covered.keys():
+            view = self.views[info]
+            self._covered[info] = copy_of(view, view.device, view.dtype)
+            copy_into(view, self.owner.read(info, "weights"))
 
     def _lay_copies_over(self, elsewhere: dict[ParamInfo, Tensor] | None) -> None:
         for info, view in (elsewhere or self.views).items():
@@ -111,6 +122,7 @@ class UnitStorage:
             self._covered[info] = self.owner.read(info, "weights/pass")
         self.owner.check_form(info, values)
         if is_from_engine and self.owner.compresses:  # What it has left alone stays exact.
+            self._exact.add(info)
             exact = self.owner.read(info, "weights")
             copy_into(values, torch.where(values == self._covered[info], exact, values))
         if whole is not None:
