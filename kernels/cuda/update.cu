@@ -57,6 +57,8 @@ SW_ELEMENT UpdatePiece locate_update(const UpdateArgs& args) {
     const Buffer params = args.params.slice(piece);
     const Buffer grads = args.grads.slice(piece);
     const Buffer copy = args.copies.slice(piece);
+    Coefficients coefficients = args.coefficients[args.params.entries[piece.entry].param];
+    coefficients.seed = 0;  // Only 8-bit state needs it, and this spares its load.
     return UpdatePiece{.params = params.data,
                        .grads = grads.data,
                        .moment1 = args.moment1.slice(piece).data,
@@ -67,7 +69,7 @@ SW_ELEMENT UpdatePiece locate_update(const UpdateArgs& args) {
                        .param_type = params.dtype,
                        .grad_type = grads.dtype,
                        .copy_type = copy.dtype,
-                       .coefficients = args.coefficients[args.params.entries[piece.entry].param]};
+                       .coefficients = coefficients};
   });
 }
 

@@ -29,7 +29,7 @@ def masters_of(model, optimizer):
 
 
 def expect_same_progress(model, optimizer, plain, share):
-    """The weights differ from the plain model's by at most that share of how far those have moved."""
+    """The weights differ from the plain model's by at most that share of how far those moved."""
     start, end = flat(seeded(Net).parameters()), flat(plain.parameters())
     assert (flat(masters_of(model, optimizer).values()) - end).norm() < share * (end - start).norm()
 
