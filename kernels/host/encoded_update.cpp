@@ -22,12 +22,12 @@ class EncodedUpdate {
 
   HWY_INLINE void run() {
     for_batches(
-        range_.params.count, [this](size_t first, auto width) SW_LAMBDA { step(first, width); },
-        [this]() SW_LAMBDA {
+        range_.params.count, [&](size_t first, auto width) SW_LAMBDA { step(first, width); },
+        [&]() SW_LAMBDA {
           if (kHas1) moments1_.find_scales();
           if (kHas2) moments2_.find_scales();
         },
-        [this](size_t first) SW_LAMBDA { store(first); });
+        [&](size_t first) SW_LAMBDA { store(first); });
     finish(range_.output);
   }
 
