@@ -20,6 +20,11 @@ if(SHARDWISE_SANITIZER STREQUAL thread)  # These are long, and have no threads t
   string(APPEND left_out ":Collectives.*:SharedMemory.*:HostDamage.*:Fuzzing.*:Consolidation.*")
   # TSan cannot follow the child of a process that has threads.
   string(APPEND left_out ":Endpoint.IsNotInherited*")
+  # In these a rank serves reads to a peer on its own machine. The collective that orders those
+  # before its next write passes through that peer's process, where TSan cannot see. The other tests
+  # of compression have one rank on each machine, and take the same paths.
+  string(APPEND left_out ":Compression.GradientsAreSummed*:Compression.WeightsFollow*")
+  string(APPEND left_out ":Compression.StageThree*:Compression.ARunRepeats*")
 endif()
 
 # add_sanitized_test(SUITE [FILTER]): the filter names more tests to leave out.

@@ -11,6 +11,10 @@ class Compression : public EngineTest {
  protected:
   using CodecBody = std::function<void(const Rank&, sw_comm*, sw_codec)>;
 
+  void SetUp() override {
+    if (is_over_p2p()) GTEST_SKIP() << "p2p does not cross machines";
+  }
+
   static void with_each_codec(int ranks, const CodecBody& body) {
     run_connected(on_two_machines(device(), ranks), [&](const Rank& rank, sw_comm* comm) {
       for (const sw_codec codec : kLinear) {

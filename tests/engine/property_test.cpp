@@ -155,7 +155,7 @@ TEST_P(AnyModel, MatchesTheReferenceWhenEachRankCallsItsOwnUnits) {
 
 TEST_P(AnyModel, StaysNearTheReferenceInFewerBits) {
   expect_reference(on_host() ? draw_in_fewer_bits<true> : draw_in_fewer_bits<false>,
-                   on_host() ? 4 : 1, true);
+                   on_host() ? 4 : 1, !is_over_p2p());
 }
 
 }  // namespace

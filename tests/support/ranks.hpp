@@ -74,6 +74,12 @@ std::shared_ptr<T> make_visible_to_ranks() {
 // How many namespaces tests/on-machines has made, or 0.
 int test_machines();
 
+// Whether the suite is being run over the transport that joins only the GPUs of one machine.
+inline bool is_over_p2p() {
+  const char* transport = std::getenv("SHARDWISE_TRANSPORT");
+  return transport != nullptr && std::string_view(transport) == "p2p";
+}
+
 // A job whose ranks take turns at two machines: those of tests/on-machines, or else pretended ones.
 inline Job on_two_machines(sw_device device, int size) {
   Job job{device, size};
