@@ -76,13 +76,21 @@ def _check_writable(hooks: UnitHooks) -> None:
         )
 
 
+def _unwritten(storage: UnitStorage, info: ParamInfo) -> Tensor:
+    """Returns a held parameter's exact values, as they were when the scope began."""
+    if storage.owner.compresses and info not in storage.owner.wholes:
+        return storage.owner.read(info, "weights")
+    return storage.views[info]
+
+
 def _is_written(unit: Unit, wholes: Wholes) -> bool:
     """Only a comparison shows a write through `param.data`, so the unit is gathered once more."""
-    into = {storage: storage.new_memory() for storage in unit.storages}
-    unit.acquire([], into)
-    unit.reset_write_marks()
-    pairs = [(old, wholes[s][info]) for s in into for info, old in s.views_of(into[s]).items()]
-    is_same = all(have_same_bits(old, new) for old, new in pairs)
+    unit.acquire([])
+    is_same = all(
+        have_same_bits(_unwritten(storage, info), wholes[storage][info])
+        for storage in unit.storages
+        for info in storage.infos
+    )
     unit.release([])
     return not is_same
 
