@@ -96,6 +96,8 @@ template <>
 inline constexpr size_t kFirstSize<sw_load_options> = offsetof(sw_load_options, skip);
 template <>
 inline constexpr size_t kFirstSize<sw_memory_report> = offsetof(sw_memory_report, idle);
+template <>
+inline constexpr size_t kFirstSize<sw_spawn_options> = offsetof(sw_spawn_options, max_restarts);
 
 template <class T>
 void check_size(size_t size, const char* name, const char* measure) {

@@ -1,7 +1,7 @@
 // Implements include/shardwise/checkpoint.h.
-#include "api/bytes.hpp"
+#include "api/checkpoint.hpp"
+
 #include "api/config.hpp"
-#include "api/handles.hpp"
 #include "checkpoint/consolidation.hpp"
 #include "checkpoint/frozen.hpp"
 #include "checkpoint/latest.hpp"
@@ -9,27 +9,11 @@
 using namespace shardwise;
 using namespace shardwise::checkpoint;
 
-// An open archive, which also owns all that the API has returned from it.
-struct sw_checkpoint : Archive {
-  using Archive::Archive;
-
-  std::vector<sw_param> params;
-  std::map<std::pair<std::string, int>, std::vector<std::byte>> blobs;
-  std::array<std::string, 2> descriptions;
-};
-
 namespace {
 
 Path to_path(const char* path, const char* name) {
   require(path != nullptr && *path != '\0', name, " is NULL or empty");
   return path;
-}
-
-// Returns an engine's saver, but not to a forked child, which would wait for a thread that it does
-// not have.
-Saver& saver_of(sw_engine* engine) {
-  if (!deref(engine, "engine").origin.is_inherited()) return engine->saver;
-  fail(Status::kOrder, "this engine belongs to the process that this one was forked from");
 }
 
 // Reads `other_engines` of save or load options, and waits for those engines' own saves.
@@ -94,20 +78,54 @@ sw_param to_c_param(const Archive& archive, const StoredParam& param) {
 
 }  // namespace
 
-sw_status sw_checkpoint_save(sw_engine* engine, const char* path, const sw_save_options* options,
-                             sw_stream stream) {
-  return guarded([&] {
-    const auto make_request = [&] {
-      const sw_save_options o = with_defaults(options, SW_SAVE_OPTIONS_INIT, "options");
-      return SaveRequest{
-          .folder = to_path(path, "path"),
-          .other_engines = other_engines_of(o, *engine),
+Path shardwise::to_folder(const char* path, const char* name) {
+  Path folder = to_path(path, name);
+  check_is_local(folder);
+  return folder;
+}
+
+Saver& shardwise::saver_of(sw_engine* engine) {
+  if (!deref(engine, "engine").origin.is_inherited()) return engine->saver;
+  fail(Status::kOrder, "this engine belongs to the process that this one was forked from");
+}
+
+SaveRequest shardwise::to_save_request(sw_engine& engine, Path folder,
+                                       const sw_save_options* options) {
+  const sw_save_options o = with_defaults(options, SW_SAVE_OPTIONS_INIT, "options");
+  return {.folder = std::move(folder),
+          .other_engines = other_engines_of(o, engine),
           .blobs = read_array(o.blobs, o.blob_count, o.blob_stride, "blobs", to_blob),
           .buffers = read_array(o.buffers, o.buffer_count, o.buffer_stride, "buffers", to_param),
           .in_background = o.background != 0,
           .keep_last = o.keep_last,
           .skip_frozen = o.skip_frozen != 0};
-    };
+}
+
+std::string shardwise::load_checkpoint(sw_engine* engine, const char* call, const char* path,
+                                       const sw_load_options* options, bool is_verified,
+                                       Stream stream) {
+  const auto make_request = [&] {
+    const sw_load_options o = with_defaults(options, SW_LOAD_OPTIONS_INIT, "options");
+    // One of the other engines may still be saving to the path.
+    std::vector<StateCalls*> others = other_engines_of(o, *engine);
+    return LoadRequest{.archive = std::make_unique<Archive>(to_path(path, "path")),
+                       .other_engines = std::move(others),
+                       .strict = o.strict != 0,
+                       .weights_only = o.weights_only != 0,
+                       .verify_first = o.verify_first != 0 && !is_verified,
+                       .dry_run = o.dry_run != 0,
+                       .naming = naming_of(o)};
+  };
+  saver_of(engine).wait();
+  LoadResult loaded = load(engine->state_calls(), call, make_request, stream);
+  engine->saver.continue_from(loaded);
+  return std::move(loaded.differences);
+}
+
+sw_status sw_checkpoint_save(sw_engine* engine, const char* path, const sw_save_options* options,
+                             sw_stream stream) {
+  return guarded([&] {
+    const auto make_request = [&] { return to_save_request(*engine, to_folder(path, "path"), options); };
     saver_of(engine).save(engine->state_calls(), make_request, {stream});
   });
 }
@@ -133,34 +151,18 @@ sw_status sw_checkpoint_load(sw_engine* engine, const char* path, const sw_load_
                              sw_bytes** left_out, sw_stream stream) {
   return guarded([&] {
     BytesResult result(left_out, "left_out");
-    const auto make_request = [&] {
-      const sw_load_options o = with_defaults(options, SW_LOAD_OPTIONS_INIT, "options");
-      // One of the other engines may still be saving to the path.
-      std::vector<StateCalls*> others = other_engines_of(o, *engine);
-      return LoadRequest{.archive = std::make_unique<Archive>(to_path(path, "path")),
-                         .other_engines = std::move(others),
-                         .strict = o.strict != 0,
-                         .weights_only = o.weights_only != 0,
-                         .verify_first = o.verify_first != 0,
-                         .dry_run = o.dry_run != 0,
-                         .naming = naming_of(o)};
-    };
-    saver_of(engine).wait();
-    LoadResult loaded = load(engine->state_calls(), "sw_checkpoint_load", make_request, {stream});
-    engine->saver.continue_from(loaded);
-    result.hand_over(std::move(loaded.differences));
+    result.hand_over(load_checkpoint(engine, "sw_checkpoint_load", path, options, false, {stream}));
   });
 }
 
 sw_status sw_checkpoint_check_path(const char* path) {
-  return guarded([&] { check_is_local(to_path(path, "path")); });
+  return guarded([&] { to_folder(path, "path"); });
 }
 
 sw_status sw_checkpoint_latest(const char* parent, sw_bytes** path) {
   return guarded([&] {
     sw_bytes*& result = cleared(path, "path");
-    check_is_local(to_path(parent, "parent"));
-    if (const auto latest = find_latest(parent)) result = new sw_bytes{*latest};
+    if (const auto latest = find_latest(to_folder(parent, "parent"))) result = new sw_bytes{*latest};
   });
 }
 

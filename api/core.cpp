@@ -5,7 +5,7 @@
 #include "core/host/cores.hpp"
 #include "core/host/host_stream.hpp"
 #include "core/interruption.hpp"
-#include "launch/spawn.hpp"
+#include "launch/report.hpp"
 
 namespace shardwise {
 namespace {
@@ -23,7 +23,7 @@ sw_status report_current_exception() noexcept {
   try {
     const Error error = as_error(std::current_exception());
     set_last_error(error.what());
-    if (error.status() == Status::kPeer) launch::report_lost_peer();
+    if (error.status() == Status::kPeer) launch::tell_supervisor(launch::Report::kLostPeer);
     return static_cast<sw_status>(error.status());
   } catch (...) {
     set_last_error("out of memory");

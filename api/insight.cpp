@@ -92,3 +92,14 @@ sw_status sw_plan_machines(const sw_param* params, size_t count, size_t stride,
     fill_in(memory, to_c(plan_memory(config, layout, kind, machine_ranks)));
   });
 }
+
+sw_status sw_plan_snapshot(const sw_param* params, size_t count, size_t stride,
+                           const sw_engine_options* options, int ranks, int machine_ranks,
+                           uint64_t* bytes) {
+  return guarded([&] {
+    uint64_t& result = deref(bytes, "bytes");
+    const Config config =
+        planned_config(params, count, stride, options, DeviceKind::kHost, ranks, machine_ranks);
+    result = saved_bytes(config, Layout(config, ranks));
+  });
+}

@@ -24,7 +24,12 @@ void check_range(const StoredParam& param, ConstBuffer values, Dtype dtype) {
 
 Archive::Archive(const Path& path) : path_(path) {
   if (path.filename() == kManifestName) path_ = parent_of(path);
-  if (has_manifest(path_)) {
+  if (SnapshotReader::is_its_path(path)) {
+    path_ = SnapshotReader::kName;
+    manifest_ = snapshot_.emplace(path).read_manifest();
+    ranks_ = manifest_.files.size();
+    files_.resize(ranks_);
+  } else if (has_manifest(path_)) {
     open_checkpoints({path_});
   } else if (is_present(path / kSetListName)) {
     open_checkpoints(read_set_members(path));
@@ -106,9 +111,11 @@ void Archive::open_index(const Path& index) {
 
 const TensorReader& Archive::file(size_t index) {
   if (!files_[index]) {
-    require(!is_in_memory(), path_.native(), " does not fit this engine: it has other shards");
+    require(!is_local_state(), path_.native(), " does not fit this engine: it has other shards");
     files_[index] = std::make_unique<TensorReader>(
-        File::open(shard_paths_[index], File::Links::kRefuse), manifest_.files[index]);
+        snapshot_ ? snapshot_->open_shard(index)
+                  : File::open(shard_paths_[index], File::Links::kRefuse),
+        manifest_.files[index]);
   }
   files_[index]->resume();
   note_open(index);
@@ -234,17 +241,20 @@ void Archive::verify(const Progress& progress) {
   for (size_t index = 0; index < files_.size(); ++index) {
     for (const TensorInfo& info : file(index).tensors()) total += info.bytes();
   }
-  std::vector<std::byte> chunk(kChunkBytes);
   uint64_t done = 0;
   for (size_t index = 0; index < files_.size(); ++index) {
-    const TensorReader& reader = file(index);
-    for (const TensorInfo& info : reader.tensors()) {
-      for (uint64_t offset = 0; offset < info.bytes(); offset += kChunkBytes) {
-        const size_t length = std::min<uint64_t>(kChunkBytes, info.bytes() - offset);
-        reader.read(info, offset, std::span(chunk).first(length));
-        done += length;
-        progress(done, total);
-      }
+    verify_file(index, [&](size_t bytes) { progress(done += bytes, total); });
+  }
+}
+
+void Archive::verify_file(size_t index, const std::function<void(size_t bytes)>& on_read) {
+  std::vector<std::byte> chunk(kChunkBytes);
+  const TensorReader& reader = file(index);
+  for (const TensorInfo& info : reader.tensors()) {
+    for (uint64_t offset = 0; offset < info.bytes(); offset += kChunkBytes) {
+      const size_t length = std::min<uint64_t>(kChunkBytes, info.bytes() - offset);
+      reader.read(info, offset, std::span(chunk).first(length));
+      on_read(length);
     }
   }
 }

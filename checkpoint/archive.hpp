@@ -6,6 +6,7 @@
 
 #include "checkpoint/folder.hpp"
 #include "checkpoint/index.hpp"
+#include "checkpoint/snapshots/catalog.hpp"
 
 namespace shardwise::checkpoint {
 
@@ -21,15 +22,16 @@ using Progress = std::function<void(uint64_t done, uint64_t total)>;
 // only a few files open.
 class Archive {
  public:
-  // Opens a checkpoint's folder, a safetensors file, an index, or a folder with either of those.
+  // Opens a checkpoint's folder, a safetensors file, an index, or a folder with either of those, or
+  // the path of a snapshot that this job's launcher holds.
   explicit Archive(const Path& path);
   // Opens a checkpoint of which there is only one shard, in memory: the file number `index`.
   Archive(Manifest manifest, size_t index, File shard);
 
   const Path& path() const { return path_; }
   bool is_checkpoint() const { return !manifest_.generation.empty(); }
-  // An archive in memory copies with its device, so `read` can write to that device's memory.
-  bool is_in_memory() const { return is_checkpoint() && shard_paths_.empty(); }
+  // A local state copies with its device, so `read` can write to that device's memory.
+  bool is_local_state() const { return is_checkpoint() && shard_paths_.empty() && !snapshot_; }
   // How many ranks saved the checkpoint; 0 for ordinary weights.
   size_t ranks() const { return ranks_; }
   // The manifest of ordinary weights is made up, and has only parameters.
@@ -67,6 +69,8 @@ class Archive {
   void check_sizes() const;
   // Reads everything, and throws at the first damage.
   void verify(const Progress& progress);
+  // Reads all of one file, and tells `on_read` the size of each piece.
+  void verify_file(size_t index, const std::function<void(size_t bytes)>& on_read);
 
  private:
   void open_checkpoints(const std::vector<Path>& folders);
@@ -79,6 +83,7 @@ class Archive {
   // A legacy set reads as one checkpoint that has the files of all its members, one after another.
   size_t ranks_ = 0;
   std::vector<Path> shard_paths_;
+  std::optional<SnapshotReader> snapshot_;
   std::vector<std::unique_ptr<TensorReader>> files_;
   // The files that have a descriptor, the oldest first.
   std::deque<size_t> open_;

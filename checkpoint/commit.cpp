@@ -2,6 +2,7 @@
 
 #include "checkpoint/folder_lock.hpp"
 #include "checkpoint/legacy_set.hpp"
+#include "launch/report.hpp"
 
 namespace shardwise::checkpoint {
 namespace {
@@ -48,47 +49,52 @@ class Commit {
 
 }  // namespace
 
-void write_checkpoint(Communicator& comm, Snapshot& snapshot, const SaveRequest& request,
-                      Rotation& rotation) try {
-  const Path& folder = request.folder;
-  Manifest& manifest = snapshot.manifest();
+void write_checkpoint(Communicator& comm, const Path& folder, Manifest& manifest,
+                      const OwnShards& shards, size_t keep_last, Rotation& rotation) try {
   manifest.generation = comm.text_from(0, random_tag(), kSaveCall);
   std::optional<Commit> commit;
   comm.all_or_none(kSaveCall, [&] {
     if (comm.rank() != 0) return;
     make_folder(folder);
     commit.emplace(folder, manifest.generation);
-    if (request.keep_last > 0) {
+    if (keep_last > 0) {
       // An earlier run may have been killed before it could clean up, and the disk may have no room
       // for what it left beside one more checkpoint. What fails here is tried again after the save.
       despite_errors([&] {
         remove_killed_saves(folder);
-        rotation.keep_beside(folder, request.keep_last);
+        rotation.keep_beside(folder, keep_last);
       });
-      rotation.add(folder, manifest.generation, request.keep_last);
+      rotation.add(folder, manifest.generation, keep_last);
     }
     manifest.rotation = rotation.ids();
   });
 
-  TemporaryFile shard(folder / shard_name(manifest.generation, comm.rank(), comm.size()));
-  FileChecksum written;
+  std::vector<TemporaryFile> written;
+  manifest.files.assign(shards.total, {});
   comm.all_or_none(kSaveCall, [&] {
     require_file(
         is_present(folder / draft_name(manifest.generation)), folder.native(),
         ": rank 0's draft is not there. All ranks must share the folder, and no other job.");
-    written = snapshot.write(File::create(shard.path()));
+    for (const size_t index : shards.indices) {
+      written.emplace_back(folder / shard_name(manifest.generation, index, shards.total));
+      manifest.files[index] = shards.write(index, File::create(written.back().path()));
+    }
   });
 
   // Once rank 0 has the checksums it may commit, even if we never hear of it.
-  shard.keep();
-  manifest.files = comm.share(written, kSaveCall);
+  for (TemporaryFile& shard : written) shard.keep();
+  // Each entry is zero on all ranks but one.
+  const size_t bytes = shards.total * sizeof(FileChecksum);
+  comm.run_on_host({{Kind::kAllReduce, Dtype::kU8, Op::kMax, 0, bytes},
+                    manifest.files.data(), manifest.files.data(), kSaveCall});
   comm.all_or_none(kSaveCall, [&] {
     if (comm.rank() != 0) return;
     commit->finish(manifest);
     commit.reset();
-    if (request.keep_last == 0) return;
+    launch::tell_supervisor_progress(manifest.progress());
+    if (keep_last == 0) return;
     about("the checkpoint is saved, but older ones are not removed",
-          [&] { rotation.keep_beside(folder, request.keep_last - 1); });
+          [&] { rotation.keep_beside(folder, keep_last - 1); });
   });
 } catch (const Error& error) {
   if (error.status() != Status::kTimeout) throw;

@@ -51,16 +51,15 @@ File File::open(const Path& path, Links links) {
   return file;
 }
 
-File File::in_memory(Path name, std::span<const std::byte> bytes, Device& device) {
+File File::in_memory(Path name, uint64_t size, Reader reader) {
   File file(std::move(name), {});
-  file.size_ = bytes.size();
-  file.memory_ = bytes.data();
-  file.device_ = &device;
+  file.size_ = size;
+  file.reader_ = std::move(reader);
   return file;
 }
 
 void File::resume() {
-  if (descriptor_ || device_ != nullptr) return;
+  if (descriptor_ || reader_) return;
   File again = open(path_, Links::kFollow);
   require_file(again.size_ == size_ && again.changed_ == changed_, path_.native(),
                ": it has changed while it was being read");
@@ -81,7 +80,7 @@ File File::overwrite(const Path& path) {
 
 void File::read(uint64_t offset, std::span<std::byte> into) const {
   require_file(offset + into.size() <= size_, path_.native(), ": it is cut short");
-  if (device_ != nullptr) return device_->copy_now(into.data(), memory_ + offset, into.size());
+  if (reader_) return reader_(offset, into);
   for (size_t done = 0; done < into.size();) {
     const ssize_t got =
         pread(descriptor_.get(), into.data() + done, into.size() - done, offset + done);

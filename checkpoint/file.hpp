@@ -29,9 +29,9 @@ class File {
 
   // Opens a file for reading. It must be a regular file, since reading others might never end.
   static File open(const Path& path, Links links);
-  // Reads `bytes` of host memory as a file. It copies with `device`, so it can read into its
-  // memory.
-  static File in_memory(Path name, std::span<const std::byte> bytes, Device& device);
+  // Makes a file of `size` bytes that is on no file system. `reader` is asked only for those.
+  using Reader = std::function<void(uint64_t offset, std::span<std::byte> into)>;
+  static File in_memory(Path name, uint64_t size, Reader reader);
   // Creates a file for writing, which must not exist yet.
   static File create(const Path& path);
   // Empties an existing file, and opens it for writing.
@@ -63,9 +63,8 @@ class File {
   uint64_t size_ = 0;
   // When the file was last changed, in seconds and nanoseconds.
   std::pair<int64_t, int64_t> changed_;
-  // These are set for a file in memory.
-  const std::byte* memory_ = nullptr;
-  Device* device_ = nullptr;
+  // Set for a file in memory.
+  Reader reader_;
   // What has been appended, but not yet written.
   std::vector<std::byte> pending_;
   // How much the disk has been told to start on.

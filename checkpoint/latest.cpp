@@ -11,16 +11,6 @@ namespace {
 constexpr const char* kAdvice =
     ". It may be the latest checkpoint; to go on without it, move its folder away.";
 
-// A checkpoint that may be the latest. The greatest one is.
-struct Candidate {
-  int64_t time;
-  // Of a link and the folder that it leads to, the folder counts.
-  bool is_no_link;
-  Path folder;
-
-  auto operator<=>(const Candidate&) const = default;
-};
-
 // Returns nothing if `path` is no checkpoint, or only an unfinished one. Throws if it is damaged.
 std::optional<Candidate> examine(const Path& path) {
   if (!is_present(path)) return std::nullopt;
@@ -57,28 +47,31 @@ std::pair<int64_t, int64_t> time_written(const Path& folder) {
 
 }  // namespace
 
-std::optional<Path> find_latest(const Path& parent) {
-  if (!is_present(parent)) return std::nullopt;
+Candidates::Candidates(const Path& parent) {
+  if (!is_present(parent)) return;
   std::vector<Path> paths = list_folder(parent);
   std::erase_if(paths, [](const Path& path) {
     return path.filename() == "lost+found" || is_set_member(path);
   });
   paths.push_back(parent);
-
-  std::optional<Candidate> latest;
-  std::vector<std::pair<Path, Error>> damaged;
   for (const Path& path : paths) {
     try {
-      latest = std::max(latest, examine(path));
+      if (std::optional<Candidate> found = examine(path)) readable.push_back(std::move(*found));
     } catch (const Error& why) {
       damaged.emplace_back(path, why);
     }
   }
-  for (const auto& [folder, why] : damaged) {
-    require_file(latest && time_written(folder) < time_written(latest->folder), why.what(),
+  std::ranges::sort(readable, std::greater());
+}
+
+std::optional<Path> find_latest(const Path& parent) {
+  const Candidates found(parent);
+  const Candidate* latest = found.readable.empty() ? nullptr : &found.readable.front();
+  for (const auto& [folder, why] : found.damaged) {
+    require_file(latest != nullptr && time_written(folder) < time_written(latest->folder), why.what(),
                  kAdvice);
   }
-  if (!latest) return std::nullopt;
+  if (latest == nullptr) return std::nullopt;
   try {
     Archive(latest->folder).check_sizes();
   } catch (const Error& why) {

@@ -87,7 +87,7 @@ class Loader {
                        Device& device) {
       const Encoding encoding = shard.values.encoding;
       const bool is_plain = encoding.codec == Codec::kNone;
-      if (keep && archive_.is_in_memory() &&
+      if (keep && archive_.is_local_state() &&
           encoding == Encoding{archive_.stored_type(stored).carrier}) {
         return archive_.read_as(stored, tensor, shard.first, shard.values.stored());
       }
@@ -140,7 +140,7 @@ class Loader {
     const std::string differences = match_.differences(kNamesInError);
     require(differences.empty() || !request_.strict, archive_.path().native(),
             " does not fit the engine, so nothing is loaded. ",
-            archive_.is_in_memory() ? "\n" : "A load that is not strict takes what does fit.\n",
+            archive_.is_local_state() ? "\n" : "A load that is not strict takes what does fit.\n",
             differences);
     const auto gets_nothing = [](const EngineMatch& each) { return each.params.empty(); };
     require(differences.empty() || !std::ranges::all_of(match_.engines(), gets_nothing),

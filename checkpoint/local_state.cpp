@@ -1,7 +1,7 @@
 #include "checkpoint/local_state.hpp"
 
 #include "checkpoint/loader.hpp"
-#include "checkpoint/snapshot.hpp"
+#include "checkpoint/serializer.hpp"
 #include "sharding/agreement.hpp"
 
 namespace shardwise::checkpoint {
@@ -25,8 +25,8 @@ std::string first_lines(const EngineContext& context) {
 }
 
 // Takes all that this rank holds: its whole shards, and its own buffers.
-Snapshot take_snapshot(const EngineState& engine) {
-  Snapshot snapshot(engine, kOwnFile, [&](size_t param) {
+Serializer serialize_own(const EngineState& engine) {
+  Serializer serializer(engine, kOwnFile, [&](size_t param) {
     const ShardView own = engine.tensors.shard(param, engine.tensors.saved(param)[0].name);
     const size_t rest = engine.context.config.params[param].count() - own.values.count;
     const size_t before = std::min(own.first, rest);
@@ -35,8 +35,8 @@ Snapshot take_snapshot(const EngineState& engine) {
     std::erase_if(pieces, [](const StoredPiece& piece) { return piece.count == 0; });
     return pieces;
   });
-  snapshot.manifest().files.resize(kFileCount);
-  return snapshot;
+  serializer.manifest().files.resize(kFileCount);
+  return serializer;
 }
 
 size_t text_bytes(const EngineState& engine, const Manifest& manifest) {
@@ -66,30 +66,35 @@ std::unique_ptr<Archive> open_local_state(const EngineContext& context,
   require_file(manifest.files.size() == kFileCount, "it has no shard");
   const size_t bytes = end + kEndOfText.size() + manifest.files[kOwnFile].file_bytes;
   require(state.size() == bytes, "the state has ", state.size(), " bytes, but must have ", bytes);
-  File shard =
-      File::in_memory("the state", state.subspan(end + kEndOfText.size()), context.device());
+  // The device copies, so that the loader can read straight into its memory.
+  const auto read = [&device = context.device(), start = state.data() + end + kEndOfText.size()](
+                        uint64_t offset, std::span<std::byte> into) {
+    device.copy_now(into.data(), start + offset, into.size());
+  };
+  File shard = File::in_memory("the state", manifest.files[kOwnFile].file_bytes, read);
   return std::make_unique<Archive>(std::move(manifest), kOwnFile, std::move(shard));
 }
 
 }  // namespace
 
 size_t local_state_bytes(StateCalls& engine) {
-  Snapshot snapshot = take_snapshot(engine.state());
-  return text_bytes(engine.state(), snapshot.manifest()) + snapshot.memory_bytes();
+  Serializer serializer = serialize_own(engine.state());
+  return text_bytes(engine.state(), serializer.manifest()) + serializer.in_memory().file_bytes;
 }
 
 void export_local_state(StateCalls& engine, std::span<std::byte> to, Stream stream) {
   const EngineState state = engine.pause_between_steps("sw_engine_export", stream);
   require(to.data() != nullptr, "state is NULL");
-  Snapshot snapshot = take_snapshot(state);
-  Manifest& manifest = snapshot.manifest();
+  Serializer serializer = serialize_own(state);
+  Manifest& manifest = serializer.manifest();
   const size_t shard_start = text_bytes(state, manifest);
-  const size_t bytes = shard_start + snapshot.memory_bytes();
+  const size_t bytes = shard_start + serializer.in_memory().file_bytes;
   require(to.size() == bytes, "the local state has ", bytes, " bytes, but state has ", to.size());
 
   read_progress(state, manifest);
   manifest.generation = generation_of(state.version, manifest);
-  manifest.files[kOwnFile] = snapshot.write(to.data() + shard_start);
+  manifest.files[kOwnFile] = serializer.in_memory();
+  serializer.write(to.data() + shard_start);
   std::string text =
       first_lines(state.context) + format_manifest(manifest) + std::string(kEndOfText);
   require(text.size() <= shard_start, "the manifest is longer than its bound");

@@ -326,6 +326,12 @@ void Manifest::remove_frozen() {
   std::erase_if(params, [](const StoredParam& param) { return param.role == Role::kFrozen; });
 }
 
+uint64_t Manifest::progress() const {
+  uint64_t steps = 1;
+  for (const StoredParam& param : params) steps += param.step;
+  return steps;
+}
+
 void Manifest::require_unique_names() const {
   std::set<std::string_view> names;
   for (const StoredParam& param : params) {

@@ -67,6 +67,8 @@ struct Manifest {
   // Takes the frozen parameters out of `params`.
   void remove_frozen();
   void require_unique_names() const;
+  // A number above 0 that grows with each step of the training.
+  uint64_t progress() const;
 };
 
 std::string format_manifest(const Manifest& manifest);

@@ -2,7 +2,7 @@
 // not fit. Of parameters that are tied to one another, only the *owner* has values.
 #pragma once
 
-#include "checkpoint/snapshot.hpp"
+#include "checkpoint/serializer.hpp"
 
 namespace shardwise::checkpoint {
 

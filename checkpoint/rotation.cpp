@@ -53,7 +53,13 @@ void remove_if_killed(const Path& folder) {
 
 }  // namespace
 
+std::vector<uint64_t> Rotation::ids() const {
+  const std::lock_guard lock(mutex_);
+  return ids_;
+}
+
 void Rotation::adopt(const std::vector<uint64_t>& ids) {
+  const std::lock_guard lock(mutex_);
   const std::set<uint64_t> known(ids_.begin(), ids_.end());
   for (const uint64_t id : ids) {
     if (!known.contains(id)) ids_.push_back(id);
@@ -61,7 +67,9 @@ void Rotation::adopt(const std::vector<uint64_t>& ids) {
 }
 
 void Rotation::add(const Path& folder, const std::string& generation, size_t keep_last) {
-  ids_.push_back(id_of(folder, generation));
+  const uint64_t id = id_of(folder, generation);
+  const std::lock_guard lock(mutex_);
+  ids_.push_back(id);
   const size_t beyond = ids_.size() - std::min(ids_.size(), keep_last);
   if (beyond > kSpareIds) ids_.erase(ids_.begin());
 }
@@ -94,6 +102,7 @@ void Rotation::remove(const Path& folder, uint64_t id) {
     remove_orphan_shards(folder);
   }
   rmdir(folder.c_str());
+  const std::lock_guard lock(mutex_);
   std::erase(ids_, id);
 }
 

@@ -12,13 +12,16 @@
 // leaves either a whole checkpoint, or shards that the next rotation knows to be worthless.
 #pragma once
 
+#include <mutex>
+
 #include "checkpoint/folder.hpp"
 
 namespace shardwise::checkpoint {
 
 class Rotation {
  public:
-  const std::vector<uint64_t>& ids() const { return ids_; }
+  // Any thread may call this, also during a save.
+  std::vector<uint64_t> ids() const;
   // Adds the ids of a checkpoint that the training resumes from.
   void adopt(const std::vector<uint64_t>& ids);
   // Adds the id of a save to `folder`, which must exist.
@@ -30,6 +33,8 @@ class Rotation {
  private:
   void remove(const Path& folder, uint64_t id);
 
+  // Held to change `ids_`, and by other threads to read them.
+  mutable std::mutex mutex_;
   // Oldest first.
   std::vector<uint64_t> ids_;
 };

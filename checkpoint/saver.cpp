@@ -1,6 +1,7 @@
 #include "checkpoint/saver.hpp"
 
 #include "checkpoint/frozen.hpp"
+#include "checkpoint/snapshots/take.hpp"
 #include "core/deadline.hpp"
 #include "core/hash.hpp"
 #include "core/log.hpp"
@@ -34,53 +35,76 @@ std::optional<uint64_t> frozen_term_of(const std::vector<EngineState>& engines) 
 
 }  // namespace
 
-void Saver::save(StateCalls& engine, const std::function<SaveRequest()>& make_request,
-                 Stream stream) {
-  std::vector<EngineState> engines = {engine.pause_to_read(kSaveCall, stream)};
-  const Mesh& mesh = engines[0].context.mesh;
-  Communicator& all = mesh.all();
-  SaveRequest request;
-  std::shared_ptr<Snapshot> snapshot;
+std::shared_ptr<Serializer> Saver::serialize(StateCalls& engine, const char* call,
+                                             SaveRequest& request,
+                                             const std::function<void()>& prepare, Stream stream) {
+  std::vector<EngineState> engines = {engine.pause_to_read(call, stream)};
+  Communicator& all = engines[0].context.mesh.all();
+  std::shared_ptr<Serializer> serializer;
   uint64_t identity = 0;
   std::optional<uint64_t> frozen_term;
-  all.all_or_none(kSaveCall, [&] {
-    request = make_request();
-    check_is_local(request.folder);
+  all.all_or_none(call, [&] {
+    prepare();
     for (StateCalls* other : request.other_engines) {
-      engines.push_back(other->pause_to_read(kSaveCall, stream));
+      engines.push_back(other->pause_to_read(call, stream));
     }
     identity = identity_of(engines) + (request.skip_frozen ? 1 : 0);
     if (request.skip_frozen) frozen_term = frozen_term_of(engines);
-    wait();
-    // A program that never asks would otherwise not learn that all its saves fail.
-    if (drop_outcome()) request.in_background = false;
-    // The program may change its folder while we write.
-    request.folder = std::filesystem::absolute(request.folder);
-    snapshot =
-        std::make_shared<Snapshot>(engines, request.blobs, request.buffers, request.skip_frozen);
-    if (request.in_background) snapshot->detach();
+    // The program may change its folder before we have written.
+    if (!request.folder.empty()) request.folder = std::filesystem::absolute(request.folder);
+    serializer =
+        std::make_shared<Serializer>(engines, request.blobs, request.buffers, request.skip_frozen);
+    if (request.in_background) serializer->detach();
   });
-  require(std::ranges::count(all.share(identity, kSaveCall), identity) == all.size(),
+  require(std::ranges::count(all.share(identity, call), identity) == all.size(),
           "the ranks have passed different engines or skip_frozen, so nothing is saved");
-  engine.check_writes(kSaveCall, stream);
-  for (StateCalls* other : request.other_engines) other->check_writes(kSaveCall, stream);
-  if (frozen_term) snapshot->manifest().frozen_checksum = add_terms(all, *frozen_term, kSaveCall);
-  connect(mesh);
+  engine.check_writes(call, stream);
+  for (StateCalls* other : request.other_engines) other->check_writes(call, stream);
+  if (frozen_term) serializer->manifest().frozen_checksum = add_terms(all, *frozen_term, call);
   const int64_t now =
       std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
   latest_time_ = std::max(now, latest_time_ + 1);
-  snapshot->manifest().time = latest_time_;
+  serializer->manifest().time = latest_time_;
+  return serializer;
+}
 
-  if (!request.in_background) return write_checkpoint(*comm_, *snapshot, request, rotation_);
+bool Saver::snapshot(StateCalls& engine, const std::function<SaveRequest()>& make_request,
+                     Stream stream) {
+  SaveRequest request;
+  const auto prepare = [&] {
+    request = make_request();
+    require(request.keep_last == 0 && !request.in_background,
+            "keep_last and background are only for saves, and must be 0 for a snapshot");
+  };
+  const auto serializer = serialize(engine, kSnapshotCall, request, prepare, stream);
+  serializer->manifest().rotation = rotation_.ids();
+  const bool is_held = take_snapshot(engine.state().context.mesh, *serializer, request.folder);
+  latest_time_ = serializer->manifest().time;
+  return is_held;
+}
+
+void Saver::save(StateCalls& engine, const std::function<SaveRequest()>& make_request,
+                 Stream stream) {
+  SaveRequest request;
+  const auto prepare = [&] {
+    request = make_request();
+    wait();
+    // A program that never asks would otherwise not learn that all its saves fail.
+    if (drop_outcome()) request.in_background = false;
+  };
+  std::shared_ptr<Serializer> serializer = serialize(engine, kSaveCall, request, prepare, stream);
+  connect(engine.state().context.mesh);
+
+  if (!request.in_background) return write(*serializer, request);
   if (!at_exit_) {
     at_exit_.emplace([this](int status) {
       if (status == 0) finish_at_exit();
     });
   }
-  running_ = std::async(std::launch::async, [this, request, kept = std::move(snapshot)]() mutable {
+  running_ = std::async(std::launch::async, [this, request, kept = std::move(serializer)]() mutable {
     try {
       // The future would keep the copy until the next save.
-      write_checkpoint(*comm_, *std::exchange(kept, nullptr), request, rotation_);
+      write(*std::exchange(kept, nullptr), request);
     } catch (const std::exception& error) {
       if (comm_->rank() == 0) {
         log(LogLevel::kError, cat("the save to ", request.folder.native(),
@@ -89,6 +113,14 @@ void Saver::save(StateCalls& engine, const std::function<SaveRequest()>& make_re
       throw;
     }
   });
+}
+
+void Saver::write(Serializer& serializer, const SaveRequest& request) {
+  const OwnShards shard{
+      .total = static_cast<size_t>(comm_->size()),
+      .indices = {static_cast<size_t>(comm_->rank())},
+      .write = [&](size_t /*index*/, File file) { return serializer.write(std::move(file)); }};
+  write_checkpoint(*comm_, request.folder, serializer.manifest(), shard, request.keep_last, rotation_);
 }
 
 void Saver::continue_from(const LoadResult& loaded) {

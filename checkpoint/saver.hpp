@@ -1,5 +1,5 @@
-// Runs an engine's saves, in the foreground or on a thread, and keeps what lasts between them.
-// snapshot.hpp says what a save writes, and commit.hpp how it becomes a checkpoint.
+// Runs an engine's saves, in the foreground or on a thread, and its snapshots, and keeps what lasts
+// between them. serializer.hpp says what a save writes, and commit.hpp how it becomes a checkpoint.
 #pragma once
 
 #include <future>
@@ -10,6 +10,17 @@
 
 namespace shardwise::checkpoint {
 
+// What to save, and where. See sw_save_options.
+struct SaveRequest {
+  Path folder;
+  std::vector<StateCalls*> other_engines;
+  std::vector<Blob> blobs;
+  std::vector<Param> buffers;
+  bool in_background = false;
+  size_t keep_last = 0;
+  bool skip_frozen = false;
+};
+
 class Saver {
  public:
   ~Saver() { finish_at_exit(); }
@@ -17,6 +28,9 @@ class Saver {
   // Saves `engine` and the request's other engines as one checkpoint. Collective. An error on any
   // rank, also of `make_request`, is an error on all.
   void save(StateCalls& engine, const std::function<SaveRequest()>& make_request, Stream stream);
+  // The same for a snapshot, whose folder may be empty. It does not wait for a save in the
+  // background. Returns false if the launcher holds no snapshots.
+  bool snapshot(StateCalls& engine, const std::function<SaveRequest()>& make_request, Stream stream);
 
   // Returns whether no save is running after `seconds`.
   bool is_done_within(double seconds) const;
@@ -30,7 +44,12 @@ class Saver {
   void continue_from(const LoadResult& loaded);
 
  private:
+  // Pauses the engines, and describes them in a checkpoint that is later than all before it.
+  // `prepare` is the caller's own part of the first step, in which an error is one on all ranks.
+  std::shared_ptr<Serializer> serialize(StateCalls& engine, const char* call, SaveRequest& request,
+                                        const std::function<void()>& prepare, Stream stream);
   void connect(const Mesh& mesh);
+  void write(Serializer& serializer, const SaveRequest& request);
   // Waits for the save in the background, and returns whether it has failed with nobody told.
   bool drop_outcome() noexcept;
   // Waits for the save in the background. If it has failed with nobody told, the process will not

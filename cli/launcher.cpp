@@ -21,8 +21,7 @@ constexpr int kCannotRun = 127;
 
 volatile std::sig_atomic_t caught = 0;
 
-// Makes this process outlive the signals that sw_spawn passes on, and those that are meant for the
-// ranks.
+// Makes this process outlive the signals that sw_spawn passes on.
 void survive_signals() {
   for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
     const auto before = std::signal(signal, [](int number) { caught = number; });
@@ -58,6 +57,13 @@ RunCommand::RunCommand(CLI::App& app)
       c.add_option("--machine", options_.machine, "Which of them this is, from 0");
   machines->needs(master)->needs(machine);
   machine->needs(machines);
+  CLI::Option* restarts = c.add_option("--max-restarts", options_.max_restarts,
+                                       "How often to start the ranks again after a failure")
+                              ->check(CLI::NonNegativeNumber);
+  c.add_option("--min-machines", options_.min_machines,
+               "Go on without lost machines while this many are left")
+      ->check(CLI::PositiveNumber)
+      ->needs(restarts);
   c.add_flag("--no-bind", leaves_unbound_, "Let every rank use every core");
   c.add_flag("--tag", tags_, "Start each line of output with its rank");
   c.add_option("--grace", options_.grace, "Seconds between asking ranks to stop and killing them")

@@ -30,8 +30,7 @@ std::string row(const std::string& name, const std::vector<std::string>& cells) 
   return text.str() + '\n';
 }
 
-std::string plan_row(const char* preset, const std::vector<sw_param>& params,
-                     const PlanSettings& settings) {
+sw_engine_options options_of(const char* preset, const PlanSettings& settings) {
   sw_engine_options options = SW_ENGINE_OPTIONS_INIT;
   sw::check(sw_preset_apply(preset, &options));
   options.shard_ranks = options.stage > 0 ? settings.shard_ranks : 0;
@@ -39,6 +38,23 @@ std::string plan_row(const char* preset, const std::vector<sw_param>& params,
   options.group_count = 1;
   options.state_bits = settings.state_bits;
   options.compress = settings.compress;
+  return options;
+}
+
+// No preset's snapshots are larger than stage 2's, which may also have the weights as they were sent.
+std::string describe_snapshots(const std::vector<sw_param>& params, const PlanSettings& settings) {
+  const sw_engine_options options = options_of("zero2", settings);
+  uint64_t bytes = 0;
+  sw::check(sw_plan_snapshot(params.data(), params.size(), sizeof(sw_param), &options,
+                             settings.ranks, settings.machine_ranks.value_or(settings.ranks), &bytes));
+  const double part = static_cast<double>(bytes) / settings.ranks;
+  return "Snapshots take host memory: for each rank " + format_bytes(2 * part) +
+         " on one machine, and up to " + format_bytes(6 * part) + " across machines.\n";
+}
+
+std::string plan_row(const char* preset, const std::vector<sw_param>& params,
+                     const PlanSettings& settings) {
+  const sw_engine_options options = options_of(preset, settings);
   sw_memory_report m = SW_MEMORY_REPORT_INIT;
   uint64_t sent = 0;
   sw::check(sw_plan(params.data(), params.size(), sizeof(sw_param), &options, settings.device,
@@ -92,7 +108,7 @@ std::string describe_plans(const std::vector<Tensor>& model, const PlanSettings&
   if (settings.compress != SW_CODEC_NONE) {
     text << "sent/step is without compression, as on one machine.\n";
   }
-  text << '\n';
+  text << describe_snapshots(params, settings) << '\n';
   for (size_t i = 0; sw_preset_name(i) != nullptr; ++i) {
     text << std::left << std::setw(kNameWidth + 1) << sw_preset_name(i) << sw_preset_description(i)
          << '\n';

@@ -21,6 +21,9 @@ constexpr int kPollMilliseconds = static_cast<int>(1000 * timeouts::kOutputPoll)
 constexpr size_t kMaxLine = size_t{1} << 20;
 // The most that a pipe holds.
 constexpr size_t kChunk = size_t{1} << 20;
+// A rank's first line is this and its tag. After a restart another rank may have the same pipe, in
+// which the last may have left half a line.
+constexpr std::string_view kTagMark("\0shardwise tag", 14);
 
 void write_all(int fd, std::string_view bytes) {
   while (!bytes.empty()) {
@@ -51,7 +54,7 @@ Tagger::~Tagger() {
 void Tagger::capture(int local_rank, const std::string& rank) const {
   for (const size_t i : {2 * local_rank, 2 * local_rank + 1}) {
     dup2(pipes_[i].ends[1], stream_of(i));
-    write_all(stream_of(i), "[" + rank + "] \n");
+    write_all(stream_of(i), std::string(kTagMark) + "[" + rank + "] \n");
   }
 }
 
@@ -91,11 +94,13 @@ void Tagger::pass_on(Pipe& pipe, std::string_view bytes, int to) {
   for (size_t end = 0; (end = text.find_first_of("\r\n", start)) != std::string::npos;
        start = end + 1) {
     if (text.compare(end, 2, "\r\n") == 0) ++end;
-    if (pipe.tag.empty()) {
-      pipe.tag = text.substr(start, end - start);
-    } else {
-      lines.append(pipe.tag).append(text, start, end + 1 - start);
-    }
+    const std::string_view line = std::string_view(text).substr(start, end + 1 - start);
+    const size_t mark = line.find(kTagMark);
+    if (mark > 0) lines.append(pipe.tag).append(line.substr(0, mark));
+    if (mark == std::string_view::npos) continue;
+    if (mark > 0) lines += '\n';
+    pipe.tag = line.substr(mark + kTagMark.size());
+    pipe.tag.pop_back();
   }
   text.erase(0, start);
   write_all(to, lines);

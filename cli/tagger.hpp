@@ -23,7 +23,7 @@ class Tagger {
   struct Pipe {
     Pipe();
     std::array<int, 2> ends{};
-    // The text that starts each line. The rank sends it as its first line.
+    // The text that starts each line. Each rank sends its own.
     std::string tag;
     std::string unfinished;
   };

@@ -109,6 +109,9 @@ class Device {
   virtual Memory allocate(size_t bytes) = 0;
   // Allocates zeroed host memory that the device can address, and can copy in the background.
   virtual Memory allocate_pinned(size_t bytes) = 0;
+  // Lets the device copy to and from other host memory at full speed, while the result lives.
+  // Returns null if it has no need of that, or cannot.
+  virtual Owner pin(void* /*data*/, size_t /*bytes*/) { return nullptr; }
   // Copies between host and device memory, and blocks until that is done. It is ordered with no
   // stream, so it is for set-up and reports.
   virtual void copy_now(void* to, const void* from, size_t bytes) = 0;

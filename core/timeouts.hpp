@@ -190,8 +190,19 @@ constexpr double kSupervisorPoll = 0.02;
 // How long the failure of a worker that only lost a peer is held back, so that the peer's own
 // failure is reported as the cause.
 constexpr double kRootCauseWait = 3;
-// How long the supervisor waits for the other machines to learn of a failure.
-constexpr double kSupervisorFailureFlush = 3;
+// How long a launcher may be silent before the others count its machine as lost: T, within these
+// bounds. A job that cannot restart gains nothing by haste, and waits as long as TCP does.
+constexpr double kLauncherSilenceShortest = 3;
+constexpr double kLauncherSilenceLongest = 10;
+// How often a launcher tells the others that it lives, and calls at the master's address if it
+// looks for the job or for machine 0.
+constexpr double kLauncherHeartbeat = 0.5;
+// How much longer than T a launcher waits for another to decide what follows a failure.
+constexpr double kLeaderExtra = 15;
+// How long after a signal to the whole process group the launcher's own copy of it may come.
+constexpr double kSignalEcho = 1;
+// How long a job that reports no progress must run for its failure to count as a new one.
+constexpr double kLongAttempt = 600;
 // How long the supervisor waits for processes that SIGKILL does not end.
 constexpr double kAfterKill = 5;
 // How long `shardwise run` reads the ranks' output after they have ended, and how often it checks
@@ -207,6 +218,9 @@ constexpr double kInterruptedExit = 2;
 // NFS caches a failed look-up for 60 s by default.
 constexpr double kFileLookUp = 120;
 constexpr double kFileLookUpPoll = 0.1;
+// After a rank has copied a snapshot to another machine, it leaves the link to the steps for this
+// many times as long.
+constexpr double kSnapshotCopyRestFactor = 4;
 // How long a gradient waits for a buffer that is still being reduced, before it takes new memory.
 // That is longer than one rank usually lags another. It is at most this fraction of T.
 constexpr double kGradBufferWait = 5;
@@ -244,7 +258,10 @@ static_assert(kWatchdogPoll < kWatchdogMinAge && kWatchdogMinAge < kWatchdogExtr
 static_assert(kP2pMismatchPoll < kP2pMismatchGrace && kP2pUnmapPoll < kP2pUnmap);
 static_assert(kAddressProbePoll < kAddressProbeAfterRefusal &&
               kAddressProbeAfterRefusal < kAddressProbe);
-static_assert(kSupervisorPoll < std::min({kRootCauseWait, kSupervisorFailureFlush, kAfterKill}));
+static_assert(kSupervisorPoll < std::min({kRootCauseWait, kLauncherHeartbeat, kAfterKill}));
+// A launcher is not lost for a few late heartbeats, and its followers outwait its own silence.
+static_assert(4 * kLauncherHeartbeat < kLauncherSilenceShortest);
+static_assert(kLauncherSilenceLongest < kLeaderExtra);
 
 }  // namespace timeouts
 

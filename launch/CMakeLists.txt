@@ -1,2 +1,3 @@
 shardwise_sources(
-  descendants.cpp report.cpp spawn.cpp supervisor.cpp supervisor_link.cpp)
+  attempt.cpp descendants.cpp membership.cpp report.cpp restart_policy.cpp snapshot_client.cpp
+  snapshot_store.cpp spawn.cpp stop_signals.cpp supervisor.cpp supervisor_link.cpp workers.cpp)

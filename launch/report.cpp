@@ -1,21 +1,18 @@
-// Keeps a Report in a memfd: a byte for each flag, and then the text.
+// Keeps a Report in a memfd: a byte for each flag, the progress, and then the text.
 #include "launch/report.hpp"
 
 #include <sys/mman.h>
 
 #include <cstdlib>
 
-#include "launch/spawn.hpp"
+#include "core/error.hpp"
 
 namespace shardwise::launch {
 namespace {
 
-// The offset of the text.
-constexpr off_t kStart = 8;
-
-bool set_in(const Descriptor& file, Report::Flag flag) {
-  return pwrite(file.get(), "1", 1, flag) == 1;
-}
+// The offsets of the progress and of the text.
+constexpr off_t kProgress = 8;
+constexpr off_t kStart = 16;
 
 }  // namespace
 
@@ -24,15 +21,32 @@ Report::Report() : file_(memfd_create("shardwise report", MFD_CLOEXEC | MFD_ALLO
   if (!file_ || fcntl(file_.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0) fail_system("make a report");
 }
 
+std::optional<Report> Report::named_by(const char* variable) {
+  const char* path = std::getenv(variable);
+  if (path == nullptr || !std::string_view(path).starts_with("/proc/")) return std::nullopt;
+  Descriptor file(open(path, O_RDWR | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
+  if (fcntl(file.get(), F_GET_SEALS) != F_SEAL_SHRINK) return std::nullopt;
+  return Report(std::move(file));
+}
+
 std::string Report::path() const { return cat("/proc/", getpid(), "/fd/", file_.get()); }
 
 void Report::set(Flag flag) const {
-  if (!set_in(file_, flag)) fail_system("pass on a result");
+  if (pwrite(file_.get(), "1", 1, flag) != 1) fail_system("pass on a result");
 }
 
 bool Report::has(Flag flag) const {
   char value = 0;
   return pread(file_.get(), &value, 1, flag) == 1 && value != 0;
+}
+
+void Report::set_progress(uint64_t progress) const {
+  if (pwrite(file_.get(), &progress, sizeof progress, kProgress) < 0) fail_system("report progress");
+}
+
+uint64_t Report::progress() const {
+  uint64_t progress = 0;
+  return pread(file_.get(), &progress, sizeof progress, kProgress) > 0 ? progress : 0;
 }
 
 void Report::write(std::string_view head, std::string_view rest) const {
@@ -59,11 +73,16 @@ std::string Report::read() const {
   return bytes;
 }
 
-void report_lost_peer() noexcept {
-  const char* path = std::getenv(kReportVariable);
-  if (path == nullptr || !std::string_view(path).starts_with("/proc/")) return;
-  const Descriptor file(open(path, O_WRONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
-  if (fcntl(file.get(), F_GET_SEALS) == F_SEAL_SHRINK) set_in(file, Report::kLostPeer);
+void tell_supervisor(Report::Flag flag) noexcept {
+  despite_errors([&] {
+    if (const auto report = Report::named_by(kReportVariable)) report->set(flag);
+  });
+}
+
+void tell_supervisor_progress(uint64_t progress) noexcept {
+  despite_errors([&] {
+    if (const auto report = Report::named_by(kReportVariable)) report->set_progress(progress);
+  });
 }
 
 }  // namespace shardwise::launch

@@ -13,16 +13,20 @@
 #include "core/device.hpp"
 #include "core/timeouts.hpp"
 #include "launch/report.hpp"
+#include "launch/stop_signals.hpp"
 #include "launch/supervisor.hpp"
 #include "net/frame.hpp"
 
 namespace shardwise::launch {
 namespace {
 
-constexpr std::array kPassedOn = {SIGINT, SIGTERM, SIGHUP};
+// The first two only warn the workers, and the others end the job.
+constexpr std::array kPassedOn = {SIGUSR1, SIGUSR2, SIGINT, SIGTERM, SIGHUP};
+constexpr size_t kWarnings = 2;
 
 // While any thread is in spawn, these signals are only noted. The last to leave gives the program
-// its own handlers back, and raises again what came, so that it has its usual effect.
+// its own handlers back, and raises again what has ended the job, so that it has its usual effect.
+// A warning goes to the program's own handler at once.
 class SignalCatcher {
  public:
   SignalCatcher() {
@@ -30,8 +34,8 @@ class SignalCatcher {
     if (users_++ > 0) return;
     caught = 0;
     struct sigaction noting {};
-    noting.sa_handler = [](int signal) { caught = signal; };
-    noting.sa_flags = SA_RESTART;
+    noting.sa_sigaction = note;
+    noting.sa_flags = SA_RESTART | SA_SIGINFO;
     for (size_t i = 0; i < kPassedOn.size(); ++i) {
       sigaction(kPassedOn[i], nullptr, &before_[i]);
       // Under nohup, a hang-up is to be ignored.
@@ -58,10 +62,7 @@ class SignalCatcher {
   static sigset_t watched() {
     sigset_t signals;
     sigemptyset(&signals);
-    // A batch system may send the last two to all processes of a job, as a warning.
-    for (const int signal : {SIGCHLD, orphan_signal(), SIGUSR1, SIGUSR2}) {
-      sigaddset(&signals, signal);
-    }
+    for (const int signal : {SIGCHLD, orphan_signal()}) sigaddset(&signals, signal);
     for (size_t i = 0; i < kPassedOn.size(); ++i) {
       if (before_[i].sa_handler != SIG_IGN) sigaddset(&signals, kPassedOn[i]);
     }
@@ -70,8 +71,20 @@ class SignalCatcher {
 
   static inline std::mutex mutex;
   static inline std::atomic<int> caught = 0;
+  // How often each warning has come.
+  static inline std::array<std::atomic<unsigned>, kWarnings> warnings{};
 
  private:
+  static void note(int signal, siginfo_t* info, void* context) {
+    const size_t index = std::ranges::find(kPassedOn, signal) - kPassedOn.begin();
+    if (index >= kWarnings) {
+      caught = signal;
+      return;
+    }
+    ++warnings[index];
+    call_handler(before_[index], signal, info, context);
+  }
+
   static inline int users_ = 0;
   static inline std::array<struct sigaction, kPassedOn.size()> before_{};
 };
@@ -128,6 +141,8 @@ Outcome spawn(const SpawnRequest& request) {
   }
   const Report report;
   const SignalCatcher catcher;
+  std::array<unsigned, kWarnings> warned{};
+  std::ranges::copy(SignalCatcher::warnings, warned.begin());
   const pid_t supervisor = fork_supervisor(request, report);
   if (supervisor < 0) fail_system("start the workers");
 
@@ -136,6 +151,10 @@ Outcome spawn(const SpawnRequest& request) {
   for (const Stopwatch waited; waitpid(supervisor, nullptr, WNOHANG) == 0;) {
     const int signal = SignalCatcher::caught;
     if (signal != 0 && !std::exchange(has_passed_on, true)) kill(supervisor, signal);
+    for (size_t i = 0; i < kWarnings; ++i) {
+      const unsigned count = SignalCatcher::warnings[i];
+      if (std::exchange(warned[i], count) != count) kill(supervisor, kPassedOn[i]);
+    }
     timeouts::kSpawnPoll.sleep(waited.seconds());
   }
 

@@ -1,7 +1,7 @@
 // Forks the workers of a job, and waits for them.
 //
-// The caller forks one process, the supervisor, which forks the workers. With one thread and no
-// other children it sees who ends first. It also adopts whatever the workers start, and outlives a
+// The caller forks one process, the supervisor, which forks the workers. With no other children it
+// sees who ends first. It also adopts whatever the workers start, and outlives a
 // killed caller just long enough to kill all of that.
 #pragma once
 
@@ -21,16 +21,15 @@ struct SpawnRequest {
   std::optional<net::HostPort> master;
   double timeout = 0;
   double grace = 0;
+  int max_restarts = 0;
+  // The fewest machines that the job goes on with.
+  int min_machines = 1;
+  // Writes the latest snapshots to their folders. It runs as a job with one rank on each machine.
+  std::function<void()> write_snapshots = nullptr;
 };
 
 // How a job has ended.
 struct Outcome {
-  // `reason` can follow "the launcher of machine 2".
-  static Outcome launcher_lost(int machine, std::string_view reason) {
-    return {.status = Status::kPeer,
-            .message = cat("the launcher of machine ", machine, " ", reason)};
-  }
-
   Status status{};
   // The status that a shell would report.
   int exit_status = 1;
@@ -40,8 +39,5 @@ struct Outcome {
 };
 
 Outcome spawn(const SpawnRequest& request);
-
-// Tells this process's supervisor, if it has one, that a failure here may only follow another's.
-void report_lost_peer() noexcept;
 
 }  // namespace shardwise::launch

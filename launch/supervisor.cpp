@@ -1,313 +1,410 @@
-// The supervisor: the process that forks the workers, notices when one dies, and stops the others.
+// The supervisor: the process that takes one machine through the attempts of a job, and holds its
+// snapshots from one attempt to the next.
 //
-// It has one loop, which sleeps until a signal comes (`await`). A job ends in one of two ways:
+// It has one loop, which advances its phase as far as it can (`advance`), and then sleeps until a
+// signal comes (`await`). An attempt ends in one of two ways:
 //
 // - All workers return. They then sleep at the end barrier until those of all machines have, and
-//   rank 0 exits last, since it may serve a store that the others use (`is_finished`).
-// - Something fails: a worker here (`reap`), another machine, or the caller. The first failure is
-//   the job's (`stop`), and all children are signalled, and killed after the grace period
-//   (`end_children`). A worker that has only lost a peer is a symptom, so its failure is held back
-//   for a while, in case the peer's own comes.
+//   rank 0 exits last, since it may serve a store that the others use (`pass_barrier`).
+// - Something fails, here or on another machine, or the launcher gets a signal. The first reason is
+//   the attempt's (`stop`), and all children are ended.
+//
+// The machine is then idle, until restart_policy.hpp has decided what follows.
 #include "launch/supervisor.hpp"
 
-#include <netinet/in.h>
 #include <sys/prctl.h>
-#include <sys/wait.h>
+#include <sys/resource.h>
 
-#include <map>
-
-#include "comm/exit_hook.hpp"
-#include "comm/failure_note.hpp"
-#include "core/deadline.hpp"
-#include "core/host/at_exit.hpp"
+#include "core/log.hpp"
 #include "core/timeouts.hpp"
-#include "launch/descendants.hpp"
-#include "launch/report.hpp"
+#include "launch/restart_policy.hpp"
+#include "launch/snapshot_store.hpp"
 #include "launch/supervisor_link.hpp"
+#include "launch/workers.hpp"
 
 namespace shardwise::launch {
 namespace {
 
-// A shell reports death by a signal as this plus the signal's number.
-constexpr int kSignalBase = 128;
+using Phase = MachineStatus::Phase;
+using Task = Attempt::Task;
 
-// Chooses a free port to name the job. `holder` keeps it bound, so that no other job is given it,
-// but does not listen, so that a rank still can (PyTorch's store does).
-net::HostPort reserve_port(Descriptor& holder) {
-  holder = Descriptor(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  sockaddr_in address{};
-  address.sin_family = AF_INET;
-  auto* generic = reinterpret_cast<sockaddr*>(&address);
-  socklen_t size = sizeof address;
-  const int yes = 1;
-  if (bind(holder.get(), generic, size) != 0 || getsockname(holder.get(), generic, &size) != 0 ||
-      setsockopt(holder.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes) != 0) {
-    fail_system("reserve a port");
-  }
-  return {"127.0.0.1", ntohs(address.sin_port)};
-}
-
-// A pipe on which workers sleep until every process has closed its end for writing.
-class ExitGate {
+// Changes the process's settings for the supervisor, and gives the caller's back to each worker.
+class ProcessSettings {
  public:
-  ExitGate() {
-    std::array<int, 2> ends{};
-    if (pipe2(ends.data(), O_CLOEXEC) != 0) fail_system("make a pipe");
-    read_end_ = Descriptor(ends[0]);
-    write_end_ = Descriptor(ends[1]);
+  explicit ProcessSettings(const sigset_t& mask) : mask_(mask) {
+    struct sigaction action {};  // If the caller ignores SIGCHLD, there would be no statuses.
+    sigaction(SIGCHLD, &action, &on_child_);
+    action.sa_handler = SIG_IGN;  // A snapshot past `ulimit -f` is to be an error.
+    sigaction(SIGXFSZ, &action, &on_file_size_);
+    // Each other machine takes a socket, and each rank a few files.
+    getrlimit(RLIMIT_NOFILE, &files_);
+    const rlimit most{files_.rlim_max, files_.rlim_max};
+    setrlimit(RLIMIT_NOFILE, &most);
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    prctl(PR_GET_NAME, name_.data());
+    prctl(PR_SET_NAME, "sw-supervisor");  // Whoever kills the caller by name should spare this.
   }
 
-  void open() { write_end_ = {}; }
-  void wait() const {
-    for (char byte = 0; read(read_end_.get(), &byte, 1) < 0 && errno == EINTR;) {
-    }
+  void restore_in_worker() const {
+    sigaction(SIGCHLD, &on_child_, nullptr);
+    sigaction(SIGXFSZ, &on_file_size_, nullptr);
+    setrlimit(RLIMIT_NOFILE, &files_);
+    prctl(PR_SET_NAME, name_.data());
+    sigprocmask(SIG_SETMASK, &mask_, nullptr);
   }
 
  private:
-  Descriptor read_end_;
-  Descriptor write_end_;
+  const sigset_t& mask_;
+  struct sigaction on_child_ {};
+  struct sigaction on_file_size_ {};
+  rlimit files_{};
+  std::array<char, 16> name_{};
 };
-
-std::string name_signal(int signal) { return cat("signal ", signal, " (", strsignal(signal), ")"); }
-
-Outcome interrupted_by(int signal) {
-  return {.status = Status::kWorker,
-          .exit_status = kSignalBase + signal,
-          .message = cat("the launcher got ", name_signal(signal))};
-}
-
-// Describes the failure of a worker that has ended with `status`, as waitpid gives it.
-Outcome describe_exit(int rank, int status, const Report& report) {
-  if (WIFSIGNALED(status)) {
-    return {.status = Status::kWorker,
-            .exit_status = kSignalBase + WTERMSIG(status),
-            .message = cat("rank ", rank, " was killed by ", name_signal(WTERMSIG(status)))};
-  }
-  Outcome failure{.status = Status::kWorker, .exit_status = WEXITSTATUS(status)};
-  failure.bytes = report.read();
-  failure.message = cat("rank ", rank, " exited with status ", failure.exit_status,
-                        failure.bytes.empty() ? "" : ": ", abridged(failure.bytes));
-  return failure;
-}
 
 class Supervisor {
  public:
   Supervisor(const SpawnRequest& request, const sigset_t& watched, const sigset_t& mask)
-      : request_(request), watched_(watched), mask_(mask) {}
+      : request_(request), watched_(watched), settings_(mask) {}
 
   Outcome run() {
     try {
-      link_.emplace(request_, [this] {
-        await(0);
-        if (outcome_) fail(Status::kWorker, "interrupted");
-      });
-      const net::HostPort master = request_.master ? *request_.master : reserve_port(port_);
-      struct sigaction by_default {};  // If the caller ignores SIGCHLD, there would be no statuses.
-      sigaction(SIGCHLD, &by_default, &on_child_);
-      prctl(PR_SET_CHILD_SUBREAPER, 1);
-      for (int local = 0; local < request_.workers; ++local) start(local, master);
-      prctl(PR_SET_NAME, "sw-supervisor");  // Whoever kills the caller by name should spare this.
-      link_->start();
+      join();
+      while (!outcome_) {
+        if (!advance()) await(is_polling() ? timeouts::kSupervisorPoll : idle_poll());
+      }
     } catch (const std::exception&) {
       const Error error = as_error(std::current_exception());
-      stop({.status = error.status(), .message = error.what()}, SIGTERM);
+      if (!outcome_) outcome_ = {.status = error.status(), .message = error.what()};
     }
-    while (!outcome_ && !is_finished()) {
-      await(held_failure_ ? timeouts::kSupervisorPoll : timeouts::kSupervisorIdlePoll);
-    }
-    if (!outcome_) return {.exit_status = 0, .bytes = reports_[0].read()};
-    const Deadline flush(timeouts::kSupervisorFailureFlush);
-    end_children();
-    while (link_ && !link_->is_failure_known() && !flush.passed()) {
-      await(timeouts::kSupervisorPoll);
+    if (workers_) {
+      workers_->stop({SIGKILL}, 0);
+      while (!workers_->have_stopped()) await(timeouts::kSupervisorPoll);
     }
     return std::move(*outcome_);
   }
 
  private:
-  void start(int local, const net::HostPort& master) {
-    const std::string report = reports_.emplace_back().path();
-    const pid_t supervisor = getpid();
-    const pid_t child = fork();
-    if (child < 0) fail_system("start a worker");
-    if (child > 0) {
-      running_[child] = local;
-      return;
+  void join() {
+    membership_.emplace(request_, [this] {
+      await(0);
+      if (own_.stop_signal != 0) outcome_ = interruption();
+      if (outcome_) fail(Status::kWorker, "interrupted");
+    });
+    own_.member = membership_->contacts[request_.machine].member;
+    own_.contacts = membership_->contacts;
+    if (membership_->is_founder) {
+      Attempt first;
+      first.number = 1;
+      for (const Contact& contact : own_.contacts) first.members.push_back(contact.member);
+      accept(std::move(first));
     }
-
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    if (getppid() != supervisor) _exit(1);  // It died before that could take effect.
-    int status = 1;
-    try {
-      set_variables(local, master, report);
-      status = run_worker(local);
-    } catch (...) {
-      // Even the message could not be passed on.
-    }
-    _exit(status);
+    store_.emplace(membership_->token("snapshots"), request_.machine, membership_->host,
+                   request_.timeout);
+    link_.emplace(request_, *membership_);
   }
 
-  void set_variables(int local, const net::HostPort& master, const std::string& report) const {
-    const auto set = [](const char* name, const auto& value) {
-      setenv(name, cat(value).c_str(), 1);
-    };
-    set("RANK", link_->first_rank() + local);
-    set("WORLD_SIZE", link_->ranks());
-    set("LOCAL_RANK", local);
-    set("LOCAL_WORLD_SIZE", request_.workers);
-    set("GROUP_RANK", request_.machine);
-    set("MASTER_ADDR", master.host);
-    set("MASTER_PORT", master.port);
-    set(kReportVariable, report);
-    set("SHARDWISE_RUN_ID", link_->run_name().empty() ? cat(master.port) : link_->run_name());
-    unsetenv("TORCHELASTIC_USE_AGENT_STORE");
+  // Takes one step, and returns whether that has changed the phase.
+  bool advance() {
+    own_.holds_snapshots = store_->holds_snapshots();
+    const View view = link_->exchange(own_);
+    const Phase before = own_.phase;
+    if (before == Phase::kIdle) {
+      await_attempt(view);
+    } else if (before == Phase::kStopping) {
+      if (!workers_ || workers_->have_stopped()) become_idle();
+    } else if (std::optional<Ending> ending = find_ending(view)) {
+      stop(std::move(*ending));
+    } else if (before == Phase::kReady) {
+      if (all_members(view, [](const MachineStatus& /*member*/) { return true; })) start();
+    } else if (before == Phase::kRunning) {
+      pass_on_warnings();
+      if (workers_->have_returned()) own_.phase = Phase::kDone;
+    } else {
+      pass_barrier(view);
+    }
+    if (outcome_) link_->exchange(own_);
+    return own_.phase != before || outcome_;
   }
 
-  // Runs in a worker's process, and returns its exit status.
-  int run_worker(int local) {
-    const Report report = std::move(reports_.back());
-    reports_.clear();
-    for (ExitGate& gate : gates_) gate.open();
-    const pid_t supervisor = getppid();
-    sigaction(SIGCHLD, &on_child_, nullptr);
-    sigprocmask(SIG_SETMASK, &mask_, nullptr);
+  // Whether all members have accepted this machine's attempt, and satisfy `holds`.
+  bool all_members(const View& view, const std::function<bool(const MachineStatus&)>& holds) const {
+    return std::ranges::all_of(own_.attempt.members, [&](const Member& member) {
+      const auto& status = view[member.machine].status;
+      return status && status->attempt.is(own_.attempt) && holds(*status);
+    });
+  }
 
-    std::string result;
-    int status = 1;
-    try {
-      status = request_.body(local, result);
-      if (status == 0 && AtExit::run_all(0) != 0) {
-        fail(Status::kFile, "its last save has failed in the background");
+  void await_attempt(const View& view) {
+    bool is_left_out = false;
+    for (const Peer& peer : view) {
+      if (!peer.status) continue;
+      const Attempt& theirs = peer.status->attempt;
+      const bool is_busy = peer.is_heard() && peer.status->phase != Phase::kIdle;
+      if (is_busy) in_phase_ = {};
+      is_left_out |= theirs.task == Task::kTrain && !theirs.names(own_.member) &&
+                     (is_busy || theirs.number > own_.attempt.number);
+    }
+    if (std::optional<Attempt> offered = offered_attempt(own_, view)) {
+      accept(std::move(*offered));
+    } else if (is_left_out && own_.stop_signal != 0) {
+      outcome_ = interruption();
+    } else if (auto proposed = propose_attempt(request_, view, in_phase_.seconds())) {
+      accept(std::move(*proposed));
+    } else if (in_phase_.seconds() >= request_.timeout + timeouts::kLeaderExtra) {
+      fail(Status::kTimeout, "the launchers of the other machines have not taken this one in");
+    } else if (in_phase_.seconds() >= 1 && !std::exchange(has_logged_wait_, true)) {
+      const std::string& cause = own_.ending.outcome.message;
+      log(LogLevel::kError, cat(cause, cause.empty() ? "" : "\n", "This machine waits up to ",
+                                request_.timeout, " s for the others."));
+    }
+  }
+
+  void accept(Attempt attempt) {
+    const bool is_member = attempt.names(own_.member);
+    if (attempt.task == Task::kEnd) {
+      outcome_ = final_outcome(attempt.history);
+    } else if (!is_member) {
+      outcome_ = interruption();
+    } else if (attempt.task == Task::kTrain) {
+      own_.electorates.push_back({.attempt = attempt.number, .members = attempt.members});
+    }
+    if (attempt.task == Task::kTrain && is_member && attempt.number > 1) {
+      const size_t machines = attempt.members.size();
+      log(LogLevel::kError,
+          cat(attempt.reason, "\nThe job starts again, with ", attempt.ranks(), " ranks",
+              request_.machines > 1 ? cat(" on ", machines, " of ", request_.machines, " machines")
+                                    : "",
+              ". It has used ", attempt.history.restarts, " of its ", request_.max_restarts,
+              " restarts."));
+    }
+    own_.attempt = std::move(attempt);
+    own_.ending = {};
+    own_.progress = {};
+    if (!outcome_) own_.phase = Phase::kReady;
+    in_phase_ = {};
+    has_logged_wait_ = is_past_barrier_ = false;
+    kept_at_return_.reset();
+  }
+
+  Outcome final_outcome(const History& history) {
+    Outcome outcome = history.verdict.value();
+    outcome.bytes = std::move(outcome.status == Status{} ? result_ : bytes_of_[outcome.message]);
+    if (!history.remark.empty()) outcome.message += "\n" + history.remark;
+    return outcome;
+  }
+
+  Outcome interruption() const {
+    return interrupted_by(own_.stop_signal, request_.machine, request_.machines);
+  }
+
+  // Where the ranks of the attempt meet. Launchers that may restart keep the master's own port.
+  net::HostPort master_of_ranks() const {
+    const Contact& first = own_.contacts[own_.attempt.members[0].machine];
+    if (!request_.master) return {"127.0.0.1", first.port};
+    if (own_.attempt.number == 1 && !membership_->channel) return *request_.master;
+    if (first.member.machine == 0 || first.address.is_local()) {
+      return {request_.master->host, first.port};
+    }
+    return {net::HostPort::parse(first.address.describe()).host, first.port};
+  }
+
+  void start() {
+    const Attempt& attempt = own_.attempt;
+    const bool trains = attempt.task == Task::kTrain;
+    if (trains) {
+      own_.electorates = {{attempt.number, true, attempt.members}};
+      store_->note_layout(attempt.members);
+    }
+    const auto place = std::ranges::find(attempt.members, own_.member);
+    const auto index = static_cast<int>(place - attempt.members.begin());
+    int first_rank = 0;
+    for (int i = 0; i < index; ++i) first_rank += trains ? attempt.members[i].workers : 1;
+    const int count = trains ? request_.workers : 1;
+    const net::HostPort master = master_of_ranks();
+
+    StoreDirectory directory{.token = membership_->token("snapshots"),
+                             .supervisor = getpid(),
+                             .machine = request_.machine};
+    for (const Member& member : attempt.members) directory.machines.push_back(member.machine);
+    for (const Contact& contact : own_.contacts) directory.addresses.push_back(contact.address);
+    const std::map<std::string, std::string> variables = {
+        {"WORLD_SIZE", cat(trains ? attempt.ranks() : std::ssize(attempt.members))},
+        {"LOCAL_WORLD_SIZE", cat(count)},
+        {"GROUP_RANK", cat(index)},
+        {"MASTER_ADDR", master.host},
+        {"MASTER_PORT", cat(master.port)},
+        {"TORCHELASTIC_RESTART_COUNT", cat(attempt.history.restarts)},
+        {"SHARDWISE_RUN_ID", cat(membership_->key.id(), "-", attempt.number, "-", attempt.leader)},
+        {StoreDirectory::kVariable, directory.publish(directory_file_.emplace())}};
+    const auto body = [&](int local_rank, std::string& result) {
+      for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
+      unsetenv("TORCHELASTIC_USE_AGENT_STORE");
+      if (!trains) {  // The signals stay blocked, since more of them may come.
+        request_.write_snapshots();
+        return 0;
       }
-      if (status == 0) report.write(local == 0 ? result : std::string_view());
-    } catch (...) {
-      status = 1;
-      result = as_error(std::current_exception()).what();
+      settings_.restore_in_worker();
+      return request_.body(local_rank, result);
+    };
+    workers_.emplace(first_rank, attempt.members.size() == 1);
+    own_.phase = Phase::kRunning;
+    try {
+      for (int local = 0; local < count; ++local) {
+        link_->while_paused([&] { workers_->start(body); });
+      }
+    } catch (const Error& error) {
+      stop({Ending::kFailure, {.status = error.status(), .message = error.what()}});
     }
-    std::fflush(nullptr);
-    if (status != 0) {
-      report.write(result);
-      return status % 256 != 0 ? status : 1;
-    }
-    ExitHook::run_all(false);
-    report.set(Report::kHasReturned);
-    kill(supervisor, SIGCHLD);
-    gates_[local == 0].wait();
-    return 0;
   }
 
-  // Advances the end barrier, and returns whether all workers have exited. None exits until all are
-  // done, and rank 0 not until the others have exited.
-  bool is_finished() {
-    if (held_failure_) return false;
-    for (const auto& [child, local] : running_) {
-      if (!reports_[local].has(Report::kHasReturned)) return false;
+  std::optional<Ending> find_ending(const View& view) {
+    if (std::optional<Outcome> failure = workers_ ? workers_->failure() : std::nullopt) {
+      return Ending{Ending::kFailure, std::move(*failure)};
     }
-    if (!link_->is_past_barrier()) return false;
-    gates_[0].open();
-    const bool only_first =
-        running_.empty() || (running_.size() == 1 && running_.begin()->second == 0);
-    if (!only_first || !link_->may_leave()) return false;
-    gates_[1].open();
-    return running_.empty();
+    const bool trains = own_.attempt.task == Task::kTrain;
+    if (trains && own_.stop_signal != 0) return Ending{Ending::kSignal, interruption()};
+    if (is_past_barrier_) return std::nullopt;
+    if (std::optional<Ending> ending = ending_elsewhere(own_, view)) return ending;
+    if (own_.phase == Phase::kReady && in_phase_.seconds() >= link_->silence_limit(own_)) {
+      return Ending{Ending::kRegrouping, {.message = "a machine has not accepted the attempt"}};
+    }
+    return trains && own_.phase == Phase::kRunning ? take_in(view) : std::nullopt;
   }
 
-  // Sleeps until a signal comes or `seconds` have passed, and handles what has happened.
+  // Ends the attempt for a machine that has returned. If the job keeps its progress, this waits
+  // until it next does, so that no work is lost.
+  std::optional<Ending> take_in(const View& view) {
+    const bool has_rank_0 = own_.attempt.members[0] == own_.member;
+    const std::optional<int> machine = has_rank_0 ? returned_machine(own_, view) : std::nullopt;
+    if (!machine) {
+      kept_at_return_.reset();
+      return std::nullopt;
+    }
+    const uint64_t kept = workers_->progress().kept;
+    if (!kept_at_return_) kept_at_return_ = kept;
+    const bool keeps_progress = kept != 0 || own_.attempt.history.kept != 0;
+    if (keeps_progress && kept == *kept_at_return_) return std::nullopt;
+    return Ending{Ending::kRegrouping, {.message = cat("machine ", *machine, " has returned")}};
+  }
+
+  void pass_barrier(const View& view) {
+    is_past_barrier_ = is_past_barrier_ || all_members(view, [](const MachineStatus& member) {
+                         return member.phase == Phase::kDone || member.phase == Phase::kIdle;
+                       });
+    if (!is_past_barrier_) return;
+    const std::vector<Member>& members = own_.attempt.members;
+    const auto has_left = [&](const Member& member) {
+      const Peer& peer = view[member.machine];
+      return !peer.is_heard() || !peer.status || peer.status->phase != Phase::kDone;
+    };
+    const bool first_may_leave =
+        members[0] != own_.member || std::all_of(members.begin() + 1, members.end(), has_left);
+    if (!workers_->release(first_may_leave)) return;
+    if (own_.attempt.task == Task::kTrain) result_ = workers_->result();
+    own_.ending.cause = Ending::kFinished;
+    become_idle();
+  }
+
+  // Begins to end the attempt. Workers that are about to be started again get no grace: they have
+  // lost their peers, and so could keep nothing.
+  void stop(Ending ending) {
+    own_.phase = Phase::kStopping;
+    own_.ending = std::move(ending);
+    Outcome& outcome = own_.ending.outcome;
+    bytes_of_.try_emplace(outcome.message, std::exchange(outcome.bytes, {}));
+    if (!workers_) return;
+    const Ending::Cause cause = own_.ending.cause;
+    const bool may_restart = own_.attempt.history.restarts < request_.max_restarts &&
+                             !workers_->progress().was_asked_to_stop;
+    if (own_.attempt.task != Task::kTrain || cause == Ending::kRegrouping ||
+        (cause != Ending::kSignal && may_restart)) {
+      workers_->stop({SIGKILL}, 0);
+    } else {
+      workers_->stop(own_.stop_signal != 0 ? stop_signal_ : Workers::Signal{SIGTERM},
+                     request_.grace);
+    }
+  }
+
+  void become_idle() {
+    if (workers_) own_.progress = workers_->progress();
+    // A warning counts as a request to stop if the workers then finish, or die of it.
+    const int signal = own_.ending.outcome.exit_status - kSignalBase;
+    own_.progress.was_asked_to_stop |= own_.ending.cause == Ending::kFinished
+                                           ? !last_warned_.empty()
+                                           : last_warned_.contains(signal);
+    workers_.reset();
+    own_.phase = Phase::kIdle;
+    in_phase_ = {};
+  }
+
+  void pass_on_warnings() {
+    if (own_.attempt.task != Task::kTrain) return;
+    for (const Workers::Signal& warning : std::exchange(warnings_, {})) workers_->send(warning);
+  }
+
+  // Whether something may happen that raises no signal.
+  bool is_polling() const {
+    return own_.phase == Phase::kStopping || kept_at_return_ ||
+           (workers_ && workers_->is_holding_failure());
+  }
+  double idle_poll() const {
+    return request_.machines > 1 ? timeouts::kLauncherHeartbeat : timeouts::kSupervisorIdlePoll;
+  }
+
+  // Sleeps until a signal comes or `seconds` have passed, and takes note of the signal.
   void await(double seconds) {
     siginfo_t event{};
     const timespec limit{static_cast<time_t>(seconds),
                          static_cast<long>(seconds * 1e9) % 1'000'000'000};
-    const int signal = sigtimedwait(&watched_, &event, &limit);
-    if (signal == SIGCHLD) {
-      reap(event.si_pid);  // The one that ended first, if several have.
-      while (reap(-1)) {
-      }
-    } else if (signal == orphan_signal()) {
-      if (getppid() == caller_) return;
-      stop(Outcome::launcher_lost(request_.machine, "was killed"), SIGKILL);
-      kill_at_ = Deadline(0);
-    } else if (signal > 0 && signal != SIGUSR1 && signal != SIGUSR2) {
-      // What does not come from the caller went to the whole process group, as Ctrl-C does.
-      if (!outcome_) group_has_signal_ = event.si_code == SI_KERNEL || event.si_pid != caller_;
-      stop(interrupted_by(signal), signal);
-    }
-    if (const auto elsewhere = link_ ? link_->failure() : std::nullopt) stop(*elsewhere, SIGTERM);
-    if (held_failure_ && (hold_until_.passed() || (running_.empty() && request_.machines == 1))) {
-      stop(*held_failure_, SIGTERM);
-    }
-  }
-
-  // Collects the child `which`, or any for -1, and returns whether one had ended. This is where the
-  // supervisor notices a dead worker.
-  bool reap(pid_t which) {
-    int status = 0;
-    const pid_t child = which != 0 ? waitpid(which, &status, WNOHANG) : 0;
-    const auto entry = running_.extract(child);
-    if (entry.empty() || status == 0 || outcome_) return child > 0;
-
-    const Report& report = reports_[entry.mapped()];
-    Outcome failure = describe_exit(link_->first_rank() + entry.mapped(), status, report);
-    // An exception that nothing catches aborts. No other signal follows from an error.
-    if (!report.has(Report::kLostPeer) || (WIFSIGNALED(status) && WTERMSIG(status) != SIGABRT)) {
-      if (held_failure_) {
-        failure.message += cat("\nEarlier, having lost a peer, ", abridged(held_failure_->message));
-      }
-      stop(std::move(failure), SIGTERM);
-    } else if (!held_failure_) {
-      held_failure_ = std::move(failure);
-      hold_until_ = Deadline(timeouts::kRootCauseWait);
-    }
-    return true;
-  }
-
-  // Begins to stop the job with `signal`. Only the first reason counts: the rest follow from it.
-  void stop(Outcome reason, int signal) {
-    if (outcome_) return;
-    outcome_ = std::move(reason);
-    kill_at_ = Deadline(request_.grace);
-    stop_signal_ = signal;
-    if (link_) link_->report(*outcome_);
-  }
-
-  // Signals each child once, orphans as they are adopted, and kills them after the grace period.
-  // A shell outlives SIGINT until its command ends, so that goes to all descendants at once.
-  void end_children() {
-    std::set<pid_t> asked;
-    std::optional<Deadline> give_up;
-    for (siginfo_t any{}; waitid(P_ALL, 0, &any, WEXITED | WNOHANG | WNOWAIT) == 0;) {
-      std::vector<pid_t> children = find_children(stop_signal_ == SIGINT && asked.empty());
-      for (const auto& [child, local] : running_) children.push_back(child);
-      if (kill_at_.passed() && !give_up) give_up = Deadline(timeouts::kAfterKill);
-      for (const pid_t child : children) {
-        const bool has_it = group_has_signal_ && getpgid(child) == getpgrp();
-        if (asked.insert(child).second && !has_it) kill(child, stop_signal_);
-        if (give_up) kill(child, SIGKILL);
-      }
-      if (give_up && give_up->passed()) return;
-      await(timeouts::kSupervisorPoll);
+    const int number = sigtimedwait(&watched_, &event, &limit);
+    // What does not come from the caller went to the whole process group, as Ctrl-C does.
+    const bool is_from_terminal = event.si_code == SI_KERNEL;
+    const Workers::Signal signal{number, is_from_terminal || event.si_pid != caller_};
+    if (number == SIGCHLD) {
+      if (workers_) workers_->reap(event.si_pid);  // The one that ended first, if several have.
+    } else if (number == orphan_signal()) {
+      if (getppid() != caller_) outcome_ = launcher_lost(request_.machine, "was killed");
+    } else if (number == SIGUSR1 || number == SIGUSR2) {
+      Deadline& echo = last_warned_.try_emplace(number, 0).first->second;
+      if (signal.group_has_it || echo.passed()) warnings_.push_back(signal);
+      echo = Deadline(signal.group_has_it ? timeouts::kSignalEcho : 0);
+    } else if (number > 0 && own_.stop_signal == 0) {
+      own_.stop_signal = number;
+      stop_signal_ = signal;
+    } else if (number == SIGINT && is_from_terminal) {  // The user will not wait.
+      if (own_.phase != Phase::kStopping || !workers_) outcome_ = interruption();
+      if (workers_) workers_->stop({SIGKILL}, 0);
     }
   }
 
   const SpawnRequest& request_;
   const sigset_t& watched_;
-  const sigset_t& mask_;
   pid_t caller_ = getppid();
-  struct sigaction on_child_ {};
-  Descriptor port_;
+  ProcessSettings settings_;
+  std::optional<JobMembership> membership_;
+  std::optional<SnapshotStore> store_;
   std::optional<SupervisorLink> link_;
-  // The end barrier. The second gate is local rank 0's, and the first that of the other workers.
-  std::array<ExitGate, 2> gates_;
-  std::vector<Report> reports_;
-  // The local rank of each worker that has not been collected.
-  std::map<pid_t, int> running_;
+  MachineStatus own_;
+  // Since this machine has accepted its attempt, or since it has last seen workers anywhere.
+  Stopwatch in_phase_;
+  bool has_logged_wait_ = false;
 
-  // The failure of a worker that had lost a peer, which is the job's only if no other comes.
-  std::optional<Outcome> held_failure_;
-  Deadline hold_until_{0};
+  // These are of the current attempt.
+  std::optional<Report> directory_file_;
+  std::optional<Workers> workers_;
+  bool is_past_barrier_ = false;
+  // Progress::kept when a machine was first seen to have returned.
+  std::optional<uint64_t> kept_at_return_;
+
+  Workers::Signal stop_signal_;
+  // SIGUSR1 and SIGUSR2: those yet to be passed on, and until when an echo of each may come.
+  std::vector<Workers::Signal> warnings_;
+  std::map<int, Deadline> last_warned_;
+
+  // Local rank 0's result, and the whole messages of failed workers by their abridged ones.
+  std::string result_;
+  std::map<std::string, std::string> bytes_of_;
   std::optional<Outcome> outcome_;
-  Deadline kill_at_{0};
-  int stop_signal_ = 0;
-  bool group_has_signal_ = false;
 };
 
 }  // namespace

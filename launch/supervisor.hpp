@@ -10,8 +10,8 @@ namespace shardwise::launch {
 // The signal that a supervisor gets when the caller of spawn has died.
 inline int orphan_signal() { return SIGRTMAX; }
 
-// Forks the workers and supervises them until all have ended. The signals in `watched` are blocked
-// already, and `mask` is the signal mask that the workers get.
+// Forks the workers and supervises them until the job has ended. The signals in `watched` are
+// blocked already, and `mask` is the signal mask that the workers get.
 Outcome supervise(const SpawnRequest& request, const sigset_t& watched, const sigset_t& mask);
 
 }  // namespace shardwise::launch

@@ -1,134 +1,174 @@
-// The rendezvous of the supervisors, and the frames between them.
 #include "launch/supervisor_link.hpp"
 
 #include <unistd.h>
 
 #include <csignal>
 
-#include "bootstrap/rendezvous.hpp"
+#include "core/timeouts.hpp"
 
 namespace shardwise::launch {
 namespace {
 
-enum LinkFrame : uint8_t { kArrival = 1, kRelease, kFailure };
-constexpr size_t kMaxMessageBytes = 4096;
+// A heartbeat has its sender's incarnation, and a status follows that in kStatus.
+enum LinkFrame : uint8_t { kHeartbeat = 1, kStatus };
+constexpr size_t kMaxStatusBytes = size_t{4} << 20;
+
+void wake_supervisor() { kill(getpid(), SIGCHLD); }
 
 }  // namespace
 
-SupervisorLink::SupervisorLink(const SpawnRequest& request, std::function<void()> check_joining)
-    : machine_(request.machine), machines_(request.machines), ranks_(request.workers) {
-  if (machines_ == 1) return;
-  const net::HostPort& master = request.master.value();
-  const auto rendezvous = bootstrap::master_rendezvous({.rank = machine_,
-                                                        .size = machines_,
-                                                        .job = "the launchers",
-                                                        .timeout = request.timeout,
-                                                        .check_joining = std::move(check_joining)},
-                                                       master);
-  std::vector<int> workers;
-  about("among the launchers, which count as one rank for each machine", [&] {
-    workers = rendezvous->share(request.workers);
-    const net::Token random = rendezvous->share(net::Token::random())[0];
-    run_name_ = cat(random.id());
-    net::Address host;
-    if (net::needs_ip(rendezvous->share(net::this_machine()))) {
-      host = rendezvous->compare_routes(master)();
+SupervisorLink::SupervisorLink(const SpawnRequest& request, JobMembership& membership)
+    : request_(request),
+      membership_(membership),
+      service_(membership.service.value()),
+      silence_limit_(silence_limit({})) {
+  std::vector<net::Address> lower;
+  for (const Contact& contact : membership.contacts) {
+    if (std::ssize(remotes_) < request.machine) lower.push_back(contact.address);
+    Remote& remote = remotes_.emplace_back();
+    remote.peer = {.member = contact.member, .loss = contact.is_heard != 0 ? "" : "is not heard"};
+  }
+  if (request.machines == 1) return;
+  service_.start({.addresses = std::move(lower),
+                  .max_body = kMaxStatusBytes,
+                  .timeout = silence_limit_,
+                  .follows_latest = true,
+                  .on_frame = std::bind_front(&SupervisorLink::on_frame, this),
+                  .on_lost = std::bind_front(&SupervisorLink::on_lost, this),
+                  .on_connected = std::bind_front(&SupervisorLink::on_connected, this),
+                  .on_closed = std::bind_front(&SupervisorLink::on_closed, this)});
+  heartbeats_ = std::thread([this] { send_heartbeats(); });
+}
+
+SupervisorLink::~SupervisorLink() {
+  std::unique_lock lock(mutex_);
+  is_closing_ = true;
+  lock.unlock();
+  closing_.notify_one();
+  if (heartbeats_.joinable()) heartbeats_.join();
+  despite_errors([this] { service_.close(); });
+}
+
+double SupervisorLink::silence_limit(const MachineStatus& own) const {
+  if (request_.max_restarts == 0 && own.ending.cause == Ending::kNone) {
+    return request_.timeout + timeouts::kSocketExtra;
+  }
+  return std::clamp(request_.timeout, timeouts::kLauncherSilenceShortest,
+                    timeouts::kLauncherSilenceLongest);
+}
+
+View SupervisorLink::exchange(MachineStatus& own) {
+  std::optional<RejoinChannel>& channel = membership_.channel;
+  const std::optional<Invitation> invitation = channel ? channel->take() : std::nullopt;
+  std::unique_lock lock(mutex_);
+  if (invitation) learn(invitation->contacts);
+  silence_limit_ = silence_limit(own);
+  View view;
+  for (const Remote& remote : remotes_) {
+    membership_.contacts[view.size()].is_heard = remote.peer.is_heard() ? 1 : 0;
+    view.push_back(remote.peer);
+  }
+  own.contacts = membership_.contacts;
+  view[request_.machine].status = std::make_shared<MachineStatus>(own);
+  if (std::string bytes = own.pack(); bytes != sent_) {
+    sent_ = std::move(bytes);
+    for (int machine = 0; machine < request_.machines; ++machine) {
+      if (!remotes_[machine].is_connected) continue;
+      service_.send(machine, net::Frame::of(kStatus, own.member.incarnation, sent_));
     }
-    service_.emplace(net::Token::of_job(net::pack(random)), machine_, host);
-    options_.addresses = rendezvous->share(service_->address());
+  }
+  lock.unlock();
+  if (channel) channel->offer(membership_.key, own.contacts);
+  if (channel && !view[0].is_heard()) channel->call();
+  return view;
+}
+
+void SupervisorLink::while_paused(const std::function<void()>& work) {
+  service_.while_paused([&] {
+    const std::lock_guard lock(mutex_);
+    work();
   });
-  ranks_ = 0;
-  for (int machine = 0; machine < machines_; ++machine) {
-    if (machine == machine_) first_rank_ = ranks_;
-    if ((machine == 0) != (machine_ == 0)) peers_.push_back(machine);
-    ranks_ += std::clamp(workers[machine], 1, kMaxLocalRanks);
+}
+
+// This has its own thread, so that a supervisor that waits for a name server is not lost.
+void SupervisorLink::send_heartbeats() {
+  std::unique_lock lock(mutex_);
+  const int incarnation = remotes_[request_.machine].peer.member.incarnation;
+  while (!is_closing_) {
+    for (int machine = 0; machine < request_.machines; ++machine) {
+      Remote& remote = remotes_[machine];
+      if (machine == request_.machine || remote.peer.has_ended) continue;
+      service_.send(machine, net::Frame::of(kHeartbeat, incarnation));
+      if (!remote.peer.is_heard() || remote.silence.seconds() < silence_limit_) continue;
+      remote.peer.loss = cat("has not answered for ", silence_limit_, " s");
+      wake_supervisor();
+    }
+    closing_.wait_for(lock, Seconds(timeouts::kLauncherHeartbeat));
   }
-  require(ranks_ <= kMaxRanks, ranks_, " ranks are past the limit of ", kMaxRanks);
-  options_.max_body = kMaxMessageBytes + 64;
-  options_.timeout = request.timeout;
-}
-
-void SupervisorLink::start() {
-  if (!service_) return;
-  options_.on_frame = std::bind_front(&SupervisorLink::on_frame, this);
-  options_.on_lost = std::bind_front(&SupervisorLink::on_lost, this);
-  service_->start(options_);
-  for (const int peer : peers_) service_->connect(peer);
-}
-
-std::optional<Outcome> SupervisorLink::failure() {
-  const std::lock_guard lock(mutex_);
-  return failure_;
-}
-
-bool SupervisorLink::is_past_barrier() {
-  const std::lock_guard lock(mutex_);
-  if (std::exchange(has_arrived_, true)) return is_released_;
-  if (machine_ == 0) {
-    arrive(0);
-  } else {
-    service_->send(0, net::Frame::of(kArrival));
-  }
-  return is_released_;
-}
-
-bool SupervisorLink::may_leave() {
-  const std::lock_guard lock(mutex_);
-  return machine_ != 0 || gone_.size() == peers_.size();
-}
-
-void SupervisorLink::report(const Outcome& failure) {
-  const std::lock_guard lock(mutex_);
-  spread(
-      {.status = failure.status, .exit_status = failure.exit_status, .message = failure.message});
-}
-
-bool SupervisorLink::is_failure_known() {
-  const std::lock_guard lock(mutex_);
-  return stopped_.size() >= peers_.size();
 }
 
 void SupervisorLink::on_frame(int machine, const net::Frame& frame) {
   const std::lock_guard lock(mutex_);
-  require(machine < machines_, "its machine is unknown");
-  if (frame.type == kArrival) {
-    arrive(machine);
-  } else if (frame.type == kRelease) {
-    is_released_ = true;
-  } else {
-    require(frame.type == kFailure, "its type is unknown");
-    stopped_.insert(machine);
-    net::Unpacker in(frame.body);
-    spread(
-        {.status = in.status(), .exit_status = in.take<int>(), .message = std::string(in.text())});
+  require(machine < request_.machines && machine != request_.machine, "its machine is unknown");
+  Remote& remote = remotes_[machine];
+  net::Unpacker in(frame.body);
+  const int incarnation = in.take<int>();
+  if (incarnation < remote.peer.member.incarnation) return;
+  if (frame.type == kStatus) {
+    auto status = MachineStatus::unpack(in.text(), request_.machines);
+    learn(status.contacts);
+    require(status.member == remote.peer.member, "it is from another launcher");
+    remote.peer.status = std::make_shared<MachineStatus>(std::move(status));
   }
-  kill(getpid(), SIGCHLD);
+  if (incarnation != remote.peer.member.incarnation) return;
+  if (frame.type == kStatus || !remote.peer.is_heard()) wake_supervisor();
+  remote.peer.loss.clear();
+  remote.peer.has_ended = false;
+  remote.silence = {};
+}
+
+void SupervisorLink::on_connected(int machine) {
+  const std::lock_guard lock(mutex_);
+  require(machine < request_.machines, "its machine is unknown");
+  remotes_[machine].is_connected = true;
+  if (sent_.empty()) return;
+  const int incarnation = remotes_[request_.machine].peer.member.incarnation;
+  service_.send(machine, net::Frame::of(kStatus, incarnation, sent_));
+}
+
+// A supervisor closes its connections only as it ends. If it was heard until then, its last status
+// tells all that it has taken part in.
+void SupervisorLink::on_closed(int machine) {
+  const std::lock_guard lock(mutex_);
+  if (machine >= request_.machines) return;
+  Peer& peer = remotes_[machine].peer;
+  if (!peer.is_heard()) return;
+  peer.has_ended = true;
+  peer.loss = net::kClosed;
+  wake_supervisor();
 }
 
 void SupervisorLink::on_lost(int machine, const std::string& reason) {
   const std::lock_guard lock(mutex_);
-  if (machine >= machines_) return;
-  gone_.insert(machine);
-  stopped_.insert(machine);
-  if (!is_released_) spread(Outcome::launcher_lost(machine, reason));
-  kill(getpid(), SIGCHLD);
+  if (machine >= request_.machines) return;
+  remotes_[machine].is_connected = false;
+  Peer& peer = remotes_[machine].peer;
+  if (!peer.is_heard()) return;
+  peer.loss = reason.empty() ? net::kClosed : reason;
+  wake_supervisor();
 }
 
-// Records the first failure, and sends it to the peers.
-void SupervisorLink::spread(const Outcome& failure) {
-  if (failure_) return;
-  failure_ = failure;
-  const std::string message = failure.message.substr(0, kMaxMessageBytes);
-  const auto frame = net::Frame::of(kFailure, failure.status, failure.exit_status, message);
-  for (const int peer : peers_) service_->send(peer, frame);
-}
-
-// Counts a machine at the end barrier, on machine 0, and releases all when it is the last.
-void SupervisorLink::arrive(int machine) {
-  arrived_.insert(machine);
-  is_released_ = std::ssize(arrived_) == machines_;
-  if (!is_released_) return;
-  for (const int peer : peers_) service_->send(peer, net::Frame::of(kRelease));
+// Takes note of the launchers that have replaced others.
+void SupervisorLink::learn(const std::vector<Contact>& contacts) {
+  for (int machine = 0; machine < request_.machines; ++machine) {
+    const Contact& told = contacts[machine];
+    Contact& known = membership_.contacts[machine];
+    if (machine == request_.machine || told.member.incarnation <= known.member.incarnation) continue;
+    require(told.member.machine == machine, "its contacts are out of order");
+    known = told;
+    remotes_[machine].peer = {.member = told.member, .loss = "is not heard"};
+    if (machine < request_.machine) service_.redirect(machine, told.address);
+  }
 }
 
 }  // namespace shardwise::launch

@@ -50,6 +50,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
         handshake_(handshake) {}
 
   int peer() const { return handshake_.peer(); }
+  // Whether the other end has closed it in good order, after the handshake.
+  bool is_closed_by_peer() const { return is_closed_by_peer_; }
 
   void connect(const Service::Options& options) {
     const Address& address = options.addresses[peer()];
@@ -148,6 +150,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   void end_with(std::error_code error) {
+    is_closed_by_peer_ = error == asio::error::eof && handshake_.is_done();
     const bool is_closed = error == asio::error::eof || error == asio::error::connection_reset ||
                            error == asio::error::connection_refused;
     end(is_closed ? cat(kClosed)
@@ -234,6 +237,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool is_writing_ = false;
   bool is_finishing_ = false;
   bool has_ended_ = false;
+  bool is_closed_by_peer_ = false;
 };
 
 }  // namespace shardwise::net

@@ -29,9 +29,11 @@ std::shared_ptr<Endpoint> Endpoint::of_process() {
   return endpoint;
 }
 
-std::shared_ptr<Listener> Endpoint::listen(const Address& host, Listener::Client& client) {
+std::shared_ptr<Listener> Endpoint::listen(const Address& host, Service::Port port,
+ Listener::Client& client) {
   std::weak_ptr<Listener>& shared = listeners_[host.describe()];
-  std::shared_ptr<Listener> listener = host.has_port() ? nullptr : shared.lock();
+  const bool needs_own = host.has_port() && port == Service::Port::kOwn;
+  std::shared_ptr<Listener> listener = needs_own ? nullptr : shared.lock();
   if (!listener || !listener->is_open()) listener = std::make_shared<Listener>(io_, host);
   shared = listener;
   listener->add(client);

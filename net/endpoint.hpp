@@ -32,8 +32,10 @@ class Endpoint {
   asio::io_context& io() { return io_; }
 
   // Adds `client` to the listener at `host`, and returns that. Clients that ask for the same host
-  // share a listener. One that asks for a fixed port gets its own. The caller holds a Pause.
-  std::shared_ptr<Listener> listen(const Address& host, Listener::Client& client);
+  // share a listener. One that asks for a fixed port gets its own, unless `port` is kShared. The
+  // caller holds a Pause.
+  std::shared_ptr<Listener> listen(const Address& host, Service::Port port,
+                                   Listener::Client& client);
 
   // Count the thread's users: the first starts it, and the last joins it.
   void retain_thread();

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "core/error.hpp"
 
@@ -20,6 +21,14 @@ void pack_one(std::string& body, const T& value) {
     static_assert(std::is_trivially_copyable_v<T> && std::endian::native == std::endian::little);
     body.append(reinterpret_cast<const char*>(&value), sizeof value);
   }
+}
+
+// A list of plain values goes as the text of their bytes.
+template <class T>
+void pack_one(std::string& body, const std::vector<T>& values) {
+  static_assert(std::is_trivially_copyable_v<T>);
+  pack_one(body, std::string_view(reinterpret_cast<const char*>(values.data()),
+                                  values.size() * sizeof(T)));
 }
 
 template <class... Values>
@@ -78,6 +87,13 @@ class Unpacker {
     return value;
   }
   std::string_view text() { return bytes(take<uint64_t>()); }
+  template <class T>
+  std::vector<T> list() {
+    std::vector<T> values;
+    for (Unpacker items(text()); !items.is_at_end();) values.push_back(items.take<T>());
+    return values;
+  }
+  bool is_at_end() const { return rest_.empty(); }
   // Reads a status, and throws unless it is one of the library's errors.
   Status status() {
     const auto status = take<Status>();

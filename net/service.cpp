@@ -56,6 +56,12 @@ class Service::State final : public std::enable_shared_from_this<State>, public 
     }
   }
 
+  void redirect(int peer, const Address& address) {
+    options_.addresses.at(peer) = address;
+    routes_.erase(peer);
+    while (connections_.contains(peer)) connections_.find(peer)->second->end({});
+  }
+
   // Has each connection send its queue and then shut down, upon which the peer closes it.
   void begin_draining() {
     is_draining_ = true;
@@ -97,7 +103,9 @@ class Service::State final : public std::enable_shared_from_this<State>, public 
   using Connections = std::multimap<int, std::shared_ptr<Connection>>;
 
   void add(const std::shared_ptr<Connection>& connection) {
-    if (!connections_.contains(connection->peer())) routes_[connection->peer()] = connection;
+    if (options_.follows_latest || !connections_.contains(connection->peer())) {
+      routes_[connection->peer()] = connection;
+    }
     connections_.emplace(connection->peer(), connection);
   }
 
@@ -120,7 +128,14 @@ class Service::State final : public std::enable_shared_from_this<State>, public 
   void on_end(Connection& connection, const std::string& reason) override {
     std::erase_if(connections_, [&](const auto& each) { return each.second.get() == &connection; });
     if (is_draining_ && connections_.empty()) pending.add(-1);
-    if (is_running) report_loss(connection.peer(), reason, timeouts::kPeerLostMaxDelays);
+    if (!is_running) return;
+    const int peer = connection.peer();
+    if (const auto [first, end] = connections_.equal_range(peer); first != end) {
+      if (options_.follows_latest) routes_[peer] = std::prev(end)->second;
+    } else if (connection.is_closed_by_peer()) {
+      options_.on_closed(peer);
+    }
+    report_loss(peer, reason, timeouts::kPeerLostMaxDelays);
   }
 
   // Reports `peer` as lost if it has no connection left. Its last frames may be on a connection
@@ -150,11 +165,11 @@ class Service::State final : public std::enable_shared_from_this<State>, public 
   bool is_draining_ = false;
 };
 
-Service::Service(const Token& token, int rank, const std::optional<Address>& host)
+Service::Service(const Token& token, int rank, const std::optional<Address>& host, Port port)
     : endpoint_(Endpoint::of_process()),
       state_(std::make_shared<State>(endpoint_->io(), token, rank)) {
   const Endpoint::Pause pause(*endpoint_);
-  if (host) state_->listener = endpoint_->listen(*host, *state_);
+  if (host) state_->listener = endpoint_->listen(*host, port, *state_);
 }
 
 Address Service::address() const { return state_->listener->address(); }
@@ -180,6 +195,15 @@ void Service::send(int peer, Frame frame, std::function<void()> on_sent) {
   state_->post([peer, frame = std::move(frame), on_sent = std::move(on_sent)](State& s) mutable {
     s.send(peer, std::move(frame), std::move(on_sent));
   });
+}
+
+void Service::redirect(int peer, const Address& address) {
+  state_->post([peer, address](State& state) { state.redirect(peer, address); });
+}
+
+void Service::while_paused(const std::function<void()>& work) {
+  const Endpoint::Pause pause(*endpoint_);
+  work();
 }
 
 void Service::flush(double seconds) { state_->pending.wait_for_zero(seconds); }

@@ -31,6 +31,9 @@ class Service {
     size_t max_body = 0;
     // The group's timeout. A peer whose machine is silent for a little longer is lost.
     double timeout = 0;
+    // For peers that may come back as new processes: frames take a peer's latest connection. Only
+    // one of two such peers may connect to the other, or their frames would lose their order.
+    bool follows_latest = false;
 
     // The callbacks of all services run one at a time, so none may block, or open, start or close a
     // service. If `on_frame` or `on_connected` throws, the connection is dropped.
@@ -39,11 +42,17 @@ class Service {
     // "rank 2". Sending to the peer again would try a new connection.
     std::function<void(int peer, const std::string& reason)> on_lost;
     std::function<void(int peer)> on_connected = [](int /*peer*/) {};
+    // Runs before `on_lost` if the peer itself has closed the connection, as its death does. A
+    // broken network never does that.
+    std::function<void(int peer)> on_closed = [](int /*peer*/) {};
   };
+
+  // Whether a fixed port may be one at which another service of this process listens.
+  enum class Port : uint8_t { kOwn, kShared };
 
   // Listens at `host`, if there is one. Peers that connect before `start` are kept waiting. A
   // service that has not started needs no thread, so the process may still fork.
-  Service(const Token& token, int rank, const std::optional<Address>& host);
+  Service(const Token& token, int rank, const std::optional<Address>& host, Port port = Port::kOwn);
   ~Service() {
     despite_errors([this] { close(); });
   }
@@ -58,8 +67,13 @@ class Service {
   // order. `on_sent` runs once the frame would outlive this process, or can no longer be sent.
   void connect(int peer);
   void send(int peer, Frame frame, std::function<void()> on_sent = nullptr);
+  // Gives a peer a new address, and drops the connections to its old one.
+  void redirect(int peer, const Address& address);
   // Waits until the frames so far have been sent, or `seconds` have passed.
   void flush(double seconds);
+
+  // Runs `work` while the network thread is between two handlers, and so holds no lock.
+  void while_paused(const std::function<void()>& work);
 
   // Gives the peers a moment to read what was sent, and disconnects. No callback runs afterwards.
   void close();

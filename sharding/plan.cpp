@@ -200,4 +200,17 @@ MemoryUse plan_memory(const Config& config, const Layout& layout, DeviceKind dev
   return use;
 }
 
+size_t saved_bytes(const Config& config, const Layout& layout) {
+  const StateTable table(config, layout);
+  size_t bytes = 0;
+  for (size_t param = 0; param < config.params.size(); ++param) {
+    if (config.params[param].tie) continue;
+    for (const StateSpec& spec : table.specs_of(param)) {
+      if (!spec.is_saved) continue;
+      bytes = plus(bytes, times(config.params[param].count(), size_of(spec.shown_dtype())));
+    }
+  }
+  return bytes;
+}
+
 }  // namespace shardwise

@@ -75,5 +75,7 @@ MemoryUse memory_use(const Config& config, const Layout& layout, const StateTabl
 // Each machine has `machine_ranks` consecutive ranks.
 MemoryUse plan_memory(const Config& config, const Layout& layout, DeviceKind device,
                       int machine_ranks);
+// The bytes of the tensors in a checkpoint, over all ranks.
+size_t saved_bytes(const Config& config, const Layout& layout);
 
 }  // namespace shardwise

@@ -58,6 +58,18 @@ class CudaDevice final : public Device {
     return {Owner(std::memset(data, 0, bytes), cudaFreeHost), bytes};
   }
 
+  Owner pin(void* data, size_t bytes) override {
+    const OnDevice scope(index());
+    if (cudaHostRegister(data, bytes, cudaHostRegisterPortable) != cudaSuccess) {
+      cudaGetLastError();
+      return nullptr;
+    }
+    return {data, [gpu = index()](void* pinned) {
+              const OnDevice unpin_scope(gpu);
+              cudaHostUnregister(pinned);
+            }};
+  }
+
   void copy_now(void* to, const void* from, size_t bytes) override {
     copy(to, from, bytes, {setup_stream_.get()});
     finish_setup();

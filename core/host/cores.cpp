@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <vector>
 
 #include "core/environment.hpp"
 #include "core/text.hpp"
@@ -32,21 +33,15 @@ int quota_of(const std::string& group) {
   return static_cast<int>(std::clamp<long>(quota / period, 1, kMaxThreads));
 }
 
-// Returns the least quota of the cgroup at `path` and of those above it. A container may have its
-// own group mounted as `top`, so that the lower levels are missing.
-int least_quota_from(const std::string& top, std::string path) {
-  int cores = quota_of(top);
-  for (; path.starts_with('/'); path.erase(path.rfind('/'))) {
-    cores = std::min(cores, quota_of(top + path));
-  }
-  return cores;
-}
-
-}  // namespace
-
-int quota_cores(const std::string& root) {
+// Returns the folders that may describe this process's cgroups of one controller, and the groups
+// above them. A container may have its own group mounted at the top, without the lower levels.
+std::vector<std::string> cgroup_folders(const std::string& root, const std::string& controller) {
   const std::string top = root + "/sys/fs/cgroup";
-  int cores = std::min(quota_of(top), quota_of(top + "/cpu"));
+  std::vector<std::string> folders = {top, cat(top, "/", controller)};
+  const auto add_levels = [&](const std::string& mount, std::string path) {
+    folders.push_back(mount);
+    for (; path.starts_with('/'); path.erase(path.rfind('/'))) folders.push_back(mount + path);
+  };
   std::ifstream groups(root + "/proc/self/cgroup");
   // Each line is "number:controllers:path". Version 2 names no controllers.
   std::string number;
@@ -54,12 +49,59 @@ int quota_cores(const std::string& root) {
   std::string path;
   while (std::getline(groups, number, ':') && std::getline(groups, controllers, ':') &&
          std::getline(groups, path)) {
-    if (controllers.empty()) cores = std::min(cores, least_quota_from(top, path));
-    if (cat(",", controllers, ",").find(",cpu,") == std::string::npos) continue;
-    cores = std::min({cores, least_quota_from(top + "/cpu", path),
-                      least_quota_from(cat(top, "/", controllers), path)});
+    if (controllers.empty()) add_levels(top, path);
+    if (cat(",", controllers, ",").find(cat(",", controller, ",")) == std::string::npos) continue;
+    add_levels(cat(top, "/", controller), path);
+    add_levels(cat(top, "/", controllers), path);
+  }
+  return folders;
+}
+
+// Returns the number after `key` in a file whose lines each start with a key, or else 0.
+size_t value_in(const std::string& path, const std::string& key) {
+  std::ifstream file(path);
+  size_t value = 0;
+  for (std::string word; file >> word;) {
+    if (word == key && file >> value) break;
+  }
+  return value;
+}
+
+// Returns how much more memory one cgroup may take, if it gives up its cached files.
+size_t room_in(const std::string& group) {
+  size_t limit = 0;
+  size_t used = 0;
+  const char* prefix = "";
+  if (std::ifstream(group + "/memory.max") >> limit) {
+    std::ifstream(group + "/memory.current") >> used;
+  } else if (std::ifstream(group + "/memory.limit_in_bytes") >> limit) {
+    std::ifstream(group + "/memory.usage_in_bytes") >> used;
+    prefix = "total_";
+  } else {
+    return SIZE_MAX;
+  }
+  for (const char* cached : {"active_file", "inactive_file"}) {
+    used -= std::min(used, value_in(group + "/memory.stat", cat(prefix, cached)));
+  }
+  return limit - std::min(limit, used);
+}
+
+}  // namespace
+
+int quota_cores(const std::string& root) {
+  int cores = kMaxThreads;
+  for (const std::string& group : cgroup_folders(root, "cpu")) {
+    cores = std::min(cores, quota_of(group));
   }
   return cores;
+}
+
+size_t available_memory(const std::string& root) {
+  size_t bytes = value_in(root + "/proc/meminfo", "MemAvailable:") << 10;
+  for (const std::string& group : cgroup_folders(root, "memory")) {
+    bytes = std::min(bytes, room_in(group));
+  }
+  return bytes;
 }
 
 int usable_cores() { return std::min(cores_of(0), quota_cores()); }

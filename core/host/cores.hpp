@@ -24,4 +24,8 @@ size_t cache_bytes();
 // Returns the bytes of the machine's memory and swap together.
 size_t machine_memory();
 
+// The bytes that this process could take now without swapping, within the limits of its cgroups.
+// `root` is as for quota_cores.
+size_t available_memory(const std::string& root = "");
+
 }  // namespace shardwise

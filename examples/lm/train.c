@@ -4,7 +4,8 @@
  *                                    [--sample BYTES] [--checkpoints DIR] [FILE]
  *
  * train_lm_cuda is the same program on GPUs.
- * With a folder for checkpoints, it goes on from the latest, on any number of ranks. */
+ * With a folder for checkpoints it takes a snapshot after each step, and goes on from the latest
+ * state on any number of ranks. So `shardwise run --max-restarts N` repeats at most one step. */
 #include <errno.h>
 #include <limits.h>
 #include <math.h>
@@ -119,14 +120,17 @@ typedef struct Progress {
   sw_sampler_state sampler;
 } Progress;
 
-/* Training goes on while it is written. */
-static void save(Model* model, const Data* data, const char* folder, int step) {
+/* Takes a snapshot. If asked it also saves a checkpoint, and training goes on while that is written.
+ */
+static void keep(Model* model, const Data* data, const char* folder, int step, int saves) {
   Progress progress = {step, SW_SAMPLER_STATE_INIT};
   check(sw_sampler_save(data->sampler, data->epoch, data->consumed, &progress.sampler));
   const sw_blob blob = {.name = "progress", .data = &progress, .bytes = sizeof progress};
   sw_save_options options = SW_SAVE_OPTIONS_INIT;
   options.blobs = &blob;
   options.blob_count = 1;
+  check(sw_snapshot(model->engine, folder, &options, NULL, NULL));
+  if (!saves) return;
   options.keep_last = 2;
   options.background = 1;
   char path[PATH_MAX];
@@ -136,22 +140,16 @@ static void save(Model* model, const Data* data, const char* folder, int step) {
 
 /* Returns how many steps are done. */
 static int resume(Model* model, Data* data, const char* folder) {
-  sw_bytes* latest = NULL;
-  if (folder != NULL) check(sw_checkpoint_latest(folder, &latest));
-  if (latest == NULL) return 0;
-  const char* path = sw_bytes_data(latest);
-  check(sw_checkpoint_load(model->engine, path, NULL, NULL, NULL));
-
-  sw_checkpoint* checkpoint = NULL;
+  sw_checkpoint* resumed = NULL;
+  if (folder != NULL) check(sw_resume(model->engine, folder, NULL, &resumed, NULL));
+  if (resumed == NULL) return 0;
   const void* blob = NULL;
   size_t bytes = 0;
-  check(sw_checkpoint_open(path, &checkpoint));
-  check(sw_checkpoint_blob(checkpoint, "progress", SW_SHARED, &blob, &bytes));
+  check(sw_checkpoint_blob(resumed, "progress", SW_SHARED, &blob, &bytes));
   Progress progress;
-  if (bytes != sizeof progress) quit(path, "another program saved it");
+  if (bytes != sizeof progress) quit(folder, "another program saved to it");
   memcpy(&progress, blob, bytes);
-  sw_checkpoint_destroy(checkpoint);
-  sw_bytes_destroy(latest);
+  sw_checkpoint_destroy(resumed);
   check(sw_sampler_resume(data->sampler, &progress.sampler));
   data->epoch = progress.sampler.epoch;
   return (int)progress.step;
@@ -181,15 +179,18 @@ static float take_loss(Model* model, sw_comm* comm) {
   return loss;
 }
 
-static void train(Model* model, sw_comm* comm, Data* data, sw_optimizer* groups,
-                  const Settings* settings) {
+/* Returns 0 if it was asked to stop before the end. */
+static int train(Model* model, sw_comm* comm, Data* data, sw_optimizer* groups,
+                 const Settings* settings) {
   const int steps = settings->steps;
-  const int done = resume(model, data, settings->checkpoints);
+  const char* folder = settings->checkpoints;
+  const int done = resume(model, data, folder);
   if (done > 0 && sw_comm_rank(comm) == 0) printf("Resumed after step %d\n", done);
   sw_clipping clipping = SW_CLIPPING_INIT;
   clipping.max_norm = 1;
   const double start = now();
-  for (int step = done + 1, reported = done; step <= steps; ++step) {
+  int should_stop = 0;
+  for (int step = done + 1, reported = done; step <= steps && !should_stop; ++step) {
     Example batch[kMaxBatch];
     for (int i = 0; i < settings->batch; ++i) batch[i] = next_example(data);
     model_forward(model, batch, settings->batch);
@@ -197,21 +198,27 @@ static void train(Model* model, sw_comm* comm, Data* data, sw_optimizer* groups,
     schedule(model, groups, step, steps);
     check(sw_engine_step(model->engine, &clipping, NULL));
 
-    if (step > done + 1 && step < steps && step % ((steps + kReports - 1) / kReports) != 0)
-      continue;
-    sw_step_report report = SW_STEP_REPORT_INIT;
-    check(sw_engine_wait(model->engine, &report));
-    const float loss = take_loss(model, comm);
-    if (sw_comm_rank(comm) == 0) {
-      printf("step %4d/%d   loss %.4f   gradient norm %.2f   %6.0f tokens/s\n", step, steps,
-             loss / (float)(step - reported), report.norm,
-             (double)(step - done) * settings->batch * sw_comm_size(comm) / (now() - start));
-      fflush(stdout);
+    const int reports =
+        step == done + 1 || step == steps || step % ((steps + kReports - 1) / kReports) == 0;
+    if (reports) {
+      sw_step_report report = SW_STEP_REPORT_INIT;
+      check(sw_engine_wait(model->engine, &report));
+      const float loss = take_loss(model, comm);
+      if (sw_comm_rank(comm) == 0) {
+        printf("step %4d/%d   loss %.4f   gradient norm %.2f   %6.0f tokens/s\n", step, steps,
+               loss / (float)(step - reported), report.norm,
+               (double)(step - done) * settings->batch * sw_comm_size(comm) / (now() - start));
+        fflush(stdout);
+      }
+      reported = step;
     }
-    reported = step;
-    if (settings->checkpoints != NULL) save(model, data, settings->checkpoints, step);
+    if (folder == NULL) continue;
+    check(sw_should_stop(comm, &should_stop));
+    keep(model, data, folder, step, reports || should_stop);
+    if (should_stop && sw_comm_rank(comm) == 0) printf("Stopped after step %d\n", step);
   }
   check(sw_checkpoint_wait(model->engine, INFINITY));
+  return !should_stop;
 }
 
 static void print_memory(const Model* model) {
@@ -279,9 +286,10 @@ int main(int argc, char** argv) {
            model.param_count, data.length, settings.path, sw_comm_size(comm), settings.stage,
            settings.precision);
   }
-  train(&model, comm, &data, groups, &settings);
-  if (speaks) print_memory(&model);
-  print_sample(&model, next_example(&data), settings.sample_bytes, speaks);
+  if (train(&model, comm, &data, groups, &settings)) {
+    if (speaks) print_memory(&model);
+    print_sample(&model, next_example(&data), settings.sample_bytes, speaks);
+  }
 
   model_destroy(&model);
   sw_sampler_destroy(data.sampler);

@@ -83,6 +83,12 @@ SW_API sw_status sw_plan_machines(const sw_param* params, size_t count, size_t s
                                   int machine_ranks, sw_memory_report* memory,
                                   uint64_t* sent_bytes);
 
+/** The bytes of one snapshot of such an engine, over all ranks, without blobs and headers. On one
+ *  machine the launcher holds two snapshots. Across machines it holds from four to six. */
+SW_API sw_status sw_plan_snapshot(const sw_param* params, size_t count, size_t stride,
+                                  const sw_engine_options* options, int ranks, int machine_ranks,
+                                  uint64_t* bytes);
+
 #ifdef __cplusplus
 }
 #endif

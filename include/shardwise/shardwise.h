@@ -10,6 +10,7 @@
 #include "shardwise/kernels.h"
 #include "shardwise/rpc.h"
 #include "shardwise/sampler.h"
+#include "shardwise/snapshot.h"
 #include "shardwise/spawn.h"
 #include "shardwise/state.h"
 

@@ -25,20 +25,26 @@ typedef struct sw_spawn_options {
   double timeout;
   /** Seconds between asking the workers to stop and killing them. */
   double grace;
+  /** How often to start the workers again, after one has failed or a machine is lost. */
+  int32_t max_restarts;
+  /** With restarts, the job goes on without lost machines as long as it has this many, and takes
+   *  them in again when they return. 0: it waits for all, up to `timeout`. */
+  int32_t min_machines;
 } sw_spawn_options;
 
 #define SW_SPAWN_OPTIONS_INIT \
-  { sizeof(sw_spawn_options), 1, 0, NULL, 0.0, 3.0 }
+  { sizeof(sw_spawn_options), 1, 0, NULL, 0.0, 30.0, 0, 0 }
 
 /** Forks `workers` processes that each run `function`, and waits for them. None leaves until all
  *  have returned, on every machine, and rank 0 leaves last. `*result` gets local rank 0's result.
  *
- *  The first worker to fail stops the rest, with all that they have started. The call then returns
- *  `SW_ERROR_WORKER`, `*result` has that worker's whole message if it ran on this machine, and
+ *  The first worker to fail stops the rest, with all that they have started. If no restart is left,
+ *  their latest snapshot is written to its folder. The call then returns `SW_ERROR_WORKER`, `*result` has that worker's whole message if it ran on this machine, and
  *  `*exit_status` its status, or 128 plus its signal. Either pointer may be `NULL`. The caller
  *  destroys `*result`, which is `NULL` after any other error.
  *
  *  SIGINT, SIGTERM and SIGHUP are passed on, and raised again here once the workers have ended.
+ *  SIGUSR1 and SIGUSR2 are only passed on, and to the caller's own handlers.
  *
  *  Workers have the caller's memory but not its threads, so they must not need a lock that another
  *  thread may hold at the time, such as an interpreter's. Once CUDA has been initialized in the

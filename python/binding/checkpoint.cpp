@@ -1,8 +1,10 @@
-// Binds the saving and loading of engines, and shardwise.Checkpoint.
+// Binds the saves, snapshots and loads of engines, and shardwise.Checkpoint.
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 
 #include <deque>
+#include <functional>
 
 #include "python/binding/classes.hpp"
 
@@ -13,6 +15,7 @@ using Path = std::filesystem::path;
 using Names = std::optional<std::vector<std::string>>;
 using Renames = std::optional<std::map<std::string, std::string>>;
 using Blobs = std::optional<std::map<std::string, nb::bytes>>;
+using Buffers = std::optional<std::vector<Param>>;
 using Engines = std::optional<std::vector<Engine*>>;
 
 // The other engines of a save or a load, which are in use for the time of the call.
@@ -34,11 +37,10 @@ int stop_if_interrupted(void* /*context*/, uint64_t /*done*/, uint64_t /*total*/
   return is_interrupted();
 }
 
-void save(Engine& engine, const Path& path, const Blobs& blobs, const Blobs& rank_blobs,
-          const std::optional<std::vector<Param>>& buffers, std::optional<size_t> keep_last,
-          bool background, const Engines& other_engines, bool skip_frozen,
-          const AnyStream& stream) {
-  require(keep_last != size_t{0}, "keep_last must be at least 1, or None");
+// Calls `use` with the options that a save and a snapshot share.
+void with_save_options(const Blobs& blobs, const Blobs& rank_blobs, const Buffers& buffers,
+                       const Engines& other_engines, bool skip_frozen,
+                       const std::function<void(sw_save_options&)>& use) {
   std::vector<sw_blob> table;
   for (const Blobs* each : {&blobs, &rank_blobs}) {
     if (!*each) continue;
@@ -62,14 +64,49 @@ void save(Engine& engine, const Path& path, const Blobs& blobs, const Blobs& ran
   sw_save_options options = SW_SAVE_OPTIONS_INIT;
   options.blobs = table.data();
   options.blob_count = table.size();
-  options.keep_last = keep_last.value_or(0);
-  options.background = background;
   options.buffers = described.data();
   options.buffer_count = described.size();
   options.other_engines = others.handles.data();
   options.other_engine_count = others.handles.size();
   options.skip_frozen = skip_frozen;
-  engine.call(sw_checkpoint_save, c_text(path.native()), &options, engine.raw_stream(stream));
+  use(options);
+}
+
+void save(Engine& engine, const Path& path, const Blobs& blobs, const Blobs& rank_blobs,
+          const Buffers& buffers, std::optional<size_t> keep_last, bool background,
+          const Engines& other_engines, bool skip_frozen, const AnyStream& stream) {
+  require(keep_last != size_t{0}, "keep_last must be at least 1, or None");
+  with_save_options(blobs, rank_blobs, buffers, other_engines, skip_frozen, [&](auto& options) {
+    options.keep_last = keep_last.value_or(0);
+    options.background = background;
+    engine.call(sw_checkpoint_save, c_text(path.native()), &options, engine.raw_stream(stream));
+  });
+}
+
+bool snapshot(Engine& engine, const std::optional<Path>& folder, const Blobs& blobs,
+              const Blobs& rank_blobs, const Buffers& buffers, const Engines& other_engines,
+              bool skip_frozen, const AnyStream& stream) {
+  int is_held = 0;
+  with_save_options(blobs, rank_blobs, buffers, other_engines, skip_frozen, [&](auto& options) {
+    engine.call(sw_snapshot, folder ? c_text(folder->native()) : nullptr, &options, &is_held,
+                engine.raw_stream(stream));
+  });
+  return is_held != 0;
+}
+
+std::pair<std::optional<nb::str>, nb::str> find_resumable(Communicator& comm, const Path& folder) {
+  sw_bytes* path = nullptr;
+  sw_bytes* warnings = nullptr;
+  comm.call(sw_resume_find, c_text(folder.native()), &path, &warnings);
+  std::optional<nb::str> found;
+  if (path != nullptr) found = nb::steal<nb::str>(PyUnicode_DecodeFSDefault(to_bytes(path).c_str()));
+  return {found, to_text(to_bytes(warnings).c_str())};
+}
+
+bool should_stop(Communicator& comm) {
+  int result = 0;
+  comm.call(sw_should_stop, &result);
+  return result != 0;
 }
 
 bool wait_for_save(Engine& engine, std::optional<double> timeout) {
@@ -195,6 +232,11 @@ void bind_checkpoint(nb::module_& module, nb::class_<Engine>& engine) {
           "    buffers: Arrays on the host that no engine knows. Rank 0's are saved.\n"
           "    other_engines: More engines to save in the same checkpoint.\n"
           "    skip_frozen: Saves only a checksum of the frozen parameters, which a load compares.")
+      .def("snapshot", snapshot, "folder"_a.none(), nb::kw_only(), "blobs"_a = none,
+           "rank_blobs"_a = none, "buffers"_a = none, "other_engines"_a = none,
+           "skip_frozen"_a = false, "stream"_a = none,
+           "Copies a checkpoint to the launcher's memory, and returns whether that holds it.\n"
+           "`folder` is the one that the job resumes from, and the rest is as for `save`. Collective.")
       .def("frozen_checksum", frozen_checksum, nb::kw_only(), "stream"_a = none,
            "A checksum of the frozen parameters, the same for any ranks and stage. Collective.")
       .def("wait_for_save", wait_for_save, "timeout"_a = none,
@@ -233,6 +275,11 @@ void bind_checkpoint(nb::module_& module, nb::class_<Engine>& engine) {
            "Writes whole tensors to a safetensors file, or with `max_file_bytes` to a folder.\n"
            "`dtype` is stored, own, float32, bfloat16 or float16.");
   closable(type, "Closes its files.");
+  module.def("find_resumable", find_resumable, "comm"_a, "folder"_a,
+             "The path of the latest whole snapshot or checkpoint for a folder, or None on a first\n"
+             "start, and on rank 0 a line for each state that was passed over. Collective.");
+  module.def("should_stop", should_stop, "comm"_a,
+             "Whether any rank has got SIGTERM, SIGUSR1 or SIGUSR2 since the first call. Collective.");
   module.def("latest_checkpoint", latest, "parent"_a,
              "The checkpoint that was saved last: that folder itself, or one in it.");
 }

@@ -31,9 +31,10 @@ int run_worker(void* context, int local_rank, sw_bytes* result) {
 // process with no other threads.
 std::tuple<int, nb::str, nb::bytes> spawn(Body body, int workers, int machines, int machine,
                                           const std::optional<std::string>& master,
-                                          std::optional<double> timeout, double grace) {
+                                          std::optional<double> timeout, double grace,
+ int max_restarts, std::optional<int> min_machines) {
   const sw_spawn_options options{sizeof options,      machines, machine, c_text(master),
-                                 timeout.value_or(0), grace};
+                                 timeout.value_or(0), grace, max_restarts, min_machines.value_or(0)};
   sw_bytes* result = nullptr;
   PyOS_BeforeFork();
   const sw_status status = sw_spawn(run_worker, &body, workers, &options, &result, nullptr);
@@ -67,7 +68,7 @@ void bind(nb::module_& module) {
       .def("run", &CancelToken::run, "call"_a)
       .def("cancel", [](CancelToken& self) { self.is_cancelled = true; });
   module.def("spawn", spawn, "body"_a, "workers"_a, "machines"_a, "machine"_a, "master"_a.none(),
-             "timeout"_a.none(), "grace"_a);
+             "timeout"_a.none(), "grace"_a, "max_restarts"_a, "min_machines"_a.none());
   module.def("die_with_parent", [] { prctl(PR_SET_PDEATHSIG, SIGKILL); });
   module.def("usable_cores", sw_usable_cores);
   // Turns an exit status of 0 into 1, which an atexit function cannot do by raising.

@@ -24,11 +24,13 @@ from ._core import (
     adamw,
     assign_buckets,
     external,
+    find_resumable,
     gather_results,
     info,
     latest_checkpoint,
     presets,
     sgd,
+    should_stop,
     update,
 )
 from ._rpc import Rpc, RpcFuture, RpcRequest
@@ -86,11 +88,13 @@ __all__ = [
     "adamw",
     "assign_buckets",
     "external",
+    "find_resumable",
     "gather_results",
     "info",
     "latest_checkpoint",
     "presets",
     "sgd",
+    "should_stop",
     "spawn",
     "update",
 ]

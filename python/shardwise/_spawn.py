@@ -40,6 +40,8 @@ class _Job:
     master: str | None
     timeout: float | None
     grace: float
+    max_restarts: int
+    min_machines: int | None
     caller: int
 
     def launch(self, answer: IO[bytes]) -> NoReturn:
@@ -52,7 +54,8 @@ class _Job:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             if os.getppid() == self.caller:
                 place = (self.machines, self.machine, self.master, self.timeout, self.grace)
-                pickle.dump(_core.spawn(self._work, self.workers, *place), answer)
+                restarts = (self.max_restarts, self.min_machines)
+                pickle.dump(_core.spawn(self._work, self.workers, *place, *restarts), answer)
                 answer.flush()
                 status = 0
         except BaseException:
@@ -153,7 +156,9 @@ def spawn(
     machine: int = 0,
     master: str | None = None,
     timeout: float | None = None,
-    grace: float = 3.0,
+    grace: float = 30.0,
+    max_restarts: int = 0,
+    min_machines: int | None = None,
 ) -> T:
     """Calls `fn(rank, *args)` in new processes, which get torchrun's environment variables.
 
@@ -171,13 +176,17 @@ def spawn(
         master: "host:port" on machine 0, where the machines meet.
         timeout: The seconds that the machines wait for each other there.
         grace: The seconds between asking a rank to stop and killing it.
+        max_restarts: How often to call `fn` again, in new ranks, after a rank has failed or a
+            machine is lost. The exception is raised only when none is left.
+        min_machines: With restarts, the job goes on without lost machines while it has this many.
 
     Returns:
         What `fn` returns in this machine's first rank.
     """
     if start_method not in ("spawn", "fork"):
         raise ArgumentError(f'start_method is {start_method!r}, but must be "spawn" or "fork"')
-    job = _Job((fn, args), nprocs, machines, machine, master, timeout, grace, os.getpid())
+    place = (machines, machine, master, timeout, grace)
+    job = _Job((fn, args), nprocs, *place, max_restarts, min_machines, os.getpid())
     if start_method == "spawn":
         try:
             job.task = _outcome.dumps(job.task, shares_main=False)

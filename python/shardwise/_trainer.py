@@ -14,6 +14,7 @@ from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from ._trainer_data import share_samples_once
 from .errors import ArgumentError
 from .torch import load, save
 from .torch._checkpoint import prepared
@@ -46,6 +47,11 @@ class ShardedTrainer(Trainer):
             if trains:
                 self.create_optimizer()
             self.accelerator._shard([self.model], [self.optimizer] if trains else [])
+
+    def get_train_dataloader(self) -> Any:
+        loader = super().get_train_dataloader()
+        share_samples_once(loader)
+        return loader
 
     def _frozen_checksum(self) -> str:
         first = prepared(self.model, None).engine_states[0]
@@ -122,8 +128,8 @@ class ShardedTrainer(Trainer):
             self.args.fp16_full_eval, self.args.bf16_full_eval = asked
 
 
-def sharded_class(kind: type[Trainer]) -> type:
+def sharded_class(kind: type[Trainer], ours: type[ShardedTrainer]) -> type:
     """Returns the class for an instance of `kind`. It keeps the name, which model cards show."""
     compat.require_members("transformers", Trainer, compat.TRAINER_METHODS)
-    bases = (ShardedTrainer,) if kind is Trainer else (kind, ShardedTrainer)
+    bases = (ours,) if kind is Trainer else (kind, ours)
     return type(kind.__name__, bases, {"__module__": kind.__module__})

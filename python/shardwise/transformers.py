@@ -9,10 +9,12 @@ from torch import nn
 from transformers import Trainer, TrainerCallback
 
 from ._trainer import ShardedTrainer, sharded_class
+from ._trainer_snapshots import SnapshottingTrainer
 from .accelerate import convert
 from .errors import ArgumentError, OrderError
 from .torch import Options
 from .torch._frameworks import find_sharding, for_inference, is_on_meta, shard_in_place
+from .torch._huggingface import compat
 from .torch._huggingface.deferred import defer_weights
 from .torch._huggingface.files import HubOptions, Source
 from .torch._huggingface.published import PublishedWeights, listed
@@ -101,6 +103,8 @@ def shard(
     trainer: T,
     stage: int | None = None,
     max_grad_norm: float | None = None,
+    *,
+    snapshot_steps: int | None = None,
     **options: Unpack[Options],
 ) -> T:
     """Makes a trainer shard its model and its optimizer, in place of using DDP. Collective.
@@ -109,6 +113,8 @@ def shard(
         trainer: An instance of `Trainer` or of any subclass. It is changed in place.
         stage: The ZeRO stage, as for `shardwise.torch.shard`.
         max_grad_norm: A limit besides that of the training arguments, which holds as usual.
+        snapshot_steps: Takes a snapshot after every so many steps, and makes `train` go on from
+            the latest. If a rank is asked to stop, all take one and exit with status 143.
         **options: The other options of `shardwise.torch.shard`.
 
     Returns:
@@ -130,7 +136,13 @@ def shard(
             f"this process would use {args.n_gpu} GPUs. Start one process for each, with torchrun, "
             "accelerate launch or shardwise run."
         )
-    kind = sharded_class(type(trainer))
+    if snapshot_steps is not None:
+        if not isinstance(snapshot_steps, int) or snapshot_steps < 1:
+            raise ArgumentError(
+                f"snapshot_steps must be a whole number from 1 on, or None, but is {snapshot_steps!r}"
+            )
+        compat.require_members("transformers", Trainer, compat.SNAPSHOT_METHODS)
+    kind = sharded_class(type(trainer), SnapshottingTrainer if snapshot_steps else ShardedTrainer)
     if args.ddp_bucket_cap_mb is not None:
         options.setdefault("bucket_cap_mb", args.ddp_bucket_cap_mb)
     accumulation = args.accelerator_config.gradient_accumulation_kwargs or {}
@@ -140,6 +152,8 @@ def shard(
     )
     trainer.__class__ = kind
     assert isinstance(trainer, ShardedTrainer)
+    if snapshot_steps:
+        vars(trainer)["snapshot_steps"] = snapshot_steps
 
     reference = getattr(trainer, "ref_model", None)
     if isinstance(reference, nn.Module) and find_sharding(reference) is None:

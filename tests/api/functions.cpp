@@ -264,6 +264,7 @@ const std::vector<Function> kFunctions = {
   FUNCTION(sw_engine_write_trace, ".!", w.engine(), w.path("trace")),
   FUNCTION(sw_plan, "...?....", w.param(), 1, sizeof(sw_param), GIVEN(sw_engine_options, SW_ENGINE_OPTIONS_INIT), SW_DEVICE_CUDA, 8, GIVEN(sw_memory_report, SW_MEMORY_REPORT_INIT), w.keep<uint64_t>()),
   FUNCTION(sw_plan_machines, "...?.....", w.param(), 1, sizeof(sw_param), GIVEN(sw_engine_options, SW_ENGINE_OPTIONS_INIT), SW_DEVICE_CUDA, 8, 4, GIVEN(sw_memory_report, SW_MEMORY_REPORT_INIT), w.keep<uint64_t>()),
+  FUNCTION(sw_plan_snapshot, "...?...", w.param(), 1, sizeof(sw_param), GIVEN(sw_engine_options, SW_ENGINE_OPTIONS_INIT), 8, 4, w.keep<uint64_t>()),
 
   // checkpoint.h
   FUNCTION(sw_checkpoint_save, ".!??", w.engine(), w.path("new"), GIVEN(sw_save_options, SW_SAVE_OPTIONS_INIT), w.stream()),
@@ -281,6 +282,12 @@ const std::vector<Function> kFunctions = {
   FUNCTION(sw_checkpoint_describe, ".?.", w.checkpoint(), 1, w.keep<const char*>()),
   FUNCTION(sw_checkpoint_verify, ".??", w.checkpoint(), [](void*, uint64_t, uint64_t) { return 0; }, nullptr),
   FUNCTION(sw_checkpoint_consolidate, ".!?", w.checkpoint(), w.path("whole"), GIVEN(sw_consolidate_options, SW_CONSOLIDATE_OPTIONS_INIT)),
+
+  // snapshot.h
+  FUNCTION(sw_snapshot, ".????", w.engine(), w.path("new"), GIVEN(sw_save_options, SW_SAVE_OPTIONS_INIT), w.keep<int>(), w.stream()),
+  FUNCTION(sw_resume, ".!?.?", w.engine(), w.path("saved"), GIVEN(sw_load_options, SW_LOAD_OPTIONS_INIT), w.result<sw::Checkpoint>(), w.stream()),
+  FUNCTION(sw_resume_find, ".!.?", w.comm(), w.path("saved"), w.result<sw::Bytes>(), w.result<sw::Bytes>()),
+  FUNCTION(sw_should_stop, "..", w.comm(), w.keep<int>()),
 
   // sampler.h
   FUNCTION(sw_sampler_create, "..??.", kCount, 0, 1, GIVEN(sw_sampler_options, SW_SAMPLER_OPTIONS_INIT), w.result<sw::Sampler>()),

@@ -20,7 +20,7 @@ run "names a missing program once" 127 'cannot run no-such-program' -n 3 -- no-s
 [ "$(wc -l <<<"$output")" = 1 ] || fail "repeats itself"
 
 run "reports the first failure and stops the rest, even a deaf rank" 7 'rank 1 exited with status 7' \
-  -n 3 -- sh -c 'case $RANK in
+  -n 3 --grace 1 -- sh -c 'case $RANK in
     0) exec sleep 1000 ;;
     1) until [ -e "$0" ]; do sleep 0.05; done; exit 7 ;;
     2) trap "" TERM; touch "$0"; exec sleep 1000 ;;

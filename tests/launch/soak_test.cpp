@@ -82,7 +82,7 @@ void play(const Round& round) {
     }
     return 1;
   };
-  const sw_spawn_options options{sizeof options, 1, 0, nullptr, 0, 1e6};
+  const sw_spawn_options options{sizeof options, 1, 0, nullptr, 0, 1e6, 0, 0};
   EXPECT_TRUE(fails(sw::spawn(be_rank, round.size, &options), SW_ERROR_WORKER,
                     {cat("rank ", round.victim, " was killed by signal 9")}));
   EXPECT_EQ(waitpid(-1, nullptr, WNOHANG), -1) << "a process is left";

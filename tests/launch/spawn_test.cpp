@@ -179,7 +179,7 @@ TEST(Spawn, PassesSignalsOnAndLeavesNoProcessWhenTheParentDies) {
                  if (sigwaitinfo(&all, nullptr) == signal) ++*told;
                  return 0;
                },
-               {sizeof(sw_spawn_options), 1, 0, nullptr, 0, 2});
+               {sizeof(sw_spawn_options), 1, 0, nullptr, 0, 2, 0, 0});
         _exit(0);
       }
       while (*started < 6) usleep(1000);
@@ -261,10 +261,10 @@ TEST(Spawn, RefusesWhatMakesNoSense) {
   constexpr size_t kSize = sizeof(sw_spawn_options);
   EXPECT_TRUE(refuses(0, SW_SPAWN_OPTIONS_INIT, "workers"));
   EXPECT_TRUE(refuses(513, SW_SPAWN_OPTIONS_INIT, "512"));
-  EXPECT_TRUE(refuses(1, {kSize, 2, 0, nullptr, 0, 3}, "need a master"));
-  EXPECT_TRUE(refuses(1, {kSize, 2, 2, "localhost:1", 0, 3}, "machine 2"));
-  EXPECT_TRUE(refuses(1, {kSize, 2, 0, "localhost", 0, 3}, "HOST:PORT"));
-  EXPECT_TRUE(refuses(1, {kSize, 1, 0, nullptr, 0, -1}, "grace"));
+  EXPECT_TRUE(refuses(1, {kSize, 2, 0, nullptr, 0, 3, 0, 0}, "need a master"));
+  EXPECT_TRUE(refuses(1, {kSize, 2, 2, "localhost:1", 0, 3, 0, 0}, "machine 2"));
+  EXPECT_TRUE(refuses(1, {kSize, 2, 0, "localhost", 0, 3, 0, 0}, "HOST:PORT"));
+  EXPECT_TRUE(refuses(1, {kSize, 1, 0, nullptr, 0, -1, 0, 0}, "grace"));
 }
 
 // Each of the harness's ranks is one machine's caller.
@@ -272,7 +272,7 @@ void on_three_machines(const std::function<void(int, const sw_spawn_options&)>& 
   const ReservedPort port;
   const std::string master = cat("127.0.0.1:", port.number());
   run_ranks({.size = 3, .machines = {0, 1, 2}}, [&](const Rank& rank) {
-    body(rank.rank, {sizeof(sw_spawn_options), 3, rank.rank, master.c_str(), 60, 3});
+    body(rank.rank, {sizeof(sw_spawn_options), 3, rank.rank, master.c_str(), 60, 3, 0, 0});
   });
 }
 

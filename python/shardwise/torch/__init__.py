@@ -16,6 +16,7 @@ from ._samplers import (
     UnrepeatedDistributedSamplerWrapper,
 )
 from ._shard_and_unshard import shard, unshard
+from ._snapshots import resume, should_stop, snapshot
 from ._uneven import uneven
 
 __all__ = [
@@ -32,8 +33,11 @@ __all__ = [
     "gathered",
     "load",
     "load_full_state_dict",
+    "resume",
     "save",
     "shard",
+    "should_stop",
+    "snapshot",
     "uneven",
     "unshard",
     "wait_for_save",

@@ -89,6 +89,23 @@ def _beside_the_engine(sharding: Sharding, extra: Any) -> tuple[list[_core.Param
     )
 
 
+def save_arguments(sharding: Sharding, extra: Any) -> dict[str, Any]:
+    """Returns the keywords with which the first engine saves all of the model. Collective."""
+    first, *others = sharding.engine_states
+    buffers, blobs, rank_blobs = _beside_the_engine(sharding, extra)
+    for number, driver in enumerate(sharding.drivers):
+        shared, own = driver.rule.blobs()
+        blobs |= {blob_name(name, number): data for name, data in shared.items()}
+        rank_blobs |= {blob_name(name, number): data for name, data in own.items()}
+    return {
+        "blobs": blobs,
+        "rank_blobs": rank_blobs,
+        "buffers": buffers,
+        "other_engines": [other.engine for other in others],
+        "stream": first.stream,
+    }
+
+
 def _refuse_to_replace_several(folder: str) -> None:
     """Keeps a model with one optimizer from saving over the checkpoint of one with several."""
     with contextlib.suppress(FileError), _core.Checkpoint(folder) as old:
@@ -122,24 +139,14 @@ def save(
     """
     sharding = prepared(model, optimizer)
     comm, folder = sharding.comm, os.fspath(path)
-    first, *others = sharding.engine_states
     if len(sharding.drivers) < 2:
         all_or_none(comm, lambda: _refuse_to_replace_several(folder) if comm.rank == 0 else None)
-    buffers, blobs, rank_blobs = _beside_the_engine(sharding, extra)
-    for number, driver in enumerate(sharding.drivers):
-        shared, own = driver.rule.blobs()
-        blobs |= {blob_name(name, number): data for name, data in shared.items()}
-        rank_blobs |= {blob_name(name, number): data for name, data in own.items()}
-    first.engine.save(
+    sharding.engine_states[0].engine.save(
         folder,
-        blobs=blobs,
-        rank_blobs=rank_blobs,
-        buffers=buffers,
         keep_last=keep_last,
         background=background,
         skip_frozen=skip_frozen,
-        other_engines=[other.engine for other in others],
-        stream=first.stream,
+        **save_arguments(sharding, extra),
     )
 
 

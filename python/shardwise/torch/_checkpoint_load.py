@@ -129,31 +129,48 @@ def load(
     """
     sharding = prepared(model, optimizer)
     wait_for_save(model)
-    comm, root = sharding.comm, os.fspath(path)
+    root = os.fspath(path)
     if unknown := hub_options.keys() - HubOptions.__optional_keys__:
         raise TypeError(f"load() has no option {min(unknown)!r}")
     if is_published(sharding, path, may_download=optimizer is None):
         return load_published(sharding, root, hub_options, strict=strict)
     if hub_options:
         raise ArgumentError(f"{min(hub_options)} is only for the weights of a Transformers model")
-    drivers = sharding.drivers if optimizer is not None else []
-    contents = all_or_none(comm, lambda: _Contents(sharding, root, strict))
+    return load_checkpoint(sharding, root, with_optimizers=optimizer is not None, strict=strict)
+
+
+def load_checkpoint(
+    sharding: Sharding,
+    path: str,
+    *,
+    with_optimizers: bool,
+    strict: bool = True,
+    is_verified: bool = False,
+) -> Any:
+    """Loads into a prepared sharding, and returns this rank's `extra`. Collective.
+
+    Args:
+        is_verified: The data is known to be whole, and the load is strict, so it is read only once.
+    """
+    comm = sharding.comm
+    drivers = sharding.drivers if with_optimizers else []
+    contents = all_or_none(comm, lambda: _Contents(sharding, path, strict))
     _check_optimizers(path, drivers, contents.saved)
     readers = [(d.rule, functools.partial(contents.rule_blob, i)) for i, d in enumerate(drivers)]
     finishers = all_or_none(comm, lambda: [rule.prepare_load(read) for rule, read in readers])
     first, *others = sharding.engine_states
     load_engines = functools.partial(
         first.engine.load,
-        root,
+        path,
         strict=strict,
         weights_only=not drivers,
         skip=sorted(contents.taken),
         other_engines=[other.engine for other in others],
         stream=first.stream,
     )
-    left_out = [text for text in (*contents.left_out, load_engines(dry_run=True)) if text]
-    if left_out:
-        warnings.warn(f"left out of {path}: {'; '.join(left_out)}", stacklevel=2)
+    unfit = "" if is_verified else load_engines(dry_run=True)
+    if left_out := [text for text in (*contents.left_out, unfit) if text]:
+        warnings.warn(f"left out of {path}: {'; '.join(left_out)}", stacklevel=3)
 
     with sharding.loading():
         load_engines(verify_first=False)
@@ -168,3 +185,10 @@ def load(
         driver.rule.common = theirs.get("common", {})
         driver.load_settings(theirs["groups"])
     return contents.extra
+
+
+def shared_extra(path: str) -> Any:
+    """Returns rank 0's `extra`, without loading anything."""
+    with Checkpoint(path) as checkpoint:
+        data = checkpoint.blob("torch")
+    return from_bytes(data)["extra"] if data else None

@@ -173,6 +173,11 @@ TRAINER_METHODS = (
     *("_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"),
     *("_load_from_checkpoint", "_load_best_model"),
 )
+# Those that `SnapshottingTrainer` overrides or calls besides.
+SNAPSHOT_METHODS = (
+    *("_inner_training_loop", "_init_training_state", "_run_epoch", "_maybe_log_save_evaluate"),
+    *("_load_rng_state", "_save_checkpoint", "get_resumed_dataloader"),
+)
 
 
 def generation_options(trainer: Any) -> dict[str, Any]:

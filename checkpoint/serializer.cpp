@@ -1,14 +1,17 @@
-#include "checkpoint/snapshot.hpp"
+#include "checkpoint/serializer.hpp"
 
 #include <cstring>
 #include <set>
 
+#include "core/host/host_device.hpp"
+#include "kernels/host/loops.hpp"
 #include "sharding/io/host_copies.hpp"
 
 namespace shardwise::checkpoint {
 namespace {
 
-Metadata shard_metadata() { return {{"format", "pt"}}; }
+// The most that one thread copies at a time.
+constexpr size_t kCopyBytes = size_t{1} << 20;
 
 // Returns the ranks' slices of a parameter, in the order of its elements. Rank 0 has all of a
 // buffer.
@@ -29,6 +32,8 @@ std::vector<StoredPiece> slices_of(const EngineContext& context, size_t param) {
 }
 
 }  // namespace
+
+Metadata shard_metadata() { return {{"format", "pt"}}; }
 
 std::vector<std::string> saved_states(const EngineState& engine, size_t param) {
   const std::vector<StateSpec> specs = engine.tensors.saved(param);
@@ -51,8 +56,9 @@ void read_progress(const EngineState& engine, Manifest& manifest) {
   device.copy_now(&manifest.scaler.emplace(), engine.scaler, sizeof(Scaler::Progress));
 }
 
-Snapshot::Snapshot(const std::vector<EngineState>& engines, const std::vector<Blob>& blobs,
-                   const std::vector<Param>& buffers, bool skip_frozen) {
+Serializer::Serializer(const std::vector<EngineState>& engines, const std::vector<Blob>& blobs,
+                   const std::vector<Param>& buffers, bool skip_frozen)
+    : device_(&engines[0].context.device()) {
   const auto rank = static_cast<size_t>(engines[0].context.mesh.rank());
   for (const EngineState& engine : engines) {
     Manifest own = add_engine(engine, rank, [&](size_t i) {
@@ -84,7 +90,7 @@ Snapshot::Snapshot(const std::vector<EngineState>& engines, const std::vector<Bl
 }
 
 // Adds the pieces of an engine that lie in `file`, and returns the manifest of that engine alone.
-Manifest Snapshot::add_engine(const EngineState& engine, size_t file, const PiecesOf& pieces_of) {
+Manifest Serializer::add_engine(const EngineState& engine, size_t file, const PiecesOf& pieces_of) {
   Manifest manifest;
   for (const Optimizer& group : engine.optimizer.groups()) manifest.groups.push_back({group});
   for (const Param& param : engine.context.config.params) {
@@ -108,7 +114,7 @@ Manifest Snapshot::add_engine(const EngineState& engine, size_t file, const Piec
   return manifest;
 }
 
-void Snapshot::add(std::string key, const ElementType& type, TensorData data) {
+void Serializer::add(std::string key, const ElementType& type, TensorData data) {
   const ElementType& stored = type_in_shard(type);
   const auto count = static_cast<int64_t>(data.bytes() / (stored.bits / 8));
   tensors_.push_back({.name = std::move(key), .type = &stored, .shape = {count}});
@@ -116,7 +122,7 @@ void Snapshot::add(std::string key, const ElementType& type, TensorData data) {
 }
 
 // Adds `count` elements of each saved tensor of a parameter, from element `first` on.
-void Snapshot::add_piece(const EngineState& engine, size_t param, size_t first, size_t count) {
+void Serializer::add_piece(const EngineState& engine, size_t param, size_t first, size_t count) {
   const Param& given = engine.context.config.params[param];
   for (const StateSpec& spec : engine.tensors.saved(param)) {
     // The weights keep the model's type, of which an encoding knows only the carrier.
@@ -131,7 +137,7 @@ void Snapshot::add_piece(const EngineState& engine, size_t param, size_t first, 
 }
 
 // Adds a buffer that no engine knows.
-void Snapshot::add_buffer(const Param& buffer) {
+void Serializer::add_buffer(const Param& buffer) {
   const ConstBuffer values{buffer.data, buffer.count(), buffer.dtype()};
   require(values.data != nullptr || values.count == 0, "the data of buffer \"", buffer.name,
           "\" is NULL");
@@ -142,7 +148,7 @@ void Snapshot::add_buffer(const Param& buffer) {
   add(tensor_key(kWeights, buffer.name), *buffer.type, TensorData::on_host(values));
 }
 
-void Snapshot::TensorData::copy_to(void* host, size_t offset, size_t length) const {
+void Serializer::TensorData::copy_to(void* host, size_t offset, size_t length) const {
   const auto read = [this](ConstBuffer from, void* into) {
     if (device != nullptr) return device->copy_now(into, from.data, from.bytes());
     if (from.count > 0) std::memcpy(into, from.data, from.bytes());
@@ -153,7 +159,7 @@ void Snapshot::TensorData::copy_to(void* host, size_t offset, size_t length) con
 }
 
 // The copies keep their encoding, so a save in the background takes no more memory than the state.
-void Snapshot::detach() {
+void Serializer::detach() {
   const std::shared_ptr<Device> host = open_device({.threads = 1});
   std::vector<Buffer> shapes;
   for (const TensorData& data : data_)
@@ -170,7 +176,7 @@ void Snapshot::detach() {
   }
 }
 
-FileChecksum Snapshot::write(File file) const {
+FileChecksum Serializer::write(File file) const {
   std::vector<std::byte> staged;
   const auto source = [&](size_t index, uint64_t offset, size_t bytes) -> const std::byte* {
     const TensorData& data = data_[index];
@@ -184,21 +190,40 @@ FileChecksum Snapshot::write(File file) const {
   return write_tensors(std::move(file), tensors_, shard_metadata(), Checksums::kWith, source);
 }
 
-FileChecksum Snapshot::write(std::byte* memory) const {
+// What lies on the host as it is stored goes past the cache, on all of the engine's threads.
+void Serializer::write(std::byte* memory) const {
+  struct Copy {
+    std::byte* to;
+    const std::byte* from;
+    size_t bytes;
+  };
   const FileLayout layout = lay_out(tensors_, shard_metadata(), Checksums::kWithout);
-  const auto header = std::as_bytes(std::span(layout.header));
-  std::byte* next = std::ranges::copy(header, memory).out;
+  std::byte* next = std::ranges::copy(std::as_bytes(std::span(layout.header)), memory).out;
+  std::vector<Copy> copies;
   for (const size_t index : layout.order) {
-    data_[index].copy_to(next, 0, data_[index].bytes());
-    next += data_[index].bytes();
+    const TensorData& data = data_[index];
+    const bool is_ready = data.device == nullptr && data.is_plain();
+    if (!is_ready) data.copy_to(next, 0, data.bytes());
+    for (size_t done = 0; is_ready && done < data.bytes(); done += kCopyBytes) {
+      copies.push_back({.to = next + done,
+                        .from = element(data.values.data, done, Dtype::kU8),
+                        .bytes = std::min(kCopyBytes, data.bytes() - done)});
+    }
+    next += data.bytes();
   }
-  return {.file_bytes = static_cast<uint64_t>(next - memory), .checksum = checksum(header)};
+  const host::Output output = host::output_for(next - memory);
+  const auto copy = [&](size_t i) { host::copy(copies[i].to, copies[i].from, copies[i].bytes, output); };
+  const std::shared_ptr<ThreadPool> pool = device_->has_host_memory()
+                                               ? static_cast<HostDevice*>(device_)->pool()
+                                               : std::make_shared<ThreadPool>(1);
+  pool->for_each(copies.size(), next - memory, copy);
 }
 
-size_t Snapshot::memory_bytes() const {
-  size_t bytes = lay_out(tensors_, shard_metadata(), Checksums::kWithout).header.size();
-  for (const TensorData& data : data_) bytes += data.bytes();
-  return bytes;
+FileChecksum Serializer::in_memory() const {
+  const std::string header = lay_out(tensors_, shard_metadata(), Checksums::kWithout).header;
+  FileChecksum file{.file_bytes = header.size(), .checksum = checksum(header)};
+  for (const TensorData& data : data_) file.file_bytes += data.bytes();
+  return file;
 }
 
 }  // namespace shardwise::checkpoint

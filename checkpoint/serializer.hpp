@@ -23,28 +23,29 @@ std::vector<std::string> optimizer_states(std::vector<std::string> states);
 // A manifest that lacks its generation, time and files, and the tensors of one of its shard files.
 // It refers to the memory of the engines and of the caller, and so must be written before training
 // goes on, unless it is detached.
-class Snapshot {
+class Serializer {
  public:
   // Gives the files in which a parameter lies.
   using PiecesOf = std::function<std::vector<StoredPiece>(size_t param)>;
 
   // Takes this rank's part of a checkpoint. That is its slice of each tensor, so that replicas
   // share the writing. Only rank 0 takes buffers and shared blobs.
-  Snapshot(const std::vector<EngineState>& engines, const std::vector<Blob>& blobs,
+  Serializer(const std::vector<EngineState>& engines, const std::vector<Blob>& blobs,
            const std::vector<Param>& buffers, bool skip_frozen);
   // Takes those pieces of one engine that lie in `file`. It reads nothing from the device, so the
   // engine may be busy, and the step counts and the loss scale wait for `read_progress`.
-  Snapshot(const EngineState& engine, size_t file, const PiecesOf& pieces_of)
-      : manifest_(add_engine(engine, file, pieces_of)) {}
+  Serializer(const EngineState& engine, size_t file, const PiecesOf& pieces_of)
+      : device_(&engine.context.device()), manifest_(add_engine(engine, file, pieces_of)) {}
 
-  // Copies all tensors to host memory of the snapshot's own.
+  // Copies all tensors to host memory of the serializer's own.
   void detach();
 
   // Writes the shard to a file, with checksums of its data.
   FileChecksum write(File file) const;
-  // Writes the shard to exactly `memory_bytes()` of host memory, with no checksums of its data.
-  FileChecksum write(std::byte* memory) const;
-  size_t memory_bytes() const;
+  // Writes the shard to host memory, with no checksums of its data. `in_memory` gives its size and
+  // its header's checksum beforehand.
+  void write(std::byte* memory) const;
+  FileChecksum in_memory() const;
 
   Manifest& manifest() { return manifest_; }
 
@@ -70,12 +71,15 @@ class Snapshot {
   void add_piece(const EngineState& engine, size_t param, size_t first, size_t count);
   void add_buffer(const Param& buffer);
 
+  Device* device_;
   // These two run parallel.
   std::vector<TensorInfo> tensors_;
   std::vector<TensorData> data_;
   Arena copies_;
   Manifest manifest_;
 };
+
+Metadata shard_metadata();
 
 // Copies an idle engine's step counts and loss scale from its device into its manifest.
 void read_progress(const EngineState& engine, Manifest& manifest);

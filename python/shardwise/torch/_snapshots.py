@@ -1,0 +1,136 @@
+"""Training that outlives its ranks: snapshots in the launcher's memory, and resuming from them."""
+
+import os
+import warnings
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _core
+from ..errors import ArgumentError
+from ._checkpoint import Optimizers, prepared, save_arguments, wait_for_save
+from ._checkpoint_load import load_checkpoint
+from ._generators import generator_states, set_generator_states
+from ._objects import all_or_none, from_bytes, to_bytes
+from ._sharding import Sharding, sharding_of
+
+_GENERATORS = "torch.generators"
+
+
+@dataclass(eq=False)
+class _Series:
+    """The snapshots of one model."""
+
+    folder: str | None = None
+    has_begun: bool = False
+    has_warned: bool = False
+
+
+_series_of: weakref.WeakKeyDictionary[Sharding, _Series] = weakref.WeakKeyDictionary()
+# The model whose snapshot is the latest for each folder.
+_latest: dict[str | None, _Series] = {}
+
+
+def _restore_generators(sharding: Sharding, path: str) -> None:
+    """On another number of ranks nothing is restored, since no run could be repeated there."""
+    with _core.Checkpoint(path) as state:
+        data = state.blob(_GENERATORS, sharding.comm.rank)
+        if data is not None and state.ranks == sharding.comm.size:
+            set_generator_states(from_bytes(data), torch.device(sharding.comm.device))
+
+
+def snapshot(
+    model: nn.Module, optimizer: Optimizers = None, extra: Any = None, *, skip_frozen: bool = False
+) -> bool:
+    """Copies the training state to memory that the launcher holds, for `resume`. Collective.
+
+    A snapshot has all that `save` would write, and the states of the global random generators. It
+    touches no disk. If the job ends before it has finished, the launcher writes the latest snapshot
+    to the folder that `resume` was given. Only `shardwise run` and `shardwise.spawn` hold snapshots.
+
+    Args:
+        model: What `shard` has returned.
+        optimizer: Its optimizer, or a list of all that it has.
+        extra: This rank's plain data, such as the step and the scheduler's `state_dict()`, which
+            `resume` returns. A rank that passes None gets rank 0's.
+        skip_frozen: Leaves out the frozen parameters, as for `save`.
+
+    Returns:
+        Whether the launcher holds it. If not, there is one warning, and nothing is kept.
+    """
+    sharding = prepared(model, optimizer)
+    series = _series_of.setdefault(sharding, _Series())
+    if series.has_begun and _latest[series.folder] is not series:
+        raise ArgumentError(
+            "two models take turns at snapshots for one folder, so each would resume from the "
+            "other's. Call resume() with a folder for each, or shard them together in a ModuleList."
+        )
+    series.has_begun, _latest[series.folder] = True, series
+    arguments = save_arguments(sharding, extra)
+    generators = generator_states(torch.device(sharding.comm.device))
+    arguments["rank_blobs"][_GENERATORS] = to_bytes(generators)
+    engine = sharding.engine_states[0].engine
+    is_held = engine.snapshot(series.folder, skip_frozen=skip_frozen, **arguments)
+    if not is_held and not series.has_warned and sharding.comm.rank == 0:
+        series.has_warned = True
+        warnings.warn(
+            "this job's launcher holds no snapshots, so only what is saved outlives the ranks. "
+            "`shardwise run` and shardwise.spawn hold them.",
+            stacklevel=2,
+        )
+    return is_held
+
+
+def find_state(sharding: Sharding, folder: str | os.PathLike[str]) -> str | None:
+    """Makes `folder` that of the model's snapshots, and returns the path to resume from, if any."""
+    path, passed_over = _core.find_resumable(sharding.comm, folder)
+    _series_of[sharding] = _Series(os.path.join(os.getcwd(), folder))
+    for line in passed_over.splitlines():
+        warnings.warn(line, stacklevel=3)
+    return path
+
+
+def load_state(sharding: Sharding, path: str, *, with_optimizers: bool) -> Any:
+    """Loads what `find_state` has found into a prepared sharding, and returns this rank's extra."""
+    extra = load_checkpoint(sharding, path, with_optimizers=with_optimizers, is_verified=True)
+    all_or_none(sharding.comm, lambda: _restore_generators(sharding, path))
+    return extra
+
+
+def resume(folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> Any:
+    """Loads the latest whole state, from the launcher's memory or from a folder. Collective.
+
+    What is damaged is passed over with a warning, and it is an error if nothing else is left. From
+    a snapshot of as many ranks, the global random generators go on too, so call this last before
+    the training loop.
+
+    Args:
+        folder: A checkpoint, or a folder of checkpoints, that all ranks share. It need not exist.
+        model: What `shard` has returned.
+        optimizer: Its optimizer, or a list of all that it has. Without it only the weights are
+            loaded.
+
+    Returns:
+        The `extra` of that snapshot or save, as `load` does, or None on a first start.
+    """
+    sharding = prepared(model, optimizer)
+    wait_for_save(model)
+    path = find_state(sharding, folder)
+    if path is None:
+        return None
+    return load_state(sharding, path, with_optimizers=optimizer is not None)
+
+
+def should_stop(model: nn.Module) -> bool:
+    """Returns on all ranks whether any has got SIGTERM, SIGUSR1 or SIGUSR2. Collective.
+
+    From the first call on those signals no longer end the process, so call it after every step.
+    When it is true, take a snapshot or save, and leave the loop.
+
+    Args:
+        model: What `shard` has returned. Its ranks are the ones that agree.
+    """
+    return _core.should_stop(sharding_of(model).comm)

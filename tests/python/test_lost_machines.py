@@ -1,0 +1,143 @@
+"""`shardwise run` loses machines, and takes them in again. It runs under `tests/on-machines 3`."""
+
+import contextlib
+import os
+import signal
+import subprocess
+
+import pytest
+
+import shardwise
+from ranks import wait_until
+from restarts import Job
+
+MACHINES = pytest.mark.parametrize("machine", range(3))
+
+
+@pytest.fixture
+def job(tmp_path):
+    with contextlib.closing(Job(tmp_path)) as job:
+        yield job
+    for machine in range(3):
+        set_link(machine, "up")
+
+
+def set_link(machine, state):
+    subprocess.run(["ip", "link", "set", f"to-m{machine}", state], check=True)
+
+
+def start(job, machine, *options, machines=3, timeout=4):
+    place = ["--machines", machines, "--machine", machine, "--master", "m0:29500"]
+    job.start(
+        machine,
+        *["-n", 1, "--no-bind", "--max-restarts", 5, *place, *options],
+        prefix=["nsenter", f"--net=/run/netns/m{machine}"],
+        SHARDWISE_TIMEOUT=str(timeout),
+        TICK="5000",
+    )
+
+
+def start_all(job, *options, machines=3, timeout=4):
+    for machine in range(machines):
+        start(job, machine, *options, machines=machines, timeout=timeout)
+    return job.await_training(machines, steps=50)
+
+
+def expect_finish(job):
+    assert set(job.finish()) == {0}
+    assert all(step > 0 for _, _, step in job.events("resumed")[1:])
+    job.expect_weights_of_replay()
+
+
+@MACHINES
+def test_the_job_goes_on_without_a_machine_and_with_it_when_it_returns(job, machine):
+    attempts = start_all(job, "--min-machines", 2, timeout=30)
+    job.kill_machine(machine)
+    attempts = job.await_training(2, after=attempts)
+    start(job, machine, "--min-machines", 2, timeout=30)
+    job.await_training(3, after=attempts)
+    expect_finish(job)
+    assert job.repeated_steps()[-1] <= 1
+    assert not job.saves.exists()
+
+
+@MACHINES
+def test_so_it_does_if_the_link_is_cut_and_mended(job, machine):
+    attempts = start_all(job, "--min-machines", 1, timeout=30)
+    set_link(machine, "down")
+    attempts = job.await_training(2, after=attempts)
+    wait_until(lambda: "This machine waits" in job.text())
+    assert job.ranks(machine) == []
+    set_link(machine, "up")
+    job.await_training(3, after=attempts)
+    expect_finish(job)
+
+
+def test_a_rank_that_is_killed_costs_a_step_at_most(job):
+    attempts = start_all(job, timeout=30)
+    for machine in range(3):
+        os.kill(job.ranks(machine)[0], signal.SIGKILL)
+        attempts = job.await_training(3, after=attempts)
+    expect_finish(job)
+    assert max(job.repeated_steps()) <= 1
+
+
+def test_without_min_machines_it_waits_for_the_lost_one(job):
+    attempts = start_all(job, timeout=30)
+    job.kill_machine(0)
+    wait_until(lambda: "This machine waits" in job.text())
+    start(job, 0, timeout=30)
+    job.await_training(3, after=attempts)
+    expect_finish(job)
+
+
+def test_if_that_never_returns_the_others_write_the_snapshot(job):
+    start_all(job)
+    job.kill_machine(0)
+    assert job.statuses() == [1, 1]
+    assert "only 2 of its 3 machines" in job.text()
+    for machine in range(2):
+        start(job, machine, machines=2, timeout=30)
+    job.await_training(2)
+    expect_finish(job)
+
+
+def test_a_machine_that_is_told_to_end_leaves_without_losing_a_step(job):
+    attempts = start_all(job, "--min-machines", 2, timeout=30)
+    job.launchers[0].terminate()
+    assert job.launchers.pop(0).wait(60) == -signal.SIGTERM
+    attempts = job.await_training(2, after=attempts)
+    assert job.repeated_steps() == [0, 0]
+    job.launchers[2].terminate()  # Too few are left, so this ends the job.
+    assert job.statuses() == [128 + signal.SIGTERM, -signal.SIGTERM]
+    with shardwise.Checkpoint(job.saves / "snapshot") as written:
+        assert int.from_bytes(written.blob("steps"), "little") == job.events("stopped")[-1][1]
+
+
+def test_of_two_halves_only_the_one_with_the_lowest_machine_goes_on(job):
+    attempts = start_all(job, "--min-machines", 1, machines=2)
+    set_link(1, "down")
+    job.await_training(1, after=attempts)
+    assert job.launchers.pop(1).wait(60) == 1
+    assert "may be going on without them" in job.text()
+    assert len(job.events("resumed")) == attempts + 1
+    expect_finish(job)
+
+
+def test_the_last_machine_goes_on_if_it_has_seen_the_others_end(job):
+    attempts = start_all(job, "--min-machines", 1, timeout=30)
+    for machine in range(2):
+        job.kill_machine(machine)
+        attempts = job.await_training(2 - machine, steps=50, after=attempts)
+    expect_finish(job)
+
+
+def test_losing_both_copies_of_a_part_is_an_error_and_no_new_start(job):
+    attempts = start_all(job, "--min-machines", 1, timeout=30)
+    for machine in (1, 2):
+        os.killpg(job.launchers[machine].pid, signal.SIGSTOP)
+    for machine in (1, 2):
+        job.kill_machine(machine)
+    assert job.statuses() == [1]
+    assert "nothing whole to resume from" in job.text()
+    assert len(job.events("resumed")) == attempts

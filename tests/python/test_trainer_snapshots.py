@@ -1,0 +1,117 @@
+"""A Trainer that takes snapshots goes on where it was, also on other ranks."""
+
+import collections
+import os
+import signal
+
+import pytest
+import transformers as hf
+from torch.testing import assert_close
+
+import shardwise
+import shardwise.torch as swt
+import trainers as t
+from ranks import on_ranks
+from tiny_models import save_llama
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return save_llama(tmp_path_factory.mktemp("base"))
+
+
+def attempt():
+    return int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+
+
+class SignalAt(hf.TrainerCallback):
+    """Rank 1 sends itself a signal in the step after so many."""
+
+    def __init__(self, steps, number=signal.SIGKILL):
+        self.steps, self.number = steps, number
+
+    def on_optimizer_step(self, args, state, control, **kwargs):
+        if state.global_step == self.steps and args.process_index == 1:
+            signal.raise_signal(self.number)
+
+
+def run(trainer, *callbacks, stage=3, **options):
+    for callback in callbacks:
+        trainer.add_callback(callback)
+    t.sharded(trainer, stage, **options).train()
+    return t.log_of(trainer), swt.full_state_dict(trainer.model)
+
+
+@pytest.mark.parametrize("name", ["plain", "lora"])
+def test_kills_anywhere_in_an_epoch_leave_the_bits_and_the_log(name, base, tmp_path):
+    """An epoch has three steps, of which the last is short."""
+
+    def make(folder):
+        model = hf.AutoModelForCausalLM.from_pretrained(base, attention_dropout=0.2)
+        changes = {"max_steps": 7, "per_device_train_batch_size": 5, "eval_strategy": "epoch"}
+        return t.TRAINERS[name](base, tmp_path / folder, model, save_strategy="no", **changes)
+
+    def disturbed(rank):
+        result = run(make("disturbed"), SignalAt([1, 3, 5, None, None][attempt()]), snapshot_steps=1)
+        assert attempt() == 4  # It fails once more after the training, and must then take no step.
+        return result
+
+    actual = shardwise.spawn(disturbed, 2, start_method="fork", max_restarts=4)
+    assert_close(actual, on_ranks(2, lambda rank: run(make("straight"))), rtol=0, atol=0)
+
+
+class OurSampler(hf.Trainer):
+    def _get_train_sampler(self, train_dataset=None):
+        return swt.DistributedSampler(self.train_dataset)
+
+
+@pytest.mark.parametrize("kind", [hf.Trainer, OurSampler])
+@pytest.mark.parametrize("length", [{"max_steps": -1, "num_train_epochs": 2}, {"max_steps": 20}])
+def test_a_preempted_trainer_goes_on_with_each_sample_once_on_other_ranks(
+    kind, length, base, tmp_path
+):
+    """Three ranks take 24 of the 48 samples in 4 steps, and two ranks take 4 in each step."""
+
+    class Recording(kind):
+        def training_step(self, model, inputs, *args):
+            with open(tmp_path / "seen", "a") as seen:
+                seen.write(f"{int(self.state.epoch)} {inputs['input_ids'][0].tolist()}\n")
+            return super().training_step(model, inputs, *args)
+
+    def body(*callbacks):
+        changes = {"per_device_train_batch_size": 1, "save_strategy": "no", **length}
+        trainer = t.plain_trainer(base, tmp_path, kind=Recording, **changes)
+        run(trainer, *callbacks, stage=2, snapshot_steps=100)
+        return trainer.state.global_step
+
+    with pytest.raises(shardwise.WorkerError, match="143"):
+        on_ranks(3, lambda rank: body(SignalAt(3, signal.SIGUSR1)))
+    steps = on_ranks(2, lambda rank: body())
+    assert steps == (20 if length["max_steps"] > 0 else 4 + 6 + 12)
+    seen = collections.Counter((tmp_path / "seen").read_text().splitlines())
+    assert len(seen) == 24 + 4 * (steps - 4) and set(seen.values()) == {1}
+    assert sum(line.startswith("0 ") for line in seen) == 48
+
+
+def test_a_second_training_in_the_same_folder_starts_anew(base, tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        logs = [run(t.plain_trainer(base, tmp_path), snapshot_steps=2)[0] for _ in range(2)]
+        assert logs[0] == logs[1]
+        trainer = t.plain_trainer(base, tmp_path, learning_rate=0.5)
+        assert run(trainer, snapshot_steps=2)[0] != logs[0]
+        with pytest.raises(shardwise.ArgumentError, match="snapshot_steps"):
+            run(t.plain_trainer(base, tmp_path), snapshot_steps=0)
+
+
+def test_under_another_launcher_a_preempted_trainer_saves_a_checkpoint(base, tmp_path):
+    def body(rank):
+        del os.environ["SHARDWISE_SNAPSHOTS"]
+        trainer = t.plain_trainer(base, tmp_path, save_strategy="no")
+        run(trainer, SignalAt(2, signal.SIGTERM), snapshot_steps=1)
+
+    with pytest.raises(shardwise.WorkerError, match="143"):
+        on_ranks(2, body)
+    assert (tmp_path / "checkpoint-3" / "trainer_state.json").is_file()
