@@ -102,8 +102,8 @@ bench:
 	@tools/setup build mpi ucx bench python
 	@tools/python-env $(BUILD)/venv
 	@$(BUILD)/venv/bin/pip install --quiet --disable-pip-version-check -r bench/requirements.txt
-	@$(call configure,-DSHARDWISE_BENCHMARKS=ON $(with_python))
-	@$(call build,host_benchmarks _core)
+	@$(call configure,-DSHARDWISE_BENCHMARKS=ON -DSHARDWISE_EXAMPLES=ON $(with_python))
+	@$(call build,host_benchmarks train_lm _core)
 	@bench/run $(BUILD) $(PARTS)
 
 # Its Python package is built for the stable ABI, in a folder of its own.

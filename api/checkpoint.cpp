@@ -125,7 +125,9 @@ std::string shardwise::load_checkpoint(sw_engine* engine, const char* call, cons
 sw_status sw_checkpoint_save(sw_engine* engine, const char* path, const sw_save_options* options,
                              sw_stream stream) {
   return guarded([&] {
-    const auto make_request = [&] { return to_save_request(*engine, to_folder(path, "path"), options); };
+    const auto make_request = [&] {
+      return to_save_request(*engine, to_folder(path, "path"), options);
+    };
     saver_of(engine).save(engine->state_calls(), make_request, {stream});
   });
 }
@@ -162,7 +164,8 @@ sw_status sw_checkpoint_check_path(const char* path) {
 sw_status sw_checkpoint_latest(const char* parent, sw_bytes** path) {
   return guarded([&] {
     sw_bytes*& result = cleared(path, "path");
-    if (const auto latest = find_latest(to_folder(parent, "parent"))) result = new sw_bytes{*latest};
+    if (const auto latest = find_latest(to_folder(parent, "parent")))
+      result = new sw_bytes{*latest};
   });
 }
 

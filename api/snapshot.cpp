@@ -20,7 +20,8 @@ sw_status sw_snapshot(sw_engine* engine, const char* folder, const sw_save_optio
   return guarded([&] {
     const auto make_request = [&] {
       aligned(is_held, "is_held");
-      return to_save_request(*engine, folder != nullptr ? to_folder(folder, "folder") : Path(), options);
+      return to_save_request(*engine, folder != nullptr ? to_folder(folder, "folder") : Path(),
+                             options);
     };
     const bool held = saver_of(engine).snapshot(engine->state_calls(), make_request, {stream});
     static std::atomic<bool> has_logged = false;
@@ -28,8 +29,9 @@ sw_status sw_snapshot(sw_engine* engine, const char* folder, const sw_save_optio
       *is_held = held ? 1 : 0;
     } else if (!held && engine->state_calls().state().context.mesh.rank() == 0 &&
                !has_logged.exchange(true)) {
-      log(LogLevel::kError, "this job's launcher holds no snapshots, so only what is saved outlives "
-                            "the ranks. `shardwise run` and sw_spawn hold them.");
+      log(LogLevel::kError,
+          "this job's launcher holds no snapshots, so only what is saved outlives "
+          "the ranks. `shardwise run` and sw_spawn hold them.");
     }
   });
 }
@@ -72,7 +74,8 @@ sw_status sw_should_stop(sw_comm* comm, int* should_stop) {
   return guarded([&] {
     int& result = deref(should_stop, "should_stop");
     Communicator& all = deref(comm, "comm");
-    const std::vector<uint8_t> asked = all.share(uint8_t{launch::has_stop_signal()}, "sw_should_stop");
+    const std::vector<uint8_t> asked =
+        all.share(uint8_t{launch::has_stop_signal()}, "sw_should_stop");
     result = std::ranges::max(asked);
     if (result != 0) launch::tell_supervisor(launch::Report::kWasAskedToStop);
   });

@@ -20,8 +20,8 @@ launch::SpawnRequest to_request(int workers, const sw_spawn_options* options) {
   require(o.machines == 1 || o.master != nullptr, "several machines need a master");
   require(o.grace >= 0, "grace must be at least 0, but is ", o.grace);
   require(o.max_restarts >= 0, "max_restarts must be at least 0, but is ", o.max_restarts);
-  require(o.min_machines >= 0 && o.min_machines <= o.machines, "min_machines must be from 0 to the ",
-          o.machines, " machines, but is ", o.min_machines);
+  require(o.min_machines >= 0 && o.min_machines <= o.machines,
+          "min_machines must be from 0 to the ", o.machines, " machines, but is ", o.min_machines);
   const int min_machines = o.min_machines > 0 ? o.min_machines : o.machines;
   require(min_machines == o.machines || o.max_restarts > 0,
           "min_machines needs max_restarts, since going on without a machine is a restart");
@@ -33,9 +33,9 @@ launch::SpawnRequest to_request(int workers, const sw_spawn_options* options) {
           .master = master,
           .timeout = bootstrap::choose_timeout(o.timeout),
           .grace = o.grace,
- .max_restarts = o.max_restarts,
- .min_machines = min_machines,
- .write_snapshots = checkpoint::write_out_snapshots};
+          .max_restarts = o.max_restarts,
+          .min_machines = min_machines,
+          .write_snapshots = checkpoint::write_out_snapshots};
 }
 
 }  // namespace

@@ -169,6 +169,24 @@ def finetune(records: list[Record]) -> str:
     )
 
 
+def restart(records: list[Record]) -> str:
+    rows = [(name, timing(seconds)) for r in records for name, seconds in r["seconds"].items()]
+    return table("From the kill of a rank to training again", ("Job", "ms"), rows)
+
+
+def snapshot(records: list[Record]) -> str:
+    rows = [
+        (
+            *(r["machines"], r["workload"], r["stage"]),
+            *(timing(r["seconds"][name]) for name in ("without", "with", "snapshot")),
+            f"{speedup(r, 'with', 'without') - 1:.1%}",
+        )
+        for r in records
+    ]
+    head = "Machines", "Model", "Stage", "Step, ms", "With a snapshot", "Snapshot alone", "It adds"
+    return table("A snapshot at every step", head, rows)
+
+
 def update(records: list[Record]) -> str:
     def cell(record: Record, name: str) -> str:
         ratio = "" if name == "Shardwise" else f": {speedup(record, name):.1f}x"
@@ -242,6 +260,8 @@ def main(folder: Path, shardwise: str) -> None:
         small_state,
         compress,
         finetune,
+        restart,
+        snapshot,
         step,
         peak,
     )

@@ -86,7 +86,9 @@ void write_checkpoint(Communicator& comm, const Path& folder, Manifest& manifest
   // Each entry is zero on all ranks but one.
   const size_t bytes = shards.total * sizeof(FileChecksum);
   comm.run_on_host({{Kind::kAllReduce, Dtype::kU8, Op::kMax, 0, bytes},
-                    manifest.files.data(), manifest.files.data(), kSaveCall});
+                    manifest.files.data(),
+                    manifest.files.data(),
+                    kSaveCall});
   comm.all_or_none(kSaveCall, [&] {
     if (comm.rank() != 0) return;
     commit->finish(manifest);

@@ -68,8 +68,8 @@ std::optional<Path> find_latest(const Path& parent) {
   const Candidates found(parent);
   const Candidate* latest = found.readable.empty() ? nullptr : &found.readable.front();
   for (const auto& [folder, why] : found.damaged) {
-    require_file(latest != nullptr && time_written(folder) < time_written(latest->folder), why.what(),
-                 kAdvice);
+    require_file(latest != nullptr && time_written(folder) < time_written(latest->folder),
+                 why.what(), kAdvice);
   }
   if (latest == nullptr) return std::nullopt;
   try {

@@ -1,5 +1,5 @@
-// One rank's state as a checkpoint in host memory: sw_engine_export and sw_engine_import. Serializer
-// writes it and `load` reads it, as they do a folder.
+// One rank's state as a checkpoint in host memory: sw_engine_export and sw_engine_import.
+// Serializer writes it and `load` reads it, as they do a folder.
 //
 // The block of memory has lines of text, each ended by a NUL, and then the rank's shard:
 //

@@ -32,9 +32,9 @@ class Search {
  private:
   void warn(const std::string& line) { warnings_ += cat(warnings_.empty() ? "" : "\n", line); }
 
-  // A snapshot that lacks parts is no surprise beside a whole one: the ranks were stopped while they
-  // took it, or copied it. Without a whole one, it shows a loss only if the job has ever had one that
-  // was safe from the loss of a machine.
+  // A snapshot that lacks parts is no surprise beside a whole one: the ranks were stopped while
+  // they took it, or copied it. Without a whole one, it shows a loss only if the job has ever had
+  // one that was safe from the loss of a machine.
   void add_snapshots(const Path& folder, launch::SnapshotClient& stores) {
     std::vector<HeldSnapshot> held = list_snapshots(stores);
     const auto is_for = [](const Path& wanted) {
@@ -48,9 +48,10 @@ class Search {
     }
     if (held.empty() || !states_.empty()) return;
     const auto& holders = held[0].holders;
-    warn(cat("passed over the snapshots, none of which is whole: the latest lacks the part of rank ",
-             std::ranges::find(holders, HeldSnapshot::kNowhere) - holders.begin()));
-    has_lost_state_ = std::ranges::any_of(held, &HeldSnapshot::follows_replicated);
+    warn(
+        cat("passed over the snapshots, none of which is whole: the latest lacks the part of rank ",
+            std::ranges::find(holders, HeldSnapshot::kNowhere) - holders.begin()));
+    has_lost_state_ = std::ranges::any_of(held, &HeldSnapshot::follows_backed_up);
   }
 
   // The job would otherwise learn of it only as it ends.
@@ -105,7 +106,8 @@ Resumable find_resumable(Communicator& all, const char* call,
     found.warnings = search->warnings();
     require_file(found.path || !search->has_lost_state(), folder.native(),
                  ": there is nothing whole to resume from. To start anew, move the folder away and "
-                 "start the job again.\n", found.warnings);
+                 "start the job again.\n",
+                 found.warnings);
   });
   return found;
 }

@@ -14,8 +14,9 @@ struct Resumable {
 };
 
 // Returns the latest state that is whole. The ranks divide its files among them, and check them.
-// Throws if there is none, but there are signs that there has been one. Collective, and fails on all
-// ranks, also if `get_folder` does. Rank 0's folder counts.
-Resumable find_resumable(Communicator& all, const char* call, const std::function<Path()>& get_folder);
+// Throws if there is none, but there are signs that there has been one. Collective, and fails on
+// all ranks, also if `get_folder` does. Rank 0's folder counts.
+Resumable find_resumable(Communicator& all, const char* call,
+                         const std::function<Path()>& get_folder);
 
 }  // namespace shardwise::checkpoint

@@ -101,18 +101,19 @@ void Saver::save(StateCalls& engine, const std::function<SaveRequest()>& make_re
       if (status == 0) finish_at_exit();
     });
   }
-  running_ = std::async(std::launch::async, [this, request, kept = std::move(serializer)]() mutable {
-    try {
-      // The future would keep the copy until the next save.
-      write(*std::exchange(kept, nullptr), request);
-    } catch (const std::exception& error) {
-      if (comm_->rank() == 0) {
-        log(LogLevel::kError, cat("the save to ", request.folder.native(),
-                                  " in the background has failed: ", error.what()));
-      }
-      throw;
-    }
-  });
+  running_ =
+      std::async(std::launch::async, [this, request, kept = std::move(serializer)]() mutable {
+        try {
+          // The future would keep the copy until the next save.
+          write(*std::exchange(kept, nullptr), request);
+        } catch (const std::exception& error) {
+          if (comm_->rank() == 0) {
+            log(LogLevel::kError, cat("the save to ", request.folder.native(),
+                                      " in the background has failed: ", error.what()));
+          }
+          throw;
+        }
+      });
 }
 
 void Saver::write(Serializer& serializer, const SaveRequest& request) {
@@ -120,7 +121,8 @@ void Saver::write(Serializer& serializer, const SaveRequest& request) {
       .total = static_cast<size_t>(comm_->size()),
       .indices = {static_cast<size_t>(comm_->rank())},
       .write = [&](size_t /*index*/, File file) { return serializer.write(std::move(file)); }};
-  write_checkpoint(*comm_, request.folder, serializer.manifest(), shard, request.keep_last, rotation_);
+  write_checkpoint(*comm_, request.folder, serializer.manifest(), shard, request.keep_last,
+                   rotation_);
 }
 
 void Saver::continue_from(const LoadResult& loaded) {

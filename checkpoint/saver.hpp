@@ -30,7 +30,8 @@ class Saver {
   void save(StateCalls& engine, const std::function<SaveRequest()>& make_request, Stream stream);
   // The same for a snapshot, whose folder may be empty. It does not wait for a save in the
   // background. Returns false if the launcher holds no snapshots.
-  bool snapshot(StateCalls& engine, const std::function<SaveRequest()>& make_request, Stream stream);
+  bool snapshot(StateCalls& engine, const std::function<SaveRequest()>& make_request,
+                Stream stream);
 
   // Returns whether no save is running after `seconds`.
   bool is_done_within(double seconds) const;

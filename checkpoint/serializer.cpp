@@ -57,7 +57,7 @@ void read_progress(const EngineState& engine, Manifest& manifest) {
 }
 
 Serializer::Serializer(const std::vector<EngineState>& engines, const std::vector<Blob>& blobs,
-                   const std::vector<Param>& buffers, bool skip_frozen)
+                       const std::vector<Param>& buffers, bool skip_frozen)
     : device_(&engines[0].context.device()) {
   const auto rank = static_cast<size_t>(engines[0].context.mesh.rank());
   for (const EngineState& engine : engines) {
@@ -212,7 +212,9 @@ void Serializer::write(std::byte* memory) const {
     next += data.bytes();
   }
   const host::Output output = host::output_for(next - memory);
-  const auto copy = [&](size_t i) { host::copy(copies[i].to, copies[i].from, copies[i].bytes, output); };
+  const auto copy = [&](size_t i) {
+    host::copy(copies[i].to, copies[i].from, copies[i].bytes, output);
+  };
   const std::shared_ptr<ThreadPool> pool = device_->has_host_memory()
                                                ? static_cast<HostDevice*>(device_)->pool()
                                                : std::make_shared<ThreadPool>(1);

@@ -31,7 +31,7 @@ class Serializer {
   // Takes this rank's part of a checkpoint. That is its slice of each tensor, so that replicas
   // share the writing. Only rank 0 takes buffers and shared blobs.
   Serializer(const std::vector<EngineState>& engines, const std::vector<Blob>& blobs,
-           const std::vector<Param>& buffers, bool skip_frozen);
+             const std::vector<Param>& buffers, bool skip_frozen);
   // Takes those pieces of one engine that lie in `file`. It reads nothing from the device, so the
   // engine may be busy, and the step counts and the loss scale wait for `read_progress`.
   Serializer(const EngineState& engine, size_t file, const PiecesOf& pieces_of)

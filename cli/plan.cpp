@@ -41,12 +41,14 @@ sw_engine_options options_of(const char* preset, const PlanSettings& settings) {
   return options;
 }
 
-// No preset's snapshots are larger than stage 2's, which may also have the weights as they were sent.
+// No preset's snapshots are larger than stage 2's, which may also have the weights as they were
+// sent.
 std::string describe_snapshots(const std::vector<sw_param>& params, const PlanSettings& settings) {
   const sw_engine_options options = options_of("zero2", settings);
   uint64_t bytes = 0;
   sw::check(sw_plan_snapshot(params.data(), params.size(), sizeof(sw_param), &options,
-                             settings.ranks, settings.machine_ranks.value_or(settings.ranks), &bytes));
+                             settings.ranks, settings.machine_ranks.value_or(settings.ranks),
+                             &bytes));
   const double part = static_cast<double>(bytes) / settings.ranks;
   return "Snapshots take host memory: for each rank " + format_bytes(2 * part) +
          " on one machine, and up to " + format_bytes(6 * part) + " across machines.\n";

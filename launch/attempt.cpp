@@ -12,7 +12,8 @@ namespace {
 constexpr size_t kMaxMessageBytes = 4096;
 
 std::string pack_outcome(const Outcome& outcome) {
-  return net::pack(outcome.status, outcome.exit_status, outcome.message.substr(0, kMaxMessageBytes));
+  return net::pack(outcome.status, outcome.exit_status,
+                   outcome.message.substr(0, kMaxMessageBytes));
 }
 
 Outcome take_outcome(net::Unpacker& in) {
@@ -67,11 +68,10 @@ int Attempt::ranks() const {
 }
 
 std::string MachineStatus::pack() const {
-  std::string bytes =
-      net::pack(member, phase) + pack_attempt(attempt) + net::pack(ending.cause) +
-      pack_outcome(ending.outcome) +
-      net::pack(progress.kept, progress.has_resumed, progress.was_asked_to_stop,
-                progress.has_run_long, stop_signal, holds_snapshots, contacts);
+  std::string bytes = net::pack(member, phase) + pack_attempt(attempt) + net::pack(ending.cause) +
+                      pack_outcome(ending.outcome) +
+                      net::pack(progress.kept, progress.has_resumed, progress.was_asked_to_stop,
+                                progress.has_run_long, stop_signal, holds_snapshots, contacts);
   for (const Electorate& each : electorates) {
     bytes += net::pack(each.attempt, each.is_confirmed, each.members);
   }
@@ -104,7 +104,8 @@ MachineStatus MachineStatus::unpack(std::string_view bytes, int machines) {
 std::string name_signal(int signal) { return cat("signal ", signal, " (", strsignal(signal), ")"); }
 
 Outcome launcher_lost(int machine, std::string_view reason) {
-  return {.status = Status::kPeer, .message = cat("the launcher of machine ", machine, " ", reason)};
+  return {.status = Status::kPeer,
+          .message = cat("the launcher of machine ", machine, " ", reason)};
 }
 
 Outcome interrupted_by(int signal, int machine, int machines) {

@@ -45,7 +45,7 @@ struct Ending {
     // A launcher has got a signal that ends it.
     kSignal,
     // Nothing is wrong, but the machines are to form another attempt.
-    kRegrouping
+    kReforming
   };
 
   Cause cause = kNone;

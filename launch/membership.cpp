@@ -35,7 +35,8 @@ std::array<int, 3> shared_settings(const SpawnRequest& request) {
 
 void RejoinChannel::listen() { start(net::master_address(request_.master.value()), {}); }
 
-void RejoinChannel::start(const std::optional<net::Address>& own, std::vector<net::Address> others) {
+void RejoinChannel::start(const std::optional<net::Address>& own,
+                          std::vector<net::Address> others) {
   const auto token = net::Token::of_job(net::pack("rejoining", shared_settings(request_)));
   service_.emplace(token, request_.machine, own, net::Service::Port::kShared);
   service_->start({.addresses = std::move(others),

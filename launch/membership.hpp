@@ -1,5 +1,5 @@
-// How a launcher becomes a member of a job: with all the others at its start, or later, in the place
-// of one that was lost.
+// How a launcher becomes a member of a job: with all the others at its start, or later, in the
+// place of one that was lost.
 //
 // A new launcher cannot know which it is, so it tries both at the master's address. The rendezvous
 // succeeds if all machines are new. On the *rejoin channel*, a running job gives it an invitation.

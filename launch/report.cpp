@@ -41,7 +41,8 @@ bool Report::has(Flag flag) const {
 }
 
 void Report::set_progress(uint64_t progress) const {
-  if (pwrite(file_.get(), &progress, sizeof progress, kProgress) < 0) fail_system("report progress");
+  if (pwrite(file_.get(), &progress, sizeof progress, kProgress) < 0)
+    fail_system("report progress");
 }
 
 uint64_t Report::progress() const {

@@ -91,8 +91,8 @@ struct Result {
 
   // If one machine has seen the job finish, it no longer matters that another has lost a machine.
   static int weight(const Ending& ending) {
-    constexpr std::array kOrder = {Ending::kNone,     Ending::kRegrouping, Ending::kLostMachine,
-                                   Ending::kFinished, Ending::kSignal,     Ending::kFailure};
+    constexpr std::array kOrder = {Ending::kNone,     Ending::kReforming, Ending::kLostMachine,
+                                   Ending::kFinished, Ending::kSignal,    Ending::kFailure};
     return static_cast<int>(std::ranges::find(kOrder, ending.cause) - kOrder.begin());
   }
   bool has_failed() const {
@@ -127,7 +127,7 @@ void record_training(const SpawnRequest& request, const Result& result, bool is_
   if (progress.kept != 0) history.kept = progress.kept;
 
   // Ranks that stop for the sake of one machine that leaves do not end the job.
-  const bool has_stopped = progress.was_asked_to_stop && result.ending.cause != Ending::kRegrouping;
+  const bool has_stopped = progress.was_asked_to_stop && result.ending.cause != Ending::kReforming;
   if (has_stopped ? !is_any_leaving : result.ending.cause == Ending::kFinished) {
     history.verdict = outcome;
   } else if (!result.has_failed()) {
@@ -149,7 +149,8 @@ void record_training(const SpawnRequest& request, const Result& result, bool is_
 // Adds an attempt to write the snapshots to the history. If it has failed, so has the job.
 void record_writing(const Result& result, History& history) {
   if (!result.has_failed() || !history.verdict) return;
-  const std::string text = cat("The latest snapshot is not written: ", result.ending.outcome.message);
+  const std::string text =
+      cat("The latest snapshot is not written: ", result.ending.outcome.message);
   if (history.verdict->status == Status{}) {
     history.verdict = {.status = Status::kFile, .message = text};
   } else {
@@ -250,7 +251,7 @@ std::optional<Ending> ending_elsewhere(const MachineStatus& own, const View& vie
     if (cause == Ending::kFinished) continue;
     if (cause != Ending::kNone) return status->ending;
     if (status != nullptr && !is_in_it && status->attempt.number >= own.attempt.number) {
-      inferred = {.cause = Ending::kRegrouping, .outcome = {.message = status->attempt.reason}};
+      inferred = {.cause = Ending::kReforming, .outcome = {.message = status->attempt.reason}};
     } else if (!inferred && (peer.member != member || !peer.is_heard())) {
       inferred = {.cause = Ending::kLostMachine,
                   .outcome = launcher_lost(member.machine,

@@ -18,7 +18,8 @@ namespace shardwise::launch {
 
 // Returns the attempt that this machine is to propose, if it leads an idle group. `waited` is the
 // seconds for which no machine has had workers.
-std::optional<Attempt> propose_attempt(const SpawnRequest& request, const View& view, double waited);
+std::optional<Attempt> propose_attempt(const SpawnRequest& request, const View& view,
+                                       double waited);
 
 // Returns the latest attempt that another machine has proposed and this idle one is to accept.
 std::optional<Attempt> offered_attempt(const MachineStatus& own, const View& view);

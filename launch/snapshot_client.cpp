@@ -26,7 +26,8 @@ void read_at(const Descriptor& file, uint64_t offset, std::span<std::byte> into)
 
 }  // namespace
 
-SnapshotClient::SnapshotClient(StoreDirectory directory, double timeout, std::function<void()> check)
+SnapshotClient::SnapshotClient(StoreDirectory directory, double timeout,
+                               std::function<void()> check)
     : directory_(std::move(directory)), timeout_(timeout), check_(std::move(check)) {}
 
 int SnapshotClient::reserve(int machine, const PartInfo& part, const std::string& folder,
@@ -123,8 +124,8 @@ std::string SnapshotClient::call(int machine, net::Frame request) {
   try {
     service_->send(machine, std::move(request));
     if (!wait_in_slices(Deadline(timeout_), is_answered_within, check_)) {
-      fail(Status::kTimeout, "the launcher of machine ", machine, " has not answered for ", timeout_,
-           " s");
+      fail(Status::kTimeout, "the launcher of machine ", machine, " has not answered for ",
+           timeout_, " s");
     }
   } catch (const std::exception&) {
     service_.reset();

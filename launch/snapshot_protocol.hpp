@@ -28,9 +28,9 @@ struct PartInfo {
   uint64_t shard_bytes = 0;
   uint64_t bytes = 0;
   // 1 if it is a copy from another machine, and else 0.
-  int32_t is_replica = 0;
-  // 1 if some earlier snapshot of the series has had all its replicas, and else 0.
-  int32_t follows_replicated = 0;
+  int32_t is_backup = 0;
+  // 1 if some earlier snapshot of the series has had all its backups, and else 0.
+  int32_t follows_backed_up = 0;
 };
 
 // A slot starts with the name of its part, by which a reader can tell that it has been reused. The

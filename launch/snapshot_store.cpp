@@ -108,7 +108,7 @@ std::string SnapshotStore::answer(const net::Frame& request) {
   return reply;
 }
 
-// A replica may be asked for after later snapshots have been taken here, so only what is earlier
+// A backup may be asked for after later snapshots have been taken here, so only what is earlier
 // than `part` is freed.
 int SnapshotStore::reserve(const PartInfo& part, std::string_view folder,
                            const std::vector<int64_t>& kept) {

@@ -23,16 +23,18 @@ void note_stop_signal(int signal, siginfo_t* info, void* context) {
   call_handler(program_actions[index], signal, info, context);
 }
 
-// A pool ends its forked workers with SIGTERM, and would wait for good if they only noted it.
+bool is_noted(int signal) {
+  struct sigaction current {};
+  sigaction(signal, nullptr, &current);
+  return current.sa_sigaction == note_stop_signal;
+}
+
+// A pool ends its forked workers with SIGTERM, and would wait for good if they only noted it. They
+// go on noting the other two, which a batch system may send to all processes of a job.
 void stop_listening_in_child() {
   if (!is_listening.exchange(false)) return;
   has_signal = false;
-  for (size_t i = 0; i < kStopSignals.size(); ++i) {
-    struct sigaction current {};
-    sigaction(kStopSignals[i], nullptr, &current);
-    if (current.sa_sigaction != note_stop_signal) continue;
-    sigaction(kStopSignals[i], &program_actions[i], nullptr);
-  }
+  if (is_noted(SIGTERM)) sigaction(SIGTERM, program_actions.data(), nullptr);
 }
 
 }  // namespace
@@ -45,6 +47,7 @@ bool has_stop_signal() {
   noting.sa_sigaction = note_stop_signal;
   noting.sa_flags = SA_RESTART | SA_SIGINFO;
   for (size_t i = 0; i < kStopSignals.size(); ++i) {
+    if (is_noted(kStopSignals[i])) continue;
     sigaction(kStopSignals[i], nullptr, &program_actions[i]);
     sigaction(kStopSignals[i], &noting, nullptr);
   }

@@ -6,7 +6,7 @@
 namespace shardwise::launch {
 
 // Returns whether this process has got SIGTERM, SIGUSR1 or SIGUSR2 since the first call. From that
-// call on, those signals no longer end it, though they still end the processes that it forks.
+// call on, those signals no longer end it, though SIGTERM still ends the processes that it forks.
 bool has_stop_signal();
 
 // Calls the handler of `action`, if it has one.

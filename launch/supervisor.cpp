@@ -171,7 +171,8 @@ class Supervisor {
     if (attempt.task == Task::kTrain && is_member && attempt.number > 1) {
       const size_t machines = attempt.members.size();
       log(LogLevel::kError,
-          cat(attempt.reason, "\nThe job starts again, with ", attempt.ranks(), " ranks",
+          cat(attempt.reason, "\nThe job starts again, with ", attempt.ranks(),
+              attempt.ranks() == 1 ? " rank" : " ranks",
               request_.machines > 1 ? cat(" on ", machines, " of ", request_.machines, " machines")
                                     : "",
               ". It has used ", attempt.history.restarts, " of its ", request_.max_restarts,
@@ -266,7 +267,7 @@ class Supervisor {
     if (is_past_barrier_) return std::nullopt;
     if (std::optional<Ending> ending = ending_elsewhere(own_, view)) return ending;
     if (own_.phase == Phase::kReady && in_phase_.seconds() >= link_->silence_limit(own_)) {
-      return Ending{Ending::kRegrouping, {.message = "a machine has not accepted the attempt"}};
+      return Ending{Ending::kReforming, {.message = "a machine has not accepted the attempt"}};
     }
     return trains && own_.phase == Phase::kRunning ? take_in(view) : std::nullopt;
   }
@@ -284,7 +285,7 @@ class Supervisor {
     if (!kept_at_return_) kept_at_return_ = kept;
     const bool keeps_progress = kept != 0 || own_.attempt.history.kept != 0;
     if (keeps_progress && kept == *kept_at_return_) return std::nullopt;
-    return Ending{Ending::kRegrouping, {.message = cat("machine ", *machine, " has returned")}};
+    return Ending{Ending::kReforming, {.message = cat("machine ", *machine, " has returned")}};
   }
 
   void pass_barrier(const View& view) {
@@ -315,8 +316,8 @@ class Supervisor {
     if (!workers_) return;
     const Ending::Cause cause = own_.ending.cause;
     const bool may_restart = own_.attempt.history.restarts < request_.max_restarts &&
-                             !workers_->progress().was_asked_to_stop;
-    if (own_.attempt.task != Task::kTrain || cause == Ending::kRegrouping ||
+                             !workers_->progress().was_asked_to_stop && !is_just_warned();
+    if (own_.attempt.task != Task::kTrain || cause == Ending::kReforming ||
         (cause != Ending::kSignal && may_restart)) {
       workers_->stop({SIGKILL}, 0);
     } else {
@@ -327,19 +328,27 @@ class Supervisor {
 
   void become_idle() {
     if (workers_) own_.progress = workers_->progress();
-    // A warning counts as a request to stop if the workers then finish, or die of it.
-    const int signal = own_.ending.outcome.exit_status - kSignalBase;
-    own_.progress.was_asked_to_stop |= own_.ending.cause == Ending::kFinished
-                                           ? !last_warned_.empty()
-                                           : last_warned_.contains(signal);
+    // A warning was a request to stop if the workers have then finished, or have failed within the
+    // grace. It may have killed them, or their data loaders.
+    if (since_warning_) {
+      own_.progress.was_asked_to_stop |= own_.ending.cause == Ending::kFinished || is_just_warned();
+    }
     workers_.reset();
     own_.phase = Phase::kIdle;
     in_phase_ = {};
   }
 
+  bool is_just_warned() const {
+    return since_warning_ &&
+           since_warning_->seconds() < std::max(request_.grace, timeouts::kRootCauseWait);
+  }
+
   void pass_on_warnings() {
     if (own_.attempt.task != Task::kTrain) return;
-    for (const Workers::Signal& warning : std::exchange(warnings_, {})) workers_->send(warning);
+    for (const Workers::Signal& warning : std::exchange(warnings_, {})) {
+      workers_->send(warning);
+      since_warning_.emplace();
+    }
   }
 
   // Whether something may happen that raises no signal.
@@ -365,8 +374,12 @@ class Supervisor {
     } else if (number == orphan_signal()) {
       if (getppid() != caller_) outcome_ = launcher_lost(request_.machine, "was killed");
     } else if (number == SIGUSR1 || number == SIGUSR2) {
-      Deadline& echo = last_warned_.try_emplace(number, 0).first->second;
-      if (signal.group_has_it || echo.passed()) warnings_.push_back(signal);
+      Deadline& echo = echoes_.try_emplace(number, 0).first->second;
+      if (signal.group_has_it || echo.passed()) {
+        // Workers that have yet to start get it when they have.
+        warnings_.push_back({number, signal.group_has_it && workers_});
+        since_warning_.emplace();
+      }
       echo = Deadline(signal.group_has_it ? timeouts::kSignalEcho : 0);
     } else if (number > 0 && own_.stop_signal == 0) {
       own_.stop_signal = number;
@@ -399,7 +412,8 @@ class Supervisor {
   Workers::Signal stop_signal_;
   // SIGUSR1 and SIGUSR2: those yet to be passed on, and until when an echo of each may come.
   std::vector<Workers::Signal> warnings_;
-  std::map<int, Deadline> last_warned_;
+  std::map<int, Deadline> echoes_;
+  std::optional<Stopwatch> since_warning_;
 
   // Local rank 0's result, and the whole messages of failed workers by their abridged ones.
   std::string result_;

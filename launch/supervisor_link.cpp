@@ -163,7 +163,8 @@ void SupervisorLink::learn(const std::vector<Contact>& contacts) {
   for (int machine = 0; machine < request_.machines; ++machine) {
     const Contact& told = contacts[machine];
     Contact& known = membership_.contacts[machine];
-    if (machine == request_.machine || told.member.incarnation <= known.member.incarnation) continue;
+    if (machine == request_.machine || told.member.incarnation <= known.member.incarnation)
+      continue;
     require(told.member.machine == machine, "its contacts are out of order");
     known = told;
     remotes_[machine].peer = {.member = told.member, .loss = "is not heard"};

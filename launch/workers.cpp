@@ -23,8 +23,9 @@ Outcome describe_exit(int rank, int status, const Report& report) {
   }
   Outcome failure{.status = Status::kWorker, .exit_status = WEXITSTATUS(status)};
   failure.bytes = report.read();
+  const std::string_view text = failure.bytes.c_str();  // Any bytes may follow a NUL.
   failure.message = cat("rank ", rank, " exited with status ", failure.exit_status,
-                        failure.bytes.empty() ? "" : ": ", abridged(failure.bytes));
+                        text.empty() ? "" : ": ", abridged(text));
   return failure;
 }
 

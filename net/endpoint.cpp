@@ -30,7 +30,7 @@ std::shared_ptr<Endpoint> Endpoint::of_process() {
 }
 
 std::shared_ptr<Listener> Endpoint::listen(const Address& host, Service::Port port,
- Listener::Client& client) {
+                                           Listener::Client& client) {
   std::weak_ptr<Listener>& shared = listeners_[host.describe()];
   const bool needs_own = host.has_port() && port == Service::Port::kOwn;
   std::shared_ptr<Listener> listener = needs_own ? nullptr : shared.lock();

@@ -67,7 +67,8 @@ if(TARGET shardwise_ucx)
   target_sources(multinode_objects PRIVATE multinode/ucx_test.cpp)
 endif()
 add_suite(rpc 3 rpc/rpc_test.cpp)
-add_suite(spawn 1 launch/soak_test.cpp launch/spawn_test.cpp)
+add_suite(spawn 4
+  launch/restart_policy_test.cpp launch/snapshot_test.cpp launch/soak_test.cpp launch/spawn_test.cpp)
 add_library(fake_driver SHARED launch/fake_driver.cpp)
 set_target_properties(fake_driver PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/fake_driver)

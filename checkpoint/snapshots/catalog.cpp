@@ -17,8 +17,9 @@ constexpr std::string_view kScheme = "snapshot:/";
 std::shared_ptr<launch::SnapshotClient> connect_to_stores(double timeout) {
   std::optional<launch::StoreDirectory> directory = launch::StoreDirectory::of_process();
   if (!directory) return nullptr;
-  return std::make_shared<launch::SnapshotClient>(
-      std::move(*directory), timeout, [] { fail_if_interrupted("while it waited for the launcher"); });
+  return std::make_shared<launch::SnapshotClient>(std::move(*directory), timeout, [] {
+    fail_if_interrupted("while it waited for the launcher");
+  });
 }
 
 uint64_t series_of(const Path& folder) {
@@ -41,11 +42,11 @@ std::vector<HeldSnapshot> list_snapshots(launch::SnapshotClient& stores) {
     auto& [snapshot, copies] = by_time[{part.name.time, part.name.series}];
     snapshot.folder = folder;
     snapshot.time = part.name.time;
-    snapshot.follows_replicated = part.follows_replicated != 0;
+    snapshot.follows_backed_up = part.follows_backed_up != 0;
     snapshot.holders.resize(part.ranks, HeldSnapshot::kNowhere);
     copies.resize(part.ranks);
-    if (copies[rank]++ == 0 || part.is_replica == 0) snapshot.holders[rank] = machine;
-    snapshot.is_replicated = std::ranges::min(copies) >= 2;
+    if (copies[rank]++ == 0 || part.is_backup == 0) snapshot.holders[rank] = machine;
+    snapshot.is_backed_up = std::ranges::min(copies) >= 2;
   }
   std::vector<HeldSnapshot> snapshots;
   snapshots.reserve(by_time.size());

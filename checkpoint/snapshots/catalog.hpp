@@ -22,12 +22,12 @@ struct HeldSnapshot {
 
   Path folder;
   int64_t time = 0;
-  // For each part, the machine on which it was taken if that has it, or else one with a replica.
+  // For each part, the machine on which it was taken if that has it, or else one with a backup.
   std::vector<int> holders;
   // Whether each part is on two machines.
-  bool is_replicated = false;
+  bool is_backed_up = false;
   // As PartInfo's.
-  bool follows_replicated = false;
+  bool follows_backed_up = false;
 };
 
 // Returns the snapshots of all series, the latest first.

@@ -6,6 +6,7 @@
 
 #include "checkpoint/snapshots/catalog.hpp"
 #include "core/deadline.hpp"
+#include "core/log.hpp"
 
 namespace shardwise::checkpoint {
 namespace {
@@ -41,14 +42,14 @@ class MappedSlot {
 
 // The times of the snapshots of a series that matter, or 0. All ranks go by rank 0's.
 struct Retention {
-  std::vector<int64_t> kept() const { return {latest, replicated, replicating}; }
+  std::vector<int64_t> kept() const { return {latest, backed_up, backing_up}; }
 
   // The latest time that any snapshot has had, whole or not.
   int64_t newest = 0;
   int64_t latest = 0;
-  int64_t replicated = 0;
-  int64_t replicating = 0;
-  bool has_been_replicated = false;
+  int64_t backed_up = 0;
+  int64_t backing_up = 0;
+  bool has_been_backed_up = false;
 };
 
 // Finds out what earlier attempts have left.
@@ -58,14 +59,14 @@ Retention survey(launch::SnapshotClient& stores, uint64_t series) {
     if (series_of(snapshot.folder) != series) continue;
     retention.newest = std::max(retention.newest, snapshot.time);
     if (snapshot.is_whole()) retention.latest = std::max(retention.latest, snapshot.time);
-    if (snapshot.is_replicated) retention.replicated = std::max(retention.replicated, snapshot.time);
-    retention.has_been_replicated |= snapshot.is_replicated || snapshot.follows_replicated;
+    if (snapshot.is_backed_up) retention.backed_up = std::max(retention.backed_up, snapshot.time);
+    retention.has_been_backed_up |= snapshot.is_backed_up || snapshot.follows_backed_up;
   }
   return retention;
 }
 
 // Copies one rank's parts to the next machine, one at a time.
-class Replicator {
+class BackupSender {
  public:
   struct State {
     bool is_busy = false;
@@ -95,7 +96,7 @@ class Replicator {
     const std::vector<int>& machines = directory.machines;
     const size_t own = std::ranges::find(machines, directory.machine) - machines.begin();
     const int next = machines[(own + 1) % machines.size()];
-    part.is_replica = 1;
+    part.is_backup = 1;
     copying_ = part.name.time;
     copy_ = std::async(std::launch::async, [this, next, part, folder, retention, bytes] {
       const Stopwatch copy;
@@ -128,8 +129,9 @@ struct Series {
 
   std::shared_ptr<launch::SnapshotClient> stores;
   std::map<int, MappedSlot> slots;
-  Replicator replicator;
+  BackupSender backup_sender;
   std::optional<Retention> retention;
+  bool has_logged_backups = false;
 };
 
 Series& series_state(uint64_t series, int rank) {
@@ -149,22 +151,22 @@ struct RankState {
   uint64_t job = 0;
   int64_t time = 0;
   FileChecksum file = {};
-  Replicator::State replica = {};
+  BackupSender::State backup = {};
   Retention retention = {};
 };
 
-// Takes note of the replicas that have arrived, and returns whether to copy the next snapshot.
-bool update_replication(const std::vector<RankState>& ranks, Retention& retention) {
+// Takes note of the backups that have arrived, and returns whether to copy the next snapshot.
+bool update_backups(const std::vector<RankState>& ranks, Retention& retention) {
   const auto any = [&](auto holds) {
-    return std::ranges::any_of(ranks, holds, &RankState::replica);
+    return std::ranges::any_of(ranks, holds, &RankState::backup);
   };
-  if (any([](const Replicator::State& each) { return each.is_busy; })) return false;
-  const int64_t copy = std::exchange(retention.replicating, 0);
-  if (copy != 0 && !any([&](const Replicator::State& each) { return each.copied != copy; })) {
-    retention.replicated = copy;
-    retention.has_been_replicated = true;
+  if (any([](const BackupSender::State& each) { return each.is_busy; })) return false;
+  const int64_t copy = std::exchange(retention.backing_up, 0);
+  if (copy != 0 && !any([&](const BackupSender::State& each) { return each.copied != copy; })) {
+    retention.backed_up = copy;
+    retention.has_been_backed_up = true;
   }
-  return !any([](const Replicator::State& each) { return each.is_resting; });
+  return !any([](const BackupSender::State& each) { return each.is_resting; });
 }
 
 }  // namespace
@@ -180,23 +182,29 @@ bool take_snapshot(const Mesh& mesh, Serializer& serializer, const Path& folder)
   all.all_or_none(kSnapshotCall, [&] {
     if (!series.stores) series.stores = connect_to_stores(all.timeout());
     if (!series.stores) return;
-    if (!series.retention) series.retention = own.rank == 0 ? survey(*series.stores, name) : Retention();
+    if (!series.retention)
+      series.retention = own.rank == 0 ? survey(*series.stores, name) : Retention();
     own.job = series.stores->directory().token.id();
     own.file = serializer.in_memory();
-    own.replica = series.replicator.poll();
+    own.backup = series.backup_sender.poll();
     own.retention = *series.retention;
   });
   const std::vector<RankState> ranks = all.share(own, kSnapshotCall);
-  if (own.job == 0 || std::ranges::count(ranks, own.job, &RankState::job) != all.size()) return false;
+  if (own.job == 0 || std::ranges::count(ranks, own.job, &RankState::job) != all.size())
+    return false;
 
   const launch::StoreDirectory& directory = series.stores->directory();
   Retention& retention = series.retention.emplace(ranks[0].retention);
-  const bool replicates = directory.machines.size() > 1 && update_replication(ranks, retention);
+  const bool backs_up = directory.machines.size() > 1 && update_backups(ranks, retention);
+  if (own.rank == 0 && retention.backed_up != own.retention.backed_up &&
+      !std::exchange(series.has_logged_backups, true)) {
+    log(LogLevel::kInfo, "a snapshot now has all its backups, and would outlive any one machine");
+  }
   manifest.time = retention.newest = std::max(ranks[0].time, retention.newest + 1);
   launch::PartInfo part{.name = {name, manifest.time, own.rank},
                         .ranks = all.size(),
                         .shard_bytes = own.file.file_bytes,
-                        .follows_replicated = retention.has_been_replicated ? 1 : 0};
+                        .follows_backed_up = retention.has_been_backed_up ? 1 : 0};
   std::span<std::byte> bytes;
   all.all_or_none(kSnapshotCall, [&] {
     std::string text;
@@ -216,9 +224,9 @@ bool take_snapshot(const Mesh& mesh, Serializer& serializer, const Path& folder)
 
   retention.latest = manifest.time;
   if (own.rank == 0) launch::tell_supervisor_progress(manifest.progress());
-  if (replicates) {
-    retention.replicating = manifest.time;
-    series.replicator.start(directory, all.timeout(), part, root_folder, retention, bytes);
+  if (backs_up) {
+    retention.backing_up = manifest.time;
+    series.backup_sender.start(directory, all.timeout(), part, root_folder, retention, bytes);
   }
   return true;
 }

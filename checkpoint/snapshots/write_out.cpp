@@ -22,16 +22,17 @@ std::vector<HeldSnapshot> choose_snapshots(launch::SnapshotClient& stores) {
     int64_t written = 0;
     despite_errors([&] { written = read_manifest(snapshot.folder / kWrittenSnapshot).time; });
     if (snapshot.folder.empty()) {
-      log(LogLevel::kError, "the latest snapshot is not written, since the program has named no "
-                            "folder for it. Resuming from a folder names one.");
+      log(LogLevel::kError,
+          "the latest snapshot is not written, since the program has named no "
+          "folder for it. Resuming from a folder names one.");
     } else if (written <= snapshot.time) {
       chosen.push_back(std::move(snapshot));
     }
   }
   for (const auto& [series, folder] : broken) {
     if (settled.contains(series)) continue;
-    log(LogLevel::kError,
-        cat("no snapshot is written to ", folder.native(), ", since these machines have no whole one"));
+    log(LogLevel::kError, cat("no snapshot is written to ", folder.native(),
+                              ", since these machines have no whole one"));
   }
   return chosen;
 }
@@ -44,7 +45,8 @@ FileChecksum copy_shard(const TensorReader& shard, File file) {
     shard.read(shard.tensors()[index], offset, staged);
     return staged.data();
   };
-  return write_tensors(std::move(file), shard.tensors(), shard_metadata(), Checksums::kWith, source);
+  return write_tensors(std::move(file), shard.tensors(), shard_metadata(), Checksums::kWith,
+                       source);
 }
 
 void write_out(Communicator& comm, int machine, const Path& snapshot, const Path& folder) {
@@ -52,16 +54,18 @@ void write_out(Communicator& comm, int machine, const Path& snapshot, const Path
   Manifest manifest;
   comm.all_or_none(kWriteOutCall, [&] { manifest = reader.emplace(snapshot).read_manifest(); });
   const std::vector<FileChecksum> in_memory = manifest.files;
-  OwnShards shards{.total = in_memory.size(), .indices = {}, .write = [&](size_t index, File file) {
-                     return copy_shard({reader->open_shard(index), in_memory[index]}, std::move(file));
-                   }};
+  OwnShards shards{
+      .total = in_memory.size(), .indices = {}, .write = [&](size_t index, File file) {
+        return copy_shard({reader->open_shard(index), in_memory[index]}, std::move(file));
+      }};
   for (size_t index = 0; index < shards.total; ++index) {
     if (reader->holders().at(index) == machine) shards.indices.push_back(index);
   }
   Rotation rotation;
   rotation.adopt(manifest.rotation);
   write_checkpoint(comm, folder, manifest, shards, 0, rotation);
-  if (comm.rank() == 0) log(LogLevel::kError, cat("the latest snapshot is now in ", folder.native()));
+  if (comm.rank() == 0)
+    log(LogLevel::kError, cat("the latest snapshot is now in ", folder.native()));
 }
 
 }  // namespace

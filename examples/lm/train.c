@@ -120,7 +120,8 @@ typedef struct Progress {
   sw_sampler_state sampler;
 } Progress;
 
-/* Takes a snapshot. If asked it also saves a checkpoint, and training goes on while that is written.
+/* Takes a snapshot. If asked it also saves a checkpoint, and training goes on while that is
+ * written.
  */
 static void keep(Model* model, const Data* data, const char* folder, int step, int saves) {
   Progress progress = {step, SW_SAMPLER_STATE_INIT};

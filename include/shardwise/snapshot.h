@@ -1,5 +1,5 @@
-/* Training that outlives its ranks: snapshots in the launcher's memory, resuming from them or from a
- * folder, and stopping in good order. `shardwise run` and `sw_spawn` hold snapshots, and with
+/* Training that outlives its ranks: snapshots in the launcher's memory, resuming from them or from
+ * a folder, and stopping in good order. `shardwise run` and `sw_spawn` hold snapshots, and with
  * `max_restarts` they start the ranks again.
  *
  * An error of a call here is an error on every rank, unless the call is out of order. */
@@ -21,8 +21,8 @@ extern "C" {
  *  without having finished, the launcher writes the latest snapshot to the checkpoint "snapshot" in
  *  it. With `NULL` a snapshot lasts only as long as the launcher.
  *
- *  `options` are a save's, but `keep_last` and `background` must be 0. `*is_held` is set to 0 if the
- *  launcher holds no snapshots, and nothing is then kept. If `is_held` is `NULL`, that is logged
+ *  `options` are a save's, but `keep_last` and `background` must be 0. `*is_held` is set to 0 if
+ * the launcher holds no snapshots, and nothing is then kept. If `is_held` is `NULL`, that is logged
  *  once. */
 SW_API sw_status sw_snapshot(sw_engine* engine, const char* folder, const sw_save_options* options,
                              int* is_held, sw_stream stream);
@@ -32,7 +32,8 @@ SW_API sw_status sw_snapshot(sw_engine* engine, const char* folder, const sw_sav
  *  `SW_ERROR_FILE` if nothing else is left. Collective and blocking, with no unit acquired.
  *
  *  `*resumed` is `NULL` if there is nothing at all, as on a first start. Otherwise it is the state
- *  that was loaded, whose blobs the caller reads before the next snapshot, and which it destroys. */
+ *  that was loaded, whose blobs the caller reads before the next snapshot, and which it destroys.
+ */
 SW_API sw_status sw_resume(sw_engine* engine, const char* folder, const sw_load_options* options,
                            sw_checkpoint** resumed, sw_stream stream);
 

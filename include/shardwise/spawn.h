@@ -39,7 +39,8 @@ typedef struct sw_spawn_options {
  *  have returned, on every machine, and rank 0 leaves last. `*result` gets local rank 0's result.
  *
  *  The first worker to fail stops the rest, with all that they have started. If no restart is left,
- *  their latest snapshot is written to its folder. The call then returns `SW_ERROR_WORKER`, `*result` has that worker's whole message if it ran on this machine, and
+ *  their latest snapshot is written to its folder. The call then returns `SW_ERROR_WORKER`,
+ * `*result` has that worker's whole message if it ran on this machine, and
  *  `*exit_status` its status, or 128 plus its signal. Either pointer may be `NULL`. The caller
  *  destroys `*result`, which is `NULL` after any other error.
  *

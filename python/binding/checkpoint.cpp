@@ -99,7 +99,8 @@ std::pair<std::optional<nb::str>, nb::str> find_resumable(Communicator& comm, co
   sw_bytes* warnings = nullptr;
   comm.call(sw_resume_find, c_text(folder.native()), &path, &warnings);
   std::optional<nb::str> found;
-  if (path != nullptr) found = nb::steal<nb::str>(PyUnicode_DecodeFSDefault(to_bytes(path).c_str()));
+  if (path != nullptr)
+    found = nb::steal<nb::str>(PyUnicode_DecodeFSDefault(to_bytes(path).c_str()));
   return {found, to_text(to_bytes(warnings).c_str())};
 }
 
@@ -236,7 +237,8 @@ void bind_checkpoint(nb::module_& module, nb::class_<Engine>& engine) {
            "rank_blobs"_a = none, "buffers"_a = none, "other_engines"_a = none,
            "skip_frozen"_a = false, "stream"_a = none,
            "Copies a checkpoint to the launcher's memory, and returns whether that holds it.\n"
-           "`folder` is the one that the job resumes from, and the rest is as for `save`. Collective.")
+           "`folder` is the one that the job resumes from, and the rest is as for `save`. "
+           "Collective.")
       .def("frozen_checksum", frozen_checksum, nb::kw_only(), "stream"_a = none,
            "A checksum of the frozen parameters, the same for any ranks and stage. Collective.")
       .def("wait_for_save", wait_for_save, "timeout"_a = none,
@@ -275,11 +277,13 @@ void bind_checkpoint(nb::module_& module, nb::class_<Engine>& engine) {
            "Writes whole tensors to a safetensors file, or with `max_file_bytes` to a folder.\n"
            "`dtype` is stored, own, float32, bfloat16 or float16.");
   closable(type, "Closes its files.");
-  module.def("find_resumable", find_resumable, "comm"_a, "folder"_a,
-             "The path of the latest whole snapshot or checkpoint for a folder, or None on a first\n"
-             "start, and on rank 0 a line for each state that was passed over. Collective.");
-  module.def("should_stop", should_stop, "comm"_a,
-             "Whether any rank has got SIGTERM, SIGUSR1 or SIGUSR2 since the first call. Collective.");
+  module.def(
+      "find_resumable", find_resumable, "comm"_a, "folder"_a,
+      "The path of the latest whole snapshot or checkpoint for a folder, or None on a first\n"
+      "start, and on rank 0 a line for each state that was passed over. Collective.");
+  module.def(
+      "should_stop", should_stop, "comm"_a,
+      "Whether any rank has got SIGTERM, SIGUSR1 or SIGUSR2 since the first call. Collective.");
   module.def("latest_checkpoint", latest, "parent"_a,
              "The checkpoint that was saved last: that folder itself, or one in it.");
 }

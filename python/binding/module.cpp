@@ -32,9 +32,10 @@ int run_worker(void* context, int local_rank, sw_bytes* result) {
 std::tuple<int, nb::str, nb::bytes> spawn(Body body, int workers, int machines, int machine,
                                           const std::optional<std::string>& master,
                                           std::optional<double> timeout, double grace,
- int max_restarts, std::optional<int> min_machines) {
-  const sw_spawn_options options{sizeof options,      machines, machine, c_text(master),
-                                 timeout.value_or(0), grace, max_restarts, min_machines.value_or(0)};
+                                          int max_restarts, std::optional<int> min_machines) {
+  const sw_spawn_options options{
+      sizeof options,      machines, machine,      c_text(master),
+      timeout.value_or(0), grace,    max_restarts, min_machines.value_or(0)};
   sw_bytes* result = nullptr;
   PyOS_BeforeFork();
   const sw_status status = sw_spawn(run_worker, &body, workers, &options, &result, nullptr);

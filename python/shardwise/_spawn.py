@@ -85,7 +85,10 @@ class _Job:
         except BaseException as error:
             with contextlib.suppress(Exception):  # The first exception is the one to report.
                 _flush()
-            return 1, _outcome.pack_failure(error, f"raised on rank {rank}")
+            # The launcher shows what comes before the NUL, in its log and on the other machines.
+            text = "".join(traceback.format_exception(error)).rstrip().replace("\0", " ")
+            packed = _outcome.pack_failure(error, f"raised on rank {rank}")
+            return 1, text.encode(errors="replace") + b"\0" + packed
 
 
 def _call_as_main(fn: Callable[..., T], *args: Any) -> T | None:
@@ -208,6 +211,8 @@ def spawn(
             raise WorkerError("the process that starts the workers has failed or was killed")
         answer.seek(0)
         status, message, outcome = pickle.load(answer)
+    if status != 0:
+        outcome = outcome.partition(b"\0")[2]
     if not outcome.startswith(pickle.PROTO):  # The library itself has reported a failure.
         raise _BY_STATUS.get(status, WorkerError)(message or "the first worker exited by itself")
     result: T = _outcome.unpack(outcome)

@@ -64,6 +64,7 @@ class SnapshottingTrainer(ShardedTrainer):
     def _find_snapshot(self, checkpoint: str | None) -> _Resumed | None:
         """Returns the latest snapshot, unless the checkpoint that the program names is later."""
         self.shard_now()
+        should_stop(self.model)  # From now on a signal is noted, also in the loader's workers.
         sharding = prepared(self.model, None)
         path = find_state(sharding, self._snapshot_folder)
         if path is None:
@@ -100,7 +101,9 @@ class SnapshottingTrainer(ShardedTrainer):
         return tuple(values)
 
     def _stateful_callbacks(self) -> list[Any]:
-        return [each for each in self.callback_handler.callbacks if isinstance(each, ExportableState)]
+        return [
+            each for each in self.callback_handler.callbacks if isinstance(each, ExportableState)
+        ]
 
     def _init_training_state(
         self, max_steps: int, epoch_steps: int, epochs: int, checkpoint: Any, trial: Any
@@ -111,10 +114,14 @@ class SnapshottingTrainer(ShardedTrainer):
             vars(self.state).update(json.loads(extra["state"]))
             self.state.compute_steps(self.args, max_steps)
             self.state.init_training_references(self, max_steps, epochs, trial)
-            for callback, saved in zip(self._stateful_callbacks(), extra["callbacks"], strict=False):
+            for callback, saved in zip(
+                self._stateful_callbacks(), extra["callbacks"], strict=False
+            ):
                 vars(callback).update(json.loads(saved).get("attributes", {}))
             epoch, steps = divmod(self.state.global_step, epoch_steps)
-            batches = 0 if self.args.ignore_data_skip else steps * self.args.gradient_accumulation_steps
+            batches = (
+                0 if self.args.ignore_data_skip else steps * self.args.gradient_accumulation_steps
+            )
             place = (self._position.epoch if self._order else epoch), batches
         self._counted_step = self.state.global_step
         return place
@@ -146,9 +153,13 @@ class SnapshottingTrainer(ShardedTrainer):
         accumulation = self.args.gradient_accumulation_steps
         is_first = given["epoch"] == given["epochs_trained"]
         resumed = self._resumed if is_first else None
-        if resumed and (resumed.extra["stops_early"] or self.state.global_step >= self.state.max_steps):
+        if resumed and (
+            resumed.extra["stops_early"] or self.state.global_step >= self.state.max_steps
+        ):
+            # Only what Trainer does at the end of an epoch is left.
             self.control.should_training_stop = True
-            return None
+            given.update(num_update_steps_per_epoch=0, steps_trained_in_current_epoch=accumulation)
+            return super()._run_epoch(**given)
         if resumed is None or self._order is None:
             steps = given["steps_trained_in_current_epoch"] // accumulation if is_first else 0
             size = self._order.step_samples if self._order else 0
@@ -158,7 +169,9 @@ class SnapshottingTrainer(ShardedTrainer):
         with self._order.starting_at(self._position):
             if resumed:  # Trainer is told that it has done all steps of this epoch but those left.
                 loader = given["train_dataloader"]
-                done = (given["num_update_steps_per_epoch"] - self._steps_left(loader)) * accumulation
+                done = (
+                    given["num_update_steps_per_epoch"] - self._steps_left(loader)
+                ) * accumulation
                 given["steps_trained_in_current_epoch"] = done
                 given["steps_in_epoch"] = done + len(loader) - self._position.steps * accumulation
             return super()._run_epoch(**given)

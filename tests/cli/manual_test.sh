@@ -40,5 +40,5 @@ done
 command=$(grep -oP '^    \$ shardwise \Kplan.*' "$root/docs/memory.md")
 # shellcheck disable=SC2086
 output=$(diff <(grep -E '^    (ddp|zero).* B|^    (ddp|zero).*iB' "$root/docs/memory.md" | cut -c 5-) \
-  <("$1/shardwise" $command | grep 'iB')) || fail "the plan is as shown"
+  <("$1/shardwise" $command | grep -E '^(ddp|zero).*iB')) || fail "the plan is as shown"
 finish

@@ -1,7 +1,8 @@
 // A small training in which every step depends on all before it, and on the number of ranks.
 //
 //     restarted_program train FOLDER        resumes, and takes snapshots until FOLDER.finish exists
-//     restarted_program replay FOLDER STEP  loads the checkpoint FOLDER, if there is one, trains up to
+//     restarted_program replay FOLDER STEP  loads the checkpoint FOLDER, if there is one, trains up
+//     to
 //                                           STEP and saves there, with no snapshot
 //
 // Rank 0 prints what happens. TICK is the microseconds that a step takes at least.
@@ -57,8 +58,8 @@ struct Training {
 
   sw::Comm comm = sw::make_comm();
   int rank = sw_comm_rank(comm.get());
-  sw::Engine engine =
-      sw::make_engine(comm.get(), {{"w", SW_F32, 1, &kCount, nullptr, 0, 0, nullptr, SW_TRAINED, 0}});
+  sw::Engine engine = sw::make_engine(
+      comm.get(), {{"w", SW_F32, 1, &kCount, nullptr, 0, 0, nullptr, SW_TRAINED, 0}});
   int64_t steps = 0;
   sw_blob blob{"steps", &steps, sizeof steps, 0, 0};
 };

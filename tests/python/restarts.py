@@ -51,7 +51,9 @@ class Job:
     def close(self):
         for machine in [m for m, each in self.launchers.items() if each.poll() is None]:
             self.kill_machine(machine)
-        print("\n".join(line for line in self.text().splitlines() if not line.startswith("stepped")))
+        print(
+            "\n".join(line for line in self.text().splitlines() if not line.startswith("stepped"))
+        )
 
     def text(self):
         return self.log.read_text()

@@ -33,14 +33,22 @@ def start(job, machine, *options, machines=3, timeout=4):
         *["-n", 1, "--no-bind", "--max-restarts", 5, *place, *options],
         prefix=["nsenter", f"--net=/run/netns/m{machine}"],
         SHARDWISE_TIMEOUT=str(timeout),
+        SHARDWISE_LOG="info",
         TICK="5000",
     )
+
+
+def await_backups(job, ranks, after=0):
+    attempts = job.await_training(ranks, after=after)
+    wait_until(lambda: "has all its backups" in job.text().rpartition("resumed ")[2])
+    job.await_training(ranks, job.events("stepped")[-1][1] + 2 - job.events("resumed")[-1][2])
+    return attempts
 
 
 def start_all(job, *options, machines=3, timeout=4):
     for machine in range(machines):
         start(job, machine, *options, machines=machines, timeout=timeout)
-    return job.await_training(machines, steps=50)
+    return await_backups(job, machines)
 
 
 def expect_finish(job):
@@ -96,6 +104,7 @@ def test_if_that_never_returns_the_others_write_the_snapshot(job):
     job.kill_machine(0)
     assert job.statuses() == [1, 1]
     assert "only 2 of its 3 machines" in job.text()
+    job.launchers.clear()
     for machine in range(2):
         start(job, machine, machines=2, timeout=30)
     job.await_training(2)
@@ -126,9 +135,10 @@ def test_of_two_halves_only_the_one_with_the_lowest_machine_goes_on(job):
 
 def test_the_last_machine_goes_on_if_it_has_seen_the_others_end(job):
     attempts = start_all(job, "--min-machines", 1, timeout=30)
-    for machine in range(2):
-        job.kill_machine(machine)
-        attempts = job.await_training(2 - machine, steps=50, after=attempts)
+    job.kill_machine(0)
+    attempts = await_backups(job, 2, after=attempts)
+    job.kill_machine(1)
+    job.await_training(1, after=attempts)
     expect_finish(job)
 
 

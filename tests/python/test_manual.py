@@ -22,7 +22,9 @@ assert len(BLOCKS) > 5
 
 
 @pytest.mark.parametrize("block", BLOCKS)
-def test_a_block_runs(block, capfd):
+def test_a_block_runs(block, capfd, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
     def run(rank):
         model = seeded(Block)
         names = {

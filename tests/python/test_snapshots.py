@@ -73,11 +73,15 @@ def test_kills_and_exceptions_leave_the_bits_of_an_undisturbed_run(tmp_path, opt
 
     weights, restarts = restarting(disturbed)
     assert restarts == 3
-    assert_close(weights, on_ranks(2, lambda rank: train(rank, tmp_path, **options)), rtol=0, atol=0)
+    assert_close(
+        weights, on_ranks(2, lambda rank: train(rank, tmp_path, **options)), rtol=0, atol=0
+    )
     assert not any(tmp_path.iterdir())
 
 
-def test_a_job_that_fails_at_one_step_stops_with_the_first_error_and_keeps_its_work(tmp_path):
+def test_a_job_that_fails_at_one_step_stops_with_the_first_error_and_keeps_its_work(
+    tmp_path, capfd
+):
     def failing(rank):
         def disturb(step):
             if step == 4 and rank == 1:
@@ -87,6 +91,7 @@ def test_a_job_that_fails_at_one_step_stops_with_the_first_error_and_keeps_its_w
 
     with pytest.raises(ValueError, match="in attempt 0"):
         restarting(failing, restarts=1000)
+    assert "ValueError: in attempt 3\nThe job starts again" in capfd.readouterr().err
     steps = on_ranks(3, lambda rank: swt.resume(tmp_path, *make()))
     assert steps == 4
     expected = on_ranks(2, lambda rank: train(rank, tmp_path / "other"))

@@ -54,7 +54,9 @@ def test_kills_anywhere_in_an_epoch_leave_the_bits_and_the_log(name, base, tmp_p
         return t.TRAINERS[name](base, tmp_path / folder, model, save_strategy="no", **changes)
 
     def disturbed(rank):
-        result = run(make("disturbed"), SignalAt([1, 3, 5, None, None][attempt()]), snapshot_steps=1)
+        result = run(
+            make("disturbed"), SignalAt([1, 3, 5, None, None][attempt()]), snapshot_steps=1
+        )
         assert attempt() == 4  # It fails once more after the training, and must then take no step.
         return result
 

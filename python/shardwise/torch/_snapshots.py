@@ -127,8 +127,8 @@ def resume(folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimize
 def should_stop(model: nn.Module) -> bool:
     """Returns on all ranks whether any has got SIGTERM, SIGUSR1 or SIGUSR2. Collective.
 
-    From the first call on those signals no longer end the process, so call it after every step.
-    When it is true, take a snapshot or save, and leave the loop.
+    From the first call on those signals no longer end the process, so call it before the loop and
+    after every step. When it is true, take a snapshot or save, and leave the loop.
 
     Args:
         model: What `shard` has returned. Its ranks are the ones that agree.

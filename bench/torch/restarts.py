@@ -1,0 +1,135 @@
+"""How soon a killed job trains again, and what a snapshot adds to a step.
+
+restarts.py kills BIN_DIR    times the C demo and a PyTorch job, each on two ranks
+restarts.py job FOLDER       is that PyTorch job
+restarts.py steps            is a rank of a job that times steps with and without snapshots
+"""
+
+import time
+
+STARTED = time.monotonic()
+
+import functools
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from workloads import WORKLOADS
+
+import shardwise.torch
+from ranks import race, record, summary
+
+KILLS = 7
+TURNS = 9
+
+
+def make_training(name: str, stage: int) -> tuple[Any, Any, Callable[[], None]]:
+    """Returns the model, its optimizer, and a function that takes a step."""
+    workload = WORKLOADS[name]
+    torch.manual_seed(0)
+    model = workload.build()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+    model, optimizer = shardwise.torch.shard(
+        model, optimizer, stage, max_grad_norm=1, mixed_precision=workload.is_mixed
+    )
+    seeds = itertools.count(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+
+    def step() -> None:
+        workload.loss(model, torch.Generator().manual_seed(next(seeds))).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return model, optimizer, step
+
+
+def job(folder: str) -> None:
+    """Rank 0 says when it begins to train, and how long its imports and its set-up have taken."""
+    model, optimizer, step = make_training("llama_bf16", 3)
+    set_up = time.monotonic() - STARTED
+    start = shardwise.torch.resume(folder, model, optimizer) or 0
+    for done in itertools.count(start):
+        if os.environ["RANK"] == "0":
+            print("begins" if done == start else "step", set_up, flush=True)
+        step()
+        shardwise.torch.snapshot(model, optimizer, done + 1)
+
+
+def children_of(pid: int) -> list[int]:
+    files = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for file in files for child in file.read_text().split()]
+
+
+def restarts_of(launcher: str, program: list[str], mark: str) -> Iterator[tuple[float, str]]:
+    """Kills rank 1 again and again. Yields the seconds until a line that starts with `mark`.
+
+    Before each kill, the job prints three lines that start with "step".
+    """
+    command = [launcher, "run", "-n", "2", "--max-restarts", str(KILLS), "--", *program]
+    settings = {**os.environ, "SHARDWISE_LOG": "off"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=settings) as running:
+
+        def await_line(start: str) -> str:
+            return next(line for line in running.stdout or () if line.startswith(start))
+
+        for _ in range(KILLS):
+            for _ in range(3):
+                await_line("step")
+            victim = children_of(children_of(running.pid)[0])[1]
+            killed = time.monotonic()
+            os.kill(victim, signal.SIGKILL)
+            line = await_line(mark)
+            yield time.monotonic() - killed, line
+        running.kill()
+
+
+def kills(bin_dir: str) -> None:
+    launcher = f"{bin_dir}/shardwise"
+    with tempfile.TemporaryDirectory() as folder:
+        # The demo's output is buffered until it reports the first step after the resume.
+        demo = [f"{bin_dir}/train_lm", "--steps", "3000", "--batch", "16", "--checkpoints", folder]
+        in_c = [seconds for seconds, _ in restarts_of(launcher, demo, "Resumed")]
+        program = [sys.executable, __file__, "job", f"{folder}/torch"]
+        pairs = list(restarts_of(launcher, program, "begins"))
+    set_up = [float(line.split()[1]) for _, line in pairs]
+    seconds = {
+        "The C demo, to the end of its first step": in_c,
+        "PyTorch, to the start of its first step": [total for total, _ in pairs],
+        "Of that, its imports and set-up": set_up,
+        "The rest": [total - own for (total, _), own in zip(pairs, set_up, strict=True)],
+    }
+    record("restart", seconds)
+    for name, each in seconds.items():
+        print(f"{name:45}{summary(each, 1e-3)} ms", flush=True)
+
+
+def steps() -> None:
+    """Each rival takes several steps in a row, so that copies in the background fall into its own."""
+    dist.init_process_group("gloo")
+    machines = int(os.environ["WORLD_SIZE"]) // int(os.environ["LOCAL_WORLD_SIZE"])
+    for name, stage in itertools.product(("llama", "llama_bf16"), (2, 3)):
+        model, optimizer, step = make_training(name, stage)
+        snapshot = functools.partial(shardwise.torch.snapshot, model, optimizer, 1)
+
+        def with_snapshot(step: Callable[[], None] = step, take: Any = snapshot) -> None:
+            step()
+            take()
+
+        for _ in range(6):
+            with_snapshot()
+        times = race({"with": with_snapshot, "without": step}, 1 if machines == 1 else 3, TURNS)
+        times |= race({"snapshot": snapshot}, 1, TURNS)
+        if dist.get_rank() == 0:
+            record("snapshot", times, workload=name, stage=stage, machines=machines)
+            for rival, each in times.items():
+                print(f"{name}, stage {stage}, {rival:10}{summary(each, 1e-3)} ms", flush=True)
+
+
+{"kills": kills, "job": job, "steps": steps}[sys.argv[1]](*sys.argv[2:])  # type: ignore[operator]
