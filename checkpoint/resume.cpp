@@ -40,6 +40,7 @@ class Search {
     const auto is_for = [](const Path& wanted) {
       return [series = series_of(wanted)](auto& each) { return series_of(each.folder) == series; };
     };
+    note_other_folders(folder, held);
     // A program may have taken snapshots before it has named a folder.
     const auto is_ours = is_for(std::ranges::any_of(held, is_for(folder)) ? folder : Path());
     std::erase_if(held, std::not_fn(is_ours));
@@ -52,6 +53,21 @@ class Search {
         cat("passed over the snapshots, none of which is whole: the latest lacks the part of rank ",
             std::ranges::find(holders, HeldSnapshot::kNowhere) - holders.begin()));
     has_lost_state_ = std::ranges::any_of(held, &HeldSnapshot::follows_backed_up);
+  }
+
+  // A folder whose name has the time in it is another one after each restart.
+  void note_other_folders(const Path& folder, const std::vector<HeldSnapshot>& held) {
+    static std::mutex mutex;
+    static std::set<uint64_t> asked_for = {series_of({})};
+    const std::lock_guard lock(mutex);
+    asked_for.insert(series_of(folder));
+    const auto series = [](const HeldSnapshot& each) { return series_of(each.folder); };
+    if (std::ranges::count(held, series_of(folder), series) > 0) return;
+    const auto other = std::ranges::find_if(
+        held, [&](uint64_t each) { return !asked_for.contains(each); }, series);
+    if (other == held.end()) return;
+    warn(cat("there is no snapshot for ", folder.native(), ", but there is one for ",
+             other->folder.native(), ". A job must name the same folder after each restart."));
   }
 
   // The job would otherwise learn of it only as it ends.

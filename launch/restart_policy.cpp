@@ -87,6 +87,15 @@ struct Result {
       progress.was_asked_to_stop |= machine->progress.was_asked_to_stop;
       progress.has_run_long |= machine->progress.has_run_long;
     }
+    // A machine that was told to end, and has vanished before it could leave, is simply lost.
+    if (ending.cause == Ending::kSignal &&
+        std::ranges::none_of(group, &MachineStatus::stop_signal)) {
+      ending.cause = Ending::kLostMachine;
+      progress.was_asked_to_stop = false;
+    }
+    lacks_member = std::ranges::any_of(attempt.members, [&](const Member& member) {
+      return std::ranges::count(group, member, &MachineStatus::member) == 0;
+    });
   }
 
   // If one machine has seen the job finish, it no longer matters that another has lost a machine.
@@ -102,6 +111,7 @@ struct Result {
   const Attempt& attempt;
   Ending ending;
   Progress progress;
+  bool lacks_member = false;
 };
 
 // Counts a worker's failure, and returns whether the job has now failed too often at one point.
@@ -199,8 +209,13 @@ std::optional<Attempt> propose_attempt(const SpawnRequest& request, const View& 
                .reason = has_trained || result.has_failed() ? result.ending.outcome.message
                                                             : result.attempt.reason};
   History& history = next.history;
-  has_trained ? record_training(request, result, is_any_leaving, history)
-              : record_writing(result, history);
+  // If a machine was lost while the snapshots were written, the others may have their backups.
+  const bool retries_writing = !has_trained && result.has_failed() && result.lacks_member;
+  if (has_trained) {
+    record_training(request, result, is_any_leaving, history);
+  } else if (!retries_writing) {
+    record_writing(result, history);
+  }
 
   const bool may_go_on = has_quorum(request, staying, view);
   for (const MachineStatus* machine : group) {
@@ -218,7 +233,7 @@ std::optional<Attempt> propose_attempt(const SpawnRequest& request, const View& 
   // A machine that leaves takes with it parts that may not have been copied yet.
   const bool has_finished =
       result.ending.cause == Ending::kFinished && !result.progress.was_asked_to_stop;
-  if (has_trained && !has_finished && (history.verdict || is_any_leaving) &&
+  if ((has_trained ? !has_finished : retries_writing) && (history.verdict || is_any_leaving) &&
       std::ranges::any_of(group, &MachineStatus::holds_snapshots)) {
     next.task = Attempt::Task::kWriteSnapshots;
   } else if (!history.verdict) {

@@ -99,7 +99,8 @@ void SupervisorLink::send_heartbeats() {
       Remote& remote = remotes_[machine];
       if (machine == request_.machine || remote.peer.has_ended) continue;
       service_.send(machine, net::Frame::of(kHeartbeat, incarnation));
-      if (!remote.peer.is_heard() || remote.silence.seconds() < silence_limit_) continue;
+      if (!remote.peer.is_heard()) continue;
+      if (++remote.silence * timeouts::kLauncherHeartbeat <= silence_limit_) continue;
       remote.peer.loss = cat("has not answered for ", silence_limit_, " s");
       wake_supervisor();
     }
@@ -124,7 +125,7 @@ void SupervisorLink::on_frame(int machine, const net::Frame& frame) {
   if (frame.type == kStatus || !remote.peer.is_heard()) wake_supervisor();
   remote.peer.loss.clear();
   remote.peer.has_ended = false;
-  remote.silence = {};
+  remote.silence = 0;
 }
 
 void SupervisorLink::on_connected(int machine) {

@@ -28,7 +28,8 @@ class SupervisorLink {
  private:
   struct Remote {
     Peer peer;
-    Stopwatch silence;
+    // In this supervisor's own heartbeats, so that a pause of this machine is no other's silence.
+    int silence = 0;
     bool is_connected = false;
   };
 

@@ -5,10 +5,6 @@ restarts.py job FOLDER       is that PyTorch job
 restarts.py steps            is a rank of a job that times steps with and without snapshots
 """
 
-import time
-
-STARTED = time.monotonic()
-
 import functools
 import itertools
 import os
@@ -16,6 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -53,7 +50,8 @@ def make_training(name: str, stage: int) -> tuple[Any, Any, Callable[[], None]]:
 def job(folder: str) -> None:
     """Rank 0 says when it begins to train, and how long its imports and its set-up have taken."""
     model, optimizer, step = make_training("llama_bf16", 3)
-    set_up = time.monotonic() - STARTED
+    forked = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    set_up = time.clock_gettime(time.CLOCK_BOOTTIME) - forked / os.sysconf("SC_CLK_TCK")
     start = shardwise.torch.resume(folder, model, optimizer) or 0
     for done in itertools.count(start):
         if os.environ["RANK"] == "0":
@@ -111,7 +109,7 @@ def kills(bin_dir: str) -> None:
 
 
 def steps() -> None:
-    """Each rival takes several steps in a row, so that copies in the background fall into its own."""
+    """Across machines each rival takes several steps in a row, so that its backups fall there."""
     dist.init_process_group("gloo")
     machines = int(os.environ["WORLD_SIZE"]) // int(os.environ["LOCAL_WORLD_SIZE"])
     for name, stage in itertools.product(("llama", "llama_bf16"), (2, 3)):

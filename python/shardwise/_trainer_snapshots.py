@@ -39,9 +39,10 @@ class _Resumed:
 
 
 class SnapshottingTrainer(ShardedTrainer):
-    """Trainer resumes as it would from a checkpoint, and these methods supply what it would read."""
+    """Trainer resumes as it would from a checkpoint, and these methods supply what it reads."""
 
     snapshot_steps: int
+    state: Any
     _snapshot_folder: str
     _resumed: _Resumed | None = None
     _order: EpochOrder | None = None
@@ -149,7 +150,8 @@ class SnapshottingTrainer(ShardedTrainer):
             num_batches = self._position.steps * self.args.gradient_accumulation_steps
         return super().get_resumed_dataloader(dataloader, num_batches)
 
-    def _run_epoch(self, **given: Any) -> None:  # type: ignore[override]
+    def _run_epoch(self, **given: Any) -> Any:  # type: ignore[override]
+        run_epoch: Any = super()._run_epoch
         accumulation = self.args.gradient_accumulation_steps
         is_first = given["epoch"] == given["epochs_trained"]
         resumed = self._resumed if is_first else None
@@ -159,13 +161,13 @@ class SnapshottingTrainer(ShardedTrainer):
             # Only what Trainer does at the end of an epoch is left.
             self.control.should_training_stop = True
             given.update(num_update_steps_per_epoch=0, steps_trained_in_current_epoch=accumulation)
-            return super()._run_epoch(**given)
+            return run_epoch(**given)
         if resumed is None or self._order is None:
             steps = given["steps_trained_in_current_epoch"] // accumulation if is_first else 0
             size = self._order.step_samples if self._order else 0
             self._position = Position(given["epoch"], 0, steps, size, torch.get_rng_state())
         if self._order is None:
-            return super()._run_epoch(**given)
+            return run_epoch(**given)
         with self._order.starting_at(self._position):
             if resumed:  # Trainer is told that it has done all steps of this epoch but those left.
                 loader = given["train_dataloader"]
@@ -174,7 +176,7 @@ class SnapshottingTrainer(ShardedTrainer):
                 ) * accumulation
                 given["steps_trained_in_current_epoch"] = done
                 given["steps_in_epoch"] = done + len(loader) - self._position.steps * accumulation
-            return super()._run_epoch(**given)
+            return run_epoch(**given)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         """Trainer calls this after each step, and once more after each epoch."""

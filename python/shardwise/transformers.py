@@ -139,7 +139,7 @@ def shard(
     if snapshot_steps is not None:
         if not isinstance(snapshot_steps, int) or snapshot_steps < 1:
             raise ArgumentError(
-                f"snapshot_steps must be a whole number from 1 on, or None, but is {snapshot_steps!r}"
+                f"snapshot_steps must be at least 1, or None, but is {snapshot_steps!r}"
             )
         compat.require_members("transformers", Trainer, compat.SNAPSHOT_METHODS)
     kind = sharded_class(type(trainer), SnapshottingTrainer if snapshot_steps else ShardedTrainer)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -151,3 +152,14 @@ def test_losing_both_copies_of_a_part_is_an_error_and_no_new_start(job):
     assert job.statuses() == [1]
     assert "nothing whole to resume from" in job.text()
     assert len(job.events("resumed")) == attempts
+
+
+def test_a_machine_that_vanishes_while_it_leaves_is_a_lost_one(job):
+    attempts = start_all(job, "--min-machines", 2, timeout=30)
+    os.kill(job.ranks(1)[0], signal.SIGSTOP)  # So the machine is still waiting for its rank.
+    job.launchers[1].terminate()
+    status = Path(f"/proc/{job.ranks(1)[0]}/status")
+    wait_until(lambda: f"ShdPnd:\t{1 << signal.SIGTERM - 1:016x}" in status.read_text())
+    job.kill_machine(1)
+    job.await_training(2, after=attempts)
+    expect_finish(job)

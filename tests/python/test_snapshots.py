@@ -202,3 +202,16 @@ def test_should_stop_keeps_the_programs_handler_and_spares_no_forked_child():
             signal.raise_signal(signal.SIGUSR2)
         assert swt.should_stop(model)
         assert handled == [signal.SIGUSR2] * rank
+
+
+def test_a_folder_that_changes_with_each_start_is_pointed_out(tmp_path):
+    def body(rank):
+        model, optimizer = make()
+        if attempt() > 0:
+            with pytest.warns(UserWarning, match="there is one for .*run-0. A job must name"):
+                return swt.resume(tmp_path / "run-1", model, optimizer)
+        swt.resume(tmp_path / "run-0", model, optimizer)
+        swt.snapshot(model, optimizer, "kept")
+        raise ValueError
+
+    assert restarting(body, ranks=1, restarts=1) is None

@@ -49,7 +49,7 @@ def snapshot(
 
     A snapshot has all that `save` would write, and the states of the global random generators. It
     touches no disk. If the job ends before it has finished, the launcher writes the latest snapshot
-    to the folder that `resume` was given. Only `shardwise run` and `shardwise.spawn` hold snapshots.
+    to the folder that `resume` was given. Only `shardwise run` and `shardwise.spawn` hold them.
 
     Args:
         model: What `shard` has returned.
