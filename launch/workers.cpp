@@ -23,7 +23,8 @@ Outcome describe_exit(int rank, int status, const Report& report) {
   }
   Outcome failure{.status = Status::kWorker, .exit_status = WEXITSTATUS(status)};
   failure.bytes = report.read();
-  const std::string_view text = failure.bytes.c_str();  // Any bytes may follow a NUL.
+  // Any bytes may follow a NUL.
+  const auto text = std::string_view(failure.bytes).substr(0, failure.bytes.find('\0'));
   failure.message = cat("rank ", rank, " exited with status ", failure.exit_status,
                         text.empty() ? "" : ": ", abridged(text));
   return failure;
@@ -190,6 +191,7 @@ bool Workers::have_stopped() {
 
 void Workers::log_kill() const {
   std::vector<int> ranks;
+  ranks.reserve(running_.size());
   for (const auto& [child, local] : running_) ranks.push_back(first_rank_ + local);
   std::ranges::sort(ranks);
   log(LogLevel::kError,

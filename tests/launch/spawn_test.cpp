@@ -265,6 +265,13 @@ TEST(Spawn, RefusesWhatMakesNoSense) {
   EXPECT_TRUE(refuses(1, {kSize, 2, 2, "localhost:1", 0, 3, 0, 0}, "machine 2"));
   EXPECT_TRUE(refuses(1, {kSize, 2, 0, "localhost", 0, 3, 0, 0}, "HOST:PORT"));
   EXPECT_TRUE(refuses(1, {kSize, 1, 0, nullptr, 0, -1, 0, 0}, "grace"));
+  EXPECT_TRUE(refuses(1, {kSize, 1, 0, nullptr, 0, 3, -1, 0}, "max_restarts"));
+  EXPECT_TRUE(refuses(1, {kSize, 2, 0, "localhost:1", 0, 3, 0, 1}, "needs max_restarts"));
+}
+
+TEST(Spawn, ReadsNoFurtherThanTheOptionsOfTheFirstRelease) {
+  const sw_spawn_options old{offsetof(sw_spawn_options, max_restarts), 1, 0, nullptr, 0, 3, -1, -1};
+  EXPECT_EQ(launch(1, do_nothing, old).status, SW_OK);
 }
 
 // Each of the harness's ranks is one machine's caller.
