@@ -120,7 +120,8 @@ TRANSFORMERS = {
     ),
 }
 TIMM = {
-    "test_resnet": {},
+    # One of its many ReLUs may get an input within rounding of zero, and then the gradient jumps.
+    "test_resnet": dict(act_layer="silu"),
     "test_efficientnet": {},
     "test_convnext": {},
     "test_nfnet": {},
