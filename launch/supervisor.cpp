@@ -100,6 +100,10 @@ class Supervisor {
   }
 
   void await_attempt(const View& view) {
+    // With no workers to answer a warning, it ends the wait for lost machines.
+    if (!warnings_.empty() && !std::exchange(own_.progress.was_asked_to_stop, true)) {
+      return wake_supervisor();
+    }
     bool is_left_out = false;
     for (const Peer& peer : view) {
       if (!peer.status) continue;

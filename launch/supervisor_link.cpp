@@ -13,9 +13,9 @@ namespace {
 enum LinkFrame : uint8_t { kHeartbeat = 1, kStatus };
 constexpr size_t kMaxStatusBytes = size_t{4} << 20;
 
-void wake_supervisor() { kill(getpid(), SIGCHLD); }
-
 }  // namespace
+
+void wake_supervisor() { kill(getpid(), SIGCHLD); }
 
 SupervisorLink::SupervisorLink(const SpawnRequest& request, JobMembership& membership)
     : request_(request),

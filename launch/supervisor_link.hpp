@@ -9,10 +9,12 @@
 
 namespace shardwise::launch {
 
+// Makes the supervisor of this process look at its state again.
+void wake_supervisor();
+
 class SupervisorLink {
  public:
-  // Connects to the other supervisors. Whatever changes `view` then raises SIGCHLD, which wakes
-  // this supervisor.
+  // Connects to the other supervisors. Whatever changes `view` then wakes this supervisor.
   SupervisorLink(const SpawnRequest& request, JobMembership& membership);
   // Gives the others a moment to read the last status.
   ~SupervisorLink();

@@ -43,6 +43,16 @@ class Position:
     step_samples: int
     generator: torch.Tensor
 
+    def adapt(self, step_samples: int, *, can_start_anywhere: bool) -> None:
+        """Restates the position for steps of another size."""
+        if step_samples == self.step_samples:
+            return
+        consumed = self.start + self.steps * self.step_samples
+        self.start, self.steps = (
+            (consumed, 0) if can_start_anywhere else (0, consumed // step_samples)
+        )
+        self.step_samples = step_samples
+
 
 class EpochOrder:
     """The order in which a loader takes the samples of a data set that has a length."""
@@ -66,12 +76,6 @@ class EpochOrder:
         is_ours = isinstance(batches.sampler, DistributedSampler)
         is_prepared = hasattr(loader, "total_batch_size")
         return cls(loader, batches, accumulation) if is_ours or is_prepared else None
-
-    def adapt(self, position: Position) -> None:
-        """Restates a position that a run with steps of another size has saved."""
-        if position.step_samples != self.step_samples:
-            position.start += position.steps * position.step_samples
-            position.steps, position.step_samples = 0, self.step_samples
 
     @contextlib.contextmanager
     def starting_at(self, position: Position) -> Iterator[None]:

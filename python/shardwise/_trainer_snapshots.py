@@ -1,8 +1,9 @@
 """The methods with which a sharded `Trainer` takes snapshots, and goes on from the latest."""
 
-import collections
 import dataclasses
+import functools
 import json
+import logging
 import math
 import os
 import signal
@@ -15,17 +16,15 @@ from transformers.trainer_callback import ExportableState
 
 from ._trainer import ShardedTrainer
 from ._trainer_data import EpochOrder, Position
+from ._trainer_identity import differences, note_finished, open_folders, settings_of
 from .torch import should_stop, snapshot
 from .torch._checkpoint import prepared
 from .torch._checkpoint_load import shared_extra
 from .torch._generators import generator_states, set_generator_states
 from .torch._objects import all_or_none
-from .torch._snapshots import find_state, load_state
+from .torch._snapshots import find_state, load_state, write_snapshot
 
-# Trainer does not push a folder to the Hub if its name starts with an underscore.
-_FOLDER = "_snapshots"
-# How many trainings this process has begun for each output folder. Each has its own snapshots.
-_trainings: collections.Counter[str] = collections.Counter()
+_log = logging.getLogger("shardwise")
 
 
 @dataclasses.dataclass
@@ -43,39 +42,52 @@ class SnapshottingTrainer(ShardedTrainer):
 
     snapshot_steps: int
     state: Any
+    _tr_loss: torch.Tensor
+    _settings: dict[str, str]
     _snapshot_folder: str
     _resumed: _Resumed | None = None
     _order: EpochOrder | None = None
     _position: Position
+    _unlogged_loss: float
     # The last step that `_position` has counted.
     _counted_step = 0
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        output = os.path.abspath(self.args.output_dir or ".")
-        _trainings[output] += 1
-        self._snapshot_folder = os.path.join(output, _FOLDER, str(_trainings[output]))
-        return super().train(resume_from_checkpoint, *args, **kwargs)
-
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        self._resumed = self._find_snapshot(kwargs["resume_from_checkpoint"])
-        if self._resumed:
-            kwargs["resume_from_checkpoint"] = self._snapshot_folder
-        return super()._inner_training_loop(*args, **kwargs)
-
-    def _find_snapshot(self, checkpoint: str | None) -> _Resumed | None:
-        """Returns the latest snapshot, unless the checkpoint that the program names is later."""
         self.shard_now()
         should_stop(self.model)  # From now on a signal is noted, also in the loader's workers.
-        sharding = prepared(self.model, None)
-        path = find_state(sharding, self._snapshot_folder)
-        if path is None:
-            return None
-        extra = all_or_none(sharding.comm, lambda: shared_extra(path))
-        if checkpoint is not None:
+        self._settings = settings_of(self)
+        self._resumed = self._find_snapshot()
+        if self._resumed and (checkpoint := kwargs["resume_from_checkpoint"]):
             saved = TrainerState.load_from_json(os.path.join(checkpoint, TRAINER_STATE_NAME))
-            if saved.global_step > extra["step"]:
+            if saved.global_step > self._resumed.extra["step"]:
+                self._resumed = None
+        if self._resumed:
+            kwargs["resume_from_checkpoint"] = self._snapshot_folder
+            self._tell(f"training goes on from its snapshot of step {self._resumed.extra['step']}")
+        output = super()._inner_training_loop(*args, **kwargs)
+        note_finished(self._snapshot_folder)
+        return output
+
+    def _tell(self, text: str) -> None:
+        if self.args.process_index == 0:
+            _log.warning("%s: %s", self._snapshot_folder, text)
+
+    def _find_snapshot(self) -> _Resumed | None:
+        """Chooses this training's folder, and returns its latest snapshot."""
+        sharding, folders = prepared(self.model, None), open_folders(self.args.output_dir or ".")
+        while True:
+            self._snapshot_folder = next(folders)
+            if (path := find_state(sharding, self._snapshot_folder)) is None:
                 return None
-        return _Resumed(path, extra)
+            extra = all_or_none(sharding.comm, functools.partial(shared_extra, path))
+            if not (names := differences(extra["settings"], self._settings)):
+                return _Resumed(path, extra)
+            self._tell(f"this snapshot is not resumed, since it differs in {', '.join(names)}")
+
+    def _step_samples(self) -> int:
+        return (
+            self._order.step_samples if self._order else self.get_total_train_batch_size(self.args)
+        )
 
     def _steps_left(self, loader: Any) -> int:
         """Returns the steps that the loader has for the rest of the position's epoch."""
@@ -87,10 +99,12 @@ class SnapshottingTrainer(ShardedTrainer):
         values = list(super().set_initial_training_values(args, dataloader))
         accumulation = args.gradient_accumulation_steps
         self._order = None if args.ignore_data_skip else EpochOrder.of(dataloader, accumulation)
-        if self._resumed is None or self._order is None:
+        if self._resumed is None:
             return tuple(values)
         self._position = Position(**self._resumed.extra["position"])
-        self._order.adapt(self._position)
+        self._position.adapt(self._step_samples(), can_start_anywhere=self._order is not None)
+        if self._order is None:
+            return tuple(values)
         with self._order.starting_at(self._position):
             epoch_end = self._resumed.extra["step"] + self._steps_left(dataloader)
         epoch_steps: Any = values[1]
@@ -119,11 +133,10 @@ class SnapshottingTrainer(ShardedTrainer):
                 self._stateful_callbacks(), extra["callbacks"], strict=False
             ):
                 vars(callback).update(json.loads(saved).get("attributes", {}))
-            epoch, steps = divmod(self.state.global_step, epoch_steps)
-            batches = (
-                0 if self.args.ignore_data_skip else steps * self.args.gradient_accumulation_steps
-            )
-            place = (self._position.epoch if self._order else epoch), batches
+            if self.args.ignore_data_skip:
+                self._position.steps = 0
+            accumulation = self.args.gradient_accumulation_steps
+            place = self._position.epoch, self._position.steps * accumulation
         self._counted_step = self.state.global_step
         return place
 
@@ -133,6 +146,7 @@ class SnapshottingTrainer(ShardedTrainer):
         sharding = prepared(self.model, self.optimizer.optimizer)
         extra = load_state(sharding, self._resumed.path, with_optimizers=True)
         self.lr_scheduler.load_state_dict(extra["scheduler"])
+        self._unlogged_loss = extra["unlogged_loss"]
         if self.accelerator.scaler is not None and extra["scaler"]:
             self.accelerator.scaler.load_state_dict(extra["scaler"])
         self._resumed.generators = generator_states(self.args.device)
@@ -146,7 +160,7 @@ class SnapshottingTrainer(ShardedTrainer):
             self._resumed.generators = None
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if self._resumed and self._order:
+        if self._resumed:
             num_batches = self._position.steps * self.args.gradient_accumulation_steps
         return super().get_resumed_dataloader(dataloader, num_batches)
 
@@ -155,6 +169,10 @@ class SnapshottingTrainer(ShardedTrainer):
         accumulation = self.args.gradient_accumulation_steps
         is_first = given["epoch"] == given["epochs_trained"]
         resumed = self._resumed if is_first else None
+        if resumed:  # The next line of the log is a mean over steps from before the snapshot too.
+            self._tr_loss += self._unlogged_loss
+            self._total_loss_scalar = -self._unlogged_loss
+            self._globalstep_last_logged = resumed.extra["last_logged_step"]
         if resumed and (
             resumed.extra["stops_early"] or self.state.global_step >= self.state.max_steps
         ):
@@ -162,10 +180,10 @@ class SnapshottingTrainer(ShardedTrainer):
             self.control.should_training_stop = True
             given.update(num_update_steps_per_epoch=0, steps_trained_in_current_epoch=accumulation)
             return run_epoch(**given)
-        if resumed is None or self._order is None:
+        if resumed is None:
             steps = given["steps_trained_in_current_epoch"] // accumulation if is_first else 0
-            size = self._order.step_samples if self._order else 0
-            self._position = Position(given["epoch"], 0, steps, size, torch.get_rng_state())
+            generator = torch.get_rng_state()
+            self._position = Position(given["epoch"], 0, steps, self._step_samples(), generator)
         if self._order is None:
             return run_epoch(**given)
         with self._order.starting_at(self._position):
@@ -190,11 +208,11 @@ class SnapshottingTrainer(ShardedTrainer):
         is_asked, is_last = should_stop(self.model), self.control.should_training_stop
         if not (is_asked or is_last or self.state.global_step % self.snapshot_steps == 0):
             return
-        is_held = snapshot(self.model, self.optimizer.optimizer, self._extra(), skip_frozen=True)
+        optimizer, extra = self.optimizer.optimizer, self._extra()
+        is_held = snapshot(self.model, optimizer, extra, skip_frozen=True)
         if is_asked and not is_last:
             if not is_held:
-                self._save_checkpoint(self.model, None)
-                self.accelerator.wait_for_everyone()
+                write_snapshot(prepared(self.model, optimizer), extra, skip_frozen=True)
             # What follows `train` in the program is meant for a model that has finished.
             raise SystemExit(128 + signal.SIGTERM)
 
@@ -204,6 +222,9 @@ class SnapshottingTrainer(ShardedTrainer):
         return {
             "step": self.state.global_step,
             "stops_early": self.control.should_training_stop and has_steps_left,
+            "settings": self._settings,
+            "unlogged_loss": self._tr_loss.item(),
+            "last_logged_step": self._globalstep_last_logged,
             "position": vars(self._position),
             "state": json.dumps(vars(self.state)),
             "callbacks": [json.dumps(each.state()) for each in self._stateful_callbacks()],

@@ -27,7 +27,7 @@ def set_link(machine, state):
     subprocess.run(["ip", "link", "set", f"to-m{machine}", state], check=True)
 
 
-def start(job, machine, *options, machines=3, timeout=4):
+def start(job, machine, *options, machines=3, timeout=30):
     place = ["--machines", machines, "--machine", machine, "--master", "m0:29500"]
     job.start(
         machine,
@@ -46,7 +46,7 @@ def await_backups(job, ranks, after=0):
     return attempts
 
 
-def start_all(job, *options, machines=3, timeout=4):
+def start_all(job, *options, machines=3, timeout=30):
     for machine in range(machines):
         start(job, machine, *options, machines=machines, timeout=timeout)
     return await_backups(job, machines)
@@ -60,10 +60,10 @@ def expect_finish(job):
 
 @MACHINES
 def test_the_job_goes_on_without_a_machine_and_with_it_when_it_returns(job, machine):
-    attempts = start_all(job, "--min-machines", 2, timeout=30)
+    attempts = start_all(job, "--min-machines", 2)
     job.kill_machine(machine)
     attempts = job.await_training(2, after=attempts)
-    start(job, machine, "--min-machines", 2, timeout=30)
+    start(job, machine, "--min-machines", 2)
     job.await_training(3, after=attempts)
     expect_finish(job)
     assert job.repeated_steps()[-1] <= 1
@@ -72,7 +72,7 @@ def test_the_job_goes_on_without_a_machine_and_with_it_when_it_returns(job, mach
 
 @MACHINES
 def test_so_it_does_if_the_link_is_cut_and_mended(job, machine):
-    attempts = start_all(job, "--min-machines", 1, timeout=30)
+    attempts = start_all(job, "--min-machines", 1)
     set_link(machine, "down")
     attempts = job.await_training(2, after=attempts)
     wait_until(lambda: "This machine waits" in job.text())
@@ -83,7 +83,7 @@ def test_so_it_does_if_the_link_is_cut_and_mended(job, machine):
 
 
 def test_a_rank_that_is_killed_costs_a_step_at_most(job):
-    attempts = start_all(job, timeout=30)
+    attempts = start_all(job)
     for machine in range(3):
         os.kill(job.ranks(machine)[0], signal.SIGKILL)
         attempts = job.await_training(3, after=attempts)
@@ -92,28 +92,32 @@ def test_a_rank_that_is_killed_costs_a_step_at_most(job):
 
 
 def test_without_min_machines_it_waits_for_the_lost_one(job):
-    attempts = start_all(job, timeout=30)
+    attempts = start_all(job)
     job.kill_machine(0)
     wait_until(lambda: "This machine waits" in job.text())
-    start(job, 0, timeout=30)
+    start(job, 0)
     job.await_training(3, after=attempts)
     expect_finish(job)
 
 
-def test_if_that_never_returns_the_others_write_the_snapshot(job):
-    start_all(job)
+@pytest.mark.parametrize("is_warned", [False, True])
+def test_if_that_never_returns_the_others_write_the_snapshot(job, is_warned):
+    start_all(job, timeout=1000 if is_warned else 6)
     job.kill_machine(0)
+    if is_warned:
+        wait_until(lambda: "This machine waits" in job.text())
+        job.launchers[2].send_signal(signal.SIGUSR1)
     assert job.statuses() == [1, 1]
-    assert "only 2 of its 3 machines" in job.text()
+    assert ("only 2 of its 3 machines" in job.text()) != is_warned
     job.launchers.clear()
     for machine in range(2):
-        start(job, machine, machines=2, timeout=30)
+        start(job, machine, machines=2)
     job.await_training(2)
     expect_finish(job)
 
 
 def test_a_machine_that_is_told_to_end_leaves_without_losing_a_step(job):
-    attempts = start_all(job, "--min-machines", 2, timeout=30)
+    attempts = start_all(job, "--min-machines", 2)
     job.launchers[0].terminate()
     assert job.launchers.pop(0).wait(60) == -signal.SIGTERM
     attempts = job.await_training(2, after=attempts)
@@ -125,7 +129,7 @@ def test_a_machine_that_is_told_to_end_leaves_without_losing_a_step(job):
 
 
 def test_of_two_halves_only_the_one_with_the_lowest_machine_goes_on(job):
-    attempts = start_all(job, "--min-machines", 1, machines=2)
+    attempts = start_all(job, "--min-machines", 1, machines=2, timeout=6)
     set_link(1, "down")
     job.await_training(1, after=attempts)
     assert job.launchers.pop(1).wait(60) == 1
@@ -135,7 +139,7 @@ def test_of_two_halves_only_the_one_with_the_lowest_machine_goes_on(job):
 
 
 def test_the_last_machine_goes_on_if_it_has_seen_the_others_end(job):
-    attempts = start_all(job, "--min-machines", 1, timeout=30)
+    attempts = start_all(job, "--min-machines", 1)
     job.kill_machine(0)
     attempts = await_backups(job, 2, after=attempts)
     job.kill_machine(1)
@@ -144,7 +148,7 @@ def test_the_last_machine_goes_on_if_it_has_seen_the_others_end(job):
 
 
 def test_losing_both_copies_of_a_part_is_an_error_and_no_new_start(job):
-    attempts = start_all(job, "--min-machines", 1, timeout=30)
+    attempts = start_all(job, "--min-machines", 1)
     for machine in (1, 2):
         os.killpg(job.launchers[machine].pid, signal.SIGSTOP)
     for machine in (1, 2):
@@ -155,7 +159,7 @@ def test_losing_both_copies_of_a_part_is_an_error_and_no_new_start(job):
 
 
 def test_a_machine_that_vanishes_while_it_leaves_is_a_lost_one(job):
-    attempts = start_all(job, "--min-machines", 2, timeout=30)
+    attempts = start_all(job, "--min-machines", 2)
     os.kill(job.ranks(1)[0], signal.SIGSTOP)  # So the machine is still waiting for its rank.
     job.launchers[1].terminate()
     status = Path(f"/proc/{job.ranks(1)[0]}/status")

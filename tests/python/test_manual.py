@@ -37,6 +37,7 @@ def test_a_block_runs(block, capfd, tmp_path, monkeypatch):
             "model": model,
             "optimizer": torch.optim.AdamW(model.parameters()),
             "loader": [(torch.ones(12), torch.zeros(12))] * 2,
+            "dataset": [(torch.ones(12), torch.zeros(12))] * 9,
             "loss_fn": torch.nn.functional.mse_loss,
         }
         if re.search(r"\bcomm\b", block):

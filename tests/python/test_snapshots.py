@@ -215,3 +215,45 @@ def test_a_folder_that_changes_with_each_start_is_pointed_out(tmp_path):
         raise ValueError
 
     assert restarting(body, ranks=1, restarts=1) is None
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_data_loader_draws_no_seed_too_many_in_or_after_an_epoch(tmp_path, workers):
+    def body(rank, kills):
+        model, optimizer = make()
+        sampler = swt.DistributedSampler(data := torch.randn(24, 8))
+        loader = torch.utils.data.DataLoader(data, 4, sampler=sampler, num_workers=workers)
+        step = 0
+        if state := swt.resume(tmp_path, model, optimizer):
+            step = state["step"]
+            sampler.load_state_dict(state["sampler"])
+        for epoch in range(sampler.epoch, 3):
+            sampler.set_epoch(epoch)
+            for batch in loader:
+                model(batch).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                step += 1
+                swt.snapshot(model, optimizer, {"step": step, "sampler": sampler.state_dict()})
+                if step in kills and rank == 0:
+                    signal.raise_signal(signal.SIGKILL)
+        return swt.full_state_dict(model)
+
+    actual = restarting(lambda rank: body(rank, [1, 6]))
+    assert_close(actual, on_ranks(2, lambda rank: body(rank, [])), rtol=0, atol=0)
+
+
+def test_a_job_that_adds_a_group_resumes_twice_to_learn_its_step(tmp_path):
+    def body(rank):
+        model = nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 1).requires_grad_(False))
+        model, optimizer = swt.shard(model, torch.optim.AdamW(model[0].parameters()))
+        is_resumed = swt.resume(tmp_path, model) == "unfrozen"
+        optimizer.add_param_group({"params": model[1].requires_grad_().parameters()})
+        if is_resumed:
+            swt.resume(tmp_path, model, optimizer)
+            return int(optimizer.state[model[1].bias]["step"])
+        take_step(model, optimizer)
+        swt.snapshot(model, optimizer, "unfrozen")
+        raise ValueError
+
+    assert restarting(body, restarts=1) == 1

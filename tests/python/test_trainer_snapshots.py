@@ -5,6 +5,7 @@ import os
 import signal
 
 import pytest
+import torch
 import transformers as hf
 from torch.testing import assert_close
 
@@ -37,6 +38,13 @@ class SignalAt(hf.TrainerCallback):
             signal.raise_signal(self.number)
 
 
+class CountSteps(hf.TrainerCallback):
+    steps = 0
+
+    def on_optimizer_step(self, *args, **kwargs):
+        self.steps += 1
+
+
 def run(trainer, *callbacks, stage=3, **options):
     for callback in callbacks:
         trainer.add_callback(callback)
@@ -44,14 +52,25 @@ def run(trainer, *callbacks, stage=3, **options):
     return t.log_of(trainer), swt.full_state_dict(trainer.model)
 
 
-@pytest.mark.parametrize("name", ["plain", "lora"])
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(t.ROWS)
+
+
+@pytest.mark.parametrize("name", ["plain", "lora", "stream"])
 def test_kills_anywhere_in_an_epoch_leave_the_bits_and_the_log(name, base, tmp_path):
     """An epoch has three steps, of which the last is short."""
 
     def make(folder):
         model = hf.AutoModelForCausalLM.from_pretrained(base, attention_dropout=0.2)
         changes = {"max_steps": 7, "per_device_train_batch_size": 5, "eval_strategy": "epoch"}
-        return t.TRAINERS[name](base, tmp_path / folder, model, save_strategy="no", **changes)
+        kind = t.TRAINERS.get(name, t.plain_trainer)
+        trainer = kind(
+            base, tmp_path / folder, model, save_strategy="no", logging_steps=2, **changes
+        )
+        if name == "stream":
+            trainer.train_dataset = Stream()
+        return trainer
 
     def disturbed(rank):
         result = run(
@@ -97,23 +116,37 @@ def test_a_preempted_trainer_goes_on_with_each_sample_once_on_other_ranks(
     assert sum(line.startswith("0 ") for line in seen) == 48
 
 
-def test_a_second_training_in_the_same_folder_starts_anew(base, tmp_path):
-    @on_ranks(2)
-    def _(rank):
-        logs = [run(t.plain_trainer(base, tmp_path), snapshot_steps=2)[0] for _ in range(2)]
-        assert logs[0] == logs[1]
-        trainer = t.plain_trainer(base, tmp_path, learning_rate=0.5)
-        assert run(trainer, snapshot_steps=2)[0] != logs[0]
+def test_the_trainings_of_a_sweep_keep_to_their_own_snapshots(base, tmp_path):
+    """After the restart the program skips the two trainings that have finished."""
+
+    def train(rate, *callbacks, **options):
+        trainer = t.plain_trainer(base, tmp_path, learning_rate=rate, save_strategy="no")
+        return run(trainer, *callbacks, **options)
+
+    def sweep(rank):
+        if attempt() == 0:
+            counts = []
+            for _ in range(2):
+                train(0.01, counter := CountSteps(), snapshot_steps=1)
+                counts.append(counter.steps)
+            assert counts == [4, 4]
+            train(0.02, SignalAt(2), snapshot_steps=1)
+        result = train(0.02, counter := CountSteps(), snapshot_steps=1)
+        assert counter.steps == 2
         with pytest.raises(shardwise.ArgumentError, match="snapshot_steps"):
-            run(t.plain_trainer(base, tmp_path), snapshot_steps=0)
+            train(0.02, snapshot_steps=0)
+        return result
+
+    actual = shardwise.spawn(sweep, 2, start_method="fork", max_restarts=1)
+    assert_close(actual, on_ranks(2, lambda rank: train(0.02)), rtol=0, atol=0)
 
 
-def test_under_another_launcher_a_preempted_trainer_saves_a_checkpoint(base, tmp_path):
-    def body(rank):
+def test_under_another_launcher_a_preempted_trainer_writes_the_snapshot_itself(base, tmp_path):
+    def body(callback):
         del os.environ["SHARDWISE_SNAPSHOTS"]
-        trainer = t.plain_trainer(base, tmp_path, save_strategy="no")
-        run(trainer, SignalAt(2, signal.SIGTERM), snapshot_steps=1)
+        run(t.plain_trainer(base, tmp_path, save_strategy="no"), callback, snapshot_steps=1)
+        return callback.steps
 
     with pytest.raises(shardwise.WorkerError, match="143"):
-        on_ranks(2, body)
-    assert (tmp_path / "checkpoint-3" / "trainer_state.json").is_file()
+        on_ranks(2, lambda rank: body(SignalAt(2, signal.SIGTERM)))
+    assert on_ranks(2, lambda rank: body(CountSteps())) == 1

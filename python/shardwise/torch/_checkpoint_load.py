@@ -102,7 +102,8 @@ def _check_optimizers(path: object, drivers: list[OptimizerDriver], saved: dict[
             raise ArgumentError(
                 f"{path} has the state of {theirs['kind']} with {len(theirs['groups'])} groups, "
                 f"which does not fit this {ours['kind']} with {len(ours['groups'])}, or its "
-                "partition. Pass no optimizer to load only the weights."
+                "partition. If training has added groups, add them first. Pass no optimizer to "
+                "load only the weights."
             )
 
 

@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 
+# PyTorch's state as it was last restored, until a resumed sampler has looked at it.
+_restored: list[torch.Tensor] = []
+
 
 def generator_states(device: torch.device) -> dict[str, Any]:
     """Returns them as plain data. Python's goes into a tensor, which is quicker to store."""
@@ -20,6 +23,7 @@ def generator_states(device: torch.device) -> dict[str, Any]:
 
 def set_generator_states(states: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(states["torch"])
+    _restored[:] = [states["torch"]]
     version, words, gauss = states["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
     if "cuda" in states and device.type == "cuda":
@@ -28,3 +32,18 @@ def set_generator_states(states: dict[str, Any], device: torch.device) -> None:
         import numpy
 
         numpy.random.set_state(states["numpy"])
+
+
+def undo_loader_seed() -> None:
+    """Takes back the one number that a DataLoader has drawn since the states were restored.
+
+    A loader draws a seed as each iteration begins. In the middle of an epoch, the run that is being
+    resumed had drawn it already.
+    """
+    if not _restored:
+        return
+    state = _restored.pop()
+    generator = torch.Generator().set_state(state)
+    torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
+    if torch.equal(generator.get_state(), torch.get_rng_state()):
+        torch.set_rng_state(state)

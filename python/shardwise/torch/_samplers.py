@@ -11,6 +11,7 @@ from .. import _core
 from ..errors import ArgumentError, OrderError
 from ._compat import LoaderProgress
 from ._connect import Group, communicator, default_group
+from ._generators import undo_loader_seed
 
 _CHUNK = 4096
 
@@ -111,6 +112,8 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         self._begin()
+        if self._start is not None and self._start["position"] > 0:
+            undo_loader_seed()
         sampler = self._for_epoch()
         self._loader, self._batch_starts = LoaderProgress.of_caller(), {}
         for first in range(0, sampler.lengths.samples, _CHUNK):

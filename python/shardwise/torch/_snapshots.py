@@ -42,6 +42,20 @@ def _restore_generators(sharding: Sharding, path: str) -> None:
             set_generator_states(from_bytes(data), torch.device(sharding.comm.device))
 
 
+def _with_generators(sharding: Sharding, extra: Any) -> dict[str, Any]:
+    arguments = save_arguments(sharding, extra)
+    generators = generator_states(torch.device(sharding.comm.device))
+    arguments["rank_blobs"][_GENERATORS] = to_bytes(generators)
+    return arguments
+
+
+def write_snapshot(sharding: Sharding, extra: Any, *, skip_frozen: bool) -> None:
+    """Writes to the model's folder what the launcher would have, if it held snapshots."""
+    path = os.path.join(_series_of[sharding].folder or "", "snapshot")
+    arguments = _with_generators(sharding, extra)
+    sharding.engine_states[0].engine.save(path, skip_frozen=skip_frozen, **arguments)
+
+
 def snapshot(
     model: nn.Module, optimizer: Optimizers = None, extra: Any = None, *, skip_frozen: bool = False
 ) -> bool:
@@ -69,9 +83,7 @@ def snapshot(
             "other's. Call resume() with a folder for each, or shard them together in a ModuleList."
         )
     series.has_begun, _latest[series.folder] = True, series
-    arguments = save_arguments(sharding, extra)
-    generators = generator_states(torch.device(sharding.comm.device))
-    arguments["rank_blobs"][_GENERATORS] = to_bytes(generators)
+    arguments = _with_generators(sharding, extra)
     engine = sharding.engine_states[0].engine
     is_held = engine.snapshot(series.folder, skip_frozen=skip_frozen, **arguments)
     if not is_held and not series.has_warned and sharding.comm.rank == 0:

@@ -176,7 +176,7 @@ TRAINER_METHODS = (
 # Those that `SnapshottingTrainer` overrides or calls besides.
 SNAPSHOT_METHODS = (
     *("_inner_training_loop", "_init_training_state", "_run_epoch", "_maybe_log_save_evaluate"),
-    *("_load_rng_state", "_save_checkpoint", "get_resumed_dataloader"),
+    *("_load_rng_state", "get_resumed_dataloader"),
 )
 
 
