@@ -168,6 +168,9 @@ void JobMembership::accept(const SpawnRequest& request, Invitation invitation) {
 
 Contact JobMembership::listen(const SpawnRequest& request, int incarnation) {
   service.emplace(token("link"), request.machine, host);
+  if (2 * request.min_machines <= request.machines) {
+    presence.emplace(token("presence"), request.machine, host);
+  }
   return {.member = {request.machine, incarnation, request.workers},
           .address = service->address(),
           .port = reserve_port(port_holder_),

@@ -70,6 +70,10 @@ struct JobMembership {
   net::Address host;
   // The link's service, which listens but has not started.
   std::optional<net::Service> service;
+  // Its connections carry nothing, and show by their end that a launcher has died. The link's would
+  // be reset if they had unread frames, and a firewall can do that too. It is there only if half of
+  // the machines may go on.
+  std::optional<net::Service> presence;
   // Only for a job that spans machines and may restart.
   std::optional<RejoinChannel> channel;
 

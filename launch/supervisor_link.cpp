@@ -26,17 +26,25 @@ SupervisorLink::SupervisorLink(const SpawnRequest& request, JobMembership& membe
   for (const Contact& contact : membership.contacts) {
     if (std::ssize(remotes_) < request.machine) lower.push_back(contact.address);
     Remote& remote = remotes_.emplace_back();
-    remote.peer = {.member = contact.member, .loss = contact.is_heard != 0 ? "" : "is not heard"};
+    remote.peer.member = contact.member;
+    if (contact.is_heard == 0) remote.note_unheard(contact.member);
   }
   if (request.machines == 1) return;
+  if (membership.presence) {
+    membership.presence->start({.addresses = lower,
+                                .timeout = silence_limit_,
+                                .follows_latest = true,
+                                .on_frame = [](int /*machine*/, const net::Frame& /*frame*/) {},
+                                .on_lost = [](int /*machine*/, const std::string& /*reason*/) {},
+                                .on_closed = std::bind_front(&SupervisorLink::on_closed, this)});
+  }
   service_.start({.addresses = std::move(lower),
                   .max_body = kMaxStatusBytes,
                   .timeout = silence_limit_,
                   .follows_latest = true,
                   .on_frame = std::bind_front(&SupervisorLink::on_frame, this),
                   .on_lost = std::bind_front(&SupervisorLink::on_lost, this),
-                  .on_connected = std::bind_front(&SupervisorLink::on_connected, this),
-                  .on_closed = std::bind_front(&SupervisorLink::on_closed, this)});
+                  .on_connected = std::bind_front(&SupervisorLink::on_connected, this)});
   heartbeats_ = std::thread([this] { send_heartbeats(); });
 }
 
@@ -47,6 +55,7 @@ SupervisorLink::~SupervisorLink() {
   closing_.notify_one();
   if (heartbeats_.joinable()) heartbeats_.join();
   despite_errors([this] { service_.close(); });
+  membership_.presence.reset();
 }
 
 double SupervisorLink::silence_limit(const MachineStatus& own) const {
@@ -99,8 +108,9 @@ void SupervisorLink::send_heartbeats() {
       Remote& remote = remotes_[machine];
       if (machine == request_.machine || remote.peer.has_ended) continue;
       service_.send(machine, net::Frame::of(kHeartbeat, incarnation));
-      if (!remote.peer.is_heard()) continue;
-      if (++remote.silence * timeouts::kLauncherHeartbeat <= silence_limit_) continue;
+      if (membership_.presence) membership_.presence->connect(machine);
+      remote.silence += timeouts::kLauncherHeartbeat;
+      if (!remote.peer.is_heard() || remote.silence <= silence_limit_) continue;
       remote.peer.loss = cat("has not answered for ", silence_limit_, " s");
       wake_supervisor();
     }
@@ -123,8 +133,7 @@ void SupervisorLink::on_frame(int machine, const net::Frame& frame) {
   }
   if (incarnation != remote.peer.member.incarnation) return;
   if (frame.type == kStatus || !remote.peer.is_heard()) wake_supervisor();
-  remote.peer.loss.clear();
-  remote.peer.has_ended = false;
+  if (!remote.peer.has_ended) remote.peer.loss.clear();
   remote.silence = 0;
 }
 
@@ -142,8 +151,8 @@ void SupervisorLink::on_connected(int machine) {
 void SupervisorLink::on_closed(int machine) {
   const std::lock_guard lock(mutex_);
   if (machine >= request_.machines) return;
+  if (remotes_[machine].silence > silence_limit_) return;
   Peer& peer = remotes_[machine].peer;
-  if (!peer.is_heard()) return;
   peer.has_ended = true;
   peer.loss = net::kClosed;
   wake_supervisor();
@@ -168,8 +177,10 @@ void SupervisorLink::learn(const std::vector<Contact>& contacts) {
       continue;
     require(told.member.machine == machine, "its contacts are out of order");
     known = told;
-    remotes_[machine].peer = {.member = told.member, .loss = "is not heard"};
-    if (machine < request_.machine) service_.redirect(machine, told.address);
+    remotes_[machine].note_unheard(told.member);
+    if (machine > request_.machine) continue;
+    service_.redirect(machine, told.address);
+    if (membership_.presence) membership_.presence->redirect(machine, told.address);
   }
 }
 

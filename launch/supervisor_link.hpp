@@ -2,6 +2,7 @@
 // them are lost. A supervisor connects to those of lower machines, again and again if need be.
 #pragma once
 
+#include <cmath>
 #include <condition_variable>
 #include <thread>
 
@@ -29,9 +30,15 @@ class SupervisorLink {
 
  private:
   struct Remote {
+    void note_unheard(const Member& member) {
+      peer = {.member = member, .loss = "is not heard"};
+      silence = HUGE_VAL;
+    }
+
     Peer peer;
-    // In this supervisor's own heartbeats, so that a pause of this machine is no other's silence.
-    int silence = 0;
+    // The seconds since its last frame. They are counted in this supervisor's own heartbeats, so
+    // that a pause of this machine is no other's silence.
+    double silence = 0;
     bool is_connected = false;
   };
 

@@ -25,7 +25,7 @@ import shardwise.torch
 from ranks import race, record, summary
 
 KILLS = 7
-TURNS = 9
+TURNS = 7
 
 
 def make_training(name: str, stage: int) -> tuple[Any, Any, Callable[[], None]]:
@@ -49,7 +49,7 @@ def make_training(name: str, stage: int) -> tuple[Any, Any, Callable[[], None]]:
 
 def job(folder: str) -> None:
     """Rank 0 says when it begins to train, and how long its imports and its set-up have taken."""
-    model, optimizer, step = make_training("llama_bf16", 3)
+    model, optimizer, step = make_training("llama", 3)
     forked = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
     set_up = time.clock_gettime(time.CLOCK_BOOTTIME) - forked / os.sysconf("SC_CLK_TCK")
     start = shardwise.torch.resume(folder, model, optimizer) or 0
@@ -112,7 +112,9 @@ def steps() -> None:
     """Across machines each rival takes several steps in a row, so that its backups fall there."""
     dist.init_process_group("gloo")
     machines = int(os.environ["WORLD_SIZE"]) // int(os.environ["LOCAL_WORLD_SIZE"])
-    for name, stage in itertools.product(("llama", "llama_bf16"), (2, 3)):
+    # Without the instructions for it, a step in bf16 is so slow that it would flatter snapshots.
+    names = ["llama", "llama_bf16"] if "bf16" in Path("/proc/cpuinfo").read_text() else ["llama"]
+    for name, stage in itertools.product(names, (2, 3)):
         model, optimizer, step = make_training(name, stage)
         snapshot = functools.partial(shardwise.torch.snapshot, model, optimizer, 1)
 

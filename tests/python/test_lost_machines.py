@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -75,11 +76,11 @@ def test_so_it_does_if_the_link_is_cut_and_mended(job, machine):
     attempts = start_all(job, "--min-machines", 1)
     set_link(machine, "down")
     attempts = job.await_training(2, after=attempts)
-    wait_until(lambda: "This machine waits" in job.text())
-    assert job.ranks(machine) == []
+    wait_until(lambda: "This machine waits" in job.text() and not job.ranks(machine))
     set_link(machine, "up")
     job.await_training(3, after=attempts)
     expect_finish(job)
+    assert [ranks for _, ranks, _ in job.events("resumed")] == [3, 2, 3]
 
 
 def test_a_rank_that_is_killed_costs_a_step_at_most(job):
@@ -151,6 +152,7 @@ def test_losing_both_copies_of_a_part_is_an_error_and_no_new_start(job):
     attempts = start_all(job, "--min-machines", 1)
     for machine in (1, 2):
         os.killpg(job.launchers[machine].pid, signal.SIGSTOP)
+    time.sleep(1)  # They die with heartbeats unread.
     for machine in (1, 2):
         job.kill_machine(machine)
     assert job.statuses() == [1]

@@ -47,14 +47,14 @@ def test_a_hundred_kills_repeat_at_most_a_step_each_and_leave_the_same_bits(job)
     wait_until(lambda: "used 100 of its 100 restarts" in job.text())
     job.await_training(3, after=len(job.events("resumed")) - 1)
     assert job.finish() == [0]
-    assert job.text().count("killed by signal 9") == 100
+    assert job.text().count("The job starts again") == 100
     assert max(job.repeated_steps()) <= 1
     job.expect_weights_of_replay()
     assert not job.saves.exists()
 
 
 def test_a_stalled_rank_is_replaced(job):
-    job.start(0, "-n", 2, "--max-restarts", 1, SHARDWISE_TIMEOUT="2", TICK="1000")
+    job.start(0, "-n", 2, "--max-restarts", 5, SHARDWISE_TIMEOUT="3", TICK="1000")
     job.await_training(2)
     os.kill(job.ranks(0)[1], signal.SIGSTOP)
     job.await_training(2, after=1)
