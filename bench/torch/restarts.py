@@ -109,12 +109,12 @@ def kills(bin_dir: str) -> None:
 
 
 def steps() -> None:
-    """Across machines each rival takes several steps in a row, so that its backups fall there."""
+    """Across machines a turn is long enough for a backup and the rest that follows it."""
     dist.init_process_group("gloo")
     machines = int(os.environ["WORLD_SIZE"]) // int(os.environ["LOCAL_WORLD_SIZE"])
     # Without the instructions for it, a step in bf16 is so slow that it would flatter snapshots.
     names = ["llama", "llama_bf16"] if "bf16" in Path("/proc/cpuinfo").read_text() else ["llama"]
-    for name, stage in itertools.product(names, (2, 3)):
+    for name, stage in itertools.product(names, (2, 3) if machines == 1 else (2,)):
         model, optimizer, step = make_training(name, stage)
         snapshot = functools.partial(shardwise.torch.snapshot, model, optimizer, 1)
 
@@ -122,9 +122,10 @@ def steps() -> None:
             step()
             take()
 
-        for _ in range(6):
+        warm_ups, calls, turns = (3, 1, TURNS) if machines == 1 else (12, 6, 5)
+        for _ in range(warm_ups):  # Until all memory for snapshots has been allocated.
             with_snapshot()
-        times = race({"with": with_snapshot, "without": step}, 1 if machines == 1 else 3, TURNS)
+        times = race({"with": with_snapshot, "without": step}, calls, turns)
         times |= race({"snapshot": snapshot}, 1, TURNS)
         if dist.get_rank() == 0:
             record("snapshot", times, workload=name, stage=stage, machines=machines)
