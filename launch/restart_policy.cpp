@@ -210,7 +210,8 @@ std::optional<Attempt> propose_attempt(const SpawnRequest& request, const View& 
                                                             : result.attempt.reason};
   History& history = next.history;
   // If a machine was lost while the snapshots were written, the others may have their backups.
-  const bool retries_writing = !has_trained && result.has_failed() && result.lacks_member;
+  const bool retries_writing = !has_trained && (result.ending.cause == Ending::kReforming ||
+                                                (result.has_failed() && result.lacks_member));
   if (has_trained) {
     record_training(request, result, is_any_leaving, history);
   } else if (!retries_writing) {
