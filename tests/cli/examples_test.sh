@@ -33,6 +33,15 @@ expect "resumes on other ranks" 0 'Resumed after step [0-9]*0$' \
 grep -m 1 '^step' <<<"$output" | grep -q 'loss 0\.' || fail "keeps what it had learned"
 [ "$(ls "$saves"/*/shardwise-manifest.json | wc -l)" = 2 ] || fail "keeps the last two checkpoints"
 
+# Rank 0 fails once, and first removes the checkpoints, so that only the snapshot is left.
+expect "resumes from a snapshot when its ranks are started again" 0 'Resumed after step 5$' \
+  "$bin/shardwise" run -n 2 --max-restarts 1 -- sh -c '"$@" --checkpoints "$0" &&
+    [ $TORCHELASTIC_RESTART_COUNT = 1 ] || { [ $RANK = 1 ] || { rm -r "$0"; exit 1; }; }' \
+  "$work/restarted" "$bin/train_lm" --steps 5 --sample 0 "$text"
+expect "says that no snapshots are held without our launcher" 0 'holds no snapshots' \
+  "$bin/train_lm" --steps 3 --checkpoints "$work/alone" "$text"
+[ "$(grep -c 'holds no snapshots' <<<"$output")" = 1 ] || fail "says that only once"
+
 # The workers pull weight i toward i and i + 1.
 expect "a main process drives its workers by RPC" 0 'w = 0\.50, 1\.50, \.\.\., 127\.50' \
   "$bin/rpc_train" "$work/by rpc"
