@@ -16,12 +16,12 @@ from transformers.trainer_callback import ExportableState
 
 from ._trainer import ShardedTrainer
 from ._trainer_data import EpochOrder, Position
-from ._trainer_identity import differences, note_finished, open_folders, settings_of
+from ._trainer_identity import data_digest, differences, note_finished, open_folders, settings_of
 from .torch import should_stop, snapshot
 from .torch._checkpoint import prepared
 from .torch._checkpoint_load import shared_extra
 from .torch._generators import generator_states, set_generator_states
-from .torch._objects import all_or_none
+from .torch._objects import all_or_none, broadcast_object
 from .torch._snapshots import find_state, load_state, write_snapshot
 
 _log = logging.getLogger("shardwise")
@@ -80,7 +80,11 @@ class SnapshottingTrainer(ShardedTrainer):
             if (path := find_state(sharding, self._snapshot_folder)) is None:
                 return None
             extra = all_or_none(sharding.comm, functools.partial(shared_extra, path))
-            if not (names := differences(extra["settings"], self._settings)):
+            names = differences(extra["settings"], self._settings)
+            if not names and extra["data"] is not None:
+                is_same = extra["data"] == data_digest(self)
+                names = [] if broadcast_object(sharding.comm, is_same) else ["its data"]
+            if not names:
                 return _Resumed(path, extra)
             self._tell(f"this snapshot is not resumed, since it differs in {', '.join(names)}")
 
@@ -223,6 +227,7 @@ class SnapshottingTrainer(ShardedTrainer):
             "step": self.state.global_step,
             "stops_early": self.control.should_training_stop and has_steps_left,
             "settings": self._settings,
+            "data": data_digest(self) if self.control.should_training_stop else None,
             "unlogged_loss": self._tr_loss.item(),
             "last_logged_step": self._globalstep_last_logged,
             "position": vars(self._position),

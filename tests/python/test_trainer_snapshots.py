@@ -141,6 +141,21 @@ def test_the_trainings_of_a_sweep_keep_to_their_own_snapshots(base, tmp_path):
     assert_close(actual, on_ranks(2, lambda rank: train(0.02)), rtol=0, atol=0)
 
 
+def test_a_fold_does_not_take_the_weights_of_a_finished_one_that_the_program_skips(base, tmp_path):
+    def train(fold, **options):
+        trainer = t.plain_trainer(base, tmp_path, save_strategy="no")
+        trainer.train_dataset = t.ROWS[fold::2]
+        return run(trainer, **options)
+
+    def folds(rank):
+        result = train(attempt(), snapshot_steps=1)
+        assert attempt() == 1
+        return result
+
+    actual = shardwise.spawn(folds, 2, start_method="fork", max_restarts=1)
+    assert_close(actual, on_ranks(2, lambda rank: train(1)), rtol=0, atol=0)
+
+
 def test_under_another_launcher_a_preempted_trainer_writes_the_snapshot_itself(base, tmp_path):
     def body(callback):
         del os.environ["SHARDWISE_SNAPSHOTS"]
