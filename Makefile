@@ -24,16 +24,18 @@ export TEXT PREFIX CHECKPOINTS
 # tools/python-env leaves each module to be compiled by its first import, which must keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-# $(call configure,OPTIONS). What an earlier target switched on stays on.
-configure = ccache=$$(command -v ccache); \
-	cmake -S . -B $(BUILD) -G Ninja -DSHARDWISE_CUDA=$(CUDA) -DSHARDWISE_MPI=$(MPI) \
+# $(call configure,OPTIONS). What an earlier target switched on stays on. Ninja and ccache are used
+# if they are there.
+configure = ccache=$$(command -v ccache); CMAKE_GENERATOR=$$(command -v ninja >/dev/null && echo Ninja) \
+	cmake -S . -B $(BUILD) -DSHARDWISE_CUDA=$(CUDA) -DSHARDWISE_MPI=$(MPI) \
 	-DSHARDWISE_UCX=$(UCX) -DSHARDWISE_ALL_GPUS=OFF \
 	-DCMAKE_CXX_COMPILER_LAUNCHER=$$ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=$$ccache $(1) $(CMAKE_FLAGS)
 ucx = $(if $(filter OFF,$(UCX)),,ucx)
 with_python = -DSHARDWISE_PYTHON=ON -DPython_EXECUTABLE="$$(realpath $(BUILD))/venv/bin/python"
 build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
 
-.PHONY: all demo environments test test-slow test-pip test-compat sanitize soak lint format bench gpu-kit fuzz install clean
+.PHONY: all demo environments test test-slow test-pip test-compat sanitize soak lint format \
+	docs bench gpu-kit fuzz install wheel clean
 .NOTPARALLEL:
 
 all:
@@ -98,6 +100,13 @@ format:
 	@tools/python-env $(BUILD)/venv
 	@tools/lint $(BUILD) --fix
 
+docs:
+	@tools/setup build python docs
+	@tools/python-env $(BUILD)/venv
+	@$(call configure,$(with_python))
+	@$(call build,core_stub)
+	@tools/docs $(BUILD)
+
 bench:
 	@tools/setup build mpi ucx bench python
 	@tools/python-env $(BUILD)/venv
@@ -125,8 +134,13 @@ fuzz:
 install:
 	@tools/setup build $(ucx)
 	@$(call configure,-DSHARDWISE_ALL_GPUS=ON)
-	@$(call build,shardwise_cli)
+	@$(call build,shardwise_cli shardwise_static)
 	@cmake --install $(BUILD) --prefix "$$PREFIX"
+
+wheel:
+	@tools/setup build python $(ucx)
+	@CMAKE_ARGS="-DSHARDWISE_CUDA=$(CUDA) -DSHARDWISE_MPI=$(MPI) -DSHARDWISE_UCX=$(UCX) $(CMAKE_FLAGS)" \
+		tools/wheel $(BUILD)/wheel .
 
 clean:
 	rm -rf $(BUILD)

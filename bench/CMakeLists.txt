@@ -1,5 +1,3 @@
-include(${PROJECT_SOURCE_DIR}/third_party/benchmark.cmake)
-
 add_executable(kernel_bench kernels.cpp)
 target_link_libraries(kernel_bench PRIVATE shardwise benchmark::benchmark nlohmann_json::nlohmann_json Threads::Threads)
 

@@ -1,5 +1,3 @@
-include(${PROJECT_SOURCE_DIR}/third_party/cli11.cmake)
-
 add_executable(shardwise_cli
   binding.cpp checkpoint.cpp launcher.cpp main.cpp model.cpp plan.cpp tagger.cpp)
 set_target_properties(shardwise_cli PROPERTIES OUTPUT_NAME shardwise)

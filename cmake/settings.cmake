@@ -5,6 +5,12 @@ find_package(Threads REQUIRED)
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
+# Inside another project the library is optimized whatever that one's build type, since unoptimized
+# kernels are many times slower.
+option(SHARDWISE_ALWAYS_OPTIMIZE "As a subproject, optimize in every build type" ON)
+if(NOT PROJECT_IS_TOP_LEVEL AND SHARDWISE_ALWAYS_OPTIMIZE)
+  add_compile_options("$<$<NOT:$<CONFIG:Release,RelWithDebInfo,MinSizeRel>>:-O3;-DNDEBUG>")
+endif()
 set(CMAKE_C_STANDARD 99)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)

@@ -2,6 +2,7 @@
 #include "core/module.hpp"
 
 #include <dlfcn.h>
+#include <link.h>
 
 #include <filesystem>
 
@@ -11,10 +12,15 @@ namespace shardwise {
 namespace {
 
 std::filesystem::path find_own_directory() noexcept {
-  Dl_info self{};
-  dladdr(reinterpret_cast<void*>(&find_own_directory), &self);
+  Dl_info info{};
+  link_map* self = nullptr;
+  dladdr1(reinterpret_cast<void*>(&find_own_directory), &info, reinterpret_cast<void**>(&self),
+          RTLD_DL_LINKMAP);
+  // The loader has no name for the program itself, which is where the static library is.
+  const bool is_in_program = self == nullptr || *self->l_name == '\0';
+  const char* file = is_in_program ? "/proc/self/exe" : self->l_name;
   std::error_code ignored;
-  return std::filesystem::canonical(self.dli_fname, ignored).parent_path();
+  return std::filesystem::canonical(file, ignored).parent_path();
 }
 
 // The library's folder is found at load time, because its path may be relative and the program may

@@ -1,5 +1,3 @@
-include(${PROJECT_SOURCE_DIR}/third_party/openblas.cmake)
-
 add_executable(minimal minimal.c)
 target_link_libraries(minimal PRIVATE shardwise)
 
@@ -7,7 +5,7 @@ add_executable(rpc_train rpc_train.c)
 target_link_libraries(rpc_train PRIVATE shardwise m)
 
 add_executable(train_lm lm/model.c lm/ops_host.c lm/train.c)
-target_link_libraries(train_lm PRIVATE shardwise PkgConfig::OpenBLAS m)
+target_link_libraries(train_lm PRIVATE shardwise third_party::openblas m)
 
 if(SHARDWISE_HAS_CUDA)
   add_executable(train_lm_cuda lm/model.c lm/ops_cuda.cu lm/train.c)

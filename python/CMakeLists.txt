@@ -1,5 +1,3 @@
-include(${PROJECT_SOURCE_DIR}/third_party/nanobind.cmake)
-
 set(package ${CMAKE_CURRENT_BINARY_DIR}/shardwise)
 nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS
   binding/arrays.cpp binding/callbacks.cpp binding/calls.cpp binding/checkpoint.cpp

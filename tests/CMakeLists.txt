@@ -1,7 +1,6 @@
-include(${PROJECT_SOURCE_DIR}/third_party/googletest.cmake)
-
 set(simulator none)
-if(TARGET NCCL::nccl AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 13)
+shardwise_find(zstd HEADER zstd.h LIBRARIES zstd)
+if(TARGET NCCL::nccl AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 13 AND zstd_FOUND)
   set(GPUSIM_BUILD_TESTS ON)
   add_subdirectory(gpusim)
   set(simulator $<TARGET_FILE:gpusim::run>)
@@ -118,9 +117,8 @@ add_test(NAME interchange COMMAND ${PROJECT_BINARY_DIR}/venv/bin/python
 add_test(NAME examples.host COMMAND ${scripts}/examples_test.sh ${bin} ${PROJECT_SOURCE_DIR})
 add_cuda_test(examples.cuda 2 ${bin}/shardwise run -n 2 -- ${bin}/train_cuda)
 add_test(NAME install COMMAND ${scripts}/install_test.sh ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR})
-add_test(NAME subproject COMMAND ${scripts}/cmake_client_test.sh ${PROJECT_SOURCE_DIR}/examples/minimal.c
-  "add_subdirectory(\"${PROJECT_SOURCE_DIR}\" shardwise)"
-  -DSHARDWISE_CUDA=OFF -DSHARDWISE_MPI=OFF -DSHARDWISE_UCX=OFF)
+add_test(NAME subproject COMMAND ${scripts}/subproject_test.sh ${PROJECT_SOURCE_DIR})
+add_test(NAME dependencies COMMAND ${scripts}/dependencies_test.sh ${PROJECT_SOURCE_DIR})
 
 set(mpi_headers "")
 if(SHARDWISE_MPI_FAMILIES)
@@ -133,6 +131,7 @@ add_test(NAME manual COMMAND_EXPAND_LISTS COMMAND ${scripts}/manual_test.sh ${bi
 # What has been released goes on working.
 set(release ${CMAKE_CURRENT_SOURCE_DIR}/release)
 add_test(NAME release.abi COMMAND ${release}/abi $<TARGET_FILE:shardwise>)
+set_tests_properties(release.abi PROPERTIES SKIP_RETURN_CODE 77)
 add_executable(released_client release/client.c)
 target_link_libraries(released_client PRIVATE shardwise m)
 add_test(NAME release.client
@@ -147,7 +146,7 @@ endif()
 # These repeat the others at length, or on another transport. `make test-slow` runs them.
 get_property(slow DIRECTORY PROPERTY TESTS)
 list(FILTER slow INCLUDE REGEX
-  "^(training\\.|(insight|demo)\\.cuda|ptx|gpu-kit|subproject|python\\.(architectures|examples|lightning|machines|pretrained|trainer)|(openmpi|mpich)($|\\.))|\\.(p2p\\.[^2]|machines)")
+  "^(training\\.|(insight|demo)\\.cuda|ptx|gpu-kit|subproject|dependencies|python\\.(architectures|examples|lightning|machines|pretrained|trainer)|(openmpi|mpich)($|\\.))|\\.(p2p\\.[^2]|machines)")
 set_tests_properties(${slow} PROPERTIES LABELS slow)
 
 # The longest start first, so that none runs alone at the end.

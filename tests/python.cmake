@@ -8,8 +8,10 @@ function(add_python_test name)
 endfunction()
 
 include(${PROJECT_SOURCE_DIR}/third_party/fuse.cmake)
-add_executable(odd_mount checkpoint/odd_mount.c)
-target_link_libraries(odd_mount PRIVATE PkgConfig::Fuse)
+if(fuse3_FOUND)
+  add_executable(odd_mount checkpoint/odd_mount.c)
+  target_link_libraries(odd_mount PRIVATE third_party::fuse3)
+endif()
 add_executable(restarted_program launch/restarted_program.cpp)
 target_link_libraries(restarted_program PRIVATE shardwise)
 

@@ -19,6 +19,9 @@ ODD_MOUNT = Path(sw.__file__).parent / "bin" / "odd_mount"
 @pytest.fixture
 def mounted(tmp_path):
     """Gives two views of `tmp_path / "disk"`."""
+    if not ODD_MOUNT.exists():
+        assert "CI" not in os.environ
+        pytest.skip("the build has not found libfuse")
     servers = []
 
     def mount(habits):
