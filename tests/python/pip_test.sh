@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # pip_test.sh VENV PYTHON_3.12 LATER_PYTHON CUDA
 # Installs the package outside the checkout, in two ways. The first three arguments are prefixes.
-# - Python 3.12 builds a wheel from the sdist, and the later Python runs it. CUDA is as for make.
+# - Python 3.12 builds a wheel from the sdist and repairs it, and the later Python runs it. CUDA is
+#   as for make.
 # - VENV's Python installs from a git URL, which has the last commit, and borrows VENV's PyTorch.
 source "$(dirname "$0")/../cli/checks.sh"
 checkout=$(realpath "$(dirname "$0")/../..")
@@ -26,7 +27,8 @@ install() {
   expect "from $1, works without PyTorch" 0 "^2 $work/$1/" "$bin/shardwise" run -n 2 -- "$bin/python" -c \
     'import shardwise; print(f"{shardwise.Communicator().size} {shardwise.__file__}")'
   site=$("$bin/python" -c 'import site; print(site.getsitepackages()[0])')
-  output=$(ldd "$site"/shardwise/_core*.so | grep -E 'hwy|sodium|xxhash|shardwise' | grep -v "=> $site/") &&
+  output=$(ldd "$site"/shardwise/{_core*.so,bin/shardwise} | grep '=>' |
+    grep -vE "=> $site/|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so") &&
     fail "from $1, has its own libraries"
   [ -f "$site/shardwise/_core.pyi" ] && [ -f "$site/shardwise/py.typed" ] || fail "from $1, is typed"
   output=$(diff -r -x __pycache__ "$checkout/python/shardwise/torch" "$site/shardwise/torch" | grep '^Only') &&
@@ -35,10 +37,10 @@ install() {
 
 {
   "$python" -m build --sdist --outdir dist "$checkout" &&
-    CMAKE_ARGS="$quickly -DSHARDWISE_CUDA=$cuda" "$builder" -m pip wheel -v --no-deps -w dist dist/*.tar.gz
+    CMAKE_ARGS="$quickly -DSHARDWISE_CUDA=$cuda" PYTHON=$builder "$checkout/tools/wheel" dist dist/*.tar.gz
 } >log 2>&1 || { output=$(tail -30 log) && fail "builds" && finish; }
 output=$(ls dist)
-grep -q -- '-cp312-abi3-' <<<"$output" || fail "the wheel is for the stable ABI"
+grep -q -- '-cp312-abi3-manylinux' <<<"$output" || fail "the wheel is for the stable ABI, and repaired"
 install wheel "$later" "$(echo dist/*.whl)"
 if [ "$cuda" = ON ]; then
   # A cubin is an ELF file, and names its architecture in its compiler's options.
