@@ -89,6 +89,7 @@ def write_the_port(folder, edits):
 def run_program(capfd, tmp_path, monkeypatch):
     """Runs a file of `tmp_path`, and returns the step, loss and norm of each line it prints."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
     def run(name, ranks=2):
         @on_ranks(ranks)

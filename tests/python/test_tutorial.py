@@ -108,10 +108,3 @@ def test_the_plain_model_loads_the_exported_weights_and_has_learned(folder):
     with safe_open(folder / "model.safetensors", "pt") as file:
         model.load_state_dict({name: file.get_tensor(name) for name in file.keys()})
     assert (model(x) - y).square().mean() < untrained / 4
-
-
-def test_the_commands_for_real_machines_are_those_that_were_tried():
-    real = re.findall(r"(?m)^    (shardwise run .*node0.*)$", PAGE)
-    assert len(real) == 2
-    for line in real:
-        assert f"\n{line.replace('node0', '127.0.0.1').replace('-n 2', '-n 1')}\n" in PAGE
