@@ -6,7 +6,7 @@
 // rank 0's first and last loss, and the bytes that a rank holds for each parameter.
 #include "manual_context.h"
 
-enum { kLayers = 64, kWidth = 384, kUpdates = 4 };
+enum { kLayers = 64, kWidth = 384, kUpdates = 6 };
 
 // Two buckets of the default size would hold all of this small model.
 static sw_engine_options options_with_small_buckets(void) {
