@@ -42,7 +42,8 @@ output=$(cc -std=c99 -O2 -Wall -Werror -I"$root/include" -I"$work" -o "$work/por
   "$root/tests/cli/ported_framework.c" -L"$1" -Wl,-rpath,"$1" -lshardwise -lm 2>&1) ||
   fail "the ported framework builds"
 for step in 0 1 2 3 4; do
-  expect "step $step of the port runs" 0 '^[0-9. ]+$' "$1/shardwise" run -n 2 -- "$work/ported" $step
+  expect "step $step of the port runs" 0 '^[0-9. ]+$' \
+    "$1/shardwise" run -n 2 -- "$work/ported" $step
   read -r first_loss loss bytes <<<"$output"
   [ $step != 0 ] || original_loss=$loss
   holds "$loss < $first_loss / 2 && ($loss / $original_loss - 1)^2 < 1e-4^2" ||
