@@ -57,7 +57,7 @@ def job(folder: str) -> None:
         if os.environ["RANK"] == "0":
             print("begins" if done == start else "step", set_up, flush=True)
         step()
-        shardwise.torch.snapshot(model, optimizer, done + 1)
+        shardwise.torch.snapshot(model, optimizer, extra=done + 1)
 
 
 def children_of(pid: int) -> list[int]:
@@ -116,7 +116,7 @@ def steps() -> None:
     names = ["llama", "llama_bf16"] if "bf16" in Path("/proc/cpuinfo").read_text() else ["llama"]
     for name, stage in itertools.product(names, (2, 3) if machines == 1 else (2,)):
         model, optimizer, step = make_training(name, stage)
-        snapshot = functools.partial(shardwise.torch.snapshot, model, optimizer, 1)
+        snapshot = functools.partial(shardwise.torch.snapshot, model, optimizer, extra=1)
 
         def with_snapshot(step: Callable[[], None] = step, take: Any = snapshot) -> None:
             step()

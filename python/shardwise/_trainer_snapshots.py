@@ -213,7 +213,7 @@ class SnapshottingTrainer(ShardedTrainer):
         if not (is_asked or is_last or self.state.global_step % self.snapshot_steps == 0):
             return
         optimizer, extra = self.optimizer.optimizer, self._extra()
-        is_held = snapshot(self.model, optimizer, extra, skip_frozen=True)
+        is_held = snapshot(self.model, optimizer, extra=extra, skip_frozen=True)
         if is_asked and not is_last:
             if not is_held:
                 write_snapshot(prepared(self.model, optimizer), extra, skip_frozen=True)

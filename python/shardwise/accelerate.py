@@ -1,4 +1,7 @@
-"""An `Accelerator` whose `prepare` shards models and their optimizers."""
+"""An `Accelerator` for Hugging Face Accelerate that shards models and their optimizers.
+
+`docs/accelerate.md` is the guide to this module.
+"""
 
 import contextlib
 import os
@@ -71,12 +74,34 @@ def _refuse_rival(name: str) -> ArgumentError:
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
-    """Accelerate's `Accelerator`, with `shardwise.torch.shard` in the place of DDP.
+    """Accelerate's ``Accelerator``, which shards with `shardwise.torch.shard` in place of DDP.
+
+    Every rank must make one. The training loop stays as it is. From stage 2 on, ``accumulate``
+    reduces the gradients after each batch, since a rank would otherwise hold whole gradients. If
+    you pass a ``gradient_accumulation_plugin``, its ``sync_each_batch`` decides.
+
+    Example:
+        >>> accelerator = shardwise.accelerate.Accelerator(stage=3)
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        >>> for x, y in loader:
+        ...     accelerator.backward(loss_fn(model(x), y))
+        ...     optimizer.step()
+        ...     optimizer.zero_grad()
 
     Args:
-        stage: The ZeRO stage, as for `shard`.
-        max_grad_norm: Each step clips the norm of an optimizer's gradients to this.
-        **kwargs: Accelerate's own keywords, and the other options of `shard`.
+        *args: The positional arguments of Accelerate's class.
+        stage: 0 shards nothing, 1 the optimizer state, 2 the gradients too, and 3 the weights
+            too. The default is the stage of the option ``preset``, or else 2.
+        max_grad_norm: Each step clips the norm of an optimizer's gradients to this limit. By
+            default nothing is clipped.
+        **kwargs: The keywords of Accelerate's class, and the keyword options of
+            `shardwise.torch.shard`. ``mixed_precision`` is Accelerate's, and stands for autocast.
+            For 16-bit weights pass ``compute_dtype`` too.
+
+    Raises:
+        shardwise.ArgumentError: An option is invalid, or there are settings for FSDP, DeepSpeed,
+            Megatron or tensor parallelism.
     """
 
     def __init__(
@@ -163,9 +188,20 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return self._stage == 3 or any(param.requires_grad or param.is_meta for param in params)
 
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
-        """Prepares objects as Accelerate does, and shards each model with its optimizers.
+        """Prepares objects as Accelerate does, and shards the models. Every rank must call it.
 
-        An optimizer becomes a sharded one in place. Models that share one must come in one call.
+        Each optimizer becomes a `shardwise.torch.ShardedOptimizer` in place. A model and its
+        optimizer may come in separate calls, but a rank then holds its shards twice for a moment.
+        A frozen model is sharded at stage 3, and is otherwise left whole.
+
+        Args:
+            *args: Models, optimizers, data loaders and schedulers. Models that share an optimizer
+                must come in one call.
+            device_placement: For each object, whether Accelerate moves it to the device. By default
+                the accelerator's setting decides. A sharded model is always on its device.
+
+        Returns:
+            The prepared objects, in the same order.
         """
         models = [each for each in args if isinstance(each, nn.Module)]
         self._shard(models, [each for each in args if isinstance(each, Optimizer)])
@@ -174,7 +210,18 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
-        """Shards a model. Below stage 3, one that is only for evaluation is left whole."""
+        """Prepares and shards one model. Every rank must call it.
+
+        Args:
+            model: The model. Optimizers that have been prepared already are sharded with it.
+            device_placement: Whether a model that is left whole is moved to the device. By default
+                the accelerator's setting decides.
+            evaluation_mode: Whether the model is only for evaluation. Below stage 3 it is then left
+                whole, unless it is on the meta device. The default is False.
+
+        Returns:
+            The prepared model.
+        """
         if not evaluation_mode or self._stage == 3 or is_on_meta(model):
             self._shard([model])
         if self._root_of(model) is not None:
@@ -182,7 +229,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return super().prepare_model(model, device_placement, evaluation_mode=True)
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
-        """Wraps an optimizer as Accelerate does, and shards it if its model is sharded already."""
+        """Prepares one optimizer, and shards it if its model is sharded. Every rank must call it.
+
+        Args:
+            optimizer: The optimizer.
+            device_placement: Whether the state of an optimizer that is not sharded is moved to the
+                device. By default the accelerator's setting decides.
+
+        Returns:
+            Accelerate's wrapper around the optimizer.
+        """
         late.adopt_older(plain := _unwrapped(optimizer))
         if isinstance(plain, ShardedOptimizer):  # Placing it would gather its whole state.
             device_placement = False
@@ -191,7 +247,17 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def clip_grad_norm_(
         self, parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2
     ) -> Any:
-        """Clips as Accelerate does. For all of an optimizer's parameters that costs no pass."""
+        """Unscales the gradients and clips their norm, as Accelerate does. Every rank must call it.
+
+        Args:
+            parameters: The parameters whose gradients are clipped together. If they are all those
+                of one optimizer, they are scaled inside its update, which saves a pass over them.
+            max_norm: The limit on the norm.
+            norm_type: The order of the norm, by default 2.
+
+        Returns:
+            The norm before clipping.
+        """
         params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         optimizer = optimizer_of(params, map(_unwrapped, PreparedObjects(self).optimizers))
         if optimizer is None:
@@ -228,7 +294,21 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         optimizers[:] = [o for o in optimizers if not isinstance(_unwrapped(o), ShardedOptimizer)]
 
     def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
-        """Saves as Accelerate does, with a sharded checkpoint for each model. Collective."""
+        """Saves the training state, with sharded checkpoints for models. Every rank must call it.
+
+        Each sharded model and its optimizers go into a folder ``sharded_model_N``, beside
+        Accelerate's files for the schedulers and the random state. If you have registered a hook
+        for ``save_state``, it gets the whole weights on every rank, as under DDP.
+
+        Args:
+            output_dir: A folder that all ranks share. With None, the default, Accelerate's
+                automatic naming chooses it.
+            *args: The other positional arguments of Accelerate's method.
+            **kwargs: Its other keywords.
+
+        Returns:
+            The folder that was written.
+        """
         with self._keeping_prepared() as prepared:
             # The program's hooks expect the models and their whole weights.
             self._hide_sharded(
@@ -243,7 +323,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return folder
 
     def load_state(self, input_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        """Loads what this or Accelerate's own class has saved, on any number of ranks."""
+        """Loads a saved training state, on any number of ranks. Every rank must call it.
+
+        Args:
+            input_dir: A folder that `save_state` or Accelerate's own class has written. With None,
+                the default, it is the latest under Accelerate's automatic naming.
+            *args: The other positional arguments of Accelerate's method.
+            **kwargs: Its other keywords.
+        """
 
         def load_sharded(models: list[nn.Module], folder: str) -> None:
             checkpoints = self._checkpoints_in(folder)

@@ -1,7 +1,11 @@
-"""Lightning's strategies. Importing this module registers their names, for Trainer and Fabric.
+"""Strategies that shard under Lightning's Trainer and under Fabric.
 
-That holds under `lightning` and under `pytorch_lightning`. The classes are for the former, if it is
-installed, and `shardwise.pytorch_lightning` has those for the latter.
+Importing this module registers the names "shardwise" and "shardwise_PRESET", such as
+"shardwise_zero3", each also with "_spawn" or "_fork" at its end. Pass a name as ``strategy``, or an
+instance of a class below to set options. `docs/lightning.md` is the guide to this module.
+
+The names work under the packages ``lightning`` and ``pytorch_lightning``. The classes are for the
+former if it is installed, and `shardwise.pytorch_lightning` has those for the latter.
 """
 
 from importlib.util import find_spec

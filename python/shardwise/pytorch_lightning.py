@@ -1,4 +1,7 @@
-"""The strategies for the package `pytorch_lightning`. Importing this module registers them."""
+"""The strategies of `shardwise.lightning`, for programs that import ``pytorch_lightning``.
+
+Importing this module registers their names there.
+"""
 
 import pytorch_lightning as pl
 from lightning_fabric.strategies import STRATEGY_REGISTRY, ddp
@@ -14,13 +17,19 @@ class _Launcher(launcher.Launcher, launching._MultiProcessingLauncher):
 
 
 class ShardwiseStrategy(trainer.TrainerStrategy, pl.strategies.DDPStrategy):
-    """The strategy for `pytorch_lightning.Trainer`."""
+    """The strategy that shards under ``pytorch_lightning.Trainer``.
+
+    It works as `shardwise.lightning.ShardwiseStrategy` does.
+    """
 
     _package, _launcher_class = pl, _Launcher
 
 
 class FabricStrategy(fabric.FabricStrategy, ddp.DDPStrategy):
-    """The strategy for `lightning_fabric.Fabric`."""
+    """The strategy that shards under ``lightning_fabric.Fabric``.
+
+    It works as `shardwise.lightning.FabricStrategy` does.
+    """
 
 
 ShardwiseStrategy.register_strategies(pl.strategies.StrategyRegistry)

@@ -1,4 +1,8 @@
-"""Shardwise for Hugging Face Transformers: `shard` for a Trainer, and models on meta."""
+"""Sharded training with Hugging Face Transformers: `shard` for a Trainer, and very large models.
+
+`from_pretrained` and `from_config` make a model that takes no memory until it is sharded.
+`docs/transformers.md` is the guide to this module.
+"""
 
 import os
 from collections.abc import Sequence
@@ -29,16 +33,32 @@ T = TypeVar("T", bound=Trainer)
 def from_pretrained(
     model_class: Any, name: str | os.PathLike[str], *, strict: bool = True, **kwargs: Any
 ) -> Any:
-    """Makes a pretrained model without reading its weights. In `shard` each rank reads its part.
+    """Makes a pretrained model without reading its weights, so that each rank reads only its part.
 
-    The model is built on the meta device. A parameter that is used before `shard` is read whole.
+    The model is built on the meta device, and its weights are read when it is sharded. Until then
+    you may move it, copy it or add adapters, and a parameter whose values you use is read whole.
+    The files must stay as they are meanwhile. The call needs no other rank.
+
+    Example:
+        >>> model = shardwise.transformers.from_pretrained(AutoModelForCausalLM, name)
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> model, optimizer = shardwise.torch.shard(model, optimizer, stage=3)
 
     Args:
-        model_class: A class of Transformers', such as `AutoModelForCausalLM`.
-        name: A name on the Hub, or a folder.
-        strict: If false, a weight that is missing is initialized, as a new head must be.
-        **kwargs: The keywords of the class's own `from_pretrained`, except those that need the
-            weights or their device, such as `device_map` and `quantization_config`.
+        model_class: A model class of Transformers, such as ``AutoModelForCausalLM``.
+        name: The model's name on the Hub, or its folder.
+        strict: If True, the default, a weight that the files lack is an error. If False it is
+            initialized, as a new head must be.
+        **kwargs: The keywords of the class's own ``from_pretrained``, such as ``dtype`` and
+            ``revision``. Those that need whole weights are refused: ``device_map``,
+            ``quantization_config``, ``gguf_file``, ``state_dict`` and ``use_kernels``.
+
+    Returns:
+        The model, on the meta device.
+
+    Raises:
+        shardwise.ArgumentError: The files do not fit the model, or are those of a quantized model
+            or an adapter, or a keyword is refused.
     """
     for keyword in ("device_map", "quantization_config", "gguf_file", "state_dict", "use_kernels"):
         if kwargs.get(keyword) not in (None, False):
@@ -66,12 +86,19 @@ def from_pretrained(
 
 
 def from_config(model_class: Any, config: Any, **kwargs: Any) -> Any:
-    """Makes a new model on the meta device. When it is sharded, it is initialized unit by unit.
+    """Makes a new model on the meta device, which is initialized unit by unit when it is sharded.
+
+    Until then the model may take LoRA adapters, but no other kind of PEFT adapter. A write or a
+    load does nothing on the meta device, so load trained weights after sharding. The call needs no
+    other rank.
 
     Args:
-        model_class: A class of Transformers', such as `AutoModelForCausalLM`.
+        model_class: A model class of Transformers, such as ``AutoModelForCausalLM``.
         config: The model's configuration.
-        **kwargs: The keywords of the class's own `from_config`, or else of its constructor.
+        **kwargs: The keywords of the class's own ``from_config``, or else of its constructor.
+
+    Returns:
+        The model, which stays on the meta device even if it is moved.
     """
     with torch.device("meta"):
         model = getattr(model_class, "from_config", model_class)(config, **kwargs)
@@ -107,18 +134,36 @@ def shard(
     snapshot_steps: int | None = None,
     **options: Unpack[Options],
 ) -> T:
-    """Makes a trainer shard its model and its optimizer, in place of using DDP. Collective.
+    """Makes a `Trainer` shard its model and optimizer, in place of DDP. Every rank must call it.
+
+    The training arguments keep their meaning. A trainer's ``ref_model``, as in TRL, is sharded for
+    inference at stage 3, whatever the trained model's stage is.
+
+    Example:
+        >>> trainer = Trainer(model, training_arguments, train_dataset=dataset)
+        >>> trainer = shardwise.transformers.shard(trainer, stage=3)
+        >>> result = trainer.train()
 
     Args:
-        trainer: An instance of `Trainer` or of any subclass. It is changed in place.
-        stage: The ZeRO stage, as for `shardwise.torch.shard`.
-        max_grad_norm: A limit besides that of the training arguments, which holds as usual.
-        snapshot_steps: Takes a snapshot after every so many steps, and makes `train` go on from
-            the latest. If a rank is asked to stop, all take one and exit with status 143.
-        **options: The other options of `shardwise.torch.shard`.
+        trainer: An instance of ``Trainer`` or of any subclass, such as TRL's ``SFTTrainer``. It is
+            changed in place.
+        stage: 0 shards nothing, 1 the optimizer state, 2 the gradients too, and 3 the weights
+            too. The default is the stage of the option ``preset``, or else 2.
+        max_grad_norm: A limit on the gradients' norm, besides that of the training arguments, which
+            holds as usual. By default there is no second limit.
+        snapshot_steps: Takes a snapshot (see `shardwise.torch.snapshot`) after every so many steps,
+            and makes ``train()`` go on from the latest. If a rank gets SIGTERM, SIGUSR1 or SIGUSR2,
+            all ranks take one and exit with status 143. By default no snapshots are taken.
+        **options: The keyword options of `shardwise.torch.shard`. Here ``compute_device`` defaults
+            to the trainer's device, and ``bucket_cap_mb`` to ``ddp_bucket_cap_mb`` if that is set.
 
     Returns:
-        The same trainer.
+        The trainer itself.
+
+    Raises:
+        shardwise.ArgumentError: An option is invalid, the training arguments have ``fsdp`` or
+            ``deepspeed``, or this process would use several GPUs.
+        shardwise.OrderError: The trainer is sharded already.
     """
     if not isinstance(trainer, Trainer):
         raise ArgumentError(f"shard() takes an instance of Trainer, but has got {trainer!r:.80}")

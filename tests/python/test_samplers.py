@@ -120,3 +120,15 @@ def test_loses_no_sample_that_a_loaders_workers_have_read_ahead(make, persistent
         seen = list(itertools.islice(loader, batches))
         resumed.load_state_dict(sampler.state_dict())
         assert sorted(torch.cat(seen).tolist() + list(resumed)) == list(range(1000))
+
+
+def test_a_samplers_repr_shows_its_settings():
+    sampler = Unrepeated(range(5), 3, 1, seed=7)
+    sampler.set_epoch(2)
+    text = (
+        "UnrepeatedDistributedSampler(num_replicas=3, rank=1, shuffle=True, seed=7, "
+        "drop_last=False, epoch=2)"
+    )
+    assert repr(sampler) == text
+    batches = swt.RecordingBatchSampler(sampler, 4)
+    assert repr(batches) == f"RecordingBatchSampler({text}, batch_size=4, drop_last=False)"

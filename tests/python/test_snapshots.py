@@ -109,7 +109,7 @@ def test_no_sample_is_lost_or_repeated_on_other_ranks(tmp_path):
                 raise ValueError("enough")
             with open(tmp_path / "seen", "a") as seen:
                 seen.write(f"{batch[0]} {batch[1]} ")
-            swt.snapshot(model, optimizer, sampler.state_dict())
+            swt.snapshot(model, optimizer, extra=sampler.state_dict())
 
     with pytest.raises(ValueError, match="enough"):
         on_ranks(3, lambda rank: consume(rank, 4))
@@ -130,7 +130,7 @@ def test_resume_takes_the_newest_whole_state_and_warns_of_the_rest(tmp_path):
         model, optimizer = make()
         assert swt.resume(tmp_path, model, optimizer) is None
         swt.save(tmp_path / "b", model, optimizer, extra="first save")
-        swt.snapshot(model, optimizer, f"snapshot of {rank}")
+        swt.snapshot(model, optimizer, extra=f"snapshot of {rank}")
         assert swt.resume(tmp_path, model, optimizer) == f"snapshot of {rank}"
         swt.save(tmp_path / "a", model, optimizer, extra="second save")
         assert swt.resume(tmp_path, model, optimizer) == "second save"
@@ -155,7 +155,7 @@ def test_under_another_launcher_snapshot_warns_once_and_resume_uses_the_folder(t
         model, optimizer = make()
         swt.save(tmp_path, model, optimizer, extra="saved")
         with pytest.warns(UserWarning, match="holds no snapshots") as caught:
-            assert not any([swt.snapshot(model, optimizer, step) for step in range(3)])
+            assert not any([swt.snapshot(model, optimizer, extra=step) for step in range(3)])
         assert len(caught) == 1
         assert swt.resume(tmp_path, model, optimizer) == "saved"
 
@@ -167,8 +167,8 @@ def test_each_model_needs_its_own_folder(tmp_path):
         for name, each in (("first", first), ("second", second)):
             swt.resume(tmp_path / name, *each)
         for _ in range(3):
-            swt.snapshot(*first, "first")
-            swt.snapshot(*second, "second")
+            swt.snapshot(*first, extra="first")
+            swt.snapshot(*second, extra="second")
         assert swt.resume(tmp_path / "first", *second) == "first"
         swt.snapshot(*second)
         with pytest.raises(shardwise.ArgumentError, match="take turns"):
@@ -180,7 +180,7 @@ def test_snapshots_from_before_a_folder_was_named_are_resumed(tmp_path):
         model, optimizer = make()
         if attempt() > 0:
             return swt.resume(tmp_path, model, optimizer)
-        swt.snapshot(model, optimizer, "early")
+        swt.snapshot(model, optimizer, extra="early")
         raise ValueError
 
     assert restarting(body) == "early"
@@ -211,7 +211,7 @@ def test_a_folder_that_changes_with_each_start_is_pointed_out(tmp_path):
             with pytest.warns(UserWarning, match="there is one for .*run-0. A job must name"):
                 return swt.resume(tmp_path / "run-1", model, optimizer)
         swt.resume(tmp_path / "run-0", model, optimizer)
-        swt.snapshot(model, optimizer, "kept")
+        swt.snapshot(model, optimizer, extra="kept")
         raise ValueError
 
     assert restarting(body, ranks=1, restarts=1) is None
@@ -234,7 +234,9 @@ def test_a_data_loader_draws_no_seed_too_many_in_or_after_an_epoch(tmp_path, wor
                 optimizer.step()
                 optimizer.zero_grad()
                 step += 1
-                swt.snapshot(model, optimizer, {"step": step, "sampler": sampler.state_dict()})
+                swt.snapshot(
+                    model, optimizer, extra={"step": step, "sampler": sampler.state_dict()}
+                )
                 if step in kills and rank == 0:
                     signal.raise_signal(signal.SIGKILL)
         return swt.full_state_dict(model)
@@ -253,7 +255,7 @@ def test_a_job_that_adds_a_group_resumes_twice_to_learn_its_step(tmp_path):
             swt.resume(tmp_path, model, optimizer)
             return int(optimizer.state[model[1].bias]["step"])
         take_step(model, optimizer)
-        swt.snapshot(model, optimizer, "unfrozen")
+        swt.snapshot(model, optimizer, extra="unfrozen")
         raise ValueError
 
     assert restarting(body, restarts=1) == 1

@@ -28,16 +28,24 @@ class Settings:
         sharded_checkpoints: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        """Takes the options of `shard`, and some of `DDPStrategy`'s.
+        """It takes the options of `shardwise.torch.shard`, and some of ``DDPStrategy``'s.
 
         Args:
-            stage: The ZeRO stage, as for `shard`.
-            max_grad_norm: Each step clips the norm of an optimizer's gradients to this.
-            start_method: "popen" runs the script again for each rank.
-            process_group_backend: The backend of torch.distributed, for Lightning's collectives.
-            timeout: How long a collective waits for the other ranks.
-            sharded_checkpoints: Each rank saves its part to a folder, in place of rank 0's file.
-            **options: The other options of `shard`.
+            stage: 0 shards nothing, 1 the optimizer state, 2 the gradients too, and 3 the weights
+                too. The default is the stage of the option ``preset``, or else 2.
+            max_grad_norm: Each step clips the norm of an optimizer's gradients to this limit. By
+                default only the clipping that you set in Lightning applies.
+            start_method: How the ranks start, unless a launcher has started them. "popen", the
+                default, runs the script again for each rank. "spawn" and "fork" start them from
+                this process.
+            process_group_backend: The backend of `torch.distributed` for Lightning's own
+                collectives. The default is "shardwise".
+            timeout: How long a collective waits for the other ranks. With the default of 30
+                minutes, ``SHARDWISE_TIMEOUT`` holds if it is set.
+            sharded_checkpoints: If True, a checkpoint is a folder to which each rank writes its own
+                part. If False, the default, it is Lightning's ordinary file, for which rank 0 needs
+                memory for the whole state. The strategy loads either kind.
+            **options: The keyword options of `shardwise.torch.shard`.
         """
         check_options(options, max_grad_norm)
         super().__init__(  # type: ignore[call-arg]
@@ -50,6 +58,11 @@ class Settings:
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
+        """Registers "shardwise" and the presets' names. Importing the module has done that.
+
+        Args:
+            strategy_registry: The registry of the Trainer's or of Fabric's strategies.
+        """
         presets = {f"_{name}": (name, text) for name, text in _core.presets().items()}
         for middle, (preset, text) in {"": (None, "ZeRO stage 2"), **presets}.items():
             for end, start_method in ("", "popen"), ("_spawn", "spawn"), ("_fork", "fork"):

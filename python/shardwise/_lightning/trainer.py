@@ -43,8 +43,8 @@ def _clip_in_the_update(optimizer: Optimizer, clip_val: float) -> None:
 class TrainerStrategy(Settings, _Base):
     """Trains a LightningModule with `shardwise.torch.shard`.
 
-    Between the Trainer's calls the module is plain and whole, and so it is in `predict`, where
-    ranks have different numbers of batches.
+    The module is plain and whole between the Trainer's calls. It is whole in `predict` too, because
+    there the ranks have different numbers of batches.
     """
 
     strategy_name = "shardwise"

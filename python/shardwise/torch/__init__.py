@@ -1,4 +1,11 @@
-"""Shardwise for PyTorch: `shard`, checkpoints, samplers and the backend "shardwise"."""
+"""Sharded training for PyTorch: `shard`, checkpoints, snapshots and samplers.
+
+Start with `shard`, which takes a model and its optimizer and leaves the training loop as it is.
+A function that "every rank must call" is a collective: the ranks call it in the same order, and it
+waits for the others. `docs/pytorch.md` is the guide to this module.
+
+Importing it also registers "shardwise" as a backend of `torch.distributed`.
+"""
 
 import _shardwise_autoload
 

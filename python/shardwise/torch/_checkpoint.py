@@ -124,18 +124,42 @@ def save(
     background: bool = False,
     skip_frozen: bool = False,
 ) -> None:
-    """Saves to a folder that all ranks share. Collective.
+    """Saves a sharded checkpoint of a model and its optimizers. Every rank must call it.
 
-    Whenever a save stops, the folder holds the whole of the old checkpoint or of the new one. The
-    optimizers' state is always in it, and gradients never are.
+    Each rank writes its own shards, and `load` reads them on any number of ranks and at any stage.
+    The checkpoint has the weights (under mixed precision the fp32 masters), rank 0's buffers, and
+    the optimizers' state and settings. It has no gradients. Whenever a save stops, even in a crash,
+    the folder holds all of the old checkpoint or all of the new one. See `docs/checkpoints.md`.
+
+    Example:
+        >>> model, optimizer = shardwise.torch.shard(model, torch.optim.AdamW(model.parameters()))
+        >>> extra = {"step": 100}
+        >>> shardwise.torch.save("saves/step-100", model, optimizer, extra=extra, keep_last=2)
+        >>> shardwise.torch.load("saves/step-100", model, optimizer)
+        {'step': 100}
 
     Args:
-        extra: This rank's plain data, which `load` returns. A rank that passes None gets rank 0's.
-        keep_last: Of the checkpoints beside `path` that this training has saved with this option,
-            only so many stay.
-        background: Returns once the state is copied. `wait_for_save` gives the outcome.
-        skip_frozen: Leaves out the frozen parameters, such as LoRA's base. The model that loads the
-            checkpoint must have them already, and `load` checks that they are the same.
+        path: The checkpoint's folder, on a file system that all ranks share.
+        model: A model that `shard` has returned.
+        optimizer: The model's optimizer, or the list of all that it has. Their state is saved even
+            with None, the default, but an optimizer that was made after `shard` and has not been
+            used yet must be passed.
+        extra: This rank's own data, which `load` returns, such as the step and a scheduler's
+            `state_dict()`. It may hold NumPy arrays and whatever `torch.load` reads with
+            ``weights_only=True``. A rank that passes None, the default, gets rank 0's back.
+        keep_last: Removes older checkpoints beside `path`, so that this many remain. It removes
+            only those that this training, or one that it was resumed from, has saved with this
+            option since what is trained last changed. By default nothing is removed.
+        background: Whether to return once the state is copied to host memory, while a thread
+            writes it. `wait_for_save` gives the outcome. The default is False.
+        skip_frozen: Whether to leave out the frozen parameters, such as LoRA's base model. The
+            model that loads the checkpoint must have them already, and `load` checks that they
+            are the same. The default is False.
+
+    Raises:
+        shardwise.FileError: A rank cannot write, or the ranks do not share the folder.
+        shardwise.ArgumentError: `optimizer` is not the model's, or `extra` could not be loaded
+            again.
     """
     sharding = prepared(model, optimizer)
     comm, folder = sharding.comm, os.fspath(path)
@@ -151,5 +175,12 @@ def save(
 
 
 def wait_for_save(model: nn.Module) -> None:
-    """Waits for a save in the background, and raises its failure."""
+    """Waits until a `save` in the background has finished, and raises its error if it failed.
+
+    It returns at once if no save is running. `load` and the end of the process wait too. If a
+    failure is never raised here and no other save follows, the process exits with status 1.
+
+    Args:
+        model: The model that was passed to `save`.
+    """
     sharding_of(model).engine_states[0].engine.wait_for_save()

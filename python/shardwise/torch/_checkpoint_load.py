@@ -115,18 +115,41 @@ def load(
     strict: bool = True,
     **hub_options: Unpack[HubOptions],
 ) -> Any:
-    """Loads a checkpoint, or safetensors weights. Collective.
+    """Loads a checkpoint, or ordinary weights, into a sharded model. Every rank must call it.
+
+    The checkpoint may come from any number of ranks and any stage, and each rank reads only its own
+    shards. All data is read and checked before anything in the model changes. Buffers get the
+    shapes that they were saved with, and pending gradients are dropped. If the training that saved
+    the checkpoint had added groups or layers, add them before this call.
+
+    Example:
+        >>> model, optimizer = shardwise.torch.shard(model, torch.optim.AdamW(model.parameters()))
+        >>> if path := shardwise.latest_checkpoint("saves"):
+        ...     extra = shardwise.torch.load(path, model, optimizer)
 
     Args:
-        path: For a model of Transformers, also any folder of weights or name on the Hub that
-            `from_pretrained` takes. A name must be a string, and come without an optimizer.
-        optimizer: Without it, only the weights are loaded.
-        strict: If false, what does not fit is left out, with a warning.
-        **hub_options: Keywords of `from_pretrained` that choose the weights, such as `revision`.
+        path: A folder that `save` has written, or safetensors weights: a file, an index, or a
+            folder with either. For a model of Transformers it may also be any folder or name on
+            the Hub that ``from_pretrained`` takes. It counts as a name on the Hub only if it is a
+            string, comes without an optimizer, and does not start with a folder that exists.
+        model: A model that `shard` has returned.
+        optimizer: The model's optimizer, or the list of all that it has. With None, the default,
+            only the weights and buffers are loaded.
+        strict: If True, the default, a tensor that is missing, left over or of another shape is an
+            error. If False it is left out with a warning, and the error comes only if nothing
+            fits. In a Transformers model's published weights, tensors that are left over are
+            always only a warning.
+        **hub_options: For a model of Transformers, the keywords of ``from_pretrained`` that choose
+            the weights: ``revision``, ``subfolder``, ``variant``, ``key_mapping``, ``token``,
+            ``cache_dir`` and ``local_files_only``.
 
     Returns:
-        The `extra` that this rank saved. Of a checkpoint that N ranks saved, rank r gets that of
-        rank r % N.
+        The `extra` that this rank passed to `save`, or None for ordinary weights. If N ranks saved
+        the checkpoint, rank r gets the `extra` of rank r % N.
+
+    Raises:
+        shardwise.FileError: The checkpoint is missing or damaged.
+        shardwise.ArgumentError: It does not fit the model or the optimizers.
     """
     sharding = prepared(model, optimizer)
     wait_for_save(model)

@@ -23,13 +23,22 @@ from ._tensors import copy_of
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """Collects a sharded model's weights and buffers on rank 0's CPU. Collective.
+    """Collects a sharded model's weights and buffers on rank 0's CPU. Every rank must call it.
+
+    Under mixed precision the weights are the fp32 masters. Rank 0 needs host memory for the whole
+    model, which `save` does not.
+
+    Example:
+        >>> model, _ = shardwise.torch.shard(model, stage=3)
+        >>> if state := shardwise.torch.full_state_dict(model):
+        ...     torch.save(state, "model.pt")
 
     Args:
         model: A model that `shard` has returned.
 
     Returns:
-        On rank 0, a copy of what the plain model's `state_dict` would be. Elsewhere it is empty.
+        On rank 0, a copy of what the plain model's `state_dict()` would be. On the other ranks it
+        is an empty dictionary.
     """
     sharding = sharding_of(model)
     sharding.prepare()
@@ -80,12 +89,17 @@ def _check_fit(
 def load_full_state_dict(
     model: nn.Module, state: Mapping[str, Any] | None, strict: bool = True
 ) -> None:
-    """Sets a sharded model's weights and buffers from a plain state dict. Collective.
+    """Sets a sharded model's weights and buffers from a plain state dict. Every rank must call it.
 
     Args:
         model: A model that `shard` has returned.
-        state: Only rank 0's is read, so the other ranks may pass None.
-        strict: Whether a name that only the state or only the model has is an error.
+        state: A state dict of the plain model. Only rank 0's is read, so the other ranks may pass
+            None. One name of a tied parameter is enough.
+        strict: Whether a name that only the state or only the model has is an error. The default
+            is True.
+
+    Raises:
+        shardwise.ArgumentError: The names or shapes do not fit. The model is then unchanged.
     """
     sharding = sharding_of(model)
     sharding.prepare()
@@ -109,14 +123,22 @@ def load_full_state_dict(
 def gathered(
     model: nn.Module, module: nn.Module | None = None, *, writable: bool = False
 ) -> Iterator[None]:
-    """A scope in which parameters are whole at every stage. Collective.
+    """Opens a scope in which parameters are whole, at any stage. Every rank must enter it.
 
-    What all ranks write to the parameters in it stays.
+    Use it to read many weights at stage 3 with one gather, or to write values that only rank 0
+    knows. Without `writable`, a write stays if all ranks make the same one.
+
+    Example:
+        >>> model, _ = shardwise.torch.shard(model, stage=3)
+        >>> with shardwise.torch.gathered(model, model.head, writable=True), torch.no_grad():
+        ...     if rank == 0:
+        ...         model.head.weight[0] = 0.0
 
     Args:
         model: A model that `shard` has returned.
         module: The module whose parameters are needed. By default it is the whole model.
-        writable: Rank 0's values become those of all ranks at the end, so it alone may write.
+        writable: Whether rank 0's values become those of all ranks when the scope ends, so that
+            rank 0 alone may write. The default is False.
     """
     sharding = sharding_of(model)
     if sharding.units:
@@ -132,14 +154,19 @@ def gathered(
 
 
 def full_grad(model: nn.Module, param: Tensor) -> Tensor | None:
-    """Collects a parameter's averaged gradient. Collective.
+    """Collects a parameter's whole averaged gradient on rank 0's CPU. Every rank must call it.
+
+    Call it after the backward pass. To read a gradient on one rank alone, use ``param.grad``.
 
     Args:
         model: A model that `shard` has returned.
-        param: One of its trained parameters.
+        param: One of the model's trained parameters.
 
     Returns:
-        The gradient in fp32 on rank 0's CPU, and None on the other ranks.
+        The gradient in fp32 on rank 0, and None on the other ranks.
+
+    Raises:
+        shardwise.ArgumentError: The model does not train this parameter.
     """
     for info, engine_state in sharding_of(model).engine_state_of.items():
         if info.param is param and info.is_trained:

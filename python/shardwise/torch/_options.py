@@ -15,7 +15,10 @@ from ._tensors import TRAINABLE, name_of
 
 
 class Options(TypedDict, total=False):
-    """The keywords of `shard`. docs/pytorch.md describes them."""
+    """The keyword options of `shard`, which describes each of them.
+
+    Use this type to annotate a dictionary of options that you pass on as ``**options``.
+    """
 
     preset: str | None
     max_grad_value: float | None

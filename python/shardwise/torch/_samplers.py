@@ -26,15 +26,28 @@ def _rank_and_size(group: Group) -> tuple[int, int]:
 
 
 class DistributedSampler(torch.utils.data.DistributedSampler[int]):
-    """Gives the same indices as PyTorch's `DistributedSampler`, and can resume within an epoch.
+    """Gives the same indices as PyTorch's class of this name, and can resume within an epoch.
+
+    It needs no communication, and may be made before the ranks have started. ``len(sampler)`` is
+    always this rank's share of a whole epoch, even after `load_state_dict`.
+
+    Example:
+        >>> sampler = shardwise.torch.DistributedSampler(dataset, seed=1)
+        >>> loader = torch.utils.data.DataLoader(dataset, batch_size=4, sampler=sampler)
+        >>> sampler.set_epoch(0)
+        >>> for x, y in loader:
+        ...     position = sampler.state_dict()  # Save it as `extra`.
+        >>> sampler.load_state_dict(position)  # On any number of ranks.
 
     Args:
-        dataset: Only its length is used.
-        num_replicas: The number of ranks: by default the process group's, or else the launcher's.
-        rank: This process's rank, with the same defaults.
-        shuffle: Whether each epoch has another order.
-        seed: The seed of those orders. It must be the same on all ranks.
-        drop_last: Whether to even out the ranks by dropping samples, and not by repeating some.
+        dataset: The data set, of which only the length is used.
+        num_replicas: The number of ranks. The default is the size of the default process group, or
+            if there is none, the number of ranks that the launcher has started.
+        rank: This process's rank. Its default comes from the same place.
+        shuffle: Whether each epoch has another order. The default is True.
+        seed: The seed of those orders, which must be the same on all ranks. The default is 0.
+        drop_last: If True, the ranks are evened out by dropping the last samples. If False, the
+            default, they are evened out by repeating the first ones.
     """
 
     _remainder = "pad"
@@ -70,10 +83,12 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
 
     @property
     def rank(self) -> int:  # type: ignore[override]
+        """This process's rank among those that share the samples."""
         return _rank_and_size(self._group)[0] if self._rank is None else self._rank
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
+        """The number of ranks that share the samples."""
         return _rank_and_size(self._group)[1] if self._size is None else self._size
 
     def _new_sampler(self, samples: int) -> _core.Sampler:
@@ -101,6 +116,11 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
     def _reset(self) -> None:
         self._start, self._order, self._given, self._has_ended = None, None, 0, False
         self._loader = None
+
+    def __repr__(self) -> str:
+        names = ("num_replicas", "rank", "shuffle", "seed", "drop_last", "epoch")
+        settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        return f"{type(self).__name__}({settings})"
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_loader": None}
@@ -130,17 +150,20 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
 
     @property
     def num_samples(self) -> int:  # type: ignore[override]
+        """The number of samples that this rank gets in a whole epoch, which is ``len(self)``."""
         return len(self)
 
     @property
     def total_size(self) -> int:  # type: ignore[override]
+        """`num_samples` times `num_replicas`, as in PyTorch's class."""
         return self.num_replicas * len(self)
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the order of the next iteration.
+        """Chooses the order of the next iteration. Call it on every rank before each epoch.
 
         Args:
-            epoch: If it is the epoch that was resumed, the position in it stays.
+            epoch: The epoch's number, from 0. If it is the epoch that `load_state_dict` has
+                resumed, the position in that epoch stays.
         """
         if (epoch := operator.index(epoch)) < 0:
             raise ArgumentError(f"epoch must be at least 0, but is {epoch}")
@@ -151,10 +174,15 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Returns the position in the epoch, which is the same on all ranks.
 
+        It counts the samples that the `DataLoader` has handed out, and not those that its workers
+        have read ahead. It needs no other rank.
+
         Args:
-            consumed: How many samples each rank has trained on since this iteration began. By
-                default it is those that the DataLoader has handed out, so pass it if code of yours
-                reads further ahead.
+            consumed: How many samples each rank has trained on since this iteration began. Pass it
+                if your own code reads ahead of the training. By default it is the loader's count.
+
+        Raises:
+            shardwise.OrderError: The loader hands out batches out of order, and `consumed` is None.
         """
         sampler = self._for_epoch()
         if consumed is None:
@@ -178,8 +206,13 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iteration yield the rest of a saved epoch, on any number of ranks.
 
+        No sample is lost, and only padding is repeated. ``epoch`` becomes the saved epoch.
+
         Args:
             state: What `state_dict` has returned. Every rank passes the same.
+
+        Raises:
+            shardwise.ArgumentError: The state does not fit this sampler, which then stays as it is.
         """
         before = dict(vars(self))
         self._reset()
@@ -195,19 +228,46 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
 
 
 class UnrepeatedDistributedSampler(DistributedSampler):
-    """Gives each sample once, so that the first ranks may get one more. See `uneven`."""
+    """A `DistributedSampler` that gives each sample exactly once, as evaluation needs.
+
+    It repeats no samples to even out the ranks, so the first ranks may get one more than the rest.
+    To train with it, loop with `uneven`.
+
+    Args:
+        dataset: The data set, of which only the length is used.
+        num_replicas: The number of ranks, by default that of the process group or the launcher.
+        rank: This process's rank. Its default comes from the same place.
+        shuffle: Whether each epoch has another order. The default is True.
+        seed: The seed of those orders, which must be the same on all ranks. The default is 0.
+        drop_last: Whether to even out the ranks by dropping the last samples. The default is False.
+    """
 
     _remainder = "uneven"
 
 
 class DistributedSamplerWrapper(DistributedSampler):
-    """Divides the indices of any sampler among the ranks.
+    """Divides the indices of any sampler among the ranks, such as those of a weighted sampler.
 
-    The other arguments are those of `DistributedSampler`.
+    All ranks take what the sampler yields on rank 0, so their random generators need not agree.
+    Every rank must therefore start each iteration. The state that `state_dict` returns has the
+    epoch's indices in it.
+
+    Example:
+        >>> weighted = torch.utils.data.WeightedRandomSampler([1.0, 2.0, 3.0], num_samples=8)
+        >>> sampler = shardwise.torch.DistributedSamplerWrapper(weighted)
+        >>> loader = torch.utils.data.DataLoader(dataset, batch_size=4, sampler=sampler)
 
     Args:
-        sampler: All ranks take what it yields on rank 0, so starting an iteration is collective.
-        process_group: The ranks that share the samples. By default they are all.
+        sampler: The sampler to divide. It must have a length.
+        num_replicas: The number of ranks, by default that of the process group or the launcher.
+        rank: This process's rank. Its default comes from the same place.
+        shuffle: Whether to shuffle the sampler's indices before dividing them. The default is
+            False.
+        seed: The seed of that shuffle, which must be the same on all ranks. The default is 0.
+        drop_last: If True, the ranks are evened out by dropping the last indices. If False, the
+            default, they are evened out by repeating the first ones.
+        process_group: The ranks that share the samples, as a process group or a
+            `shardwise.Communicator`. By default they are all ranks.
     """
 
     def __init__(
@@ -226,6 +286,11 @@ class DistributedSamplerWrapper(DistributedSampler):
         self._group = process_group
 
     def set_epoch(self, epoch: int) -> None:
+        """Chooses the order of the next iteration, also in the wrapped sampler if it has epochs.
+
+        Args:
+            epoch: The epoch's number, from 0.
+        """
         super().set_epoch(epoch)
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
@@ -254,18 +319,39 @@ class DistributedSamplerWrapper(DistributedSampler):
 
 
 class UnrepeatedDistributedSamplerWrapper(DistributedSamplerWrapper):
-    """Gives each of a sampler's indices to one rank."""
+    """A `DistributedSamplerWrapper` that gives each of a sampler's indices to exactly one rank.
+
+    It repeats no indices to even out the ranks, so the first ranks may get one more than the rest.
+    Every rank must start each iteration.
+
+    Args:
+        sampler: The sampler to divide. All ranks take what it yields on rank 0.
+        num_replicas: The number of ranks, by default that of the process group or the launcher.
+        rank: This process's rank. Its default comes from the same place.
+        shuffle: Whether to shuffle the sampler's indices before dividing them. The default is
+            False.
+        seed: The seed of that shuffle, which must be the same on all ranks. The default is 0.
+        drop_last: Whether to even out the ranks by dropping the last indices. The default is False.
+        process_group: The ranks that share the samples. By default they are all ranks.
+    """
 
     _remainder = "uneven"
 
 
 class RecordingBatchSampler(torch.utils.data.BatchSampler):
-    """A `BatchSampler` that keeps this epoch's batches of indices in `batches`, in order.
+    """A `BatchSampler` that remembers its batches, so that results can be matched to samples.
+
+    Pass it to a `DataLoader` as ``batch_sampler``. It needs no other rank.
 
     Args:
-        sampler: To be resumed, it must be one of Shardwise's.
+        sampler: The sampler whose indices are batched. For `state_dict` and `load_state_dict` it
+            must be one of this module's.
         batch_size: The number of indices in a batch.
-        drop_last: Whether to leave out a last batch that is smaller.
+        drop_last: Whether to leave out a last batch that is smaller. The default is False.
+
+    Attributes:
+        batches: The indices of each batch that this iteration has yielded so far, in order. With
+            workers that includes the batches that the loader has read ahead.
     """
 
     batches: list[list[int]]
@@ -274,6 +360,10 @@ class RecordingBatchSampler(torch.utils.data.BatchSampler):
         super().__init__(sampler, batch_size, drop_last)
         self.batches = []
 
+    def __repr__(self) -> str:
+        settings = f"batch_size={self.batch_size}, drop_last={self.drop_last}"
+        return f"{type(self).__name__}({self.sampler!r}, {settings})"
+
     def __iter__(self) -> Iterator[list[int]]:
         self.batches = []
         for batch in super().__iter__():
@@ -281,6 +371,11 @@ class RecordingBatchSampler(torch.utils.data.BatchSampler):
             yield batch
 
     def set_epoch(self, epoch: int) -> None:
+        """Passes the epoch on to the sampler, if that has epochs.
+
+        Args:
+            epoch: The epoch's number, from 0.
+        """
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
 
@@ -292,10 +387,11 @@ class RecordingBatchSampler(torch.utils.data.BatchSampler):
         return self.sampler
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
-        """Returns the sampler's position in the epoch.
+        """Returns the sampler's position in the epoch, as `DistributedSampler.state_dict` does.
 
         Args:
-            consumed: How many batches each rank has trained on, if not all that were handed out.
+            consumed: How many batches each rank has trained on since this iteration began. By
+                default it is those that the `DataLoader` has handed out.
         """
         sampler = self._resumable()
         if consumed is None:
@@ -304,5 +400,10 @@ class RecordingBatchSampler(torch.utils.data.BatchSampler):
         return sampler.state_dict(most if 0 < samples - most < self.batch_size else samples)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next iteration yield the rest of a saved epoch, and empties `batches`.
+
+        Args:
+            state: What `state_dict` has returned. Every rank passes the same.
+        """
         self._resumable().load_state_dict(state)
         self.batches = []

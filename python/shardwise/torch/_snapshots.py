@@ -57,23 +57,40 @@ def write_snapshot(sharding: Sharding, extra: Any, *, skip_frozen: bool) -> None
 
 
 def snapshot(
-    model: nn.Module, optimizer: Optimizers = None, extra: Any = None, *, skip_frozen: bool = False
+    model: nn.Module, optimizer: Optimizers = None, *, extra: Any = None, skip_frozen: bool = False
 ) -> bool:
-    """Copies the training state to memory that the launcher holds, for `resume`. Collective.
+    """Copies the training state to the launcher's memory, for `resume`. Every rank must call it.
 
-    A snapshot has all that `save` would write, and the states of the global random generators. It
-    touches no disk. If the job ends before it has finished, the launcher writes the latest snapshot
-    to the folder that `resume` was given. Only `shardwise run` and `shardwise.spawn` hold them.
+    A snapshot has all that `save` would write, and the states of the global random generators of
+    PyTorch, Python and NumPy. Taking one touches no disk, and the last one is kept until the next
+    is whole. If the job ends before it has finished, the launcher writes the latest snapshot to the
+    folder that `resume` was given. See `docs/restarts.md`.
+
+    Example:
+        >>> model, optimizer = shardwise.torch.shard(model, torch.optim.AdamW(model.parameters()))
+        >>> start = shardwise.torch.resume("run", model, optimizer) or 0
+        >>> for step in range(start, 3):
+        ...     loss_fn(model(x), y).backward()
+        ...     optimizer.step()
+        ...     optimizer.zero_grad()
+        ...     is_held = shardwise.torch.snapshot(model, optimizer, extra=step + 1)
 
     Args:
-        model: What `shard` has returned.
-        optimizer: Its optimizer, or a list of all that it has.
-        extra: This rank's plain data, such as the step and the scheduler's `state_dict()`, which
-            `resume` returns. A rank that passes None gets rank 0's.
-        skip_frozen: Leaves out the frozen parameters, as for `save`.
+        model: A model that `shard` has returned.
+        optimizer: The model's optimizer, or the list of all that it has, as for `save`. The
+            default is None.
+        extra: This rank's own data, which `resume` returns, such as the step and the `state_dict()`
+            of a scheduler or a sampler. A rank that passes None, the default, gets rank 0's back.
+        skip_frozen: Whether to leave out the frozen parameters, as for `save`. The default is
+            False.
 
     Returns:
-        Whether the launcher holds it. If not, there is one warning, and nothing is kept.
+        Whether the launcher holds the snapshot. Only ``shardwise run`` and `shardwise.spawn` do.
+        Under any other launcher nothing is kept, and rank 0 warns once.
+
+    Raises:
+        shardwise.OutOfMemoryError: A machine lacks the memory. The last snapshot stays.
+        shardwise.ArgumentError: Two models take turns at snapshots for the same folder.
     """
     sharding = prepared(model, optimizer)
     series = _series_of.setdefault(sharding, _Series())
@@ -113,20 +130,26 @@ def load_state(sharding: Sharding, path: str, *, with_optimizers: bool) -> Any:
 
 
 def resume(folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> Any:
-    """Loads the latest whole state, from the launcher's memory or from a folder. Collective.
+    """Loads the newest snapshot or checkpoint, if there is one. Every rank must call it.
 
-    What is damaged is passed over with a warning, and it is an error if nothing else is left. From
-    a snapshot of as many ranks, the global random generators go on too, so call this last before
-    the training loop.
+    It looks in the launcher's memory and in `folder`, and passes over damaged state with a warning.
+    A snapshot from the same number of ranks also restores the global random generators, so call
+    this last before the training loop. `snapshot` has an example.
 
     Args:
-        folder: A checkpoint, or a folder of checkpoints, that all ranks share. It need not exist.
-        model: What `shard` has returned.
-        optimizer: Its optimizer, or a list of all that it has. Without it only the weights are
-            loaded.
+        folder: A folder of checkpoints, or one checkpoint, that all ranks share. It need not exist.
+            The launcher writes this model's last snapshot there if the job ends early, so each
+            model of a job needs a folder of its own.
+        model: A model that `shard` has returned.
+        optimizer: The model's optimizer, or the list of all that it has. With None, the default,
+            only the weights and buffers are loaded.
 
     Returns:
-        The `extra` of that snapshot or save, as `load` does, or None on a first start.
+        The `extra` of that snapshot or checkpoint, as `load` gives it, or None on a first start.
+
+    Raises:
+        shardwise.FileError: There is saved state, but all of it is damaged.
+        shardwise.ArgumentError: The state does not fit the model or the optimizers.
     """
     sharding = prepared(model, optimizer)
     wait_for_save(model)
@@ -137,12 +160,22 @@ def resume(folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimize
 
 
 def should_stop(model: nn.Module) -> bool:
-    """Returns on all ranks whether any has got SIGTERM, SIGUSR1 or SIGUSR2. Collective.
+    """Tells whether any rank has got SIGTERM, SIGUSR1 or SIGUSR2. Every rank must call it.
 
-    From the first call on those signals no longer end the process, so call it before the loop and
-    after every step. When it is true, take a snapshot or save, and leave the loop.
+    From the first call on, those signals no longer end the process. So call it once before the
+    training loop, and then after every step. When it returns True, call `snapshot` or `save`, and
+    leave the loop.
+
+    Example:
+        >>> model, optimizer = shardwise.torch.shard(model, torch.optim.AdamW(model.parameters()))
+        >>> if shardwise.torch.should_stop(model):
+        ...     shardwise.torch.save("saves/stopped", model, optimizer)
+        ...     raise SystemExit(143)
 
     Args:
-        model: What `shard` has returned. Its ranks are the ones that agree.
+        model: A model that `shard` has returned. Its ranks are the ones that agree.
+
+    Returns:
+        Whether the job should stop. All ranks get the same answer.
     """
     return _core.should_stop(sharding_of(model).comm)

@@ -35,18 +35,26 @@ def _first_filler(comm: Communicator, batch: Any) -> Any:
 
 
 def uneven(model: nn.Module, batches: Iterable[T]) -> Generator[tuple[T, bool], None, None]:
-    """Iterates for as long as any rank has a batch. Collective.
+    """Iterates over batches for as long as any rank has one. Every rank must iterate.
 
-    A rank that has run out gets its last batch again, or another rank's first, and its gradients
-    are discarded. So all ranks go through the same loop, with all the collectives in it. To
-    leave it early, all ranks `break`, and close the iterator if they have kept it in a variable.
+    Use it when the ranks have different numbers of batches. A rank that has run out gets its last
+    batch again, or another rank's first if it had none, and its gradients are discarded. So all
+    ranks go through the same loop, with all the collectives in it. To leave the loop early, all
+    ranks ``break``, and close the iterator if they have kept it in a variable.
+
+    Example:
+        >>> model, optimizer = shardwise.torch.shard(model, torch.optim.AdamW(model.parameters()))
+        >>> for (x, y), is_own in shardwise.torch.uneven(model, loader):
+        ...     loss_fn(model(x), y).backward()
+        ...     optimizer.step()
+        ...     optimizer.zero_grad()
 
     Args:
         model: A model that `shard` has returned.
-        batches: This rank's batches, such as a DataLoader.
+        batches: This rank's batches, such as a `DataLoader`.
 
     Yields:
-        A batch, and whether it is this rank's own rather than a filler.
+        A batch, and whether it is this rank's own. Leave the others out of your metrics.
     """
     sharding = sharding_of(model)
     own = iter(batches)

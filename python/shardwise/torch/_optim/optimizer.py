@@ -21,10 +21,20 @@ from .state_view import snapshot_of
 
 
 class ShardedOptimizer(Optimizer):
-    """The optimizer that `shard` returns. Its methods are collective unless they say otherwise.
+    """The optimizer that `shard` returns, with its state sharded over the ranks.
 
-    It shares its `param_groups` with the optimizer that it was made from, so a scheduler can be on
-    either.
+    Use it as you would the plain optimizer that it was made from. The two share their
+    `param_groups`, so a learning rate scheduler can be on either, but only this one may step.
+    Methods that the plain optimizer's class adds, such as a schedule-free optimizer's ``eval``, can
+    be called on this one. It cannot be copied or pickled: use `state_dict` or `save`.
+
+    Example:
+        >>> model, optimizer = shardwise.torch.shard(model, torch.optim.AdamW(model.parameters()))
+        >>> loss_fn(model(x), y).backward()
+        >>> norm = optimizer.clip_grad_norm_(1.0)
+        >>> optimizer.step()
+        >>> optimizer.zero_grad()
+        >>> was_skipped = optimizer.report().skipped
     """
 
     def __init__(self, driver: OptimizerDriver) -> None:
@@ -57,6 +67,11 @@ class ShardedOptimizer(Optimizer):
 
     @property
     def state(self) -> Any:
+        """The plain optimizer's state, with its usual keys and whole tensors.
+
+        A rank fetches a tensor from the shards when it touches it. You may read, change and clear
+        the state, alike on all ranks. Changes reach the shards in the next step or save.
+        """
         self._driver.notice_assigned_state()
         return self._driver.state
 
@@ -66,6 +81,7 @@ class ShardedOptimizer(Optimizer):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
+        """The plain optimizer's groups. Change their settings alike on all ranks."""
         return self._driver.plain.param_groups
 
     @param_groups.setter
@@ -74,14 +90,29 @@ class ShardedOptimizer(Optimizer):
 
     @property
     def engine(self) -> Engine:
-        """The engine that has this optimizer's parameters, for its reports and traces."""
+        """The `shardwise.Engine` that has this optimizer's parameters, for reports and traces.
+
+        The engine is replaced when what is trained changes, so do not keep it across such a change.
+        """
         return self._driver.engine_state.engine
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates every rank's weights, unless a gradient is inf or NaN.
+        """Clips the averaged gradients and updates the weights. Every rank must call it.
+
+        If a gradient is inf or NaN on any rank, all ranks skip the update and the skip is logged.
 
         Args:
-            closure: Runs the forward and backward pass once, and returns the loss.
+            closure: A function that runs the forward and backward pass and returns the loss. It is
+                called once, before the update. By default there is none.
+
+        Returns:
+            What `closure` has returned, or None.
+
+        Raises:
+            shardwise.DivergedError: Earlier skips have reached `shard`'s `max_skips` or
+                `min_loss_scale`.
+            shardwise.MismatchError: The ranks differ in their settings, or in how they have changed
+                the gradients.
         """
         loss = None
         if closure is not None:
@@ -92,10 +123,14 @@ class ShardedOptimizer(Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops the gradients.
+        """Clears the gradients. Every rank must call it.
+
+        Without this call gradients add up across steps, as in plain PyTorch. At stage 3, call it
+        before the forward pass, so that the activations can have the gradients' memory.
 
         Args:
-            set_to_none: If false, a parameter that goes unused next is stepped with zeros.
+            set_to_none: If True, the default, the next step leaves out a parameter that no rank has
+                used by then. If False, that parameter is stepped with a gradient of zeros.
         """
         self._driver.backward.finish()
         self._driver.catch_up()
@@ -104,19 +139,35 @@ class ShardedOptimizer(Optimizer):
             param.grad = None
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
-        """Clips as `torch.nn.utils.clip_grad_norm_` does, but inside the update, at no cost.
+        """Clips the norm of this optimizer's averaged gradients. Every rank must call it.
+
+        The result is that of `torch.nn.utils.clip_grad_norm_`, but the gradients are scaled inside
+        the update, which saves a pass over them. It also takes gradients that you have assigned or
+        that came from under `no_sync()`, since it averages them first.
 
         Args:
             max_norm: The limit on the norm of all of this optimizer's gradients together.
-            norm_type: The norm's order. Any other than that of `shard` costs a pass.
+            norm_type: The order of the norm, by default 2. Any other order than `shard`'s
+                `norm_type` costs a pass over the gradients.
 
         Returns:
-            The norm before clipping.
+            The norm before clipping, as a tensor with one element.
         """
         return self._driver.clip(float(max_norm), float(norm_type))
 
     def add_weight(self, weight: float | Tensor) -> None:
-        """With `weighted`, adds to this step's divisor, after a backward pass. Not collective.
+        """Counts the samples or tokens of a backward pass, for `shard`'s option `weighted`.
+
+        The step divides the summed gradients by the total over all passes and ranks, and is skipped
+        if that is zero. Each rank calls this after its backward pass, and waits for no other.
+
+        Example:
+            >>> optimizer = torch.optim.AdamW(model.parameters())
+            >>> model, optimizer = shardwise.torch.shard(model, optimizer, weighted=True)
+            >>> loss_fn(model(x), y, reduction="sum").backward()
+            >>> optimizer.add_weight(len(x))
+            >>> optimizer.step()
+            >>> optimizer.zero_grad()
 
         Args:
             weight: The number of samples or tokens that this rank's loss was summed over.
@@ -125,22 +176,35 @@ class ShardedOptimizer(Optimizer):
         self.engine.add_weight(float(weight))
 
     def report(self) -> StepReport:
-        """Returns the latest step's norm and whether it was skipped. It waits for a GPU."""
+        """Returns the latest step's gradient norm, and whether that step was skipped.
+
+        One rank may call it alone. On a GPU it waits until the step has run.
+        """
         report, unedited = self.engine.report(), self._driver.grads.sums.unedited_norm
         if unedited is not None:
             report.norm = float(unedited)
         return report
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Adds a group of the model's parameters, as the plain optimizer does."""
+        """Adds a group of the model's parameters to those that it trains. Every rank must call it.
+
+        The weights, the optimizer state and the gradients move to new engines, so for a moment a
+        rank holds its shards twice. A layer that is new in the model gets rank 0's values.
+
+        Args:
+            param_group: A dictionary with "params" and any settings, as for the plain optimizer.
+        """
         self._driver.plain.add_param_group(param_group)
         self._driver.after_new_group()
 
     def consolidate_state_dict(self, to: int = 0) -> None:
-        """Collects the whole state on one rank's CPU, for `state_dict`.
+        """Collects the whole state on one rank's CPU, for `state_dict`. Every rank must call it.
+
+        You need it only with the partitions "tensors" and "none", if the other ranks may have ended
+        by the time that `state_dict` is called. The copy is dropped in the next step.
 
         Args:
-            to: The rank that gets it.
+            to: The rank that gets the state, by default 0.
         """
         driver = self._driver
         driver.catch_up()
@@ -153,9 +217,11 @@ class ShardedOptimizer(Optimizer):
             driver.consolidated.update(copy.deepcopy(driver.rule.common))
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the plain optimizer's state dict, on the CPU. One rank may call it alone.
+        """Returns a state dict that the plain optimizer can load, with whole tensors on the CPU.
 
-        It reads the other ranks' shards, unless `consolidate_state_dict` has collected them.
+        One rank may call it alone, and reads the other ranks' shards. With the partitions "tensors"
+        and "none" those ranks must still be running, unless `consolidate_state_dict` came first.
+        `save` stores the state without ever holding all of it on one rank.
         """
         driver = self._driver
         if driver.consolidated is None or self.state.has_changes():
@@ -165,10 +231,14 @@ class ShardedOptimizer(Optimizer):
             return {**super().state_dict(), "state": driver.consolidated}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Replaces the state and the groups' settings.
+        """Replaces the state and the groups' settings. Every rank must call it.
 
         Args:
-            state_dict: A state dict of the plain optimizer. Every rank passes the same.
+            state_dict: What `state_dict` has returned, of this class or of the plain optimizer.
+                Every rank passes the same.
+
+        Raises:
+            shardwise.ArgumentError: The state has other groups or shapes than this optimizer.
         """
         driver, groups = self._driver, state_dict["param_groups"]
         driver.catch_up()
@@ -180,12 +250,28 @@ class ShardedOptimizer(Optimizer):
         driver.rule.common = copy.deepcopy(common_state_in(state_dict["state"]))
         driver.load_settings(groups)
 
+    def __repr__(self) -> str:
+        return f"ShardedOptimizer({self._driver.plain!r})"
+
     def __getstate__(self) -> dict[str, Any]:
         raise OrderError("a sharded optimizer cannot be copied or pickled: use its state_dict()")
 
 
 class ShardedGradScaler(_compat.GradScalerBase):
-    """A `torch.amp.GradScaler` that takes fp16 gradients, and unscales inside the update."""
+    """A `torch.amp.GradScaler` that takes fp16 gradients, and unscales them inside the update.
+
+    It has the arguments and the methods of PyTorch's class. That class works on a sharded model
+    too, but it is slower, and refuses the fp16 gradients of ``compute_dtype=torch.float16``. Every
+    rank must call `unscale_` and `step`.
+
+    Example:
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> model, optimizer = shardwise.torch.shard(model, optimizer, compute_dtype=torch.float16)
+        >>> scaler = shardwise.torch.ShardedGradScaler("cpu", init_scale=1024)
+        >>> scaler.scale(loss_fn(model(x).float(), y)).backward()
+        >>> scaler.step(optimizer)
+        >>> scaler.update()
+    """
 
     def _takes_fp16(self, optimizer: Optimizer) -> bool:
         return isinstance(optimizer, ShardedOptimizer)
