@@ -12,12 +12,11 @@ namespace {
 
 volatile std::sig_atomic_t is_interrupted = 0;
 
-// Shows progress on stderr. On a terminal it redraws one line, and in a log adds one for each
-// tenth.
+// Shows progress on stderr by redrawing one line. It shows nothing unless that is a terminal.
 class ProgressBar {
  public:
   ~ProgressBar() {
-    if (is_terminal_ && shown_ >= 0) std::cerr << '\n';
+    if (shown_ >= 0) std::cerr << '\n';
   }
 
   static int update(void* bar, uint64_t done, uint64_t total) {
@@ -28,15 +27,15 @@ class ProgressBar {
  private:
   void show(uint64_t done, uint64_t total) {
     constexpr int kWidth = 40;
+    if (!is_terminal_ || total == 0) return;
     const auto percent =
         static_cast<int>(100 * (static_cast<double>(done) / static_cast<double>(total)));
-    if (is_terminal_ ? percent == shown_ : percent / 10 == shown_ / 10) return;
+    if (percent == shown_) return;
     shown_ = percent;
     const int filled = kWidth * percent / 100;
-    std::cerr << (is_terminal_ ? "\r[" : "[") + std::string(filled, '#') +
-                     std::string(kWidth - filled, ' ') + "] " + std::to_string(percent) + "% of " +
-                     std::to_string((total + (1 << 20) - 1) >> 20) + " MiB" +
-                     (is_terminal_ ? "" : "\n");
+    std::cerr << "\r[" + std::string(filled, '#') + std::string(kWidth - filled, ' ') + "] " +
+                     std::to_string(percent) + "% of " +
+                     std::to_string((total + (1 << 20) - 1) >> 20) + " MiB";
   }
 
   bool is_terminal_ = isatty(STDERR_FILENO) != 0;

@@ -3,7 +3,10 @@
 Usage: interchange_test.py BIN_DIR
 """
 
+import contextlib
 import json
+import os
+import pty
 import struct
 import subprocess
 import sys
@@ -24,6 +27,18 @@ def shardwise(*words):
     return subprocess.run(
         [BIN / "shardwise", *words], capture_output=True, errors="replace", timeout=200
     )
+
+
+def errors_on_a_terminal(*words):
+    screen, terminal = pty.openpty()
+    with subprocess.Popen([BIN / "shardwise", *words], stdout=subprocess.DEVNULL, stderr=terminal):
+        os.close(terminal)
+        shown = b""
+        # Once the command has ended, a read fails.
+        with open(screen, "rb", buffering=0) as file, contextlib.suppress(OSError):
+            while chunk := file.read(4096):
+                shown += chunk
+    return shown
 
 
 def spelled(value):
@@ -91,9 +106,14 @@ class Interchange(unittest.TestCase):
             seal = xxhash.xxh3_64_hexdigest(data[: start + table_end])
             self.assertEqual(listed, {"bytes": len(data), "checksum": seal})
 
+    def test_progress_is_drawn_on_a_terminal_and_not_in_a_log(self):
+        for words in ["verify", self.saved], ["consolidate", self.saved, self.work / "drawn"]:
+            self.assertEqual(self.succeed(*words).stderr, "")
+            self.assertRegex(errors_on_a_terminal("checkpoint", *words), rb"\r\[#{40}\] 100% of")
+
     def test_consolidated_files_hold_what_the_shards_do(self):
         out = self.work / "whole.safetensors"
-        self.assertIn("] 100% of", self.succeed("consolidate", self.saved, out).stderr)
+        self.succeed("consolidate", self.saved, out)
         weights = self.assemble("weights")
         self.assertEqual(weights["w1"].shape, (384, 512))
         self.assert_same(load_file(out), weights)
