@@ -94,6 +94,18 @@ bool check(sw_status status) {
   return status == SW_OK;
 }
 
+nb::str format_fields(nb::handle object, const std::vector<const char*>& fields) {
+  const nb::object shorten = nb::module_::import_("reprlib").attr("repr");
+  nb::list items;
+  for (const char* field : fields) {
+    const nb::object value = object.attr(field);
+    const nb::object text = nb::isinstance<nb::list>(value) ? shorten(value) : nb::repr(value);
+    items.append(nb::str("{}={}").format(field, text));
+  }
+  return nb::str("{}({})").format(object.type().attr("__name__"),
+                                  nb::str(", ").attr("join")(items));
+}
+
 int choose(const std::string& given, std::initializer_list<const char*> names, const char* what) {
   std::string known;
   int position = 0;

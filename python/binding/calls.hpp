@@ -12,6 +12,7 @@
 #include <initializer_list>
 #include <memory>
 #include <utility>
+#include <vector>
 
 namespace shardwise::python {
 
@@ -154,6 +155,17 @@ nb::class_<Class>& closable(nb::class_<Class>& type, const char* doc) {
       .def(
           "__enter__", [](Class& self) -> Class& { return self; }, nb::rv_policy::reference)
       .def("__exit__", [](Class& self, const nb::args&) { self.close(); });
+}
+
+// Returns "Class(field=value, ...)" with these attributes of an object. A long list is cut short.
+nb::str format_fields(nb::handle object, const std::vector<const char*>& fields);
+
+// Gives a class a `repr` that shows these attributes.
+template <class Class>
+void def_repr(nb::class_<Class>& type, std::vector<const char*> fields) {
+  type.def("__repr__", [fields = std::move(fields)](nb::pointer_and_handle<Class> self) {
+    return format_fields(self.h, fields);
+  });
 }
 
 // Returns the position of `given` among `names`, or raises an error about the argument `what`.

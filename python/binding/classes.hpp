@@ -1,4 +1,7 @@
 // The classes that several of the binding's files use, and each file's function that binds it.
+//
+// Docstrings are in Google's style, and the manual's reference is generated from them. Python gets
+// them as they are written, so their lines start in the first column.
 #pragma once
 
 #include <unordered_map>
@@ -104,6 +107,8 @@ bool with_allocator_error(const std::shared_ptr<Callbacks<sw_allocator>>& alloca
 
 // A parameter's index or name.
 using ParamKey = std::variant<size_t, std::string>;
+// Each parameter's index, by its name.
+using ParamIndices = std::unordered_map<std::string, size_t>;
 
 struct Engine : Handle<sw_engine> {
   size_t index_of(const ParamKey& key) const;
@@ -123,12 +128,18 @@ struct Engine : Handle<sw_engine> {
   Place place;
   // The parameters, without their data.
   std::vector<Param> params;
-  std::unordered_map<std::string, size_t> indices;
+  ParamIndices indices;
   // Set while weights lie in memory that sw_engine_gather_end frees. Their arrays share it.
   std::shared_ptr<std::shared_ptr<sw_engine>> scope;
   int stage = 0;
   std::shared_ptr<Callbacks<sw_allocator>> allocator;
 };
+
+// A method of an engine that takes nothing but a stream.
+template <auto kFunction>
+void on_stream(Engine& engine, const AnyStream& stream) {
+  engine.call(kFunction, engine.raw_stream(stream));
+}
 
 inline sw_clipping to_clipping(std::optional<double> max_norm, std::optional<double> max_value) {
   require(max_norm != 0.0 && max_value != 0.0, "a limit for clipping must be above 0, or None");
@@ -138,10 +149,16 @@ inline sw_clipping to_clipping(std::optional<double> max_norm, std::optional<dou
 void bind_comm(nb::module_& module);
 void bind_collectives(nb::class_<Communicator>& type);
 void bind_messages(nb::module_& module, nb::class_<Communicator>& type);
+void bind_optimizers(nb::module_& module);
 void bind_kernels(nb::module_& module);
-nb::class_<Engine> bind_engine(nb::module_& module);
-void bind_state(nb::module_& module, nb::class_<Engine>& engine);
-void bind_checkpoint(nb::module_& module, nb::class_<Engine>& engine);
+void bind_param(nb::module_& module);
+void bind_engine(nb::module_& module);
+void bind_passes(nb::class_<Engine>& type);
+void bind_steps(nb::module_& module, nb::class_<Engine>& type);
+void bind_state(nb::class_<Engine>& type);
+void bind_insight(nb::module_& module, nb::class_<Engine>& type);
+void bind_saving(nb::module_& module, nb::class_<Engine>& type);
+void bind_checkpoint(nb::module_& module);
 void bind_sampler(nb::module_& module);
 void bind_rpc(nb::module_& module);
 

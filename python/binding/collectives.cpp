@@ -6,6 +6,7 @@ namespace {
 
 using MaybeArray = std::optional<Array>;
 using Counts = std::vector<size_t>;
+using MaybeCounts = std::optional<Counts>;
 using Text = const std::string&;
 using Comm = Communicator&;
 using On = const AnyStream&;
@@ -26,10 +27,10 @@ void with_op(Comm comm, Text name, Scale scale, const Reduce& reduce) {
   require(!scale || op == SW_OP_SUM, "only a sum takes a scale");
   comm.call([&](sw_comm* raw) {
     if (!scale) return reduce(op, raw);
-    sw_status status = sw_op_create_scaled_sum(*scale, raw, &op);
+    sw_status status = sw_op_create_scaled_sum(raw, *scale, &op);
     if (status != SW_OK) return status;
     status = reduce(op, raw);
-    std::ignore = sw_op_destroy(op, raw);
+    std::ignore = sw_op_destroy(raw, op);
     return status;
   });
 }
@@ -61,7 +62,7 @@ struct Operands {
   void run(Communicator& comm, Function function, Extras... extras) const {
     comm.call_on(work, function, send.data, recv.data, count, dtype, extras...);
   }
-  // The same for a reduction, whose operation comes before the extras.
+  // Calls `function(send, recv, count, dtype, op, extras..., comm, stream)`.
   template <class Function, class... Extras>
   void reduce(Comm comm, Function function, Text how, Scale scale, Extras... extras) const {
     const sw_dtype type = reduced_type(send);
@@ -90,6 +91,33 @@ template <auto kFunction, Sliced kSliced, class Send, class Recv>
 void copy_rooted(Communicator& comm, const Send& send, const Recv& recv, int root,
                  const AnyStream& stream) {
   Operands(comm, send, recv, kSliced, stream).run(comm, kFunction, root);
+}
+
+void all_reduce(Comm comm, const Array& send, const MaybeArray& recv, Text how, Scale scale,
+                On stream) {
+  Operands(comm, send, recv.value_or(send), Sliced::kNeither, stream)
+      .reduce(comm, sw_all_reduce, how, scale);
+}
+
+void reduce(Comm comm, const Array& send, const MaybeArray& recv, Text how, Scale scale, int root,
+            On stream) {
+  const MaybeArray result = root == comm.rank ? recv.value_or(send) : MaybeArray();
+  Operands(comm, send, result, Sliced::kNeither, stream).reduce(comm, sw_reduce, how, scale, root);
+}
+
+void reduce_scatter(Comm comm, const Array& send, const Array& recv, Text how, Scale scale,
+                    On stream) {
+  Operands(comm, send, recv, Sliced::kSend, stream).reduce(comm, sw_reduce_scatter, how, scale);
+}
+
+void broadcast(Comm comm, const Array& array, int root, On stream) {
+  Operands(comm, array, array, Sliced::kNeither, stream).run(comm, sw_broadcast, root);
+}
+
+void wait_for_ranks(Comm comm, const std::optional<std::string>& name, On stream) {
+  const StreamUse work(comm.place, stream);
+  if (name) return comm.call_on(work, sw_barrier_named, c_text(name));
+  comm.call_on(work, sw_barrier);
 }
 
 // Checks an array's count for each rank, and returns them in the units of its Buffer.
@@ -150,20 +178,20 @@ void reduce_scatter_v(Comm comm, const Array& from, const Counts& counts, const 
   });
 }
 
-void gather_v(Comm comm, const Array& from, const MaybeArray& to, const Counts& given, int root,
-              On stream) {
-  require(to || comm.rank != root, "the root needs a recv");
+void gather_v(Comm comm, const Array& from, const MaybeArray& to, const MaybeCounts& given,
+              int root, On stream) {
+  require((to && given) || comm.rank != root, "the root needs a recv and its counts");
   const auto [work, send, recv] = UnevenOperands(comm, from, to, stream);
-  const Counts counts = comm.rank == root ? counts_in(recv, given, comm) : Counts();
+  const Counts counts = given && comm.rank == root ? counts_in(recv, *given, comm) : Counts();
   comm.call_on(work, sw_gather_v, send.data, send.count, recv.data, counts.data(), kPacked,
                send.dtype, root);
 }
 
-void scatter_v(Comm comm, const MaybeArray& from, const Array& to, const Counts& given, int root,
-               On stream) {
-  require(from || comm.rank != root, "the root needs a send");
+void scatter_v(Comm comm, const MaybeArray& from, const Array& to, const MaybeCounts& given,
+               int root, On stream) {
+  require((from && given) || comm.rank != root, "the root needs a send and its counts");
   const auto [work, send, recv] = UnevenOperands(comm, from, to, stream);
-  const Counts counts = comm.rank == root ? counts_in(send, given, comm) : Counts();
+  const Counts counts = given && comm.rank == root ? counts_in(send, *given, comm) : Counts();
   comm.call_on(work, sw_scatter_v, send.data, counts.data(), kPacked, recv.data, recv.count,
                recv.dtype, root);
 }
@@ -177,86 +205,170 @@ Array view_bytes_as(Comm comm, const Array& bytes, Text name) {
               comm.place, buffer);
 }
 
+void bind_reductions(nb::class_<Communicator>& type) {
+  const auto stream = "stream"_a = nb::none();
+  const auto op = "op"_a = "sum";
+  const auto scale = "scale"_a = nb::none();
+  type.def("all_reduce", all_reduce, "send"_a, "recv"_a = nb::none(), nb::kw_only(), op, scale,
+           stream, R"(
+Combines an array over the ranks, and gives each rank the result. Every rank must call it.
+
+Floats of 8 and 16 bits are combined in float32 and rounded once.
+
+Args:
+    send: This rank's values.
+    recv: The array for the result, of the same size and type. By default it is `send`.
+    op: "sum", "avg", "prod", "min" or "max", or for integers and bool "and", "or" or "xor".
+    scale: A factor for a sum of floats, which is the same on every rank.
+    stream: The stream that orders the work.)");
+  type.def("reduce", reduce, "send"_a, "recv"_a = nb::none(), nb::kw_only(), op, scale,
+           "root"_a = 0, stream, R"(
+Combines an array over the ranks, and gives one rank the result. Every rank must call it.
+
+Args:
+    send: This rank's values.
+    recv: On the root, the array for the result. By default the result replaces the root's `send`.
+    op: "sum", "avg", "prod", "min" or "max", or for integers and bool "and", "or" or "xor".
+    scale: A factor for a sum of floats, which is the same on every rank.
+    root: The rank that gets the result.
+    stream: The stream that orders the work.)");
+  type.def("reduce_scatter", reduce_scatter, "send"_a, "recv"_a, nb::kw_only(), op, scale, stream,
+           R"(
+Combines an array over the ranks, and gives each a slice of the result. Every rank must call it.
+
+Args:
+    send: This rank's values, with a slice of equal size for each rank.
+    recv: The array for this rank's slice of the result. It may be that slice of `send`.
+    op: "sum", "avg", "prod", "min" or "max", or for integers and bool "and", "or" or "xor".
+    scale: A factor for a sum of floats, which is the same on every rank.
+    stream: The stream that orders the work.)");
+  type.def("view_bytes_as", view_bytes_as, "array"_a, "dtype"_a, R"(
+Gives an array of uint8 another type of 8 bits, so that it can be reduced as that type.
+
+It is for frameworks that export 8-bit floats only as bytes. It needs no other rank.
+
+Args:
+    array: A writable array of uint8.
+    dtype: The type's name, such as "float8_e4m3fn".
+
+Returns:
+    A flat view of the same memory.)");
+}
+
+void bind_copies(nb::class_<Communicator>& type) {
+  const auto stream = "stream"_a = nb::none();
+  const auto root = "root"_a = 0;
+  type.def("all_gather", copy_slices<sw_all_gather, Sliced::kRecv>, "send"_a, "recv"_a,
+           nb::kw_only(), stream, R"(
+Gives each rank the arrays of all ranks, in the order of the ranks. Every rank must call it.
+
+Args:
+    send: This rank's values. They may be its slice of `recv`.
+    recv: The array to fill, with a slice of the size of `send` for each rank.
+    stream: The stream that orders the work.)");
+  type.def("gather", copy_rooted<sw_gather, Sliced::kRecv, Array, MaybeArray>, "send"_a,
+           "recv"_a = nb::none(), nb::kw_only(), root, stream, R"(
+Gives one rank the arrays of all ranks, in the order of the ranks. Every rank must call it.
+
+Args:
+    send: This rank's values.
+    recv: On the root, the array to fill, with a slice of the size of `send` for each rank.
+    root: The rank that gets the values.
+    stream: The stream that orders the work.)");
+  type.def("scatter", copy_rooted<sw_scatter, Sliced::kSend, MaybeArray, Array>, "send"_a.none(),
+           "recv"_a, nb::kw_only(), root, stream, R"(
+Gives each rank its slice of one rank's array. Every rank must call it.
+
+Args:
+    send: On the root, the values, with a slice of equal size for each rank. Other ranks pass None.
+    recv: The array for this rank's slice.
+    root: The rank that has the values.
+    stream: The stream that orders the work.)");
+  type.def("broadcast", broadcast, "array"_a, nb::kw_only(), root, stream, R"(
+Copies one rank's array to all ranks. Every rank must call it.
+
+Args:
+    array: The values on the root, and the array to fill on the other ranks.
+    root: The rank that has the values.
+    stream: The stream that orders the work.)");
+  type.def("all_to_all", copy_slices<sw_all_to_all, Sliced::kBoth>, "send"_a, "recv"_a,
+           nb::kw_only(), stream, R"(
+Copies slice j of rank i's `send` to slice i of rank j's `recv`. Every rank must call it.
+
+Args:
+    send: This rank's values, with a slice of equal size for each rank.
+    recv: The array to fill, of the same size and type. It may be `send`.
+    stream: The stream that orders the work.)");
+}
+
 void bind_uneven(nb::class_<Communicator>& type) {
   const auto stream = "stream"_a = nb::none();
   const auto root = "root"_a = 0;
-  const auto optional_counts = "counts"_a = Counts();
+  const auto optional_counts = "counts"_a = nb::none();
   type.def("all_to_all_v", all_to_all_v, "send"_a, "send_counts"_a, "recv"_a, "recv_counts"_a,
-           nb::kw_only(), stream,
-           "As `all_to_all`, with the number of elements for each rank and from each rank.")
-      .def("all_gather_v", all_gather_v, "send"_a, "recv"_a, "counts"_a, nb::kw_only(), stream,
-           "As `all_gather`, with each rank's number of elements.")
-      .def("reduce_scatter_v", reduce_scatter_v, "send"_a, "counts"_a, "recv"_a, nb::kw_only(),
-           "op"_a = "sum", "scale"_a = nb::none(), stream,
-           "As `reduce_scatter`, with each rank's number of elements.")
-      .def("gather_v", gather_v, "send"_a, "recv"_a = nb::none(), optional_counts, nb::kw_only(),
-           root, stream, "As `gather`. The root gives each rank's number of elements.")
-      .def("scatter_v", scatter_v, "send"_a.none(), "recv"_a, optional_counts, nb::kw_only(), root,
-           stream, "As `scatter`. The root gives each rank's number of elements.");
+           nb::kw_only(), stream, R"(
+Copies a part of any size from each rank to each rank. Every rank must call it.
+
+Args:
+    send: The parts for the ranks, one after another.
+    send_counts: The number of elements for each rank.
+    recv: The array for the parts from the ranks, one after another.
+    recv_counts: The number of elements from each rank.
+    stream: The stream that orders the work.)");
+  type.def("all_gather_v", all_gather_v, "send"_a, "recv"_a, "counts"_a, nb::kw_only(), stream, R"(
+Gives each rank the arrays of all ranks, which may differ in size. Every rank must call it.
+
+Args:
+    send: This rank's values.
+    recv: The array for the values of the ranks, one after another.
+    counts: The number of elements from each rank. All ranks give the same counts.
+    stream: The stream that orders the work.)");
+  type.def("reduce_scatter_v", reduce_scatter_v, "send"_a, "counts"_a, "recv"_a, nb::kw_only(),
+           "op"_a = "sum", "scale"_a = nb::none(), stream, R"(
+Combines an array over the ranks, and gives each rank a part of any size. Every rank must call it.
+
+Args:
+    send: This rank's values, with the parts for the ranks one after another.
+    counts: The number of elements for each rank. All ranks give the same counts.
+    recv: The array for this rank's part of the result.
+    op: "sum", "avg", "prod", "min" or "max", or for integers and bool "and", "or" or "xor".
+    scale: A factor for a sum of floats, which is the same on every rank.
+    stream: The stream that orders the work.)");
+  type.def("gather_v", gather_v, "send"_a, "recv"_a = nb::none(), optional_counts, nb::kw_only(),
+           root, stream, R"(
+Gives one rank the arrays of all ranks, which may differ in size. Every rank must call it.
+
+Args:
+    send: This rank's values.
+    recv: On the root, the array for the values of the ranks, one after another.
+    counts: On the root, the number of elements from each rank.
+    root: The rank that gets the values.
+    stream: The stream that orders the work.)");
+  type.def("scatter_v", scatter_v, "send"_a.none(), "recv"_a, optional_counts, nb::kw_only(), root,
+           stream, R"(
+Gives each rank a part of any size of one rank's array. Every rank must call it.
+
+Args:
+    send: On the root, the parts for the ranks, one after another. Other ranks pass None.
+    recv: The array for this rank's part.
+    counts: On the root, the number of elements for each rank.
+    root: The rank that has the values.
+    stream: The stream that orders the work.)");
 }
 
 }  // namespace
 
 void bind_collectives(nb::class_<Communicator>& type) {
-  const auto stream = "stream"_a = nb::none();
-  const auto op = "op"_a = "sum";
-  const auto scale = "scale"_a = nb::none();
-  const auto root = "root"_a = 0;
-  const auto optional_recv = "recv"_a = nb::none();
-  type.def(
-          "all_reduce",
-          [](Comm c, const Array& send, const MaybeArray& recv, Text how, Scale by, On s) {
-            Operands(c, send, recv.value_or(send), Sliced::kNeither, s)
-                .reduce(c, sw_all_reduce, how, by);
-          },
-          "send"_a, optional_recv, nb::kw_only(), op, scale, stream,
-          "Combines `send` over the ranks, in place unless there is a `recv`. `op` is sum, avg,\n"
-          "prod, min, max, and, or or xor. A sum of floats may be multiplied by a `scale`.")
-      .def(
-          "reduce",
-          [](Comm c, const Array& send, const MaybeArray& recv, Text how, Scale by, int to, On s) {
-            const MaybeArray result = to == c.rank ? recv.value_or(send) : MaybeArray();
-            Operands(c, send, result, Sliced::kNeither, s).reduce(c, sw_reduce, how, by, to);
-          },
-          "send"_a, optional_recv, nb::kw_only(), op, scale, root, stream,
-          "As `all_reduce`, but only the root gets the result.")
-      .def(
-          "reduce_scatter",
-          [](Comm c, const Array& send, const Array& recv, Text how, Scale by, On s) {
-            Operands(c, send, recv, Sliced::kSend, s).reduce(c, sw_reduce_scatter, how, by);
-          },
-          "send"_a, "recv"_a, nb::kw_only(), op, scale, stream,
-          "Combines `send` over the ranks, and leaves this rank's slice of the result in `recv`.")
-      .def("all_gather", copy_slices<sw_all_gather, Sliced::kRecv>, "send"_a, "recv"_a,
-           nb::kw_only(), stream, "Copies each rank's `send` to its slice of every rank's `recv`.")
-      .def("gather", copy_rooted<sw_gather, Sliced::kRecv, Array, MaybeArray>, "send"_a,
-           optional_recv, nb::kw_only(), root, stream,
-           "As `all_gather`, but only the root has a `recv`.")
-      .def("scatter", copy_rooted<sw_scatter, Sliced::kSend, MaybeArray, Array>, "send"_a.none(),
-           "recv"_a, nb::kw_only(), root, stream,
-           "Copies each slice of the root's `send` to that rank's `recv`.")
-      .def(
-          "broadcast",
-          [](Comm c, const Array& array, int from, On s) {
-            Operands(c, array, array, Sliced::kNeither, s).run(c, sw_broadcast, from);
-          },
-          "array"_a, nb::kw_only(), root, stream, "Gives every rank's array the root's values.")
-      .def("all_to_all", copy_slices<sw_all_to_all, Sliced::kBoth>, "send"_a, "recv"_a,
-           nb::kw_only(), stream,
-           "Copies slice j of rank i's `send` to slice i of rank j's `recv`.")
-      .def(
-          "barrier",
-          [](Comm c, const std::optional<std::string>& name, On s) {
-            const StreamUse work(c.place, s);
-            if (name) return c.call_on(work, sw_barrier_named, c_text(name));
-            c.call_on(work, sw_barrier);
-          },
-          "name"_a = nb::none(), nb::kw_only(), stream,
-          "Waits for all ranks. Those that give different names get an error.");
-  type.def("view_bytes_as", view_bytes_as, "array"_a, "dtype"_a,
-           "Returns an array of uint8 as another type of 8 bits, such as float8_e4m3fn, for a\n"
-           "reduction. It shares the memory.");
+  bind_reductions(type);
+  bind_copies(type);
   bind_uneven(type);
+  type.def("barrier", wait_for_ranks, "name"_a = nb::none(), nb::kw_only(), "stream"_a = nb::none(),
+           R"(
+Waits until all ranks have reached this call. Every rank must call it.
+
+Args:
+    name: A label for this point of the program. Ranks that give different ones get an error.
+    stream: The stream whose later work is held back.)");
 }
 
 }  // namespace shardwise::python

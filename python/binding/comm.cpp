@@ -74,34 +74,73 @@ Communicator::Communicator(sw_comm* raw, std::shared_ptr<CommHoldings> kept)
 
 void bind_comm(nb::module_& module) {
   const auto none = nb::none();
-  nb::class_<Communicator> type(
-      module, "Communicator",
-      "The ranks of a job. Every rank makes the same collective calls, in the same order.");
+  nb::class_<Communicator> type(module, "Communicator", R"(
+Connects the ranks of a job, for collectives and for engines. Every rank must create it.
+
+With no arguments it joins the ranks of the launcher, or is a single rank if there is no launcher.
+Every rank makes the same collective calls, in the same order. Arrays are contiguous and on the
+communicator's device. Give at most one of `master`, `mpi_comm`, `store` and `transport`.
+
+Args:
+    device: "cpu", "cuda" for the local rank's GPU, or "cuda:N".
+    rank: This process's rank. By default it is the one in `mpi_comm`, or the launcher's.
+    size: The number of ranks. Give it together with `rank`.
+    job: A name that the ranks share and no other running job has. With `rank` and `size`, it is all
+        that ranks on one machine need. By default it is the launcher's.
+    timeout: The seconds that any wait for other ranks may last. By default it is
+        `SHARDWISE_TIMEOUT`, or 600.
+    master: "host:port", where rank 0 listens until all ranks have come.
+    mpi_comm: An MPI communicator of the ranks, as mpi4py's `comm.py2f()` gives it.
+    store: A key-value store through which the ranks find each other.
+    transport: Your framework's messages, through which the ranks find each other, and which carry
+        the host's collectives between machines.
+    lightweight: Takes less GPU memory over NCCL, for a communicator that only creates engines and
+        carries small values. Its large calls are slow, and on a GPU it has no tagged messages.)");
   type.def("__init__", create_comm, "device"_a = "cpu", nb::kw_only(), "rank"_a = none,
            "size"_a = none, "job"_a = none, "timeout"_a = none, "master"_a = none,
-           "mpi_comm"_a = none, "store"_a = none, "transport"_a = none, "lightweight"_a = false,
-           "Joins the other ranks: by default the launcher's, or none if there is no launcher.\n"
-           "`mpi_comm` is mpi4py's `comm.py2f()`. A `lightweight` one takes little GPU memory,\n"
-           "and is for creating engines and for small values.")
-      .def_ro("rank", &Communicator::rank)
-      .def_ro("size", &Communicator::size)
-      .def_prop_ro("device", [](const Communicator& comm) { return comm.place.name(); })
-      .def_prop_ro("interface", interface_of,
-                   "The network interface that leads to the other machines, or None if shared\n"
-                   "memory reaches all the ranks.")
-      .def("split", split, "color"_a.none(), "key"_a = 0,
-           "Returns a communicator of the ranks with this color, by key and rank. Collective.")
-      .def("alloc", allocate, "count"_a, "dtype"_a = "float32",
-           "Zeroed memory that peers address directly, which lasts as long as the communicator.\n"
-           "Collective.")
-      .def("check", forwarding<sw_comm_check, Communicator>,
-           "Raises the communicator's failure, if it has had one.")
-      .def("abort", abort_comm,
-           "Fails the communicator on all ranks, which ends its waiting calls. Any thread may\n"
-           "call it, also while another is in a call.")
-      .def("wait", forwarding<sw_comm_wait, Communicator>,
-           "Waits until this rank's calls so far are done.");
-  closable(type, "Leaves the job, once no array from `alloc` is left.");
+           "mpi_comm"_a = none, "store"_a = none, "transport"_a = none, "lightweight"_a = false);
+  type.def_ro("rank", &Communicator::rank, "This process's number among the ranks, from 0.");
+  type.def_ro("size", &Communicator::size, "The number of ranks.");
+  type.def_prop_ro(
+      "device", [](const Communicator& comm) { return comm.place.name(); },
+      "The name of the device that its arrays and engines are on.");
+  type.def_prop_ro("interface", interface_of, R"(
+The network interface to the other machines, or None if shared memory reaches all ranks.)");
+  def_repr(type, {"device", "rank", "size"});
+  type.def("split", split, "color"_a.none(), "key"_a = 0, R"(
+Divides the ranks into smaller communicators. Every rank must call it.
+
+Args:
+    color: Ranks that give the same color get a communicator together. None joins none.
+    key: The new ranks are in the order of their keys, and then of their old ranks.
+
+Returns:
+    The new communicator, which may outlive this one, or None if the color is None or negative.)");
+  type.def("alloc", allocate, "count"_a, "dtype"_a = "float32", R"(
+Allocates zeroed memory that the other ranks can address directly. Every rank must call it.
+
+On one machine, collectives on this memory stage no copy, except over NCCL. The memory lasts as long
+as the communicator.
+
+Args:
+    count: The number of elements, which is the same on every rank.
+    dtype: The name of their type.
+
+Returns:
+    A flat array for your framework's `from_dlpack`.)");
+  type.def("check", forwarding<sw_comm_check, Communicator>,
+           "Raises the communicator's failure, if it has had one. It does not wait.");
+  type.def("abort", abort_comm, R"(
+Fails the communicator on all ranks with `PeerError`, which ends the calls that wait.
+
+One rank may call it alone, from any thread, also while another thread is in a call. Its splits and
+engines go on.)");
+  type.def("wait", forwarding<sw_comm_wait, Communicator>,
+           "Waits until this rank's calls so far are done. One rank may call it alone.");
+  closable(type, R"(
+Leaves the job, once no array from `alloc` is left. It needs no other rank.
+
+A rank that still waits for this one gets an error. The end of a `with` block calls this method.)");
   bind_collectives(type);
   bind_messages(module, type);
 }

@@ -1,12 +1,8 @@
-// Tensor lists, their kernels, and the settings of optimizers.
-#include <nanobind/stl/pair.h>
-
+// Tensor lists and their kernels.
 #include "python/binding/classes.hpp"
 
 namespace shardwise::python {
 namespace {
-
-using Betas = std::pair<double, double>;
 
 struct Context : Handle<sw_context> {
   Place place;
@@ -68,6 +64,16 @@ void norm(TensorList& list, const Array& out, double p, Communicator* comm,
   list.call(sw_norm, p, static_cast<double*>(result.data), use.get(), work.stream());
 }
 
+void clip_by_norm(TensorList& list, const Array& total, double max_norm, const AnyStream& stream) {
+  const StreamUse work = list.use_on(stream);
+  const Buffer buffer = work.read(total, "norm").of(SW_F64, 1);
+  list.call(sw_clip_by_norm, static_cast<const double*>(buffer.data), max_norm, work.stream());
+}
+
+void clip_by_value(TensorList& list, double max_value, const AnyStream& stream) {
+  list.call(sw_clip_by_value, max_value, list.use_on(stream).stream());
+}
+
 void update(TensorList& params, TensorList& grads, const sw_optimizer& optimizer,
             const Array& steps, TensorList* moment1, TensorList* moment2, TensorList* copies,
             const std::optional<Array>& norm, const std::optional<Array>& loss_scale,
@@ -109,83 +115,117 @@ std::vector<size_t> assign_buckets(const std::vector<Array>& arrays, size_t max_
   return buckets;
 }
 
-void bind_optimizers(nb::module_& module) {
-  nb::class_<sw_optimizer>(module, "Optimizer",
-                           "The settings of a parameter group, with the meanings of torch.optim.")
-      .def_rw("lr", &sw_optimizer::lr)
-      .def_rw("weight_decay", &sw_optimizer::weight_decay);
-  const auto def_adam = [&](const char* name, const sw_optimizer& usual) {
-    module.def(
-        name,
-        [usual](double lr, const Betas& betas, double eps, double decay) {
-          return sw_optimizer{sizeof usual, usual.algorithm, 0,   lr, decay,
-                              betas.first,  betas.second,    eps, 0,  0};
-        },
-        "lr"_a = usual.lr, nb::kw_only(), "betas"_a = Betas(usual.beta1, usual.beta2),
-        "eps"_a = usual.eps, "weight_decay"_a = usual.weight_decay);
-  };
-  def_adam("adamw", SW_ADAMW_INIT);
-  def_adam("adam", SW_ADAM_INIT);
-  module.def(
-      "sgd",
-      [](double lr, double momentum, double dampening, double decay, bool nesterov) {
-        sw_optimizer settings = SW_SGD_INIT;
-        settings.lr = lr;
-        settings.momentum = momentum;
-        settings.dampening = dampening;
-        settings.weight_decay = decay;
-        settings.nesterov = nesterov;
-        return settings;
-      },
-      "lr"_a = 1e-3, nb::kw_only(), "momentum"_a = 0.0, "dampening"_a = 0.0, "weight_decay"_a = 0.0,
-      "nesterov"_a = false);
-  module.def(
-      "external", []() -> sw_optimizer { return SW_EXTERNAL_INIT; },
-      "For a group that the caller steps; see `Engine.clip`.");
+void bind_list(nb::module_& module) {
+  const auto stream = "stream"_a = nb::none();
+  nb::class_<TensorList> type(module, "TensorList", R"(
+A table of your arrays, which is built once so that each kernel can work on all of them together.
+
+The kernels compute in float32, on any mix of float32, bfloat16 and float16. A scalar such as a norm
+is an array of one element, so that it can stay on a GPU.
+
+Args:
+    context: The device that the arrays are on.
+    arrays: Writable arrays that do not overlap. The list keeps them alive.
+    alignment: In a flat buffer, each array starts at a multiple of this many elements. 1 packs
+        them, and 0 puts each on a boundary of 16 bytes.)");
+  type.def("__init__", create_list, "context"_a, "arrays"_a, nb::kw_only(), "alignment"_a = 0);
+  type.def("offset", &TensorList::offset, "index"_a, R"(
+Tells where one of the arrays starts in a flat buffer.
+
+Args:
+    index: The array's position in the list.
+
+Returns:
+    The offset, in elements.)");
+  type.def_prop_ro(
+      "flat_size", [](const TensorList& list) { return list.offset(list.buffers.size()); },
+      "The number of elements in a flat buffer, with its padding.");
+  type.def("flatten", convert<Access::kWrite, sw_flatten>, "flat"_a, nb::kw_only(), "scale"_a = 1.0,
+           "accumulate"_a = false, stream, R"(
+Copies the arrays into one flat buffer, with zeros between them. Floats are cast and scaled.
+
+Args:
+    flat: The buffer, of `flat_size` elements.
+    scale: The factor for each value.
+    accumulate: Adds to the buffer, in place of overwriting it.
+    stream: The stream that orders the work.)");
+  type.def("unflatten", convert<Access::kRead, sw_unflatten>, "flat"_a, nb::kw_only(),
+           "scale"_a = 1.0, "accumulate"_a = false, stream, R"(
+Copies a flat buffer into the arrays. Floats are cast and scaled.
+
+Args:
+    flat: The buffer, of `flat_size` elements.
+    scale: The factor for each value.
+    accumulate: Adds to the arrays, in place of overwriting them.
+    stream: The stream that orders the work.)");
+  type.def("norm", norm, "out"_a, nb::kw_only(), "p"_a = 2.0, "comm"_a = nb::none(), stream, R"(
+Computes the norm of all the elements together. With `comm`, every rank must call it.
+
+Args:
+    out: An array of one float64, which gets the norm.
+    p: The order of the norm, which is above 0 or `math.inf`.
+    comm: The ranks whose lists are the shards of one gradient. Each gets the norm of the whole.
+    stream: The stream that orders the work.)");
+  type.def("clip_by_norm", clip_by_norm, "norm"_a, "max_norm"_a, nb::kw_only(), stream, R"(
+Multiplies every element by `min(1, max_norm / (norm + 1e-6))`, unless the norm is not finite.
+
+Args:
+    norm: The array that the method `norm` has filled.
+    max_norm: The limit for the norm.
+    stream: The stream that orders the work.)");
+  type.def("clip_by_value", clip_by_value, "max_value"_a, nb::kw_only(), stream, R"(
+Clamps every element to the range from `-max_value` to `max_value`. A NaN stays.
+
+Args:
+    max_value: The limit for each element's magnitude.
+    stream: The stream that orders the work.)");
 }
 
 }  // namespace
 
 void bind_kernels(nb::module_& module) {
   const auto none = nb::none();
-  const auto stream = "stream"_a = none;
-  bind_optimizers(module);
-  nb::class_<Context>(module, "Context", "The device that kernels run on, and their threads.")
-      .def("__init__", create_context, "device"_a = "cpu", nb::kw_only(), "threads"_a = none);
-  nb::class_<TensorList>(module, "TensorList",
-                         "A table of arrays that is built once. Scalars, such as a norm, are\n"
-                         "arrays of one element, so that they can stay on a GPU.")
-      .def("__init__", create_list, "context"_a, "arrays"_a, nb::kw_only(), "alignment"_a = 0)
-      .def("offset", &TensorList::offset, "index"_a, "Where an array starts in a flat buffer.")
-      .def_prop_ro("flat_size",
-                   [](const TensorList& list) { return list.offset(list.buffers.size()); })
-      .def("flatten", convert<Access::kWrite, sw_flatten>, "flat"_a, nb::kw_only(), "scale"_a = 1.0,
-           "accumulate"_a = false, stream, "flat = scale * arrays, or adds that.")
-      .def("unflatten", convert<Access::kRead, sw_unflatten>, "flat"_a, nb::kw_only(),
-           "scale"_a = 1.0, "accumulate"_a = false, stream, "arrays = scale * flat, or adds that.")
-      .def("norm", norm, "out"_a, nb::kw_only(), "p"_a = 2.0, "comm"_a = none, stream,
-           "Stores the norm of all elements, with `comm` those of all ranks, as a float64.")
-      .def(
-          "clip_by_norm",
-          [](TensorList& list, const Array& total, double max_norm, const AnyStream& on) {
-            const StreamUse work = list.use_on(on);
-            const Buffer b = work.read(total, "norm").of(SW_F64, 1);
-            list.call(sw_clip_by_norm, static_cast<const double*>(b.data), max_norm, work.stream());
-          },
-          "norm"_a, "max_norm"_a, nb::kw_only(), stream)
-      .def(
-          "clip_by_value",
-          [](TensorList& list, double max_value, const AnyStream& on) {
-            list.call(sw_clip_by_value, max_value, list.use_on(on).stream());
-          },
-          "max_value"_a, nb::kw_only(), stream);
+  nb::class_<Context> context(module, "Context", R"(
+The device that the kernels of a `TensorList` run on, and on the host their threads.
+
+Args:
+    device: "cpu", "cuda" for the current GPU, or "cuda:N".
+    threads: The number of threads on the host. By default it is `SHARDWISE_THREADS`, or this rank's
+        share of the cores.)");
+  context.def("__init__", create_context, "device"_a = "cpu", nb::kw_only(), "threads"_a = none);
+  bind_list(module);
   module.def("update", update, "params"_a, "grads"_a, "optimizer"_a, "steps"_a, nb::kw_only(),
              "moment1"_a = none, "moment2"_a = none, "copies"_a = none, "norm"_a = none,
-             "loss_scale"_a = none, "max_norm"_a = none, "max_value"_a = none, stream,
-             "One optimizer step in one pass over memory: unscale, clip, update and cast. `steps`\n"
-             "has an int64 for each array, and `loss_scale` is a float32.");
-  module.def("assign_buckets", assign_buckets, "arrays"_a, "max_bytes"_a,
-             "Each array's bucket. A bucket has one type, and at most `max_bytes` or one array.");
+             "loss_scale"_a = none, "max_norm"_a = none, "max_value"_a = none, "stream"_a = none,
+             R"(
+Takes an optimizer step on your own arrays, without an engine or other ranks.
+
+It unscales, clips, updates and casts in one pass over memory. The lists have one context, and their
+arrays have the same sizes.
+
+Args:
+    params: The weights to update.
+    grads: Their gradients, which are only read.
+    optimizer: The settings, from `adamw`, `adam` or `sgd`.
+    steps: An int64 for each array, zero at first, in which the call counts its steps.
+    moment1: Adam's first moment or SGD's momentum, in float32 and zero at first.
+    moment2: Adam's second moment, in float32 and zero at first.
+    copies: Arrays that get the new weights in their own types, when `params` are master weights.
+    norm: The result of `grads.norm`, which `max_norm` needs. If it is not finite, nothing changes.
+    loss_scale: An array of one float32, by which the gradients and their norm are divided first.
+    max_norm: The limit for the norm of the whole gradient. By default there is none.
+    max_value: The limit for each element's magnitude, applied after `max_norm`. By default there is
+        none.
+    stream: The stream that orders the work.)");
+  module.def("assign_buckets", assign_buckets, "arrays"_a, "max_bytes"_a, R"(
+Sorts arrays, in their order, into buckets that each have one type and a limited size.
+
+Args:
+    arrays: The arrays, of which only the types and sizes matter.
+    max_bytes: The most bytes in a bucket. A larger array gets a bucket to itself.
+
+Returns:
+    The number of each array's bucket. Buckets are numbered from 0, by their first use.)");
 }
 
 }  // namespace shardwise::python

@@ -116,26 +116,88 @@ void exchange(Communicator& comm, const Ends& sends, const Ends& recvs, const An
 }  // namespace
 
 void bind_messages(nb::module_& module, nb::class_<Communicator>& type) {
-  nb::class_<MessageRequest>(module, "Request", "A tagged send or receive that has been started.")
-      .def("wait", &MessageRequest::wait, "timeout"_a = nb::none(),
-           "Returns whether it was done within `timeout` seconds. Its array is then free.");
+  nb::class_<MessageRequest> request(module, "Request", R"(
+A message that `Communicator.isend` or `Communicator.irecv` has started.
+
+Dropping it does not cancel the message, whose array stays alive until it is done.)");
+  request.def("wait", &MessageRequest::wait, "timeout"_a = nb::none(), R"(
+Waits until the message is done, after which its array is free for other uses.
+
+Args:
+    timeout: The most seconds to wait. 0 only polls. By default only the communicator's timeout
+        limits the wait.
+
+Returns:
+    Whether the message is done.)");
 
   const auto stream = "stream"_a = nb::none();
   const auto tag = "tag"_a = 0;
   type.def("send", send_or_recv<sw_send, Access::kRead>, "array"_a, "to"_a, nb::kw_only(), stream,
-           "Sends an array. That is done once it has been received.")
-      .def("recv", send_or_recv<sw_recv, Access::kWrite>, "array"_a, "source"_a, nb::kw_only(),
-           stream)
-      .def("send_recv", send_recv, "send"_a, "to"_a, "recv"_a, "source"_a, nb::kw_only(), stream,
-           "A send and a receive that make progress together.")
-      .def("exchange", exchange, "sends"_a, "recvs"_a, nb::kw_only(), stream,
-           "Any number of sends and receives that make progress together. Each is an array and\n"
-           "its peer.")
-      .def("isend", post<sw_isend, Access::kRead>, "array"_a, "to"_a, nb::kw_only(), tag, stream,
-           "Starts a send that matches an `irecv` with the same tag, and holds up nothing else.\n"
-           "Any thread may call it, also while another is in a call.")
-      .def("irecv", post<sw_irecv, Access::kWrite>, "array"_a, "source"_a, nb::kw_only(), tag,
-           stream, "Starts the receive of an `isend`.");
+           R"(
+Sends an array to a rank that calls `recv`.
+
+A send is done only once it has been received, so ranks that send to each other use `send_recv`,
+`exchange` or `isend`.
+
+Args:
+    array: The values to send.
+    to: The rank that receives them.
+    stream: The stream that orders the work.)");
+  type.def("recv", send_or_recv<sw_recv, Access::kWrite>, "array"_a, "source"_a, nb::kw_only(),
+           stream, R"(
+Receives an array from a rank that calls `send`.
+
+Args:
+    array: The array to fill, of the size and type that are sent.
+    source: The rank that sends it.
+    stream: The stream that orders the work.)");
+  type.def("send_recv", send_recv, "send"_a, "to"_a, "recv"_a, "source"_a, nb::kw_only(), stream,
+           R"(
+Sends one array and receives another at the same time, as a ring or a swap needs.
+
+Args:
+    send: The values to send.
+    to: The rank that receives them.
+    recv: The array to fill. It has the type of `send`, and does not overlap it.
+    source: The rank that sends to this one.
+    stream: The stream that orders the work.)");
+  type.def("exchange", exchange, "sends"_a, "recvs"_a, nb::kw_only(), stream, R"(
+Runs any number of sends and receives at the same time. Only the ranks that they name take part.
+
+The messages between two ranks match in order, and a rank may send to itself.
+
+Args:
+    sends: Pairs of an array and the rank to send it to.
+    recvs: Pairs of an array to fill and the rank that sends it.
+    stream: The stream that orders the work.)");
+  type.def("isend", post<sw_isend, Access::kRead>, "array"_a, "to"_a, nb::kw_only(), tag, stream,
+           R"(
+Starts to send an array to a rank that calls `irecv`, and does not wait.
+
+The message holds up no other work. Any thread may call this, also while another is in a call.
+
+Args:
+    array: The values to send, which must not change until the request is done.
+    to: The rank that receives them.
+    tag: A number that is not negative. The send matches the oldest open `irecv` with that tag.
+    stream: The stream after whose work the array is read.
+
+Returns:
+    The request to wait for.)");
+  type.def("irecv", post<sw_irecv, Access::kWrite>, "array"_a, "source"_a, nb::kw_only(), tag,
+           stream, R"(
+Starts to receive an array from a rank that calls `isend`, and does not wait.
+
+The message holds up no other work. Any thread may call this, also while another is in a call.
+
+Args:
+    array: The array to fill, of the size and type that are sent.
+    source: The rank that sends it.
+    tag: A number that is not negative. The receive matches the oldest open `isend` with that tag.
+    stream: The stream after whose work the array is written.
+
+Returns:
+    The request to wait for.)");
 }
 
 }  // namespace shardwise::python

@@ -43,6 +43,23 @@ std::tuple<int, nb::str, nb::bytes> spawn(Body body, int workers, int machines, 
   return {status, to_text(status == SW_OK ? "" : sw_last_error()), to_bytes(result)};
 }
 
+void bind_stream(nb::module_& module) {
+  nb::class_<Stream> type(module, "Stream", R"(
+A queue of work on the host, which a thread of its own runs in order.
+
+A call that is given a stream queues its work and returns. The stream keeps the arrays of that work
+alive until it is waited for. On a GPU, calls take the address of a CUDA stream instead.)");
+  type.def(nb::init<>());
+  type.def("wait", &Stream::wait, "timeout"_a = nb::none(), R"(
+Waits for the work that is queued so far, and raises its failure if it has had one.
+
+Args:
+    timeout: The most seconds to wait. 0 only polls. By default it waits until the work ends.
+
+Returns:
+    Whether the work is done.)");
+}
+
 void bind(nb::module_& module) {
   nb::set_leak_warnings(false);  // Frameworks keep models, and so engines, until the very end.
   check(sw_set_interrupt([](void* /*context*/) { return is_interrupted(); }, nullptr));
@@ -55,7 +72,11 @@ void bind(nb::module_& module) {
         check(sw_info(&text));
         return to_text(to_bytes(text).c_str());
       },
-      "Describes the devices and transports of this machine. Initializes CUDA.");
+      R"(
+Describes the devices and transports of this machine. It initializes CUDA.
+
+Returns:
+    The text that the command `shardwise info` prints.)");
   module.def(
       "job_place",
       [] {
@@ -90,19 +111,13 @@ void bind(nb::module_& module) {
     return file;
   });
 
-  nb::class_<Stream>(
-      module, "Stream",
-      "A queue of work on the host, with a thread of its own. It keeps the arrays of\n"
-      "that work alive until it is waited for.")
-      .def(nb::init<>())
-      .def("wait", &Stream::wait, "timeout"_a = nb::none(),
-           "Whether the work so far was done within the timeout. Raises its failure.");
-
+  bind_stream(module);
   bind_comm(module);
+  bind_optimizers(module);
   bind_kernels(module);
-  nb::class_<Engine> engine = bind_engine(module);
-  bind_state(module, engine);
-  bind_checkpoint(module, engine);
+  bind_param(module);
+  bind_engine(module);
+  bind_checkpoint(module);
   bind_sampler(module);
   bind_rpc(module);
 }

@@ -1,6 +1,4 @@
-// shardwise.Engine: its weights, optimizer state, memory and time.
-#include <nanobind/stl/filesystem.h>
-#include <nanobind/stl/map.h>
+// The weights and optimizer state of shardwise.Engine.
 #include <nanobind/stl/pair.h>
 
 #include "python/binding/classes.hpp"
@@ -86,84 +84,122 @@ nb::bytes export_state(Engine& engine, const AnyStream& stream) {
   return state;
 }
 
-sw_memory_report memory(Engine& engine) {
-  sw_memory_report report = SW_MEMORY_REPORT_INIT;
-  engine.call(sw_engine_memory, &report);
-  return report;
+void import_state(Engine& engine, const nb::bytes& state, const AnyStream& stream) {
+  engine.call(sw_engine_import, state.data(), state.size(), engine.raw_stream(stream));
 }
 
-sw_phase_report phase(Engine& engine, const std::string& name) {
-  const int which = choose(
-      name, {"forward", "backward", "gather", "reduce", "norm", "update", "offload"}, "phase");
-  sw_phase_report report = SW_PHASE_REPORT_INIT;
-  engine.call(sw_engine_phase, static_cast<sw_phase>(which), &report);
-  return report;
+void add_state(Engine& engine, const std::string& name) {
+  engine.call(sw_engine_add_state, c_text(name));
 }
 
 }  // namespace
 
-void bind_state(nb::module_& module, nb::class_<Engine>& engine) {
-  nb::class_<sw_memory_report>(module, "MemoryReport")
-      .def_ro("weights", &sw_memory_report::weights)
-      .def_ro("gradients", &sw_memory_report::gradients)
-      .def_ro("optimizer", &sw_memory_report::optimizer)
-      .def_ro("buffers", &sw_memory_report::buffers)
-      .def_ro("offloaded", &sw_memory_report::offloaded)
-      .def_ro("idle", &sw_memory_report::idle);
-  nb::class_<sw_phase_report>(module, "PhaseReport")
-      .def_ro("count", &sw_phase_report::count)
-      .def_ro("bytes", &sw_phase_report::bytes)
-      .def_ro("seconds", &sw_phase_report::seconds);
-
+void bind_state(nb::class_<Engine>& type) {
   const auto stream = "stream"_a = nb::none();
-  engine
-      .def("weights", weights, "param"_a, nb::kw_only(), "as_bytes"_a = false,
-           "The whole weights, in the engine's memory. At stage 3 they are valid only while their\n"
-           "unit is acquired or gathered. A packed type comes as bytes.")
-      .def(
-          "reconcile",
-          [](Engine& e, const AnyStream& on) { e.call(sw_engine_reconcile, e.raw_stream(on)); },
-          nb::kw_only(), stream,
-          "Takes writes to the weights into the master shards, between `clip` and `update`.")
-      .def("shard", shard, "param"_a, "tensor"_a,
-           "This rank's flat part of weights, master, moment1, moment2, grad or an added state, "
-           "and\n"
-           "the position of its first element.")
-      .def(
-          "add_state",
-          [](Engine& e, const std::string& name) { e.call(sw_engine_add_state, c_text(name)); },
-          "name"_a, "Gives the parameters of external groups one more float32 tensor. Collective.")
-      .def("read", read_alone, "param"_a, "tensor"_a, "values"_a, nb::kw_only(), stream,
-           "Copies a whole tensor to `values`. It needs no other rank.")
-      .def("get_tensor", transfer<Access::kWrite, sw_engine_get_tensor>, "param"_a, "tensor"_a,
-           "values"_a.none(), nb::kw_only(), "root"_a = 0, stream,
-           "Copies a whole tensor, or \"step\", to the root's `values`. Collective.")
-      .def("set_tensor", transfer<Access::kRead, sw_engine_set_tensor>, "param"_a, "tensor"_a,
-           "values"_a.none(), nb::kw_only(), "root"_a = 0, stream, "The reverse. Collective.")
-      .def("gather_begin", gather_begin, "unit"_a = nb::none(), nb::kw_only(), "writable"_a = false,
-           stream, "Until `gather_end`, `weights` gives those of a unit, or of all. Collective.")
-      .def("gather_end", gather_end, nb::kw_only(), stream,
-           "If they were writable, rank 0's values become the weights. Collective.")
-      .def("export_state", export_state, nb::kw_only(), stream,
-           "All that this rank holds, for a rollback. It is not a file format.")
-      .def(
-          "import_state",
-          [](Engine& e, const nb::bytes& state, const AnyStream& on) {
-            e.call(sw_engine_import, state.data(), state.size(), e.raw_stream(on));
-          },
-          "state"_a, nb::kw_only(), stream)
-      .def("memory", memory, "The bytes that the engine holds on this rank, by kind.")
-      .def(
-          "profile", [](Engine& e, bool on) { e.call(sw_engine_profile, on); }, "on"_a = true,
-          "Turns timing and tracing on or off.")
-      .def("phase", phase, "name"_a,
-           "Totals of forward, backward, gather, reduce, norm, update or offload.")
-      .def(
-          "write_trace",
-          [](Engine& e, const std::filesystem::path& path) {
-            e.call(sw_engine_write_trace, c_text(path.native()));
-          },
-          "path"_a);
+  type.def("weights", weights, "param"_a, nb::kw_only(), "as_bytes"_a = false, R"(
+Gives a view of a parameter's whole weights, in the engine's memory.
+
+Up to stage 2 the view stays valid and follows the updates. At stage 3 it is valid only while the
+unit is acquired, or between `gather_begin` and `gather_end`.
+
+Args:
+    param: The parameter's name or index.
+    as_bytes: Gives a flat array of uint8, for a type that your framework lacks. A type of fewer
+        than 8 bits always comes as bytes.
+
+Returns:
+    An array for your framework's `from_dlpack`.)");
+  type.def("shard", shard, "param"_a, "tensor"_a, R"(
+Gives a view of this rank's shard of one of a parameter's tensors.
+
+Write to it only between `clip` and `update`, alike on every replica, and never to "weights".
+`edit_grads` allows writes to "grad/sum".
+
+Args:
+    param: The parameter's name or index.
+    tensor: "weights", "master", "moment1", "moment2", "grad", "grad/sum" or an added state.
+
+Returns:
+    The shard as a flat array, which may be empty, and the position of its first element in the
+    flattened tensor.)");
+  type.def("add_state", add_state, "name"_a, R"(
+Gives each parameter of the `external` groups one more tensor of state. Every rank must call it.
+
+The tensor is float32 and zero at first, and is sharded and saved like Adam's moments.
+
+Args:
+    name: The tensor's name, which has no slash.)");
+  type.def("reconcile", on_stream<sw_engine_reconcile>, nb::kw_only(), stream, R"(
+Takes your writes to the whole weights into the "master" shards.
+
+The engine does that by itself, except between `clip` and `update`. If you write to the weights
+there, call this on every rank before you step the shards.
+
+Args:
+    stream: The stream that orders the work.)");
+  type.def("read", read_alone, "param"_a, "tensor"_a, "values"_a, nb::kw_only(), stream, R"(
+Copies one of a parameter's tensors, whole, to your array. It needs no other rank.
+
+Args:
+    param: The parameter's name or index.
+    tensor: "weights", "master", "moment1", "moment2", "step" or a name from `add_state`. Besides,
+        "weights/pass" is the weights as `acquire` gives them, "grad/sum" is the sum of the reduced
+        gradients, and "grad/local" is what this rank has yet to reduce.
+    values: The array to fill. Weights have the parameter's type, "step" is one int64, and the other
+        tensors are float32.
+    stream: The stream that orders the work.)");
+  type.def("get_tensor", transfer<Access::kWrite, sw_engine_get_tensor>, "param"_a, "tensor"_a,
+           "values"_a.none(), nb::kw_only(), "root"_a = 0, stream, R"(
+Copies one of a parameter's tensors, whole, to one rank's array. Every rank must call it.
+
+Args:
+    param: The parameter's name or index.
+    tensor: "weights", "master", "moment1", "moment2", "grad", "step" or a name from `add_state`.
+    values: On the root, the array to fill, of the type that `read` describes. Others pass None.
+    root: The rank that gets the values.
+    stream: The stream that orders the work.)");
+  type.def("set_tensor", transfer<Access::kRead, sw_engine_set_tensor>, "param"_a, "tensor"_a,
+           "values"_a.none(), nb::kw_only(), "root"_a = 0, stream, R"(
+Sets one of a parameter's tensors to one rank's values. Every rank must call it.
+
+Args:
+    param: The parameter's name or index.
+    tensor: A name that `get_tensor` takes. Setting "weights" or "master" sets both.
+    values: On the root, the whole tensor, of the type that `read` describes. Others pass None.
+    root: The rank that has the values.
+    stream: The stream that orders the work.)");
+  type.def("gather_begin", gather_begin, "unit"_a = nb::none(), nb::kw_only(), "writable"_a = false,
+           stream, R"(
+Makes weights whole until `gather_end`, so that `weights` gives them. Every rank must call it.
+
+No unit may be acquired meanwhile.
+
+Args:
+    unit: The unit to gather. By default all are gathered.
+    writable: Makes `gather_end` keep what rank 0 has written to the weights.
+    stream: The stream whose work will use the weights.)");
+  type.def("gather_end", gather_end, nb::kw_only(), stream, R"(
+Ends what `gather_begin` began. Every rank must call it.
+
+If the weights were writable, rank 0's values become those of every rank. At stage 3 their memory is
+freed, so delete the arrays from `weights` first.
+
+Args:
+    stream: The stream whose work has used the weights.)");
+  type.def("export_state", export_state, nb::kw_only(), stream, R"(
+Copies all that this rank holds to host memory, for a rollback. Call it between steps.
+
+Args:
+    stream: The stream that orders the work.
+
+Returns:
+    The bytes for `import_state`. They are no file format, and only this version imports them.)");
+  type.def("import_state", import_state, "state"_a, nb::kw_only(), stream, R"(
+Restores what the ranks exported at one moment, and forgets any gradients. Every rank must call it.
+
+Args:
+    state: What `export_state` returned on this rank, from an engine with the same shards.
+    stream: The stream that orders the work.)");
 }
 
 }  // namespace shardwise::python

@@ -99,8 +99,11 @@ __all__ = [
     "update",
 ]
 
+# The submodules that are imported at their first use, since most of them need a framework.
+_ON_DEMAND = ("accelerate", "lightning", "protocols", "pytorch_lightning", "torch", "transformers")
+
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("torch", "lightning"):
+    if name in _ON_DEMAND:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

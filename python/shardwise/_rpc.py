@@ -14,7 +14,12 @@ from .errors import ArgumentError, DeadlineError, Error, OrderError
 
 @dataclass(frozen=True)
 class RpcRequest:
-    """The call that a handler is serving: the worker that it runs in, and the caller's name."""
+    """The call that a handler is serving, which `Rpc.request` returns.
+
+    Attributes:
+        rpc: The worker that the handler runs in, through which it can make calls of its own.
+        caller: The name of the worker that has made the call.
+    """
 
     rpc: "Rpc"
     caller: str
@@ -24,7 +29,7 @@ _request: ContextVar[RpcRequest] = ContextVar("request")
 
 
 class RpcFuture:
-    """A call that has been started."""
+    """A call that `Rpc.start` has started. Dropping it does not cancel the call."""
 
     def __init__(self, call: _core.RpcCall, signer: Signer) -> None:
         self._call = call
@@ -32,10 +37,14 @@ class RpcFuture:
         self._outcome: bytes | Error | None = None
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Returns whether the call has ended.
+        """Waits for the call to end, without raising its exception.
 
         Args:
-            timeout: The most seconds to wait. By default it waits until the call ends.
+            timeout: The most seconds to wait. 0 only polls. By default it waits until the call
+                ends.
+
+        Returns:
+            Whether the call has ended.
         """
         if timeout is not None and not timeout >= 0:
             raise ArgumentError(f"timeout must be at least 0, but is {timeout}")
@@ -49,10 +58,17 @@ class RpcFuture:
         return self._outcome is not None
 
     def result(self, timeout: float | None = None) -> Any:
-        """Returns or raises what `Rpc.call` would have.
+        """Waits for the call, and returns the function's result or raises its exception.
 
         Args:
-            timeout: The seconds after which it raises `DeadlineError`. The call goes on.
+            timeout: The most seconds to wait. By default it waits until the call ends.
+
+        Returns:
+            What the function has returned.
+
+        Raises:
+            DeadlineError: The call has outlasted its own timeout, or this one. In the second case
+                it goes on, and you can ask again.
         """
         self.wait(timeout)
         if self._outcome is None:
@@ -63,20 +79,27 @@ class RpcFuture:
 
 
 class Rpc:
-    """Makes each rank a worker that serves functions to the others. Creating it is collective.
+    """Makes each rank a worker that serves functions to the others. Every rank must create it.
 
-    Arguments and results are pickled, so across machines the job needs a SHARDWISE_TOKEN. Any
-    thread may use it, handlers too. At the end of a `with` block it is shut down, unless the block
-    has failed, and closed.
+    Arguments and results are pickled, so across machines the job needs a `SHARDWISE_TOKEN`. Any
+    thread may use it, handlers too. A timeout or a lost worker fails only the calls it concerns.
+
+    The end of a `with` block calls `shutdown`, unless the block has raised or has done so itself,
+    and then `close`. That shutdown gives up after `timeout`, so a worker that only serves should
+    call `shutdown(math.inf)` inside the block.
 
     Args:
-        comm: The ranks.
+        comm: The ranks. The communicator stays free for other calls.
         functions: The handlers that this worker serves, by name.
         name: This worker's name. By default it is "worker" and the rank.
         threads: How many handlers can run at once.
         timeout: The seconds that a call may take, unless it has a timeout of its own.
-        port: The port to listen on. With -1 the system chooses. So it does with 0, except that
-            rank 0 takes RPC_MASTER_PORT if that is set.
+        port: The TCP port to listen on. With -1 or 0 the system chooses, except that with 0 rank 0
+            takes `RPC_MASTER_PORT` if that is set.
+
+    Attributes:
+        name: This worker's name.
+        workers: The names of all workers, in the order of their ranks.
     """
 
     name: str
@@ -95,6 +118,7 @@ class Rpc:
         self._signer = Signer(comm)
         self._signer.require_trust("Rpc unpickles what other ranks send")
         self._is_made = threading.Event()
+        self._is_shut_down = False
         handlers = {key: self._handler(function) for key, function in functions.items()}
         try:
             self._worker = _core.RpcWorker(comm, handlers, name, threads, timeout, port)
@@ -106,7 +130,14 @@ class Rpc:
 
     @staticmethod
     def request() -> RpcRequest:
-        """Returns the call that the running handler serves."""
+        """Tells a handler about the call that it is serving.
+
+        Returns:
+            The handler's worker and the caller's name.
+
+        Raises:
+            OrderError: The calling code does not run in a handler.
+        """
         request = _request.get(None)
         if request is None:
             raise OrderError("only a handler has a request")
@@ -120,6 +151,14 @@ class Rpc:
             function: Its name in that worker's `functions`.
             *args: Its arguments.
             timeout: The seconds that the call may take. By default they are the constructor's.
+
+        Returns:
+            What the function has returned.
+
+        Raises:
+            ArgumentError: There is no such worker or function.
+            DeadlineError: The timeout has passed. The handler goes on, and its result is dropped.
+            PeerError: The worker is lost.
         """
         data = self._signer.sign(_outcome.dumps(args))
         reply = self._worker.call(worker, function, data, timeout)
@@ -135,6 +174,9 @@ class Rpc:
             function: Its name in that worker's `functions`.
             *args: Its arguments.
             timeout: The seconds that the call may take. By default they are the constructor's.
+
+        Returns:
+            The future that gives the function's result.
         """
         data = self._signer.sign(_outcome.dumps(args))
         return RpcFuture(self._worker.start(worker, function, data, timeout), self._signer)
@@ -145,22 +187,37 @@ class Rpc:
         """Waits until a set of workers have all called it.
 
         Args:
-            name: Only calls with the same name meet.
-            workers: The names of those that take part. By default they are all.
+            name: A label for this point of the program, which all of these workers must give.
+            workers: The names of those that take part, with this one's. By default all take part.
             timeout: The most seconds to wait. By default they are the constructor's.
+
+        Raises:
+            DeadlineError: The timeout has passed. This worker still counts as having come, and its
+                next barrier with these workers goes on waiting.
         """
         self._worker.barrier(name, workers, timeout)
 
     def shutdown(self, timeout: float | None = None) -> None:
-        """Serves until every worker has called this and no call is in flight anywhere.
+        """Serves until no call is in flight anywhere. Every worker must call it.
+
+        It returns once all workers have called it. Later calls fail. A handler cannot call it.
 
         Args:
-            timeout: The most seconds to wait.
+            timeout: The most seconds to wait. By default they are the constructor's, so a worker
+                that serves for as long as the others work passes `math.inf`.
+
+        Raises:
+            DeadlineError: The timeout has passed. The worker still serves, and can call it again.
+            PeerError: A worker was lost, and the others have shut down without it.
         """
         self._worker.shutdown(timeout)
+        self._is_shut_down = True
 
     def close(self) -> None:
-        """Waits for the handlers that are running. Later calls, to it or from it, fail."""
+        """Waits for the handlers that are running, and ends this worker. It needs no other rank.
+
+        Later calls, to it or from it, fail. A handler cannot call it.
+        """
         if _request.get(None) is not None:
             raise OrderError("a handler cannot close its worker")
         self._worker.close()
@@ -170,7 +227,7 @@ class Rpc:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
-            if kind is None:
+            if kind is None and not self._is_shut_down:
                 self.shutdown()
         finally:
             self.close()

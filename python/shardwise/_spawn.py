@@ -165,7 +165,8 @@ def spawn(
 ) -> T:
     """Calls `fn(rank, *args)` in new processes, which get torchrun's environment variables.
 
-    The first to fail stops the rest. Its exception is raised here, with its traceback as the cause.
+    In each of them `Communicator()` joins the job. The first rank to fail stops the rest, and its
+    exception is raised here, with its traceback as the cause.
 
     Args:
         fn: The function that each rank runs.
@@ -177,14 +178,20 @@ def spawn(
         machines: The number of machines in the job. Each calls `spawn`.
         machine: This machine's number among them.
         master: "host:port" on machine 0, where the machines meet.
-        timeout: The seconds that the machines wait for each other there.
+        timeout: The seconds that the machines wait for each other there. By default it is
+            `SHARDWISE_TIMEOUT`, or 600.
         grace: The seconds between asking a rank to stop and killing it.
         max_restarts: How often to call `fn` again, in new ranks, after a rank has failed or a
             machine is lost. The exception is raised only when none is left.
         min_machines: With restarts, the job goes on without lost machines while it has this many.
+            By default it waits for all of them.
 
     Returns:
         What `fn` returns in this machine's first rank.
+
+    Raises:
+        WorkerError: A rank has failed with no exception that can be raised here, as when it was
+            killed.
     """
     if start_method not in ("spawn", "fork"):
         raise ArgumentError(f'start_method is {start_method!r}, but must be "spawn" or "fork"')

@@ -10,7 +10,7 @@ class ArgumentError(Error, ValueError):
 
 
 class OrderError(Error):
-    """Another call had to come first."""
+    """A call is out of order, or its object is closed or in use by another thread."""
 
 
 class UnavailableError(Error):
@@ -34,7 +34,10 @@ class DivergedError(Error):
 
 
 class FatalError(Error):
-    """The communicator or engine has failed, and later calls repeat the error. RPC goes on."""
+    """The base of the errors after which a communicator or an engine has failed for good.
+
+    Later calls on it repeat the error. An `Rpc` stays usable after one of these.
+    """
 
 
 class MismatchError(FatalError):
@@ -46,11 +49,11 @@ class DeadlineError(FatalError):
 
 
 class PeerError(FatalError):
-    """A rank died, left or was interrupted."""
+    """A rank died, left, aborted or was interrupted."""
 
 
 class PlatformError(FatalError):
-    """The operating system, CUDA, NCCL or MPI reported a failure."""
+    """The operating system, CUDA, NCCL, MPI or UCX reported a failure."""
 
 
 _BY_STATUS: dict[int, type[Error]] = {

@@ -9,17 +9,32 @@ __all__ = ["Allocator", "Array", "Store", "Transport"]
 class Allocator(Protocol):
     """A framework's allocator of device memory, for an engine's temporary buffers.
 
-    It is called during the engine's calls, and must order its memory with their stream. What
-    `allocate` raises is raised by that call. `sw_allocator` in engine.h has the details.
+    With it neither the engine nor the framework holds free memory that the other lacks. It is
+    called during the engine's calls, must order its memory with their stream, and must not call the
+    engine. What `allocate` raises is raised by the engine's call.
     """
 
     def allocate(self, size: int, unit: int | None) -> int:
-        """Returns the address of `size` bytes. `unit` is set if they are for its weights."""
+        """Allocates memory on the engine's device.
 
-    def release(self, address: int, unit: int | None) -> None: ...
+        Args:
+            size: The number of bytes.
+            unit: At stage 3, the unit whose weights will be gathered there. Otherwise it is None.
+
+        Returns:
+            The memory's address, which is a multiple of 16.
+        """
+
+    def release(self, address: int, unit: int | None) -> None:
+        """Takes memory back. Work that is queued on the stream from now on may reuse it.
+
+        Args:
+            address: What `allocate` has returned.
+            unit: The unit that `allocate` was given.
+        """
 
     def trim(self) -> None:
-        """Returns cached memory to the device."""
+        """Returns cached memory to the device, before the engine allocates some by itself."""
 
 
 class Array(Protocol):
@@ -37,10 +52,23 @@ class Store(Protocol):
     What its methods raise is raised by the constructor of the communicator.
     """
 
-    def set(self, key: str, value: bytes) -> None: ...
+    def set(self, key: str, value: bytes) -> None:
+        """Stores a value that all ranks can get, in place of any that the key has.
+
+        Args:
+            key: The value's name.
+            value: The bytes to store.
+        """
 
     def get(self, key: str) -> bytes | None:
-        """Returns None, without waiting, if the key is not set."""
+        """Looks up a key, without waiting for it.
+
+        Args:
+            key: The value's name.
+
+        Returns:
+            The value, or None if no rank has set it.
+        """
 
 
 class Transport(Protocol):
@@ -51,6 +79,26 @@ class Transport(Protocol):
     futures raise `ConnectionError` or `PeerError`.
     """
 
-    def send(self, data: Array, to: int, tag: int) -> Future[Any]: ...
+    def send(self, data: Array, to: int, tag: int) -> Future[Any]:
+        """Starts to send a message.
 
-    def receive(self, data: Array, source: int, tag: int) -> Future[Any]: ...
+        Args:
+            data: The message, as an array of uint8 on the host.
+            to: The rank that receives it.
+            tag: The number that the matching `receive` has.
+
+        Returns:
+            A future that is done once `data` is no longer needed.
+        """
+
+    def receive(self, data: Array, source: int, tag: int) -> Future[Any]:
+        """Starts to receive a message.
+
+        Args:
+            data: The array of uint8 on the host to fill, which has the message's size.
+            source: The rank that sends it.
+            tag: The number that the matching `send` has.
+
+        Returns:
+            A future that is done once `data` holds the message.
+        """

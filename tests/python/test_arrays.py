@@ -1,11 +1,13 @@
 """The package without PyTorch, on NumPy's arrays."""
 
 import gc
+import pkgutil
 import subprocess
 import sys
 import threading
 import weakref
 from concurrent.futures import Future
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -25,6 +27,15 @@ def test_needs_neither_pytorch_nor_numpy():
     code = "import sys, shardwise; shardwise.Communicator().barrier(); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "shardwise._core" in modules and not {"torch", "numpy"} & set(modules)
+
+
+def test_each_public_submodule_is_imported_at_its_first_use(monkeypatch):
+    names = [each.name for each in pkgutil.iter_modules(sw.__path__) if each.name[0] != "_"]
+    assert {"torch", "transformers"} <= set(names)
+    monkeypatch.setattr(sw, "importlib", SimpleNamespace(import_module=lambda name: name))
+    for name in set(names) - {"errors"}:
+        assert sw.__getattr__(name) == f"shardwise.{name}"
+    assert not hasattr(sw, "absent")
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "int64", "int32", "uint8"])
@@ -318,6 +329,65 @@ def test_an_engine_lends_its_memory_and_takes_an_optimizer_of_the_callers():
         assert engine.memory().weights > 0 and engine.phase("update").count > 0
         with pytest.raises(sw.ArgumentError, match='no parameter "v"'):
             engine.weights("v")
+
+
+def test_parameters_are_found_and_marked_used_by_name_or_by_index():
+    params = [sw.Param(name, shape=[2]) for name in "abc"]
+    with sw.Engine(sw.Communicator(), params) as engine:
+        engine.add_grad("a", floats(1, 2))
+        engine.add_grad("c", floats(3, 4))
+        engine.backward_end()
+        assert engine.find_used(["c", "b", 0]) == [2, 0]
+        engine.edit_grads(["b", 2])
+        engine.step()
+        assert engine.report().stepped == [False, True, True]
+
+
+def test_the_order_of_gradients_takes_names_or_indices():
+    params = [sw.Param(name, shape=[64]) for name in "abc"]
+    with sw.Engine(sw.Communicator(), params, bucket_bytes=256, grad_order=["b", 0, "c"]) as engine:
+        assert sorted("abc", key=engine.grad_bucket) == ["b", "a", "c"]
+    with pytest.raises(sw.ArgumentError, match='no parameter "d"'):
+        sw.Engine(sw.Communicator(), params, grad_order=["b", 0, "d"])
+
+
+def test_settings_show_their_fields():
+    assert repr(sw.Communicator()) == "Communicator(device='cpu', rank=0, size=1)"
+    assert repr(sw.external()) == "Optimizer(algorithm='external')"
+    param = sw.Param("b", shape=[2, 3], dtype="bfloat16", group=1, unit=4, tied_to="a")
+    assert repr(param) == (
+        "Param(name='b', shape=[2, 3], dtype='bfloat16', group=1, unit=4, tied_to='a', "
+        "role='trained')"
+    )
+    assert repr(sw.Scaler(8, interval=5)) == (
+        "Scaler(initial=8.0, growth=2.0, backoff=0.5, interval=5)"
+    )
+    assert repr(sw.adam(0.5, betas=(0.25, 0.75))) == (
+        "Optimizer(algorithm='adam', lr=0.5, weight_decay=0.0, betas=(0.25, 0.75), eps=1e-08)"
+    )
+    assert repr(sw.sgd(0.5, momentum=0.75, nesterov=True)) == (
+        "Optimizer(algorithm='sgd', lr=0.5, weight_decay=0.0, momentum=0.75, dampening=0.0, "
+        "nesterov=True)"
+    )
+
+
+def test_reports_show_their_fields_and_cut_a_long_list_short():
+    params = [sw.Param(name, shape=[2]) for name in "wabcdefgh"]
+    with sw.Engine(sw.Communicator(), params) as engine:
+        step(engine, [3, 4])
+        assert repr(engine.report()) == (
+            "StepReport(norm=5.0, overflow=False, skipped=False, weight=1.0, loss_scale=1.0, "
+            "stepped=[True, False, False, False, False, False, ...])"
+        )
+        assert repr(engine.phase("update")) == "PhaseReport(count=1, bytes=0, seconds=0.0)"
+        m = engine.memory()
+        assert repr(m) == (
+            f"MemoryReport(weights={m.weights}, gradients={m.gradients}, "
+            f"optimizer={m.optimizer}, buffers={m.buffers}, offloaded=0, idle=0)"
+        )
+    assert repr(sw.Sampler(7, 1, 2, remainder="uneven", batch_size=3).lengths) == (
+        "Lengths(samples=3, batches=1, longest_samples=4, longest_batches=2, batches_handed_out=0)"
+    )
 
 
 def test_a_sampler_resumes_and_results_come_back_in_order():

@@ -18,6 +18,8 @@ MODULES = [
     "shardwise.lightning",
     "shardwise.pytorch_lightning",
 ]
+# Only the library calls the constructors of these.
+NOT_MADE_BY_USERS = {"RpcFuture", "ShardedOptimizer"}
 
 
 def entries(doc, *titles):
@@ -88,7 +90,9 @@ def class_gaps(name, cls, package):
     members = {key: value for base in reversed(ours) for key, value in vars(base).items()}
     if not own_doc(cls).strip():
         yield f"{name} has no docstring"
-    if "__init__" in members and typing.Protocol not in cls.__bases__:
+    # nanobind's classes without a constructor have a slot in its place, and protocols a stand-in.
+    is_own = "__init__" in members and not hasattr(members["__init__"], "__objclass__")
+    if is_own and typing.Protocol not in cls.__bases__ and name not in NOT_MADE_BY_USERS:
         doc = "\n\n".join(inspect.cleandoc(own_doc(each)) for each in (cls, members["__init__"]))
         if "Attributes:" in doc and hasattr(cls, "__dataclass_fields__"):
             doc = doc.replace("Attributes:", "Args:")

@@ -1,5 +1,7 @@
+import math
 import operator
 import threading
+import time
 import traceback
 
 import pytest
@@ -20,6 +22,16 @@ def test_calls_carry_objects_and_nest():
             futures = [rpc.start("b", "bounce", 2) for _ in range(8 if rank == 0 else 0)]
             assert all(future.result() == future.result() == ["b", "a", "b"] for future in futures)
             rpc.barrier("done")
+
+
+def test_a_worker_that_only_serves_can_outlast_the_timeout_in_its_block():
+    @on_ranks(2)
+    def _(rank):
+        with sw.Rpc(sw.Communicator(), {"add": operator.add}, timeout=0.05) as rpc:
+            if rank == 0:
+                time.sleep(0.5)
+                assert rpc.call("worker1", "add", 1, 2, timeout=30) == 3
+            rpc.shutdown(math.inf)
 
 
 def test_failures_reach_the_caller_and_the_callee_goes_on():
