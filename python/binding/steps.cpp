@@ -44,6 +44,12 @@ void complete_norm(Engine& engine, const std::optional<Array>& out, const AnyStr
   engine.call(sw_engine_norm, static_cast<double*>(buffer.data), work.stream());
 }
 
+sw_optimizer get_optimizer(Engine& engine, size_t group) {
+  sw_optimizer optimizer = SW_ADAMW_INIT;
+  engine.call(sw_engine_get_optimizer, group, &optimizer);
+  return optimizer;
+}
+
 void set_optimizer(Engine& engine, size_t group, const sw_optimizer& optimizer) {
   engine.call(sw_engine_set_optimizer, group, &optimizer);
 }
@@ -89,6 +95,16 @@ Call it before the step, with the same scale on every rank.
 Args:
     scale: An array of one float32 on the engine's device.
     stream: The stream that orders the work.)");
+  type.def("get_optimizer", get_optimizer, "group"_a, R"(
+Gives a group's current settings. It needs no other rank.
+
+They are those from the engine's creation, from `set_optimizer` or from `load`, whichever came last.
+
+Args:
+    group: The group's index in the engine's `groups`.
+
+Returns:
+    A copy of the settings, which you can change and pass to `set_optimizer`.)");
   type.def("set_optimizer", set_optimizer, "group"_a, "optimizer"_a, R"(
 Changes a group's settings from the next update on. Every rank must set the same.
 

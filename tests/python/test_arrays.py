@@ -343,6 +343,29 @@ def test_parameters_are_found_and_marked_used_by_name_or_by_index():
         assert engine.report().stepped == [False, True, True]
 
 
+def test_a_groups_settings_are_read_back_after_a_change_and_after_a_load(tmp_path):
+    params = [sw.Param("w", floats(1, 2)), sw.Param("b", floats(3), group=1)]
+    groups = [sw.sgd(0.5, momentum=0.75), sw.adam(0.25, betas=(0.5, 0.75), eps=0.125)]
+    with sw.Engine(sw.Communicator(), params, groups=groups) as engine:
+        engine.save(tmp_path / "before")
+        sgd, adam = engine.get_optimizer(0), engine.get_optimizer(1)
+        assert (sgd.algorithm, sgd.lr, sgd.momentum, sgd.nesterov) == ("sgd", 0.5, 0.75, False)
+        assert (adam.algorithm, adam.betas, adam.eps) == ("adam", (0.5, 0.75), 0.125)
+
+        sgd.lr, sgd.momentum, sgd.nesterov, adam.betas = 0.25, 0.5, True, (0.25, 0.5)
+        assert engine.get_optimizer(0).lr == 0.5
+        engine.set_optimizer(0, sgd)
+        engine.set_optimizer(1, adam)
+        assert engine.get_optimizer(0).lr == 0.25 and engine.get_optimizer(1).betas == (0.25, 0.5)
+        step(engine, [4, 8])  # Nesterov's first step is lr * (1 + momentum) * gradient.
+        assert view(engine.weights("w")).tolist() == [-0.5, -1]
+
+        engine.load(tmp_path / "before")
+        assert engine.get_optimizer(0).lr == 0.5 and engine.get_optimizer(1).betas == (0.5, 0.75)
+        with pytest.raises(sw.ArgumentError, match="group"):
+            engine.get_optimizer(2)
+
+
 def test_the_order_of_gradients_takes_names_or_indices():
     params = [sw.Param(name, shape=[64]) for name in "abc"]
     with sw.Engine(sw.Communicator(), params, bucket_bytes=256, grad_order=["b", 0, "c"]) as engine:
