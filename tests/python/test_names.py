@@ -1,6 +1,10 @@
-"""Released signatures and options still take what they took. As a script, it records today's."""
+"""Released signatures and options still take what they took.
+
+As a script, it records today's in names.txt. The files of earlier releases are never rewritten.
+"""
 
 import ast
+import functools
 import inspect
 import re
 import subprocess
@@ -11,7 +15,7 @@ import pytest
 import shardwise
 import shardwise.protocols
 
-RELEASED = Path(__file__).parents[1] / "release" / "names.txt"
+RELEASED = Path(__file__).parents[1] / "release"
 PACKAGE = Path(shardwise.__file__).parent
 STUB = ast.parse((PACKAGE / "_core.pyi").read_text())
 NOT_MADE_BY_USERS = {"RpcFuture", "RpcRequest", "ShardedOptimizer", *shardwise.protocols.__all__}
@@ -65,9 +69,10 @@ def describe_command(*words):
         yield from describe_command(*words, word)
 
 
+@functools.cache
 def todays():
     lines = set(describe_command())
-    for module in shardwise, shardwise.protocols, shardwise.torch, shardwise.lightning:
+    for module in [shardwise, *(getattr(shardwise, name) for name in shardwise._ON_DEMAND)]:
         for name in module.__all__:
             lines.update(describe(f"{module.__name__}.{name}", getattr(module, name)))
     return sorted(lines)
@@ -89,9 +94,10 @@ def still_takes(old, new):
     )
 
 
-def test_what_was_released_has_only_grown():
+@pytest.mark.parametrize("record", ["names-1.0.txt", "names.txt"])
+def test_what_was_released_has_only_grown(record):
     now = dict(map(split, todays()))
-    released = dict(map(split, RELEASED.read_text().splitlines()))
+    released = dict(map(split, (RELEASED / record).read_text().splitlines()))
     assert "shardwise.torch.shard" in released
     assert [name for name in released if name not in now] == []
     assert [name for name, old in released.items() if not still_takes(old, now[name])] == []
@@ -114,4 +120,4 @@ def test_a_break_is_noticed(new, is_compatible):
 
 
 if __name__ == "__main__":
-    RELEASED.write_text("\n".join([*todays(), ""]))
+    (RELEASED / "names.txt").write_text("\n".join([*todays(), ""]))
