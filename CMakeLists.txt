@@ -3,6 +3,7 @@ cmake_minimum_required(VERSION 3.25)
 file(STRINGS include/shardwise/core.h version_lines REGEX "^#define SW_VERSION_")
 string(REGEX MATCHALL "[0-9]+" version "${version_lines}")
 list(JOIN version . version)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/shardwise/core.h)
 project(shardwise VERSION ${version} LANGUAGES C CXX
   DESCRIPTION "Sharded data-parallel training behind a C API")
 

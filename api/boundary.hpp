@@ -183,6 +183,19 @@ inline Optimizer to_optimizer(const sw_optimizer* given) {
           .dampening = o.dampening};
 }
 
+inline sw_optimizer to_c(const Optimizer& optimizer) {
+  return {.struct_size = sizeof(sw_optimizer),
+          .algorithm = static_cast<sw_algorithm>(optimizer.algorithm),
+          .nesterov = optimizer.nesterov,
+          .lr = optimizer.lr,
+          .weight_decay = optimizer.weight_decay,
+          .beta1 = optimizer.beta1,
+          .beta2 = optimizer.beta2,
+          .eps = optimizer.eps,
+          .momentum = optimizer.momentum,
+          .dampening = optimizer.dampening};
+}
+
 inline Clipping to_clipping(const sw_clipping* given) {
   const sw_clipping clipping = with_defaults(given, SW_CLIPPING_INIT, "clipping");
   return {.max_norm = clipping.max_norm, .max_value = clipping.max_value};

@@ -68,7 +68,7 @@ void check_root(int root, const sw_comm& comm) {
 
 }  // namespace
 
-sw_status sw_op_create_scaled_sum(double scale, sw_comm* comm, sw_op* op) {
+sw_status sw_op_create_scaled_sum(sw_comm* comm, double scale, sw_op* op) {
   return guarded([&] {
     std::map<int32_t, double>& scales = deref(comm, "comm").scales;
     require(std::isfinite(scale), "scale must be finite, but is ", scale);
@@ -79,7 +79,7 @@ sw_status sw_op_create_scaled_sum(double scale, sw_comm* comm, sw_op* op) {
   });
 }
 
-sw_status sw_op_destroy(sw_op op, sw_comm* comm) {
+sw_status sw_op_destroy(sw_comm* comm, sw_op op) {
   return guarded([&] {
     require(deref(comm, "comm").scales.erase(number_of(op)) == 1, number_of(op),
             " is not from sw_op_create_scaled_sum on this communicator, or was destroyed already");

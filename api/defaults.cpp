@@ -14,8 +14,11 @@ bool write_defaults(T defaults, void* options, size_t size) {
   check_size<T>(size, "options", "size");
   std::memset(options, 0, size);
   result->struct_size = size;
+  // Only the caller knows the strides of its own arrays.
   if constexpr (std::is_same_v<T, sw_save_options>) {
-    defaults.blob_stride = defaults.buffer_stride = 0;  // Only the caller knows its own sizes.
+    defaults.blob_stride = defaults.buffer_stride = 0;
+  } else if constexpr (std::is_same_v<T, sw_load_options>) {
+    defaults.rename_stride = 0;
   }
   fill_in(result, defaults);
   return true;

@@ -169,6 +169,13 @@ sw_status sw_engine_unscale(sw_engine* engine, const float* scale, sw_stream str
   return guarded([&] { deref(engine, "engine").steps().unscale(scale, {stream}); });
 }
 
+sw_status sw_engine_get_optimizer(const sw_engine* engine, size_t group, sw_optimizer* optimizer) {
+  return guarded([&] {
+    checked(optimizer, "optimizer");
+    fill_in(optimizer, to_c(deref(engine, "engine").steps().optimizer(group)));
+  });
+}
+
 sw_status sw_engine_set_optimizer(sw_engine* engine, size_t group, const sw_optimizer* optimizer) {
   return guarded(
       [&] { deref(engine, "engine").steps().set_optimizer(group, to_optimizer(optimizer)); });

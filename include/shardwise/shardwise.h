@@ -1,4 +1,9 @@
-/* The whole C API of Shardwise. Its conventions are at the top of core.h. */
+/**
+ * @file
+ * Includes the whole C API of Shardwise.
+ *
+ * The conventions that all calls follow are described in core.h.
+ */
 #ifndef SHARDWISE_SHARDWISE_H_
 #define SHARDWISE_SHARDWISE_H_
 

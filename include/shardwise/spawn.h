@@ -1,4 +1,7 @@
-/* Starting the ranks of a job from a program. */
+/**
+ * @file
+ * Starting the ranks of a job from a program.
+ */
 #ifndef SHARDWISE_SPAWN_H_
 #define SHARDWISE_SPAWN_H_
 
@@ -8,48 +11,85 @@
 extern "C" {
 #endif
 
-/** Runs in a worker, where `sw_comm_create` with the default options joins the job. Returns 0 with
- *  its result in `result`, or else an exit status with a message there. The worker then ends
- *  without running `atexit` functions. */
+/**
+ * The function that each worker of `sw_spawn()` runs.
+ *
+ * In a worker, `sw_comm_create()` with the default options joins the job. After the function has
+ * returned, the worker ends without running `atexit` functions.
+ *
+ * @param context The `context` that was given to `sw_spawn()`.
+ * @param local_rank The worker's number on this machine, counted from 0.
+ * @param result The function appends its result to this, or a message if it fails. It belongs to
+ *     the library.
+ * @return 0 for success, or else the worker's exit status.
+ */
 typedef int (*sw_spawn_function)(void* context, int local_rank, sw_bytes* result);
 
+/** The options of `sw_spawn()`. */
 typedef struct sw_spawn_options {
+  /** The size of this struct, which its initializer sets. */
   size_t struct_size;
-  /** How many machines call `sw_spawn` for this job, and which of them this is. Ranks are numbered
-   *  machine by machine, and machines may have different numbers of them. */
+  /** How many machines call `sw_spawn()` for this job. Default: 1. */
   int32_t machines;
+  /**
+   * Which of the machines this is, counted from 0. Ranks are numbered machine by machine, and
+   * machines may have different numbers of them. Default: 0.
+   */
   int32_t machine;
-  /** "host:port" of machine 0. One machine needs none. */
+  /** The `host:port` of machine 0, which a job on one machine does not need. Default: `NULL`. */
   const char* master;
-  /** Seconds to wait for the other machines to start. 0: `SHARDWISE_TIMEOUT`, or 600. */
+  /**
+   * The seconds to wait for the other machines to start. Default: 0, which takes
+   * `SHARDWISE_TIMEOUT`, or 600 if that is not set.
+   */
   double timeout;
-  /** Seconds between asking the workers to stop and killing them. */
+  /** The seconds between asking the workers to stop and killing them. Default: 30. */
   double grace;
-  /** How often to start the workers again, after one has failed or a machine is lost. */
+  /**
+   * How many times to start the workers again, after one has failed or a machine is lost.
+   * Default: 0.
+   */
   int32_t max_restarts;
-  /** With restarts, the job goes on without lost machines as long as it has this many, and takes
-   *  them in again when they return. 0: it waits for all, up to `timeout`. */
+  /**
+   * The least number of machines with which a job restarts. The job goes on without lost machines
+   * as long as it has this many, and takes them in again when they return. It needs `max_restarts`.
+   * Default: 0, which waits for all machines, up to `timeout`.
+   */
   int32_t min_machines;
 } sw_spawn_options;
 
+/** Initializes an `sw_spawn_options` with the defaults. */
 #define SW_SPAWN_OPTIONS_INIT \
   { sizeof(sw_spawn_options), 1, 0, NULL, 0.0, 30.0, 0, 0 }
 
-/** Forks `workers` processes that each run `function`, and waits for them. None leaves until all
- *  have returned, on every machine, and rank 0 leaves last. `*result` gets local rank 0's result.
+/**
+ * Forks worker processes that each run a function as one rank of a job, and waits for them.
  *
- *  The first worker to fail stops the rest, with all that they have started. If no restart is left,
- *  their latest snapshot is written to its folder. The call then returns `SW_ERROR_WORKER`,
- * `*result` has that worker's whole message if it ran on this machine, and
- *  `*exit_status` its status, or 128 plus its signal. Either pointer may be `NULL`. The caller
- *  destroys `*result`, which is `NULL` after any other error.
+ * One process on each machine of the job makes this call. No worker exits until the function has
+ * returned in all of them, on every machine, and rank 0 exits last.
  *
- *  SIGINT, SIGTERM and SIGHUP are passed on, and raised again here once the workers have ended.
- *  SIGUSR1 and SIGUSR2 are only passed on, and to the caller's own handlers.
+ * The first worker to fail stops the others, together with all that they have started. If no
+ * restart is left, their latest snapshot is written to its folder, and the call fails.
  *
- *  Workers have the caller's memory but not its threads, so they must not need a lock that another
- *  thread may hold at the time, such as an interpreter's. Once CUDA has been initialized in the
- *  caller this fails with `SW_ERROR_ORDER`. */
+ * SIGINT, SIGTERM and SIGHUP are passed on to the workers, and raised again in the caller once the
+ * workers have ended. SIGUSR1 and SIGUSR2 are only passed on, to the workers and to the caller's
+ * own handlers.
+ *
+ * Workers have the caller's memory but not its threads. They must therefore not need a lock that
+ * another thread may hold at the time of the fork, such as an interpreter's lock.
+ *
+ * @param function The function that each worker runs.
+ * @param context The first argument of `function`.
+ * @param workers The number of workers on this machine.
+ * @param options The options, or `NULL` for the defaults.
+ * @param[out] result Receives the result of local rank 0. With `SW_ERROR_WORKER` it receives the
+ *     failed worker's whole message, if that worker ran on this machine. The caller destroys it.
+ *     After any other error it receives `NULL`. This argument may be `NULL`.
+ * @param[out] exit_status With `SW_ERROR_WORKER`, receives the failed worker's exit status, or 128
+ *     plus the number of its signal. This argument may be `NULL`.
+ * @return `SW_OK`, `SW_ERROR_WORKER` if a worker failed, `SW_ERROR_ORDER` if CUDA has already been
+ *     initialized in the caller, or another error.
+ */
 SW_API sw_status sw_spawn(sw_spawn_function function, void* context, int workers,
                           const sw_spawn_options* options, sw_bytes** result, int* exit_status);
 

@@ -152,6 +152,8 @@ void StepCalls::free_grads(Stream stream) {
   reducer_.shards().free();
 }
 
+const Optimizer& StepCalls::optimizer(size_t group) const { return optimizer_.settings_of(group); }
+
 void StepCalls::set_optimizer(size_t group, const Optimizer& optimizer) {
   optimizer_.check_group(group, optimizer);
   if (graphs_.has_graphs()) {  // A loop of replays may make no other call that reports a failure.

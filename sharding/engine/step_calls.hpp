@@ -34,6 +34,7 @@ class StepCalls {
   void update(const Clipping& clipping, Stream stream);
   void skip(Stream stream);
   void free_grads(Stream stream);
+  const Optimizer& optimizer(size_t group) const;
   void set_optimizer(size_t group, const Optimizer& optimizer);
   // Blocks until all of the engine's work is done.
   void wait();

@@ -42,13 +42,17 @@ void OptimizerState::take_changes(size_t bucket, ConstBuffer weights, size_t fir
                      stream);
 }
 
-void OptimizerState::check_group(size_t group, const Optimizer& optimizer) const {
+const Optimizer& OptimizerState::settings_of(size_t group) const {
   require(group < groups_.size(), "there is no group ", group, ": the engine has ", groups_.size());
+  return groups_[group];
+}
+
+void OptimizerState::check_group(size_t group, const Optimizer& optimizer) const {
+  const Optimizer& current = settings_of(group);
   optimizer.validate();
-  require(optimizer.algorithm == groups_[group].algorithm &&
-              optimizer.moments() == groups_[group].moments(),
-          "group ", group, " cannot change from ", groups_[group].describe(), " to ",
-          optimizer.describe(), ": the algorithm, and whether SGD has momentum, are fixed");
+  require(optimizer.algorithm == current.algorithm && optimizer.moments() == current.moments(),
+          "group ", group, " cannot change from ", current.describe(), " to ", optimizer.describe(),
+          ": the algorithm, and whether SGD has momentum, are fixed");
 }
 
 void OptimizerState::set_group(size_t group, const Optimizer& optimizer) {

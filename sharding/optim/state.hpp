@@ -34,6 +34,8 @@ class OptimizerState {
   Buffer steps() const { return {steps_.data(), ctx_.layout.param_count(), Dtype::kI64}; }
 
   const std::vector<Optimizer>& groups() const { return groups_; }
+  // Throws if there is no such group.
+  const Optimizer& settings_of(size_t group) const;
   void check_group(size_t group, const Optimizer& optimizer) const;
   void set_group(size_t group, const Optimizer& optimizer);
   bool has_unsent_groups() const { return groups_changed_; }

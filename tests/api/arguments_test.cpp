@@ -193,8 +193,77 @@ TEST(Structs, HaveTheirDefaultsByTheNameOfEveryMacro) {
   sw_save_options saving = SW_SAVE_OPTIONS_INIT;
   sw::check(sw_defaults("SW_SAVE_OPTIONS_INIT", &saving, sizeof saving));
   EXPECT_EQ(saving.blob_stride, 0);
+  EXPECT_EQ(saving.buffer_stride, 0);
+  sw_load_options loading = SW_LOAD_OPTIONS_INIT;
+  sw::check(sw_defaults("SW_LOAD_OPTIONS_INIT", &loading, sizeof loading));
+  EXPECT_EQ(loading.rename_stride, 0);
   EXPECT_TRUE(
       fails(sw_defaults("SW_LAMB_INIT", &adam, sizeof adam), SW_ERROR_ARGUMENT, {"SW_LAMB"}));
+}
+
+auto fields_of(const sw_optimizer& o) {
+  return std::tuple(o.struct_size, o.algorithm, o.nesterov, o.lr, o.weight_decay, o.beta1, o.beta2,
+                    o.eps, o.momentum, o.dampening);
+}
+
+auto settings_of(const sw_engine* engine, size_t group) {
+  sw_optimizer settings = SW_ADAMW_INIT;
+  sw::check(sw_engine_get_optimizer(engine, group, &settings));
+  return fields_of(settings);
+}
+
+TEST(GroupSettings, AreThoseGivenAtCreationWithoutWhatTheAlgorithmIgnores) {
+  constexpr size_t kSize = sizeof(sw_optimizer);
+  const std::array<sw_optimizer, 4> given = {{
+      {kSize, SW_ADAM, 0, 0.5, 0.25, 0.75, 0.875, 0.125, 0, 0},
+      {kSize, SW_SGD, 0, 0.5, 0.25, 0.9, 0.999, 1e-8, 0.75, 0.125},
+      {kSize, SW_SGD, 1, 0.5, 0, 0, 0, 0, 0.75, 0},
+      {kSize, SW_EXTERNAL, 0, 0.5, 0, 0, 0, 0, 0, 0},
+  }};
+  sw_engine_options options = SW_ENGINE_OPTIONS_INIT;
+  options.groups = given.data();
+  options.group_count = given.size();
+  World world({});
+  const sw::Engine engine = sw::make_engine(world.comm(), {*world.param()}, &options);
+
+  EXPECT_EQ(settings_of(engine.get(), 0), fields_of(given[0]));
+  EXPECT_EQ(settings_of(engine.get(), 1),
+            fields_of({kSize, SW_SGD, 0, 0.5, 0.25, 0, 0, 0, 0.75, 0.125}));
+  EXPECT_EQ(settings_of(engine.get(), 2), fields_of(given[2]));
+  EXPECT_EQ(settings_of(engine.get(), 3), fields_of(SW_EXTERNAL_INIT));
+
+  sw_optimizer settings = SW_SGD_INIT;
+  EXPECT_TRUE(fails(sw_engine_get_optimizer(engine.get(), 4, &settings), SW_ERROR_ARGUMENT,
+                    {"no group 4", "has 4"}));
+  EXPECT_EQ(fields_of(settings), fields_of(SW_SGD_INIT));
+}
+
+TEST(GroupSettings, FollowAChangeAndALoad) {
+  const Scratch folder;
+  World::save(folder);
+  World world(folder);
+  sw_optimizer changed = SW_SGD_INIT;
+  sw::check(sw_engine_get_optimizer(world.engine(), 0, &changed));
+  changed.lr = 0.5;
+  sw::check(sw_engine_set_optimizer(world.engine(), 0, &changed));
+  sw_optimizer expected = SW_ADAMW_INIT;
+  expected.lr = 0.5;
+  EXPECT_EQ(settings_of(world.engine(), 0), fields_of(expected));
+
+  sw::check(sw_checkpoint_load(world.engine(), world.path("saved"), nullptr, nullptr, nullptr));
+  EXPECT_EQ(settings_of(world.engine(), 0), fields_of(SW_ADAMW_INIT));
+}
+
+TEST(GroupSettings, FillALargerStructAndRefuseOneWithoutItsSize) {
+  World world({});
+  Grown<sw_optimizer> grown{};
+  const auto get = [&] { return sw_engine_get_optimizer(world.engine(), 0, &grown.known); };
+  EXPECT_TRUE(fails(get(), SW_ERROR_ARGUMENT, {"struct_size of 0"}));
+  grown.known.struct_size = sizeof grown;
+  sw::check(get());
+  EXPECT_EQ(grown.known.struct_size, sizeof grown);
+  EXPECT_EQ(grown.known.weight_decay, 0.01);
+  EXPECT_EQ(grown.later, 0);
 }
 
 }  // namespace

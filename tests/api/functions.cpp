@@ -61,7 +61,7 @@ void* allocated(World& w) {
 
 sw_op scaled_sum(World& w) {
   sw_op op = SW_OP_SUM;
-  sw::check(sw_op_create_scaled_sum(0.5, w.comm(), &op));
+  sw::check(sw_op_create_scaled_sum(w.comm(), 0.5, &op));
   return op;
 }
 
@@ -168,8 +168,8 @@ const std::vector<Function> kFunctions = {
   FUNCTION(sw_gather, "......?", w.values(), w.values(), kCount, SW_F32, 0, w.comm(), w.stream()),
   FUNCTION(sw_scatter, "......?", w.values(), w.values(), kCount, SW_F32, 0, w.comm(), w.stream()),
   FUNCTION(sw_all_to_all, ".....?", w.values(), w.values(), kCount, SW_F32, w.comm(), w.stream()),
-  FUNCTION(sw_op_create_scaled_sum, "?..", 0.5, w.comm(), w.keep<sw_op>()),
-  FUNCTION(sw_op_destroy, "..", scaled_sum(w), w.comm()),
+  FUNCTION(sw_op_create_scaled_sum, ".?.", w.comm(), 0.5, w.keep<sw_op>()),
+  FUNCTION(sw_op_destroy, "..", w.comm(), scaled_sum(w)),
   FUNCTION(sw_all_to_all_v, "..?..?..?", w.values(), w.keep<size_t>(kCount), w.keep<size_t>(), w.values(), w.keep<size_t>(kCount), w.keep<size_t>(), SW_F32, w.comm(), w.stream()),
   FUNCTION(sw_all_gather_v, "...?..?", w.values(), w.values(), w.keep<size_t>(kCount), w.keep<size_t>(), SW_F32, w.comm(), w.stream()),
   FUNCTION(sw_reduce_scatter_v, "..?....?", w.values(), w.keep<size_t>(kCount), w.keep<size_t>(), w.values(), SW_F32, SW_OP_SUM, w.comm(), w.stream()),
@@ -236,6 +236,7 @@ const std::vector<Function> kFunctions = {
   FUNCTION(sw_engine_end_batches, ".", w.engine()),
   FUNCTION(sw_engine_loss_scale, "..", w.engine(), w.keep<const float*>()),
   FUNCTION(sw_engine_unscale, "..?", w.after_backward(), w.keep(2.0F), w.stream()),
+  FUNCTION(sw_engine_get_optimizer, "...", w.engine(), 0, GIVEN(sw_optimizer, SW_ADAMW_INIT)),
   FUNCTION(sw_engine_set_optimizer, "...", w.engine(), 0, GIVEN(sw_optimizer, SW_ADAMW_INIT)),
   FUNCTION(sw_engine_step, ".??", w.after_backward(), GIVEN(sw_clipping, SW_CLIPPING_INIT), w.stream()),
   FUNCTION(sw_engine_norm, ".??", w.after_backward(), w.keep<double>(), w.stream()),

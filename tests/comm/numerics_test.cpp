@@ -99,7 +99,7 @@ TEST_P(Reductions, AddAndMultiplyEveryPairOfEightBitFloats) {
 TEST_P(Reductions, ScaleASumBeforeTheyRoundIt) {
   run_connected({device(), 3}, [](const Rank& rank, sw_comm* comm) {
     sw_op eighth = SW_OP_SUM;
-    sw::check(sw_op_create_scaled_sum(0.125, comm, &eighth));
+    sw::check(sw_op_create_scaled_sum(comm, 0.125, &eighth));
     // The sums of the narrow types are past their ranges.
     for (const auto& [dtype, unit] :
          {std::pair{SW_F64, 1.0}, {SW_F32, 1.0}, {SW_F16, 0x1p13}, {SW_F8_E4M3, 64.0}}) {
@@ -108,7 +108,7 @@ TEST_P(Reductions, ScaleASumBeforeTheyRoundIt) {
         EXPECT_TRUE(same(all_reduce(rank, comm, dtype, eighth, values), Values(count, 1.5 * unit)));
       }
     }
-    sw::check(sw_op_destroy(eighth, comm));
+    sw::check(sw_op_destroy(comm, eighth));
     EXPECT_TRUE(fails(sw_all_reduce(nullptr, nullptr, 0, SW_F32, eighth, comm, nullptr),
                       SW_ERROR_ARGUMENT, {"not a valid sw_op"}));
   });
@@ -117,7 +117,7 @@ TEST_P(Reductions, ScaleASumBeforeTheyRoundIt) {
 TEST_P(Reductions, RefuseOperationsThatTheirTypeLacksAndScalesThatDiffer) {
   run_connected({device(), 2}, [](const Rank& rank, sw_comm* comm) {
     sw_op scaled = SW_OP_SUM;
-    sw::check(sw_op_create_scaled_sum(rank.pick({0.5, 0.25}), comm, &scaled));
+    sw::check(sw_op_create_scaled_sum(comm, rank.pick({0.5, 0.25}), &scaled));
     const Array array(rank.device, SW_F32, {1});
     const auto reduce = [&](sw_dtype dtype, sw_op op) {
       const sw_status status =
