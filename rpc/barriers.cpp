@@ -106,7 +106,7 @@ void Worker::barrier(std::string_view name, std::vector<int> members, double tim
 
 // Waits until no call is in flight anywhere, by counting the calls twice.
 //
-// In each round a worker waits for the answers to all its calls, and then says reason many it has
+// In each round a worker waits for the answers to all its calls, and then says how many it has
 // made. If two rounds agree, nobody made one in between, so none is in flight and no handler can
 // make one. A lost worker has no label, and the others go on without it.
 void Worker::shut_down(double timeout) {
