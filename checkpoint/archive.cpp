@@ -24,7 +24,7 @@ void check_range(const StoredParam& param, ConstBuffer values, Dtype dtype) {
 
 Archive::Archive(const Path& path) : path_(path) {
   if (path.filename() == kManifestName) path_ = parent_of(path);
-  if (SnapshotReader::is_its_path(path)) {
+  if (SnapshotPath::has_scheme(path)) {
     path_ = SnapshotReader::kName;
     manifest_ = snapshot_.emplace(path).read_manifest();
     ranks_ = manifest_.files.size();

@@ -6,7 +6,7 @@
 
 #include "checkpoint/folder.hpp"
 #include "checkpoint/index.hpp"
-#include "checkpoint/snapshots/catalog.hpp"
+#include "checkpoint/snapshots/reader.hpp"
 
 namespace shardwise::checkpoint {
 

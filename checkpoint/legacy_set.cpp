@@ -11,16 +11,24 @@ bool is_set_member(const Path& path) {
   return fnmatch(kPattern, path.filename().c_str(), 0) == 0;
 }
 
-std::vector<Path> read_set_members(const Path& folder) {
-  const auto parse = +[](std::string_view text) {
-    return as_file_errors(
-        [&] { return parse_tree(text).at("folders").get<std::vector<std::string>>(); });
-  };
-  std::vector<Path> members;
-  for (const std::string& name : parse_file(folder / kSetListName, File::Links::kRefuse, parse)) {
-    members.push_back(folder / Path(name).filename());
+std::vector<Path> parse_set_list(std::string_view json) {
+  const auto listed = as_file_errors(
+      [&] { return parse_tree(json).at("folders").get<std::vector<std::string>>(); });
+  require_file(!listed.empty(), "it lists no folders");
+  std::vector<Path> names;
+  names.reserve(listed.size());
+  for (const std::string& each : listed) {
+    require_file(each.find_first_of(std::string_view("/\0", 2)) == each.npos && is_set_member(each),
+                 in_quotes(each), " is not the name of an optimizer's folder beside the list");
+    names.emplace_back(each);
   }
-  require_file(!members.empty(), (folder / kSetListName).native(), ": it lists no folders");
+  return names;
+}
+
+std::vector<Path> read_set_members(const Path& folder) {
+  std::vector<Path> members =
+      parse_file(folder / kSetListName, File::Links::kRefuse, parse_set_list);
+  for (Path& member : members) member = folder / member;
   return members;
 }
 

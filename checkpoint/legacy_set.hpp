@@ -13,6 +13,8 @@ constexpr const char* kSetListName = "optimizers.json";
 
 // Whether `path` has the name of a member folder.
 bool is_set_member(const Path& path);
+// Returns the names of the folders in the text of optimizers.json. Throws kFile if it is not valid.
+std::vector<Path> parse_set_list(std::string_view json);
 // Returns the member folders of a set, in the order of the optimizers.
 std::vector<Path> read_set_members(const Path& folder);
 // Removes the set in `folder`, if there is one, once a checkpoint has been committed there.

@@ -89,7 +89,7 @@ void verify_share(const Path& path, const Communicator& all) {
   Archive archive(path);
   for (size_t index = all.rank(); index < archive.file_count(); index += all.size()) {
     archive.file(index);
-    if (SnapshotReader::is_its_path(path)) continue;
+    if (SnapshotPath::has_scheme(path)) continue;
     archive.verify_file(index, [](size_t /*bytes*/) { fail_if_interrupted("while it read"); });
   }
 }

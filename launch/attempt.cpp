@@ -1,4 +1,4 @@
-// Turns a supervisor's status into bytes, and back.
+// Turns a supervisor's status and its invitations into bytes, and back.
 #include "launch/attempt.hpp"
 
 #include <cstring>
@@ -10,6 +10,23 @@ namespace shardwise::launch {
 namespace {
 
 constexpr size_t kMaxMessageBytes = 4096;
+// A job counts its attempts, restarts and launchers far short of this, so adding to them is safe.
+constexpr int kMaxCounted = 1 << 30;
+
+bool is_count(int number) { return number >= 0 && number <= kMaxCounted; }
+
+int take_count(net::Unpacker& in) {
+  const int number = in.take<int>();
+  require(is_count(number), "it has a count that cannot be");
+  return number;
+}
+
+template <class Enum>
+Enum take_choice(net::Unpacker& in, Enum last) {
+  const auto choice = in.take<Enum>();
+  require(choice <= last, "it has a value that is not known");
+  return choice;
+}
 
 std::string pack_outcome(const Outcome& outcome) {
   return net::pack(outcome.status, outcome.exit_status,
@@ -17,21 +34,41 @@ std::string pack_outcome(const Outcome& outcome) {
 }
 
 Outcome take_outcome(net::Unpacker& in) {
-  return {.status = in.take<Status>(),
+  const bool has_failed = net::Unpacker(in).take<Status>() != Status{};
+  return {.status = has_failed ? in.status() : in.take<Status>(),
           .exit_status = in.take<int>(),
           .message = std::string(in.text())};
 }
 
 bool take_flag(net::Unpacker& in) { return in.take<uint8_t>() != 0; }
 
+void require_possible(const Member& member, int machines) {
+  require(member.machine >= 0 && member.machine < machines && is_count(member.incarnation) &&
+              member.workers >= 1 && member.workers <= kMaxLocalRanks,
+          "it names a launcher that cannot be");
+}
+
 std::vector<Member> take_members(net::Unpacker& in, int machines) {
   std::vector<Member> members = in.list<Member>();
+  int previous = -1;
+  int ranks = 0;
   for (const Member& member : members) {
-    require(member.machine >= 0 && member.machine < machines && member.workers >= 1 &&
-                member.workers <= kMaxLocalRanks,
-            "it names a launcher that cannot be");
+    require_possible(member, machines);
+    ranks += member.workers;
+    require(member.machine > previous && ranks <= kMaxRanks, "its members cannot form a job");
+    previous = member.machine;
   }
   return members;
+}
+
+std::vector<Contact> take_contacts(net::Unpacker& in, int machines) {
+  std::vector<Contact> contacts = in.list<Contact>();
+  require(std::ssize(contacts) == machines, "it is from a job of other machines");
+  for (int machine = 0; machine < machines; ++machine) {
+    require_possible(contacts[machine].member, machines);
+    require(contacts[machine].member.machine == machine, "its contacts are out of order");
+  }
+  return contacts;
 }
 
 std::string pack_attempt(const Attempt& attempt) {
@@ -44,13 +81,13 @@ std::string pack_attempt(const Attempt& attempt) {
 }
 
 Attempt take_attempt(net::Unpacker& in, int machines) {
-  return {.number = in.take<int>(),
+  return {.number = take_count(in),
           .leader = in.take<int>(),
-          .task = in.take<Attempt::Task>(),
+          .task = take_choice(in, Attempt::Task::kEnd),
           .members = take_members(in, machines),
-          .history = {.restarts = in.take<int>(),
+          .history = {.restarts = take_count(in),
                       .kept = in.take<uint64_t>(),
-                      .repeats = in.take<int>(),
+                      .repeats = take_count(in),
                       .first_failure = take_outcome(in),
                       .verdict = take_flag(in) ? std::optional(take_outcome(in)) : std::nullopt,
                       .remark = std::string(in.text())},
@@ -58,6 +95,15 @@ Attempt take_attempt(net::Unpacker& in, int machines) {
 }
 
 }  // namespace
+
+std::string Invitation::pack() const { return net::pack(key, master, contacts); }
+
+Invitation Invitation::unpack(std::string_view bytes, int machines) {
+  net::Unpacker in(bytes);
+  return {.key = in.take<net::Token>(),
+          .master = in.take<net::Address>(),
+          .contacts = take_contacts(in, machines)};
+}
 
 bool Attempt::names(const Member& member) const { return std::ranges::count(members, member) > 0; }
 
@@ -80,19 +126,22 @@ std::string MachineStatus::pack() const {
 
 MachineStatus MachineStatus::unpack(std::string_view bytes, int machines) {
   net::Unpacker in(bytes);
-  MachineStatus status{.member = in.take<Member>(),
-                       .phase = in.take<Phase>(),
-                       .attempt = take_attempt(in, machines),
-                       .ending = {.cause = in.take<Ending::Cause>(), .outcome = take_outcome(in)},
-                       .progress = {.kept = in.take<uint64_t>(),
-                                    .has_resumed = take_flag(in),
-                                    .was_asked_to_stop = take_flag(in),
-                                    .has_run_long = take_flag(in)},
-                       .stop_signal = in.take<int>(),
-                       .holds_snapshots = take_flag(in),
-                       .electorates = {},
-                       .contacts = in.list<Contact>()};
-  require(std::ssize(status.contacts) == machines, "it is from a job of other machines");
+  MachineStatus status{
+      .member = in.take<Member>(),
+      .phase = take_choice(in, Phase::kStopping),
+      .attempt = take_attempt(in, machines),
+      .ending = {.cause = take_choice(in, Ending::kReforming), .outcome = take_outcome(in)},
+      .progress = {.kept = in.take<uint64_t>(),
+                   .has_resumed = take_flag(in),
+                   .was_asked_to_stop = take_flag(in),
+                   .has_run_long = take_flag(in)},
+      .stop_signal = in.take<int>(),
+      .holds_snapshots = take_flag(in),
+      .electorates = {},
+      .contacts = take_contacts(in, machines)};
+  require_possible(status.member, machines);
+  require(status.attempt.task != Attempt::Task::kEnd || status.attempt.history.verdict.has_value(),
+          "it ends the job with no verdict");
   while (!in.is_at_end()) {
     status.electorates.push_back({.attempt = in.take<int>(),
                                   .is_confirmed = take_flag(in),

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "launch/spawn.hpp"
+#include "net/token.hpp"
 
 namespace shardwise::launch {
 
@@ -32,6 +33,20 @@ struct Contact {
   int port = 0;
   // 1 if the supervisor that tells this hears from it, and else 0.
   int is_heard = 0;
+};
+
+// What a new launcher must know to reach the members of a running job. See membership.hpp.
+struct Invitation {
+  std::string pack() const;
+  // Throws unless `bytes` are an invitation to a job of so many machines.
+  static Invitation unpack(std::string_view bytes, int machines);
+
+  // The random text from which the job's tokens derive.
+  net::Token key;
+  // The address at which the sender finds the master.
+  net::Address master;
+  // By machine.
+  std::vector<Contact> contacts;
 };
 
 // Why an attempt has ended on a machine.

@@ -73,16 +73,16 @@ std::optional<Invitation> RejoinChannel::take() {
 
 net::Frame RejoinChannel::offered_frame() const {
   if (!offered_) return net::Frame::of(kInquiry);
-  return net::Frame::of(kInvitation, offered_->key, master_, offered_->contacts);
+  const Invitation invitation{
+      .key = offered_->key, .master = master_, .contacts = offered_->contacts};
+  return {.type = kInvitation, .body = invitation.pack()};
 }
 
 void RejoinChannel::on_frame(int machine, const net::Frame& frame) {
   const std::lock_guard lock(mutex_);
   require(machine < request_.machines, "its machine is unknown");
   if (frame.type == kInvitation) {
-    net::Unpacker in(frame.body);
-    Invitation invitation{in.take<net::Token>(), in.take<net::Address>(), in.list<Contact>()};
-    require(std::ssize(invitation.contacts) == request_.machines, "it is from another job");
+    Invitation invitation = Invitation::unpack(frame.body, request_.machines);
     if (request_.machine != 0) invitation.master = master_;
     if (!offered_ || offered_->key == invitation.key) received_ = std::move(invitation);
   }

@@ -16,16 +16,6 @@
 
 namespace shardwise::launch {
 
-// What a member of a job must know to reach the others.
-struct Invitation {
-  // The random text from which the job's tokens derive.
-  net::Token key;
-  // The address at which the sender finds the master.
-  net::Address master;
-  // By machine.
-  std::vector<Contact> contacts;
-};
-
 class RejoinChannel {
  public:
   explicit RejoinChannel(const SpawnRequest& request) : request_(request) {}

@@ -1,5 +1,6 @@
 #include "launch/snapshot_client.hpp"
 
+#include <algorithm>
 #include <climits>
 
 #include "comm/membership.hpp"
@@ -53,13 +54,11 @@ void SnapshotClient::complete(int machine, const PartName& name) {
   call(machine, net::Frame::of(kComplete, name));
 }
 
-std::vector<SnapshotClient::ListedPart> SnapshotClient::list() {
+std::vector<ListedPart> SnapshotClient::list() {
   std::vector<ListedPart> parts;
   for (const int machine : directory_.machines) {
     const std::string answer = call(machine, net::Frame::of(kList));
-    for (net::Unpacker in(answer); !in.is_at_end();) {
-      parts.push_back({in.take<PartInfo>(), std::string(in.text()), machine});
-    }
+    std::ranges::move(parse_listing(answer, machine), std::back_inserter(parts));
   }
   return parts;
 }
@@ -70,7 +69,7 @@ SnapshotClient::OpenPart SnapshotClient::open(const PartName& name, int holder) 
     const std::string answer = call(machine, net::Frame::of(kFind, name));
     if (answer.empty()) continue;
     net::Unpacker in(answer);
-    return {.info = in.take<PartInfo>(),
+    return {.info = PartInfo::parse(in),
             .machine = machine,
             .file = machine == directory_.machine ? open_slot(in.take<int>()) : Descriptor()};
   }

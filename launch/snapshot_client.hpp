@@ -11,11 +11,6 @@ namespace shardwise::launch {
 // One thread at a time may use a client. Each call blocks, and throws what the store refuses with.
 class SnapshotClient {
  public:
-  struct ListedPart {
-    PartInfo info;
-    std::string folder;
-    int machine;
-  };
   // A part that can be read. If it is on this machine, `file` is its slot.
   struct OpenPart {
     PartInfo info;

@@ -21,6 +21,9 @@ struct PartName {
 };
 
 struct PartInfo {
+  // Reads one from a message, and throws if no snapshot can have such a part.
+  static PartInfo parse(net::Unpacker& in);
+
   PartName name;
   // How many parts the snapshot has.
   int64_t ranks = 0;
@@ -32,6 +35,16 @@ struct PartInfo {
   // 1 if some earlier snapshot of the series has had all its backups, and else 0.
   int32_t follows_backed_up = 0;
 };
+
+// A whole part, and the machine whose store has listed it.
+struct ListedPart {
+  PartInfo info;
+  std::string folder;
+  int machine;
+};
+
+// Reads a machine's answer to kList, and throws if it is malformed.
+std::vector<ListedPart> parse_listing(std::string_view answer, int machine);
 
 // A slot starts with the name of its part, by which a reader can tell that it has been reused. The
 // part's bytes start at this offset.
@@ -63,9 +76,12 @@ enum StoreFrame : uint8_t {
 struct StoreDirectory {
   static constexpr const char* kVariable = "SHARDWISE_SNAPSHOTS";
 
+  std::string pack() const;
+  // Throws if `bytes` are malformed.
+  static StoreDirectory unpack(std::string_view bytes);
   // Writes the directory to `file`, and returns the value for kVariable.
   std::string publish(const Report& file) const {
-    file.write(net::pack(token, supervisor, machine, machines, addresses));
+    file.write(pack());
     return file.path();
   }
 
@@ -73,10 +89,7 @@ struct StoreDirectory {
   static std::optional<StoreDirectory> of_process() {
     const std::optional<Report> file = Report::named_by(kVariable);
     const std::string bytes = file ? file->read() : "";
-    if (bytes.empty()) return std::nullopt;
-    net::Unpacker in(bytes);
-    return StoreDirectory{in.take<net::Token>(), in.take<pid_t>(), in.take<int>(), in.list<int>(),
-                          in.list<net::Address>()};
+    return bytes.empty() ? std::nullopt : std::optional(unpack(bytes));
   }
 
   net::Token token;

@@ -1,50 +1,28 @@
-// Holds the snapshots of a machine in the supervisor, which outlives the ranks. It only answers
-// their requests: they decide what is kept, and what is copied to another machine.
+// Serves the snapshots of a machine from the supervisor, which outlives the ranks.
 #pragma once
 
-#include <list>
-#include <mutex>
-
-#include "launch/attempt.hpp"
-#include "launch/snapshot_protocol.hpp"
+#include "core/host/cores.hpp"
+#include "launch/snapshot_slots.hpp"
 
 namespace shardwise::launch {
 
 class SnapshotStore {
  public:
-  SnapshotStore(const net::Token& token, int machine, const net::Address& host, double timeout);
+  SnapshotStore(const net::Token& token, int machine, const net::Address& host, double timeout)
+      : slots_(machine, [] { return available_memory(); }), service_(token, machine, host) {
+    const auto on_frame = [this](int client, const net::Frame& request) {
+      service_.send(client, slots_.serve(request));
+    };
+    service_.start({.max_body = 2 * kMaxTransferBytes,
+                    .timeout = timeout,
+                    .on_frame = on_frame,
+                    .on_lost = [](int /*client*/, const std::string& /*reason*/) {}});
+  }
 
-  bool holds_snapshots();
-  // Says which machines train next. If they are others than before, so are the ranks here, and the
-  // slots so far are not used again once they are free.
-  void note_layout(const std::vector<Member>& members);
+  SnapshotSlots& slots() { return slots_; }
 
  private:
-  // Its memory stays when it is freed, since the same rank will need as much at its next snapshot.
-  struct Slot {
-    enum State : uint8_t { kFree, kReserved, kWhole };
-
-    Slot();
-    ~Slot();
-    Slot(const Slot&) = delete;
-
-    Descriptor file;
-    State state = kFree;
-    PartInfo part;
-    std::string folder;
-    bool is_of_old_layout = false;
-  };
-
-  std::string answer(const net::Frame& request);
-  int reserve(const PartInfo& part, std::string_view folder, const std::vector<int64_t>& kept);
-  void grow(Slot& slot, const PartInfo& part) const;
-  Slot* find(const PartName& name, Slot::State state);
-  Slot& checked_range(const PartName& name, Slot::State state, uint64_t offset, uint64_t length);
-
-  int machine_;
-  std::mutex mutex_;
-  std::list<Slot> slots_;
-  std::vector<Member> layout_;
+  SnapshotSlots slots_;
   // Last, so that it closes before what its callbacks use is destroyed.
   net::Service service_;
 };

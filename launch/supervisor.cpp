@@ -70,7 +70,7 @@ class Supervisor {
 
   // Takes one step, and returns whether that has changed the phase.
   bool advance() {
-    own_.holds_snapshots = store_->holds_snapshots();
+    own_.holds_snapshots = store_->slots().holds_snapshots();
     const View view = link_->exchange(own_);
     const Phase before = own_.phase;
     if (before == Phase::kIdle) {
@@ -183,7 +183,7 @@ class Supervisor {
     const bool trains = attempt.task == Task::kTrain;
     if (trains) {
       own_.electorates = {{attempt.number, true, attempt.members}};
-      store_->note_layout(attempt.members);
+      store_->slots().note_layout(attempt.members);
     }
     const auto place = std::ranges::find(attempt.members, own_.member);
     const auto index = static_cast<int>(place - attempt.members.begin());

@@ -175,7 +175,6 @@ void SupervisorLink::learn(const std::vector<Contact>& contacts) {
     Contact& known = membership_.contacts[machine];
     if (machine == request_.machine || told.member.incarnation <= known.member.incarnation)
       continue;
-    require(told.member.machine == machine, "its contacts are out of order");
     known = told;
     remotes_[machine].note_unheard(told.member);
     if (machine > request_.machine) continue;

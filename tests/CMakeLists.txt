@@ -60,8 +60,7 @@ add_suite(comm 8
   comm/guarantees_test.cpp comm/joining_test.cpp comm/messages_test.cpp comm/numerics_test.cpp
   comm/resources_test.cpp comm/uneven_test.cpp comm/windows_test.cpp)
 add_suite(multinode 3
-  multinode/callbacks_test.cpp multinode/fuzz_frames.cpp multinode/machines_test.cpp
-  multinode/sockets_test.cpp)
+  multinode/callbacks_test.cpp multinode/machines_test.cpp multinode/sockets_test.cpp)
 if(TARGET shardwise_ucx)
   target_sources(multinode_objects PRIVATE multinode/ucx_test.cpp)
 endif()
@@ -92,11 +91,14 @@ add_suite(training 8
 add_suite(api 0 api/allocation_test.cpp api/arguments_test.cpp api/functions.cpp)
 target_compile_definitions(api_objects PRIVATE HEADERS="${PROJECT_SOURCE_DIR}/include/shardwise")
 add_suite(sampler 0 samplers/dealing_test.cpp samplers/resuming_test.cpp samplers/shuffle_test.cpp)
+add_suite(fuzz 0
+  fuzz/files.cpp fuzz/frames.cpp fuzz/launchers.cpp fuzz/messages.cpp fuzz/snapshots.cpp
+  fuzz/refusals_test.cpp fuzz/targets_test.cpp)
 add_suite(checkpoint 5
   checkpoint/consolidation_test.cpp checkpoint/crash_test.cpp checkpoint/damage_test.cpp
   checkpoint/engines_test.cpp checkpoint/fewer_bits_test.cpp checkpoint/frozen_test.cpp
-  checkpoint/fuzz_test.cpp checkpoint/loading_test.cpp checkpoint/resharding_test.cpp checkpoint/rotation_test.cpp
-  checkpoint/types_test.cpp checkpoint/fuzz_targets.cpp)
+  checkpoint/loading_test.cpp checkpoint/resharding_test.cpp checkpoint/rotation_test.cpp
+  checkpoint/types_test.cpp)
 target_compile_definitions(checkpoint_objects PRIVATE
   RELEASED_CHECKPOINT="${CMAKE_CURRENT_SOURCE_DIR}/release/checkpoint")
 # So that crash_test.cpp can watch these calls, and make them fail.
@@ -146,7 +148,7 @@ endif()
 # These repeat the others at length, or on another transport. `make test-slow` runs them.
 get_property(slow DIRECTORY PROPERTY TESTS)
 list(FILTER slow INCLUDE REGEX
-  "^(training\\.|(insight|demo)\\.cuda|ptx|gpu-kit|subproject|dependencies|python\\.(architectures|examples|lightning|machines|pretrained|trainer)|(openmpi|mpich)($|\\.))|\\.(p2p\\.[^2]|machines)")
+  "^(training\\.|(insight|demo)\\.cuda|ptx|gpu-kit|subproject|dependencies|python\\.(architectures|examples|lightning|machines|pretrained|trainer|tutorial)|(openmpi|mpich)($|\\.))|\\.(p2p\\.[^2]|machines)")
 set_tests_properties(${slow} PROPERTIES LABELS slow)
 
 # The longest start first, so that none runs alone at the end.

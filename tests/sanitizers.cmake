@@ -17,7 +17,7 @@ set(left_out "HugeCounts.*:CutLink.*:*NotGrow*:*TakeNoMemory*:*NeedsNoRoom*:*Lit
 string(APPEND left_out ":HostResharding.*")
 
 if(SHARDWISE_SANITIZER STREQUAL thread)  # These are long, and have no threads that the rest lack.
-  string(APPEND left_out ":Collectives.*:SharedMemory.*:HostDamage.*:Fuzzing.*:Consolidation.*")
+  string(APPEND left_out ":Collectives.*:SharedMemory.*:HostDamage.*:Consolidation.*")
   # TSan cannot follow the child of a process that has threads.
   string(APPEND left_out ":Endpoint.IsNotInherited*")
   # In these a rank serves reads to a peer on its own machine. The collective that orders those
@@ -41,6 +41,7 @@ add_sanitized_test(checkpoint Crash.*:Reading.TakesOnly*)
 add_sanitized_test(kernel)
 if(SHARDWISE_SANITIZER STREQUAL address)
   add_sanitized_test(api)
+  add_sanitized_test(fuzz)
   add_sanitized_test(spawn)
   add_sanitized_test(sampler *WhereItsAlgorithmChanges*:*EquallyOften:*InALargeSet)
   add_sanitized_test(training *Training.*)

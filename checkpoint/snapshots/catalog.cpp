@@ -3,8 +3,7 @@
 #include <map>
 #include <sstream>
 
-#include "bootstrap/join.hpp"
-#include "core/interruption.hpp"
+#include "checkpoint/tensor_file.hpp"
 
 namespace shardwise::checkpoint {
 namespace {
@@ -14,32 +13,41 @@ constexpr std::string_view kScheme = "snapshot:/";
 
 }  // namespace
 
-std::shared_ptr<launch::SnapshotClient> connect_to_stores(double timeout) {
-  std::optional<launch::StoreDirectory> directory = launch::StoreDirectory::of_process();
-  if (!directory) return nullptr;
-  return std::make_shared<launch::SnapshotClient>(std::move(*directory), timeout, [] {
-    fail_if_interrupted("while it waited for the launcher");
-  });
-}
-
 uint64_t series_of(const Path& folder) {
   return checksum((folder / "").lexically_normal().native());
 }
 
-Path HeldSnapshot::path() const {
-  return cat(kScheme, "/", series_of(folder), "/", time, "/", joined(holders, "/"));
+bool SnapshotPath::has_scheme(const Path& path) { return path.native().starts_with(kScheme); }
+
+SnapshotPath SnapshotPath::parse(const Path& path) {
+  SnapshotPath parsed;
+  std::istringstream fields(path.native().substr(kScheme.size()));
+  char slash = 0;
+  fields >> slash >> parsed.series >> slash >> parsed.time;
+  for (int holder = 0; fields >> slash >> holder;) parsed.holders.push_back(holder);
+  require_file(!parsed.holders.empty() && parsed.format().native() == path.native(), path.native(),
+               ": it is not the path of a snapshot");
+  return parsed;
 }
 
-std::vector<HeldSnapshot> list_snapshots(launch::SnapshotClient& stores) {
+Path SnapshotPath::format() const {
+  return cat(kScheme, "/", series, "/", time, "/", joined(holders, "/"));
+}
+
+Path HeldSnapshot::path() const {
+  return SnapshotPath{.series = series_of(folder), .time = time, .holders = holders}.format();
+}
+
+std::vector<HeldSnapshot> assemble_snapshots(const std::vector<launch::ListedPart>& parts) {
   struct Found {
     HeldSnapshot snapshot;
     std::vector<int> copies;
   };
-  std::map<std::pair<int64_t, uint64_t>, Found, std::greater<>> by_time;
-  for (const auto& [part, folder, machine] : stores.list()) {
+  // Parts that disagree about how many there are cannot make up one snapshot.
+  std::map<std::tuple<int64_t, uint64_t, int64_t>, Found, std::greater<>> by_time;
+  for (const auto& [part, folder, machine] : parts) {
     const int64_t rank = part.name.rank;
-    if (rank < 0 || rank >= part.ranks || part.ranks > kMaxRanks) continue;
-    auto& [snapshot, copies] = by_time[{part.name.time, part.name.series}];
+    auto& [snapshot, copies] = by_time[{part.name.time, part.name.series, part.ranks}];
     snapshot.folder = folder;
     snapshot.time = part.name.time;
     snapshot.follows_backed_up = part.follows_backed_up != 0;
@@ -52,42 +60,6 @@ std::vector<HeldSnapshot> list_snapshots(launch::SnapshotClient& stores) {
   snapshots.reserve(by_time.size());
   for (auto& [key, found] : by_time) snapshots.push_back(std::move(found.snapshot));
   return snapshots;
-}
-
-bool SnapshotReader::is_its_path(const Path& path) { return path.native().starts_with(kScheme); }
-
-SnapshotReader::SnapshotReader(const Path& path)
-    : stores_(connect_to_stores(bootstrap::choose_timeout(0))) {
-  require_file(stores_ != nullptr, path.native(), ": this process's launcher holds no snapshots");
-  std::istringstream fields(path.native().substr(kScheme.size()));
-  char slash = 0;
-  fields >> slash >> series_ >> slash >> time_;
-  for (int holder = 0; fields >> slash >> holder;) holders_.push_back(holder);
-  require_file(!holders_.empty(), path.native(), ": it is not the path of a snapshot");
-}
-
-launch::SnapshotClient::OpenPart SnapshotReader::open_part(size_t rank) const {
-  require_file(rank < holders_.size(), kName, ": its path names too few parts");
-  return stores_->open({series_, time_, static_cast<int64_t>(rank)}, holders_[rank]);
-}
-
-Manifest SnapshotReader::read_manifest() const {
-  const launch::SnapshotClient::OpenPart part = open_part(0);
-  const uint64_t bytes = part.info.bytes - part.info.shard_bytes;
-  require_file(bytes <= kMaxJsonBytes, kName, ": its manifest is too long");
-  std::string text(bytes, '\0');
-  stores_->read(part, part.info.shard_bytes, std::as_writable_bytes(std::span(text)));
-  Manifest manifest;
-  about(kName, [&] { manifest = parse_manifest(text); });
-  return manifest;
-}
-
-File SnapshotReader::open_shard(size_t rank) const {
-  const auto part = std::make_shared<launch::SnapshotClient::OpenPart>(open_part(rank));
-  const auto read = [stores = stores_, part](uint64_t offset, std::span<std::byte> into) {
-    stores->read(*part, offset, into);
-  };
-  return File::in_memory(cat("rank ", rank, "'s part of ", kName), part->info.shard_bytes, read);
 }
 
 }  // namespace shardwise::checkpoint

@@ -1,16 +1,30 @@
-// Finds the snapshots that the job's supervisors hold, and reads one as a checkpoint's files.
+// Works out which snapshots there are from the parts that the stores list, and names each by a
+// path. No I/O is done here.
 #pragma once
 
-#include "checkpoint/manifest.hpp"
-#include "launch/snapshot_client.hpp"
+#include <algorithm>
+
+#include "checkpoint/file.hpp"
+#include "launch/snapshot_protocol.hpp"
 
 namespace shardwise::checkpoint {
 
-// Returns a client for the job's stores whose waits can be interrupted, or null if there are none.
-std::shared_ptr<launch::SnapshotClient> connect_to_stores(double timeout);
-
 // Names the series of the snapshots for a folder, which is absolute or empty.
 uint64_t series_of(const Path& folder);
+
+// What the path of a snapshot says.
+struct SnapshotPath {
+  // Whether `path` is meant as one. No checkpoint is saved under such a path, since it is a URL.
+  static bool has_scheme(const Path& path);
+  // Throws kFile unless `path` is what `format` gives for a whole snapshot.
+  static SnapshotPath parse(const Path& path);
+  Path format() const;
+
+  uint64_t series = 0;
+  int64_t time = 0;
+  // As HeldSnapshot::holders.
+  std::vector<int> holders;
+};
 
 // A snapshot of which the stores have at least one part.
 struct HeldSnapshot {
@@ -30,29 +44,7 @@ struct HeldSnapshot {
   bool follows_backed_up = false;
 };
 
-// Returns the snapshots of all series, the latest first.
-std::vector<HeldSnapshot> list_snapshots(launch::SnapshotClient& stores);
-
-class SnapshotReader {
- public:
-  // What errors call a snapshot.
-  static constexpr const char* kName = "the snapshot";
-
-  // Whether it is a HeldSnapshot::path. No checkpoint is saved under one, since it is a URL.
-  static bool is_its_path(const Path& path);
-  explicit SnapshotReader(const Path& path);
-
-  const std::vector<int>& holders() const { return holders_; }
-  Manifest read_manifest() const;
-  File open_shard(size_t rank) const;
-
- private:
-  launch::SnapshotClient::OpenPart open_part(size_t rank) const;
-
-  std::shared_ptr<launch::SnapshotClient> stores_;
-  uint64_t series_ = 0;
-  int64_t time_ = 0;
-  std::vector<int> holders_;
-};
+// Returns the snapshots that `parts` belong to, the latest first.
+std::vector<HeldSnapshot> assemble_snapshots(const std::vector<launch::ListedPart>& parts);
 
 }  // namespace shardwise::checkpoint

@@ -4,7 +4,7 @@
 
 #include <future>
 
-#include "checkpoint/snapshots/catalog.hpp"
+#include "checkpoint/snapshots/reader.hpp"
 #include "core/deadline.hpp"
 #include "core/log.hpp"
 

@@ -1,6 +1,8 @@
 // Matches offers with receives, and takes each message through the steps in conversation.hpp.
 #include "comm/messages/conversation.hpp"
 
+#include <cstring>
+
 namespace shardwise::messages {
 namespace {
 
@@ -31,6 +33,20 @@ RequestPtr take_front(std::deque<RequestPtr>& queue) {
 }
 
 }  // namespace
+
+Note Note::parse(const std::byte* bytes) {
+  const auto is_at_most = [bytes](size_t offset, auto most) {
+    return bytes[offset] <= static_cast<std::byte>(most);
+  };
+  const bool is_valid = is_at_most(offsetof(Note, kind), kWaiting) &&
+                        is_at_most(offsetof(Note, is_from_sender), true) &&
+                        is_at_most(offsetof(Note, has_data), true) &&
+                        is_at_most(offsetof(Note, dtype), kElementTypes.size() - 1);
+  if (!is_valid) fail(Status::kSystem, "a rank of another machine has sent a malformed message");
+  Note note;
+  std::memcpy(&note, bytes, sizeof note);
+  return note;
+}
 
 void Conversation::post(const RequestPtr& request) {
   open_.insert(request);
@@ -82,12 +98,16 @@ void Conversation::hear(const Note& note) {
     offers_.emplace(note.tag, note);
     return;
   }
+  const auto found = known_.find({!note.is_from_sender, note.id});
+  require_of_peer(found != known_.end() && found->second->awaited == note.kind);
+  const RequestPtr& request = found->second;
+  request->awaited.reset();
   --answers_due_;
   if (complaint_ && !note.is_from_sender && complaint_->tag == note.tag) complaint_.reset();
-  const RequestPtr& request = known_.at({!note.is_from_sender, note.id});
   if (note.kind == kAccept) {
     unready_.push_back(request);
   } else if (note.kind == kReceipt) {
+    require_of_peer(request->offer.has_data || rest_of(*request).empty());
     delivered_.push_back(request);
   } else if (note.kind == kConfirm) {
     lane_->launch(*request);
@@ -95,6 +115,11 @@ void Conversation::hear(const Note& note) {
   } else {
     (request->path == Path::kGpu ? agreed_ : receiving_).push_back(request);
   }
+}
+
+void Conversation::require_of_peer(bool follows_protocol) const {
+  if (follows_protocol) return;
+  fail(Status::kSystem, "rank ", peer_, " has broken the protocol of sends and receives");
 }
 
 void Conversation::match(const RequestPtr& request, const Note& offer) {
@@ -105,6 +130,7 @@ void Conversation::match(const RequestPtr& request, const Note& offer) {
     fail(Status::kMismatch,
          describe_mismatch(peer_, {nullptr, offer.count, offer.dtype}, rank_, buffer, context));
   }
+  require_of_peer(!offer.has_data || rest_of(*request).size() <= offer.data.size());
   request->offer = offer;
   known_[{false, offer.id}] = request;
   unready_.push_back(request);
@@ -164,7 +190,17 @@ void Conversation::say(Note::Kind kind, const RequestPtr& request) {
   note.kind = kind;
   note.is_from_sender = request->transfer.is_send;
   outgoing_.push_back({note, request});
-  if (kind != kReceipt && kind != kConfirm && kind != kWaiting) ++answers_due_;
+  request->awaited = answer_to(note, request->path);
+  if (request->awaited) ++answers_due_;
+}
+
+// Returns the kind of note with which the peer answers one of this rank's, if it does.
+std::optional<Note::Kind> Conversation::answer_to(const Note& note, Path path) const {
+  if (note.kind == kOffer) return note.has_data ? kReceipt : kAccept;
+  if (note.kind == kAccept) return path == Path::kGpu && peer_ < rank_ ? kPropose : kStart;
+  if (note.kind == kStart) return path == Path::kGpu ? kPropose : kReceipt;
+  if (note.kind == kPropose) return kConfirm;
+  return std::nullopt;
 }
 
 bool Conversation::send_notes() {

@@ -58,12 +58,14 @@ class Conversation {
 
   bool hear_notes();
   void hear(const Note& note);
+  void require_of_peer(bool follows_protocol) const;
   void match(const RequestPtr& request, const Note& offer);
   bool find_ready();
   void on_ready(const RequestPtr& request);
   bool move_data();
   bool drive_gpu();
   void say(Note::Kind kind, const RequestPtr& request);
+  std::optional<Note::Kind> answer_to(const Note& note, Path path) const;
   bool send_notes();
   void on_sent(const Outgoing& sent);
   bool end_delivered();

@@ -12,6 +12,9 @@ namespace shardwise::messages {
 struct Note {
   enum class Kind : uint8_t { kOffer, kAccept, kStart, kReceipt, kPropose, kConfirm, kWaiting };
 
+  // Reads the sizeof(Note) bytes that a wire has brought. Throws if a field has no valid value.
+  static Note parse(const std::byte* bytes);
+
   Kind kind;
   // Whether the note's author is the sender of the message, or its receiver.
   bool is_from_sender;

@@ -28,6 +28,8 @@ struct Request {
 
   // The offer that this send has made, or that this receive has matched.
   Note offer = {};
+  // The only kind of note that the peer may send about it now.
+  std::optional<Note::Kind> awaited = {};
   bool is_launched = false;
   bool is_done = false;
   // Why it is done, if it has failed.

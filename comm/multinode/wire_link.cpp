@@ -32,7 +32,7 @@ bool WireLink::take_note(int peer, messages::Note& note) {
   }
   if (!std::exchange(state.has_note, false)) return false;
   state.is_listening = false;
-  std::memcpy(&note, message, sizeof note);
+  note = messages::Note::parse(message);
   return true;
 }
 

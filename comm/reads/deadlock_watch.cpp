@@ -46,11 +46,7 @@ std::optional<uint64_t> DeadlockWatch::find_other_wait(const CallProgress::Count
   if (!answer) return std::nullopt;
   const std::vector<CallProgress::Count> here = CallProgress::of_process();
   std::optional<uint64_t> other;
-  net::Unpacker fields(*answer);
-  for (auto left = fields.take<uint64_t>(); left > 0; --left) {
-    const auto communicator = fields.take<uint64_t>();
-    const auto begun = fields.take<uint64_t>();
-    const bool is_running = fields.take<uint8_t>() != 0;
+  for (const auto& [communicator, begun, is_running, unknown] : parse_progress(*answer)) {
     if (communicator == own.communicator && begun >= own.begun) return std::nullopt;
     const auto same = std::ranges::find(here, communicator, &CallProgress::Count::communicator);
     if (is_running && same != here.end() && same->begun < begun && !same->is_an_engines) {

@@ -148,8 +148,9 @@ void PeerMemory::read(int rank, ConstBuffer own, void* into) {
   for (size_t chunk = 0; chunk < chunks; ++chunk) {
     for (size_t next = tickets.size(); next < std::min(chunks, chunk + kChunksAhead); ++next) {
       const uint64_t offset = start + next * kChunkBytes;
-      tickets.push_back(
-          server_->ask(rank, kRead, net::pack(uint64_t{region.number}, offset, bytes_of(next))));
+      const ReadQuestion question{
+          .region = region.number, .offset = offset, .bytes = bytes_of(next)};
+      tickets.push_back(server_->ask(rank, kRead, net::pack(question)));
     }
     const std::string data = await(rank, tickets[chunk], "a read of its shards");
     if (data.size() != bytes_of(chunk)) {

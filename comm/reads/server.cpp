@@ -76,7 +76,7 @@ void Server::on_frame(int peer, const net::Frame& frame) {
   }
 
   const auto ticket = fields.take<uint64_t>();
-  if (frame.type == kRead) return serve_read(peer, ticket, fields);
+  if (frame.type == kRead) return serve_read(peer, ticket, fields.take<ReadQuestion>());
   if (frame.type == kProgress) return serve_progress(peer, ticket);
   if (frame.type == kGather)
     return send(matcher_.ask({peer, ticket}, fields.take<GatherQuestion>()));
@@ -95,29 +95,22 @@ void Server::on_lost(int peer, const std::string& reason) {
   release();
 }
 
-void Server::serve_read(int peer, uint64_t ticket, net::Unpacker fields) {
-  const auto number = fields.take<uint64_t>();
-  const auto offset = fields.take<uint64_t>();
-  const auto bytes = fields.take<uint64_t>();
+void Server::serve_read(int peer, uint64_t ticket, const ReadQuestion& read) {
   std::unique_lock lock(mutex_);
   ++questions_served_;
-  const auto found = regions_.find(number);
+  const auto found = regions_.find(read.region);
   const SharedMemory region = found != regions_.end() ? found->second : SharedMemory();
   lock.unlock();
-  require(bytes <= kChunkBytes && bytes <= region.bytes() && offset <= region.bytes() - bytes,
-          "it reads past the end of the memory");
+  read.require_within(region.bytes());
   net::Frame answer = net::Frame::of(kAnswer, ticket);
-  answer.body.resize(sizeof ticket + bytes);
-  device_->copy_now(answer.body.data() + sizeof ticket, region.data() + offset, bytes);
+  answer.body.resize(sizeof ticket + read.bytes);
+  device_->copy_now(answer.body.data() + sizeof ticket, region.data() + read.offset, read.bytes);
   service_.send(peer, std::move(answer));
 }
 
 void Server::serve_progress(int peer, uint64_t ticket) {
-  const std::vector<CallProgress::Count> counts = CallProgress::of_process();
-  net::Frame answer = net::Frame::of(kAnswer, ticket, uint64_t{counts.size()});
-  for (const CallProgress::Count& count : counts) {
-    answer.body += net::pack(count.communicator, count.begun, uint8_t{count.is_running});
-  }
+  net::Frame answer = net::Frame::of(kAnswer, ticket);
+  answer.body += pack_progress(CallProgress::of_process());
   service_.send(peer, std::move(answer));
 }
 

@@ -14,27 +14,12 @@
 
 #include "comm/health.hpp"
 #include "comm/reads/gather_matcher.hpp"
+#include "comm/reads/questions.hpp"
 #include "core/device.hpp"
 #include "core/host/at_exit.hpp"
 #include "net/service.hpp"
 
 namespace shardwise::reads {
-
-// The most that one request may read.
-constexpr size_t kChunkBytes = size_t{1} << 20;
-
-// The types of frames. The fields of a question follow its ticket, as do those of an answer.
-enum FrameType : uint8_t {
-  // Questions. The fields are: region, offset, bytes; a GatherQuestion; none.
-  kRead = 1,
-  kGather,
-  kProgress,
-  kAnswer,
-  // For the matcher, with a position and a verdict.
-  kSettle,
-  kSubtreeLeft,
-  kRelease
-};
 
 class Server {
  public:
@@ -66,7 +51,7 @@ class Server {
  private:
   void on_frame(int peer, const net::Frame& frame);
   void on_lost(int peer, const std::string& reason);
-  void serve_read(int peer, uint64_t ticket, net::Unpacker fields);
+  void serve_read(int peer, uint64_t ticket, const ReadQuestion& read);
   void serve_progress(int peer, uint64_t ticket);
   void send(const GatherMatcher::Messages& due);
 

@@ -5,13 +5,10 @@
 #include <filesystem>
 #include <fstream>
 #include <future>
-#include <random>
 
 #include "core/deadline.hpp"
 #include "net/handshake.hpp"
 #include "net/service.hpp"
-#include "rpc/messages.hpp"
-#include "tests/multinode/fuzz_frames.hpp"
 #include "tests/support/ranks.hpp"
 
 namespace shardwise::test {
@@ -338,25 +335,6 @@ TEST(Sockets, OfARendezvousShrugOffGarbageAndAreClosedAfterIt) {
       EXPECT_TRUE(own_listeners().empty());
     });
   }
-}
-
-// `make fuzz` runs the same target under libFuzzer.
-TEST(Fuzzing, FindsNoBytesThatTheFrameParserNeitherAcceptsNorRefuses) {
-  const std::string sample =
-      whole(rpc::CallMessage{1, false, "f", "data"}.frame()) +
-      whole(rpc::ReplyMessage{1, rpc::ReplyMessage::kResult, "reply"}.frame()) +
-      whole(rpc::ArrivalMessage{3, "word"}.frame()) + whole({rpc::kGoodbye, {}});
-  ASSERT_TRUE(fuzz_frames(sample));
-  std::mt19937 random(1);
-  int refused = 0;
-  for (int trial = 0; trial < 20'000; ++trial) {
-    std::string bytes = sample;
-    for (int edit = 0; edit <= trial % 3; ++edit) {
-      bytes.replace(random() % bytes.size(), random() % 2, 1, static_cast<char>(random()));
-    }
-    refused += fuzz_frames(bytes) ? 0 : 1;
-  }
-  EXPECT_GT(refused, 10'000);
 }
 
 }  // namespace

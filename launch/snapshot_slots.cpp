@@ -1,11 +1,10 @@
-#include "launch/snapshot_store.hpp"
+#include "launch/snapshot_slots.hpp"
 
 #include <sys/mman.h>
 #include <sys/stat.h>
 
 #include <algorithm>
 
-#include "core/host/cores.hpp"
 #include "core/host/fork.hpp"
 
 namespace shardwise::launch {
@@ -33,43 +32,35 @@ size_t mebibytes(size_t bytes) { return (bytes + (1 << 20) - 1) >> 20; }
 
 }  // namespace
 
-SnapshotStore::Slot::Slot() : file(memfd_create("shardwise snapshot", MFD_CLOEXEC)) {
+SnapshotSlots::Slot::Slot() : file(memfd_create("shardwise snapshot", MFD_CLOEXEC)) {
   if (!file) fail_system("make room for a snapshot");
   close_in_children(file.get());
 }
 
-SnapshotStore::Slot::~Slot() { stop_closing_in_children(file.get()); }
+SnapshotSlots::Slot::~Slot() { stop_closing_in_children(file.get()); }
 
-SnapshotStore::SnapshotStore(const net::Token& token, int machine, const net::Address& host,
-                             double timeout)
-    : machine_(machine), service_(token, machine, host) {
-  const auto on_frame = [this](int client, const net::Frame& request) {
-    try {
-      service_.send(client, {.type = kAnswer, .body = answer(request)});
-    } catch (const std::exception&) {
-      const Error error = as_error(std::current_exception());
-      service_.send(client, net::Frame::of(kRefusal, error.status(), error.what()));
-    }
-  };
-  service_.start({.max_body = 2 * kMaxTransferBytes,
-                  .timeout = timeout,
-                  .on_frame = on_frame,
-                  .on_lost = [](int /*client*/, const std::string& /*reason*/) {}});
+net::Frame SnapshotSlots::serve(const net::Frame& request) {
+  try {
+    return {.type = kAnswer, .body = answer(request)};
+  } catch (const std::exception&) {
+    const Error error = as_error(std::current_exception());
+    return net::Frame::of(kRefusal, error.status(), error.what());
+  }
 }
 
-bool SnapshotStore::holds_snapshots() {
+bool SnapshotSlots::holds_snapshots() {
   const std::lock_guard lock(mutex_);
   return std::ranges::count(slots_, Slot::kWhole, &Slot::state) > 0;
 }
 
-void SnapshotStore::note_layout(const std::vector<Member>& members) {
+void SnapshotSlots::note_layout(const std::vector<Member>& members) {
   const std::lock_guard lock(mutex_);
   if (std::exchange(layout_, members) == members) return;
   slots_.remove_if([](const Slot& slot) { return slot.state != Slot::kWhole; });
   for (Slot& slot : slots_) slot.is_of_old_layout = true;
 }
 
-std::string SnapshotStore::answer(const net::Frame& request) {
+std::string SnapshotSlots::answer(const net::Frame& request) {
   const std::lock_guard lock(mutex_);
   net::Unpacker in(request.body);
   std::string reply;
@@ -80,7 +71,7 @@ std::string SnapshotStore::answer(const net::Frame& request) {
     return reply;
   }
   if (request.type == kReserve) {
-    const auto part = in.take<PartInfo>();
+    const auto part = PartInfo::parse(in);
     const std::string_view folder = in.text();
     return net::pack(reserve(part, folder, in.list<int64_t>()));
   }
@@ -110,7 +101,7 @@ std::string SnapshotStore::answer(const net::Frame& request) {
 
 // A backup may be asked for after later snapshots have been taken here, so only what is earlier
 // than `part` is freed.
-int SnapshotStore::reserve(const PartInfo& part, std::string_view folder,
+int SnapshotSlots::reserve(const PartInfo& part, std::string_view folder,
                            const std::vector<int64_t>& kept) {
   for (Slot& slot : slots_) {
     const PartName& name = slot.part.name;
@@ -134,10 +125,10 @@ int SnapshotStore::reserve(const PartInfo& part, std::string_view folder,
 
 // Linux would grant any size, and later kill some process for it. So this compares the size with
 // the memory that is free, less what other slots have been promised and have yet to touch.
-void SnapshotStore::grow(Slot& slot, const PartInfo& part) const {
+void SnapshotSlots::grow(Slot& slot, const PartInfo& part) const {
   const auto size = static_cast<size_t>(status_of(slot.file).st_size);
   if (size >= kSlotHeaderBytes && part.bytes <= size - kSlotHeaderBytes) return;
-  size_t available = available_memory();
+  size_t available = measure_memory_();
   for (const Slot& each : slots_) {
     const struct stat status = status_of(each.file);
     const size_t touched = std::min<size_t>(status.st_size, status.st_blocks * kStatBlockBytes);
@@ -154,13 +145,13 @@ void SnapshotStore::grow(Slot& slot, const PartInfo& part) const {
   fail_system("make room for a snapshot");
 }
 
-SnapshotStore::Slot* SnapshotStore::find(const PartName& name, Slot::State state) {
+SnapshotSlots::Slot* SnapshotSlots::find(const PartName& name, Slot::State state) {
   const auto found = std::ranges::find_if(
       slots_, [&](const Slot& slot) { return slot.state == state && slot.part.name == name; });
   return found != slots_.end() ? &*found : nullptr;
 }
 
-SnapshotStore::Slot& SnapshotStore::checked_range(const PartName& name, Slot::State state,
+SnapshotSlots::Slot& SnapshotSlots::checked_range(const PartName& name, Slot::State state,
                                                   uint64_t offset, uint64_t length) {
   Slot* slot = find(name, state);
   if (slot == nullptr) fail(Status::kFile, "later snapshots have replaced this one");
