@@ -94,6 +94,66 @@ TEST_P(SeveralEngines, EachKeepTheirOwnLossScale) {
   });
 }
 
+// An engine of SGD with a momentum of 0.5, whose loss scale doubles after two good steps.
+class ScaledModel : public SmallModel {
+ public:
+  // So many that two ranks each have a part.
+  static constexpr size_t kCount = 130;
+
+  // `size` is its rate, its first loss scale, and the distance between its first weights.
+  ScaledModel(const Rank& rank, sw_comm* comm, const char* name, double size, sw_codec compress)
+      : SmallModel(rank, 2, {{name, ramp(0, size)}}, {sgd(size, 0, 0.5)}) {
+    const sw_scaler scaler{sizeof scaler, size, 2, 0.5, 2};
+    options.scaler = &scaler;
+    options.compress = compress;
+    create(comm);
+  }
+
+  static Values ramp(double first, double distance) {
+    Values values(kCount);
+    for (size_t i = 0; i < kCount; ++i) values[i] = first + distance * static_cast<double>(i);
+    return values;
+  }
+
+  // Every unscaled gradient is 1.
+  void train() const {
+    backward({Values(kCount, loss_scale(*this)[0])});
+    step();
+  }
+};
+
+// This test has written the release's sample, with that folder in SAMPLE_FOLDER.
+TEST(SeveralCompressedEngines, ResumeFromWhatIsSavedNowAndFromTheSampleOfRelease11) {
+  const Scratch scratch;
+  const char* kept = std::getenv("SAMPLE_FOLDER");
+  const fs::path saved = kept != nullptr ? fs::path(kept) : scratch / "saved";
+  run_connected(on_two_machines(SW_DEVICE_HOST, 2), [&](const Rank& rank, sw_comm* comm) {
+    const ScaledModel a(rank, comm, "a", 4, SW_CODEC_INT4);
+    const ScaledModel b(rank, comm, "b", 32, SW_CODEC_INT8);
+    a.train();
+    b.train();
+    sw::check(save(a, saved, with(keeping(0), b)));
+  });
+
+  const fs::path released = fs::path(RELEASED_CHECKPOINT).parent_path() / "1.1/compressed-engines";
+  for (const fs::path& folder : {saved, released}) {
+    sw::check(verify(folder));
+    EXPECT_NE(contents(folder / kManifest).find("weights.sent"), std::string::npos);
+    run_connected(on_two_machines(SW_DEVICE_HOST, 4), [&](const Rank& rank, sw_comm* comm) {
+      const ScaledModel a(rank, comm, "a", 1024, SW_CODEC_INT4);
+      const ScaledModel b(rank, comm, "b", 1024, SW_CODEC_NONE);
+      sw::check(load(a, folder, with(loading(1, 0), b)));
+      EXPECT_TRUE(close(a.weights(0), ScaledModel::ramp(-4, 4), 1e-6));
+      a.train();
+      b.train();
+      // The two steps have moved each weight by 1 and by 1.5 times the rate.
+      EXPECT_TRUE(close(a.weights(0), ScaledModel::ramp(-2.5 * 4, 4), 1e-6));
+      EXPECT_TRUE(close(b.weights(0), ScaledModel::ramp(-2.5 * 32, 32), 1e-6));
+      EXPECT_TRUE(same(join({loss_scale(a), loss_scale(b)}), {8, 64}));
+    });
+  }
+}
+
 TEST_P(SeveralEngines, AreRefusedIfTheyShareANameOrDifferBetweenRanks) {
   const Scratch scratch;
   run_connected({device()}, [&](const Rank& rank, sw_comm* comm) {

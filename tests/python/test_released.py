@@ -1,14 +1,15 @@
-"""What earlier versions of the PyTorch layer saved still loads.
+"""What the releases of the PyTorch layer have saved still loads.
 
-`python test_released.py FOLDER` made it: torch-muon with the last version that wrote
-optimizers.json, and the rest with 1.0.
+`python test_released.py RELEASE FOLDER` writes a release's samples. See tests/release/README.md.
 """
 
+import contextlib
 import os
 import shutil
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import shardwise
@@ -68,7 +69,7 @@ def save_whole_model(rank, folder):
             torch.save(model, folder / "torch-model.pt")
 
 
-def save(rank, folder):
+def save_as_release_1_0(rank, folder):
     save_whole_model(rank, folder)
     swt.save(folder / "torch-widened", *swt.shard(*with_widened_types(3), mixed_precision=True))
     model, optimizers = swt.shard(*make(1))
@@ -129,5 +130,148 @@ def test_types_that_the_first_release_widened_load_as_they_were(stage):
         assert rank or torch.testing.assert_close(state, expected, rtol=0, atol=0) is None
 
 
+SAMPLES_OF_1_1 = RELEASE / "1.1"
+STORED_TYPES = [
+    *WIDENED,
+    *(torch.uint32, torch.uint64, torch.complex128, torch.float8_e5m2, torch.float8_e4m3fnuz),
+    *(torch.float8_e5m2fnuz, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2),
+]
+# There are so many that two ranks each have a part.
+SIGNS = torch.tensor([1.0, -1] * 65)
+
+
+def with_adapter(start, base=1):
+    model = Weights(w=start * SIGNS, base=base * torch.arange(130.0))
+    model.base.requires_grad_(False)
+    return model, torch.optim.AdamW([model.w], 0.1 * start)
+
+
+def train_adapter(model, optimizer, gradients):
+    """The elements of a gradient have one magnitude, so 8-bit codes hold its moments exactly."""
+    for gradient in gradients:
+        model(w=gradient * SIGNS).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def expect_adapter_to_go_on(model, optimizer, tolerance=1e-6):
+    plain, plain_optimizer = with_adapter(1)
+    train_adapter(plain, plain_optimizer, [4, -1, 2])
+    train_adapter(model, optimizer, [2])
+    if state := swt.full_state_dict(model):
+        torch.testing.assert_close(state["w"], plain.w.detach(), rtol=0, atol=tolerance)
+        assert state["base"].tolist() == list(range(130))
+
+
+def bytes_for(dtype, first):
+    values = torch.arange(first, first + 16, dtype=torch.uint8)
+    return values % 2 if dtype == torch.bool else values
+
+
+def with_stored_types(first):
+    model = Weights(w=[1])
+    for number, dtype in enumerate(STORED_TYPES):
+        values = bytes_for(dtype, first + number).view(dtype)
+        model.register_buffer(f"b{number}", values)
+        model.register_parameter(f"p{number}", torch.nn.Parameter(values.clone(), False))
+    return model, torch.optim.SGD([model.w], 1)
+
+
+def save_as_release_1_1(rank, folder):
+    model, optimizers = swt.shard(*make(1, WITH_MUON))
+    train(model, optimizers, [0, 1])
+    swt.save(folder / "optimizers", model, optimizers, extra={"rank": rank}, keep_last=1)
+    swt.save(folder / "types", *swt.shard(*with_stored_types(1), 3))
+
+    model, optimizer = swt.shard(*with_adapter(1), 3, state_bits=8, compute_dtype=torch.bfloat16)
+    train_adapter(model, optimizer, [4, -1])
+    swt.save(folder / "8-bit", model, optimizer)
+
+    model, optimizer = swt.shard(*with_adapter(1), 3)
+    swt.resume(folder / "stopped", model, optimizer)
+    train_adapter(model, optimizer, [4, -1])
+    swt.save(folder / "skip-frozen", model, optimizer, skip_frozen=True)
+    torch.manual_seed(rank)
+    swt.snapshot(model, optimizer, extra={"step": 2})
+    # The launcher writes the snapshot of a job that fails.
+    swt.full_state_dict(model)
+    raise InterruptedError
+
+
+@pytest.mark.parametrize(
+    "name", ["optimizers", "types", "8-bit", "skip-frozen", "stopped/snapshot"]
+)
+def test_a_sample_of_1_1_is_whole(name):
+    with shardwise.Checkpoint(SAMPLES_OF_1_1 / name) as sample:
+        sample.verify()
+        assert sample.ranks == 2
+
+
+def test_several_optimizers_of_1_1_resume_with_each_ranks_extra_and_their_rotation(tmp_path):
+    folder = shutil.copytree(SAMPLES_OF_1_1 / "optimizers", tmp_path / "optimizers")
+    plain, optimizers = make(1, WITH_MUON)
+    train(plain, optimizers, [0, 1, 2])
+
+    @on_ranks(3)
+    def _(rank):
+        model, optimizers = swt.shard(*make(7, WITH_MUON), 3)
+        assert swt.load(folder, model, optimizers) == {"rank": rank % 2}
+        train(model, optimizers, [2])
+        expect_values(model, **{name: p.tolist() for name, p in plain.named_parameters()})
+        swt.save(tmp_path / "next", model, optimizers, keep_last=1)
+
+    assert os.listdir(tmp_path) == ["next"]
+
+
+def test_the_types_of_1_1_keep_their_bits():
+    @on_ranks(3)
+    def _(rank):
+        model, optimizer = swt.shard(*with_stored_types(0), 3)
+        swt.load(SAMPLES_OF_1_1 / "types", model, optimizer)
+        with swt.gathered(model):
+            for number, dtype in enumerate(STORED_TYPES):
+                for values in (getattr(model, f"b{number}"), getattr(model, f"p{number}")):
+                    assert values.dtype == dtype
+                    assert values.view(torch.uint8).equal(bytes_for(dtype, 1 + number))
+
+
+def test_the_8_bit_state_of_1_1_resumes_in_8_bits_and_in_32():
+    @on_ranks(3)
+    def _(rank):
+        for bits in (8, 32):
+            options = {"state_bits": bits, "compute_dtype": torch.bfloat16}
+            model, optimizer = swt.shard(*with_adapter(7, base=0), 2, **options)
+            swt.load(SAMPLES_OF_1_1 / "8-bit", model, optimizer)
+            # Each of three steps may round a master weight below 1 by 2 ** -15.
+            expect_adapter_to_go_on(model, optimizer, 1e-4)
+
+
+def test_an_adapter_of_1_1_resumes_on_its_own_base_only():
+    @on_ranks(3)
+    def _(rank):
+        with pytest.raises(shardwise.ArgumentError, match="frozen"):
+            swt.load(SAMPLES_OF_1_1 / "skip-frozen", *swt.shard(*with_adapter(7, base=2)))
+        model, optimizer = swt.shard(*with_adapter(7))
+        swt.load(SAMPLES_OF_1_1 / "skip-frozen", model, optimizer)
+        expect_adapter_to_go_on(model, optimizer)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_snapshot_that_the_launcher_of_1_1_wrote_resumes(ranks, tmp_path):
+    folder = shutil.copytree(SAMPLES_OF_1_1 / "stopped", tmp_path / "stopped")
+
+    @on_ranks(ranks)
+    def _(rank):
+        model, optimizer = swt.shard(*with_adapter(7, base=0))
+        torch.manual_seed(9)
+        assert swt.resume(folder, model, optimizer) == {"step": 2}
+        # Only the same number of ranks gets the random generators back.
+        generator = torch.Generator().manual_seed(rank if ranks == 2 else 9)
+        assert torch.rand(4).equal(torch.rand(4, generator=generator))
+        expect_adapter_to_go_on(model, optimizer)
+
+
 if __name__ == "__main__":
-    on_ranks(2, lambda rank: save(rank, Path(sys.argv[1])))
+    save = {"1.0": save_as_release_1_0, "1.1": save_as_release_1_1}[sys.argv[1]]
+    with contextlib.suppress(InterruptedError):
+        on_ranks(2, lambda rank: save(rank, Path(sys.argv[2])))
