@@ -151,7 +151,7 @@ struct UnevenOperands {
 
 constexpr const size_t* kPacked = nullptr;
 
-void all_to_all_v(Comm comm, const Array& from, const Counts& send_counts, const Array& to,
+void all_to_all_v(Comm comm, const Array& from, const Array& to, const Counts& send_counts,
                   const Counts& recv_counts, On stream) {
   const auto [work, send, recv] = UnevenOperands(comm, from, to, stream);
   const Counts sent = counts_in(send, send_counts, comm);
@@ -167,7 +167,7 @@ void all_gather_v(Comm comm, const Array& from, const Array& to, const Counts& g
   comm.call_on(work, sw_all_gather_v, send.data, recv.data, counts.data(), kPacked, recv.dtype);
 }
 
-void reduce_scatter_v(Comm comm, const Array& from, const Counts& counts, const Array& to, Text how,
+void reduce_scatter_v(Comm comm, const Array& from, const Array& to, const Counts& counts, Text how,
                       Scale scale, On stream) {
   const UnevenOperands arrays(comm, from, to, stream);
   const sw_dtype dtype = reduced_type(arrays.send);
@@ -305,14 +305,14 @@ void bind_uneven(nb::class_<Communicator>& type) {
   const auto stream = "stream"_a = nb::none();
   const auto root = "root"_a = 0;
   const auto optional_counts = "counts"_a = nb::none();
-  type.def("all_to_all_v", all_to_all_v, "send"_a, "send_counts"_a, "recv"_a, "recv_counts"_a,
+  type.def("all_to_all_v", all_to_all_v, "send"_a, "recv"_a, "send_counts"_a, "recv_counts"_a,
            nb::kw_only(), stream, R"(
 Copies a part of any size from each rank to each rank. Every rank must call it.
 
 Args:
     send: The parts for the ranks, one after another.
-    send_counts: The number of elements for each rank.
     recv: The array for the parts from the ranks, one after another.
+    send_counts: The number of elements for each rank.
     recv_counts: The number of elements from each rank.
     stream: The stream that orders the work.)");
   type.def("all_gather_v", all_gather_v, "send"_a, "recv"_a, "counts"_a, nb::kw_only(), stream, R"(
@@ -323,14 +323,14 @@ Args:
     recv: The array for the values of the ranks, one after another.
     counts: The number of elements from each rank. All ranks give the same counts.
     stream: The stream that orders the work.)");
-  type.def("reduce_scatter_v", reduce_scatter_v, "send"_a, "counts"_a, "recv"_a, nb::kw_only(),
+  type.def("reduce_scatter_v", reduce_scatter_v, "send"_a, "recv"_a, "counts"_a, nb::kw_only(),
            "op"_a = "sum", "scale"_a = nb::none(), stream, R"(
 Combines an array over the ranks, and gives each rank a part of any size. Every rank must call it.
 
 Args:
     send: This rank's values, with the parts for the ranks one after another.
-    counts: The number of elements for each rank. All ranks give the same counts.
     recv: The array for this rank's part of the result.
+    counts: The number of elements for each rank. All ranks give the same counts.
     op: "sum", "avg", "prod", "min" or "max", or for integers and bool "and", "or" or "xor".
     scale: A factor for a sum of floats, which is the same on every rank.
     stream: The stream that orders the work.)");

@@ -26,13 +26,13 @@ def test_arrays_take_a_count_for_each_rank():
         comm, counts = sw.Communicator(), [1, 2]
         own, whole = np.int16([[1], [2, 3]][rank]), np.zeros(3, np.int16)
         comm.all_gather_v(own, whole, counts)
-        comm.reduce_scatter_v(whole, counts, own, op="prod")
+        comm.reduce_scatter_v(whole, own, counts, op="prod")
         assert whole.tolist() == [1, 2, 3] and own.tolist() == [[1], [4, 9]][rank]
         comm.gather_v(own, *([whole, counts] if rank else []), root=1)
         comm.scatter_v(-whole if rank else None, own, counts if rank else [], root=1)
         assert own.tolist() == [[-1], [-4, -9]][rank]
         got = np.zeros(2 * counts[rank], np.int16)
-        comm.all_to_all_v(np.int16([1, 2, 3]) + 10 * rank, counts, got, [counts[rank]] * 2)
+        comm.all_to_all_v(np.int16([1, 2, 3]) + 10 * rank, got, counts, [counts[rank]] * 2)
         assert got.tolist() == [[1, 11], [2, 3, 12, 13]][rank]
         for wrong in ([1, 1], [3], [4, (1 << 64) - 1]):
             with pytest.raises(sw.ArgumentError, match="counts of recv .* add up to its 3"):

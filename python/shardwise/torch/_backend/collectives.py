@@ -162,8 +162,8 @@ class Collectives:
             recv = dense_output(output)
             self.comm.reduce_scatter_v(
                 self._numbers(whole),
-                _sizes(inputs),
                 self._numbers(recv),
+                _sizes(inputs),
                 op=name,
                 stream=self._stream,
             )
@@ -215,7 +215,7 @@ class Collectives:
             send = copyable(send.detach()).clone()
         # Some ranks may give sizes and others not, so both cases take the same path.
         sent, received = self._counts(send, input_rows), self._counts(recv, output_rows)
-        self.comm.all_to_all_v(export(send), sent, export(recv), received, stream=self._stream)
+        self.comm.all_to_all_v(export(send), export(recv), sent, received, stream=self._stream)
         copy_into(output, recv)
 
     def _counts(self, tensor: Tensor, rows: list[int]) -> list[int]:
