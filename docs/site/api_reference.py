@@ -68,6 +68,13 @@ def _replace_extension_by_stubs(app: Sphinx) -> None:
             setattr(shardwise, name, getattr(stubs, name))
 
 
+def _hide_overloads(app: Sphinx) -> None:
+    """Shows `shard` with one signature. Its overloads are only for type checkers."""
+    analyzer = ModuleAnalyzer.for_module(shardwise.torch.shard.__module__)
+    analyzer.analyze()
+    analyzer.overloads.clear()
+
+
 @functools.cache
 def _targets(app: Sphinx) -> dict[str, tuple[str, str]]:
     """Returns the page and the anchor of each name that is unambiguous in any context."""
@@ -86,7 +93,8 @@ def _link_names(app: Sphinx, doctree: nodes.document, page: str) -> None:
     takes_no_link = nodes.reference | nodes.title | addnodes.desc_signature
     for code in list(doctree.findall(nodes.literal)):
         name = code.astext().removesuffix("()")
-        if any(isinstance(each, takes_no_link) for each in _ancestors(code)):
+        is_linked = code.next_node(nodes.reference) is not None
+        if is_linked or any(isinstance(each, takes_no_link) for each in _ancestors(code)):
             continue
         if name in _targets(app):
             link = make_refnode(app.builder, page, *_targets(app)[name], code.deepcopy())
@@ -103,6 +111,7 @@ def _ancestors(node: nodes.Node) -> Iterator[nodes.Node]:
 def setup(app: Sphinx) -> None:
     app.connect("builder-inited", _check_headers)
     app.connect("builder-inited", _replace_extension_by_stubs)
+    app.connect("builder-inited", _hide_overloads)
     app.connect("doctree-read", _add_heading_for_structs)
     app.connect("env-check-consistency", _check_modules)
     app.connect("doctree-resolved", _link_names)

@@ -26,7 +26,7 @@ include_patterns = [
     "docs/**.md",
     "CHANGELOG.md",
     "README.md",
-    "tests/gpusim/README.md",
+    "tests/*/README.md",
     "third_party/README.md",
 ]
 exclude_patterns = [".*", "build*"]
