@@ -126,9 +126,7 @@ gpu-kit:
 	@tools/gpu-kit/pack $(BUILD)/kit $(BUILD)/gpu-kit $(BUILD)/python3.12/bin/python
 
 fuzz:
-	@tools/setup build examples clang
-	@$(call configure,-DSHARDWISE_EXAMPLES=ON)
-	@$(call build,shardwise_cli train_lm)
+	@tools/setup build clang
 	@tools/fuzz $(BUILD) $(FUZZ_SECONDS)
 
 install:
