@@ -11,6 +11,9 @@ option(SHARDWISE_ALWAYS_OPTIMIZE "As a subproject, optimize in every build type"
 if(NOT PROJECT_IS_TOP_LEVEL AND SHARDWISE_ALWAYS_OPTIMIZE)
   add_compile_options("$<$<NOT:$<CONFIG:Release,RelWithDebInfo,MinSizeRel>>:-O3;-DNDEBUG>")
 endif()
+if(NOT CMAKE_AR)  # conda's compilers come with gcc-ar, and with no plain ar.
+  set(CMAKE_AR ${CMAKE_CXX_COMPILER_AR})
+endif()
 set(CMAKE_C_STANDARD 99)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
