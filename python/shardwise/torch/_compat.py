@@ -181,7 +181,7 @@ def clipping_limit() -> float | None:
     """Returns the limit of PyTorch's clipping function that has led to this call, if one has."""
     for frame in _callers():
         if frame.f_globals is vars(torch.nn.utils.clip_grad):
-            for name in {"max_norm", "clip_value"} & frame.f_locals.keys():
+            for name in {"max_norm", "clip_value"}.intersection(frame.f_locals):
                 return float(frame.f_locals[name])
     return None
 
