@@ -18,6 +18,7 @@ import shardwise.protocols
 RELEASED = Path(__file__).parents[1] / "release"
 PACKAGE = Path(shardwise.__file__).parent
 STUB = ast.parse((PACKAGE / "_core.pyi").read_text())
+NEED_ACCELERATE = ("accelerate", "transformers")
 NOT_MADE_BY_USERS = {"RpcFuture", "RpcRequest", "ShardedOptimizer", *shardwise.protocols.__all__}
 
 
@@ -70,9 +71,9 @@ def describe_command(*words):
 
 
 @functools.cache
-def todays():
+def todays(submodules=shardwise._ON_DEMAND):
     lines = set(describe_command())
-    for module in [shardwise, *(getattr(shardwise, name) for name in shardwise._ON_DEMAND)]:
+    for module in [shardwise, *(getattr(shardwise, name) for name in submodules)]:
         for name in module.__all__:
             lines.update(describe(f"{module.__name__}.{name}", getattr(module, name)))
     return sorted(lines)
@@ -94,13 +95,25 @@ def still_takes(old, new):
     )
 
 
-@pytest.mark.parametrize("record", ["names-1.0.txt", "names.txt"])
-def test_what_was_released_has_only_grown(record):
-    now = dict(map(split, todays()))
-    released = dict(map(split, (RELEASED / record).read_text().splitlines()))
-    assert "shardwise.torch.shard" in released
+def expect_only_grown(record, submodules):
+    """Checks the command, the package itself and these of its submodules."""
+    others = tuple(f"shardwise.{name}." for name in set(shardwise._ON_DEMAND) - set(submodules))
+    lines = (RELEASED / record).read_text().splitlines()
+    released = dict(split(line) for line in lines if not line.startswith(others))
+    now = dict(map(split, todays(submodules)))
+    assert f"shardwise.{submodules[-1]}.shard" in released
     assert [name for name in released if name not in now] == []
     assert [name for name, old in released.items() if not still_takes(old, now[name])] == []
+
+
+@pytest.mark.parametrize("record", ["names-1.0.txt", "names.txt"])
+def test_what_was_released_has_only_grown(record):
+    expect_only_grown(record, tuple(n for n in shardwise._ON_DEMAND if n not in NEED_ACCELERATE))
+
+
+def test_what_was_released_for_hugging_face_has_only_grown():
+    pytest.importorskip("accelerate")  # The environment with the oldest PyTorch lacks it.
+    expect_only_grown("names.txt", NEED_ACCELERATE)
 
 
 @pytest.mark.parametrize(

@@ -171,9 +171,9 @@ def bytes_for(dtype, first):
 def with_stored_types(first):
     model = Weights(w=[1])
     for number, dtype in enumerate(STORED_TYPES):
-        values = bytes_for(dtype, first + number).view(dtype)
-        model.register_buffer(f"b{number}", values)
-        model.register_parameter(f"p{number}", torch.nn.Parameter(values.clone(), False))
+        buffer, frozen = (bytes_for(dtype, first + number).view(dtype) for _ in range(2))
+        model.register_buffer(f"b{number}", buffer)
+        model.register_parameter(f"p{number}", torch.nn.Parameter(frozen, False))
     return model, torch.optim.SGD([model.w], 1)
 
 
