@@ -16,12 +16,12 @@ from transformers.trainer_callback import ExportableState
 
 from ._trainer import ShardedTrainer
 from ._trainer_data import EpochOrder, Position
-from ._trainer_identity import data_digest, differences, note_finished, open_folders, settings_of
+from ._trainer_identity import DataIdentity, differences, note_finished, open_folders, settings_of
 from .torch import should_stop, snapshot
 from .torch._checkpoint import prepared
 from .torch._checkpoint_load import shared_extra
 from .torch._generators import generator_states, set_generator_states
-from .torch._objects import all_or_none, broadcast_object
+from .torch._objects import all_or_none
 from .torch._snapshots import find_state, load_state, write_snapshot
 
 _log = logging.getLogger("shardwise")
@@ -33,6 +33,8 @@ class _Resumed:
 
     path: str
     extra: dict[str, Any]
+    # The identity of its data, if that has been found to be this training's.
+    data: DataIdentity | None
     # The random generators as they were loaded, until the first step needs them.
     generators: dict[str, Any] | None = None
 
@@ -44,6 +46,7 @@ class SnapshottingTrainer(ShardedTrainer):
     state: Any
     _tr_loss: torch.Tensor
     _settings: dict[str, str]
+    _data: DataIdentity
     _snapshot_folder: str
     _resumed: _Resumed | None = None
     _order: EpochOrder | None = None
@@ -57,6 +60,8 @@ class SnapshottingTrainer(ShardedTrainer):
         should_stop(self.model)  # From now on a signal is noted, also in the loader's workers.
         self._settings = settings_of(self)
         self._resumed = self._find_snapshot()
+        known = self._resumed.data if self._resumed else None
+        self._data = known if known and known.covers(self) else DataIdentity.of(self)
         if self._resumed and (checkpoint := kwargs["resume_from_checkpoint"]):
             saved = TrainerState.load_from_json(os.path.join(checkpoint, TRAINER_STATE_NAME))
             if saved.global_step > self._resumed.extra["step"]:
@@ -80,13 +85,19 @@ class SnapshottingTrainer(ShardedTrainer):
             if (path := find_state(sharding, self._snapshot_folder)) is None:
                 return None
             extra = all_or_none(sharding.comm, functools.partial(shared_extra, path))
-            names = differences(extra["settings"], self._settings)
-            if not names and extra["data"] is not None:
-                is_same = extra["data"] == data_digest(self)
-                names = [] if broadcast_object(sharding.comm, is_same) else ["its data"]
-            if not names:
-                return _Resumed(path, extra)
-            self._tell(f"this snapshot is not resumed, since it differs in {', '.join(names)}")
+            if names := differences(extra["settings"], self._settings):
+                self._tell(f"this snapshot is not resumed, since it differs in {', '.join(names)}")
+                continue
+            data = DataIdentity.from_json(extra["data"])
+            is_same = data.compare(self)
+            if is_same:
+                return _Resumed(path, extra, data)
+            if is_same is not None:
+                self._tell("this snapshot is not resumed, since it was trained on other data")
+            elif extra["is_finished"]:
+                self._tell("this finished training is not taken, since its data cannot be compared")
+            else:
+                return _Resumed(path, extra, None)
 
     def _step_samples(self) -> int:
         return (
@@ -227,7 +238,8 @@ class SnapshottingTrainer(ShardedTrainer):
             "step": self.state.global_step,
             "stops_early": self.control.should_training_stop and has_steps_left,
             "settings": self._settings,
-            "data": data_digest(self) if self.control.should_training_stop else None,
+            "is_finished": self.control.should_training_stop,
+            "data": self._data.as_json,
             "unlogged_loss": self._tr_loss.item(),
             "last_logged_step": self._globalstep_last_logged,
             "position": vars(self._position),

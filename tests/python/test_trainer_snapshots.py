@@ -1,6 +1,7 @@
 """A Trainer that takes snapshots goes on where it was, also on other ranks."""
 
 import collections
+import contextlib
 import os
 import signal
 
@@ -53,8 +54,11 @@ def run(trainer, *callbacks, stage=3, **options):
 
 
 class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows=t.ROWS):
+        self.rows = rows
+
     def __iter__(self):
-        return iter(t.ROWS)
+        return iter(self.rows)
 
 
 @pytest.mark.parametrize("name", ["plain", "lora", "stream"])
@@ -141,19 +145,55 @@ def test_the_trainings_of_a_sweep_keep_to_their_own_snapshots(base, tmp_path):
     assert_close(actual, on_ranks(2, lambda rank: train(0.02)), rtol=0, atol=0)
 
 
-def test_a_fold_does_not_take_the_weights_of_a_finished_one_that_the_program_skips(base, tmp_path):
-    def train(fold, **options):
-        trainer = t.plain_trainer(base, tmp_path, save_strategy="no")
-        trainer.train_dataset = t.ROWS[fold::2]
-        return run(trainer, **options)
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_a_training_takes_no_snapshot_of_one_that_the_program_skips(is_finished, base, tmp_path):
+    """Before the restart it runs the first of each pair, and afterwards the second."""
+    changed = [*t.ROWS[:10], t.ROWS[0], *t.ROWS[11:]]
+    pairs = [
+        [(t.ROWS, 0.0), (changed, 0.0)],
+        [(Stream(), 0.0), (Stream(changed), 0.0)],
+        [(t.ROWS, 0.1), (t.ROWS, 0.2)],
+    ]
+    if is_finished:
+        pairs.append([(Stream(iter(t.ROWS)), 0.0), (Stream(iter(changed)), 0.0)])
 
-    def folds(rank):
-        result = train(attempt(), snapshot_steps=1)
+    def train(number, data, dropout, *callbacks, **options):
+        model = hf.AutoModelForCausalLM.from_pretrained(base, attention_dropout=dropout)
+        trainer = t.plain_trainer(base, tmp_path / str(number), model, save_strategy="no")
+        trainer.train_dataset = data
+        return run(trainer, *callbacks, stage=2, **options)
+
+    class FailAfterTwoSteps(hf.TrainerCallback):
+        def on_step_begin(self, args, state, control, **kwargs):
+            if state.global_step == 2 and not is_finished and attempt() == 0:
+                raise InterruptedError
+
+    def program(rank):
+        results = []
+        for number, pair in enumerate(pairs):
+            with contextlib.suppress(InterruptedError):
+                callbacks = FailAfterTwoSteps(), (counter := CountSteps())
+                results.append(train(number, *pair[attempt()], *callbacks, snapshot_steps=1))
+            assert counter.steps == (4 if is_finished or attempt() == 1 else 2)
         assert attempt() == 1
-        return result
+        return results
 
-    actual = shardwise.spawn(folds, 2, start_method="fork", max_restarts=1)
-    assert_close(actual, on_ranks(2, lambda rank: train(1)), rtol=0, atol=0)
+    actual = shardwise.spawn(program, 2, start_method="fork", max_restarts=1)
+    expected = on_ranks(2, lambda rank: [train(i, *pair[1]) for i, pair in enumerate(pairs)])
+    assert_close(actual, expected, rtol=0, atol=0)
+
+
+def test_a_stream_that_is_split_by_rank_goes_on_with_fewer_ranks(base, tmp_path):
+    def body(rank, ranks, callback):
+        changes = {"save_strategy": "no", "accelerator_config": {"dispatch_batches": False}}
+        trainer = t.plain_trainer(base, tmp_path, **changes)
+        trainer.train_dataset = Stream(t.ROWS[rank::ranks] * 9)
+        run(trainer, callback, snapshot_steps=1)
+        return callback.steps
+
+    with pytest.raises(shardwise.WorkerError, match="143"):
+        on_ranks(3, lambda rank: body(rank, 3, SignalAt(2, signal.SIGTERM)))
+    assert on_ranks(2, lambda rank: body(rank, 2, CountSteps())) == 1
 
 
 def test_under_another_launcher_a_preempted_trainer_writes_the_snapshot_itself(base, tmp_path):
