@@ -1,7 +1,7 @@
 """Tells apart the trainings that share an output folder, as those of a sweep do.
 
 Each has a folder of snapshots with a number. A training takes the first number that no finished
-training of this process has had, and whose snapshot, if there is one, has its own settings and data.
+training of this process has had, and whose snapshot, if there is one, has its settings and data.
 """
 
 import collections
@@ -101,8 +101,8 @@ class DataIdentity:
     @classmethod
     def of(cls, trainer: Any) -> "DataIdentity":
         args, most, is_common = trainer.args, cls._most_of(trainer), cls._is_common_in(trainer)
-        share = (args.process_index, args.world_size) if is_common else (0, 1)
-        own = digest_of(trainer.train_dataset, *share, most, args.device)
+        rank, ranks = (args.process_index, args.world_size) if is_common else (0, 1)
+        own = digest_of(trainer.train_dataset, rank, ranks, most, args.device)
         return cls(gather_object([own]), is_common, most)
 
     @classmethod
