@@ -103,6 +103,7 @@ class Communicator {
   using WindowUser = std::function<void(const PeerBuffers&)>;
   bool has_local_windows() const { return transport_->has_local_windows(); }
   void reserve_sources(size_t count) { transport_->reserve_sources(count); }
+  void reserve_addends(size_t count) { transport_->reserve_addends(count); }
   void with_sources(Buffer flat, const std::string& label, Stream stream, const WindowUser& use);
   void with_destinations(Buffer flat, const std::string& label, Stream stream,
                          const WindowUser& use);

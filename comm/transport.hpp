@@ -61,9 +61,11 @@ class Transport {
   virtual bool has_local_windows() const { return false; }
   // Allocates, once, what `open_sources` needs for 16-bit buffers of up to `count` elements.
   virtual void reserve_sources(size_t /*count*/) {}
+  // With Membership::compress: allocates, once, the addends for buffers of up to `count` elements.
+  virtual void reserve_addends(size_t /*count*/) {}
   // Returns buffers whose sum, in order, is the sum over all ranks of this rank's slice of `flat`.
   // It may overwrite `flat`. With Membership::compress, the slices are whole blocks, and the other
-  // machines' sums of them come encoded.
+  // machines' sums come as encoded addends.
   virtual PeerBuffers open_sources(Buffer flat, const std::string& label, Stream stream) = 0;
   // Closes the window of sources. Afterwards no peer reads `flat`.
   virtual void close_sources(Stream /*stream*/) {}

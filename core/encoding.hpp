@@ -86,4 +86,26 @@ struct EncodedBuffer {
   }
 };
 
+// Several arrays of records in one codec, one after another, which it does not own.
+struct EncodedRows {
+  std::byte* data = nullptr;
+  size_t rows = 0;
+  size_t row_bytes = 0;
+  Codec codec = Codec::kNone;
+
+  // The shape of so many rows of `count` values each.
+  static EncodedRows shaped(size_t rows, size_t count, Codec codec) {
+    return {nullptr, rows, Encoding::of(codec).buffer_for(count).bytes(), codec};
+  }
+  size_t bytes() const { return rows * row_bytes; }
+  // The rows from value `first` on, which is the start of a block.
+  SW_HOST_DEVICE EncodedRows from(size_t first) const {
+    return {rows > 0 ? record_at(data, first, codec) : data, rows, row_bytes, codec};
+  }
+  // The first `count` values of a row.
+  SW_HOST_DEVICE EncodedBuffer row(size_t index, size_t count) const {
+    return {data + index * row_bytes, count, {Dtype::kF32, codec}};
+  }
+};
+
 }  // namespace shardwise

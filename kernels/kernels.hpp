@@ -27,6 +27,9 @@ struct PeerBuffers {
   Dtype dtype = Dtype::kF32;
   // If set, a link limits the speed, so a reduction leaves most of the GPU to other work.
   bool is_on_other_gpus = false;
+  // The sources of a reduction may have these too, which are decoded and added after `data`. That
+  // then has one fp32 buffer at most, and every tensor of the reduction starts a block.
+  EncodedRows addends = {};
 };
 
 // An array of partial p-norms, one for each fixed block of a table. Kernels::block_count says how
@@ -64,6 +67,11 @@ struct Reduction {
   // For accumulating in bf16: a flat buffer of bf16 with what rounding has taken from the sum. It
   // is added too, and replaced, so that the errors of many passes do not add up.
   void* carry = nullptr;
+  // If set, the sum of the sources is encoded into these flat records, and nothing else is written.
+  // The sources and the tensors are then as with addends.
+  EncodedBuffer records = {};
+
+  bool has_codec() const { return sources.addends.rows > 0 || records.count > 0; }
 };
 
 // An update's gradients and 8-bit state, as flat buffers in which every tensor starts a block.
@@ -82,6 +90,22 @@ struct EncodedState {
     return {grads.slice(first, grads.count - first), at(correction, Codec::kCorrection),
             at(moment1, Codec::kSquareRoot), at(moment2, Codec::kFourthRoot)};
   }
+};
+
+// Weights that are encoded for the other ranks as they are updated. Both buffers are flat, and
+// every tensor starts a block.
+struct SentWeights {
+  // They get the new weights, and may be the update's own tensors.
+  Buffer weights;
+  // A linear codec's records of `weights`, also of those that do not step. With a base they have
+  // the differences from it, or zeros if `*is_off`, and `weights` end as the receivers decode them.
+  EncodedBuffer records;
+  const bool* is_off = nullptr;
+
+  SW_HOST_DEVICE SentWeights slice(size_t first, size_t count) const {
+    return {weights.slice(first, count), records.slice(first, count), is_off};
+  }
+  SW_HOST_DEVICE bool has_base() const { return records.base.count > 0; }
 };
 
 // The second pass of a step: the optimizer's update. All tables have tensors of the same counts.
@@ -103,6 +127,8 @@ struct Update {
   // If set, it takes the place of `grads` and the moments. There is then no `copies` or
   // `published`, and `flat_copies` have the type of `params`.
   std::optional<EncodedState> encoded = {};
+  // If set, it takes the place of `copies` and `flat_copies`.
+  std::optional<SentWeights> sent = {};
 };
 
 // Gives a master the values that the program has written to the weights: those that differ from
@@ -153,8 +179,7 @@ class Kernels {
   virtual void reduce(const Reduction& reduction, Stream stream) = 0;
 
   // Stores floats in any encoding. With kCorrection it writes the base too. The base of a linear
-  // codec has the type of the floats. If `*is_off`, which is
-  // in device memory, a linear codec stores zeros.
+  // codec has the type of the floats. If `*is_off`, in device memory, a linear codec stores zeros.
   void encode(ConstBuffer from, const EncodedBuffer& to, Stream stream,
               const bool* is_off = nullptr) {
     if (to.codec() == Codec::kNone) return convert(from, to.stored(), {}, stream);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 #include <unordered_map>
 
 namespace shardwise {
@@ -146,13 +147,16 @@ bool Config::gathers_encoded(const Param& param) const {
 void Config::place(int ranks, int own_rank, const std::function<int(int)>& machine_of) {
   if (compress == Codec::kNone) return;
   const int shards = shard_count(ranks);
+  std::set<int> all_machines;
   machine_ranks = 0;
   for (int rank = 0; rank < ranks; ++rank) {
     compresses_weights |= machine_of(rank) != machine_of(rank - rank % shards);
     compresses_for_replicas |= machine_of(rank) != machine_of(rank % shards);
     machine_ranks += machine_of(rank) == machine_of(own_rank) ? 1 : 0;
+    all_machines.insert(machine_of(rank));
   }
-  if (machine_ranks == ranks) compress = Codec::kNone;
+  machines = static_cast<int>(all_machines.size());
+  if (machines == 1) compress = Codec::kNone;
 }
 
 std::vector<std::string> Config::describe() const {

@@ -85,9 +85,10 @@ struct Config {
   Codec compress = Codec::kNone;
 
   // With `compress`, `place` sets these: whether any shard group is on several machines, whether
-  // the replicas of any shard are, and how many ranks this rank's machine has.
+  // the replicas of any shard are, how many machines there are, and how many ranks this one has.
   bool compresses_weights = false;
   bool compresses_for_replicas = false;
+  int machines = 1;
   int machine_ranks = 1;
 
   // What a stage means: into how many shards the state is cut, and whether every rank keeps whole

@@ -124,7 +124,6 @@ CompressionBuffers::CompressionBuffers(const Config& config, const Layout& layou
       if (config.sends_differences()) fit(weight_records, wire.buffer_for(bucket.count));
       if (!config.compresses_for_replicas) continue;
       fit(sum_records, Encoding::of(config.codec_for_replicas()).buffer_for(shard));
-      fit(decoded_sums, {nullptr, shard, Dtype::kF32});
     }
     weight_records = std::max(weight_records, unit_records);
   }
@@ -143,6 +142,14 @@ size_t largest_narrow_bucket(const Layout& layout) {
   for (const Bucket& bucket : layout.buckets()) {
     const bool is_narrow = bucket.role == Role::kTrained && size_of(bucket.wire) == 2;
     if (is_narrow) count = std::max(count, bucket.count);
+  }
+  return count;
+}
+
+size_t largest_trained_bucket(const Layout& layout) {
+  size_t count = 0;
+  for (const Bucket& bucket : layout.buckets()) {
+    if (bucket.role == Role::kTrained) count = std::max(count, bucket.count);
   }
   return count;
 }
@@ -185,10 +192,12 @@ MemoryUse plan_memory(const Config& config, const Layout& layout, DeviceKind dev
   const bool is_host = device == DeviceKind::kHost;
   const bool shares_shards =
       is_host && layout.shard_count() > 1 && layout.shard_count() <= machine_ranks;
+  const EncodedRows addends = EncodedRows::shaped(
+      config.machines - 1, largest_trained_bucket(layout) / layout.ranks(), config.compress);
   const InFlight in_flight{.gradients = gradients,
                            .gathered = total(gather_pool(config, layout, true, shares_shards)) +
                                        total(gather_pool(config, layout, false, shares_shards)),
-                           .transport = transport_bytes(layout, device),
+                           .transport = transport_bytes(layout, device) + addends.bytes(),
                            .idle = 0};
   const StateTable table(config, layout);
   MemoryUse use = memory_use(config, layout, table, in_flight);

@@ -39,20 +39,21 @@ size_t transit_bytes(const Config& config, const Layout& layout);
 // The buffers that `compress` needs, each for the largest bucket or unit that passes through it.
 struct CompressionBuffers {
   CompressionBuffers(const Config& config, const Layout& layout);
-  size_t total() const { return weight_records + decoded_shard + sum_records + decoded_sums; }
+  size_t total() const { return weight_records + decoded_shard + sum_records; }
 
   // The records of a bucket's differences, or at stage 3 of a unit's weights.
   size_t weight_records = 0;
   // At stage 3, a shard of the weights as a gather gives it, for its checksum.
   size_t decoded_shard = 0;
-  // A shard of one pass's sums on its way to the replicas, and in fp32.
+  // A shard of one pass's sums on its way to the replicas.
   size_t sum_records = 0;
-  size_t decoded_sums = 0;
 };
 // The staging buffer through which get and set move a whole tensor.
 size_t transfer_bytes(const Layout& layout);
 // The elements of the largest bucket whose gradients travel in 16 bits, or 0.
 size_t largest_narrow_bucket(const Layout& layout);
+// The elements of the largest bucket that has gradients.
+size_t largest_trained_bucket(const Layout& layout);
 // What the transports of the engine's communicators take on its device.
 size_t transport_bytes(const Layout& layout, DeviceKind device, bool is_p2p = false);
 

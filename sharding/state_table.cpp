@@ -39,7 +39,11 @@ std::vector<StateSpec> StateTable::specs_of(size_t param) const {
   if (!is_trained) return specs;
   if (is_corrected)
     specs.push_back({tensor::kCorrection, Encoding::of(Codec::kCorrection), optimizers});
-  if (lags) specs.push_back({tensor::kSentWeights, own, kDevice, kSaved});
+  if (lags) {
+    specs.push_back({tensor::kSentWeights, own, kDevice, kSaved});
+    specs.push_back({tensor::kEncodedDifferences, Encoding::of(config_.compress), kDevice, !kSaved,
+                     kShard, kNone, &MemoryUse::buffers});
+  }
 
   const Encoding sum{config_.sum_dtype(own.dtype)};
   if (is_offloaded) specs.push_back({tensor::kGrad, sum, kHost});

@@ -36,6 +36,8 @@ constexpr const char* kHostWeights = "staging/weights";
 constexpr const char* kCorrection = "master/correction";
 // The weights in 8 bits, as stage 3 gathers them between machines.
 constexpr const char* kEncodedWeights = "staging/encoded";
+// Up to stage 2, the encoded differences that a step sends between machines.
+constexpr const char* kEncodedDifferences = "staging/differences";
 // A model's buffers, flattened for a broadcast.
 constexpr const char* kFlatBuffers = "staging/buffers";
 }  // namespace tensor

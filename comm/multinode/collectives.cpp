@@ -54,8 +54,8 @@ Collectives::Collectives(ControlPlane& control, Kernels& kernels, int rank, size
       rounds_(control, agreement_, rank, part_bytes),
       share_(kernels.device().allocate(part_bytes)) {}
 
-void Collectives::run(const Collective& call, Dtype result, Codec compress) {
-  agreement_.start(call, compress == Codec::kNone);
+void Collectives::run(const Collective& call, Dtype result, const EncodedRows& addends) {
+  agreement_.start(call, addends.rows == 0);
   const bool reduces = call.pattern().reduces;
   if (agreement_.carries_inputs()) {
     agreement_.finish();
@@ -63,7 +63,7 @@ void Collectives::run(const Collective& call, Dtype result, Codec compress) {
     return reduces ? reduce_carried(call, result) : copy_carried(call);
   }
   if (call.kind == Kind::kReduceScatter) {
-    reduce_scatter(call, result, compress);
+    reduce_scatter(call, result, addends);
   } else if (reduces) {
     reduce_whole(call);
   } else {
@@ -103,16 +103,15 @@ void Collectives::reduce_carried(const Collective& call, Dtype result) {
 
 // Runs a reduce-scatter. A machine with L ranks sends (W - L) n bytes, or twice that if 16-bit
 // values travel as fp32 sums.
-void Collectives::reduce_scatter(const Collective& call, Dtype result, Codec compress) {
-  const Reduction reduction = reduction_of(call, compress);
-  const Chunks chunks(call.count, reduced_part_count(reduction));
+void Collectives::reduce_scatter(const Collective& call, Dtype result, const EncodedRows& addends) {
+  const Chunks chunks(call.count, reduced_part_count(reduction_of(call, addends)));
   for (size_t i = 0; i < chunks.size(); ++i) {
     const Chunk chunk = chunks[i];
     rounds_.next().reduce_scatter(
         [&call, this, chunk](int rank) {
           return call.outgoing(rank_, rank, chunk.first, chunk.count);
         },
-        reduction, chunk.of(call.recv, result));
+        reduction_of(call, addends.from(chunk.first)), chunk.of(call.recv, result));
   }
 }
 
@@ -173,8 +172,8 @@ void Collectives::copy_only(const Collective& call) {
   }
 }
 
-Reduction Collectives::reduction_of(const Collective& call, Codec compress) const {
-  return {kernels_, levels_, levels_apart_, call, compress};
+Reduction Collectives::reduction_of(const Collective& call, const EncodedRows& addends) const {
+  return {kernels_, levels_, levels_apart_, call, addends};
 }
 
 // Returns the part of a peer's carried input that is for this rank.

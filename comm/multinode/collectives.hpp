@@ -25,8 +25,9 @@ class Collectives {
   Collectives(ControlPlane& control, Kernels& kernels, int rank, size_t part_bytes);
 
   // Runs a collective. A reduce-scatter's result has the type `result`, which is the call's or
-  // fp32. If it is a sum into fp32, the machines' partials can travel in the codec `compress`.
-  void run(const Collective& call, Dtype result, Codec compress = Codec::kNone);
+  // fp32. A sum into fp32 may have `addends`. The result is then only this machine's partial, and
+  // the other machines' arrive there, in that codec.
+  void run(const Collective& call, Dtype result, const EncodedRows& addends = {});
 
   // The memory that this holds besides the outbox and the inbox.
   size_t bytes() const { return rounds_.staging_bytes() + share_.bytes(); }
@@ -34,11 +35,11 @@ class Collectives {
  private:
   void copy_carried(const Collective& call);
   void reduce_carried(const Collective& call, Dtype result);
-  void reduce_scatter(const Collective& call, Dtype result, Codec compress);
+  void reduce_scatter(const Collective& call, Dtype result, const EncodedRows& addends);
   void reduce_whole(const Collective& call);
   void copy_only(const Collective& call);
 
-  Reduction reduction_of(const Collective& call, Codec compress = Codec::kNone) const;
+  Reduction reduction_of(const Collective& call, const EncodedRows& addends = {}) const;
   const std::byte* carried_input(const Collective& call, int peer) const;
   size_t reduced_part_count(const Reduction& reduction) const;
 

@@ -43,6 +43,12 @@ class MultinodeTransport final : public HostTransport {
 
   void reserve_sources(size_t count) override { sums_ = allocate(count / size_ * sizeof(float)); }
 
+  void reserve_addends(size_t count) override {
+    addends_ = EncodedRows::shaped(control_.machines().count() - 1, count / size_, compress_);
+    addend_memory_ = allocate(addends_.bytes());
+    addends_.data = addend_memory_.data();
+  }
+
   PeerBuffers open_sources(Buffer flat, const std::string& label, Stream stream) override {
     const size_t count = flat.count / size_;
     void* sum = flat.dtype == Dtype::kF32 ? flat.slice(rank_ * count, count).data : sums_.data();
@@ -52,9 +58,9 @@ class MultinodeTransport final : public HostTransport {
         sum,
         label};
     queue(stream, [this, call] {
-      fail_all_on_error([&] { collectives_.run(call, Dtype::kF32, compress_); });
+      fail_all_on_error([&] { collectives_.run(call, Dtype::kF32, addends_); });
     });
-    return {{sum}, Dtype::kF32};
+    return {.data = {sum}, .dtype = Dtype::kF32, .addends = addends_};
   }
 
   void close_destinations(Buffer flat, const std::string& label, Stream stream) override {
@@ -63,7 +69,7 @@ class MultinodeTransport final : public HostTransport {
 
   size_t bytes_for_machines() const override {
     const size_t boxes = 2 * Collectives::box_bytes(control_.machines(), part_bytes_);
-    return boxes + collectives_.bytes() + sums_.bytes();
+    return boxes + collectives_.bytes() + sums_.bytes() + addend_memory_.bytes();
   }
 
  private:
@@ -93,6 +99,9 @@ class MultinodeTransport final : public HostTransport {
   ControlPlane control_;
   Collectives collectives_;
   Memory sums_;
+  // With compression, the other machines' sums of this rank's slice.
+  Memory addend_memory_;
+  EncodedRows addends_;
 };
 
 }  // namespace

@@ -2,7 +2,8 @@
 // ranks are combined in rank order into a *partial* result. The partials are then combined in the
 // order of the machines. Partial sums of 16-bit values are fp32, so the result is rounded once.
 //
-// Partial sums may also cross in a codec. Each is then encoded once, and added to the root's own.
+// Partial sums may also cross in a codec. Each is then encoded once, and the root keeps it as an
+// *addend*, which the kernel that reads the result decodes.
 #pragma once
 
 #include "comm/two_levels.hpp"
@@ -14,13 +15,13 @@ class Reduction {
  public:
   // `apart` has the same ranks as `levels`, each on a machine of its own.
   Reduction(Kernels& kernels, const TwoLevels& levels, const TwoLevels& apart,
-            const Signature& call, Codec compress)
+            const Signature& call, const EncodedRows& addends)
       : kernels_(kernels),
         levels_(has_partials(call.dtype, call.op) ? levels : apart),
         dtype_(call.dtype),
         op_(call.op),
         scale_(call.scale),
-        compress_(compress) {}
+        addends_(addends) {}
 
   const TwoLevels& levels() const { return levels_; }
   // The groups of ranks that have a partial each.
@@ -42,19 +43,18 @@ class Reduction {
     combine(partials, partial_dtype(), op_, scale_, result);
   }
 
-  bool is_encoded() const { return compress_ != Codec::kNone; }
+  bool is_encoded() const { return addends_.rows > 0; }
   // A partial of `count` values as it crosses between machines.
   EncodedBuffer message(void* data, size_t count) const {
-    return {data, count, {partial_dtype(), compress_}};
+    return {data, count, {partial_dtype(), addends_.codec}};
   }
-  // Adds the other machines' encoded partials to the one of this machine, which has that number.
-  void add_encoded(const std::vector<void*>& partials, int own_number, Buffer result) const {
-    Buffer sum{partials[own_number], result.count, Dtype::kF32};
+  // Keeps the encoded partials of all machines but this one, which has that number.
+  void keep_addends(const std::vector<void*>& partials, int own_number, size_t count) const {
+    size_t row = 0;
     for (int number = 0; number < std::ssize(partials); ++number) {
       if (number == own_number) continue;
-      EncodedBuffer addend = message(partials[number], result.count);
-      addend.base = std::exchange(sum, result);
-      host::decode(addend, result);
+      const Buffer records = addends_.row(row++, count).stored();
+      copy_bytes(records.data, partials[number], records.bytes());
     }
   }
 
@@ -85,7 +85,7 @@ class Reduction {
   Dtype dtype_;
   Op op_;
   double scale_;
-  Codec compress_;
+  EncodedRows addends_;
 };
 
 }  // namespace shardwise::multinode

@@ -63,6 +63,7 @@ void Round::reduce_in_memory(const Level& level) {
 
   const bool is_own_partial = reduction_->is_own_partial(level.size());
   own_partial_ = is_own_partial ? parts_(rank_).data : slot_.outbox + offset_of(rank_);
+  if (reduction_->is_encoded()) own_partial_ = own_.data;
   sources_.resize(level.size());
   for (const int slice : level.slices()) {
     if (level.root(slice) != rank_ || (slice == rank_ && is_own_partial)) continue;
@@ -78,7 +79,7 @@ void Round::reduce_in_memory(const Level& level) {
       const bool is_own = number == level.own_number();
       sources_[number] = is_own ? part.data : staging_.of(number) + offset_of(slice);
     }
-    reduction_->combine_ranks(sources_, part.count, message.data);
+    reduction_->combine_ranks(sources_, part.count, slice == rank_ ? own_partial_ : message.data);
     if (encodes) host::encode({message.data, part.count, Dtype::kF32}, message);
   }
 }
@@ -103,7 +104,7 @@ void Round::reduce_on_wire(const Level& level) {
   }
   at_end_ = [this, own_number = level.own_number()] {
     if (own_.count == 0) return;
-    if (reduction_->is_encoded()) return reduction_->add_encoded(sources_, own_number, own_);
+    if (reduction_->is_encoded()) return reduction_->keep_addends(sources_, own_number, own_.count);
     reduction_->combine_partials(sources_, own_);
   };
 }

@@ -57,7 +57,8 @@ class Round final : private LevelTransport {
       : control_(control), agreement_(agreement), staging_(staging), rank_(rank), slot_(slot) {}
 
   // These three begin the round.
-  // Gives each rank the reduction of all ranks' parts for it.
+  // Gives each rank the reduction of all ranks' parts for it. With addends, an fp32 part for this
+  // rank must be the result itself.
   void reduce_scatter(const Parts& parts, const Reduction& reduction, Buffer result);
   // Gives all ranks each rank's part.
   void all_gather(const TwoLevels& levels, ConstBuffer own, const Parts& parts);

@@ -39,13 +39,18 @@ std::vector<int> EncodedSums::peers() const {
   return {all.begin(), all.end()};
 }
 
-// The slices cross in chunks, for each of which the staging buffer has a row for every rank and one
-// for every machine.
-void EncodedSums::reduce_scatter(Buffer whole, Stream stream) {
+void EncodedSums::reserve(size_t count) {
+  addends_ = EncodedRows::shaped(machines_.count() - 1, count, encoding_.codec);
+  addend_memory_ = kernels_.device().allocate(addends_.bytes());
+  addends_.data = addend_memory_.data();
+}
+
+// The slices cross in chunks, for each of which the staging buffer has a row for every rank.
+void EncodedSums::reduce_scatter(Buffer whole, size_t start, Stream stream) {
   if (levels_.inside().size() > 1) inside_->run({&whole, 1}, true, stream);
   const Level& level = levels_.across();
   const size_t length = whole.count / machines_.ranks();
-  const size_t rows = machines_.ranks() + machines_.count();
+  const size_t rows = machines_.ranks();
   const size_t most = staging_.bytes() / rows / record_bytes(encoding_.codec) * kBlockSize;
   const EncodedBuffer staged{staging_.data, rows * most, encoding_};
 
@@ -59,21 +64,20 @@ void EncodedSums::reduce_scatter(Buffer whole, Stream stream) {
       kernels_.encode(part(slice), row(slice), stream);
       transfers.push_back(Transfer::send(row(slice).stored(), slice));
     }
-    std::vector<EncodedBuffer> addends;
+    size_t next_addend = 0;
     for (int number = 0; number < level.size(); ++number) {
       if (number == level.own_number()) continue;
-      addends.push_back(row(machines_.ranks() + number));
-      addends.back().base = part(rank_);
-      transfers.push_back(Transfer::receive(addends.back().stored(), level.member(rank_, number)));
+      const EncodedBuffer addend = addends_.from(start + first).row(next_addend++, count);
+      transfers.push_back(Transfer::receive(addend.stored(), level.member(rank_, number)));
     }
     across_.exchange(transfers, stream);
-    for (const EncodedBuffer& addend : addends) kernels_.decode(addend, addend.base, stream);
   }
 }
 
 size_t EncodedSums::bytes() const {
   const int local_ranks = levels_.inside().size();
-  return peers().size() * message_channels(machines_.count()) * kConnectionBytes +
+  return addend_memory_.bytes() +
+         peers().size() * message_channels(machines_.count()) * kConnectionBytes +
          (own_inside_ && local_ranks > 1 ? connection_bytes(local_ranks, Workload::kEngine) : 0);
 }
 

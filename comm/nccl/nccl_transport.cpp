@@ -120,19 +120,24 @@ class NcclTransport final : public Transport {
     sums_ = device_.allocate(sizes.sum_bytes);
   }
 
+  void reserve_addends(size_t count) override {
+    if (encoded_sums_) encoded_sums_->reserve(count / size_);
+  }
+
   PeerBuffers open_sources(Buffer flat, const std::string& /*label*/, Stream stream) override {
     const size_t count = flat.count / size_;
     const Signature sum{Kind::kReduceScatter, flat.dtype, Op::kSum, 0, count};
+    const EncodedRows addends = encoded_sums_ ? encoded_sums_->addends() : EncodedRows{};
     if (flat.dtype == Dtype::kF32) {
       void* own = flat.slice(rank_ * count, count).data;
-      sum_slices({sum, flat.data, own}, stream);
-      return {{own}, Dtype::kF32};
+      sum_slices({sum, flat.data, own}, 0, stream);
+      return {.data = {own}, .dtype = Dtype::kF32, .addends = addends};
     }
     encode_in_chunks({sum, flat.data}, widened_, stream, [&](size_t first, Collective chunk) {
       chunk.recv = sums_.data<float>() + first;
-      sum_slices(chunk, stream);
+      sum_slices(chunk, first, stream);
     });
-    return {{sums_.data()}, Dtype::kF32};
+    return {.data = {sums_.data()}, .dtype = Dtype::kF32, .addends = addends};
   }
 
   void close_destinations(Buffer flat, const std::string& /*label*/, Stream stream) override {
@@ -180,11 +185,12 @@ class NcclTransport final : public Transport {
     comm.finish(setup_stream());
   }
 
-  // Runs a reduce-scatter of a window, whose input it may overwrite.
-  void sum_slices(const Collective& call, Stream stream) {
+  // Runs a reduce-scatter of a window, from element `first` of each slice on. It may overwrite the
+  // input.
+  void sum_slices(const Collective& call, size_t first, Stream stream) {
     if (!two_levels_ && !encoded_sums_) return collectives_->run(call, stream);
     const Buffer whole{const_cast<void*>(call.send), call.count * size_, call.dtype};
-    encoded_sums_ ? encoded_sums_->reduce_scatter(whole, stream)
+    encoded_sums_ ? encoded_sums_->reduce_scatter(whole, first, stream)
                   : two_levels_->reduce_scatter(whole, stream);
     device_.copy(call.recv, whole.slice(rank_ * call.count, 0).data, call.bytes(), stream);
   }

@@ -34,6 +34,7 @@ constexpr unsigned kSpan = kWarp * kQuad;
 // A lane's quad in a piece of `end` elements. Elements from there on read as 0, and are not
 // written.
 struct Quad {
+  static constexpr int kWidth = kQuad;
   unsigned first;
   unsigned end;
 
@@ -161,20 +162,30 @@ SW_ELEMENT void store_codes(void* records, Codec codec, Quad quad, const Code& c
   if (has_word(codec, quad)) *word_at(records, codec, quad) = word;
 }
 
-// dither(e) gives that of element e.
+// Stores the quad's part of a record, and returns the values that it decodes to. dither(e) gives
+// that of element e.
 template <class Dither>
-SW_ELEMENT void encode_quad(const Pack<kQuad>& pack, void* records, Codec codec, Quad quad,
-                            const Dither& dither) {
+SW_ELEMENT Pack<kQuad> encode_quad(const Pack<kQuad>& pack, void* records, Codec codec, Quad quad,
+                                   const Dither& dither) {
   Ints largest = 0;
   for (const float x : pack.values) largest = max(largest, magnitude_bits(x));
   for (unsigned step = 1; step < kBlockLanes; step *= 2) {
     largest = max(largest, __shfl_xor_sync(~0U, largest, step));
   }
   const BlockScale block = scale_for(codec, largest);
+  Pack<kQuad> decoded;
   store_codes(records, codec, quad, [&](int e) {
-    return code_of(codec, before_scaling(codec, pack[e]), block, dither(e));
+    const Ints code = code_of(codec, before_scaling(codec, pack[e]), block, dither(e));
+    decoded[e] = value_of(codec, code_in(code, 0, codec), block.scale);
+    return code;
   });
   if (has_scale(codec, quad)) *scale_at(records, codec, quad) = block.scale;
+  return decoded;
+}
+
+// As above, and rounds to the nearest code.
+SW_ELEMENT Pack<kQuad> encode_quad(const Pack<kQuad>& pack, const EncodedBuffer& to, Quad quad) {
+  return encode_quad(pack, to.data, to.codec(), quad, [](int /*e*/) { return 0.5F; });
 }
 
 }  // namespace shardwise::cuda

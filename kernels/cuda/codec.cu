@@ -34,7 +34,7 @@ SW_KERNEL(encode_kernel, EncodeArgs, 2) {
       const Pack<kQuad> base = decode(raws.second);
       for (int e = 0; e < kQuad; ++e) values[e] = difference(values[e], base[e]);
     }
-    encode_quad(values, to.data, to.codec(), at, [](int /*e*/) { return 0.5F; });
+    encode_quad(values, to, at);
   });
 }
 

@@ -1,6 +1,6 @@
 // The optimizers on 8-bit state. Each block is decoded, stepped in fp32 and encoded in one pass.
-#include "kernels/cuda/blocks.cuh"
 #include "kernels/cuda/peer_buffers.cuh"
+#include "kernels/cuda/sent_weights.cuh"
 
 namespace shardwise::cuda {
 namespace {
@@ -13,10 +13,11 @@ struct EncodedUpdateArgs {
   EncodedState state;
   PeerBufferArray flat_copies;
   const Coefficients* coefficients;
+  SentWeights sent;
 };
 
 struct Inputs {
-  Raw<kQuad> weight, gradient;
+  Raw<kQuad> weight, gradient, base;
   RawRecord correction, moment1, moment2;
 };
 
@@ -55,11 +56,14 @@ SW_ELEMENT Raw<kQuad> step_quad(const Inputs& inputs, const Coefficients& c,
   return encode(weight, type);
 }
 
+template <bool kSends>
 SW_KERNEL(encoded_update_kernel, EncodedUpdateArgs, 2) {
   if (warp_index() >= args.params.pieces) return;
   const Located piece = locate(args.params);
   const Coefficients c =
       for_the_warp([&] { return args.coefficients[args.params.entries[piece.piece.entry].param]; });
+  const SentPiece sent(kSends ? args.sent : SentWeights{}, piece.flat_offset, piece.values);
+  if (kSends && c.rule == Rule::kSkip) sent.send_unchanged();
   if (c.rule == Rule::kSkip) return;
   const bool steps = c.rule != Rule::kPublish;
   const Buffer params = piece.values;
@@ -67,16 +71,19 @@ SW_KERNEL(encoded_update_kernel, EncodedUpdateArgs, 2) {
   const uint32_t seed = c.seed + piece.flat_offset / kBlockSize;
 
   const auto load = [&](Quad at) {
-    return Inputs{fetch(params, at), fetch(state.grads, at, steps),
+    return Inputs{fetch(params, at),
+                  fetch(state.grads, at, steps),
+                  sent.fetch_base(at),
                   fetch_record(state.correction, Codec::kCorrection, at,
                                steps && params.dtype != Dtype::kF32),
                   fetch_record(state.moment1, kCodec1, at, steps && c.rule != Rule::kSgd),
                   fetch_record(state.moment2, kCodec2, at, c.rule == Rule::kAdam)};
   };
-  walk_quads<2>(params.count, load, [&](Quad at, const Inputs& inputs) {
+  walk_quads<kSends ? 1 : 2>(params.count, load, [&](Quad at, const Inputs& inputs) {
     const Raw<kQuad> weight =
         steps ? step_quad(inputs, c, state, seed + at.first / kBlockSize, at) : inputs.weight;
     if (steps) store(weight, params.data, at);
+    if (kSends) sent.send(decode(weight), inputs.base, at);
 #pragma unroll 1
     for (int k = 0; k < args.flat_copies.count(); ++k) {
       store(weight, args.flat_copies.slice(k, piece.flat_offset, 0).data, at);
@@ -87,9 +94,11 @@ SW_KERNEL(encoded_update_kernel, EncodedUpdateArgs, 2) {
 }  // namespace
 
 void CudaKernels::update_encoded(const Update& u, Stream stream) {
-  launch<encoded_update_kernel>(device(), block_count(u.params), stream,
-                                EncodedUpdateArgs{u.params.view(), *u.encoded,
-                                                  PeerBufferArray(u.flat_copies), u.coefficients});
+  const EncodedUpdateArgs args{u.params.view(), *u.encoded, PeerBufferArray(u.flat_copies),
+                               u.coefficients, u.sent.value_or(SentWeights{})};
+  const size_t blocks = block_count(u.params);
+  if (u.sent) return launch<encoded_update_kernel<true>>(device(), blocks, stream, args);
+  launch<encoded_update_kernel<false>>(device(), blocks, stream, args);
 }
 
 }  // namespace shardwise::cuda

@@ -1,4 +1,5 @@
 // Copies, casts and sums: flatten, unflatten and the first pass of a step.
+#include "kernels/cuda/blocks.cuh"
 #include "kernels/cuda/norm_accumulator.cuh"
 #include "kernels/cuda/peer_buffers.cuh"
 
@@ -119,6 +120,8 @@ struct ReduceArgs {
   NormKind measure;
   double* norms;
   void* carry;
+  EncodedRows addends;
+  EncodedBuffer records;
 };
 
 // As scale_add_into, for a sum in bf16, and returns it as rounded. Unless the carry is null, its
@@ -142,6 +145,37 @@ SW_ELEMENT Pack<At::kWidth> round_into(Pack<At::kWidth> pack, const Raw<At::kWid
   return rounded;
 }
 
+// Sums a piece of a source and of the encoded addends, and calls use(quad, sum, load(quad)).
+template <class Load, class Use>
+SW_ELEMENT void walk_decoded_sums(const ReduceArgs& args, size_t offset, size_t count,
+                                  const Load& load, const Use& use) {
+  const bool has_source = args.sources.count() > 0;
+  const ConstBuffer source{args.sources.slice(0, offset, 0).data, count, Dtype::kF32};
+  const EncodedRows addends = args.addends.from(offset);
+  const auto fetch_row = [&](size_t row, Quad at) {
+    return fetch_record(addends.row(row, 0).data, addends.codec, at, row < addends.rows);
+  };
+  const auto load_all = [&](Quad at) {
+    return RawPair{RawPair{fetch(source, at, has_source), fetch_row(0, at)}, load(at)};
+  };
+  walk_quads<4>(count, load_all, [&](Quad at, const auto& raws) {
+    Pack<kQuad> sum = decode(raws.first.first);
+    RawRecord next = raws.first.second;
+#pragma unroll 1
+    for (size_t row = 0; row < addends.rows; ++row) {
+      const RawRecord record = next;
+      next = fetch_row(row + 1, at);
+      const Pack<kQuad> addend = decode_quad(record, addends.codec, at);
+      for (int e = 0; e < kQuad; ++e)
+        sum[e] = has_source || row > 0 ? sum[e] + addend[e] : addend[e];
+    }
+    use(at, sum, raws.second);
+  });
+}
+
+// In place of a number of sources that are loaded at a time: the reduction has a codec.
+constexpr int kWithCodec = 0;
+
 // Reduces the pieces of one block, and leaves their norm. It loads kBatch sources at a time.
 template <int kBatch, Dtype kTo>
 SW_ELEMENT void reduce_block_of(const ReduceArgs& args, size_t block) {
@@ -152,22 +186,29 @@ SW_ELEMENT void reduce_block_of(const ReduceArgs& args, size_t block) {
     const size_t offset = located.flat_offset;
     const bool carries = kTo == Dtype::kBF16 && args.carry != nullptr;
     const Buffer carry{carries ? element(args.carry, offset, kTo) : nullptr, into.count, kTo};
-    const bool all_aligned = aligned(into.data, carry.data) && args.sources.aligned_at(offset) &&
-                             args.copies.aligned_at(offset);
-    const auto load = [&](auto at) {
-      return RawPair{
-          fetch_batch<kBatch>(args.sources, 0, offset, at),
-          RawPair{fetch(into, at, args.scale_add.accumulate), fetch(carry, at, carries)}};
+    const auto load_old = [&](auto at) {
+      return RawPair{fetch(into, at, args.scale_add.accumulate), fetch(carry, at, carries)};
     };
-    walk<2>(into.count, all_aligned, load, [&](auto at, const auto& raws) {
-      const auto sum = combine_packs(Op::kSum, raws.first, args.sources, offset, at);
-      const auto& [old, carried] = raws.second;
+    const auto add = [&](auto at, const auto& sum, const auto& raws) {
+      const auto& [old, carried] = raws;
       const auto result = kTo == Dtype::kF32 ? scale_add_into(sum, old, args.scale_add, into, at)
                                              : round_into(sum, old, carried, args.scale_add,
                                                           into.data, carry.data, at);
       store_each(result, args.copies, offset, at);
       accumulator.add(result);
-    });
+    };
+    if constexpr (kBatch == kWithCodec) {
+      walk_decoded_sums(args, offset, into.count, load_old, add);
+    } else {
+      const bool all_aligned = aligned(into.data, carry.data) && args.sources.aligned_at(offset) &&
+                               args.copies.aligned_at(offset);
+      const auto load = [&](auto at) {
+        return RawPair{fetch_batch<kBatch>(args.sources, 0, offset, at), load_old(at)};
+      };
+      walk<2>(into.count, all_aligned, load, [&](auto at, const auto& raws) {
+        add(at, combine_packs(Op::kSum, raws.first, args.sources, offset, at), raws.second);
+      });
+    }
   }
   if (args.measure == NormKind::kNone) return;
   const double norm = accumulator.block_norm();
@@ -190,8 +231,26 @@ SW_KERNEL(remote_reduce_kernel, ReduceArgs, 2) {
 }
 
 template <Dtype kTo>
+SW_KERNEL(decode_and_reduce_kernel, ReduceArgs, 2) {
+  reduce_block_of<kWithCodec, kTo>(args, blockIdx.x);
+}
+
+SW_KERNEL(reduce_and_encode_kernel, ReduceArgs, 3) {
+  if (warp_index() >= args.into.pieces) return;
+  const Located piece = locate(args.into);
+  const EncodedBuffer records = args.records.slice(piece.flat_offset, piece.values.count);
+  walk_decoded_sums(
+      args, piece.flat_offset, records.count, [](Quad /*at*/) { return 0; },
+      [&](Quad at, const Pack<kQuad>& sum, int /*nothing*/) { encode_quad(sum, records, at); });
+}
+
+template <Dtype kTo>
 void launch_reduction(const Device& device, size_t blocks, bool is_remote, const ReduceArgs& args,
                       Stream stream) {
+  if (args.records.count > 0) return launch<reduce_and_encode_kernel>(device, blocks, stream, args);
+  if (args.addends.rows > 0) {
+    return launch<decode_and_reduce_kernel<kTo>>(device, blocks, stream, args);
+  }
   if (!is_remote) return launch<reduce_kernel<kTo>>(device, blocks, stream, args);
   launch<remote_reduce_kernel<kTo>>(device, std::min(blocks, kSms), stream, args);
 }
@@ -233,7 +292,7 @@ void CudaKernels::flatten(const TensorTable& from, Buffer flat, size_t alignment
 void CudaKernels::reduce(const Reduction& r, Stream stream) {
   const NormKind kind = r.measure.kind();
   if (r.sources.data.size() == 1 && r.copies.data.empty() && kind == NormKind::kNone &&
-      r.carry == nullptr) {
+      r.carry == nullptr && !r.has_codec()) {
     const UnflattenArgs args{r.into.view(), {r.sources.data[0], 0, r.sources.dtype}, r.scale_add};
     return launch<unflatten_kernel>(device(), block_count(r.into), stream, args);
   }
@@ -244,7 +303,9 @@ void CudaKernels::reduce(const Reduction& r, Stream stream) {
                         .scale_add = r.scale_add,
                         .measure = fused ? kind : NormKind::kNone,
                         .norms = r.measure.norms,
-                        .carry = r.carry};
+                        .carry = r.carry,
+                        .addends = r.sources.addends,
+                        .records = r.records};
   const bool rounds = !r.into.entries().empty() && r.into.entries()[0].tensor.dtype == Dtype::kBF16;
   const auto run = rounds ? launch_reduction<Dtype::kBF16> : launch_reduction<Dtype::kF32>;
   run(device(), block_count(r.into), r.sources.is_on_other_gpus, args, stream);

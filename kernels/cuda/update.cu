@@ -1,5 +1,6 @@
 // The optimizers: the second pass of a step.
 #include "kernels/cuda/peer_buffers.cuh"
+#include "kernels/cuda/sent_weights.cuh"
 
 namespace shardwise::cuda {
 namespace {
@@ -18,6 +19,7 @@ struct UpdateArgs {
   PeerBufferArray flat_copies;
   const Coefficients* coefficients;
   ConstBuffer published;
+  SentWeights sent;
 };
 
 // Gives `master` the value of `weights` wherever it does not round to that. Returns whether this
@@ -78,11 +80,13 @@ struct UpdateInputs {
   Raw<kWidth> weight, gradient, moment1, moment2, published;
 };
 
-SW_KERNEL(update_kernel, UpdateArgs, 3) {
+// With kSends it walks by a codec's blocks, and encodes the new weights.
+template <bool kSends>
+SW_ELEMENT void update_piece(const UpdateArgs& args) {
   if (warp_index() >= args.params.pieces) return;
   const UpdatePiece piece = locate_update(args);
   const Coefficients& c = piece.coefficients;
-  if (c.rule == Rule::kSkip) return;
+  if (!kSends && c.rule == Rule::kSkip) return;
   const bool steps = c.rule != Rule::kPublish;
   const bool has1 = c.rule == Rule::kMomentum || c.rule == Rule::kAdam;
   const bool has2 = c.rule == Rule::kAdam;
@@ -98,16 +102,13 @@ SW_KERNEL(update_kernel, UpdateArgs, 3) {
   const ConstBuffer published{
       reconciles ? element(args.published.data, piece.flat_offset, narrow) : nullptr, piece.count,
       narrow};
-  const bool all_aligned =
-      aligned(params.data, grads.data, first.data, second.data, copy.data, published.data) &&
-      args.flat_copies.aligned_at(piece.flat_offset);
 
   const auto load = [&]<class At>(At at) {
     return UpdateInputs<At::kWidth>{fetch(params, at), fetch(grads, at, steps),
                                     fetch(first, at, has1), fetch(second, at, has2),
                                     fetch(published, at, reconciles)};
   };
-  walk<1>(piece.count, all_aligned, load, [&]<class At>(At at, const auto& inputs) {
+  const auto step = [&]<class At>(At at, const auto& inputs) {
     auto weight = decode(inputs.weight);
     const bool was_written = reconciles && reconcile_pack(weight, inputs.published);
     if (was_written && !steps) store(weight, {piece.params, piece.count, Dtype::kF32}, at);
@@ -124,9 +125,30 @@ SW_KERNEL(update_kernel, UpdateArgs, 3) {
       if (has2) store(moment2, second, at);
       if (copy.data != nullptr) store(weight, copy, at);
     }
-    store_each(weight, args.flat_copies, piece.flat_offset, at);
-  });
+    return weight;
+  };
+
+  if constexpr (kSends) {
+    const SentPiece sent(args.sent, piece.flat_offset, params);
+    if (c.rule == Rule::kSkip) return sent.send_unchanged();
+    walk_quads<1>(
+        piece.count,
+        [&](Quad at) {
+          return RawPair{load(at), sent.fetch_base(at)};
+        },
+        [&](Quad at, const auto& raws) { sent.send(step(at, raws.first), raws.second, at); });
+  } else {
+    const bool all_aligned =
+        aligned(params.data, grads.data, first.data, second.data, copy.data, published.data) &&
+        args.flat_copies.aligned_at(piece.flat_offset);
+    walk<1>(piece.count, all_aligned, load, [&](auto at, const auto& inputs) {
+      store_each(step(at, inputs), args.flat_copies, piece.flat_offset, at);
+    });
+  }
 }
+
+SW_KERNEL(update_kernel, UpdateArgs, 3) { update_piece<false>(args); }
+SW_KERNEL(update_and_encode_kernel, UpdateArgs, 2) { update_piece<true>(args); }
 
 struct ReconcileArgs {
   ConstBuffer weights;
@@ -156,10 +178,18 @@ void CudaKernels::prepare(const Preparation& preparation, Stream stream) {
 
 void CudaKernels::update(const Update& u, Stream stream) {
   if (u.encoded) return update_encoded(u, stream);
-  launch<update_kernel>(
-      device(), block_count(u.params), stream,
-      UpdateArgs{u.params.view(), u.grads.view(), u.moment1.view(), u.moment2.view(),
-                 u.copies.view(), PeerBufferArray(u.flat_copies), u.coefficients, u.published});
+  const UpdateArgs args{.params = u.params.view(),
+                        .grads = u.grads.view(),
+                        .moment1 = u.moment1.view(),
+                        .moment2 = u.moment2.view(),
+                        .copies = u.copies.view(),
+                        .flat_copies = PeerBufferArray(u.flat_copies),
+                        .coefficients = u.coefficients,
+                        .published = u.published,
+                        .sent = u.sent.value_or(SentWeights{})};
+  const size_t blocks = block_count(u.params);
+  if (u.sent) return launch<update_and_encode_kernel>(device(), blocks, stream, args);
+  launch<update_kernel>(device(), blocks, stream, args);
 }
 
 void CudaKernels::reconcile(ConstBuffer weights, Buffer master, Stream stream) {

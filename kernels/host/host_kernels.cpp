@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstring>
+#include <utility>
 
 #include "core/host/host_stream.hpp"
 
@@ -11,6 +12,33 @@ namespace {
 
 Ranges ranges_of(const PeerBuffers& buffers, size_t offset) {
   return {buffers.data, offset, buffers.dtype};
+}
+
+// Returns the sum of a piece of a reduction's sources with their addends, in this thread's scratch
+// memory, which stays in the cache.
+const void* decoded_sum(const PeerBuffers& sources, size_t offset, size_t count) {
+  thread_local std::vector<float> scratch(kPieceSize);
+  const Buffer result{scratch.data(), count, Dtype::kF32};
+  Buffer sum;
+  if (!sources.data.empty())
+    sum = {element(sources.data[0], offset, result.dtype), count, result.dtype};
+  for (size_t row = 0; row < sources.addends.rows; ++row) {
+    EncodedBuffer addend = sources.addends.from(offset).row(row, count);
+    addend.base = std::exchange(sum, result);
+    decode(addend, result);
+  }
+  return sum.data;
+}
+
+void encode_unless(const bool* is_off, ConstBuffer from, const EncodedBuffer& to, Output output) {
+  if (is_off == nullptr || !*is_off) return encode(from, to, output);
+  std::memset(to.data, 0, to.stored().bytes());
+}
+
+// Encodes a piece of the weights while its update has them in the cache.
+void encode_sent(const SentWeights& sent) {
+  encode_unless(sent.is_off, sent.weights, sent.records, Output::kToCache);
+  if (sent.has_base()) decode(sent.records, sent.weights);
 }
 
 class HostKernels final : public Kernels {
@@ -54,14 +82,20 @@ class HostKernels final : public Kernels {
     for_each_piece(r.into, stream, [=](Piece piece, size_t index) {
       const Buffer into = r.into.view().slice(piece);
       const size_t offset = r.into.view().flat_offset(piece);
+      const void* decoded = r.has_codec() ? decoded_sum(r.sources, offset, piece.count) : nullptr;
+      if (r.records.count > 0) {
+        return host::encode({decoded, piece.count, Dtype::kF32},
+                            r.records.slice(offset, piece.count));
+      }
       void* carry = r.carry != nullptr ? element(r.carry, offset, Dtype::kBF16) : nullptr;
-      const double block = sum({.sources = ranges_of(r.sources, offset),
-                                .into = into,
-                                .scale_add = r.scale_add,
-                                .output = output,
-                                .copies = ranges_of(r.copies, offset),
-                                .measure = fused ? kind : NormKind::kNone,
-                                .carry = carry});
+      const double block =
+          sum({.sources = r.has_codec() ? Ranges{{&decoded, 1}} : ranges_of(r.sources, offset),
+               .into = into,
+               .scale_add = r.scale_add,
+               .output = output,
+               .copies = ranges_of(r.copies, offset),
+               .measure = fused ? kind : NormKind::kNone,
+               .carry = carry});
       if (kind != NormKind::kNone) r.measure.norms[index] = fused ? block : norm(into, r.measure.p);
     });
   }
@@ -127,11 +161,14 @@ class HostKernels final : public Kernels {
 
   void update(const Update& u, Stream stream) override {
     // The update walks several arrays of this size, which push its output out of the cache.
-    const Output output = output_for(4 * std::max(u.params.bytes(), u.pass_bytes));
+    const Output output =
+        u.sent ? Output::kToCache : output_for(4 * std::max(u.params.bytes(), u.pass_bytes));
     for_each_piece(u.params, stream, [=](Piece piece, size_t /*index*/) {
       const TableView& params = u.params.view();
-      const ConstBuffer copy = u.copies.view().slice(piece);
       const size_t offset = params.flat_offset(piece);
+      const SentWeights sent = u.sent ? u.sent->slice(offset, piece.count) : SentWeights{};
+      const bool is_sent_apart = u.sent && sent.weights.data != params.slice(piece).data;
+      const ConstBuffer copy = is_sent_apart ? sent.weights : u.copies.view().slice(piece);
       const UpdateRange range{.params = params.slice(piece),
                               .grads = u.grads.view().slice(piece),
                               .moment1 = u.moment1.view().slice(piece),
@@ -143,8 +180,12 @@ class HostKernels final : public Kernels {
                               .published = u.published.count > 0
                                                ? u.published.slice(offset, piece.count)
                                                : ConstBuffer{}};
-      if (u.encoded) return host::update(range, u.encoded->from(offset), offset / kBlockSize);
-      host::update(range);
+      if (u.encoded) {
+        host::update(range, u.encoded->from(offset), offset / kBlockSize);
+      } else {
+        host::update(range);
+      }
+      if (u.sent) encode_sent(sent);
     });
   }
 
@@ -174,10 +215,7 @@ class HostKernels final : public Kernels {
                      Stream stream) override {
     const Output output = output_for(from.bytes());
     for_each_part(from, stream, [=](size_t first, size_t count) {
-      const EncodedBuffer part = to.slice(first, count);
-      if (is_off == nullptr || !*is_off)
-        return host::encode(from.slice(first, count), part, output);
-      std::memset(part.data, 0, part.stored().bytes());
+      encode_unless(is_off, from.slice(first, count), to.slice(first, count), output);
     });
   }
 

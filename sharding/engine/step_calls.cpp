@@ -189,8 +189,8 @@ std::optional<Error> StepCalls::apply(const Clipping& clipping, Stream stream) {
   const Updater::Mode mode{.is_clipped = guard_.order().phase() == Phase::kClipped,
                            .reconciles = !writes_.are_masters_open()};
   updater_.update(grad_norm_.compute_clip(clipping, stream), grad_norm_.uses(), mode, stream);
-  note_change([&](size_t bucket) { return ctx_.layout.buckets()[bucket].role == Role::kTrained; },
-              stream);
+  announce_change(
+      [&](size_t bucket) { return ctx_.layout.buckets()[bucket].role == Role::kTrained; }, stream);
   end_step();
   if (!graphs_.has_graphs()) reducer_.buffers().return_to_allocator();
   writes_.seal(stream);
@@ -222,17 +222,20 @@ void StepCalls::publish_masters(Stream stream, bool are_sent_known) {
   note_change([](size_t /*bucket*/) { return true; }, stream);
 }
 
+void StepCalls::note_change(const BucketFilter& has_changed, Stream stream) {
+  for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
+    if (!ctx_.config.keeps_weights() && has_changed(bucket))
+      weights_.encode(bucket, nullptr, stream);
+  }
+  announce_change(has_changed, stream);
+}
+
 // Up to stage 2 an update needs no fence after it: a rank has the new weights only once their
 // owners have stepped.
-void StepCalls::note_change(const BucketFilter& has_changed, Stream stream) {
+void StepCalls::announce_change(const BucketFilter& has_changed, Stream stream) {
   ++version_;
   weights_.finish_publishing(stream);
-  if (!ctx_.config.keeps_weights()) {
-    for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
-      if (has_changed(bucket)) weights_.encode_shard(bucket, stream);
-    }
-    writes_.announce(has_changed, stream);
-  }
+  if (!ctx_.config.keeps_weights()) writes_.announce(has_changed, stream);
   schedule_.note_new_weights(stream);
 }
 

@@ -57,6 +57,8 @@ class StepCalls {
   void end_step();
 
  private:
+  // As `note_change`, for weights that are encoded already if they need to be.
+  void announce_change(const BucketFilter& has_changed, Stream stream);
   // The two halves of a step: the norm, and the update. In place of an update, all ranks may get
   // the error for a wrong write. It is returned, since one that is thrown there would end the
   // engine.

@@ -14,6 +14,9 @@ GradBuffers::GradBuffers(EngineContext& context, IdlePages& pages)
       in_use_(ctx_.layout.units().size()) {
   const size_t narrow_count = largest_narrow_bucket(ctx_.layout);
   if (narrow_count > 0) ctx_.mesh.all().reserve_sources(narrow_count);
+  if (ctx_.config.compress != Codec::kNone) {
+    ctx_.mesh.all().reserve_addends(largest_trained_bucket(ctx_.layout));
+  }
 }
 
 // With no slot to spare, each unit would wait for the reduction of the one before it.

@@ -26,10 +26,7 @@ GradShards::GradShards(EngineContext& context, IdlePages& pages)
   norms_ = ctx_.device().allocate(first_blocks_.back() * sizeof(double));
 
   if (ctx_.config.compresses_for_replicas) {
-    const CompressionBuffers sizes(ctx_.config, ctx_.layout);
-    for_replicas_.emplace(ctx_.mesh.replicas(), ctx_.config.codec_for_replicas(),
-                          sizes.sum_records);
-    decoded_sums_ = ctx_.device().allocate(sizes.decoded_sums);
+    sum_records_ = ctx_.device().allocate(CompressionBuffers(ctx_.config, ctx_.layout).sum_records);
     const Communicator& shards = ctx_.mesh.shards();
     for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
       whole_shards_.push_back(table_of(
@@ -74,30 +71,37 @@ void GradShards::add(size_t bucket, Buffer whole, const std::string& label) {
   ctx_.mesh.all().with_sources(whole, label, stream, [&](const PeerBuffers& sources) {
     pages_.take(sum, stream);  // Only now has every rank given back what it will.
     reduction.sources = in_rank_order(sources);
-    if (for_replicas_) return;
+    if (ctx_.config.compresses_for_replicas) return;
     ctx_.mesh.replicas().with_destinations(sum, label, stream, [&](const PeerBuffers& copies) {
       reduction.copies = copies;
       ctx_.kernels().reduce(reduction, stream);
     });
   });
-  if (for_replicas_) add_with_encoded_replicas(bucket, reduction, label);
+  if (ctx_.config.compresses_for_replicas) add_with_encoded_replicas(bucket, reduction, label);
   copy_across(bucket, shard(bucket), sum);
   started_[bucket] = true;
   edited_[bucket] = false;
 }
 
-// Between machines a window's one source is this rank's slice of the pass's sum, in local memory
-// that outlasts the window. Only that sum is encoded, so the errors of earlier passes are not
-// encoded again.
+// Between machines a window's sources are local memory that outlasts the window. Only this pass's
+// sum is encoded, so the errors of earlier passes are not encoded again. Every replica decodes
+// every slice, its own too, so all end with the same bits.
 void GradShards::add_with_encoded_replicas(size_t bucket, Reduction reduction,
                                            const std::string& label) {
   const Stream stream = ctx_.mesh.stream();
-  const Buffer decoded{decoded_sums_.data(), ctx_.layout.shard_length(bucket), Dtype::kF32};
-  for_replicas_->run({reduction.sources.data[0], own_slice(decoded).count, Dtype::kF32}, decoded,
-                     label, stream);
+  Communicator& replicas = ctx_.mesh.replicas();
+  const EncodedBuffer all{sum_records_.data(), ctx_.layout.shard_length(bucket),
+                          Encoding::of(ctx_.config.codec_for_replicas())};
+  const size_t count = all.count / replicas.size();
+  ctx_.kernels().reduce({.into = slices_[bucket],
+                         .sources = reduction.sources,
+                         .records = all.slice(replicas.rank() * count, count)},
+                        stream);
+  replicas.gather_in_place(all.stored(), label, stream);
+
   const BlockNorms blocks = std::exchange(reduction.measure, {});
   reduction.into = whole_shards_[bucket];
-  reduction.sources = {{decoded.data}, Dtype::kF32};
+  reduction.sources = {.addends = {.data = sum_records_.data(), .rows = 1, .codec = all.codec()}};
   ctx_.kernels().reduce(reduction, stream);
   ctx_.kernels().measure(slices_[bucket], blocks, stream);
 }

@@ -8,7 +8,6 @@
 // from a step's second pass on a *carry* keeps what that rounding takes.
 #pragma once
 
-#include "sharding/encoded_gather.hpp"
 #include "sharding/grads/idle_sums.hpp"
 #include "sharding/grads/param_norms.hpp"
 
@@ -59,7 +58,9 @@ class GradShards {
   Buffer own_slice(Buffer sum) const;
   // What this rank adds a pass's sum to: its slice, or all of the shard if the replicas' slices
   // come encoded.
-  Buffer added_part(Buffer sum) const { return for_replicas_ ? sum : own_slice(sum); }
+  Buffer added_part(Buffer sum) const {
+    return ctx_.config.compresses_for_replicas ? sum : own_slice(sum);
+  }
   // Readies the carry of that part for a pass that accumulates, or returns null if it needs none.
   void* carry_for(size_t bucket);
   void add_with_encoded_replicas(size_t bucket, Reduction reduction, const std::string& label);
@@ -81,9 +82,8 @@ class GradShards {
   // For each bucket, this rank's slice: where a reduction leaves it, and where it then stays.
   std::vector<TensorTable> slices_;
   std::vector<TensorTable> kept_slices_;
-  // If the replicas' slices come encoded: their gather, its result, and each bucket's whole shard.
-  std::optional<EncodedGather> for_replicas_;
-  Memory decoded_sums_;
+  // If the replicas' slices come encoded: the records of a shard, and each bucket's whole shard.
+  Memory sum_records_;
   std::vector<TensorTable> whole_shards_;
   Arena carries_;
   // Where each bucket's blocks start in `norms_`, and then where the last one's end.

@@ -98,27 +98,26 @@ void Updater::update(const ClipResult* clip_result, const double* uses, Mode mod
 
 Stream Updater::run(Task& task, const ClipResult* clip_result, bool reconciles, Stream stream) {
   const size_t bucket = task.bucket;
-  if (ctx_.config.sends_differences()) {
-    const Buffer fresh = weights_.sent(bucket);
-    if (offload_) {
-      offload_->update(bucket, task.update, state_.master(bucket), fresh, stream);
-    } else {
-      task.update.flat_copies = {{fresh.data}, fresh.dtype};
-      ctx_.kernels().update(task.update, stream);
-    }
-    return weights_.publish_difference(bucket, &clip_result->skip, stream);
-  }
+  const bool sends_differences = ctx_.config.sends_differences();
+  const Buffer own = weights_.shard(bucket);
   if (offload_) {
-    offload_->update(bucket, task.update, state_.master(bucket), weights_.shard(bucket), stream);
-    weights_.publish(bucket, weights_.shard(bucket), stream);
+    const Buffer fresh = sends_differences ? weights_.sent(bucket) : own;
+    offload_->update(bucket, task.update, state_.master(bucket), fresh, stream);
+    weights_.encode(bucket, &clip_result->skip, stream);
+    if (sends_differences) return weights_.publish_difference(bucket, stream);
+    weights_.publish(bucket, own, stream);
     return stream;
   }
+  const bool compares = reconciles && state_.may_lag(bucket) && !sends_differences;
+  task.update.published = compares ? own : Buffer{};
+  task.update.sent = weights_.encoding_of(bucket, &clip_result->skip);
+  if (task.update.sent) {
+    ctx_.kernels().update(task.update, stream);
+    return sends_differences ? weights_.publish_difference(bucket, stream) : stream;
+  }
   return weights_.publish(bucket, stream, [&](const PeerBuffers& peers) {
-    const Buffer own = weights_.shard(bucket);
     task.update.flat_copies = peers;
     if (state_.has_master(bucket)) task.update.flat_copies.data.push_back(own.data);
-    const bool compares = reconciles && state_.may_lag(bucket);
-    task.update.published = compares ? own : Buffer{};
     ctx_.kernels().update(task.update, stream);
   });
 }

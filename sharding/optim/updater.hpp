@@ -1,5 +1,6 @@
 // The optimizer step. One kernel for each bucket unscales and clips this rank's shard of the
-// gradient, steps the master, casts it, and writes the new weights to the ranks that keep them.
+// gradient, steps the master, casts it, and writes the new weights to the ranks that keep them. If
+// the weights travel encoded, the same kernel encodes them.
 #pragma once
 
 #include "sharding/grads/shards.hpp"

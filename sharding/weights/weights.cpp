@@ -5,12 +5,7 @@ namespace shardwise {
 Weights::Weights(EngineContext& context) : ctx_(context), callers_tensors_(ctx_.bucket_count()) {
   if (Communicator* together = ctx_.mesh.for_gathers())
     host_gathers_.emplace(ctx_.peers, *together);
-  const size_t record_bytes = CompressionBuffers(ctx_.config, ctx_.layout).weight_records;
-  if (ctx_.config.sends_differences()) {
-    differences_.emplace(ctx_.mesh.shards(), ctx_.config.compress, record_bytes);
-  } else if (record_bytes > 0) {
-    unit_records_ = ctx_.device().allocate(record_bytes);
-  }
+  records_ = ctx_.device().allocate(CompressionBuffers(ctx_.config, ctx_.layout).weight_records);
   for (size_t bucket = 0; bucket < ctx_.bucket_count(); ++bucket) {
     if (!ctx_.config.write_back && ctx_.layout.buckets()[bucket].role != Role::kBuffer) continue;
     std::vector<TableEntry> entries;
@@ -28,11 +23,26 @@ void Weights::gather(size_t bucket, void* whole, Stream stream) {
   if (call.count > 0) ctx_.mesh.shards().gather({&call, 1}, stream);
 }
 
-void Weights::encode_shard(size_t bucket, Stream stream) {
-  const Buffer records = ctx_.state.held(tensor::kEncodedWeights, bucket);
-  if (records.count == 0) return;
+std::optional<SentWeights> Weights::encoding_of(size_t bucket, const bool* is_skipped) const {
   const Buffer own = shard(bucket);
-  ctx_.kernels().encode(own, {records.data, own.count, Encoding::of(Codec::kInt8)}, stream);
+  if (const Buffer records = ctx_.state.held(tensor::kEncodedDifferences, bucket);
+      records.count > 0) {
+    return SentWeights{
+        .weights = sent(bucket),
+        .records = {records.data, own.count, Encoding::of(ctx_.config.compress), own},
+        .is_off = is_skipped};
+  }
+  const Buffer records = ctx_.state.held(tensor::kEncodedWeights, bucket);
+  if (records.count == 0) return std::nullopt;
+  return SentWeights{.weights = own,
+                     .records = {records.data, own.count, Encoding::of(Codec::kInt8)}};
+}
+
+void Weights::encode(size_t bucket, const bool* is_skipped, Stream stream) {
+  const std::optional<SentWeights> sent = encoding_of(bucket, is_skipped);
+  if (!sent) return;
+  ctx_.kernels().encode(sent->weights, sent->records, stream, sent->is_off);
+  if (sent->has_base()) ctx_.kernels().decode(sent->records, sent->weights, stream);
 }
 
 // A rank decodes its own shard too, so that all compute with the same weights.
@@ -40,7 +50,7 @@ void Weights::gather_unit(size_t unit, void* whole) {
   const std::string label = cat("the gather of unit ", unit);
   std::vector<Collective> calls;
   std::vector<std::pair<EncodedBuffer, Buffer>> to_decode;
-  std::byte* next = unit_records_.data();
+  std::byte* next = records_.data();
   for (const UnitBucket& placed : ctx_.layout.units()[unit].buckets) {
     const Buffer values =
         ctx_.layout.buckets()[placed.bucket].at(element(whole, placed.offset, Dtype::kU8));
@@ -134,17 +144,23 @@ Stream Weights::publish(size_t bucket, Stream stream, const Communicator::Window
 
 // The error of the codec stays in the difference between the master and the weights, and so goes
 // with the next step's. The link works beside the kernel of the next bucket.
-Stream Weights::publish_difference(size_t bucket, const bool* is_skipped, Stream stream) {
+Stream Weights::publish_difference(size_t bucket, Stream stream) {
   ctx_.mesh.wait_for_caller(stream);
   stream = ctx_.mesh.stream();
-  differences_->run_differences(sent(bucket), held(bucket), is_skipped,
-                                cat("the update of bucket ", bucket), stream);
+  Communicator& shards = ctx_.mesh.shards();
+  const Buffer whole = held(bucket);
+  const EncodedBuffer all{records_.data(), whole.count, Encoding::of(ctx_.config.compress), whole};
+  const Buffer own = ctx_.state.held(tensor::kEncodedDifferences, bucket);
+  ctx_.device().copy(part_of(all.stored(), shards.rank(), shards.size()).data, own.data,
+                     own.bytes(), stream);
+  shards.gather_in_place(all.stored(), cat("the update of bucket ", bucket), stream);
+  ctx_.kernels().decode(all, whole, stream);
   write_back(bucket, held(bucket), stream);
   return stream;
 }
 
 void Weights::finish_publishing(Stream stream) {
-  if (gathers_in_background() || differences_) ctx_.mesh.hold_caller(stream);
+  if (gathers_in_background() || ctx_.config.sends_differences()) ctx_.mesh.hold_caller(stream);
 }
 
 void Weights::publish(size_t bucket, ConstBuffer values, Stream stream) {

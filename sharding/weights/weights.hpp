@@ -3,7 +3,6 @@
 
 #include "comm/reads/host_gathers.hpp"
 #include "sharding/context.hpp"
-#include "sharding/encoded_gather.hpp"
 
 namespace shardwise {
 
@@ -16,8 +15,11 @@ class Weights {
   Buffer shard(size_t bucket) const { return ctx_.state.shard(tensor::kWeights, bucket); }
   // As tensor::kSentWeights. It is empty unless the bucket's weights travel as differences.
   Buffer sent(size_t bucket) const { return ctx_.state.held(tensor::kSentWeights, bucket); }
-  // Stage 3: follows a change of the shard, before any rank gathers it.
-  void encode_shard(size_t bucket, Stream stream);
+  // What an update of the bucket writes, if its weights travel encoded. `is_skipped` is in device
+  // memory.
+  std::optional<SentWeights> encoding_of(size_t bucket, const bool* is_skipped) const;
+  // Does that encoding alone, after the weights have changed in any other way.
+  void encode(size_t bucket, const bool* is_skipped, Stream stream);
 
   // Stage 3: makes a unit whole, on the gather stream. It needs no other rank to do the same,
   // unless the context says that gathers need agreement.
@@ -37,9 +39,9 @@ class Weights {
   Stream publish(size_t bucket, Stream stream, const Communicator::WindowUser& write);
   // Publishes `values` as the new shard, which they may be already.
   void publish(size_t bucket, ConstBuffer values, Stream stream);
-  // Moves every rank's weights toward the new values that the owners have put in `sent`, by an
-  // encoded difference, unless `*is_skipped`. Returns the stream on which that ends.
-  Stream publish_difference(size_t bucket, const bool* is_skipped, Stream stream);
+  // Moves every rank's weights by the differences that their owners have encoded. Returns the
+  // stream on which that ends.
+  Stream publish_difference(size_t bucket, Stream stream);
   // Makes `stream` wait for the publications so far.
   void finish_publishing(Stream stream);
   // Gives the caller's buffers rank 0's values.
@@ -59,10 +61,8 @@ class Weights {
   std::vector<TensorTable> callers_tensors_;
   // Between hosts that share no memory. Only the gather stream uses it.
   std::optional<reads::HostGathers> host_gathers_;
-  // With `compress`: up to stage 2 the gather of differences, and at stage 3 the records of the
-  // unit that is being gathered.
-  std::optional<EncodedGather> differences_;
-  Memory unit_records_;
+  // With `compress`, all ranks' records of the bucket or the unit that is being gathered.
+  Memory records_;
 };
 
 }  // namespace shardwise

@@ -175,6 +175,32 @@ TEST_P(Compression, StageThreeGathersInEightBitsForPassesAndExactlyForScopes) {
   });
 }
 
+// With an epsilon of 0, Adam would make NaN of the zeros that fill the last block. The first
+// parameter has no gradient in the second step, and its earlier difference must not be sent again.
+TEST_P(Compression, AnUpdateEncodesNeitherPaddingNorStaleDifferences) {
+  with_each_codec(2, [](const Rank& rank, sw_comm* comm, sw_codec codec) {
+    for (const int stage : {2, 3}) {
+      for (const int bits : {32, 8}) {
+        sw_optimizer optimizer = adamw(0.01, 0);
+        optimizer.eps = 0;
+        SmallModel model(rank, stage,
+                         {{"a", Values(70, 1), {7, 10}}, {"b", Values(70, 1), {7, 10}}},
+                         {optimizer});
+        model.options.compress = codec;
+        model.options.state_bits = bits;
+        model.create(comm);
+        model.backward({Values(70, 1), Values(70, 1)});
+        model.step();
+        model.add(1, Values(70, 1));
+        sw::check(model.try_end());
+        model.step();
+        EXPECT_TRUE(close(model.weights(0), Values(70, 0.99), 1e-6));
+        EXPECT_TRUE(close(model.weights(1), Values(70, 0.98), 1e-6));
+      }
+    }
+  });
+}
+
 // The value is in each slice in turn, so it stays on its machine, or crosses.
 TEST_P(Compression, InfAndNanSkipTheStepEverywhere) {
   with_each_codec(2, [](const Rank& rank, sw_comm* comm, sw_codec codec) {

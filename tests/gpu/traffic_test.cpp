@@ -121,6 +121,53 @@ TEST_P(Traffic, OfTheCodecsAndOfAnUpdateIn8BitsIsWhatItMustBe) {
   });
 }
 
+// Three machines have a rank each. The sums of the others are decoded by the reduction, and the new
+// weights are encoded by the update, so neither pass reads or writes an array for the codec's sake.
+TEST_P(Traffic, OfACompressedStepHasItsCodecsInsideTheTwoPasses) {
+  run_ranks({.device = device(), .size = 3, .machines = {0, 1, 2}}, [](const Rank& rank) {
+    Report report;
+    setenv("SHARDWISE_TRANSPORT", "nccl", 1);
+    const sw::Comm comm = rank.connect();
+    constexpr size_t kSlice = 1 << 16;
+    constexpr double kRecord = 68 / 64.0;
+    Lines step;
+    const auto run = [&](int stage, int state_bits) {
+      sw_engine_options options = SW_ENGINE_OPTIONS_INIT;
+      options.compress = SW_CODEC_INT8;
+      options.state_bits = state_bits;
+      const Model model(comm.get(), stage, {3 * kSlice}, 1, options);
+      report.news();
+      model.queue_step();
+      model.wait();
+      step = report.news();
+    };
+    const auto expect = [&](const char* kernel, double bytes_each) {
+      expect_traffic(step, kernel, std::llround(bytes_each * kSlice), {.wide = 0, .sectors = 0.7});
+    };
+    const auto expect_codec_kernels = [&](size_t decodes) {
+      const auto count = [&](const char* name) { return launches_of(step, name).size(); };
+      EXPECT_EQ(count("encode_kernel") - count("and_encode_kernel"), 2);  // For the other machines.
+      EXPECT_EQ(count("decode_kernel"), decodes);
+    };
+
+    run(2, 32);
+    expect("decode_and_reduce_kernel", 4 + 2 * kRecord + 4);
+    expect("update_and_encode_kernel", 3 * 8 + 4 + 2 + 2 + kRecord);
+    expect_codec_kernels(1);  // The differences that arrive.
+    run(2, 8);
+    expect("decode_and_reduce_kernel", 4 + 2 * kRecord + 2);
+    expect("encoded_update_kernel", 2 + 2 * (2 + 1 + 2 * kRecord) + 2 + 2 + kRecord);
+    expect_codec_kernels(1);
+    run(3, 32);
+    expect("update_and_encode_kernel", 3 * 8 + 4 + 2 + kRecord);
+    expect_codec_kernels(2);  // The gathered unit, and the shard for its checksum.
+    run(0, 32);
+    expect("reduce_and_encode_kernel", 4 + 2 * kRecord + kRecord);
+    expect("decode_and_reduce_kernel", 3 * (kRecord + 4));
+    expect_codec_kernels(0);
+  });
+}
+
 TEST_P(Traffic, OfAStepAndOfCollectivesOverP2pIsWhatItMustBe) {
   run_ranks({device()}, [](const Rank& rank) {
     Report report;
