@@ -39,15 +39,31 @@ HWY_INLINE Ints truncated(Floats x) { return {_mm256_cvttps_epi32(x.raw)}; }
 #else
 HWY_INLINE Ints truncated(Floats x) { return hn::ConvertTo(IntTag(), x); }
 #endif
-#if HWY_TARGET == HWY_AVX3  // Highway takes several shuffles for this one instruction.
-HWY_INLINE hn::Vec<ByteTag> low_bytes(Ints x) {
-  return {_mm512_maskz_cvtepi32_epi8(0xFFFF, x.raw)};
+
+// Stores the low byte of each lane of kPacked vectors. Highway takes several shuffles for each one.
+#if HWY_TARGET == HWY_AVX3
+constexpr size_t kPacked = 1;
+HWY_INLINE void store_low_bytes(const Ints* x, uint8_t* to) {
+  hn::StoreU(hn::Vec<ByteTag>{_mm512_maskz_cvtepi32_epi8(0xFFFF, x->raw)}, ByteTag(), to);
+}
+#elif HWY_TARGET == HWY_AVX2
+constexpr size_t kPacked = 4;
+HWY_INLINE void store_low_bytes(const Ints* x, uint8_t* to) {
+  const auto pair = [x](int k) SW_LAMBDA {
+    return _mm256_packus_epi32((x[k] & ints(255)).raw, (x[k + 1] & ints(255)).raw);
+  };
+  // The packs work in each half of a register, which leaves runs of four bytes out of order.
+  const __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(pair(0), pair(2)),
+                                                    _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), bytes);
 }
 #else
-HWY_INLINE hn::Vec<ByteTag> low_bytes(Ints x) {
-  return hn::TruncateTo(ByteTag(), hn::BitCast(BitsTag(), x));
+constexpr size_t kPacked = 1;
+HWY_INLINE void store_low_bytes(const Ints* x, uint8_t* to) {
+  hn::StoreU(hn::TruncateTo(ByteTag(), hn::BitCast(BitsTag(), *x)), ByteTag(), to);
 }
 #endif
+
 HWY_INLINE Floats at_most(Floats x, float limit) {
   return SW_IS_X86 ? hn::Min(x, splat(limit)) : choose(x < splat(limit), x, splat(limit));
 }
@@ -125,14 +141,14 @@ HWY_INLINE Codes load_codes(const std::byte* record, Codec codec) {
   return codes;
 }
 
-HWY_INLINE void store_codes(const Codes& codes, std::byte* record, Codec codec) {
+HWY_INLINE void store_codes(Codes codes, std::byte* record, Codec codec) {
   for_vectors([&](size_t k) SW_LAMBDA {
-    Ints packed = codes[k];
-    if (codec == Codec::kInt4) {
-      if (k >= kVectors / 2) return;
-      packed = (packed & ints(15)) | hn::ShiftLeft<4>(codes[k + kVectors / 2]);
-    }
-    hn::StoreU(low_bytes(packed), ByteTag(), reinterpret_cast<uint8_t*>(record) + k * kLanes);
+    if (codec != Codec::kInt4 || k >= kVectors / 2) return;
+    codes[k] = (codes[k] & ints(15)) | hn::ShiftLeft<4>(codes[k + kVectors / 2]);
+  });
+  for_vectors([&](size_t k) SW_LAMBDA {
+    if (k % kPacked != 0 || k * kLanes >= code_bytes(codec)) return;
+    store_low_bytes(&codes[k], reinterpret_cast<uint8_t*>(record) + k * kLanes);
   });
 }
 
