@@ -17,8 +17,8 @@ function(add_cuda_test name gpus)
 endfunction()
 
 add_library(test_support OBJECT
-  support/barrier_hook.cpp support/device.cpp support/numbers.cpp
-  support/pretended_machines.cpp support/ranks.cpp)
+  support/barrier_hook.cpp support/codecs.cpp support/device.cpp support/numbers.cpp
+  support/pretended_machines.cpp support/ranks.cpp support/reference.cpp)
 target_link_libraries(test_support PUBLIC shardwise_objects GTest::gtest)
 target_link_options(test_support INTERFACE LINKER:--wrap=_ZN9shardwise3shm5Group7barrierEv
   LINKER:--wrap=_ZN9shardwise3net12this_machineEv
@@ -40,7 +40,8 @@ function(add_suite name gpus)
     target_compile_options(${name}_objects PRIVATE -O0)
   endif()
   add_executable(${name}_tests)
-  target_link_libraries(${name}_tests PRIVATE ${name}_objects test_support shardwise_objects GTest::gtest_main)
+  # The linker keeps the first copy of an inline function, which should be an optimized one.
+  target_link_libraries(${name}_tests PRIVATE test_support shardwise_objects ${name}_objects GTest::gtest_main)
   if(NOT SHARDWISE_SANITIZER)
     add_dependencies(${name}_tests shardwise)  # For the modules beside it.
   endif()

@@ -41,7 +41,7 @@ endif()
 foreach(family IN LISTS SHARDWISE_MPI_FAMILIES)
   add_executable(${family}_tests support/mpi_main.cpp)
   target_link_libraries(${family}_tests PRIVATE
-    comm_objects engine_objects training_objects test_support shardwise_objects mpi::${family})
+    test_support shardwise_objects comm_objects engine_objects training_objects mpi::${family})
   add_dependencies(${family}_tests shardwise)
   add_executable(${family}_program launch/mpi_program.cpp)
   target_link_libraries(${family}_program PRIVATE shardwise mpi::${family})

@@ -11,6 +11,8 @@ if(SHARDWISE_SANITIZER STREQUAL address)
 endif()
 set_source_files_properties(${loops} TARGET_DIRECTORY shardwise_objects
   PROPERTIES COMPILE_OPTIONS "${options}")
+# It works out the expected values, which is most of what some suites do.
+target_compile_options(test_support PRIVATE -O2)
 
 # These measure memory, which a sanitizer inflates, or only repeat the same paths at length.
 set(left_out "HugeCounts.*:CutLink.*:*NotGrow*:*TakeNoMemory*:*NeedsNoRoom*:*LittleMemory*")

@@ -4,6 +4,7 @@
 #include <sys/syscall.h>
 
 #include <cmath>
+#include <tuple>
 
 #include "api/handles.hpp"
 #include "tests/support/ranks.hpp"
@@ -39,19 +40,43 @@ struct Case {
   size_t shift = 0;
 };
 
+// Each rank's values. They are exact in every type, as are their sums and products in fp32. The
+// last draw is kept, since trials in a row often have the same.
+const std::vector<Values>& small_integers(int ranks, size_t count, int slices) {
+  thread_local std::tuple<int, size_t, int> drawn_for;
+  thread_local std::vector<Values> drawn;
+  if (drawn_for == std::tuple(ranks, count, slices)) return drawn;
+  drawn_for = {ranks, count, slices};
+  drawn.resize(ranks);
+  for (int r = 0; r < ranks; ++r)
+    drawn[r] = random_values(r * 7919 + count, count * slices, SW_I32, 9);
+  return drawn;
+}
+
+// Element by element. An average is still a sum here.
+Values combined(sw_op op, Values total, const Values& more) {
+  if (op == SW_OP_SUM || op == SW_OP_AVG) return std::move(total) + more;
+  for (size_t i = 0; i < total.size(); ++i) {
+    const double x = total[i];
+    const double y = more[i];
+    const auto a = static_cast<int64_t>(x);
+    const auto b = static_cast<int64_t>(y);
+    total[i] = op <= SW_OP_MAX
+                   ? std::array{x * y, std::min(x, y), std::max(x, y)}[op - SW_OP_PROD]
+                   : static_cast<double>(std::array{a & b, a | b, a ^ b}[op - SW_OP_AND]);
+  }
+  return total;
+}
+
 class Trial {
  public:
   Trial(const Rank& rank, sw_comm* comm, const Case& c) : rank_(rank), comm_(comm), c_(c) {
     const bool sliced = c.call == kReduceScatter || c.call == kScatter || c.call == kAllToAll;
-    for (int r = 0; r < rank.size; ++r) {
-      // Exact in every type, as are their sums and products in fp32.
-      Values values =
-          random_values(r * 7919 + c.count, c.count * (sliced ? rank.size : 1), SW_I32, 9);
+    for (Values values : small_integers(rank.size, c.count, sliced ? rank.size : 1)) {
       const bool is_positive = c.dtype == SW_U32 || c.dtype == SW_U64;  // Doubles cannot wrap.
-      for (double& x : values) {
-        x = round_to(c.dtype, is_float(c.dtype) ? x / 4 : is_positive ? std::abs(x) : x);
-      }
-      inputs_.push_back(values);
+      const double unit = is_float(c.dtype) ? 0.25 : 1;
+      for (double& x : values) x = is_positive ? std::abs(x) : x * unit;
+      inputs_.push_back(round_to(c.dtype, std::move(values)));
     }
   }
 
@@ -121,19 +146,11 @@ class Trial {
 
   Values reduction() const {
     Values total = inputs_[0];
-    for (size_t i = 0; i < total.size(); ++i) {
-      double& x = total[i];
-      for (int r = 1; r < rank_.size; ++r) {
-        const double y = inputs_[r][i];
-        const auto a = static_cast<int64_t>(x);
-        const auto b = static_cast<int64_t>(y);
-        x = c_.op <= SW_OP_MAX
-                ? std::array{x + y, x + y, x * y, std::min(x, y), std::max(x, y)}[c_.op]
-                : static_cast<double>(std::array{a & b, a | b, a ^ b}[c_.op - SW_OP_AND]);
-      }
-      if (c_.op == SW_OP_AVG) x /= rank_.size;
+    for (int r = 1; r < rank_.size; ++r) total = combined(c_.op, std::move(total), inputs_[r]);
+    if (c_.op == SW_OP_AVG) {
+      for (double& x : total) x /= rank_.size;
     }
-    return round_to(c_.dtype, total);
+    return round_to(c_.dtype, std::move(total));
   }
 
   Values result() const {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cfloat>
 #include <cmath>
 #include <cstring>
 
@@ -27,14 +26,7 @@ class ReferenceCodec {
   size_t record_bytes() const { return is_int4_ ? 36 : 68; }
 
   // Of the block that has element `index`.
-  double scale(const Values& values, size_t index) const {
-    double largest = 0x1p-90;
-    for (size_t i = index / 64 * 64; i < std::min(values.size(), index / 64 * 64 + 64); ++i) {
-      if (std::isnan(values[i]) || (std::isinf(values[i]) && power_ != 4)) return NAN;
-      largest = std::max(largest, std::min<double>(std::abs(values[i]), FLT_MAX));
-    }
-    return largest;
-  }
+  double scale(const Values& values, size_t index) const;
   // The code that would give the value exactly, if it need not be whole. Up to the square root's
   // first code it is linear in the value.
   double ideal_code(double value, double scale) const {
@@ -46,14 +38,7 @@ class ReferenceCodec {
   double value(double code, double scale) const {
     return std::copysign(std::pow(std::abs(code) / top_, power_), code) * scale;
   }
-  Values round_trip(const Values& values) const {
-    Values result;
-    for (size_t i = 0; i < values.size(); ++i) {
-      const double of_block = scale(values, i);
-      result.push_back(value(std::nearbyint(ideal_code(values[i], of_block)), of_block));
-    }
-    return result;
-  }
+  Values round_trip(const Values& values) const;
 
   int stored_code(const Bytes& records, size_t index) const {
     const size_t place = index % 64;

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <cstring>
 #include <random>
+#include <type_traits>
+#include <utility>
 
 namespace shardwise::test {
 namespace {
@@ -36,7 +38,7 @@ struct Format {
     const int steps = code - ((exponent - 1) << fraction_bits);
     const double finite = steps * power_of_two(exponent - bias - fraction_bits);
     const double magnitude = code > infinity() ? NAN : code == infinity() ? INFINITY : finite;
-    return bits >= 0x8000 ? -magnitude : magnitude;
+    return std::copysign(magnitude, 0x7FFF - bits);
   }
 };
 
@@ -79,43 +81,34 @@ class Float8Table {
 
 bool is_float8(sw_dtype dtype) { return dtype == SW_F8_E4M3 || dtype == SW_F8_E5M2; }
 
+// An element type that C++ has.
 template <class T>
-void put(std::byte* to, T value) {
-  std::memcpy(to, &value, sizeof value);
-}
+struct Native {
+  T encode(double value) const {
+    if constexpr (std::is_floating_point_v<T>) {
+      return static_cast<T>(value);
+    } else {
+      // The test is not one of the sign, which the CPU could not predict.
+      return value < 0x1p63 ? static_cast<int64_t>(value) : static_cast<uint64_t>(value);
+    }
+  }
+  double decode(T value) const { return static_cast<double>(value); }
+};
 
-template <class T>
-T get(const std::byte* from) {
-  T value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
-}
-
-void encode_one(sw_dtype dtype, double value, std::byte* to) {
-  if (dtype == SW_F64) return put(to, value);
-  if (dtype == SW_F32) return put(to, static_cast<float>(value));
-  if (is_float8(dtype)) return put(to, Float8Table::of(dtype).encode(value));
-  if (is_float(dtype)) return put(to, Format::of(dtype).encode(value));
-  const uint64_t bits = value < 0 ? static_cast<int64_t>(value) : static_cast<uint64_t>(value);
-  if (width_of(dtype) == 8) return put(to, bits);
-  if (width_of(dtype) == 4) return put(to, static_cast<uint32_t>(bits));
-  if (width_of(dtype) == 2) return put(to, static_cast<uint16_t>(bits));
-  put(to, static_cast<uint8_t>(bits));
-}
-
-double decode_one(sw_dtype dtype, const std::byte* from) {
-  if (dtype == SW_F64) return get<double>(from);
-  if (dtype == SW_F32) return get<float>(from);
-  if (dtype == SW_I64) return static_cast<double>(get<int64_t>(from));
-  if (dtype == SW_I32) return get<int32_t>(from);
-  if (dtype == SW_U8 || dtype == SW_BOOL) return get<uint8_t>(from);
-  if (dtype == SW_I8) return get<int8_t>(from);
-  if (dtype == SW_I16) return get<int16_t>(from);
-  if (dtype == SW_U16) return get<uint16_t>(from);
-  if (dtype == SW_U32) return get<uint32_t>(from);
-  if (dtype == SW_U64) return static_cast<double>(get<uint64_t>(from));
-  if (is_float8(dtype)) return Float8Table::of(dtype).decode(get<uint8_t>(from));
-  return Format::of(dtype).decode(get<uint16_t>(from));
+// Calls `use` with what encodes and decodes the type, so that a loop need not ask at each element.
+void with_format(sw_dtype dtype, const auto& use) {
+  if (dtype == SW_F64) return use(Native<double>());
+  if (dtype == SW_F32) return use(Native<float>());
+  if (dtype == SW_I64) return use(Native<int64_t>());
+  if (dtype == SW_I32) return use(Native<int32_t>());
+  if (dtype == SW_U8 || dtype == SW_BOOL) return use(Native<uint8_t>());
+  if (dtype == SW_I8) return use(Native<int8_t>());
+  if (dtype == SW_I16) return use(Native<int16_t>());
+  if (dtype == SW_U16) return use(Native<uint16_t>());
+  if (dtype == SW_U32) return use(Native<uint32_t>());
+  if (dtype == SW_U64) return use(Native<uint64_t>());
+  if (is_float8(dtype)) return use(Float8Table::of(dtype));
+  use(Format::of(dtype));
 }
 
 }  // namespace
@@ -126,27 +119,41 @@ size_t width_of(sw_dtype dtype) {
 bool is_float(sw_dtype dtype) { return dtype <= SW_BF16 || is_float8(dtype); }
 
 double round_to(sw_dtype dtype, double value) {
-  std::array<std::byte, 8> stored{};
-  encode_one(dtype, value, stored.data());
-  return decode_one(dtype, stored.data());
+  with_format(dtype, [&](const auto& format) { value = format.decode(format.encode(value)); });
+  return value;
 }
 
 Values round_to(sw_dtype dtype, Values values) {
-  for (double& value : values) value = round_to(dtype, value);
+  with_format(dtype, [&](const auto& format) {
+    for (double& value : values) value = format.decode(format.encode(value));
+  });
   return values;
 }
 
 Bytes encode(sw_dtype dtype, const Values& values) {
-  const size_t width = width_of(dtype);
-  Bytes bytes(values.size() * width);
-  for (size_t i = 0; i < values.size(); ++i) encode_one(dtype, values[i], &bytes[i * width]);
+  Bytes bytes(values.size() * width_of(dtype));
+  with_format(dtype, [&](const auto& format) {
+    std::byte* to = bytes.data();
+    for (const double value : values) {
+      const auto stored = format.encode(value);
+      std::memcpy(to, &stored, sizeof stored);
+      to += sizeof stored;
+    }
+  });
   return bytes;
 }
 
 Values decode(sw_dtype dtype, const Bytes& bytes) {
-  const size_t width = width_of(dtype);
-  Values values(bytes.size() / width);
-  for (size_t i = 0; i < values.size(); ++i) values[i] = decode_one(dtype, &bytes[i * width]);
+  Values values(bytes.size() / width_of(dtype));
+  with_format(dtype, [&](const auto& format) {
+    const std::byte* from = bytes.data();
+    for (double& value : values) {
+      decltype(format.encode(0)) stored{};
+      std::memcpy(&stored, from, sizeof stored);
+      value = format.decode(stored);
+      from += sizeof stored;
+    }
+  });
   return values;
 }
 
@@ -154,9 +161,19 @@ Values random_values(uint64_t seed, size_t count, sw_dtype dtype, double scale) 
   std::mt19937_64 generator(seed);
   Values values(count);
   for (double& value : values) {
-    value = round_to(dtype, scale * (static_cast<double>(generator() >> 11) * 0x1p-52 - 1));
+    value = scale * (static_cast<double>(generator() >> 11) * 0x1p-52 - 1);
   }
-  return values;
+  return round_to(dtype, std::move(values));
+}
+
+Values operator+(Values a, const Values& b) {
+  for (size_t i = 0; i < a.size(); ++i) a[i] += b[i];
+  return a;
+}
+
+Values operator-(Values a, const Values& b) {
+  for (size_t i = 0; i < a.size(); ++i) a[i] -= b[i];
+  return a;
 }
 
 double p_norm(const Values& values, double p) {

@@ -34,14 +34,8 @@ Values decode(sw_dtype dtype, const Bytes& bytes);
 Values random_values(uint64_t seed, size_t count, sw_dtype dtype = SW_F32, double scale = 1);
 
 // Element by element.
-inline Values operator+(Values a, const Values& b) {
-  for (size_t i = 0; i < a.size(); ++i) a[i] += b[i];
-  return a;
-}
-inline Values operator-(Values a, const Values& b) {
-  for (size_t i = 0; i < a.size(); ++i) a[i] -= b[i];
-  return a;
-}
+Values operator+(Values a, const Values& b);
+Values operator-(Values a, const Values& b);
 
 double p_norm(const Values& values, double p);
 Values join(const std::vector<Values>& parts);
