@@ -155,5 +155,5 @@ set_tests_properties(${slow} PROPERTIES LABELS slow)
 # The longest start first, so that none runs alone at the end.
 get_property(long DIRECTORY PROPERTY TESTS)
 list(FILTER long INCLUDE REGEX
-  "^(python\\.(shard|guards|lightning|examples|trainer)|(engine|training)\\.cuda|comm\\.host|openmpi\\.machines|subproject)$")
+  "^(python\\.(shard|guards|loops|lightning|examples|pretrained|trainer|restarts\\.machines)|training\\.(cuda|host)|engine\\.cuda|comm\\.host|openmpi\\.machines|subproject)$")
 set_tests_properties(${long} PROPERTIES COST 100)
