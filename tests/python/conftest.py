@@ -1,6 +1,11 @@
+import ctypes
+import gc
 import os
+from pathlib import Path
 
 import pytest
+
+MADV_COLLAPSE = 25
 
 os.environ.update(
     SHARDWISE_TIMEOUT="30",
@@ -20,6 +25,36 @@ if os.environ.setdefault("TEST_DEVICE", "cpu") == "cpu":
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "any_device: with TEST_DEVICE=cuda it runs on a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    """The imports make millions of lasting objects, which the collector would scan many times."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or nanobind would report them as leaks.
+
+
+@pytest.fixture(autouse=True, scope="module")
+def huge_pages():
+    """Puts this process's heap into huge pages, if Linux can.
+
+    Otherwise a third of a typical test goes into copying and freeing the ranks' page tables.
+    """
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        addresses, access, _, _, _, *name = line.split()
+        if access == "rw-p" and name in ([], ["[heap]"]):
+            start, end = (int(address, 16) for address in addresses.split("-"))
+            madvise(start, end - start, MADV_COLLAPSE)
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import torch._dynamo.backends.common  # Each rank that compiles would import these two.
+import torch._inductor.pattern_matcher
 import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import nn

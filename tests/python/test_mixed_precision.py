@@ -5,6 +5,8 @@ import io
 
 import pytest
 import torch
+import torch._dynamo.backends.common  # Each rank that compiles would import these two.
+import torch._inductor.pattern_matcher
 from torch import nn
 from torch.optim import SGD
 from torch.testing import assert_close
