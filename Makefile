@@ -32,9 +32,11 @@ configure = ccache=$$(command -v ccache); CMAKE_GENERATOR=$$(command -v ninja >/
 	-DCMAKE_CXX_COMPILER_LAUNCHER=$$ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=$$ccache $(1) $(CMAKE_FLAGS)
 ucx = $(if $(filter OFF,$(UCX)),,ucx)
 with_python = -DSHARDWISE_PYTHON=ON -DPython_EXECUTABLE="$$(realpath $(BUILD))/venv/bin/python"
+compat_arguments = $(BUILD)/compat $(JOBS) -DSHARDWISE_CUDA=$(CUDA) -DSHARDWISE_MPI=$(MPI) \
+	-DSHARDWISE_UCX=$(UCX) $(CMAKE_FLAGS)
 build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
 
-.PHONY: all demo environments test test-slow test-pip test-compat sanitize soak lint format \
+.PHONY: all demo environments prebuild test test-slow test-pip test-compat sanitize soak lint format \
 	docs bench gpu-kit fuzz install wheel clean
 .NOTPARALLEL:
 
@@ -51,10 +53,16 @@ demo:
 	@$(BIN)/shardwise run -n $(RANKS) -- $(BIN)/$(DEMO) --stage $(STAGE) \
 		--precision $(PRECISION) $${CHECKPOINTS:+--checkpoints "$$CHECKPOINTS"} $${TEXT:+"$$TEXT"}
 
-# Each install keeps only one core busy, so CI makes both at once.
+# Each install keeps only one core busy, so CI makes both at once. It also installs the system's
+# packages for `prebuild`, which runs beside other targets.
 environments:
-	@tools/setup python
+	@tools/setup build examples tests bench python clang $(if $(filter OFF,$(MPI)),,mpi) $(ucx)
 	@tools/python-env $(BUILD)/venv & first=$$!; tools/compat $(BUILD)/compat --install && wait $$first
+
+# Builds what `sanitize` and `test-compat` run.
+prebuild:
+	@tools/sanitize --build $(BUILD) $(JOBS) $(SANITIZERS)
+	@tools/compat --build $(compat_arguments)
 
 test test-slow:
 	@tools/setup build examples tests python $(if $(filter OFF,$(MPI)),,mpi) $(ucx)
@@ -72,8 +80,7 @@ test-pip:
 
 test-compat:
 	@tools/setup build examples tests bench python $(if $(filter OFF,$(MPI)),,mpi) $(ucx)
-	@tools/compat $(BUILD)/compat $(JOBS) -DSHARDWISE_CUDA=$(CUDA) -DSHARDWISE_MPI=$(MPI) \
-		-DSHARDWISE_UCX=$(UCX) $(CMAKE_FLAGS)
+	@tools/compat $(compat_arguments)
 
 sanitize:
 	@tools/setup build examples tests clang
