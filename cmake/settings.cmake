@@ -79,3 +79,15 @@ function(shardwise_sources)
     target_sources(shardwise_cuda PRIVATE ${arg_CUDA})
   endif()
 endfunction()
+
+# Compiles a target's .cu files as one, which CMake 3.25 does not do in a unity build. nvcc otherwise
+# spends most of its time on the same headers, for each file and each GPU. The last file includes the
+# others, since ccache would not share a generated one between build folders.
+function(shardwise_join_cuda_files target)
+  get_target_property(files ${target} SOURCES)
+  list(FILTER files INCLUDE REGEX "\\.cu$")
+  list(POP_BACK files last)
+  set_source_files_properties(${files} PROPERTIES HEADER_FILE_ONLY ON)
+  list(TRANSFORM files PREPEND "-include;")
+  set_source_files_properties(${last} PROPERTIES COMPILE_OPTIONS "${files}")
+endfunction()

@@ -5,7 +5,8 @@ endif()
 
 add_suite(gpu 8
   gpu/graphs_test.cpp gpu/nccl_test.cpp gpu/p2p_test.cpp gpu/traffic_test.cpp gpu/waiting_test.cpp)
-add_test(NAME ptx COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/gpu/ptx_test.sh ${CMAKE_CUDA_COMPILER})
+add_test(NAME ptx COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/gpu/ptx_test.sh ${CMAKE_CUDA_COMPILER}
+  $<$<BOOL:${SHARDWISE_WERROR}>:--Werror=all-warnings> COMMAND_EXPAND_LISTS)
 
 add_cuda_test(demo.cuda 2 ${CMAKE_CURRENT_SOURCE_DIR}/gpu/demo_test.sh ${bin} 5 4 nccl p2p)
 

@@ -1,14 +1,15 @@
 #!/usr/bin/env bash
-# ptx_test.sh NVCC
+# ptx_test.sh NVCC [OPTION...]
 # What the simulator cannot see: the ordering of the flags between GPUs, and spilled registers.
+# Each file is compiled by itself, since nvcc reports unused names only in its main file.
 source "$(dirname "$0")/../cli/checks.sh"
 nvcc=$1
 cd "$(dirname "$0")/../.." || exit
 
 for source in core/cuda/*.cu kernels/cuda/*.cu comm/nccl/*.cu comm/p2p/*.cu; do
   ptx=$work/$(basename "$source" .cu).ptx
-  "$nvcc" -std=c++20 -O3 -DNDEBUG --fmad=false -I. -arch=compute_80 --ptx "$source" -o "$ptx" ||
-    fail "compiles $source"
+  "$nvcc" "${@:2}" -std=c++20 -O3 -DNDEBUG --fmad=false -I. -arch=compute_80 --ptx "$source" \
+    -o "$ptx" || fail "compiles $source"
   for architecture in 80 90 100; do
     output=$("$(dirname "$nvcc")/ptxas" -v -arch=sm_$architecture "$ptx" -o "$work/cubin" 2>&1)
     grep -q ' 0 bytes spill stores' <<<"$output" && ! grep -qE '[1-9][0-9]* bytes spill' <<<"$output" ||
