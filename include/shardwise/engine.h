@@ -614,9 +614,10 @@ SW_API sw_status sw_engine_grad_norms(sw_engine* engine, double* norms, sw_strea
 /**
  * Allows writes to the shards of `"grad/sum"`, until the next pass or norm.
  *
- * Every replica must write the same values, and no rank may read that tensor meanwhile. If
- * `sw_engine_norm()` has already been called in this step, it must be called again. In a step that
- * has reduced nothing yet, the last step's sums become this step's.
+ * Every replica must write the same values. No rank may read that tensor until all have written,
+ * which a norm, a pass that reduces, or a barrier on the stream ensures. If `sw_engine_norm()` has
+ * already been called in this step, it must be called again. In a step that has reduced nothing
+ * yet, the last step's sums become this step's.
  *
  * This call is collective, and comes between passes.
  *

@@ -272,7 +272,7 @@ Args:
   type.def("edit_grads", edit_grads, "used"_a = nb::none(), nb::kw_only(), stream, R"(
 Allows writes to the shards of "grad/sum" until the next pass or norm. Every rank must call it.
 
-Every replica must write the same, and no rank may `read` that tensor meanwhile.
+Every replica must write the same, and no rank may `read` that tensor until all have written.
 
 Args:
     used: The names or indices of all parameters that are to count as having had a gradient on this

@@ -17,6 +17,7 @@ from torch.testing import assert_close
 import shardwise
 import shardwise.torch as swt
 from ranks import on_ranks
+from shardwise.torch._shard.grad_sums import GradSums
 from training import (
     STAGES,
     Block,
@@ -66,6 +67,26 @@ def test_one_rank_reads_gradients_while_the_other_has_gone_on_to_the_step(stage)
         optimizer.step()
         assert model.w.grad[-1] == 796
         expect_values(model, w=[-4.0 * i for i in range(200)])
+
+
+@STAGES
+@pytest.mark.parametrize("is_cleared", [False, True])
+def test_a_read_under_no_sync_waits_for_a_slow_ranks_part_of_the_last_step(stage, is_cleared):
+    """The pass rescales the sums that RMSprop's step has left, and zeroes what was cleared."""
+
+    @on_ranks(2)
+    def _(rank):
+        model, optimizer = with_sgd(stage, torch.optim.RMSprop, w=[0.0] * 200, other=[0.0])
+        model(w=torch.full([200], 2.0), other=torch.ones(1)).backward()
+        optimizer.step()
+        if is_cleared:
+            model.w.grad = None
+        if rank == 0:
+            apply_edits = GradSums.apply_edits
+            GradSums.apply_edits = lambda *a, **k: time.sleep(0.1) or apply_edits(*a, **k)
+        with model.no_sync():
+            model(w=torch.ones(200)).backward()
+        assert model.w.grad.tolist() == [1 if is_cleared else 3] * 200
 
 
 @STAGES

@@ -327,7 +327,6 @@ class GradState:
     def _edit_sums(
         self, dropped: set[ParamInfo], written: dict[ParamInfo, Tensor], *, keeps_scale: bool
     ) -> None:
-        is_shared = bool(written or self.sums.edits)
         was_unscaled = self.is_measured and self.sums.loss_scale is not None
         try:
             self.sums.begin_edit(self.with_grad | self.used_here)
@@ -338,7 +337,8 @@ class GradState:
         if was_unscaled and not keeps_scale:
             self.engine.unscale(export(torch.ones(1, device=self.device)), stream=self.stream)
         self.engine.join(stream=self.stream)
-        if is_shared and agreement.differs(late_flag=self):
+        # The comparison is also the fence after which a rank may read the others' shards again.
+        if agreement.differs(late_flag=self):
             raise MismatchError(CHANGED_DIFFERENTLY)
 
     def check_clipping(self) -> None:
