@@ -11,7 +11,7 @@ set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 
 # With these links, this build folder on PYTHONPATH is the package.
 file(GLOB entries CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
-  *.py shardwise/*.py shardwise/py.typed shardwise/_lightning shardwise/torch)
+  *.py shardwise/*.py shardwise/py.typed shardwise/_identity shardwise/_lightning shardwise/torch)
 file(MAKE_DIRECTORY ${package})
 foreach(entry IN LISTS entries)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${entry} ${CMAKE_CURRENT_BINARY_DIR}/${entry} SYMBOLIC)

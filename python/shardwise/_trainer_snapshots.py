@@ -1,9 +1,6 @@
 """The methods with which a sharded `Trainer` takes snapshots, and goes on from the latest."""
 
-import dataclasses
-import functools
 import json
-import logging
 import math
 import os
 import signal
@@ -14,41 +11,28 @@ from transformers import TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
+from ._identity.search import Snapshot, SnapshotSearch
 from ._trainer import ShardedTrainer
-from ._trainer_data import EpochOrder, Position
-from ._trainer_identity import DataIdentity, differences, note_finished, open_folders, settings_of
+from ._trainer_data import EpochOrder, Position, data_set_of
 from .torch import should_stop, snapshot
 from .torch._checkpoint import prepared
-from .torch._checkpoint_load import shared_extra
 from .torch._generators import generator_states, set_generator_states
-from .torch._objects import all_or_none
-from .torch._snapshots import find_state, load_state, write_snapshot
-
-_log = logging.getLogger("shardwise")
-
-
-@dataclasses.dataclass
-class _Resumed:
-    """A snapshot that training is going on from."""
-
-    path: str
-    extra: dict[str, Any]
-    # The identity of its data, if that has been found to be this training's.
-    data: DataIdentity | None
-    # The random generators as they were loaded, until the first step needs them.
-    generators: dict[str, Any] | None = None
+from .torch._snapshots import load_state, write_snapshot
 
 
 class SnapshottingTrainer(ShardedTrainer):
     """Trainer resumes as it would from a checkpoint, and these methods supply what it reads."""
 
     snapshot_steps: int
+    snapshot_folder: str | None
     state: Any
     _tr_loss: torch.Tensor
-    _settings: dict[str, str]
-    _data: DataIdentity
-    _snapshot_folder: str
-    _resumed: _Resumed | None = None
+    _search: SnapshotSearch
+    _given_checkpoint: str | None
+    # The snapshot that training is going on from.
+    _resumed: Snapshot | None = None
+    # The random generators as they were loaded, until the first step needs them.
+    _loaded_generators: dict[str, Any] | None = None
     _order: EpochOrder | None = None
     _position: Position
     _unlogged_loss: float
@@ -58,46 +42,29 @@ class SnapshottingTrainer(ShardedTrainer):
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         self.shard_now()
         should_stop(self.model)  # From now on a signal is noted, also in the loader's workers.
-        self._settings = settings_of(self)
-        self._resumed = self._find_snapshot()
-        known = self._resumed.data if self._resumed else None
-        self._data = known if known and known.covers(self) else DataIdentity.of(self)
-        if self._resumed and (checkpoint := kwargs["resume_from_checkpoint"]):
-            saved = TrainerState.load_from_json(os.path.join(checkpoint, TRAINER_STATE_NAME))
-            if saved.global_step > self._resumed.extra["step"]:
-                self._resumed = None
-        if self._resumed:
-            kwargs["resume_from_checkpoint"] = self._snapshot_folder
-            self._tell(f"training goes on from its snapshot of step {self._resumed.extra['step']}")
+        self._given_checkpoint = kwargs["resume_from_checkpoint"]
         output = super()._inner_training_loop(*args, **kwargs)
-        note_finished(self._snapshot_folder)
+        self._search.note_finished()
         return output
 
-    def _tell(self, text: str) -> None:
-        if self.args.process_index == 0:
-            _log.warning("%s: %s", self._snapshot_folder, text)
-
-    def _find_snapshot(self) -> _Resumed | None:
-        """Chooses this training's folder, and returns its latest snapshot."""
-        sharding, folders = prepared(self.model, None), open_folders(self.args.output_dir or ".")
-        while True:
-            self._snapshot_folder = next(folders)
-            if (path := find_state(sharding, self._snapshot_folder)) is None:
+    def _find_snapshot(self, loader: Any) -> Snapshot | None:
+        """Returns this training's latest snapshot, unless the given checkpoint is later."""
+        makes_loader = getattr(self.get_train_dataloader, "__func__", None)
+        has_own_loader = makes_loader is not ShardedTrainer.get_train_dataloader
+        data = data_set_of(loader) if has_own_loader else self.train_dataset
+        self._search = SnapshotSearch(self, data, self.snapshot_folder)
+        if (found := self._search.snapshot) is None:
+            return None
+        if checkpoint := self._given_checkpoint:
+            saved = TrainerState.load_from_json(os.path.join(checkpoint, TRAINER_STATE_NAME))
+            if saved.global_step > found.extra["step"]:
                 return None
-            extra = all_or_none(sharding.comm, functools.partial(shared_extra, path))
-            if names := differences(extra["settings"], self._settings):
-                self._tell(f"this snapshot is not resumed, since it differs in {', '.join(names)}")
-                continue
-            data = DataIdentity.from_json(extra["data"])
-            is_same = data.compare(self)
-            if is_same:
-                return _Resumed(path, extra, data)
-            if is_same is not None:
-                self._tell("this snapshot is not resumed, since it was trained on other data")
-            elif extra["is_finished"]:
-                self._tell("this finished training is not taken, since its data cannot be compared")
-            else:
-                return _Resumed(path, extra, None)
+        self._search.tell(f"training goes on from its snapshot of step {found.extra['step']}")
+        return found
+
+    def _resume_from(self, checkpoint: str | None) -> str | None:
+        """Returns the checkpoint that Trainer is told of. For a snapshot it finds no files."""
+        return self._resumed.folder if self._resumed else checkpoint
 
     def _step_samples(self) -> int:
         return (
@@ -111,6 +78,7 @@ class SnapshottingTrainer(ShardedTrainer):
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         """On other ranks an epoch has other steps, which moves the last step or the last epoch."""
+        self._resumed = self._find_snapshot(dataloader)
         values = list(super().set_initial_training_values(args, dataloader))
         accumulation = args.gradient_accumulation_steps
         self._order = None if args.ignore_data_skip else EpochOrder.of(dataloader, accumulation)
@@ -138,6 +106,7 @@ class SnapshottingTrainer(ShardedTrainer):
     def _init_training_state(
         self, max_steps: int, epoch_steps: int, epochs: int, checkpoint: Any, trial: Any
     ) -> Any:
+        checkpoint = self._resume_from(checkpoint)
         place = super()._init_training_state(max_steps, epoch_steps, epochs, checkpoint, trial)
         if self._resumed:
             extra = self._resumed.extra
@@ -155,6 +124,10 @@ class SnapshottingTrainer(ShardedTrainer):
         self._counted_step = self.state.global_step
         return place
 
+    def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: Any) -> Any:
+        prepare: Any = super()._prepare_for_training
+        return prepare(max_steps, loader, self._resume_from(checkpoint))
+
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if self._resumed is None:
             return super()._load_optimizer_and_scheduler(checkpoint)
@@ -164,15 +137,15 @@ class SnapshottingTrainer(ShardedTrainer):
         self._unlogged_loss = extra["unlogged_loss"]
         if self.accelerator.scaler is not None and extra["scaler"]:
             self.accelerator.scaler.load_state_dict(extra["scaler"])
-        self._resumed.generators = generator_states(self.args.device)
+        self._loaded_generators = generator_states(self.args.device)
         return None
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if self._resumed is None:
             super()._load_rng_state(checkpoint)
-        elif self._resumed.generators is not None:
-            set_generator_states(self._resumed.generators, self.args.device)
-            self._resumed.generators = None
+        elif self._loaded_generators is not None:
+            set_generator_states(self._loaded_generators, self.args.device)
+            self._loaded_generators = None
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if self._resumed:
@@ -181,6 +154,7 @@ class SnapshottingTrainer(ShardedTrainer):
 
     def _run_epoch(self, **given: Any) -> Any:  # type: ignore[override]
         run_epoch: Any = super()._run_epoch
+        given["resume_from_checkpoint"] = self._resume_from(given["resume_from_checkpoint"])
         accumulation = self.args.gradient_accumulation_steps
         is_first = given["epoch"] == given["epochs_trained"]
         resumed = self._resumed if is_first else None
@@ -237,9 +211,8 @@ class SnapshottingTrainer(ShardedTrainer):
         return {
             "step": self.state.global_step,
             "stops_early": self.control.should_training_stop and has_steps_left,
-            "settings": self._settings,
             "is_finished": self.control.should_training_stop,
-            "data": self._data.as_json,
+            **(self._search.identity if self.args.process_index == 0 else {}),
             "unlogged_loss": self._tr_loss.item(),
             "last_logged_step": self._globalstep_last_logged,
             "position": vars(self._position),

@@ -132,6 +132,7 @@ def shard(
     max_grad_norm: float | None = None,
     *,
     snapshot_steps: int | None = None,
+    snapshot_folder: str | os.PathLike[str] | None = None,
     **options: Unpack[Options],
 ) -> T:
     """Makes a `Trainer` shard its model and optimizer, in place of DDP. Every rank must call it.
@@ -154,6 +155,9 @@ def shard(
         snapshot_steps: Takes a snapshot (see `shardwise.torch.snapshot`) after every so many steps,
             and makes ``train()`` go on from the latest. If a rank gets SIGTERM, SIGUSR1 or SIGUSR2,
             all ranks take one and exit with status 143. By default no snapshots are taken.
+        snapshot_folder: A folder for this training's snapshots alone. A snapshot there is resumed
+            without a look at the data. By default the training finds its own among those in the
+            output folder, by its settings and its data.
         **options: The keyword options of `shardwise.torch.shard`. Here ``compute_device`` defaults
             to the trainer's device, and ``bucket_cap_mb`` to ``ddp_bucket_cap_mb`` if that is set.
 
@@ -187,6 +191,12 @@ def shard(
                 f"snapshot_steps must be at least 1, or None, but is {snapshot_steps!r}"
             )
         compat.require_members("transformers", Trainer, compat.SNAPSHOT_METHODS)
+    if snapshot_folder is not None:
+        if snapshot_steps is None:
+            raise ArgumentError("snapshot_folder needs snapshot_steps, which turns snapshots on")
+        if not isinstance(snapshot_folder, str | os.PathLike) or not os.fspath(snapshot_folder):
+            raise ArgumentError(f"snapshot_folder must be a path, but is {snapshot_folder!r}")
+        snapshot_folder = os.path.abspath(snapshot_folder)
     kind = sharded_class(type(trainer), SnapshottingTrainer if snapshot_steps else ShardedTrainer)
     if args.ddp_bucket_cap_mb is not None:
         options.setdefault("bucket_cap_mb", args.ddp_bucket_cap_mb)
@@ -198,7 +208,7 @@ def shard(
     trainer.__class__ = kind
     assert isinstance(trainer, ShardedTrainer)
     if snapshot_steps:
-        vars(trainer)["snapshot_steps"] = snapshot_steps
+        vars(trainer).update(snapshot_steps=snapshot_steps, snapshot_folder=snapshot_folder)
 
     reference = getattr(trainer, "ref_model", None)
     if isinstance(reference, nn.Module) and find_sharding(reference) is None:

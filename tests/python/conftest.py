@@ -14,6 +14,7 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     NCCL_SOCKET_IFNAME="lo",
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
     # Otherwise asking whether there is a GPU would initialize the driver.
     PYTORCH_NVML_BASED_CUDA_CHECK="1",
 )

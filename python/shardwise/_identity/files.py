@@ -1,0 +1,186 @@
+"""Hashes the files that a data set names, and watches whether it reads from anywhere else."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import itertools
+import os
+import re
+import sys
+import sysconfig
+import threading
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+# These limits keep a restart quick. A file past the last two counts by its size and its time.
+_MOST_FILES = 10_000
+_MOST_READ_FILES = 1_000
+_MOST_READ_BYTES = 64 << 20
+_MOST_NOTED_PATHS = 16
+_ADDRESS = re.compile(r"\w+://\S+")
+_COMMIT_ON_THE_HUB = re.compile(r"hf://[^@]+@[0-9a-f]{40}")
+_CONNECTIONS = {"socket.connect", "subprocess.Popen", "os.system", "os.posix_spawn"}
+_SYSTEM = (sysconfig.get_path("stdlib") + "/", "/proc/", "/sys/", "/etc/", "/dev/", "<frozen")
+_watching = threading.local()
+
+
+def is_installed(file: str) -> bool:
+    """Whether a file belongs to Python, to a package or to the system, and not to the program."""
+    return file.startswith(_SYSTEM) or "-packages/" in file
+
+
+def mapped_file(address: int) -> tuple[str, int] | None:
+    """Returns the file and the offset that an address shows, unless the process may have a copy."""
+    for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+        span, mode, offset, _, _, *name = line.split(maxsplit=5)
+        start, end = (int(each, 16) for each in span.split("-"))
+        if start <= address < end and mode != "rw-p" and name and os.path.isfile(name[0]):
+            return name[0], int(offset, 16) + address - start
+    return None
+
+
+@dataclasses.dataclass
+class Accesses:
+    """What Python code has opened while a data set was read."""
+
+    read: set[str] = dataclasses.field(default_factory=set)
+    written: set[str] = dataclasses.field(default_factory=set)
+    has_connected: bool = False
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if (accesses := getattr(_watching, "accesses", None)) is None:
+        return
+    accesses.has_connected |= event in _CONNECTIONS
+    if event == "open" and not isinstance(arguments[0], int):
+        path = os.path.abspath(os.fsdecode(arguments[0]))
+        is_written = arguments[2] & (os.O_WRONLY | os.O_CREAT)
+        if not is_installed(path) and "/__pycache__/" not in path and not path.endswith(".py"):
+            (accesses.written if is_written else accesses.read).add(path)
+
+
+@functools.cache
+def _add_audit_hook() -> None:
+    sys.addaudithook(_audit)  # It cannot be removed.
+
+
+@contextlib.contextmanager
+def watched() -> Iterator[Accesses]:
+    """A scope in which this thread's accesses are noted."""
+    _add_audit_hook()
+    _watching.accesses = Accesses()
+    try:
+        yield _watching.accesses
+    finally:
+        _watching.accesses = None
+
+
+def _is_inside(path: str, folder: str) -> bool:
+    return (path + "/").startswith(folder.rstrip("/") + "/")
+
+
+def _kind_of(path: str) -> str:
+    """Returns a file's suffix, or else its path. A data set that reads one shard reads them all."""
+    return path if os.path.isdir(path) else Path(path).suffix or path
+
+
+def _files_in(path: str) -> Iterator[str]:
+    if os.path.isfile(path):
+        yield path
+    for parent, folders, names in os.walk(path):
+        folders[:] = sorted({*folders} - {"__pycache__"})
+        yield from filter(os.path.isfile, (os.path.join(parent, each) for each in sorted(names)))
+
+
+def _hash_of(files: Iterable[str]) -> tuple[str, str]:
+    """Returns a hash of the files' sizes and bytes, and one of the times of those left unread."""
+    contents, times, room = hashlib.sha256(), hashlib.sha256(), _MOST_READ_BYTES
+    for number, file in enumerate(files):
+        with contextlib.suppress(OSError):  # The hash then differs from one that has this file.
+            status = os.stat(file)
+            contents.update(repr((os.path.basename(file), status.st_size)).encode())
+            if number < _MOST_READ_FILES and status.st_size <= room:
+                room -= status.st_size
+                contents.update(b"%d" % zlib.crc32(Path(file).read_bytes()))
+            else:
+                times.update(b"%d," % status.st_mtime_ns)
+    return contents.hexdigest()[:16], times.hexdigest()[:16]
+
+
+@dataclasses.dataclass(frozen=True)
+class FileHashes:
+    """The hashes of a data set's files. One that it only names may as well be a log."""
+
+    # The kinds of the files and folders that it was seen to read from, and the paths that it wrote.
+    used: list[str]
+    written: list[str]
+    # A hash of the sizes and bytes of the used files, and one of all that is known besides.
+    of_used: str
+    of_rest: str
+    # Where it gets samples from that these hashes do not cover, if anywhere.
+    uncovered: str | None
+
+
+class NamedFiles:
+    """The files and folders among a data set's texts. A text may also be the start of a path."""
+
+    def __init__(self, texts: set[str], held: set[str], output: str) -> None:
+        self._held = set(map(os.path.abspath, held))
+        self._paths: set[str] = set()
+        self._uncovered: str | None = None
+        self._is_on_the_hub = any(map(_COMMIT_ON_THE_HUB.match, texts))
+        # A named folder that has the output folder in it. Training changes it, so it is not hashed.
+        self._folder_of_output: str | None = None
+        # Among many texts, the few that are not the names of samples tend to be the shortest.
+        for text in sorted(texts, key=lambda each: (len(each), each))[:_MOST_FILES]:
+            self._add(text, os.path.abspath(output))
+        if len(texts) > _MOST_FILES and self._paths:
+            self._uncovered = f"more than {_MOST_FILES:,} files"
+
+    def _add(self, text: str, output: str) -> None:
+        if _ADDRESS.fullmatch(text) and not _COMMIT_ON_THE_HUB.match(text):
+            self._uncovered = f"an address that starts with {text.partition('/')[0]}"
+        found = next(filter(os.path.exists, (text, os.path.dirname(text))), None)
+        if found is None or is_installed((path := os.path.abspath(found)) + "/"):
+            return
+        if not _is_inside(output, path):
+            self._paths.add(path)
+        elif path != output and len(text) > 1:  # A lone dot or slash is a separator.
+            self._folder_of_output = path
+
+    def _source_of(self, file: str) -> str | None:
+        return next(
+            (each for each in map(str, (file, *Path(file).parents)) if each in self._paths), None
+        )
+
+    def hashes_after(self, accesses: Accesses) -> FileHashes:
+        """Hashes the files, given what reading the data set has opened."""
+        sources = {file: self._source_of(file) for file in sorted(accesses.read - accesses.written)}
+        used = sorted(set(map(_kind_of, {*self._held, *filter(None, sources.values())})))
+        written = sorted({self._source_of(each) or each for each in accesses.written})
+        hashes = self.hashes(used[:_MOST_NOTED_PATHS], written[:_MOST_NOTED_PATHS])
+        unnamed = next((file for file, source in sources.items() if source is None), None)
+        elsewhere = "a connection or a process" if accesses.has_connected else unnamed
+        if self._is_on_the_hub:
+            elsewhere = None
+        return dataclasses.replace(hashes, uncovered=hashes.uncovered or elsewhere)
+
+    def hashes(self, used: list[str], written: list[str]) -> FileHashes:
+        """Hashes the files, given what an earlier reading has used and written."""
+        paths = self._paths - {*written, *map(os.path.dirname, written)}
+        used_paths = {each for each in paths if _kind_of(each) in used}
+        groups = sorted(used_paths), sorted(paths - used_paths)
+        used_files, other_files = (
+            list(itertools.islice(itertools.chain.from_iterable(map(_files_in, each)), _MOST_FILES))
+            for each in groups
+        )
+        uncovered = self._uncovered
+        if _MOST_FILES in (len(used_files), len(other_files)):
+            uncovered = f"more than {_MOST_FILES:,} files"
+        elif not used_files and not other_files:
+            uncovered = uncovered or self._folder_of_output
+        of_used, times = _hash_of(used_files)
+        return FileHashes(used, written, of_used, times + "".join(_hash_of(other_files)), uncovered)

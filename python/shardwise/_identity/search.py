@@ -1,0 +1,152 @@
+"""Chooses a training's folder of snapshots, and the snapshot in it to go on from.
+
+The trainings that share an output folder each have a folder with a number. A training takes the one
+whose snapshot has its settings and its data, or else a new one. It never resumes on a guess.
+"""
+
+import dataclasses
+import functools
+import itertools
+import logging
+import os
+from typing import Any
+
+from ..errors import ArgumentError
+from ..torch._checkpoint import prepared
+from ..torch._checkpoint_load import shared_extra
+from ..torch._objects import all_or_none
+from ..torch._snapshots import find_state
+from .data import Likeness, TrainingData, Verdict
+from .settings import differences, settings_of
+
+# Trainer does not push a folder to the Hub if its name starts with an underscore.
+_PARENT = "_snapshots"
+_log = logging.getLogger("shardwise")
+# The folders of this process's trainings, and whether each has finished.
+_has_finished: dict[str, bool] = {}
+
+
+def _job() -> str:
+    """Returns a random name that our launcher keeps through restarts, or "" under any other."""
+    return os.environ.get("SHARDWISE_RUN_ID", "").partition("-")[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    folder: str
+    path: str
+    extra: dict[str, Any]
+
+    @property
+    def is_this_jobs(self) -> bool:
+        return _job() != "" and self.extra["job"] == _job()
+
+
+class SnapshotSearch:
+    """Finds a trainer's `folder` and its latest `snapshot`, if any. Every rank must make one.
+
+    `identity` is what the training's own snapshots must have in rank 0's `extra`.
+    """
+
+    folder: str
+
+    def __init__(self, trainer: Any, data: Any, own_folder: str | None) -> None:
+        self._args, self._sharding = trainer.args, prepared(trainer.model, None)
+        self._settings = settings_of(trainer)
+        record = None
+        if own_folder is None:
+            training_data = TrainingData(data, trainer.args)
+            self.snapshot = self._search(training_data)
+            record = self._record_of(training_data)
+        else:
+            self.snapshot = self._take(own_folder)
+        self.identity = {"settings": self._settings, "data": record, "job": _job()}
+        _has_finished[self.folder] = False
+
+    def note_finished(self) -> None:
+        _has_finished[self.folder] = True
+
+    def tell(self, text: str) -> None:
+        if self._args.process_index == 0:
+            _log.warning("%s: %s", self.folder, text)
+
+    def _enter(self, folder: str) -> Snapshot | None:
+        """Makes a folder that of the model's snapshots, and returns the latest in it."""
+        self.folder = folder
+        if (path := find_state(self._sharding, folder)) is None:
+            return None
+        extra = all_or_none(self._sharding.comm, functools.partial(shared_extra, path))
+        if not isinstance(extra, dict) or "settings" not in extra:
+            raise ArgumentError(
+                f"{path} is not a Trainer's snapshot. The snapshots need a folder of their own."
+            )
+        return Snapshot(folder, path, extra)
+
+    def _take(self, folder: str) -> Snapshot | None:
+        """The program has named the folder, and thereby vouches for the data."""
+        remedy = "Give each training a snapshot_folder of its own."
+        if _has_finished.get(folder):
+            raise ArgumentError(f"another training of this program has used {folder}. {remedy}")
+        found = self._enter(folder)
+        if found and (names := differences(found.extra["settings"], self._settings)):
+            raise ArgumentError(f"the snapshot in {folder} differs in {', '.join(names)}. {remedy}")
+        return found
+
+    def _verdict_on(self, found: Snapshot, data: TrainingData) -> Verdict:
+        if names := differences(found.extra["settings"], self._settings):
+            return Verdict(Likeness.OTHER, f"it differs in {', '.join(names)}")
+        if found.extra["data"] is None:
+            return Verdict(Likeness.UNKNOWN, "its training had a snapshot_folder")
+        return data.compare(found.extra["data"])
+
+    def _search(self, data: TrainingData) -> Snapshot | None:
+        parent = os.path.join(os.path.abspath(self._args.output_dir or "."), _PARENT)
+        folders = (os.path.join(parent, str(number)) for number in itertools.count(1))
+        doubts: list[tuple[Snapshot, Verdict]] = []
+        for folder in itertools.filterfalse(_has_finished.get, folders):
+            if (found := self._enter(folder)) is None:
+                break
+            verdict = self._verdict_on(found, data)
+            if verdict.likeness == Likeness.SAME:
+                return found
+            if verdict.likeness == Likeness.OTHER or folder in _has_finished:
+                self.tell(f"this snapshot is not resumed, since {verdict.reason}")
+            else:
+                doubts.append((found, verdict))
+        return self._resolve(doubts)
+
+    def _resolve(self, doubts: list[tuple[Snapshot, Verdict]]) -> Snapshot | None:
+        """Decides about the snapshots that may or may not be this training's.
+
+        A restart runs the same command, so an unfinished snapshot of this job is this training's if
+        no other of its trainings has had the same objects. A finished one can be trained again.
+        """
+        alike = [
+            (found, verdict)
+            for found, verdict in doubts
+            if found.is_this_jobs and verdict.likeness == Likeness.SAME_OBJECTS
+        ]
+        unfinished = [each for each in alike or doubts if not each[0].extra["is_finished"]]
+        if not unfinished:
+            for found, verdict in doubts:
+                self.tell(f"training starts anew, and not from {found.folder}: {verdict.reason}")
+            return None
+        found, verdict = unfinished[0]
+        if len(alike) == 1:
+            return self._enter(found.folder)
+        raise ArgumentError(
+            f"{found.folder} has a snapshot of step {found.extra['step']} that may or may not be "
+            f"this training's: {verdict.reason}. To go on from it, pass snapshot_folder="
+            f"{found.folder!r} to shard(). To start anew, name a new folder there."
+        )
+
+    def _record_of(self, data: TrainingData) -> str:
+        if self.snapshot and self.snapshot.extra["settings"] == self._settings:
+            return str(self.snapshot.extra["data"])
+        if source := data.uncovered():
+            self.tell(
+                f"the data set reads from {source}, so another job cannot check that it has the "
+                "same data. To go on in another job, as after a preemption, pass snapshot_folder "
+                "to shard()."
+            )
+        return data.record()

@@ -1,0 +1,97 @@
+"""The settings that make a training the same one. Its length is left out, so that it can grow."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import re
+import zlib
+from collections.abc import Sized
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import gather_object
+from transformers import TrainingArguments
+
+_ARGUMENTS = (
+    *("seed", "data_seed", "optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("lr_scheduler_type", "max_grad_norm", "label_smoothing_factor"),
+)
+# A program may derive these from the number of ranks.
+_SCALED_ARGUMENTS = (
+    *("learning_rate", "warmup_steps", "per_device_train_batch_size"),
+    "gradient_accumulation_steps",
+)
+_WORD = re.compile(r"[a-z_]+")
+_SAMPLED_BLOCKS = 64
+
+
+def _is_hyperparameter(value: Any) -> bool:
+    """Whether it is a real number or a choice. Other values may be ports, paths or times."""
+    if isinstance(value, list) and value:
+        return all(map(_is_hyperparameter, value))
+    return isinstance(value, float) or (isinstance(value, str) and bool(_WORD.fullmatch(value)))
+
+
+def _hyperparameters_in(config: Any) -> dict[str, Any]:
+    members = getattr(config, "__dict__", {}).items()
+    return {k: v for k, v in members if not k.startswith("_") and _is_hyperparameter(v)}
+
+
+def _origin_of(name: str) -> str:
+    """Returns a model's name on the Hub, or a hash of blocks from all over its weight files.
+
+    A folder's path does not tell: it may move, and many trainings have a `checkpoint-500`.
+    """
+    if not os.path.isdir(name):
+        return name
+    checksum = 0
+    for path in sorted(Path(name).glob("*model*.safetensors")) or sorted(
+        Path(name).glob("*model*.bin")
+    ):
+        with path.open("rb") as file:
+            for block in range(_SAMPLED_BLOCKS):
+                file.seek(path.stat().st_size * block // _SAMPLED_BLOCKS)
+                checksum = zlib.crc32(file.read(4096), checksum)
+    return f"{checksum:08x}"
+
+
+def settings_of(trainer: Any) -> dict[str, str]:
+    """Returns rank 0's settings by name. Every rank must call it."""
+    is_first = trainer.args.process_index == 0
+    return dict(gather_object([_own_settings(trainer) if is_first else None])[0])
+
+
+def _own_settings(trainer: Any) -> dict[str, str]:
+    args, model, data = trainer.args, trainer.model, trainer.train_dataset
+    # A subclass of the arguments adds hyperparameters, such as DPO's beta.
+    standard = {each.name for each in dataclasses.fields(TrainingArguments)}
+    added = {each.name for each in dataclasses.fields(args)} - standard
+    names = (
+        *_ARGUMENTS,
+        *_SCALED_ARGUMENTS,
+        "world_size",
+        *added & _hyperparameters_in(args).keys(),
+    )
+    settings = {name: str(getattr(args, name, None)) for name in names}
+    shapes = [(name, *param.shape) for name, param in model.named_parameters()]
+    config, adapters = getattr(model, "config", None), getattr(model, "peft_config", {}).values()
+    numbers = [_hyperparameters_in(each) for each in (config, *adapters)]
+    alphas = [getattr(each, "lora_alpha", None) for each in adapters]
+    collator = trainer.data_collator
+    collator_name = getattr(collator, "__qualname__", type(collator).__qualname__)
+    return settings | {
+        "the model's origin": _origin_of(getattr(config, "name_or_path", "")),
+        "the model's configuration": json.dumps([numbers, alphas], sort_keys=True),
+        "the model's parameters": hashlib.sha256(repr(shapes).encode()).hexdigest(),
+        "the collator": json.dumps([collator_name, _hyperparameters_in(collator)], sort_keys=True),
+        "the data set's length": str(len(data) if isinstance(data, Sized) else None),
+    }
+
+
+def differences(saved: dict[str, str], own: dict[str, str]) -> list[str]:
+    """Returns the names of the settings by which a snapshot is another training's."""
+    has_other_ranks = saved["world_size"] != own["world_size"]
+    ignored = {"world_size", *_SCALED_ARGUMENTS} if has_other_ranks else set()
+    names = sorted({*saved, *own} - ignored)
+    return [name for name in names if saved.get(name) != own.get(name)]
