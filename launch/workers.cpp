@@ -147,8 +147,10 @@ Progress Workers::progress() const {
   return progress;
 }
 
-bool Workers::have_returned() const {
-  return !failure_ && !held_failure_ && std::ranges::all_of(running_, [this](const auto& worker) {
+bool Workers::have_returned() const { return !failure_ && !held_failure_ && all_wait_at_gates(); }
+
+bool Workers::all_wait_at_gates() const {
+  return std::ranges::all_of(running_, [this](const auto& worker) {
     return reports_[worker.second].has(Report::kHasReturned);
   });
 }
@@ -176,6 +178,7 @@ void Workers::stop(Signal signal, double grace) {
 // command ends, so that goes to all descendants at once.
 bool Workers::have_stopped() {
   if (siginfo_t any{}; waitid(P_ALL, 0, &any, WEXITED | WNOHANG | WNOWAIT) != 0) return true;
+  if (all_wait_at_gates()) release(true);  // They have heeded the signal, and returned.
   std::vector<pid_t> children = find_children(stop_signal_.number == SIGINT && asked_.empty());
   for (const auto& [child, local] : running_) children.push_back(child);
   if (kill_at_.passed() && !give_up_at_) {

@@ -67,6 +67,7 @@ class Workers {
 
   int run(const Body& body, int local);
   bool reap_one(pid_t which);
+  bool all_wait_at_gates() const;
   void log_kill() const;
 
   int first_rank_;

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, Literal, NoReturn, TypeVar
 
-from . import _core, _exit, _outcome
+from . import _core, _exit, _outcome, _signals
 from .errors import _BY_STATUS, ArgumentError, OrderError, WorkerError
 
 T = TypeVar("T")
@@ -117,32 +117,35 @@ def _memory_file() -> IO[bytes]:
     return open(_core.memory_file(), "w+b")
 
 
-def _run_fresh(job: _Job, answer: IO[bytes]) -> None:
+def _run_fresh(job: _Job, answer: IO[bytes]) -> int:
     with _memory_file() as request:
         pickle.dump((sys.path, sys.argv), request)
         pickle.dump(job, request)
         request.seek(0)
         files = [request.fileno(), answer.fileno()]
         launcher = subprocess.Popen([sys.executable, "-c", _BOOT, *map(str, files)], pass_fds=files)
-    _wait(launcher.pid)
+    status = _wait(launcher.pid)
     launcher.poll()
+    return status
 
 
-def _run_forked(job: _Job, answer: IO[bytes]) -> None:
+def _run_forked(job: _Job, answer: IO[bytes]) -> int:
     launcher = os.fork()
     if launcher == 0:
         gc.freeze()  # What is inherited is not ours to collect, or to copy page by page.
         # A notebook's streams need threads, which a fork does not have.
         sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
         job.launch(answer)
-    _wait(launcher)
+    return _wait(launcher)
 
 
-def _wait(launcher: int) -> None:
+def _wait(launcher: int) -> int:
+    """Returns the launcher's exit status, or the negated number of the signal that ended it."""
     try:
-        os.waitpid(launcher, 0)
+        with _signals.passed_on(launcher):
+            return os.waitstatus_to_exitcode(os.waitpid(launcher, 0)[1])
     except ChildProcessError:
-        pass  # The program ignores SIGCHLD, and the launcher has ended.
+        return 0  # The program ignores SIGCHLD, and the launcher has ended.
     except BaseException:
         os.kill(launcher, signal.SIGTERM)
         os.waitpid(launcher, 0)
@@ -166,7 +169,8 @@ def spawn(
     """Calls `fn(rank, *args)` in new processes, which get torchrun's environment variables.
 
     In each of them `Communicator()` joins the job. The first rank to fail stops the rest, and its
-    exception is raised here, with its traceback as the cause.
+    exception is raised here, with its traceback as the cause. Called on the main thread, it passes
+    SIGTERM, SIGHUP, SIGUSR1 and SIGUSR2 on to the ranks.
 
     Args:
         fn: The function that each rank runs.
@@ -213,7 +217,9 @@ def spawn(
     _flush()
     with _memory_file() as answer:
         run = _run_fresh if start_method == "spawn" else _run_forked
-        run(job, answer)
+        ending = run(job, answer)
+        if -ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            raise WorkerError(f"the job was stopped by {signal.Signals(-ending).name}")
         if answer.seek(0, os.SEEK_END) == 0:
             raise WorkerError("the process that starts the workers has failed or was killed")
         answer.seek(0)

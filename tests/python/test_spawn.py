@@ -121,6 +121,57 @@ shardwise.spawn(work, 2, (pathlib.Path(sys.argv[1]),), start_method="{method}")
         assert (b"KeyboardInterrupt" in parent.stderr.read()) == (number == signal.SIGINT)
 
 
+@METHODS
+@pytest.mark.parametrize(
+    "number, has_handler, status",
+    [
+        (signal.SIGTERM, False, -signal.SIGTERM),
+        (signal.SIGTERM, True, 0),
+        (signal.SIGUSR1, False, 0),
+    ],
+)
+def test_a_signal_to_the_parent_lets_the_workers_finish(
+    method, number, has_handler, status, tmp_path
+):
+    code = f"""
+import pathlib, signal, sys, time, ranks, shardwise
+if {has_handler}:
+    signal.signal({number}, lambda *_: print("handled"))
+def work(rank, folder):
+    signal.pthread_sigmask(signal.SIG_BLOCK, [{number}])
+    ranks.note_pid(folder, rank)
+    signal.sigwait([{number}])
+    time.sleep(0.2)
+    (folder / "finished" / str(rank)).touch()
+before = signal.getsignal({number})
+try:
+    shardwise.spawn(work, 2, (pathlib.Path(sys.argv[1]),), start_method="{method}", grace=1000)
+except shardwise.WorkerError as error:
+    assert "stopped by SIGTERM" in str(error)
+assert signal.getsignal({number}) is before
+"""
+    (tmp_path / "finished").mkdir()
+    command = [sys.executable, "-c", code, tmp_path]
+    settings = {"cwd": os.path.dirname(__file__), "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, **settings) as parent:
+        wait_until(lambda: len(noted_pids(tmp_path)) == 2)
+        parent.send_signal(number)
+        assert parent.wait(60) == status
+        assert sorted(os.listdir(tmp_path / "finished")) == ["0", "1"]
+        assert (b"handled" in parent.stdout.read()) == has_handler
+
+
+def test_a_handler_that_was_set_from_c_outlasts_spawn():
+    code = """
+import faulthandler, signal, shardwise
+faulthandler.register(signal.SIGUSR1)
+shardwise.spawn(abs, 1, start_method="fork")
+signal.raise_signal(signal.SIGUSR1)
+"""
+    done = subprocess.run([sys.executable, "-c", code], stderr=subprocess.PIPE, check=True)
+    assert b"most recent call first" in done.stderr
+
+
 def wait_for_a_job(comm):
     return lambda: sw.Communicator(rank=0, size=2, job=f"alone {os.getpid()}", timeout=1e6)
 
