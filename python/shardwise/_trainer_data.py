@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from accelerate.data_loader import IterableDatasetShard
 from torch.utils.data import BatchSampler
 
 from .torch import DistributedSampler
@@ -20,12 +19,6 @@ def _innermost_batch_sampler(loader: Any) -> Any:
     while (inner := getattr(loader, "batch_sampler", None)) is not None:
         loader = inner
     return loader
-
-
-def data_set_of(loader: Any) -> Any:
-    """Returns what a loader takes its samples from. A loader with no `dataset` is its own."""
-    data = getattr(loader, "dataset", loader)
-    return data.dataset if isinstance(data, IterableDatasetShard) else data
 
 
 def share_samples_once(loader: Any) -> None:

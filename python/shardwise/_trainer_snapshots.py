@@ -13,7 +13,7 @@ from transformers.trainer_callback import ExportableState
 
 from ._identity.search import Snapshot, SnapshotSearch
 from ._trainer import ShardedTrainer
-from ._trainer_data import EpochOrder, Position, data_set_of
+from ._trainer_data import EpochOrder, Position
 from .torch import should_stop, snapshot
 from .torch._checkpoint import prepared
 from .torch._generators import generator_states, set_generator_states
@@ -49,10 +49,7 @@ class SnapshottingTrainer(ShardedTrainer):
 
     def _find_snapshot(self, loader: Any) -> Snapshot | None:
         """Returns this training's latest snapshot, unless the given checkpoint is later."""
-        makes_loader = getattr(self.get_train_dataloader, "__func__", None)
-        has_own_loader = makes_loader is not ShardedTrainer.get_train_dataloader
-        data = data_set_of(loader) if has_own_loader else self.train_dataset
-        self._search = SnapshotSearch(self, data, self.snapshot_folder)
+        self._search = SnapshotSearch(self, loader, self.snapshot_folder)
         if (found := self._search.snapshot) is None:
             return None
         if checkpoint := self._given_checkpoint:

@@ -3,31 +3,37 @@
 As a script it prints the record of each kind of data set, or the verdicts on such records.
 """
 
+import argparse
 import dataclasses
 import functools
 import io
-import itertools
 import json
 import os
 import queue
 import random
+import re
 import sqlite3
 import subprocess
 import sys
+import time
 import types
 from pathlib import Path
 
 import datasets
 import numpy
+import pandas
+import pyarrow.parquet
 import pytest
 import torch
 import torchvision
+import transformers as hf
 from PIL import Image
 from torch.utils.data import ChainDataset, Dataset, IterableDataset, Subset, TensorDataset
 
 from shardwise._identity import data as identity
-from shardwise._identity import files, objects, samples
+from shardwise._identity import files, generators, objects, samples
 from shardwise._identity.data import Likeness
+from tiny_models import save_llama
 
 NUMBERS = list(range(70))
 
@@ -36,19 +42,19 @@ NUMBERS = list(range(70))
 def one_rank(monkeypatch, tmp_path):
     monkeypatch.setattr(identity, "gather_object", list)
     monkeypatch.setattr(samples, "_READING_SECONDS", 60)
+    monkeypatch.setattr(samples, "_REREADING_SECONDS", 60)
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
 def large(one_rank, monkeypatch):
     """There is time for only the first sample of any data set."""
-    monkeypatch.setattr(samples, "_READING_SECONDS", -1)
+    monkeypatch.setattr(samples, "_MOST_SAMPLES", 1)
 
 
-def training(data):
-    device = torch.device("cpu")
-    args = types.SimpleNamespace(process_index=0, world_size=1, device=device, output_dir="out")
-    return identity.TrainingData(data, args)
+def training(data, collator=None):
+    args = types.SimpleNamespace(process_index=0, world_size=1, output_dir="out")
+    return identity.TrainingData(data, collator, args)
 
 
 def likeness(data, record):
@@ -131,6 +137,14 @@ def by_global(numbers):
     return Computed(lambda index: SOURCE[index])  # noqa: F821
 
 
+def from_frame(numbers):
+    frame, digits = (
+        pandas.DataFrame({"text": list(map(str, numbers)), "id": numbers}),
+        re.compile(r"\d"),
+    )
+    return Computed(lambda index: digits.findall(frame.iloc[index]["text"]))
+
+
 KINDS = {
     "list": lambda numbers: [{"text": f"é{each}", "tags": {"a", "b", "c"}} for each in numbers],
     "arrays": lambda numbers: [{"x": numpy.full((2, 2), each).T} for each in numbers],
@@ -140,6 +154,8 @@ KINDS = {
     "closure": lambda numbers: Computed(lambda index: numbers[index]),
     "partial": lambda numbers: Computed(functools.partial(list.__getitem__, numbers)),
     "global": by_global,
+    "frame": from_frame,
+    "long list": lambda numbers: [{"text": f"text {each}"} for each in [0] * 1000 + numbers],
     "table": table,
     "shuffled table": lambda numbers: table(numbers).map(dict).shuffle(1).with_format("torch"),
     "loaded table": json_lines,
@@ -197,11 +213,47 @@ class Scaled(Computed):
 
 
 def test_an_attribute_matters_only_if_the_samples_cannot_decide(monkeypatch):
-    record = training(Scaled(factor=1, started=1.5)).record()
-    assert likeness(Scaled(factor=1, started=2.5), record) == Likeness.SAME
-    monkeypatch.setattr(samples, "_READING_SECONDS", -1)
+    assert likeness(Scaled(factor=1), training(Scaled(factor=True)).record()) == Likeness.SAME
+    monkeypatch.setattr(samples, "_MOST_SAMPLES", 1)
     verdict = training(Scaled(factor=2)).compare(training(Scaled(factor=1)).record())
     assert verdict == (Likeness.UNKNOWN, "its data set differed in factor")
+
+
+def test_an_attribute_matters_only_if_code_may_use_it(large, monkeypatch):
+    class Configured(Scaled):
+        def __getitem__(self, index):
+            return self.scale(index)
+
+        @functools.cache  # noqa: B019
+        def scale(self, index):
+            return index * self.args.factor
+
+    class Reflecting(Scaled):
+        def __getitem__(self, index):
+            return index * getattr(self.args, self.key)
+
+    def make(kind, factor):
+        monkeypatch.setitem(globals(), "factor", now := time.monotonic())
+        return kind(args=argparse.Namespace(factor=factor, tags=[now]), started=now, key="factor")
+
+    record = training(make(Configured, 1)).record()
+    assert likeness(make(Configured, 1), record) == Likeness.SAME
+    assert likeness(make(Configured, 2), record) == Likeness.UNKNOWN
+    first, second = (Reflecting(args=argparse.Namespace(a=each), key="a") for each in (1, 2))
+    assert likeness(second, training(first).record()) == Likeness.UNKNOWN
+
+
+def test_the_settings_of_a_collator_and_its_tokenizer_count(tmp_path):
+    def collator(multiple=8, **settings):
+        tokenizer = hf.AutoTokenizer.from_pretrained(tmp_path, **settings)
+        return hf.DataCollatorWithPadding(tokenizer, pad_to_multiple_of=multiple)
+
+    save_llama(tmp_path)
+    record = training(NUMBERS, used := collator()).record()
+    used.tokenizer("text", truncation=True, max_length=3)
+    assert training(NUMBERS, used).compare(record).likeness == Likeness.SAME
+    for other in (collator(4), collator(model_max_length=3)):
+        assert training(NUMBERS, other).compare(record).likeness == Likeness.UNKNOWN
 
 
 def test_other_code_is_noticed(large):
@@ -232,7 +284,15 @@ def test_samples_from_a_generator_are_known_by_its_seed_and_do_not_use_it_up(kin
 
     record = training(data := make(1)).record()
     assert likeness(data, record) == Likeness.SAME and data[0] == draw(seeded(1))
-    assert likeness(make(2), record) == Likeness.UNKNOWN
+    assert likeness(make(2), record) == Likeness.OTHER
+    if kind != "torch":
+        assert likeness(make(None), training(make(None)).record()) == Likeness.SAME
+
+
+def test_a_seed_of_the_programs_is_told_from_one_of_the_systems():
+    seeds = [*range(50), 2**40, 2**200, 0.5, "a text", b"bytes"]
+    assert not any(generators.is_unseeded(random.Random(each)) for each in seeds)
+    assert all(generators.is_unseeded(random.Random()) for _ in seeds)
 
 
 def test_random_changes_neither_hide_other_data_nor_use_up_the_generators():
@@ -276,6 +336,33 @@ def test_a_stream_that_can_be_read_only_once_keeps_its_samples():
         assert list(iter(data)) == lines
 
 
+def test_a_data_set_that_changes_as_it_is_read_stays_as_it_was():
+    class Changing(IterableDataset):
+        def __init__(self):
+            self.seen, self.rows, self.order = set(), [{"ids": [0]}, {"ids": [1]}], numpy.arange(2)
+
+        def __iter__(self):
+            self.order[:] = self.order[::-1].copy()
+            for index in set(self.order) - self.seen:
+                self.seen.add(index)
+                self.rows[index]["ids"] += [self.order[0]]
+                yield self.rows[index]
+
+    def taken_from_disk():
+        yield Path("next.txt").read_text()
+        os.remove("next.txt")
+
+    Path("next.txt").write_text("text")
+    texts = ["x" * 9000, "y" * 9000]
+    for data, expected in [
+        (Changing(), [{"ids": [0, 1]}, {"ids": [1, 1]}]),
+        (Stream(taken_from_disk()), ["text"]),
+        (open_file(texts), [texts[0] + "\n", texts[1]]),
+    ]:
+        training(data).compare(training(data).record())
+        assert list(data) == expected
+
+
 def from_database():
     connection = sqlite3.connect(":memory:")
     return Computed(lambda index: connection.execute("select ?", [index]).fetchone())
@@ -286,26 +373,33 @@ def from_unnamed_files():
     return Computed(lambda index: read_text(f"{index}.txt"))
 
 
+def from_files_that_compiled_code_opens():
+    pyarrow.parquet.write_table(pyarrow.table({"a": [0]}), "0.parquet")
+    return Computed(lambda index: pyarrow.parquet.read_table(f"{index}.parquet").to_pydict())
+
+
 @pytest.mark.parametrize(
     "make, source",
     [
-        (from_database, "an object of type Connection"),
+        (from_database, "the Connection in connection"),
         (from_unnamed_files, "0.txt"),
-        (lambda: Stream(queue.Queue()), "an object of type Queue"),
-        (lambda: Scaled(factor=1, shards="s3://key@bucket/a"), "an address that starts with s3:"),
+        (lambda: Stream(queue.Queue()), "the Queue in source"),
+        (from_files_that_compiled_code_opens, "a source that it does not name"),
+        (lambda: Computed(lambda index: "s3://key@bucket/a"), "an address that starts with s3:"),
         (lambda: Computed(lambda index: subprocess.call("true")), "a connection or a process"),
         (lambda: file_each(NUMBERS), "more than 50 files"),
     ],
 )
 def test_a_source_that_no_hash_covers_is_never_called_the_same(make, source, large, monkeypatch):
-    monkeypatch.setattr(files, "_MOST_FILES", 50)
+    monkeypatch.setattr(files, "MOST_FILES", 50)
     assert training(make()).uncovered().endswith(source)
     assert likeness(make(), training(make()).record()) == Likeness.SAME_OBJECTS
 
 
 def test_a_commit_on_the_hub_cannot_change(large):
     def make(commit):
-        return Scaled(factor=1, shards=[f"hf://datasets/a/b@{commit * 40}/0.parquet"])
+        shards = [f"hf://datasets/a/b@{commit * 40}/0.parquet"]
+        return Computed(lambda index: subprocess.call(["true", *shards]))
 
     record = training(make("a")).record()
     assert [likeness(make(each), record) for each in "ab"] == [Likeness.SAME, Likeness.UNKNOWN]
@@ -316,8 +410,10 @@ def test_the_files_that_a_training_writes_do_not_make_its_data_another(large):
         with open("reads.log", "a") as log:
             return log.write(".")
 
-    data = Scaled(factor=1, output="out", log="train.log")
+    data = Computed(lambda index: len({"output": "out", "log": "train.log"}))
     records = [training(each).record() for each in (Computed(logged), data)]
+    assert not os.path.exists("reads.log")
+    logged(0)
     os.makedirs("out/checkpoint-1")
     Path("out/checkpoint-1/weights").touch()
     assert likeness(Computed(logged), records[0]) == likeness(data, records[1]) == Likeness.SAME
@@ -330,27 +426,35 @@ def test_a_stream_that_is_longer_is_another():
     assert {likeness(Stream(range(each)), record) for each in (8, 10)} == {Likeness.OTHER}
 
 
-def test_reading_stops_in_time_with_samples_from_all_over(monkeypatch):
-    monkeypatch.setattr(samples, "_READING_SECONDS", 5)
-    monkeypatch.setattr(samples.time, "monotonic", itertools.count(step=0.1).__next__)
-    numbers, device = numpy.arange(100_000), torch.device("cpu")
-    saved = samples.hash_samples(numbers, device)
-    assert saved.count < 60 and samples.has_samples(numbers, saved, device)
+def test_the_samples_that_are_read_lie_all_over_the_data_set(monkeypatch):
+    monkeypatch.setattr(samples, "_MOST_SAMPLES", 50)
+    numbers = numpy.arange(100_000)
+    saved, _ = samples.hash_samples(numbers)
+    assert saved.count == 50 and samples.has_samples(numbers, saved)
     for tenth in range(10):
         other = numpy.where(numbers // 10_000 == tenth, -1, numbers)
-        assert not samples.has_samples(other, saved, device)
+        assert samples.has_samples(other, saved) is False
+
+
+def test_a_sample_that_takes_too_long_is_not_waited_for(monkeypatch):
+    monkeypatch.setattr(samples, "_READING_SECONDS", 0.01)
+    slow = Computed(lambda index: time.sleep(0.1))
+    assert likeness(slow, training(slow).record()) == Likeness.SAME
+    monkeypatch.setattr(samples, "_REREADING_SECONDS", 0.01)
+    stuck = Computed(lambda index: time.sleep(10_000))
+    assert likeness(stuck, training(stuck).record()) == Likeness.SAME_OBJECTS
 
 
 def test_data_that_only_the_programs_own_loader_can_read_is_known_by_its_contents():
     record = training({"by": [1], "name": [2]}).record()
-    assert likeness({"by": [1], "name": [2]}, record) == Likeness.SAME
+    assert likeness({"by": [1], "name": [2]}, record) == Likeness.SAME_OBJECTS
     assert likeness({"by": [1], "name": [3]}, record) == Likeness.OTHER
 
 
 def test_data_that_contains_itself_is_hashed(large):
     def make(number):
         loop = [number]
-        loop += [loop, data := Scaled(factor=1, loop=loop)]
+        loop += [loop, data := Computed(lambda index: len(loop))]
         return data
 
     record = training(make(1)).record()
@@ -358,7 +462,7 @@ def test_data_that_contains_itself_is_hashed(large):
 
 
 if __name__ == "__main__":
-    identity.gather_object, samples._READING_SECONDS = list, -1
+    identity.gather_object, samples._READING_SECONDS, samples._MOST_SAMPLES = list, 60, 1
     records = json.loads(sys.stdin.read() or "{}")
     results = {}
     for name, make in KINDS.items():

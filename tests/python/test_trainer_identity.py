@@ -36,7 +36,7 @@ def small(monkeypatch):
 @pytest.fixture
 def large(small, monkeypatch):
     """There is time for only the first sample of any data set."""
-    monkeypatch.setattr(samples, "_READING_SECONDS", -1)
+    monkeypatch.setattr(samples, "_MOST_SAMPLES", 1)
 
 
 class Live(torch.utils.data.IterableDataset):
@@ -194,7 +194,9 @@ def test_a_later_job_goes_on_with_a_live_stream_only_when_it_is_told_to(base, tm
             assert rank > 0 or "another job cannot check" in caplog.text
 
     def later(rank):
-        with pytest.raises(shardwise.ArgumentError, match="type SimpleQueue.*snapshot_folder"):
+        with pytest.raises(
+            shardwise.ArgumentError, match="SimpleQueue in waiting.*snapshot_folder"
+        ):
             steps_of(base, tmp_path, Live(CHANGED))
         folder = tmp_path / "_snapshots/1"
         with pytest.raises(shardwise.ArgumentError, match="differs in learning_rate"):
@@ -218,7 +220,7 @@ def test_parts_on_other_ranks_are_resumed_only_if_they_are_known_to_be_the_same(
                 yield from self.rows[self.rank :: self.world_size]
 
     def train(name, data, *callbacks):
-        samples._READING_SECONDS = -1 if name == "endless" else 60
+        samples._MOST_SAMPLES = 1 if name == "endless" else 1000
         apart = {"accelerator_config": {"dispatch_batches": False}}
         return steps_of(base, tmp_path / name, data, *callbacks, **apart)
 

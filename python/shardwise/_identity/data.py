@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 
 from accelerate.utils import gather_object
 
-from . import generators
-from .files import FileHashes, NamedFiles, watched
+from .files import Accesses, FileHashes, NamedFiles
 from .objects import Fingerprint
-from .samples import SampleHashes, has_samples, hash_samples, is_stream
+from .samples import SampleHashes, has_samples, hash_samples, read_first
 
 
 class Likeness(enum.IntEnum):
@@ -41,8 +40,9 @@ class _Record:
 
     samples: SampleHashes
     files: FileHashes
-    contents: str
+    contents: dict[str, str]
     attributes: dict[str, str]
+    collator: dict[str, str]
 
 
 def _parsed(text: str) -> list[_Record]:
@@ -61,6 +61,11 @@ def _is_common(records: list[_Record]) -> bool:
     )
 
 
+def _differing(saved: dict[str, str], own: dict[str, str]) -> str:
+    """Returns the first few names whose hashes differ."""
+    return ", ".join(sorted({name for name, _ in saved.items() ^ own.items()})[:5])
+
+
 def _total_of(records: list[_Record]) -> int | None:
     totals = [each.samples.total for each in records]
     return None if None in totals else sum(filter(None, totals))
@@ -69,22 +74,34 @@ def _total_of(records: list[_Record]) -> int | None:
 class TrainingData:
     """A rank's training data, before any of it has been taken. Its methods are collective."""
 
-    def __init__(self, data: Any, args: Any) -> None:
-        self._rank, self._ranks, self._device = args.process_index, args.world_size, args.device
+    def __init__(self, data: Any, collator: Any, args: Any) -> None:
+        self._data, self._rank, self._ranks = data, args.process_index, args.world_size
         self._objects = objects = Fingerprint(data, (self._rank, self._ranks))
         self._files = NamedFiles(objects.paths, objects.held_files, args.output_dir or ".")
-        # An open file gives samples only once to a stream, while any other data set seeks in it.
-        is_read_once = objects.is_read_once or (objects.has_open_file and is_stream(data))
-        self._readable = None if is_read_once else data
+        collating = Fingerprint(collator, (self._rank, self._ranks))
+        self._collator = collating.contents | collating.attributes
+
+    def _hash_own(self) -> tuple[SampleHashes, FileHashes]:
+        # Even in another process, reading could take samples from a queue or a connection.
+        if opaque := self._objects.opaque:
+            files = self._files.hashes_after(Accesses())
+            return SampleHashes(), dataclasses.replace(files, uncovered=opaque)
+        samples, reading = hash_samples(self._data)
+        files = self._files.hashes_after(reading.accesses)
+        if samples.total is not None or files.uncovered or self._files.names_a_source:
+            return samples, files
+        # It names no file, so it must be seen to need none. Compiled code opens one unnoticed.
+        reading = reading if reading.values else read_first(self._data)
+        files = self._files.hashes_after(reading.accesses)
+        if reading.values and read_first(self._data, sealed_after=reading.imports).values:
+            return samples, files
+        unknown = files.uncovered or "a source that it does not name"
+        return samples, dataclasses.replace(files, uncovered=unknown)
 
     @functools.cached_property
     def _records(self) -> list[_Record]:
-        with generators.restored(self._objects.generators), watched() as accesses:
-            samples = hash_samples(self._readable, self._device)
-        files = self._files.hashes_after(accesses)
-        if kind := self._objects.opaque:
-            files = dataclasses.replace(files, uncovered=f"an object of type {kind}")
-        own = _Record(samples, files, self._objects.contents, self._objects.attributes)
+        objects = self._objects
+        own = _Record(*self._hash_own(), objects.contents, objects.attributes, self._collator)
         return list(gather_object([own]))
 
     def record(self) -> str:
@@ -107,24 +124,23 @@ class TrainingData:
             own = self._compare_sources(counterpart)
             if own.likeness < Likeness.SAME_OBJECTS:
                 own = Verdict(Likeness.UNKNOWN, f"its data was split among {len(saved)} ranks")
+        if names := _differing(counterpart.collator, self._collator):
+            own = min(own, Verdict(Likeness.UNKNOWN, f"its collator differed in {names}"))
         verdicts: list[Verdict] = gather_object([own])
         return min(verdicts)
 
     def _compare_samples(self, saved: _Record) -> Verdict | None:
-        """Returns None if the samples agree, but are not all."""
-        if self._readable is None:
-            return None
-        with generators.restored(self._objects.generators):
-            if not has_samples(self._readable, saved.samples, self._device):
-                return Verdict(Likeness.OTHER, "it was trained on other samples")
-        return None if saved.samples.total is None else Verdict(Likeness.SAME)
+        """Returns None if the samples do not decide."""
+        is_same = None if self._objects.opaque else has_samples(self._data, saved.samples)
+        if is_same is False and not self._objects.has_unseeded_generator:
+            return Verdict(Likeness.OTHER, "it was trained on other samples")
+        return Verdict(Likeness.SAME) if is_same and saved.samples.total is not None else None
 
     def _compare_sources(self, saved: _Record) -> Verdict:
-        if saved.contents != self._objects.contents:
-            return Verdict(Likeness.OTHER, "its data set had other contents")
-        attributes = saved.attributes.items() ^ self._objects.attributes.items()
-        if names := sorted({name for name, _ in attributes}):
-            return Verdict(Likeness.UNKNOWN, f"its data set differed in {', '.join(names[:5])}")
+        if names := _differing(saved.contents, self._objects.contents):
+            return Verdict(Likeness.OTHER, f"its data had other contents in {names}")
+        if names := _differing(saved.attributes, self._objects.attributes):
+            return Verdict(Likeness.UNKNOWN, f"its data set differed in {names}")
         files = self._files.hashes(saved.files.used, saved.files.written)
         if files.of_used != saved.files.of_used:
             return Verdict(Likeness.OTHER, "the files of its data set have changed")

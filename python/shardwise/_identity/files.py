@@ -1,30 +1,24 @@
-"""Hashes the files that a data set names, and watches whether it reads from anywhere else."""
+"""Hashes the files that a data set names, and says whether it reads from anywhere else."""
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import itertools
 import os
 import re
-import sys
 import sysconfig
-import threading
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 # These limits keep a restart quick. A file past the last two counts by its size and its time.
-_MOST_FILES = 10_000
+MOST_FILES = 10_000
 _MOST_READ_FILES = 1_000
 _MOST_READ_BYTES = 64 << 20
 _MOST_NOTED_PATHS = 16
 _ADDRESS = re.compile(r"\w+://\S+")
 _COMMIT_ON_THE_HUB = re.compile(r"hf://[^@]+@[0-9a-f]{40}")
-_CONNECTIONS = {"socket.connect", "subprocess.Popen", "os.system", "os.posix_spawn"}
 _SYSTEM = (sysconfig.get_path("stdlib") + "/", "/proc/", "/sys/", "/etc/", "/dev/", "<frozen")
-_watching = threading.local()
 
 
 def is_installed(file: str) -> bool:
@@ -44,38 +38,11 @@ def mapped_file(address: int) -> tuple[str, int] | None:
 
 @dataclasses.dataclass
 class Accesses:
-    """What Python code has opened while a data set was read."""
+    """What Python code has opened, or was about to, while a data set was read."""
 
-    read: set[str] = dataclasses.field(default_factory=set)
-    written: set[str] = dataclasses.field(default_factory=set)
+    read: list[str] = dataclasses.field(default_factory=list)
+    written: list[str] = dataclasses.field(default_factory=list)
     has_connected: bool = False
-
-
-def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if (accesses := getattr(_watching, "accesses", None)) is None:
-        return
-    accesses.has_connected |= event in _CONNECTIONS
-    if event == "open" and not isinstance(arguments[0], int):
-        path = os.path.abspath(os.fsdecode(arguments[0]))
-        is_written = arguments[2] & (os.O_WRONLY | os.O_CREAT)
-        if not is_installed(path) and "/__pycache__/" not in path and not path.endswith(".py"):
-            (accesses.written if is_written else accesses.read).add(path)
-
-
-@functools.cache
-def _add_audit_hook() -> None:
-    sys.addaudithook(_audit)  # It cannot be removed.
-
-
-@contextlib.contextmanager
-def watched() -> Iterator[Accesses]:
-    """A scope in which this thread's accesses are noted."""
-    _add_audit_hook()
-    _watching.accesses = Accesses()
-    try:
-        yield _watching.accesses
-    finally:
-        _watching.accesses = None
 
 
 def _is_inside(path: str, folder: str) -> bool:
@@ -135,10 +102,10 @@ class NamedFiles:
         # A named folder that has the output folder in it. Training changes it, so it is not hashed.
         self._folder_of_output: str | None = None
         # Among many texts, the few that are not the names of samples tend to be the shortest.
-        for text in sorted(texts, key=lambda each: (len(each), each))[:_MOST_FILES]:
+        for text in sorted(texts, key=lambda each: (len(each), each))[:MOST_FILES]:
             self._add(text, os.path.abspath(output))
-        if len(texts) > _MOST_FILES and self._paths:
-            self._uncovered = f"more than {_MOST_FILES:,} files"
+        if len(texts) > MOST_FILES and self._paths:
+            self._uncovered = f"more than {MOST_FILES:,} files"
 
     def _add(self, text: str, output: str) -> None:
         if _ADDRESS.fullmatch(text) and not _COMMIT_ON_THE_HUB.match(text):
@@ -151,6 +118,10 @@ class NamedFiles:
         elif path != output and len(text) > 1:  # A lone dot or slash is a separator.
             self._folder_of_output = path
 
+    @property
+    def names_a_source(self) -> bool:
+        return bool(self._paths) or self._is_on_the_hub
+
     def _source_of(self, file: str) -> str | None:
         return next(
             (each for each in map(str, (file, *Path(file).parents)) if each in self._paths), None
@@ -158,7 +129,7 @@ class NamedFiles:
 
     def hashes_after(self, accesses: Accesses) -> FileHashes:
         """Hashes the files, given what reading the data set has opened."""
-        sources = {file: self._source_of(file) for file in sorted(accesses.read - accesses.written)}
+        sources = {file: self._source_of(file) for file in sorted({*accesses.read})}
         used = sorted(set(map(_kind_of, {*self._held, *filter(None, sources.values())})))
         written = sorted({self._source_of(each) or each for each in accesses.written})
         hashes = self.hashes(used[:_MOST_NOTED_PATHS], written[:_MOST_NOTED_PATHS])
@@ -174,12 +145,12 @@ class NamedFiles:
         used_paths = {each for each in paths if _kind_of(each) in used}
         groups = sorted(used_paths), sorted(paths - used_paths)
         used_files, other_files = (
-            list(itertools.islice(itertools.chain.from_iterable(map(_files_in, each)), _MOST_FILES))
+            list(itertools.islice(itertools.chain.from_iterable(map(_files_in, each)), MOST_FILES))
             for each in groups
         )
         uncovered = self._uncovered
-        if _MOST_FILES in (len(used_files), len(other_files)):
-            uncovered = f"more than {_MOST_FILES:,} files"
+        if MOST_FILES in (len(used_files), len(other_files)):
+            uncovered = f"more than {MOST_FILES:,} files"
         elif not used_files and not other_files:
             uncovered = uncovered or self._folder_of_output
         of_used, times = _hash_of(used_files)

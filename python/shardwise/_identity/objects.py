@@ -1,26 +1,28 @@
 """Hashes a data set or a sample as the objects that it is made of, without reading from it.
 
 The walk follows attributes, closures, and the globals that the program's own code uses. What it
-finds in lists and arrays are the *contents*: if they differ, the data does. Everything else is
-hashed by the name of its *attribute*, since it may be a seed, or merely the time of day.
+finds in lists and arrays are the *contents*: if they differ, the data does. Anything else is a mere
+*attribute*, which may be a seed or just the time of day. Both are hashed by the attribute's name.
 """
 
+import argparse
 import collections
+import copyreg
 import enum
 import gc
 import hashlib
 import io
 import itertools
 import logging
+import marshal
 import os
-import pickle
 import re
-import sys
 import threading
 import types
+import weakref
 import zlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -28,233 +30,259 @@ from accelerate import Accelerator, PartialState
 from transformers import PreTrainedTokenizerBase, Trainer, TrainingArguments
 
 from ..torch._huggingface import compat
-from . import generators
-from .files import is_installed, mapped_file
+from . import generators, program
+from .files import MOST_FILES, mapped_file
 
 # An array or a table that is larger than this, and mapped from a file, counts as that file.
 _MOST_MAPPED_BYTES = 256 << 20
+# A dictionary, a tuple, a list of texts or a string of bytes that is longer holds contents.
+_MOST_OPTIONS = 100
+_CHUNK = 512
 # Among the contents, most texts are samples. A path there has a slash and no space, or a suffix.
 _PATH_AMONG_CONTENTS = re.compile(r"[^\s/]*/\S*|.*\.\w{1,8}")
-# A dictionary, a tuple or a string of bytes that is longer holds contents, and not options.
-_MOST_OPTIONS = 100
-# The special members of a class, but for those that make samples.
-_SPECIAL = re.compile(r"_abc_impl|__(?!(iter|next|getitems?|len|call)__)\w+__")
 _RANK_NAME = re.compile(r"(.*_)?(rank|ranks|world|world_size|replicas|processes|process_index)")
+_OPTIONS = (argparse.Namespace, types.SimpleNamespace, TrainingArguments)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
-_UNRELATED = (logging.Logger, TrainingArguments, Accelerator, PartialState, *_LOCKS)
+_UNRELATED = (logging.Logger, weakref.ref, Accelerator, PartialState, *_LOCKS)
+# A call changes a tokenizer's other attributes.
+_TOKENIZER_SETTINGS = (
+    *("model_max_length", "padding_side", "truncation_side", "chat_template"),
+    "special_tokens_map",
+)
 
 
-def is_plain(value: Any) -> bool:
-    """Whether an object is nothing but its attributes, unlike one of a type that is built in."""
-    make: Any = type(value).__new__
-    has_attributes = type(value).__dictoffset__ != 0 or hasattr(type(value), "__slots__")
-    return make is object.__new__ and has_attributes
+class _Slot(NamedTuple):
+    """The hash that a value goes into."""
 
-
-def _is_the_programs(module: types.ModuleType | None) -> bool:
-    file = vars(module).get("__file__") if module else None
-    return not is_installed(file) if file else getattr(module, "__name__", "") == "__main__"
-
-
-def _selected(variables: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: variables[name] for name in names if name in variables}
-
-
-def _with_inner_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for each in code.co_consts:
-        if isinstance(each, types.CodeType):
-            yield from _with_inner_code(each)
+    name: str
+    is_content: bool = False
 
 
 class Fingerprint:
     """The hashes of a value, and what it refers to that no hash of its objects can cover.
 
     `place` is this process's rank and the number of ranks. An attribute that holds one of them is
-    hashed by its role, so that a data set which splits itself is the same on any ranks.
+    hashed by its role, so that a data set which splits itself is the same on any ranks. Except in a
+    sample, an attribute of the program's own objects is left out if no code uses its name.
     """
 
-    def __init__(self, value: Any, place: tuple[int, ...] = ()) -> None:
+    def __init__(self, value: Any, place: tuple[int, ...] = (), *, is_sample: bool = False) -> None:
         # Texts that may be paths or addresses, and the files that are open or mapped.
         self.paths: set[str] = set()
         self.held_files: set[str] = set()
-        self.generators: list[Any] = []
-        # The type of an object that hides its state, such as a connection.
+        # A description of an object that hides its state, such as a connection.
         self.opaque: str | None = None
-        # Whether it holds an iterator or a queue, from which a sample is gone once it is read.
-        self.is_read_once = False
-        self.has_open_file = False
-        self._place = place
-        self._contents = hashlib.sha256()
-        self._attributes: dict[str, Any] = collections.defaultdict(hashlib.sha256)
+        self.has_unseeded_generator = False
+        self._place, self._is_sample = place, is_sample
+        self._hashes: dict[_Slot, Any] = collections.defaultdict(hashlib.sha256)
         self._open_containers: set[int] = set()
         self._classes: set[type] = set()
         # Each object's number, by its id. The object is kept, so that no other gets that id.
         self._seen: dict[int, tuple[int, Any]] = {}
-        self._add(value, self._attributes["type"])
+        self._used_names = set(program.SAMPLING_METHODS)
+        self._unused: list[tuple[str, Any]] = []
+        self._add(value, _Slot("itself"))
+        self._add_those_used()
         self._seen.clear()
+        self.contents, self.attributes = self._digests(True), self._digests(False)
 
-    @property
-    def contents(self) -> str:
-        return self._contents.hexdigest()[:16]
+    def _digests(self, is_content: bool) -> dict[str, str]:
+        hashes = self._hashes.items()
+        return {k.name: each.hexdigest()[:16] for k, each in hashes if k.is_content == is_content}
 
-    @property
-    def attributes(self) -> dict[str, str]:
-        return {name: each.hexdigest()[:16] for name, each in self._attributes.items()}
+    def _write(self, slot: _Slot, *values: Any) -> None:
+        self._hashes[slot].update(repr(values).encode())
 
-    def _add(self, value: Any, into: Any) -> None:
+    def _add(self, value: Any, slot: _Slot) -> None:
         if isinstance(value, str):
-            self._add_text(value, into)
+            is_path = len(value) < 1024 and (
+                not slot.is_content or _PATH_AMONG_CONTENTS.fullmatch(value)
+            )
+            if is_path:
+                self.paths.add(value)
+            self._write(_Slot(slot.name) if is_path else slot, value)
         elif value is None or isinstance(value, int | float | range | enum.Enum):
-            into.update(f"{value!r},".encode())
+            self._write(slot, value)
         elif isinstance(value, bytes):
-            into = self._contents if len(value) > _MOST_OPTIONS else into
-            into.update(b"%d:%d," % (len(value), zlib.crc32(value)))
+            self._write(_Slot(slot.name, len(value) > _MOST_OPTIONS), zlib.crc32(value))
         elif isinstance(value, dict | list | tuple | set | frozenset | collections.deque):
-            self._add_container(value, into)
+            if id(value) not in self._open_containers:
+                self._open_containers.add(id(value))
+                self._add_container(value, slot)
+                self._open_containers.remove(id(value))
         else:
             try:
-                self._add_object(value, into)
+                self._add_object(value, slot)
             except Exception:  # Any object may refuse to give its state, in a way of its own.
-                self.opaque = type(value).__name__
+                self._note_opaque(value, slot)
 
-    def _add_text(self, text: str, into: Any) -> None:
-        is_content = into is self._contents
-        if 0 < len(text) < 1024 and (not is_content or _PATH_AMONG_CONTENTS.fullmatch(text)):
-            self.paths.add(text)
-            into = self._attributes["paths"] if is_content else into
-        into.update(f"{len(text)}:{text}".encode(errors="surrogatepass"))
+    def _note_opaque(self, value: Any, slot: _Slot) -> None:
+        self.opaque = f"the {type(value).__name__} in {slot.name}"
 
-    def _add_container(self, items: Any, into: Any) -> None:
-        if id(items) in self._open_containers:
-            return
-        if isinstance(items, list) or len(items) > _MOST_OPTIONS:
-            into = self._contents
+    # Containers and arrays.
+
+    def _add_container(self, items: Any, slot: _Slot) -> None:
         if isinstance(items, dict):
             members = list(itertools.chain.from_iterable(items.items()))
         else:
             members = sorted(items, key=repr) if isinstance(items, set | frozenset) else list(items)
-        into.update(b"[%d" % len(members))
-        if set(map(type, members)) <= {int, float}:
-            into.update(pickle.dumps(members, protocol=5))
-            members.clear()
-        self._open_containers.add(id(items))
-        for each in members:
-            self._add(each, into)
+        is_list = isinstance(items, list) and not all(isinstance(each, str) for each in items)
+        if is_list or len(items) > _MOST_OPTIONS:
+            slot = _Slot(slot.name, is_content=True)
+        self._write(slot, len(members))
+        if len(members) > _MOST_OPTIONS or set(map(type, members)) <= {int, float}:
+            for start in range(0, len(members), _CHUNK):
+                self._add_chunk(members[start : start + _CHUNK], slot)
+        else:
+            for each in members:
+                self._add(each, slot)
         if type(items).__dictoffset__ != 0:  # It is of a subclass.
-            self._add_class(type(items), self._attributes["type"])
+            self._add_class(type(items), _Slot(slot.name))
             parts = compat.dataset_parts(items, _MOST_MAPPED_BYTES)
             self._add_attributes(vars(items) if parts is None else parts)
-        self._open_containers.remove(id(items))
 
-    def _add_attributes(self, attributes: Mapping[str, Any]) -> None:
-        for name, value in attributes.items():
-            if type(value) is int and value in self._place and _RANK_NAME.fullmatch(name):
-                value = ("place", self._place.index(value))
-            self._add(value, self._attributes[name])
+    def _add_chunk(self, members: list[Any], slot: _Slot) -> None:
+        """Hashes plain data in one call, unless it begins with a new path and so may have more."""
+        known_paths = len(self.paths)
+        self._add(members[0], slot)
+        if len(self.paths) == known_paths or known_paths > MOST_FILES:
+            try:  # Later versions of the format depend on which objects are shared.
+                return self._write(slot, zlib.crc32(marshal.dumps(members, 2)))
+            except ValueError:
+                pass
+        for each in members[1:]:
+            self._add(each, slot)
 
-    def _add_object(self, value: Any, into: Any) -> None:
+    def _add_array(self, array: Any, layout: tuple[Any, ...], name: str) -> None:
+        slot = _Slot(name, is_content=True)
+        is_large = array.nbytes > _MOST_MAPPED_BYTES
+        if array.dtype.kind in "OT":  # Its bytes are pointers.
+            self._add(array.tolist(), slot)
+        elif is_large and (mapping := mapped_file(array.__array_interface__["data"][0])):
+            self.held_files.add(mapping[0])
+            self._add((*mapping, *array.strides, *layout), _Slot(name))
+        else:
+            self._write(slot, layout, zlib.crc32(numpy.ravel(array).view(numpy.uint8).data))
+
+    # Objects.
+
+    def _add_object(self, value: Any, slot: _Slot) -> None:
         kind = type(value)
         if isinstance(value, torch.Tensor):
             as_bytes = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-            self._add_array(as_bytes, (str(value.dtype), *value.shape))
+            self._add_array(as_bytes, (str(value.dtype), *value.shape), slot.name)
         elif hasattr(kind, "__array_interface__"):  # NumPy's arrays, and images
             array = numpy.asarray(value)
-            self._add_array(array, (str(array.dtype), *array.shape))
+            self._add_array(array, (array.dtype.str, *array.shape), slot.name)
         elif isinstance(value, os.PathLike):
-            self._add(os.fsdecode(value), into)
+            self._add(os.fsdecode(value), slot)
         elif id(value) in self._seen:
-            into.update(b"@%d" % self._seen[id(value)][0])
+            self._write(_Slot(slot.name), self._seen[id(value)][0])
         elif not isinstance(value, _UNRELATED):
             self._seen[id(value)] = len(self._seen), value
-            into = self._attributes["type"] if into is self._contents else into
-            self._add_class(value if isinstance(value, type) else kind, into)
-            self._add_state(value, into)
+            self._add_class(value if isinstance(value, type) else kind, _Slot(slot.name))
+            self._add_state(value, _Slot(slot.name))
 
-    def _add_array(self, array: Any, layout: tuple[Any, ...]) -> None:
-        self._contents.update(repr(layout).encode())
-        address = array.__array_interface__["data"][0]
-        if array.dtype.kind in "OT":  # Its bytes are pointers.
-            self._add(array.tolist(), self._contents)
-        elif array.nbytes > _MOST_MAPPED_BYTES and (mapping := mapped_file(address)):
-            self.held_files.add(mapping[0])
-            self._add((*mapping, array.strides), self._attributes["mapping"])
-        else:
-            self._contents.update(b"%d" % zlib.crc32(numpy.ravel(array).view(numpy.uint8).data))
-
-    def _add_class(self, kind: type, into: Any) -> None:
-        """Adds a class by its name, and with its members if the program has defined it."""
-        into.update(kind.__qualname__.encode())
-        for base in [each for each in kind.__mro__ if each not in self._classes]:
-            self._classes.add(base)
-            if _is_the_programs(sys.modules.get(base.__module__)):
-                self._add_attributes({k: v for k, v in vars(base).items() if not _SPECIAL.match(k)})
-
-    def _add_state(self, value: Any, into: Any) -> None:
-        kind = type(value)
-        is_queue = hasattr(kind, "get_nowait") or hasattr(kind, "recv")
+    def _add_state(self, value: Any, slot: _Slot) -> None:
+        is_queue = hasattr(type(value), "get_nowait") or hasattr(type(value), "recv")
         is_model = isinstance(value, torch.nn.Module) and next(value.parameters(), None) is not None
         if is_queue or is_model or isinstance(value, Trainer | threading.Thread):
-            self.is_read_once |= is_queue
-            self.opaque = kind.__name__
+            self._note_opaque(value, slot)
         elif isinstance(value, io.IOBase):
-            self._add_file(value, into)
+            self._add_file(value, slot)
         elif isinstance(value, generators.KINDS):
-            into.update(generators.seeded_state(value))
-            self.generators.append(value)
-        elif isinstance(value, PreTrainedTokenizerBase):  # A call changes its other attributes.
-            into.update(repr((os.path.basename(value.name_or_path), len(value))).encode())
+            self._add_generator(value, slot)
+        elif isinstance(value, PreTrainedTokenizerBase):
+            settings = [getattr(value, name, None) for name in _TOKENIZER_SETTINGS]
+            self._write(slot, os.path.basename(value.name_or_path), len(value), settings)
         elif isinstance(value, types.FunctionType):
-            self._add_function(value, into)
+            self._add_function(value, slot)
         elif isinstance(value, types.MethodType | staticmethod | classmethod):
-            self._add((value.__func__, getattr(value, "__self__", None)), into)
+            self._add((value.__func__, getattr(value, "__self__", None)), slot)
         elif isinstance(value, property):
-            self._add(value.fget, into)
+            self._add(value.fget, slot)
         elif isinstance(value, types.GeneratorType):
-            self.is_read_once = True
-            self._add(tuple(gc.get_referents(value)), into)
+            self._add(tuple(gc.get_referents(value)), slot)
         elif not isinstance(value, type | types.ModuleType | types.CodeType):
-            self.is_read_once |= hasattr(kind, "__next__")
-            self._add_members(value, into)
+            self._add_members(value, slot)
 
-    def _add_members(self, value: Any, into: Any) -> None:
+    def _add_members(self, value: Any, slot: _Slot) -> None:
+        kind = type(value)
+        make: Any = kind.__new__
+        has_attributes = kind.__dictoffset__ != 0 or hasattr(kind, "__slots__")
         if (parts := compat.dataset_parts(value, _MOST_MAPPED_BYTES)) is not None:
             self._add_attributes(parts)
-        elif is_plain(value):
+        elif isinstance(value, _OPTIONS) or (make is object.__new__ and has_attributes):
+            # An object in a container may be a sample, whose attributes only a collator uses.
+            may_be_sample = self._open_containers and not program.makes_samples(kind)
+            is_lazy = (
+                isinstance(value, _OPTIONS) or program.owns_class(kind)
+            ) and not may_be_sample
             # Its own `__getstate__` may leave out what it has opened, or even close it.
-            state = object.__getstate__(value)
+            state: Any = object.__getstate__(value)
             for each in state if isinstance(state, tuple) else [state]:  # Slots come second.
-                self._add_attributes(each or {})  # type: ignore[arg-type]
+                self._add_attributes(each or {}, if_used=is_lazy and not self._is_sample)
         else:
-            reduced = value.__reduce_ex__(4)
-            self._add(reduced if isinstance(reduced, str) else reduced[1:3], into)
+            reduce = copyreg.dispatch_table.get(kind)
+            reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+            self._add(reduced if isinstance(reduced, str) else reduced[1:3], slot)
+            if wrapped := getattr(value, "__dict__", {}).get("__wrapped__"):  # As by `lru_cache`
+                self._add(wrapped, slot)
 
-    def _add_file(self, file: Any, into: Any) -> None:
-        name = getattr(file, "name", None)
-        self.has_open_file |= not file.closed and file.readable()
-        if isinstance(file, io.StringIO | io.BytesIO):
-            self._add([file.getvalue(), file.tell()], into)
-        elif file.closed or not file.readable():
+    def _add_attributes(self, attributes: Mapping[str, Any], *, if_used: bool = False) -> None:
+        for name, value in attributes.items():
+            if if_used and name not in self._used_names:
+                self._unused.append((name, value))
+            elif type(value) is int and value in self._place and _RANK_NAME.fullmatch(name):
+                self._write(_Slot(name), "place", self._place.index(value))
+            else:
+                self._add(value, _Slot(name))
+
+    def _add_those_used(self) -> None:
+        """Adds the attributes whose names have turned up in code since they were passed over."""
+        while True:
+            waiting, self._unused = self._unused, []
+            uses_any = not self._used_names.isdisjoint(program.REFLECTION)
+            if not any(uses_any or name in self._used_names for name, _ in waiting):
+                return
+            for name, value in waiting:
+                self._add_attributes({name: value}, if_used=not uses_any)
+
+    def _add_generator(self, generator: Any, slot: _Slot) -> None:
+        if generator in generators.GLOBAL:
             return
+        if generators.is_unseeded(generator):
+            self.has_unseeded_generator = True
+        else:
+            self._write(slot, zlib.crc32(generators.state_of(generator)))
+
+    def _add_file(self, file: Any, slot: _Slot) -> None:
+        name = getattr(file, "name", None)
+        if file.closed or not file.readable():
+            return
+        if isinstance(file, io.StringIO | io.BytesIO):
+            self._add([file.getvalue(), file.tell()], slot)
         elif isinstance(name, str) and os.path.isfile(name):
             self.held_files.add(name)
-            self._add((name, file.tell()), into)
+            self._add((name, file.tell()), slot)
         else:
-            self.opaque = type(file).__name__
+            self._note_opaque(file, slot)
 
-    def _add_function(self, function: types.FunctionType, into: Any) -> None:
-        code = function.__code__
-        self._add((function.__qualname__, function.__defaults__, function.__kwdefaults__), into)
-        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        used = {name: each for name, cell in cells for each in gc.get_referents(cell)}
-        if not is_installed(code.co_filename):
-            codes = list(_with_inner_code(code))
-            names = tuple(name for each in codes for name in each.co_names)
-            into.update(repr((names, [each.co_code for each in codes])).encode())
-            for constant in itertools.chain.from_iterable(each.co_consts for each in codes):
-                self._add(constant, into)
-            used |= _selected(function.__globals__, names)
-            for module in [each for each in used.values() if isinstance(each, types.ModuleType)]:
-                if _is_the_programs(module):
-                    self._add_attributes(_selected(vars(module), names))
-        self._add_attributes(used)
+    # Code.
+
+    def _add_class(self, kind: type, slot: _Slot) -> None:
+        self._write(slot, kind.__qualname__)
+        if kind not in self._classes and not self._is_sample:
+            self._classes.add(kind)
+            # A library's methods may call any that the program has overridden.
+            self._add_attributes(program.members_of(kind), if_used=program.owns_class(kind))
+
+    def _add_function(self, function: types.FunctionType, slot: _Slot) -> None:
+        self._add((function.__qualname__, function.__defaults__, function.__kwdefaults__), slot)
+        code = program.code_of(function)
+        self._used_names.update(code.names)
+        self._write(slot, code.instructions, code.names)
+        for constant in code.constants:
+            self._add(constant, slot)
+        for variables in code.variables:
+            self._add_attributes(variables)

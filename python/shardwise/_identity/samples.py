@@ -1,31 +1,27 @@
 """Hashes as many of a data set's samples as can be read in a moment.
 
 They are read twice, with the global generators seeded alike. A *field* of the samples that comes
-out differently has randomness of its own, and cannot be compared. Reading takes nothing from the
-data that the training then gets.
+out differently has randomness of its own, and cannot be compared.
 """
 
-import collections
-import copy
 import dataclasses
+import functools
 import hashlib
 import itertools
 import math
 import os
-import sys
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
-import torch
-from torch.utils.data import Dataset, IterableDataset
-from transformers import set_seed
+from torch.utils.data import IterableDataset
 
-from ..torch._generators import generator_states, set_generator_states
-from .objects import Fingerprint, is_plain
+from .objects import Fingerprint
+from .reader import Reading, read
 
-# The first reading stops after this long, and every later one after as many samples.
-_READING_SECONDS = 0.5
+# The first reading stops at either limit. A later one takes as many samples, and has time to spare.
+_READING_SECONDS = 0.4
+_MOST_SAMPLES = 100_000
+_REREADING_SECONDS = 10.0
 
 # A hash for each field, or None for one that cannot be compared.
 Fields = dict[str, str | None]
@@ -43,37 +39,15 @@ class SampleHashes:
     total: int | None = None
 
 
-def is_stream(data: Any) -> bool:
-    return isinstance(data, IterableDataset) or not isinstance(data, Sized)
-
-
-def _scratch_copy(value: Any) -> Any:
-    """Copies the attributes that reading would change in a data set, and shares its samples."""
-    if isinstance(value, list) and value and isinstance(value[0], Dataset):
-        return list(map(_scratch_copy, value))
-    if isinstance(value, list | dict | collections.deque):
-        return copy.copy(value)
-    kind = type(value)
-    is_data_set = hasattr(kind, "__iter__") or hasattr(kind, "__getitem__")
-    can_copy = is_plain(value) and hasattr(value, "__dict__") and not getattr(kind, "__slots__", ())
-    # A copy with a destructor would close what it shares with the original.
-    if not (is_data_set and can_copy) or hasattr(kind, "__del__"):
-        return value
-    scratch = object.__new__(kind)
-    vars(scratch).update({name: _scratch_copy(each) for name, each in vars(value).items()})
-    return scratch
-
-
-def _samples_of(data: Any) -> Iterator[Any]:
-    """Yields the samples. With a length, any number of them lie all over the data set."""
-    data = _scratch_copy(data)
-    if is_stream(data):
-        yield from data
-        return
+def _samples_of(data: Any) -> Iterable[Any]:
+    """Returns the samples. With a length, any number of them lie all over the data set."""
+    if isinstance(data, IterableDataset) or not isinstance(data, Sized):
+        return iter(data)
+    indexed: Any = data
     length = len(data)
     strides = itertools.count(round(0.618 * length))  # The golden ratio spreads most evenly.
     stride = next(each for each in strides if math.gcd(each, length) == 1)
-    yield from (data[turn * stride % length] for turn in range(length))
+    return (indexed[turn * stride % length] for turn in range(length))
 
 
 def _hash_of(value: Any) -> str:
@@ -84,50 +58,49 @@ def _fields_of(sample: Any) -> Fields:
     items: Iterable[tuple[Any, Any]] = enumerate(sample if isinstance(sample, tuple) else [sample])
     fields: Fields = {}
     for name, value in sample.items() if isinstance(sample, Mapping) else items:
-        found = Fingerprint(value)
+        found = Fingerprint(value, is_sample=True)
         is_hidden = found.opaque or any(map(os.path.isfile, found.paths))
         fields[str(name)] = None if is_hidden else _hash_of((found.contents, found.attributes))
     return fields
 
 
-def _read(data: Any, most: int, device: torch.device, seconds: float = math.inf) -> SampleHashes:
-    samples: list[Fields] = []
-    before, deadline = generator_states(device), time.monotonic() + seconds
-    set_seed(0)
-    try:
-        for sample in itertools.islice(_samples_of(data), most):
-            samples.append(_fields_of(sample))
-            if time.monotonic() > deadline:
-                most = len(samples)
-                break
-    # A loader of the program's own may index the data in another way, or need its workers. If the
-    # data is at fault, the training will raise the error.
-    except Exception:
-        return SampleHashes()
-    finally:
-        set_generator_states(before, device)
+def _hashed(data: Any) -> Iterator[Fields]:
+    return map(_fields_of, _samples_of(data))
+
+
+def _columns_of(samples: list[Fields]) -> Fields:
     columns = {name: [each.get(name, "") for each in samples] for name in set().union(*samples)}
-    fields = {name: None if None in each else _hash_of(each) for name, each in columns.items()}
-    if len(samples) == most:
-        return SampleHashes(most, fields, samples[0] if samples else {})
+    return {name: None if None in each else _hash_of(each) for name, each in columns.items()}
+
+
+def _read_again(data: Any, count: int) -> Fields | None:
+    """Returns None if it fails. A loader of the program's own may index the data in another way."""
+    again = read(functools.partial(_hashed, data), count, _REREADING_SECONDS)
+    return _columns_of(again.values) if again.has_ended or len(again.values) == count else None
+
+
+def hash_samples(data: Any) -> tuple[SampleHashes, Reading]:
+    reading = read(functools.partial(_hashed, data), _MOST_SAMPLES, _READING_SECONDS)
+    if not (samples := reading.values):
+        return SampleHashes(), reading
+    count = len(samples) + reading.has_ended
+    again = _read_again(data, count) or {}
+    fields = {k: each if again.get(k) == each else None for k, each in _columns_of(samples).items()}
+    first = {name: each for name, each in samples[0].items() if fields[name]}
     total = sum(int(_hash_of(sorted(each.items())), 16) for each in samples)
-    return SampleHashes(len(samples) + 1, fields, samples[0] if samples else {}, total)
+    is_whole = reading.has_ended and fields and all(fields.values())
+    return SampleHashes(count, fields, first, total if is_whole else None), reading
 
 
-def hash_samples(data: Any, device: torch.device) -> SampleHashes:
-    once = _read(data, sys.maxsize, device, _READING_SECONDS)
-    again = _read(data, once.count, device).fields
-    fields = {name: each if again.get(name) == each else None for name, each in once.fields.items()}
-    first = {name: each for name, each in once.first.items() if fields[name]}
-    is_whole = fields and all(fields.values())
-    return SampleHashes(once.count, fields, first, once.total if is_whole else None)
-
-
-def has_samples(data: Any, saved: SampleHashes, device: torch.device) -> bool:
-    """Whether the data has the samples that were hashed, as far as they can be compared."""
-    if not any(saved.fields.values()):
-        return True
-    own = _read(data, saved.count, device).fields
+def has_samples(data: Any, saved: SampleHashes) -> bool | None:
+    """Whether the data has the samples that were hashed, or None if none can be compared."""
+    if not any(saved.fields.values()) or (own := _read_again(data, saved.count)) is None:
+        return None
     return own.keys() == saved.fields.keys() and all(
         each in (None, own[name]) for name, each in saved.fields.items()
     )
+
+
+def read_first(data: Any, sealed_after: Sequence[str] | None = None) -> Reading:
+    """Reads one sample, with time to spare. See `read` for `sealed_after`."""
+    return read(functools.partial(_hashed, data), 1, _REREADING_SECONDS, sealed_after)

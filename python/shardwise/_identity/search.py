@@ -11,6 +11,9 @@ import logging
 import os
 from typing import Any
 
+from accelerate.data_loader import IterableDatasetShard
+
+from .._trainer import ShardedTrainer
 from ..errors import ArgumentError
 from ..torch._checkpoint import prepared
 from ..torch._checkpoint_load import shared_extra
@@ -29,6 +32,16 @@ _has_finished: dict[str, bool] = {}
 def _job() -> str:
     """Returns a random name that our launcher keeps through restarts, or "" under any other."""
     return os.environ.get("SHARDWISE_RUN_ID", "").partition("-")[0]
+
+
+def _data_and_collator(trainer: Any, loader: Any) -> tuple[Any, Any]:
+    """Returns them as the program gave them. A loader of its own may have any, or be the data."""
+    makes_loader = getattr(trainer.get_train_dataloader, "__func__", None)
+    if makes_loader is ShardedTrainer.get_train_dataloader:
+        return trainer.train_dataset, trainer.data_collator
+    data = getattr(loader, "dataset", loader)
+    inner = data.dataset if isinstance(data, IterableDatasetShard) else data
+    return inner, getattr(loader, "collate_fn", None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +63,12 @@ class SnapshotSearch:
 
     folder: str
 
-    def __init__(self, trainer: Any, data: Any, own_folder: str | None) -> None:
+    def __init__(self, trainer: Any, loader: Any, own_folder: str | None) -> None:
         self._args, self._sharding = trainer.args, prepared(trainer.model, None)
         self._settings = settings_of(trainer)
         record = None
         if own_folder is None:
-            training_data = TrainingData(data, trainer.args)
+            training_data = TrainingData(*_data_and_collator(trainer, loader), trainer.args)
             self.snapshot = self._search(training_data)
             record = self._record_of(training_data)
         else:

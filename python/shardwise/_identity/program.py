@@ -1,0 +1,90 @@
+"""Tells the program's own code from that of libraries, and finds what it depends on."""
+
+import dataclasses
+import dis
+import gc
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from .files import is_installed
+
+SAMPLING_METHODS = (
+    *("__iter__", "__next__", "__getitem__", "__getitems__", "__len__", "__call__"),
+    *("__getattr__", "set_epoch"),
+)
+# Code that has one of these names may use an attribute without naming it.
+REFLECTION = ("vars", "getattr", "asdict", "astuple", "__dict__")
+# These bases use no attribute of their subclasses.
+_EMPTY_BASES = ("object", "ABC", "Generic", "Iterable", "Iterator", "Dataset", "IterableDataset")
+
+
+def _owns_module(module: types.ModuleType | None) -> bool:
+    file = vars(module).get("__file__") if module else None
+    return not is_installed(file) if file else getattr(module, "__name__", "") == "__main__"
+
+
+def _defines(kind: type) -> bool:
+    return _owns_module(sys.modules.get(kind.__module__))
+
+
+def owns_class(kind: type) -> bool:
+    """Whether all methods that may use the attributes of a class are the program's."""
+    return _defines(kind) and all(
+        _defines(each)
+        or (each.__name__ in _EMPTY_BASES and not each.__module__.startswith("datasets"))
+        for each in kind.__mro__
+    )
+
+
+def makes_samples(kind: type) -> bool:
+    return any(hasattr(kind, name) for name in ("__iter__", "__getitem__"))
+
+
+def members_of(kind: type) -> dict[str, Any]:
+    """Returns the methods and values that the program has given a class or its bases."""
+    members: dict[str, list[Any]] = {}
+    for base in filter(_defines, kind.__mro__):
+        for name, member in vars(base).items():
+            if name in SAMPLING_METHODS or not name.endswith(("__", "_abc_impl")):
+                members.setdefault(name, []).append(member)
+    return {name: tuple(each) for name, each in members.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Code:
+    """What decides a function's result. Of a library's function, only the closure is given."""
+
+    # Its closure, its globals, and what it may use of each of the program's modules.
+    variables: list[dict[str, Any]]
+    instructions: tuple[bytes, ...] = ()
+    # The attributes and globals that it names.
+    names: tuple[str, ...] = ()
+    constants: tuple[Any, ...] = ()
+
+
+def _with_inner_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for each in code.co_consts:
+        if isinstance(each, types.CodeType):
+            yield from _with_inner_code(each)
+
+
+def code_of(function: types.FunctionType) -> Code:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    variables = {name: each for name, cell in cells for each in gc.get_referents(cell)}
+    if is_installed(function.__code__.co_filename):
+        return Code([variables])
+    codes = list(_with_inner_code(function.__code__))
+    for each in (each for code in codes for each in dis.get_instructions(code)):
+        if each.opname == "LOAD_GLOBAL" and each.argval in function.__globals__:
+            variables[each.argval] = function.__globals__[each.argval]
+    names = tuple(name for code in codes for name in code.co_names)
+    modules = [each for each in variables.values() if isinstance(each, types.ModuleType)]
+    of_modules = [
+        {name: vars(module)[name] for name in names if name in vars(module)}
+        for module in filter(_owns_module, modules)
+    ]
+    constants = tuple(each for code in codes for each in code.co_consts)
+    return Code([variables, *of_modules], tuple(code.co_code for code in codes), names, constants)
