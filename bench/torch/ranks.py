@@ -8,6 +8,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -56,6 +57,12 @@ def race(
 def summary(times: list[float], unit: float) -> str:
     low, middle, high = (x / unit for x in (min(times), statistics.median(times), max(times)))
     return f"{middle:10.1f} ({low:.1f} to {high:.1f})"
+
+
+def process_seconds() -> float:
+    """Returns the time since this process was forked."""
+    forked = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - forked / os.sysconf("SC_CLK_TCK")
 
 
 def record(bench: str, seconds: Mapping[str, list[float]], **facts: object) -> None:

@@ -1,6 +1,6 @@
 """How soon a killed job trains again, and what a snapshot adds to a step.
 
-restarts.py kills BIN_DIR    times the C demo and a PyTorch job, each on two ranks
+restarts.py kills BIN_DIR    times the C demo, a PyTorch job and a Trainer, each on two ranks
 restarts.py job FOLDER       is that PyTorch job
 restarts.py steps            is a rank of a job that times steps with and without snapshots
 """
@@ -22,7 +22,7 @@ import torch.distributed as dist
 from workloads import WORKLOADS
 
 import shardwise.torch
-from ranks import race, record, summary
+from ranks import process_seconds, race, record, summary
 
 KILLS = 7
 TURNS = 7
@@ -50,8 +50,7 @@ def make_training(name: str, stage: int) -> tuple[Any, Any, Callable[[], None]]:
 def job(folder: str) -> None:
     """Rank 0 says when it begins to train, and how long its imports and its set-up have taken."""
     model, optimizer, step = make_training("llama", 3)
-    forked = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
-    set_up = time.clock_gettime(time.CLOCK_BOOTTIME) - forked / os.sysconf("SC_CLK_TCK")
+    set_up = process_seconds()
     start = shardwise.torch.resume(folder, model, optimizer) or 0
     for done in itertools.count(start):
         if os.environ["RANK"] == "0":
@@ -94,15 +93,21 @@ def kills(bin_dir: str) -> None:
         # The demo's output is buffered until it reports the first step after the resume.
         demo = [f"{bin_dir}/train_lm", "--steps", "3000", "--batch", "16", "--checkpoints", folder]
         in_c = [seconds for seconds, _ in restarts_of(launcher, demo, "Resumed")]
-        program = [sys.executable, __file__, "job", f"{folder}/torch"]
-        pairs = list(restarts_of(launcher, program, "begins"))
-    set_up = [float(line.split()[1]) for _, line in pairs]
-    seconds = {
-        "The C demo, to the end of its first step": in_c,
-        "PyTorch, to the start of its first step": [total for total, _ in pairs],
-        "Of that, its imports and set-up": set_up,
-        "The rest": [total - own for (total, _), own in zip(pairs, set_up, strict=True)],
-    }
+        seconds = {"The C demo, to the end of its first step": in_c}
+        trainer = [sys.executable, str(Path(__file__).with_name("restarted_trainer.py"))]
+        subprocess.run([*trainer, "make", folder], check=True)
+        programs = {
+            "PyTorch": [sys.executable, __file__, "job", f"{folder}/torch"],
+            "Trainer": [*trainer, "train", folder],
+        }
+        for name, program in programs.items():
+            lines = restarts_of(launcher, program, "begins")
+            pairs = [(total, float(line.split()[1])) for total, line in lines]
+            seconds |= {
+                f"{name}, to the start of its first step": [total for total, _ in pairs],
+                f"{name}, its imports and set-up": [set_up for _, set_up in pairs],
+                f"{name}, the rest": [total - set_up for total, set_up in pairs],
+            }
     record("restart", seconds)
     for name, each in seconds.items():
         print(f"{name:45}{summary(each, 1e-3)} ms", flush=True)

@@ -182,7 +182,7 @@ def test_any_one_sample_that_differs_is_noticed(kind, size, request):
     record = training(make(NUMBERS)).record()
     assert likeness(make(NUMBERS), record) == Likeness.SAME
     for place in (0, 1, 35, 69):
-        assert likeness(make(changed(place)), record) == Likeness.OTHER
+        assert likeness(make(changed(place)), record) in (Likeness.OTHER, Likeness.OTHER_FILES)
 
 
 def test_another_process_finds_the_same_data():
@@ -361,6 +361,16 @@ def test_a_data_set_that_changes_as_it_is_read_stays_as_it_was():
     ]:
         training(data).compare(training(data).record())
         assert list(data) == expected
+
+
+def test_a_named_pipe_keeps_its_samples():
+    os.mkfifo("pipe")
+    with open(os.open("pipe", os.O_RDWR | os.O_NONBLOCK), "r+b", buffering=0) as pipe:
+        pipe.write(b"a\n")
+        assert (
+            training(Computed(lambda index: open("pipe").readline())).uncovered().endswith("pipe")
+        )
+        assert pipe.read(9) == b"a\n"
 
 
 def from_database():

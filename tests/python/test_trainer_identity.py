@@ -167,6 +167,30 @@ def test_a_later_job_goes_on_with_large_data_only_if_all_of_it_is_the_same(base,
         assert on_ranks(2, job) == steps
 
 
+def test_a_restart_does_not_start_anew_on_a_file_that_has_grown(base, tmp_path, large):
+    class Lines(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (t.ROWS[int(each)] for each in path.read_text())
+
+    def program(rank):
+        if attempt() == 1:
+            with open(path, "a") as file:
+                file.write("1")
+        with pytest.raises(shardwise.ArgumentError, match="files of its data set have changed"):
+            steps_of(base, tmp_path / "out", Lines(), SignalAt(2))
+
+    (path := tmp_path / "numbers.txt").write_text("0123" * 12)
+    shardwise.spawn(program, 2, start_method="fork", max_restarts=1)
+
+
+def test_a_snapshot_is_found_after_an_earlier_one_has_been_removed(base, tmp_path):
+    for rows in (CHANGED, t.ROWS):
+        preempt(2, lambda rank, callback, rows=rows: steps_of(base, tmp_path, rows, callback))
+    shutil.rmtree(tmp_path / "_snapshots/1")
+    steps = on_ranks(2, lambda rank: [steps_of(base, tmp_path, each) for each in (CHANGED, t.ROWS)])
+    assert steps == [4, 1]
+
+
 def test_a_live_stream_goes_on_after_a_restart(base, tmp_path):
     def program(rank):
         return steps_of(base, tmp_path, Live(), SignalAt([2, None][attempt()]))

@@ -20,12 +20,14 @@ from .samples import SampleHashes, has_samples, hash_samples, read_first
 class Likeness(enum.IntEnum):
     """How like a snapshot's data a training's is. That of all ranks is the least of any."""
 
-    OTHER = 0
+    OTHER = enum.auto()
+    # The objects are the same, and their files are not: they have been replaced, or have grown.
+    OTHER_FILES = enum.auto()
     # The objects differ, in a way that may or may not change the samples.
-    UNKNOWN = 1
+    UNKNOWN = enum.auto()
     # The objects are the same, but what they read from may have changed.
-    SAME_OBJECTS = 2
-    SAME = 3
+    SAME_OBJECTS = enum.auto()
+    SAME = enum.auto()
 
 
 class Verdict(NamedTuple):
@@ -143,7 +145,7 @@ class TrainingData:
             return Verdict(Likeness.UNKNOWN, f"its data set differed in {names}")
         files = self._files.hashes(saved.files.used, saved.files.written)
         if files.of_used != saved.files.of_used:
-            return Verdict(Likeness.OTHER, "the files of its data set have changed")
+            return Verdict(Likeness.OTHER_FILES, "the files of its data set have changed")
         if files.of_rest != saved.files.of_rest:
             return Verdict(Likeness.SAME_OBJECTS, "a file that its data set names has been touched")
         if source := saved.files.uncovered:

@@ -18,12 +18,19 @@ _MOST_READ_BYTES = 64 << 20
 _MOST_NOTED_PATHS = 16
 _ADDRESS = re.compile(r"\w+://\S+")
 _COMMIT_ON_THE_HUB = re.compile(r"hf://[^@]+@[0-9a-f]{40}")
-_SYSTEM = (sysconfig.get_path("stdlib") + "/", "/proc/", "/sys/", "/etc/", "/dev/", "<frozen")
+_SYSTEM = (sysconfig.get_path("stdlib") + "/", "/proc/", "/sys/", "/etc/", "<frozen")
+_DEVICES = ("/dev/null", "/dev/random", "/dev/urandom")
 
 
 def is_installed(file: str) -> bool:
     """Whether a file belongs to Python, to a package or to the system, and not to the program."""
-    return file.startswith(_SYSTEM) or "-packages/" in file
+    return file.startswith(_SYSTEM) or file in _DEVICES or "-packages/" in file
+
+
+def is_channel(path: str) -> bool:
+    """Whether it is a pipe, a socket or a device, which gives its bytes only once."""
+    is_stored = os.path.isfile(path) or os.path.isdir(path)
+    return os.path.exists(path) and not is_stored and path not in _DEVICES
 
 
 def mapped_file(address: int) -> tuple[str, int] | None:
@@ -113,7 +120,9 @@ class NamedFiles:
         found = next(filter(os.path.exists, (text, os.path.dirname(text))), None)
         if found is None or is_installed((path := os.path.abspath(found)) + "/"):
             return
-        if not _is_inside(output, path):
+        if is_channel(path):
+            self._uncovered = path
+        elif not _is_inside(output, path):
             self._paths.add(path)
         elif path != output and len(text) > 1:  # A lone dot or slash is a separator.
             self._folder_of_output = path

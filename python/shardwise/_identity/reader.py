@@ -27,7 +27,7 @@ import torch
 from transformers import set_seed
 
 from .. import _core
-from .files import Accesses, is_installed
+from .files import Accesses, is_channel, is_installed
 
 _CONNECTIONS = {"socket.connect", "subprocess.Popen", "os.system", "os.posix_spawn", "os.fork"}
 _CHANGES = {"os.remove", "os.rename", "os.rmdir", "os.truncate"}
@@ -73,19 +73,20 @@ def _discard_logs(parent: Connection) -> None:
 
 
 def _audit(parent: Connection, event: str, arguments: tuple[Any, ...]) -> None:
+    is_on_file = (event == "open" or event in _CHANGES) and not isinstance(arguments[0], int)
+    path = os.path.abspath(os.fsdecode(arguments[0])) if is_on_file else None
     if event == "import":
         parent.send(("imported", arguments[0]))
-    elif event in _CONNECTIONS:
+    if event in _CONNECTIONS or (path and is_channel(path)):
         parent.send(("connected", None))
         os._exit(0)
-    elif (event == "open" or event in _CHANGES) and not isinstance(arguments[0], int):
-        path = os.path.abspath(os.fsdecode(arguments[0]))
-        changes = event in _CHANGES or arguments[2] & (os.O_ACCMODE | os.O_CREAT)
-        if changes and path != os.devnull:
-            parent.send(("written", path))
-            os._exit(0)
-        if not is_installed(path) and not path.endswith((".py", ".pyc")):
-            parent.send(("read", path))
+    if path is None or path == os.devnull:
+        return
+    if event in _CHANGES or arguments[2] & (os.O_ACCMODE | os.O_CREAT):
+        parent.send(("written", path))
+        os._exit(0)
+    if not is_installed(path) and not path.endswith((".py", ".pyc")):
+        parent.send(("read", path))
 
 
 def _run_child(

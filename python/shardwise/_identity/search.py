@@ -9,9 +9,12 @@ import functools
 import itertools
 import logging
 import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from accelerate.data_loader import IterableDatasetShard
+from accelerate.utils import gather_object
 
 from .._trainer import ShardedTrainer
 from ..errors import ArgumentError
@@ -24,6 +27,8 @@ from .settings import differences, settings_of
 
 # Trainer does not push a folder to the Hub if its name starts with an underscore.
 _PARENT = "_snapshots"
+# The search goes on past a folder that has been removed, up to this number.
+_MOST_FOLDERS = 1000
 _log = logging.getLogger("shardwise")
 # The folders of this process's trainings, and whether each has finished.
 _has_finished: dict[str, bool] = {}
@@ -112,17 +117,33 @@ class SnapshotSearch:
             return Verdict(Likeness.UNKNOWN, "its training had a snapshot_folder")
         return data.compare(found.extra["data"])
 
-    def _search(self, data: TrainingData) -> Snapshot | None:
+    def _snapshots(self) -> Iterator[Snapshot]:
+        """Yields each numbered folder's latest snapshot, and then enters the first free folder."""
         parent = os.path.join(os.path.abspath(self._args.output_dir or "."), _PARENT)
-        folders = (os.path.join(parent, str(number)) for number in itertools.count(1))
-        doubts: list[tuple[Snapshot, Verdict]] = []
-        for folder in itertools.filterfalse(_has_finished.get, folders):
-            if (found := self._enter(folder)) is None:
+        on_disk = (int(each.name) for each in Path(parent).glob("*") if each.name.isdecimal())
+        last = max(gather_object([max(on_disk, default=0)]))
+        free = []
+        for number in itertools.count(1):
+            if _has_finished.get(folder := os.path.join(parent, str(number))):
+                continue
+            if found := self._enter(folder):
+                yield found
+                continue
+            free.append(folder)
+            if number >= min(last, _MOST_FOLDERS):
                 break
+        if self.folder != free[0]:
+            self._enter(free[0])
+
+    def _search(self, data: TrainingData) -> Snapshot | None:
+        doubts: list[tuple[Snapshot, Verdict]] = []
+        for found in self._snapshots():
             verdict = self._verdict_on(found, data)
             if verdict.likeness == Likeness.SAME:
                 return found
-            if verdict.likeness == Likeness.OTHER or folder in _has_finished:
+            # Files that change in the course of a job may still be growing.
+            least = Likeness.OTHER_FILES if found.is_this_jobs else Likeness.UNKNOWN
+            if verdict.likeness < least or found.folder in _has_finished:
                 self.tell(f"this snapshot is not resumed, since {verdict.reason}")
             else:
                 doubts.append((found, verdict))
@@ -150,7 +171,7 @@ class SnapshotSearch:
         raise ArgumentError(
             f"{found.folder} has a snapshot of step {found.extra['step']} that may or may not be "
             f"this training's: {verdict.reason}. To go on from it, pass snapshot_folder="
-            f"{found.folder!r} to shard(). To start anew, name a new folder there."
+            f"{found.folder!r} to shard(). To start anew, remove it, or name a new folder there."
         )
 
     def _record_of(self, data: TrainingData) -> str:
