@@ -26,6 +26,7 @@ import pyarrow.parquet
 import pytest
 import torch
 import torchvision
+import tqdm
 import transformers as hf
 from PIL import Image
 from torch.utils.data import ChainDataset, Dataset, IterableDataset, Subset, TensorDataset
@@ -361,6 +362,19 @@ def test_a_data_set_that_changes_as_it_is_read_stays_as_it_was():
     ]:
         training(data).compare(training(data).record())
         assert list(data) == expected
+
+
+def test_reading_leaves_shared_memory_as_it_was_and_no_lock_taken():
+    def lock_and_count(index):
+        tqdm.tqdm.get_lock().acquire()
+        counts[index] += 1
+
+    lock = tqdm.tqdm.get_lock().mp_lock
+    for size in (70, 70_000):
+        counts = torch.zeros(size).share_memory_()
+        training(Computed(lock_and_count)).record()
+        assert not counts.any() and lock.acquire(block=False)
+        lock.release()
 
 
 def test_a_named_pipe_keeps_its_samples():

@@ -6,10 +6,12 @@ import hashlib
 import itertools
 import os
 import re
+import sys
 import sysconfig
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 # These limits keep a restart quick. A file past the last two counts by its size and its time.
 MOST_FILES = 10_000
@@ -19,12 +21,19 @@ _MOST_NOTED_PATHS = 16
 _ADDRESS = re.compile(r"\w+://\S+")
 _COMMIT_ON_THE_HUB = re.compile(r"hf://[^@]+@[0-9a-f]{40}")
 _SYSTEM = (sysconfig.get_path("stdlib") + "/", "/proc/", "/sys/", "/etc/", "<frozen")
+# These may be anywhere, as after an editable install.
+_LIBRARIES = (
+    *("accelerate", "datasets", "fsspec", "numpy", "pandas", "peft", "pyarrow", "torch"),
+    *("torchvision", "transformers", "trl"),
+)
 _DEVICES = ("/dev/null", "/dev/random", "/dev/urandom")
 
 
 def is_installed(file: str) -> bool:
     """Whether a file belongs to Python, to a package or to the system, and not to the program."""
-    return file.startswith(_SYSTEM) or file in _DEVICES or "-packages/" in file
+    loaded = (getattr(sys.modules.get(name), "__file__", None) for name in _LIBRARIES)
+    folders = (*_SYSTEM, *(os.path.dirname(each) + "/" for each in loaded if each))
+    return file.startswith(folders) or file in _DEVICES or "-packages/" in file
 
 
 def is_channel(path: str) -> bool:
@@ -33,13 +42,25 @@ def is_channel(path: str) -> bool:
     return os.path.exists(path) and not is_stored and path not in _DEVICES
 
 
+class MemoryMap(NamedTuple):
+    addresses: range
+    mode: str
+    offset: int
+    file: str
+
+
+def memory_maps() -> Iterator[MemoryMap]:
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        span, mode, offset, _, _, *name = map(os.fsdecode, line.split(maxsplit=5))
+        addresses = range(*(int(each, 16) for each in span.split("-")))
+        yield MemoryMap(addresses, mode, int(offset, 16), "".join(name))
+
+
 def mapped_file(address: int) -> tuple[str, int] | None:
     """Returns the file and the offset that an address shows, unless the process may have a copy."""
-    for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
-        span, mode, offset, _, _, *name = line.split(maxsplit=5)
-        start, end = (int(each, 16) for each in span.split("-"))
-        if start <= address < end and mode != "rw-p" and name and os.path.isfile(name[0]):
-            return name[0], int(offset, 16) + address - start
+    for each in memory_maps():
+        if address in each.addresses and each.mode != "rw-p" and os.path.isfile(each.file):
+            return each.file, each.offset + address - each.addresses.start
     return None
 
 

@@ -7,11 +7,13 @@ prints, or appends to a file, is discarded.
 
 import builtins
 import contextlib
+import ctypes
 import dataclasses
 import fcntl
 import gc
 import importlib
 import io
+import mmap
 import multiprocessing
 import os
 import resource
@@ -27,11 +29,13 @@ import torch
 from transformers import set_seed
 
 from .. import _core
-from .files import Accesses, is_channel, is_installed
+from .files import Accesses, is_channel, is_installed, memory_maps
 
 _CONNECTIONS = {"socket.connect", "subprocess.Popen", "os.system", "os.posix_spawn", "os.fork"}
 _CHANGES = {"os.remove", "os.rename", "os.rmdir", "os.truncate"}
 _WRITING_SECONDS = 60.0
+_MOST_COPIED_BYTES = 1 << 16
+_MAP_FIXED = 0x10
 
 
 @dataclasses.dataclass
@@ -42,6 +46,25 @@ class Reading:
     has_ended: bool = False
     accesses: Accesses = dataclasses.field(default_factory=Accesses)
     imports: list[str] = dataclasses.field(default_factory=list)
+
+
+def _unshare_memory() -> None:
+    """Gives the child a copy of each small piece of shared memory, and makes the rest read-only.
+
+    Locks between processes are such pieces. Killed while it held one, as it does for each tqdm bar,
+    the child would block its parent for good.
+    """
+    libc = ctypes.CDLL(None)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A write to the rest ends the child.
+    for each in [each for each in memory_maps() if each.mode == "rw-s"]:
+        start, size = ctypes.c_void_p(each.addresses.start), ctypes.c_size_t(len(each.addresses))
+        if size.value > _MOST_COPIED_BYTES or not each.file.startswith(("/dev/shm/", "/dev/zero")):
+            libc.mprotect(start, size, mmap.PROT_READ)
+            continue
+        saved = ctypes.string_at(start, size.value)
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+        libc.mmap(start, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, ctypes.c_long(0))
+        ctypes.memmove(start, saved, size.value)
 
 
 def _unshare_descriptors(kept: int) -> None:
@@ -93,8 +116,9 @@ def _run_child(
     parent: Connection, values: Callable[[], Iterator[Any]], sealed_after: Sequence[str] | None
 ) -> NoReturn:
     try:
+        gc.disable()  # The garbage is the parent's, and its destructors may remove files.
         _core.die_with_parent()
-        gc.disable()
+        _unshare_memory()
         _unshare_descriptors(parent.fileno())
         _discard_logs(parent)
         sys.dont_write_bytecode = True
