@@ -93,7 +93,7 @@ def pytorch_suite(
     jobs = [
         Job(file.stem, [*pytest, str(file)], float("inf"), env, has_many_tests=True)
         for file in files
-        if (file.stem in TRAINER_FILES) == has_trainers
+        if (file.stem in TRAINER_FILES) == has_trainers and b"ANY_DEVICE" in file.read_bytes()
     ]
     return Suite(name, jobs, weight)
 
