@@ -196,13 +196,29 @@ def test_another_process_finds_the_same_data():
 
 @pytest.mark.parametrize("kind", ["mapped file", "loaded table"])
 def test_a_large_mapped_file_is_known_by_its_name_size_and_time(kind, large, monkeypatch):
-    monkeypatch.setattr(objects, "_MOST_MAPPED_BYTES", 100)
+    monkeypatch.setattr(objects, "_MOST_HASHED_BYTES", 100)
     monkeypatch.setattr(files, "_MOST_READ_BYTES", 100)
     data = KINDS[kind](NUMBERS)
     record = training(data).record()
     assert likeness(data, record) == Likeness.SAME
     os.utime(data.cache_files[0]["filename"] if kind == "loaded table" else "tokens.bin", (1, 1))
     assert likeness(data, record) == Likeness.SAME_OBJECTS
+
+
+def test_many_mapped_shards_are_not_read(large):
+    """Together they have 40 GB, all of it holes."""
+
+    def make():
+        shards = [numpy.memmap(f"{each}.bin", numpy.uint8, "r") for each in range(200)]
+        return Computed(lambda index: shards[index][0])
+
+    for each in range(200):
+        with open(f"{each}.bin", "wb") as shard:
+            shard.truncate(200_000_000)
+    found = objects.Fingerprint(make())
+    assert (
+        len(found.held_files) == 199 and found.attributes == objects.Fingerprint(make()).attributes
+    )
 
 
 class Scaled(Computed):

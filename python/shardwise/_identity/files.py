@@ -1,5 +1,6 @@
 """Hashes the files that a data set names, and says whether it reads from anywhere else."""
 
+import bisect
 import contextlib
 import dataclasses
 import hashlib
@@ -56,12 +57,19 @@ def memory_maps() -> Iterator[MemoryMap]:
         yield MemoryMap(addresses, mode, int(offset, 16), "".join(name))
 
 
-def mapped_file(address: int) -> tuple[str, int] | None:
-    """Returns the file and the offset that an address shows, unless the process may have a copy."""
-    for each in memory_maps():
-        if address in each.addresses and each.mode != "rw-p" and os.path.isfile(each.file):
-            return each.file, each.offset + address - each.addresses.start
-    return None
+class MappedFiles:
+    """The files that this process has mapped, and of which it cannot have changed a copy."""
+
+    def __init__(self) -> None:
+        maps = (each for each in memory_maps() if each.mode in ("r--s", "rw-s", "r--p"))
+        self._maps = [each for each in maps if os.path.isfile(each.file)]
+
+    def at(self, address: int) -> tuple[str, int] | None:
+        """Returns the file and the offset that an address shows, if any."""
+        after = bisect.bisect(self._maps, address, key=lambda each: each.addresses.start)
+        if after == 0 or address not in (found := self._maps[after - 1]).addresses:
+            return None
+        return found.file, found.offset + address - found.addresses.start
 
 
 @dataclasses.dataclass

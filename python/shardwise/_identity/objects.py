@@ -9,6 +9,7 @@ import argparse
 import collections
 import copyreg
 import enum
+import functools
 import gc
 import hashlib
 import io
@@ -31,10 +32,10 @@ from transformers import PreTrainedTokenizerBase, Trainer, TrainingArguments
 
 from ..torch._huggingface import compat
 from . import generators, program
-from .files import MOST_FILES, mapped_file
+from .files import MOST_FILES, MappedFiles
 
-# An array or a table that is larger than this, and mapped from a file, counts as that file.
-_MOST_MAPPED_BYTES = 256 << 20
+# Past this many bytes in all, an array or a table that is mapped from a file counts as that file.
+_MOST_HASHED_BYTES = 256 << 20
 # A dictionary, a tuple, a list of texts or a string of bytes that is longer holds contents.
 _MOST_OPTIONS = 100
 _CHUNK = 512
@@ -75,6 +76,7 @@ class Fingerprint:
         self.has_unseeded_generator = False
         self._place, self._is_sample = place, is_sample
         self._hashes: dict[_Slot, Any] = collections.defaultdict(hashlib.sha256)
+        self._room, self._arrays = _MOST_HASHED_BYTES, 0
         self._open_containers: set[int] = set()
         self._classes: set[type] = set()
         # Each object's number, by its id. The object is kept, so that no other gets that id.
@@ -104,6 +106,7 @@ class Fingerprint:
         elif value is None or isinstance(value, int | float | range | enum.Enum):
             self._write(slot, value)
         elif isinstance(value, bytes):
+            self._room -= len(value)
             self._write(_Slot(slot.name, len(value) > _MOST_OPTIONS), zlib.crc32(value))
         elif isinstance(value, dict | list | tuple | set | frozenset | collections.deque):
             if id(value) not in self._open_containers:
@@ -138,14 +141,14 @@ class Fingerprint:
                 self._add(each, slot)
         if type(items).__dictoffset__ != 0:  # It is of a subclass.
             self._add_class(type(items), _Slot(slot.name))
-            parts = compat.dataset_parts(items, _MOST_MAPPED_BYTES)
+            parts = compat.dataset_parts(items, self._room)
             self._add_attributes(vars(items) if parts is None else parts)
 
     def _add_chunk(self, members: list[Any], slot: _Slot) -> None:
-        """Hashes plain data in one call, unless it begins with a new path and so may have more."""
-        known_paths = len(self.paths)
+        """Hashes plain data in one call, unless its first member has an array or a new path."""
+        paths, arrays = len(self.paths), self._arrays
         self._add(members[0], slot)
-        if len(self.paths) == known_paths or known_paths > MOST_FILES:
+        if self._arrays == arrays and (len(self.paths) == paths or paths > MOST_FILES):
             try:  # Later versions of the format depend on which objects are shared.
                 return self._write(slot, zlib.crc32(marshal.dumps(members, 2)))
             except ValueError:
@@ -153,12 +156,18 @@ class Fingerprint:
         for each in members[1:]:
             self._add(each, slot)
 
+    @functools.cached_property
+    def _mapped_files(self) -> MappedFiles:
+        return MappedFiles()
+
     def _add_array(self, array: Any, layout: tuple[Any, ...], name: str) -> None:
         slot = _Slot(name, is_content=True)
-        is_large = array.nbytes > _MOST_MAPPED_BYTES
+        self._arrays += 1
+        self._room -= array.nbytes
+        address = array.__array_interface__["data"][0]
         if array.dtype.kind in "OT":  # Its bytes are pointers.
             self._add(array.tolist(), slot)
-        elif is_large and (mapping := mapped_file(array.__array_interface__["data"][0])):
+        elif self._room < 0 and (mapping := self._mapped_files.at(address)):
             self.held_files.add(mapping[0])
             self._add((*mapping, *array.strides, *layout), _Slot(name))
         else:
@@ -210,7 +219,7 @@ class Fingerprint:
         kind = type(value)
         make: Any = kind.__new__
         has_attributes = kind.__dictoffset__ != 0 or hasattr(kind, "__slots__")
-        if (parts := compat.dataset_parts(value, _MOST_MAPPED_BYTES)) is not None:
+        if (parts := compat.dataset_parts(value, self._room)) is not None:
             self._add_attributes(parts)
         elif isinstance(value, _OPTIONS) or (make is object.__new__ and has_attributes):
             # An object in a container may be a sample, whose attributes only a collator uses.
