@@ -13,6 +13,12 @@ set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 file(GLOB entries CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
   *.py shardwise/*.py shardwise/py.typed shardwise/_identity shardwise/_lightning shardwise/torch)
 file(MAKE_DIRECTORY ${package})
+file(GLOB old_links ${package}/*.py)
+foreach(link IN LISTS old_links) # That of a source which has been moved would dangle.
+  if(IS_SYMLINK ${link} AND NOT EXISTS ${link})
+    file(REMOVE ${link})
+  endif()
+endforeach()
 foreach(entry IN LISTS entries)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${entry} ${CMAKE_CURRENT_BINARY_DIR}/${entry} SYMBOLIC)
 endforeach()
