@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import io
 import json
+import operator
 import os
 import queue
 import random
@@ -258,6 +259,26 @@ def test_an_attribute_matters_only_if_code_may_use_it(large, monkeypatch):
     assert likeness(make(Configured, 2), record) == Likeness.UNKNOWN
     first, second = (Reflecting(args=argparse.Namespace(a=each), key="a") for each in (1, 2))
     assert likeness(second, training(first).record()) == Likeness.UNKNOWN
+
+
+def test_options_that_only_a_library_reads_count(large):
+    factor_of = operator.attrgetter("factor")
+
+    class PassingOptions(Scaled):
+        def __getitem__(self, index):
+            return index * factor_of(self.args)
+
+    class PassingItself(Scaled):
+        def __getitem__(self, index):
+            return index * factor_of(self)
+
+    for kind in (PassingOptions, PassingItself):
+        first, second = (kind(factor=n, args=argparse.Namespace(factor=n)) for n in (1, 2))
+        record = training(first).record()
+        assert [likeness(each, record) for each in (first, second)] == [
+            Likeness.SAME,
+            Likeness.UNKNOWN,
+        ]
 
 
 def test_the_settings_of_a_collator_and_its_tokenizer_count(tmp_path):

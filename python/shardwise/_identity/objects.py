@@ -64,7 +64,8 @@ class Fingerprint:
 
     `place` is this process's rank and the number of ranks. An attribute that holds one of them is
     hashed by its role, so that a data set which splits itself is the same on any ranks. Except in a
-    sample, an attribute of the program's own objects is left out if no code uses its name.
+    sample, an attribute of the program's own objects is left out if no code uses its name, and no
+    code passes its object on, as to a library.
     """
 
     def __init__(self, value: Any, place: tuple[int, ...] = (), *, is_sample: bool = False) -> None:
@@ -82,7 +83,9 @@ class Fingerprint:
         # Each object's number, by its id. The object is kept, so that no other gets that id.
         self._seen: dict[int, tuple[int, Any]] = {}
         self._used_names = set(program.SAMPLING_METHODS)
-        self._unused: list[tuple[str, Any]] = []
+        self._passed_on: set[str] = set()
+        # Attributes that have been passed over, each with the names by which code has its object.
+        self._unused: list[tuple[str, Any, tuple[str, ...]]] = []
         self._add(value, _Slot("itself"))
         self._add_those_used()
         self._seen.clear()
@@ -227,10 +230,11 @@ class Fingerprint:
             is_lazy = (
                 isinstance(value, _OPTIONS) or program.owns_class(kind)
             ) and not may_be_sample
+            owners = (slot.name,) if isinstance(value, _OPTIONS) else (slot.name, "self")
             # Its own `__getstate__` may leave out what it has opened, or even close it.
             state: Any = object.__getstate__(value)
             for each in state if isinstance(state, tuple) else [state]:  # Slots come second.
-                self._add_attributes(each or {}, if_used=is_lazy and not self._is_sample)
+                self._add_attributes(each or {}, owners if is_lazy and not self._is_sample else ())
         else:
             reduce = copyreg.dispatch_table.get(kind)
             reduced = reduce(value) if reduce else value.__reduce_ex__(4)
@@ -238,24 +242,26 @@ class Fingerprint:
             if wrapped := getattr(value, "__dict__", {}).get("__wrapped__"):  # As by `lru_cache`
                 self._add(wrapped, slot)
 
-    def _add_attributes(self, attributes: Mapping[str, Any], *, if_used: bool = False) -> None:
+    def _is_used(self, name: str, owners: tuple[str, ...]) -> bool:
+        is_named = not self._used_names.isdisjoint((name, *program.REFLECTION))
+        return is_named or not owners or not self._passed_on.isdisjoint(owners)
+
+    def _add_attributes(self, attributes: Mapping[str, Any], owners: tuple[str, ...] = ()) -> None:
+        """With `owners`, which are the names of their object, adds only those that are used."""
         for name, value in attributes.items():
-            if if_used and name not in self._used_names:
-                self._unused.append((name, value))
+            if not self._is_used(name, owners):
+                self._unused.append((name, value, owners))
             elif type(value) is int and value in self._place and _RANK_NAME.fullmatch(name):
                 self._write(_Slot(name), "place", self._place.index(value))
             else:
                 self._add(value, _Slot(name))
 
     def _add_those_used(self) -> None:
-        """Adds the attributes whose names have turned up in code since they were passed over."""
-        while True:
+        """Adds the attributes whose use has turned up in code since they were passed over."""
+        while any(self._is_used(name, owners) for name, _, owners in self._unused):
             waiting, self._unused = self._unused, []
-            uses_any = not self._used_names.isdisjoint(program.REFLECTION)
-            if not any(uses_any or name in self._used_names for name, _ in waiting):
-                return
-            for name, value in waiting:
-                self._add_attributes({name: value}, if_used=not uses_any)
+            for name, value, owners in waiting:
+                self._add_attributes({name: value}, owners)
 
     def _add_generator(self, generator: Any, slot: _Slot) -> None:
         if generator in generators.GLOBAL:
@@ -284,12 +290,14 @@ class Fingerprint:
         if kind not in self._classes and not self._is_sample:
             self._classes.add(kind)
             # A library's methods may call any that the program has overridden.
-            self._add_attributes(program.members_of(kind), if_used=program.owns_class(kind))
+            owners = (slot.name, "self") if program.owns_class(kind) else ()
+            self._add_attributes(program.members_of(kind), owners)
 
     def _add_function(self, function: types.FunctionType, slot: _Slot) -> None:
         self._add((function.__qualname__, function.__defaults__, function.__kwdefaults__), slot)
         code = program.code_of(function)
         self._used_names.update(code.names)
+        self._passed_on |= code.passed_on
         self._write(slot, code.instructions, code.names)
         for constant in code.constants:
             self._add(constant, slot)

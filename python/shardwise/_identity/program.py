@@ -3,6 +3,7 @@
 import dataclasses
 import dis
 import gc
+import itertools
 import sys
 import types
 from collections.abc import Iterator
@@ -62,6 +63,8 @@ class Code:
     # The attributes and globals that it names.
     names: tuple[str, ...] = ()
     constants: tuple[Any, ...] = ()
+    # The variables and attributes whose values it passes on whole, and not just looks into.
+    passed_on: frozenset[str] = frozenset()
 
 
 def _with_inner_code(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -69,6 +72,17 @@ def _with_inner_code(code: types.CodeType) -> Iterator[types.CodeType]:
     for each in code.co_consts:
         if isinstance(each, types.CodeType):
             yield from _with_inner_code(each)
+
+
+def _passed_on(code: types.CodeType) -> Iterator[str]:
+    steps = (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
+    for step, following in itertools.pairwise(steps):
+        if "LOAD_FAST" in step.opname or step.opname in ("LOAD_ATTR", "LOAD_DEREF", "LOAD_GLOBAL"):
+            # From Python 3.13 on, one instruction may load two variables.
+            *earlier, last = step.argval if isinstance(step.argval, tuple) else [step.argval]
+            yield from earlier
+            if following.opname not in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+                yield last
 
 
 def code_of(function: types.FunctionType) -> Code:
@@ -87,4 +101,6 @@ def code_of(function: types.FunctionType) -> Code:
         for module in filter(_owns_module, modules)
     ]
     constants = tuple(each for code in codes for each in code.co_consts)
-    return Code([variables, *of_modules], tuple(code.co_code for code in codes), names, constants)
+    instructions = tuple(code.co_code for code in codes)
+    passed_on = frozenset(name for code in codes for name in _passed_on(code))
+    return Code([variables, *of_modules], instructions, names, constants, passed_on)
