@@ -5,6 +5,7 @@
 
 #include "core/device.hpp"
 #include "kernels/optimizer.hpp"
+#include "launch/report.hpp"
 #include "sharding/config.hpp"
 #include "shardwise/shardwise.h"
 
@@ -16,6 +17,7 @@ sw_status report_current_exception() noexcept;
 // Runs the body of a C function, and turns what it throws into a status.
 template <class Body>
 sw_status guarded(const Body& body) noexcept {
+  launch::show_life();
   try {
     body();
     return SW_OK;

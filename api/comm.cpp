@@ -51,6 +51,7 @@ sw_status sw_comm_create(const sw_comm_options* options, sw_comm** comm) {
     };
     Membership membership = bootstrap::join(std::move(request));
     if (o.lightweight != 0) membership.workload = Workload::kLight;
+    launch::tell_supervisor_timeout(membership.timeout);
     result = new sw_comm(std::move(membership), std::move(kernels));
   });
 }

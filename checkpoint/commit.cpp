@@ -89,6 +89,7 @@ void write_checkpoint(Communicator& comm, const Path& folder, Manifest& manifest
                     manifest.files.data(),
                     manifest.files.data(),
                     kSaveCall});
+  launch::tell_supervisor_to_watch();
   comm.all_or_none(kSaveCall, [&] {
     if (comm.rank() != 0) return;
     commit->finish(manifest);

@@ -99,6 +99,7 @@ void verify_share(const Path& path, const Communicator& all) {
 Resumable find_resumable(Communicator& all, const char* call,
                          const std::function<Path()>& get_folder) {
   launch::tell_supervisor(launch::Report::kHasResumed);
+  launch::tell_supervisor_to_watch();
   Path folder;
   std::optional<Search> search;
   all.all_or_none(call, [&] {

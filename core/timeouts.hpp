@@ -10,6 +10,7 @@
 //   T + kWatchdogExtra       The watchdog and a wait for NCCL, which know only the call.
 //   T + kP2pKernelExtra      A p2p kernel, which knows only the peer.
 //   T + kSocketExtra         TCP, which knows only that a connection is dead.
+//   T + kStallExtra          The supervisors, which know only that no rank does anything.
 //
 // While a job forms, only rank 0 knows who is missing. It gives up at T, and the other ranks at
 // T + kJoinExtra, so that they hear its explanation.
@@ -199,6 +200,9 @@ constexpr double kLauncherSilenceLongest = 10;
 constexpr double kLauncherHeartbeat = 0.5;
 // How much longer than T a launcher waits for another to decide what follows a failure.
 constexpr double kLeaderExtra = 15;
+// How much longer than T all ranks may show no life, and how often a supervisor looks, given T.
+constexpr double kStallExtra = 6;
+constexpr Backoff kStallPoll{.fraction = 0.02, .shortest = 0.5, .longest = 10};
 // How long after a signal to the whole process group the launcher's own copy of it may come.
 constexpr double kSignalEcho = 1;
 // How long a job that reports no progress must run for its failure to count as a new one.
@@ -262,6 +266,7 @@ static_assert(kSupervisorPoll < std::min({kRootCauseWait, kLauncherHeartbeat, kA
 // A launcher is not lost for a few late heartbeats, and its followers outwait its own silence.
 static_assert(4 * kLauncherHeartbeat < kLauncherSilenceShortest);
 static_assert(kLauncherSilenceLongest < kLeaderExtra);
+static_assert(kSocketExtra < kStallExtra);
 
 }  // namespace timeouts
 

@@ -117,7 +117,7 @@ std::string MachineStatus::pack() const {
   std::string bytes = net::pack(member, phase) + pack_attempt(attempt) + net::pack(ending.cause) +
                       pack_outcome(ending.outcome) +
                       net::pack(progress.kept, progress.has_resumed, progress.was_asked_to_stop,
-                                progress.has_run_long, stop_signal, holds_snapshots, contacts);
+                                progress.has_run_long, stop_signal, holds_snapshots, is_stalled, contacts);
   for (const Electorate& each : electorates) {
     bytes += net::pack(each.attempt, each.is_confirmed, each.members);
   }
@@ -137,6 +137,7 @@ MachineStatus MachineStatus::unpack(std::string_view bytes, int machines) {
                    .has_run_long = take_flag(in)},
       .stop_signal = in.take<int>(),
       .holds_snapshots = take_flag(in),
+      .is_stalled = take_flag(in),
       .electorates = {},
       .contacts = take_contacts(in, machines)};
   require_possible(status.member, machines);

@@ -144,6 +144,8 @@ struct MachineStatus {
   // The signal that tells this launcher to end, or 0.
   int stop_signal = 0;
   bool holds_snapshots = false;
+  // As StallWatch::is_stalled.
+  bool is_stalled = false;
   // The latest confirmed electorate that it was in, and those that it has accepted since.
   std::vector<Electorate> electorates;
   // By machine.

@@ -6,6 +6,7 @@
 
 #include <filesystem>
 #include <map>
+#include <sstream>
 
 #include "core/host/listing.hpp"
 #include "core/host/parent.hpp"
@@ -31,6 +32,26 @@ std::vector<pid_t> find_children(bool with_descendants) {
     while (const auto child = by_parent.extract(found[i])) found.push_back(child.mapped());
   }
   return found;
+}
+
+std::optional<double> processor_seconds_of_descendants() {
+  // The fields of /proc/PID/stat, as proc(5) numbers them. The name before them may have any text.
+  constexpr int kAfterName = 3;
+  constexpr int kFirstTime = 14;
+  constexpr int kLastTime = 17;
+  const std::vector<pid_t> processes = find_children(true);
+  if (processes.empty()) return std::nullopt;
+  double ticks = 0;
+  for (const pid_t process : processes) {
+    std::string text;
+    std::getline(std::ifstream("/proc/" + std::to_string(process) + "/stat"), text, '\0');
+    std::istringstream fields(text.substr(text.rfind(')') + 1));
+    std::string field;
+    for (int number = kAfterName; number <= kLastTime && fields >> field; ++number) {
+      if (number >= kFirstTime) ticks += std::stod(field);
+    }
+  }
+  return ticks / static_cast<double>(sysconf(_SC_CLK_TCK));
 }
 
 }  // namespace shardwise::launch

@@ -1,4 +1,4 @@
-// Keeps a Report in a memfd: a byte for each flag, the progress, and then the text.
+// Keeps a Report in a memfd: a byte for each flag, the progress, the timeout, and then the text.
 #include "launch/report.hpp"
 
 #include <sys/mman.h>
@@ -10,9 +10,14 @@
 namespace shardwise::launch {
 namespace {
 
-// The offsets of the progress and of the text.
+// The offsets of the progress, of the timeout and of the text.
 constexpr off_t kProgress = 8;
-constexpr off_t kStart = 16;
+constexpr off_t kTimeout = 16;
+constexpr off_t kStart = 24;
+
+// This process's kShowsLife, and the process that has mapped it. A forked worker maps its own.
+std::atomic<std::atomic<char>*> life_flag = nullptr;
+std::atomic<pid_t> life_flag_owner = 0;
 
 }  // namespace
 
@@ -35,9 +40,29 @@ void Report::set(Flag flag) const {
   if (pwrite(file_.get(), "1", 1, flag) != 1) fail_system("pass on a result");
 }
 
+void Report::clear(Flag flag) const {
+  if (pwrite(file_.get(), "", 1, flag) != 1) fail_system("watch a worker");
+}
+
 bool Report::has(Flag flag) const {
   char value = 0;
   return pread(file_.get(), &value, 1, flag) == 1 && value != 0;
+}
+
+std::atomic<char>& Report::map(Flag flag) const {
+  set(flag);  // The file must reach that far.
+  void* start = mmap(nullptr, kProgress, PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(), 0);
+  if (start == MAP_FAILED) fail_system("map a report");
+  return static_cast<std::atomic<char>*>(start)[flag];
+}
+
+void Report::set_timeout(double seconds) const {
+  if (pwrite(file_.get(), &seconds, sizeof seconds, kTimeout) < 0) fail_system("report a timeout");
+}
+
+double Report::timeout() const {
+  double seconds = 0;
+  return pread(file_.get(), &seconds, sizeof seconds, kTimeout) > 0 ? seconds : 0;
 }
 
 void Report::set_progress(uint64_t progress) const {
@@ -84,6 +109,28 @@ void tell_supervisor_progress(uint64_t progress) noexcept {
   despite_errors([&] {
     if (const auto report = Report::named_by(kReportVariable)) report->set_progress(progress);
   });
+}
+
+void tell_supervisor_timeout(double seconds) noexcept {
+  despite_errors([&] {
+    const auto report = Report::named_by(kReportVariable);
+    if (report && seconds > report->timeout()) report->set_timeout(seconds);
+  });
+}
+
+void tell_supervisor_to_watch() noexcept {
+  despite_errors([&] {
+    const auto report = Report::named_by(kReportVariable);
+    if (!report || life_flag_owner == getpid()) return;
+    life_flag = &report->map(Report::kShowsLife);
+    life_flag_owner = getpid();
+    report->set(Report::kIsWatched);
+  });
+}
+
+void show_life() noexcept {
+  std::atomic<char>* flag = life_flag.load(std::memory_order_acquire);
+  if (flag != nullptr && flag->load(std::memory_order_relaxed) == 0) *flag = 1;
 }
 
 }  // namespace shardwise::launch

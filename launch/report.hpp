@@ -4,6 +4,7 @@
 
 #include "core/host/descriptor.hpp"
 
+#include <atomic>
 #include <optional>
 #include <string>
 
@@ -24,7 +25,11 @@ class Report {
     // It has looked for a state to resume from.
     kHasResumed,
     // It has learned that some rank was asked to stop.
-    kWasAskedToStop
+    kWasAskedToStop,
+    // It has resumed or saved, so it can go on after a restart. It is then watched for a stall.
+    kIsWatched,
+    // It has called the library since this flag was last cleared.
+    kShowsLife
   };
 
   Report();
@@ -34,7 +39,13 @@ class Report {
   // Returns a path to the file, which is valid for as long as this process lives.
   std::string path() const;
   void set(Flag flag) const;
+  void clear(Flag flag) const;
   bool has(Flag flag) const;
+  // Returns the flag's byte, which stays mapped for the life of the process.
+  std::atomic<char>& map(Flag flag) const;
+  // The longest timeout of any communicator that the process has made, in seconds.
+  void set_timeout(double seconds) const;
+  double timeout() const;
   // A number that grows as the process's training is kept. It is 0 until some has been.
   void set_progress(uint64_t progress) const;
   uint64_t progress() const;
@@ -52,5 +63,9 @@ class Report {
 // These write to this process's own report, if it has a supervisor.
 void tell_supervisor(Report::Flag flag) noexcept;
 void tell_supervisor_progress(uint64_t progress) noexcept;
+void tell_supervisor_timeout(double seconds) noexcept;
+void tell_supervisor_to_watch() noexcept;
+// Sets kShowsLife once the process is watched. It makes no system call.
+void show_life() noexcept;
 
 }  // namespace shardwise::launch

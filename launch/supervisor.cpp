@@ -6,8 +6,8 @@
 //
 // - All workers return. They then sleep at the end barrier until those of all machines have, and
 //   rank 0 exits last, since it may serve a store that the others use (`pass_barrier`).
-// - Something fails, here or on another machine, or the launcher gets a signal. The first reason is
-//   the attempt's (`stop`), and all children are ended.
+// - Something fails, here or on another machine, all machines stall, or the launcher gets a signal.
+//   The first reason is the attempt's (`stop`), and all children are ended.
 //
 // The machine is then idle, until restart_policy.hpp has decided what follows.
 #include "launch/supervisor.hpp"
@@ -17,6 +17,7 @@
 #include "launch/process_settings.hpp"
 #include "launch/restart_policy.hpp"
 #include "launch/snapshot_store.hpp"
+#include "launch/stall_watch.hpp"
 #include "launch/supervisor_link.hpp"
 #include "launch/workers.hpp"
 
@@ -71,6 +72,7 @@ class Supervisor {
   // Takes one step, and returns whether that has changed the phase.
   bool advance() {
     own_.holds_snapshots = store_->slots().holds_snapshots();
+    own_.is_stalled = watches_for_stall() && stall_watch_.is_stalled(*workers_);
     const View view = link_->exchange(own_);
     const Phase before = own_.phase;
     if (before == Phase::kIdle) {
@@ -217,6 +219,7 @@ class Supervisor {
       return request_.body(local_rank, result);
     };
     workers_.emplace(first_rank, attempt.members.size() == 1);
+    stall_watch_ = {};
     own_.phase = Phase::kRunning;
     try {
       for (int local = 0; local < count; ++local) {
@@ -238,7 +241,19 @@ class Supervisor {
     if (own_.phase == Phase::kReady && in_phase_.seconds() >= link_->silence_limit(own_)) {
       return Ending{Ending::kReforming, {.message = "a machine has not accepted the attempt"}};
     }
+    const auto does_nothing = [](const MachineStatus& member) {
+      return member.is_stalled || member.phase == Phase::kDone;
+    };
+    if (own_.is_stalled && all_members(view, does_nothing)) {
+      return Ending{Ending::kFailure, stall_failure(workers_->timeout())};
+    }
     return trains && own_.phase == Phase::kRunning ? take_in(view) : std::nullopt;
+  }
+
+  // A job that was given no restarts may wait for as long as it likes.
+  bool watches_for_stall() const {
+    return request_.max_restarts > 0 && own_.attempt.task == Task::kTrain &&
+           own_.phase == Phase::kRunning;
   }
 
   // Ends the attempt for a machine that has returned. If the job keeps its progress, this waits
@@ -326,7 +341,8 @@ class Supervisor {
            (workers_ && workers_->is_holding_failure());
   }
   double idle_poll() const {
-    return request_.machines > 1 ? timeouts::kLauncherHeartbeat : timeouts::kSupervisorIdlePoll;
+    if (request_.machines > 1) return timeouts::kLauncherHeartbeat;
+    return watches_for_stall() ? timeouts::kStallPoll.shortest : timeouts::kSupervisorIdlePoll;
   }
 
   // Sleeps until a signal comes or `seconds` have passed, and takes note of the signal.
@@ -374,6 +390,7 @@ class Supervisor {
   // These are of the current attempt.
   std::optional<Report> directory_file_;
   std::optional<Workers> workers_;
+  StallWatch stall_watch_;
   bool is_past_barrier_ = false;
   // Progress::kept when a machine was first seen to have returned.
   std::optional<uint64_t> kept_at_return_;

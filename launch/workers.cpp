@@ -147,6 +147,25 @@ Progress Workers::progress() const {
   return progress;
 }
 
+double Workers::timeout() const {
+  double longest = 0;
+  bool is_watched = false;
+  for (const Report& report : reports_) {
+    longest = std::max(longest, report.timeout());
+    is_watched |= report.has(Report::kIsWatched);
+  }
+  return is_watched ? longest : 0;
+}
+
+bool Workers::take_signs_of_life() const {
+  bool has_any = false;
+  for (const Report& report : reports_) {
+    has_any |= report.has(Report::kShowsLife);
+    report.clear(Report::kShowsLife);
+  }
+  return has_any;
+}
+
 bool Workers::have_returned() const { return !failure_ && !held_failure_ && all_wait_at_gates(); }
 
 bool Workers::all_wait_at_gates() const {

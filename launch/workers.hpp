@@ -36,6 +36,11 @@ class Workers {
   std::optional<Outcome> failure() const;
   bool is_holding_failure() const { return held_failure_.has_value(); }
   Progress progress() const;
+  int count() const { return static_cast<int>(reports_.size()); }
+  // Returns the longest of their Report::timeout, or 0 if none of them is watched.
+  double timeout() const;
+  // Returns whether any has called the library since this was last asked.
+  bool take_signs_of_life() const;
   // Local rank 0's result.
   std::string result() const { return reports_.at(0).read(); }
 

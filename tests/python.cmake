@@ -21,7 +21,7 @@ add_python_test(shard
   cases checkpoints compat costs loops names optimizers released shard stage3 streams)
 add_python_test(guards buffers fewer_bits jobs memory mixed_precision saving silent_faults)
 add_python_test(regrouping regrouping snapshots)
-add_python_test(restarts restarts)
+add_python_test(restarts restarts stalls)
 add_python_test(loops any_gradients any_loop any_optimizer_state any_program any_weights)
 add_python_test(lightning lightning manual troubleshooting)
 add_python_test(tutorial tutorial)

@@ -71,8 +71,17 @@ def test_the_job_goes_on_without_a_machine_and_with_it_when_it_returns(job, mach
     assert not job.saves.exists()
 
 
+def test_the_job_starts_again_when_the_ranks_of_all_machines_hang(job):
+    attempts = start_all(job, timeout=5)
+    for rank in [rank for machine in range(3) for rank in job.ranks(machine)]:
+        os.kill(rank, signal.SIGSTOP)
+    job.await_training(3, after=attempts)
+    expect_finish(job)
+    assert "the job has stalled" in job.text() and job.repeated_steps()[-1] <= 1
+
+
 @MACHINES
-def test_so_it_does_if_the_link_is_cut_and_mended(job, machine):
+def test_the_job_goes_on_while_a_link_is_cut_and_when_it_is_mended(job, machine):
     attempts = start_all(job, "--min-machines", 1)
     set_link(machine, "down")
     attempts = job.await_training(2, after=attempts)

@@ -1,0 +1,111 @@
+"""A job starts again when all its ranks hang, and not when they are only slow.
+
+The jobs mostly wait, so they all run at once.
+"""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+import torch._dynamo  # The first optimizer imports it, which each rank would repeat.
+
+import shardwise
+import shardwise.torch as swt
+
+# The launcher allows the timeout and 6 s more.
+TIMEOUT, LONGER = 5, 15
+COMPUTING = f"""
+import time
+for _ in range({LONGER * 2}):
+    time.sleep(0.4)
+    end = time.process_time() + 0.1
+    while time.process_time() < end:
+        pass
+"""
+
+
+def deadlock(model):
+    def log_now_and_then():
+        while True:
+            time.sleep(0.2)
+
+    threading.Thread(target=log_now_and_then).start()
+    threading.Event().wait()
+
+
+def call_slowly(model):
+    for _ in range(LONGER):
+        time.sleep(1)
+        swt.should_stop(model)
+
+
+def sleep_with_a_longer_timeout(model):
+    with shardwise.Communicator(timeout=600):
+        time.sleep(LONGER)
+
+
+# What the ranks do after their first snapshot, and the options of their job.
+HUNG = {
+    "the only rank is stopped": (lambda model: signal.raise_signal(signal.SIGSTOP), {}),
+    "all ranks deadlock": (deadlock, {"nprocs": 2}),
+}
+SLOW = {
+    "it computes": (lambda model: exec(COMPUTING), {}),
+    "its child computes": (lambda model: subprocess.call([sys.executable, "-c", COMPUTING]), {}),
+    "it calls the library": (call_slowly, {}),
+    "it has a longer timeout": (sleep_with_a_longer_timeout, {}),
+    "it has no restarts": (lambda model: time.sleep(LONGER), {"max_restarts": 0}),
+}
+
+
+def run_job(name, folder):
+    """Returns the number of restarts. The job of the name "always" hangs in every attempt."""
+    wait, options = (HUNG | SLOW).get(name, (deadlock, {}))
+
+    def program(rank):
+        model = torch.nn.Linear(2, 2)
+        model, optimizer = swt.shard(model, torch.optim.SGD(model.parameters()))
+        if swt.resume(folder, model, optimizer) is None or name == "always":
+            swt.snapshot(model, optimizer, extra=1)
+            wait(model)
+        return int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+
+    os.environ["SHARDWISE_TIMEOUT"] = str(TIMEOUT)
+    options = {"nprocs": 1, "max_restarts": 1, **options}
+    return shardwise.spawn(program, start_method="fork", **options)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("saves")
+
+
+@pytest.fixture(scope="module")
+def jobs(folder):
+    names = [*HUNG, *SLOW, "always"]
+    with ProcessPoolExecutor(len(names), multiprocessing.get_context("fork")) as pool:
+        yield {name: pool.submit(run_job, name, folder / name) for name in names}
+
+
+@pytest.mark.parametrize("name", HUNG)
+def test_a_job_starts_again_if_no_rank_is_left_to_wait(name, jobs):
+    assert jobs[name].result() == 1
+
+
+@pytest.mark.parametrize("name", SLOW)
+def test_a_job_that_takes_no_snapshot_for_long_is_left_alone(name, jobs):
+    assert jobs[name].result() == 0
+
+
+def test_a_stall_with_no_restart_left_names_the_timeout_and_keeps_the_snapshot(jobs, folder):
+    with pytest.raises(shardwise.Error, match="stalled: for 5 s .* raise SHARDWISE_TIMEOUT"):
+        jobs["always"].result()
+    with shardwise.Checkpoint(folder / "always/snapshot") as checkpoint:
+        checkpoint.verify()
