@@ -114,10 +114,11 @@ int Attempt::ranks() const {
 }
 
 std::string MachineStatus::pack() const {
-  std::string bytes = net::pack(member, phase) + pack_attempt(attempt) + net::pack(ending.cause) +
-                      pack_outcome(ending.outcome) +
-                      net::pack(progress.kept, progress.has_resumed, progress.was_asked_to_stop,
-                                progress.has_run_long, stop_signal, holds_snapshots, is_stalled, contacts);
+  std::string bytes =
+      net::pack(member, phase) + pack_attempt(attempt) + net::pack(ending.cause) +
+      pack_outcome(ending.outcome) +
+      net::pack(progress.kept, progress.has_resumed, progress.was_asked_to_stop,
+                progress.has_run_long, stop_signal, holds_snapshots, is_stalled, contacts);
   for (const Electorate& each : electorates) {
     bytes += net::pack(each.attempt, each.is_confirmed, each.members);
   }

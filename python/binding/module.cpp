@@ -120,6 +120,7 @@ Returns:
   bind_checkpoint(module);
   bind_sampler(module);
   bind_rpc(module);
+  bind_system_calls(module);
 }
 
 }  // namespace

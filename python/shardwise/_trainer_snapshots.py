@@ -25,6 +25,8 @@ class SnapshottingTrainer(ShardedTrainer):
 
     snapshot_steps: int
     snapshot_folder: str | None
+    # Where the program has sharded this trainer.
+    _calls: str
     state: Any
     _tr_loss: torch.Tensor
     _search: SnapshotSearch
@@ -49,7 +51,7 @@ class SnapshottingTrainer(ShardedTrainer):
 
     def _find_snapshot(self, loader: Any) -> Snapshot | None:
         """Returns this training's latest snapshot, unless the given checkpoint is later."""
-        self._search = SnapshotSearch(self, loader, self.snapshot_folder)
+        self._search = SnapshotSearch(self, loader, self.snapshot_folder, self._calls)
         if (found := self._search.snapshot) is None:
             return None
         if checkpoint := self._given_checkpoint:

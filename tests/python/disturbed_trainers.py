@@ -1,13 +1,17 @@
-"""Callbacks that disturb or watch a Trainer, for the tests of its snapshots."""
+"""Callbacks and streams that disturb or watch a Trainer, for the tests of its snapshots."""
 
 import os
+import queue
 import signal
 
+import pytest
 import torch
 import transformers as hf
 
+import shardwise
 import shardwise.torch as swt
 import trainers as t
+from ranks import on_ranks
 
 
 def attempt():
@@ -45,3 +49,31 @@ class Stream(torch.utils.data.IterableDataset):
 
     def __iter__(self):
         return iter(self.rows)
+
+
+class Live(torch.utils.data.IterableDataset):
+    """Nothing shows what this stream will give. Like a connection, it serves only its process."""
+
+    def __init__(self, rows=t.ROWS):
+        self.waiting = queue.SimpleQueue()
+        for each in (os.getpid(), *rows, None):
+            self.waiting.put(each)
+
+    def __iter__(self):
+        assert self.waiting.get_nowait() == os.getpid()
+        return iter(self.waiting.get_nowait, None)
+
+
+def steps_of(base, out, data, *callbacks, folder=None, **changes):
+    """Trains with snapshots, and returns the number of steps that it has taken."""
+    trainer = t.plain_trainer(base, out, save_strategy="no", **changes)
+    trainer.train_dataset = data
+    counter = CountSteps()
+    run(trainer, *callbacks, counter, stage=2, snapshot_steps=1, snapshot_folder=folder)
+    return counter.steps
+
+
+def preempt(ranks, body):
+    """Stops a job after three of its four steps. `body` takes the rank and a callback."""
+    with pytest.raises(shardwise.WorkerError, match="143"):
+        on_ranks(ranks, lambda rank: body(rank, SignalAt(2, signal.SIGTERM)))

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import queue
 import shutil
 import signal
 
@@ -13,7 +12,7 @@ from torch.testing import assert_close
 
 import shardwise
 import trainers as t
-from disturbed_trainers import CountSteps, SignalAt, Stream, attempt, run
+from disturbed_trainers import CountSteps, Live, SignalAt, Stream, attempt, preempt, run, steps_of
 from ranks import on_ranks
 from shardwise._identity import samples
 from tiny_models import save_llama
@@ -37,33 +36,6 @@ def small(monkeypatch):
 def large(small, monkeypatch):
     """There is time for only the first sample of any data set."""
     monkeypatch.setattr(samples, "_MOST_SAMPLES", 1)
-
-
-class Live(torch.utils.data.IterableDataset):
-    """Nothing shows what this stream will give."""
-
-    def __init__(self, rows=t.ROWS):
-        self.waiting = queue.SimpleQueue()
-        for each in (*rows, None):
-            self.waiting.put(each)
-
-    def __iter__(self):
-        return iter(self.waiting.get_nowait, None)
-
-
-def steps_of(base, out, data, *callbacks, folder=None, **changes):
-    """Trains with snapshots, and returns the number of steps that it has taken."""
-    trainer = t.plain_trainer(base, out, save_strategy="no", **changes)
-    trainer.train_dataset = data
-    counter = CountSteps()
-    run(trainer, *callbacks, counter, stage=2, snapshot_steps=1, snapshot_folder=folder)
-    return counter.steps
-
-
-def preempt(ranks, body):
-    """Stops a job after three of its four steps. `body` takes the rank and a callback."""
-    with pytest.raises(shardwise.WorkerError, match="143"):
-        on_ranks(ranks, lambda rank: body(rank, SignalAt(2, signal.SIGTERM)))
 
 
 def test_the_trainings_of_a_sweep_keep_to_their_own_snapshots(base, tmp_path):
@@ -199,12 +171,12 @@ def test_a_live_stream_goes_on_after_a_restart(base, tmp_path):
 
 
 def test_a_restart_does_not_guess_between_two_trainings_on_live_streams(base, tmp_path):
+    def train(rows, kill):
+        return steps_of(base, tmp_path, Live(rows), kill)
+
     def program(rank):
-        if attempt() == 0:
-            steps_of(base, tmp_path, Live())
-            steps_of(base, tmp_path, Live(CHANGED), SignalAt(2))
         with pytest.raises(shardwise.ArgumentError, match="_snapshots/2 has a snapshot of step 2"):
-            steps_of(base, tmp_path, Live())
+            list(map(train, (t.ROWS, CHANGED), (SignalAt(None), SignalAt(2))))
         return steps_of(base, tmp_path, Live(CHANGED), folder=tmp_path / "_snapshots/2")
 
     assert shardwise.spawn(program, 2, start_method="fork", max_restarts=1) == 2

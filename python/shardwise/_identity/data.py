@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 
 from accelerate.utils import gather_object
 
-from .files import Accesses, FileHashes, NamedFiles
+from .files import FileHashes, NamedFiles
+from .hashing import differing
 from .objects import Fingerprint
+from .reader import Reading
 from .samples import SampleHashes, has_samples, hash_samples, read_first
 
 
@@ -63,11 +65,6 @@ def _is_common(records: list[_Record]) -> bool:
     )
 
 
-def _differing(saved: dict[str, str], own: dict[str, str]) -> str:
-    """Returns the first few names whose hashes differ."""
-    return ", ".join(sorted({name for name, _ in saved.items() ^ own.items()})[:5])
-
-
 def _total_of(records: list[_Record]) -> int | None:
     totals = [each.samples.total for each in records]
     return None if None in totals else sum(filter(None, totals))
@@ -84,21 +81,24 @@ class TrainingData:
         self._collator = collating.contents | collating.attributes
 
     def _hash_own(self) -> tuple[SampleHashes, FileHashes]:
-        # Even in another process, reading could take samples from a queue or a connection.
-        if opaque := self._objects.opaque:
-            files = self._files.hashes_after(Accesses())
-            return SampleHashes(), dataclasses.replace(files, uncovered=opaque)
-        samples, reading = hash_samples(self._data)
+        objects = self._objects
+        # Even in another process, a model could take part in the collectives of the training.
+        samples, reading = (
+            hash_samples(self._data) if not objects.holds_worker else (SampleHashes(), Reading())
+        )
+        if objects.holds_queue:  # It had only what was waiting in it, and more may come.
+            samples = (
+                dataclasses.replace(samples, total=None) if reading.has_ended else SampleHashes()
+            )
+        # Data that names no file must be seen to need none.
+        is_unseen = not (reading.values or objects.opaque or self._files.names_a_source)
+        if is_unseen:
+            reading = read_first(self._data)
         files = self._files.hashes_after(reading.accesses)
-        if samples.total is not None or files.uncovered or self._files.names_a_source:
-            return samples, files
-        # It names no file, so it must be seen to need none. Compiled code opens one unnoticed.
-        reading = reading if reading.values else read_first(self._data)
-        files = self._files.hashes_after(reading.accesses)
-        if reading.values and read_first(self._data, sealed_after=reading.imports).values:
-            return samples, files
-        unknown = files.uncovered or "a source that it does not name"
-        return samples, dataclasses.replace(files, uncovered=unknown)
+        unknown = "a source that it does not name" if is_unseen and not reading.values else None
+        return samples, dataclasses.replace(
+            files, uncovered=objects.opaque or files.uncovered or unknown
+        )
 
     @functools.cached_property
     def _records(self) -> list[_Record]:
@@ -126,22 +126,24 @@ class TrainingData:
             own = self._compare_sources(counterpart)
             if own.likeness < Likeness.SAME_OBJECTS:
                 own = Verdict(Likeness.UNKNOWN, f"its data was split among {len(saved)} ranks")
-        if names := _differing(counterpart.collator, self._collator):
+        if names := differing(counterpart.collator, self._collator):
             own = min(own, Verdict(Likeness.UNKNOWN, f"its collator differed in {names}"))
         verdicts: list[Verdict] = gather_object([own])
         return min(verdicts)
 
     def _compare_samples(self, saved: _Record) -> Verdict | None:
         """Returns None if the samples do not decide."""
-        is_same = None if self._objects.opaque else has_samples(self._data, saved.samples)
+        is_same = None if self._objects.holds_worker else has_samples(self._data, saved.samples)
         if is_same is False and not self._objects.has_unseeded_generator:
+            if source := self._objects.opaque:  # It may be live, and have moved on.
+                return Verdict(Likeness.UNKNOWN, f"{source} gave other samples then")
             return Verdict(Likeness.OTHER, "it was trained on other samples")
         return Verdict(Likeness.SAME) if is_same and saved.samples.total is not None else None
 
     def _compare_sources(self, saved: _Record) -> Verdict:
-        if names := _differing(saved.contents, self._objects.contents):
+        if names := differing(saved.contents, self._objects.contents):
             return Verdict(Likeness.OTHER, f"its data had other contents in {names}")
-        if names := _differing(saved.attributes, self._objects.attributes):
+        if names := differing(saved.attributes, self._objects.attributes):
             return Verdict(Likeness.UNKNOWN, f"its data set differed in {names}")
         files = self._files.hashes(saved.files.used, saved.files.written)
         if files.of_used != saved.files.of_used:

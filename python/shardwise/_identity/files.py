@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import os
@@ -10,9 +11,9 @@ import re
 import sys
 import sysconfig
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 # These limits keep a restart quick. A file past the last two counts by its size and its time.
 MOST_FILES = 10_000
@@ -21,6 +22,12 @@ _MOST_READ_BYTES = 64 << 20
 _MOST_NOTED_PATHS = 16
 _ADDRESS = re.compile(r"\w+://\S+")
 _COMMIT_ON_THE_HUB = re.compile(r"hf://[^@]+@[0-9a-f]{40}")
+# A pattern for the names of files, such as *.bin, {}.bin or %d.bin. The group is their suffix.
+_PATTERN = re.compile(r"[^/\s]*[*{%][^/\s]*(\.\w{1,8})")
+# Modules, shared libraries, and what those read for themselves, such as time zones.
+_SOFTWARE = re.compile(
+    rf".*\.(py|pyc|so[.\d]*)$|/usr/lib|(/usr|{re.escape(sys.base_prefix)})/(lib|share)/"
+)
 _SYSTEM = (sysconfig.get_path("stdlib") + "/", "/proc/", "/sys/", "/etc/", "<frozen")
 # These may be anywhere, as after an editable install.
 _LIBRARIES = (
@@ -37,7 +44,7 @@ def is_installed(file: str) -> bool:
     return file.startswith(folders) or file in _DEVICES or "-packages/" in file
 
 
-def is_channel(path: str) -> bool:
+def _is_channel(path: str) -> bool:
     """Whether it is a pipe, a socket or a device, which gives its bytes only once."""
     is_stored = os.path.isfile(path) or os.path.isdir(path)
     return os.path.exists(path) and not is_stored and path not in _DEVICES
@@ -74,11 +81,27 @@ class MappedFiles:
 
 @dataclasses.dataclass
 class Accesses:
-    """What Python code has opened, or was about to, while a data set was read."""
+    """The files that have been opened, or were about to be, while a data set was read."""
 
     read: list[str] = dataclasses.field(default_factory=list)
+    # Those that were opened for both reading and writing, as a database or a cache is.
+    updated: list[str] = dataclasses.field(default_factory=list)
     written: list[str] = dataclasses.field(default_factory=list)
-    has_connected: bool = False
+    # What else it was about to read from, such as a connection.
+    elsewhere: str | None = None
+
+    @classmethod
+    def parse(cls, log: bytes) -> Self:
+        """Reads the log of `_core.watch_system_calls`, and leaves out the files of software."""
+        accesses = cls()
+        lists = {"r": accesses.read, "u": accesses.updated, "w": accesses.written}
+        for entry in map(os.fsdecode, sorted({*log.split(b"\0")[:-1]})):
+            kind, text = entry[0], entry[1:]
+            if kind == "e":
+                accesses.elsewhere = text
+            elif not is_installed(path := os.path.normpath(text)) and not _SOFTWARE.match(path):
+                lists[kind].append(path)
+        return accesses
 
 
 def _is_inside(path: str, folder: str) -> bool:
@@ -96,6 +119,11 @@ def _files_in(path: str) -> Iterator[str]:
     for parent, folders, names in os.walk(path):
         folders[:] = sorted({*folders} - {"__pycache__"})
         yield from filter(os.path.isfile, (os.path.join(parent, each) for each in sorted(names)))
+
+
+def _first_files(paths: Iterable[str], left_out: Container[str]) -> list[str]:
+    files = (file for path in sorted(paths) for file in _files_in(path) if file not in left_out)
+    return list(itertools.islice(files, MOST_FILES))
 
 
 def _hash_of(files: Iterable[str]) -> tuple[str, str]:
@@ -128,20 +156,28 @@ class FileHashes:
 
 
 class NamedFiles:
-    """The files and folders among a data set's texts. A text may also be the start of a path."""
+    """The files and folders among a data set's texts.
+
+    A text may also be the start of a path. If it is a pattern that fits nothing in those folders,
+    the files with its suffix in the working folder are taken to be meant.
+    """
 
     def __init__(self, texts: set[str], held: set[str], output: str) -> None:
         self._held = set(map(os.path.abspath, held))
-        self._paths: set[str] = set()
+        # For each text as a path, the file or folder that it names.
+        self._named: dict[str, str] = {}
         self._uncovered: str | None = None
         self._is_on_the_hub = any(map(_COMMIT_ON_THE_HUB.match, texts))
         # A named folder that has the output folder in it. Training changes it, so it is not hashed.
         self._folder_of_output: str | None = None
         # Among many texts, the few that are not the names of samples tend to be the shortest.
-        for text in sorted(texts, key=lambda each: (len(each), each))[:MOST_FILES]:
+        shortest = sorted(texts, key=lambda each: (len(each), each))[:MOST_FILES]
+        for text in shortest:
             self._add(text, os.path.abspath(output))
+        self._paths = {*self._named.values()}
         if len(texts) > MOST_FILES and self._paths:
             self._uncovered = f"more than {MOST_FILES:,} files"
+        self._suffixes = {found[1] for found in map(_PATTERN.fullmatch, shortest) if found}
 
     def _add(self, text: str, output: str) -> None:
         if _ADDRESS.fullmatch(text) and not _COMMIT_ON_THE_HUB.match(text):
@@ -149,43 +185,54 @@ class NamedFiles:
         found = next(filter(os.path.exists, (text, os.path.dirname(text))), None)
         if found is None or is_installed((path := os.path.abspath(found)) + "/"):
             return
-        if is_channel(path):
+        if _is_channel(path):
             self._uncovered = path
         elif not _is_inside(output, path):
-            self._paths.add(path)
+            self._named[os.path.abspath(text)] = path
         elif path != output and len(text) > 1:  # A lone dot or slash is a separator.
             self._folder_of_output = path
+
+    @functools.cached_property
+    def _guessed(self) -> set[str]:
+        """The files of the working folder that the patterns are taken to mean."""
+        if not self._suffixes:
+            return set()
+        in_folders = _first_files(filter(os.path.isdir, self._paths), ())
+        suffixes = self._suffixes - {os.path.splitext(each)[1] for each in in_folders} - {".py"}
+        return {os.path.abspath(each) for each in os.listdir() if each.endswith((*suffixes,))}
 
     @property
     def names_a_source(self) -> bool:
         return bool(self._paths) or self._is_on_the_hub
 
-    def _source_of(self, file: str) -> str | None:
-        return next(
-            (each for each in map(str, (file, *Path(file).parents)) if each in self._paths), None
-        )
+    def _sources_of(self, files: Iterable[str]) -> dict[str, str | None]:
+        """Returns the named file or folder that each file belongs to."""
+        ancestors = {file: map(str, (file, *Path(file).parents)) for file in files}
+        is_named = self._paths.__contains__
+        return {file: next(filter(is_named, each), None) for file, each in ancestors.items()}
 
     def hashes_after(self, accesses: Accesses) -> FileHashes:
         """Hashes the files, given what reading the data set has opened."""
-        sources = {file: self._source_of(file) for file in sorted({*accesses.read})}
-        used = sorted(set(map(_kind_of, {*self._held, *filter(None, sources.values())})))
-        written = sorted({self._source_of(each) or each for each in accesses.written})
-        hashes = self.hashes(used[:_MOST_NOTED_PATHS], written[:_MOST_NOTED_PATHS])
-        unnamed = next((file for file, source in sources.items() if source is None), None)
-        elsewhere = "a connection or a process" if accesses.has_connected else unnamed
-        if self._is_on_the_hub:
-            elsewhere = None
+        read = self._sources_of(accesses.read)
+        # What the data set itself changes may be a cache.
+        changed = self._sources_of(accesses.updated + accesses.written)
+        sources = {*self._held, *read.values()} - {*changed.values()}
+        used = sorted(set(map(_kind_of, filter(None, sources))))
+        hashes = self.hashes(used[:_MOST_NOTED_PATHS], accesses.written[:_MOST_NOTED_PATHS])
+        unhashed = {file for file, source in (read | changed).items() if source is None}
+        unhashed -= {*accesses.written, *self._guessed}
+        unhashed |= read.keys() & accesses.written  # It takes them as from a queue.
+        elsewhere = (
+            None if self._is_on_the_hub else accesses.elsewhere or min(unhashed, default=None)
+        )
         return dataclasses.replace(hashes, uncovered=hashes.uncovered or elsewhere)
 
     def hashes(self, used: list[str], written: list[str]) -> FileHashes:
         """Hashes the files, given what an earlier reading has used and written."""
-        paths = self._paths - {*written, *map(os.path.dirname, written)}
+        paths = {path for text, path in self._named.items() if text not in written}
         used_paths = {each for each in paths if _kind_of(each) in used}
-        groups = sorted(used_paths), sorted(paths - used_paths)
-        used_files, other_files = (
-            list(itertools.islice(itertools.chain.from_iterable(map(_files_in, each)), MOST_FILES))
-            for each in groups
-        )
+        used_files = _first_files(used_paths, written)
+        other_files = _first_files((paths | self._guessed) - used_paths, written)
         uncovered = self._uncovered
         if MOST_FILES in (len(used_files), len(other_files)):
             uncovered = f"more than {MOST_FILES:,} files"

@@ -22,7 +22,7 @@ import threading
 import types
 import weakref
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy
@@ -64,8 +64,8 @@ class Fingerprint:
 
     `place` is this process's rank and the number of ranks. An attribute that holds one of them is
     hashed by its role, so that a data set which splits itself is the same on any ranks. Except in a
-    sample, an attribute of the program's own objects is left out if no code uses its name, and no
-    code passes its object on, as to a library.
+    sample, an attribute of the program's own objects is left out if no code uses its name, no
+    code passes its object on, and no library holds it as options.
     """
 
     def __init__(self, value: Any, place: tuple[int, ...] = (), *, is_sample: bool = False) -> None:
@@ -74,6 +74,8 @@ class Fingerprint:
         self.held_files: set[str] = set()
         # A description of an object that hides its state, such as a connection.
         self.opaque: str | None = None
+        # Whether there is a queue among those, and whether there is a model, a Trainer or a thread.
+        self.holds_queue = self.holds_worker = False
         self.has_unseeded_generator = False
         self._place, self._is_sample = place, is_sample
         self._hashes: dict[_Slot, Any] = collections.defaultdict(hashlib.sha256)
@@ -198,7 +200,10 @@ class Fingerprint:
     def _add_state(self, value: Any, slot: _Slot) -> None:
         is_queue = hasattr(type(value), "get_nowait") or hasattr(type(value), "recv")
         is_model = isinstance(value, torch.nn.Module) and next(value.parameters(), None) is not None
-        if is_queue or is_model or isinstance(value, Trainer | threading.Thread):
+        is_worker = is_model or isinstance(value, Trainer | threading.Thread)
+        self.holds_queue |= is_queue
+        self.holds_worker |= is_worker
+        if is_queue or is_worker:
             self._note_opaque(value, slot)
         elif isinstance(value, io.IOBase):
             self._add_file(value, slot)
@@ -219,12 +224,11 @@ class Fingerprint:
             self._add_members(value, slot)
 
     def _add_members(self, value: Any, slot: _Slot) -> None:
-        kind = type(value)
-        make: Any = kind.__new__
+        kind: Any = type(value)
         has_attributes = kind.__dictoffset__ != 0 or hasattr(kind, "__slots__")
         if (parts := compat.dataset_parts(value, self._room)) is not None:
             self._add_attributes(parts)
-        elif isinstance(value, _OPTIONS) or (make is object.__new__ and has_attributes):
+        elif isinstance(value, _OPTIONS) or (kind.__new__ is object.__new__ and has_attributes):
             # An object in a container may be a sample, whose attributes only a collator uses.
             may_be_sample = self._open_containers and not program.makes_samples(kind)
             is_lazy = (
@@ -234,6 +238,7 @@ class Fingerprint:
             # Its own `__getstate__` may leave out what it has opened, or even close it.
             state: Any = object.__getstate__(value)
             for each in state if isinstance(state, tuple) else [state]:  # Slots come second.
+                self._note_library_uses(each or {}, program.names_in_library(kind))
                 self._add_attributes(each or {}, owners if is_lazy and not self._is_sample else ())
         else:
             reduce = copyreg.dispatch_table.get(kind)
@@ -241,6 +246,19 @@ class Fingerprint:
             self._add(reduced if isinstance(reduced, str) else reduced[1:3], slot)
             if wrapped := getattr(value, "__dict__", {}).get("__wrapped__"):  # As by `lru_cache`
                 self._add(wrapped, slot)
+
+    def _note_library_uses(self, held: Mapping[str, Any], names: Set[str]) -> None:
+        """Notes what a library's code, which has these names, may read of the values it holds.
+
+        That is any of a program's options, and of its data sets and functions what the code names.
+        """
+        for name in held.keys() & names:
+            kind = type(held[name])
+            if not program.makes_samples(kind) and not callable(held[name]):
+                if issubclass(kind, _OPTIONS) or program.owns_class(kind):
+                    self._passed_on.add(name)
+            elif program.owns_class(kind):
+                self._used_names |= names - {*program.REFLECTION}
 
     def _is_used(self, name: str, owners: tuple[str, ...]) -> bool:
         is_named = not self._used_names.isdisjoint((name, *program.REFLECTION))
@@ -301,5 +319,8 @@ class Fingerprint:
         self._write(slot, code.instructions, code.names)
         for constant in code.constants:
             self._add(constant, slot)
+        self.paths.update(code.ingredients_of_paths())
+        if not program.owns_file(function.__code__.co_filename):
+            self._note_library_uses(code.variables[0], program.names_in(function))
         for variables in code.variables:
             self._add_attributes(variables)

@@ -2,8 +2,11 @@
 
 import dataclasses
 import dis
+import functools
 import gc
 import itertools
+import os
+import re
 import sys
 import types
 from collections.abc import Iterator
@@ -19,11 +22,17 @@ SAMPLING_METHODS = (
 REFLECTION = ("vars", "getattr", "asdict", "astuple", "__dict__")
 # These bases use no attribute of their subclasses.
 _EMPTY_BASES = ("object", "ABC", "Generic", "Iterable", "Iterator", "Dataset", "IterableDataset")
+_END_OF_FILE_NAME = re.compile(r"([-_]\w*)?(\.\w{1,8})+")
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + "/"
+
+
+def owns_file(file: str) -> bool:
+    return not is_installed(file) and not file.startswith(_PACKAGE)
 
 
 def _owns_module(module: types.ModuleType | None) -> bool:
     file = vars(module).get("__file__") if module else None
-    return not is_installed(file) if file else getattr(module, "__name__", "") == "__main__"
+    return owns_file(file) if file else getattr(module, "__name__", "") == "__main__"
 
 
 def _defines(kind: type) -> bool:
@@ -66,12 +75,50 @@ class Code:
     # The variables and attributes whose values it passes on whole, and not just looks into.
     passed_on: frozenset[str] = frozenset()
 
+    def ingredients_of_paths(self) -> list[str]:
+        """Returns the environment's values that it reads, and a pattern for each suffix in it."""
+        texts = [each for each in self.constants if isinstance(each, str)]
+        found = ["*" + each for each in texts if _END_OF_FILE_NAME.fullmatch(each)]
+        if "environ" in self.names or "getenv" in self.names:
+            found += [value for name, value in os.environ.items() if name in texts]
+        return found
+
 
 def _with_inner_code(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for each in code.co_consts:
         if isinstance(each, types.CodeType):
             yield from _with_inner_code(each)
+
+
+def names_in(function: types.FunctionType) -> set[str]:
+    """Returns the attributes, globals and enclosed variables that a function names."""
+    codes = _with_inner_code(function.__code__)
+    return {name for code in codes for name in (*code.co_names, *code.co_freevars)}
+
+
+@functools.cache
+def names_in_library(kind: type) -> frozenset[str]:
+    """Returns the names in those methods of a class that are not the program's."""
+    bases = (each for each in kind.__mro__ if not _defines(each))
+    members = (getattr(each, "fget", each) for base in bases for each in vars(base).values())
+    functions = (each for each in members if isinstance(each, types.FunctionType))
+    return frozenset().union(*map(names_in, functions))
+
+
+def assigned_in(function: types.FunctionType) -> set[str]:
+    """Returns the variables, attributes and constant keys to which a function assigns."""
+    found = set()
+    for code in _with_inner_code(function.__code__):
+        key = None
+        for step in dis.get_instructions(code):
+            if step.opname == "LOAD_CONST" and isinstance(step.argval, str):
+                key = step.argval
+            elif step.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"):
+                found.add(step.argval)
+            elif step.opname == "STORE_SUBSCR" and key:
+                found.add(key)
+    return found
 
 
 def _passed_on(code: types.CodeType) -> Iterator[str]:
@@ -88,7 +135,7 @@ def _passed_on(code: types.CodeType) -> Iterator[str]:
 def code_of(function: types.FunctionType) -> Code:
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     variables = {name: each for name, cell in cells for each in gc.get_referents(cell)}
-    if is_installed(function.__code__.co_filename):
+    if not owns_file(function.__code__.co_filename):
         return Code([variables])
     codes = list(_with_inner_code(function.__code__))
     for each in (each for code in codes for each in dis.get_instructions(code)):

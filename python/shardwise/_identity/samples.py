@@ -6,15 +6,15 @@ out differently has randomness of its own, and cannot be compared.
 
 import dataclasses
 import functools
-import hashlib
 import itertools
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from .hashing import hash_of
 from .objects import Fingerprint
 from .reader import Reading, read
 
@@ -50,17 +50,13 @@ def _samples_of(data: Any) -> Iterable[Any]:
     return (indexed[turn * stride % length] for turn in range(length))
 
 
-def _hash_of(value: Any) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
-
-
 def _fields_of(sample: Any) -> Fields:
     items: Iterable[tuple[Any, Any]] = enumerate(sample if isinstance(sample, tuple) else [sample])
     fields: Fields = {}
     for name, value in sample.items() if isinstance(sample, Mapping) else items:
         found = Fingerprint(value, is_sample=True)
         is_hidden = found.opaque or any(map(os.path.isfile, found.paths))
-        fields[str(name)] = None if is_hidden else _hash_of((found.contents, found.attributes))
+        fields[str(name)] = None if is_hidden else hash_of((found.contents, found.attributes))
     return fields
 
 
@@ -70,7 +66,7 @@ def _hashed(data: Any) -> Iterator[Fields]:
 
 def _columns_of(samples: list[Fields]) -> Fields:
     columns = {name: [each.get(name, "") for each in samples] for name in set().union(*samples)}
-    return {name: None if None in each else _hash_of(each) for name, each in columns.items()}
+    return {name: None if None in each else hash_of(each) for name, each in columns.items()}
 
 
 def _read_again(data: Any, count: int) -> Fields | None:
@@ -87,7 +83,7 @@ def hash_samples(data: Any) -> tuple[SampleHashes, Reading]:
     again = _read_again(data, count) or {}
     fields = {k: each if again.get(k) == each else None for k, each in _columns_of(samples).items()}
     first = {name: each for name, each in samples[0].items() if fields[name]}
-    total = sum(int(_hash_of(sorted(each.items())), 16) for each in samples)
+    total = sum(int(hash_of(sorted(each.items())), 16) for each in samples)
     is_whole = reading.has_ended and fields and all(fields.values())
     return SampleHashes(count, fields, first, total if is_whole else None), reading
 
@@ -101,6 +97,6 @@ def has_samples(data: Any, saved: SampleHashes) -> bool | None:
     )
 
 
-def read_first(data: Any, sealed_after: Sequence[str] | None = None) -> Reading:
-    """Reads one sample, with time to spare. See `read` for `sealed_after`."""
-    return read(functools.partial(_hashed, data), 1, _REREADING_SECONDS, sealed_after)
+def read_first(data: Any) -> Reading:
+    """Reads one sample, with time to spare."""
+    return read(functools.partial(_hashed, data), 1, _REREADING_SECONDS)

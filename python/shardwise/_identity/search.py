@@ -1,7 +1,7 @@
 """Chooses a training's folder of snapshots, and the snapshot in it to go on from.
 
 The trainings that share an output folder each have a folder with a number. A training takes the one
-whose snapshot has its settings and its data, or else a new one. It never resumes on a guess.
+whose snapshot has its settings, loss and data, or else a new one. It never resumes on a guess.
 """
 
 import dataclasses
@@ -22,7 +22,10 @@ from ..torch._checkpoint import prepared
 from ..torch._checkpoint_load import shared_extra
 from ..torch._objects import all_or_none
 from ..torch._snapshots import find_state
+from . import call_site
 from .data import Likeness, TrainingData, Verdict
+from .hashing import differing
+from .loss import loss_of
 from .settings import differences, settings_of
 
 # Trainer does not push a folder to the Hub if its name starts with an underscore.
@@ -63,14 +66,19 @@ class Snapshot:
 class SnapshotSearch:
     """Finds a trainer's `folder` and its latest `snapshot`, if any. Every rank must make one.
 
-    `identity` is what the training's own snapshots must have in rank 0's `extra`.
+    `calls` is `call_site.calls()` from when the trainer was sharded. `identity` is what the
+    training's own snapshots must have in rank 0's `extra`.
     """
 
     folder: str
 
-    def __init__(self, trainer: Any, loader: Any, own_folder: str | None) -> None:
+    def __init__(self, trainer: Any, loader: Any, own_folder: str | None, calls: str) -> None:
         self._args, self._sharding = trainer.args, prepared(trainer.model, None)
-        self._settings = settings_of(trainer)
+        # Ranks may differ in these, and rank 0's count.
+        own = None
+        if self._args.process_index == 0:
+            own = settings_of(trainer), loss_of(trainer), calls, call_site.turn()
+        self._settings, self._loss, self._calls, self._turn = gather_object([own])[0]
         record = None
         if own_folder is None:
             training_data = TrainingData(*_data_and_collator(trainer, loader), trainer.args)
@@ -78,7 +86,8 @@ class SnapshotSearch:
             record = self._record_of(training_data)
         else:
             self.snapshot = self._take(own_folder)
-        self.identity = {"settings": self._settings, "data": record, "job": _job()}
+        self.identity = {"settings": self._settings, "data": record, "loss": self._loss}
+        self.identity |= {"job": _job(), "calls": self._calls, "turn": self._turn}
         _has_finished[self.folder] = False
 
     def note_finished(self) -> None:
@@ -115,7 +124,19 @@ class SnapshotSearch:
             return Verdict(Likeness.OTHER, f"it differs in {', '.join(names)}")
         if found.extra["data"] is None:
             return Verdict(Likeness.UNKNOWN, "its training had a snapshot_folder")
-        return data.compare(found.extra["data"])
+        verdict = data.compare(found.extra["data"])
+        return min(verdict, self._doubt_about_program(found, verdict) or verdict)
+
+    def _doubt_about_program(self, found: Snapshot, of_data: Verdict) -> Verdict | None:
+        if names := differing(found.extra["loss"], self._loss):
+            return Verdict(Likeness.UNKNOWN, f"its loss differed in {names}")
+        if not found.is_this_jobs or found.folder in _has_finished:
+            return None
+        if found.extra["turn"] != self._turn:
+            return Verdict(Likeness.UNKNOWN, "it was taken in another turn of the program's loop")
+        if of_data.likeness == Likeness.SAME_OBJECTS and found.extra["calls"] != self._calls:
+            return Verdict(Likeness.UNKNOWN, f"{of_data.reason}, and was used on another line")
+        return None
 
     def _snapshots(self) -> Iterator[Snapshot]:
         """Yields each numbered folder's latest snapshot, and then enters the first free folder."""
@@ -153,7 +174,7 @@ class SnapshotSearch:
         """Decides about the snapshots that may or may not be this training's.
 
         A restart runs the same command, so an unfinished snapshot of this job is this training's if
-        no other of its trainings has had the same objects. A finished one can be trained again.
+        no other has had the same objects at the same call site. A finished one can be run again.
         """
         alike = [
             (found, verdict)

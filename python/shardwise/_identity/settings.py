@@ -10,7 +10,6 @@ from collections.abc import Sized
 from pathlib import Path
 from typing import Any
 
-from accelerate.utils import gather_object
 from transformers import TrainingArguments
 
 _ARGUMENTS = (
@@ -20,22 +19,30 @@ _ARGUMENTS = (
 # A program may derive these from the number of ranks.
 _SCALED_ARGUMENTS = (
     *("learning_rate", "warmup_steps", "per_device_train_batch_size"),
-    "gradient_accumulation_steps",
+    *("gradient_accumulation_steps", "the optimizer's rates"),
 )
 _WORD = re.compile(r"[a-z_]+")
 _SAMPLED_BLOCKS = 64
 
 
-def _is_hyperparameter(value: Any) -> bool:
+def is_time(number: float) -> bool:
+    """Whether it looks like a clock's reading, which is large and not round."""
+    return number > 100 and number != round(number, 2)
+
+
+def is_hyperparameter(value: Any) -> bool:
     """Whether it is a real number or a choice. Other values may be ports, paths or times."""
-    if isinstance(value, list) and value:
-        return all(map(_is_hyperparameter, value))
-    return isinstance(value, float) or (isinstance(value, str) and bool(_WORD.fullmatch(value)))
+    if isinstance(value, list | tuple) and value:
+        return all(map(is_hyperparameter, value))
+    if isinstance(value, float):
+        return not is_time(value)
+    return isinstance(value, str) and bool(_WORD.fullmatch(value))
 
 
-def _hyperparameters_in(config: Any) -> dict[str, Any]:
+def hyperparameters_in(config: Any) -> dict[str, Any]:
+    """Returns those among an object's attributes."""
     members = getattr(config, "__dict__", {}).items()
-    return {k: v for k, v in members if not k.startswith("_") and _is_hyperparameter(v)}
+    return {k: v for k, v in members if not k.startswith("_") and is_hyperparameter(v)}
 
 
 def _origin_of(name: str) -> str:
@@ -57,12 +64,6 @@ def _origin_of(name: str) -> str:
 
 
 def settings_of(trainer: Any) -> dict[str, str]:
-    """Returns rank 0's settings by name. Every rank must call it."""
-    is_first = trainer.args.process_index == 0
-    return dict(gather_object([_own_settings(trainer) if is_first else None])[0])
-
-
-def _own_settings(trainer: Any) -> dict[str, str]:
     args, model, data = trainer.args, trainer.model, trainer.train_dataset
     # A subclass of the arguments adds hyperparameters, such as DPO's beta.
     standard = {each.name for each in dataclasses.fields(TrainingArguments)}
@@ -71,20 +72,29 @@ def _own_settings(trainer: Any) -> dict[str, str]:
         *_ARGUMENTS,
         *_SCALED_ARGUMENTS,
         "world_size",
-        *added & _hyperparameters_in(args).keys(),
+        *added & hyperparameters_in(args).keys(),
     )
     settings = {name: str(getattr(args, name, None)) for name in names}
     shapes = [(name, *param.shape) for name, param in model.named_parameters()]
     config, adapters = getattr(model, "config", None), getattr(model, "peft_config", {}).values()
-    numbers = [_hyperparameters_in(each) for each in (config, *adapters)]
+    numbers = [hyperparameters_in(each) for each in (config, *adapters)]
     alphas = [getattr(each, "lora_alpha", None) for each in adapters]
     collator = trainer.data_collator
     collator_name = getattr(collator, "__qualname__", type(collator).__qualname__)
+    # The program may have made the optimizer itself.
+    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+    groups = optimizer.param_groups
+    options = [
+        {k: v for k, v in group.items() if is_hyperparameter(v) and not k.endswith("lr")}
+        for group in groups
+    ]
     return settings | {
+        "the optimizer": json.dumps([type(optimizer).__name__, options], sort_keys=True),
+        "the optimizer's rates": str([each.get("initial_lr", each.get("lr")) for each in groups]),
         "the model's origin": _origin_of(getattr(config, "name_or_path", "")),
         "the model's configuration": json.dumps([numbers, alphas], sort_keys=True),
         "the model's parameters": hashlib.sha256(repr(shapes).encode()).hexdigest(),
-        "the collator": json.dumps([collator_name, _hyperparameters_in(collator)], sort_keys=True),
+        "the collator": json.dumps([collator_name, hyperparameters_in(collator)], sort_keys=True),
         "the data set's length": str(len(data) if isinstance(data, Sized) else None),
     }
 
