@@ -12,6 +12,33 @@
 #include "core/host/parent.hpp"
 
 namespace shardwise::launch {
+namespace {
+
+// `process` is a folder of /proc, here and below. One that has ended gives 0.
+double processor_seconds_of(const std::string& process) {
+  // The fields of `stat`, as proc(5) numbers them. The name before them may have any text.
+  constexpr int kAfterName = 3;
+  constexpr int kFirstTime = 14;
+  constexpr int kLastTime = 17;
+  std::string text;
+  std::getline(std::ifstream(process + "/stat"), text, '\0');
+  std::istringstream fields(text.substr(text.rfind(')') + 1));
+  double ticks = 0;
+  std::string field;
+  for (int number = kAfterName; number <= kLastTime && fields >> field; ++number) {
+    if (number >= kFirstTime) ticks += std::stod(field);
+  }
+  return ticks / static_cast<double>(sysconf(_SC_CLK_TCK));
+}
+
+double bytes_read_by(const std::string& process) {
+  std::string first_name;
+  double bytes = 0;
+  std::ifstream(process + "/io") >> first_name >> bytes;
+  return bytes;
+}
+
+}  // namespace
 
 std::vector<pid_t> find_children(bool with_descendants) {
   std::error_code ignored;
@@ -34,24 +61,16 @@ std::vector<pid_t> find_children(bool with_descendants) {
   return found;
 }
 
-std::optional<double> processor_seconds_of_descendants() {
-  // The fields of /proc/PID/stat, as proc(5) numbers them. The name before them may have any text.
-  constexpr int kAfterName = 3;
-  constexpr int kFirstTime = 14;
-  constexpr int kLastTime = 17;
+std::optional<Usage> usage_of_descendants() {
   const std::vector<pid_t> processes = find_children(true);
   if (processes.empty()) return std::nullopt;
-  double ticks = 0;
+  Usage usage;
   for (const pid_t process : processes) {
-    std::string text;
-    std::getline(std::ifstream("/proc/" + std::to_string(process) + "/stat"), text, '\0');
-    std::istringstream fields(text.substr(text.rfind(')') + 1));
-    std::string field;
-    for (int number = kAfterName; number <= kLastTime && fields >> field; ++number) {
-      if (number >= kFirstTime) ticks += std::stod(field);
-    }
+    const std::string folder = "/proc/" + std::to_string(process);
+    usage.processor_seconds += processor_seconds_of(folder);
+    usage.bytes_read += bytes_read_by(folder);
   }
-  return ticks / static_cast<double>(sysconf(_SC_CLK_TCK));
+  return usage;
 }
 
 }  // namespace shardwise::launch

@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "core/timeouts.hpp"
-#include "launch/descendants.hpp"
 
 namespace shardwise::launch {
 namespace {
@@ -12,6 +11,15 @@ namespace {
 constexpr double kIdleShare = 0.02;
 // However many workers there are, one that is busy must use more than they all may when idle.
 constexpr double kMostIdleShare = 0.25;
+// They also read fewer bytes than this in a second, in all.
+constexpr double kIdleBytes = 100e3;
+
+// Whether workers have used little enough in so many seconds to be hung.
+bool is_idle(const Usage& before, const Usage& after, double seconds, int workers) {
+  const double share = std::min(kIdleShare * workers, kMostIdleShare);
+  return std::abs(after.processor_seconds - before.processor_seconds) < share * seconds &&
+         std::abs(after.bytes_read - before.bytes_read) < kIdleBytes * seconds;
+}
 
 }  // namespace
 
@@ -22,15 +30,14 @@ bool StallWatch::is_stalled(const Workers& workers) {
   const double elapsed = since_look_.seconds();
   if (timeout > 0 && elapsed >= interval) {
     since_look_ = {};
-    const std::optional<double> now =
-        workers.take_signs_of_life() ? std::nullopt : processor_seconds_of_descendants();
-    const double idle_seconds = limit * std::min(kIdleShare * workers.count(), kMostIdleShare);
-    if (now && processor_seconds_ && std::abs(*now - *processor_seconds_) < idle_seconds) {
+    const std::optional<Usage> now =
+        workers.take_signs_of_life() ? std::nullopt : usage_of_descendants();
+    if (now && usage_ && is_idle(*usage_, *now, limit, workers.count())) {
       // The time for which a job was suspended, with its supervisor, does not count.
       quiet_seconds_ += std::min(elapsed, 2 * interval);
     } else {
       quiet_seconds_ = 0;
-      processor_seconds_ = now;
+      usage_ = now;
     }
   }
   return quiet_seconds_ >= limit;
@@ -38,9 +45,9 @@ bool StallWatch::is_stalled(const Workers& workers) {
 
 Outcome stall_failure(double timeout) {
   return {.status = Status::kTimeout,
-          .message = cat("the job has stalled: for ", timeout,
-                         " s no rank has called Shardwise or kept the processor busy. If the ranks "
-                         "must wait so long, raise ",
+          .message = cat("the job has stalled: for over ", timeout,
+                         " s no rank has called Shardwise, computed or read. If the ranks must "
+                         "wait so long, raise ",
                          name_timeout(timeout), ".")};
 }
 

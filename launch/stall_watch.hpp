@@ -1,10 +1,11 @@
 // Notices that all workers of a machine have hung. The ranks' own timeouts cannot, because they run
 // only in a rank that waits for another.
 //
-// Workers show that they live by calling the library, or by using the processor, as in a long
-// evaluation. The processes that they have started count too.
+// Workers show that they live by calling the library, by computing, as in a long evaluation, or by
+// reading, as for an upload. The processes that they have started count too.
 #pragma once
 
+#include "launch/descendants.hpp"
 #include "launch/workers.hpp"
 
 namespace shardwise::launch {
@@ -17,9 +18,9 @@ class StallWatch {
 
  private:
   Stopwatch since_look_;
-  // How long the workers have shown no life, and their processor time when that began.
+  // How long the workers have shown no life, and what they had used when that began.
   double quiet_seconds_ = 0;
-  std::optional<double> processor_seconds_;
+  std::optional<Usage> usage_;
 };
 
 // The failure of a job whose machines have all stalled.

@@ -11,11 +11,13 @@ from transformers import TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
+from ._identity.record import Sharded
 from ._identity.search import Snapshot, SnapshotSearch
 from ._trainer import ShardedTrainer
 from ._trainer_data import EpochOrder, Position
 from .torch import should_stop, snapshot
 from .torch._checkpoint import prepared
+from .torch._frameworks import find_sharding
 from .torch._generators import generator_states, set_generator_states
 from .torch._snapshots import load_state, write_snapshot
 
@@ -25,8 +27,7 @@ class SnapshottingTrainer(ShardedTrainer):
 
     snapshot_steps: int
     snapshot_folder: str | None
-    # Where the program has sharded this trainer.
-    _calls: str
+    _when_sharded: Sharded
     state: Any
     _tr_loss: torch.Tensor
     _search: SnapshotSearch
@@ -51,7 +52,9 @@ class SnapshottingTrainer(ShardedTrainer):
 
     def _find_snapshot(self, loader: Any) -> Snapshot | None:
         """Returns this training's latest snapshot, unless the given checkpoint is later."""
-        self._search = SnapshotSearch(self, loader, self.snapshot_folder, self._calls)
+        self._search = SnapshotSearch(
+            self, loader, self.snapshot_folder, self._when_sharded, self._given_checkpoint
+        )
         if (found := self._search.snapshot) is None:
             return None
         if checkpoint := self._given_checkpoint:
@@ -183,6 +186,11 @@ class SnapshottingTrainer(ShardedTrainer):
                 given["steps_trained_in_current_epoch"] = done
                 given["steps_in_epoch"] = done + len(loader) - self._position.steps * accumulation
             return run_epoch(**given)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        if sharding := find_sharding(self.model):
+            sharding.comm.check()  # The call also shows the launcher that the rank lives.
+        return super().prediction_step(*args, **kwargs)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         """Trainer calls this after each step, and once more after each epoch."""

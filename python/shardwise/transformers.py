@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from transformers import Trainer, TrainerCallback
 
-from ._identity import call_site
+from ._identity.record import Sharded
 from ._trainer import ShardedTrainer, sharded_class
 from ._trainer_snapshots import SnapshottingTrainer
 from .accelerate import convert
@@ -158,7 +158,7 @@ def shard(
             all ranks take one and exit with status 143. By default no snapshots are taken.
         snapshot_folder: A folder for this training's snapshots alone. A snapshot there is resumed
             without a look at the data. By default the training finds its own among those in the
-            output folder, by its settings, its loss and its data.
+            output folder, by its settings, its own code and its data.
         **options: The keyword options of `shardwise.torch.shard`. Here ``compute_device`` defaults
             to the trainer's device, and ``bucket_cap_mb`` to ``ddp_bucket_cap_mb`` if that is set.
 
@@ -210,7 +210,9 @@ def shard(
     assert isinstance(trainer, ShardedTrainer)
     if snapshot_steps:
         vars(trainer).update(
-            snapshot_steps=snapshot_steps, snapshot_folder=snapshot_folder, _calls=call_site.calls()
+            snapshot_steps=snapshot_steps,
+            snapshot_folder=snapshot_folder,
+            _when_sharded=Sharded.now(trainer, max_grad_norm),
         )
 
     reference = getattr(trainer, "ref_model", None)

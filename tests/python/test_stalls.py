@@ -46,6 +46,13 @@ def call_slowly(model):
         swt.should_stop(model)
 
 
+def upload_slowly(model):
+    with open("/dev/zero", "rb") as file:
+        for _ in range(LONGER):
+            time.sleep(1)
+            file.read(1 << 20)
+
+
 def sleep_with_a_longer_timeout(model):
     with shardwise.Communicator(timeout=600):
         time.sleep(LONGER)
@@ -59,6 +66,7 @@ HUNG = {
 SLOW = {
     "it computes": (lambda model: exec(COMPUTING), {}),
     "its child computes": (lambda model: subprocess.call([sys.executable, "-c", COMPUTING]), {}),
+    "it reads": (upload_slowly, {}),
     "it calls the library": (call_slowly, {}),
     "it has a longer timeout": (sleep_with_a_longer_timeout, {}),
     "it has no restarts": (lambda model: time.sleep(LONGER), {"max_restarts": 0}),
@@ -105,7 +113,7 @@ def test_a_job_that_takes_no_snapshot_for_long_is_left_alone(name, jobs):
 
 
 def test_a_stall_with_no_restart_left_names_the_timeout_and_keeps_the_snapshot(jobs, folder):
-    with pytest.raises(shardwise.Error, match="stalled: for 5 s .* raise SHARDWISE_TIMEOUT"):
+    with pytest.raises(shardwise.Error, match="stalled: for over 5 s .* raise SHARDWISE_TIMEOUT"):
         jobs["always"].result()
     with shardwise.Checkpoint(folder / "always/snapshot") as checkpoint:
         checkpoint.verify()

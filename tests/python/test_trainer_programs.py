@@ -11,11 +11,11 @@ import torch
 import transformers as hf
 
 import shardwise
+import shardwise.transformers
 import trainers as t
 from disturbed_trainers import CountSteps, Live, SignalAt, attempt, preempt, run, steps_of
 from ranks import on_ranks
 from shardwise._identity import call_site
-from shardwise._identity.loss import loss_of
 from tiny_models import save_llama
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -50,6 +50,21 @@ def test_a_sweep_that_skips_trainings_gives_none_the_snapshot_of_another(
             restarting(program)
 
 
+def test_a_later_job_that_leaves_out_the_finished_turns_goes_on_with_the_next(base, tmp_path):
+    """Nothing but the loop's variable tells its trainings apart."""
+
+    def sweep(names, stop):
+        return [
+            steps_of(base, tmp_path, t.ROWS, stop if name == "b" else CountSteps())
+            for _, name in enumerate(names)
+        ]
+
+    preempt(2, lambda rank, callback: sweep("abc", callback))
+    assert on_ranks(2, lambda rank: sweep("b", CountSteps())) == [1]
+    with pytest.raises(shardwise.ArgumentError, match="_snapshots/2 .* another turn"):
+        on_ranks(2, lambda rank: sweep("c", CountSteps()))
+
+
 def test_a_live_stream_on_another_line_is_not_the_one_that_failed(base, tmp_path):
     def program(rank):
         if attempt() == 0:
@@ -63,7 +78,7 @@ def test_a_live_stream_on_another_line_is_not_the_one_that_failed(base, tmp_path
 def test_each_turn_of_a_loop_is_told_from_the_others_and_not_by_the_time():
     def turns():
         found, waiting = [], ["a", "b"]
-        for _number, _options in enumerate([argparse.Namespace(rate=0.1, at=time.time())] * 2):
+        for _number, _options in zip((0, 1), [argparse.Namespace(at=time.time())] * 2, strict=True):
             found.append(call_site.turn())
         while waiting:
             _name = waiting.pop()
@@ -73,7 +88,7 @@ def test_each_turn_of_a_loop_is_told_from_the_others_and_not_by_the_time():
             found.append(call_site.turn())
         return found + [call_site.turn() for _index in range(2)]
 
-    assert len(set(turns())) == 8 and turns() == turns()
+    assert len(set(map(str, turns()))) == 8 and turns() == turns()
 
 
 def test_a_look_at_the_loops_keeps_no_model_alive_and_leaves_the_programs_locals():
@@ -112,64 +127,47 @@ def test_a_later_job_does_not_resume_the_training_of_another_loss_or_optimizer(b
         return callback.steps
 
     def later(rank):
-        with pytest.raises(shardwise.ArgumentError, match="its loss differed in weight"):
-            train(0.2, 0.01, CountSteps())
-        return [train(0.1, rate, CountSteps()) for rate in (0.02, 0.01)]
+        with pytest.raises(shardwise.ArgumentError, match="its training differed in weight"):
+            train(2, 0.01, CountSteps())
+        return [train(1, rate, CountSteps()) for rate in (0.02, 0.01)]
 
-    preempt(2, lambda rank, callback: train(0.1, 0.01, callback))
+    preempt(2, lambda rank, callback: train(1, 0.01, callback))
     assert on_ranks(2, later) == [4, 1]
 
 
-class Scaling(torch.nn.Module):
-    def __init__(self, factor):
-        super().__init__()
-        self.inner = torch.nn.CrossEntropyLoss(label_smoothing=factor)
+def test_another_turn_with_another_loss_starts_anew(base, tmp_path):
+    def sweep(weights, callback):
+        for weight in weights:
+            steps = steps_of(
+                base, tmp_path, t.ROWS, callback, kind=functools.partial(Weighted, weight=weight)
+            )
+        return steps
 
-    def forward(self, outputs, labels):
-        return self.inner(outputs, labels)
-
-
-def scaled(outputs, factor):
-    return factor * outputs
-
-
-def by_options(options):
-    return lambda outputs: options.factor * outputs
+    preempt(2, lambda rank, callback: sweep([1], callback))
+    assert [on_ranks(2, lambda rank, n=n: sweep([n], CountSteps())) for n in (2, 1)] == [4, 1]
 
 
-def by_dictionary(options):
-    return lambda outputs: options["factor"] * outputs
+@pytest.mark.parametrize("change", ["weights", "checkpoint", "clipping", "frozen"])
+def test_a_later_job_does_not_resume_a_training_that_began_otherwise(change, base, tmp_path):
+    def train(change, callback):
+        trainer = t.plain_trainer(base, tmp_path / "out", save_strategy="no")
+        trainer.model.model.norm.weight.data += change == "weights"
+        trainer.model.lm_head.requires_grad_(change != "frozen")
+        trainer.add_callback(callback)
+        limit = 0.1 if change == "clipping" else None
+        shardwise.transformers.shard(trainer, max_grad_norm=limit, snapshot_steps=1)
+        trainer.train(str(tmp_path / "other/checkpoint-1") if change == "checkpoint" else None)
+        return callback.steps
 
+    def later(rank):
+        if change == "checkpoint":
+            run(t.plain_trainer(base, tmp_path / "other", save_steps=1), stage=2)
+        if change in ("clipping", "frozen"):
+            assert train(change, CountSteps()) == 4
+        else:
+            with pytest.raises(shardwise.ArgumentError, match=f"differed in .*{change}"):
+                train(change, CountSteps())
+        return train(None, CountSteps())
 
-def with_state(factor):
-    started, total, log = time.time(), torch.rand(()).item(), {"last": torch.rand(()).item()}
-
-    def loss(outputs):
-        nonlocal total
-        total += outputs
-        log["last"] = time.time() - started
-        return factor * outputs
-
-    return loss
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        Scaling,
-        with_state,
-        lambda factor: Scaling(factor).forward,
-        lambda factor: functools.partial(scaled, factor=factor),
-        lambda factor: lambda outputs, factor=factor: factor * outputs,
-        lambda factor: by_options(argparse.Namespace(factor=factor, other=torch.rand(()).item())),
-        lambda factor: by_dictionary({"factor": factor, "other": torch.rand(()).item()}),
-        lambda factor: (
-            (lambda outputs: outputs**2) if factor == 0.1 else lambda outputs: outputs**3
-        ),
-    ],
-)
-def test_a_loss_is_known_by_its_code_and_hyperparameters(make):
-    first, again, other = (
-        loss_of(argparse.Namespace(compute_loss_func=make(each))) for each in (0.1, 0.1, 0.2)
-    )
-    assert first == again != other
+    preempt(2, lambda rank, callback: train(None, callback))
+    assert on_ranks(2, later) == 1

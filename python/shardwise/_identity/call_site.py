@@ -1,12 +1,13 @@
-"""Says where in its program a training is, which tells the trainings of one job apart.
+"""Says where in its program a training is, which tells the trainings of a sweep apart.
 
-A restart runs the same command, but the program may skip trainings that it has begun before.
+A restart or a later job runs the same command, but the program may skip trainings that it has
+begun before.
 """
 
 import argparse
 import ast
+import collections
 import dataclasses
-import functools
 import inspect
 import linecache
 import os
@@ -19,6 +20,7 @@ from typing import Any
 from . import program
 from .hashing import hash_of
 from .settings import is_time
+from .slicing import nodes_in
 
 _MOST_MEMBERS = 100
 _MOST_DEPTH = 4
@@ -26,17 +28,20 @@ _MOST_DEPTH = 4
 _OWN_REFERENCES = 3
 
 
-def _frames() -> Iterator[tuple[types.FrameType, list[str], int]]:
-    """Yields each frame of the program's own code, with the lines of its file and its line."""
+def _frames() -> Iterator[tuple[types.FrameType, int]]:
+    """Yields each frame of a rank's own code, with its line. It stops at `spawn`."""
     for frame, line in traceback.walk_stack(sys._getframe()):
-        if program.owns_file(file := frame.f_code.co_filename):
-            yield frame, linecache.getlines(file), line
+        if frame.f_globals.get("__name__") == "shardwise._spawn":
+            return
+        if program.owns_file(frame.f_code.co_filename):
+            yield frame, line
 
 
 def calls() -> str:
     """Returns a hash of the lines that are being run. An edit elsewhere does not change it."""
     found = []
-    for _, lines, number in _frames():
+    for frame, number in _frames():
+        lines = linecache.getlines(frame.f_code.co_filename)
         # Without the source, the number stands for the text.
         text = lines[number - 1] if number <= len(lines) else str(number)
         found.append((text, lines[:number].count(text)))
@@ -48,27 +53,25 @@ def _assigned(node: ast.AST) -> list[str]:
     return [each.id for each in names if isinstance(each.ctx, ast.Store)]
 
 
+def _without_count(loop: Any) -> ast.AST:
+    """Returns a loop's target. The count of `enumerate` shifts when finished turns are left out."""
+    is_counted = ast.unparse(loop.iter).startswith("enumerate(") and isinstance(
+        loop.target, ast.Tuple
+    )
+    target: ast.AST = loop.target.elts[-1] if is_counted else loop.target
+    return target
+
+
 def _variables_of(loop: ast.AST) -> list[str]:
     """Those of a `while` are the first that it assigns. Anything but a loop has none."""
     parts: list[Any] = []
     if isinstance(loop, ast.For):
-        parts = [loop.target]
+        parts = [_without_count(loop)]
     elif isinstance(loop, ast.While):
         parts = list(filter(_assigned, [loop.test, *loop.body]))[:1]
     elif isinstance(loop, ast.ListComp | ast.DictComp | ast.SetComp | ast.GeneratorExp):
-        parts = [each.target for each in loop.generators]
+        parts = list(map(_without_count, loop.generators))
     return [name for each in parts for name in _assigned(each)]
-
-
-@functools.cache
-def _loops_in(source: str) -> list[tuple[range, list[str]]]:
-    """Returns each loop's lines and variables."""
-    try:
-        nodes: list[Any] = list(ast.walk(ast.parse(source)))
-    except SyntaxError:  # The file is being edited.
-        return []
-    loops = ((node, names) for node in nodes if (names := _variables_of(node)))
-    return [(range(node.lineno, node.end_lineno + 1), names) for node, names in loops]
 
 
 def _plain(value: Any, depth: int = _MOST_DEPTH) -> Any:
@@ -99,13 +102,11 @@ def _plain_variables(frame: types.FrameType, names: list[str]) -> list[Any]:
     return found
 
 
-def turn() -> str:
-    """Returns a hash of the variables of the loops that are being run."""
-    return hash_of(
-        [
-            _plain_variables(frame, names)
-            for frame, lines, number in _frames()
-            for span, names in _loops_in("".join(lines))
-            if number in span
-        ]
-    )
+def turn() -> dict[str, str]:
+    """Returns a hash of the variables of each loop that is being run, by their names."""
+    found: dict[str, list[Any]] = collections.defaultdict(list)
+    for frame, number in _frames():
+        for node in nodes_in(frame.f_code.co_filename):
+            if (names := _variables_of(node)) and node.lineno <= number <= node.end_lineno:
+                found[", ".join(names)].append(_plain_variables(frame, names))
+    return {names: hash_of(values) for names, values in found.items()}

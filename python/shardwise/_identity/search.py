@@ -1,7 +1,7 @@
 """Chooses a training's folder of snapshots, and the snapshot in it to go on from.
 
 The trainings that share an output folder each have a folder with a number. A training takes the one
-whose snapshot has its settings, loss and data, or else a new one. It never resumes on a guess.
+whose snapshot has its settings, recipe and data, or else a new one. It never resumes on a guess.
 """
 
 import dataclasses
@@ -22,11 +22,8 @@ from ..torch._checkpoint import prepared
 from ..torch._checkpoint_load import shared_extra
 from ..torch._objects import all_or_none
 from ..torch._snapshots import find_state
-from . import call_site
 from .data import Likeness, TrainingData, Verdict
-from .hashing import differing
-from .loss import loss_of
-from .settings import differences, settings_of
+from .record import Sharded, TrainingRecord
 
 # Trainer does not push a folder to the Hub if its name starts with an underscore.
 _PARENT = "_snapshots"
@@ -59,6 +56,10 @@ class Snapshot:
     extra: dict[str, Any]
 
     @property
+    def training(self) -> TrainingRecord:
+        return TrainingRecord(**self.extra["training"])
+
+    @property
     def is_this_jobs(self) -> bool:
         return _job() != "" and self.extra["job"] == _job()
 
@@ -66,19 +67,24 @@ class Snapshot:
 class SnapshotSearch:
     """Finds a trainer's `folder` and its latest `snapshot`, if any. Every rank must make one.
 
-    `calls` is `call_site.calls()` from when the trainer was sharded. `identity` is what the
-    training's own snapshots must have in rank 0's `extra`.
+    `checkpoint` is the one that `train` was given. `identity` is what the training's own snapshots
+    must have in rank 0's `extra`.
     """
 
     folder: str
 
-    def __init__(self, trainer: Any, loader: Any, own_folder: str | None, calls: str) -> None:
+    def __init__(
+        self,
+        trainer: Any,
+        loader: Any,
+        own_folder: str | None,
+        sharded: Sharded,
+        checkpoint: str | None,
+    ) -> None:
         self._args, self._sharding = trainer.args, prepared(trainer.model, None)
-        # Ranks may differ in these, and rank 0's count.
-        own = None
-        if self._args.process_index == 0:
-            own = settings_of(trainer), loss_of(trainer), calls, call_site.turn()
-        self._settings, self._loss, self._calls, self._turn = gather_object([own])[0]
+        is_first = self._args.process_index == 0
+        own = TrainingRecord.of(trainer, sharded, checkpoint) if is_first else None
+        self._training: TrainingRecord = gather_object([own])[0]
         record = None
         if own_folder is None:
             training_data = TrainingData(*_data_and_collator(trainer, loader), trainer.args)
@@ -86,8 +92,9 @@ class SnapshotSearch:
             record = self._record_of(training_data)
         else:
             self.snapshot = self._take(own_folder)
-        self.identity = {"settings": self._settings, "data": record, "loss": self._loss}
-        self.identity |= {"job": _job(), "calls": self._calls, "turn": self._turn}
+        if self.snapshot and self._training.start is None:
+            self._training = dataclasses.replace(self._training, start=self.snapshot.training.start)
+        self.identity = {"training": vars(self._training), "data": record, "job": _job()}
         _has_finished[self.folder] = False
 
     def note_finished(self) -> None:
@@ -103,7 +110,7 @@ class SnapshotSearch:
         if (path := find_state(self._sharding, folder)) is None:
             return None
         extra = all_or_none(self._sharding.comm, functools.partial(shared_extra, path))
-        if not isinstance(extra, dict) or "settings" not in extra:
+        if not isinstance(extra, dict) or "training" not in extra:
             raise ArgumentError(
                 f"{path} is not a Trainer's snapshot. The snapshots need a folder of their own."
             )
@@ -115,26 +122,30 @@ class SnapshotSearch:
         if _has_finished.get(folder):
             raise ArgumentError(f"another training of this program has used {folder}. {remedy}")
         found = self._enter(folder)
-        if found and (names := differences(found.extra["settings"], self._settings)):
-            raise ArgumentError(f"the snapshot in {folder} differs in {', '.join(names)}. {remedy}")
+        if found and (names := self._training.other_settings(found.training)):
+            raise ArgumentError(f"the snapshot in {folder} differs in {names}. {remedy}")
         return found
 
     def _verdict_on(self, found: Snapshot, data: TrainingData) -> Verdict:
-        if names := differences(found.extra["settings"], self._settings):
-            return Verdict(Likeness.OTHER, f"it differs in {', '.join(names)}")
+        if names := self._training.other_settings(found.training):
+            return Verdict(Likeness.OTHER, f"it differs in {names}")
         if found.extra["data"] is None:
             return Verdict(Likeness.UNKNOWN, "its training had a snapshot_folder")
         verdict = data.compare(found.extra["data"])
         return min(verdict, self._doubt_about_program(found, verdict) or verdict)
 
     def _doubt_about_program(self, found: Snapshot, of_data: Verdict) -> Verdict | None:
-        if names := differing(found.extra["loss"], self._loss):
-            return Verdict(Likeness.UNKNOWN, f"its loss differed in {names}")
-        if not found.is_this_jobs or found.folder in _has_finished:
+        loops = self._training.other_turn(found.training)
+        if names := self._training.other_recipe(found.training):
+            # In another turn of a sweep, that is no accident.
+            likeness = Likeness.OTHER if loops else Likeness.UNKNOWN
+            return Verdict(likeness, f"its training differed in {names}")
+        if found.folder in _has_finished:  # This process is trying it again.
             return None
-        if found.extra["turn"] != self._turn:
-            return Verdict(Likeness.UNKNOWN, "it was taken in another turn of the program's loop")
-        if of_data.likeness == Likeness.SAME_OBJECTS and found.extra["calls"] != self._calls:
+        if loops:
+            return Verdict(Likeness.UNKNOWN, f"it is of another turn of the loop over {loops}")
+        is_guess = found.is_this_jobs and of_data.likeness == Likeness.SAME_OBJECTS
+        if is_guess and found.training.calls != self._training.calls:
             return Verdict(Likeness.UNKNOWN, f"{of_data.reason}, and was used on another line")
         return None
 
@@ -196,7 +207,7 @@ class SnapshotSearch:
         )
 
     def _record_of(self, data: TrainingData) -> str:
-        if self.snapshot and self.snapshot.extra["settings"] == self._settings:
+        if self.snapshot and self.snapshot.training.settings == self._training.settings:
             return str(self.snapshot.extra["data"])
         if source := data.uncovered():
             self.tell(

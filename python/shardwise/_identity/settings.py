@@ -1,28 +1,27 @@
 """The settings that make a training the same one. Its length is left out, so that it can grow."""
 
 import dataclasses
-import hashlib
 import json
-import os
 import re
-import zlib
 from collections.abc import Sized
-from pathlib import Path
 from typing import Any
 
 from transformers import TrainingArguments
 
+from .hashing import hash_of
+from .weights import origin_of
+
 _ARGUMENTS = (
     *("seed", "data_seed", "optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
-    *("lr_scheduler_type", "max_grad_norm", "label_smoothing_factor"),
+    *("lr_scheduler_type", "max_grad_norm", "label_smoothing_factor", "optim_args"),
+    *("neftune_noise_alpha", "train_sampling_strategy"),
 )
 # A program may derive these from the number of ranks.
 _SCALED_ARGUMENTS = (
     *("learning_rate", "warmup_steps", "per_device_train_batch_size"),
-    *("gradient_accumulation_steps", "the optimizer's rates"),
+    *("gradient_accumulation_steps", "lr_scheduler_kwargs", "the optimizer's rates"),
 )
 _WORD = re.compile(r"[a-z_]+")
-_SAMPLED_BLOCKS = 64
 
 
 def is_time(number: float) -> bool:
@@ -45,24 +44,6 @@ def hyperparameters_in(config: Any) -> dict[str, Any]:
     return {k: v for k, v in members if not k.startswith("_") and is_hyperparameter(v)}
 
 
-def _origin_of(name: str) -> str:
-    """Returns a model's name on the Hub, or a hash of blocks from all over its weight files.
-
-    A folder's path does not tell: it may move, and many trainings have a `checkpoint-500`.
-    """
-    if not os.path.isdir(name):
-        return name
-    checksum = 0
-    for path in sorted(Path(name).glob("*model*.safetensors")) or sorted(
-        Path(name).glob("*model*.bin")
-    ):
-        with path.open("rb") as file:
-            for block in range(_SAMPLED_BLOCKS):
-                file.seek(path.stat().st_size * block // _SAMPLED_BLOCKS)
-                checksum = zlib.crc32(file.read(4096), checksum)
-    return f"{checksum:08x}"
-
-
 def settings_of(trainer: Any) -> dict[str, str]:
     args, model, data = trainer.args, trainer.model, trainer.train_dataset
     # A subclass of the arguments adds hyperparameters, such as DPO's beta.
@@ -75,7 +56,7 @@ def settings_of(trainer: Any) -> dict[str, str]:
         *added & hyperparameters_in(args).keys(),
     )
     settings = {name: str(getattr(args, name, None)) for name in names}
-    shapes = [(name, *param.shape) for name, param in model.named_parameters()]
+    shapes = [(name, each.requires_grad, *each.shape) for name, each in model.named_parameters()]
     config, adapters = getattr(model, "config", None), getattr(model, "peft_config", {}).values()
     numbers = [hyperparameters_in(each) for each in (config, *adapters)]
     alphas = [getattr(each, "lora_alpha", None) for each in adapters]
@@ -91,9 +72,9 @@ def settings_of(trainer: Any) -> dict[str, str]:
     return settings | {
         "the optimizer": json.dumps([type(optimizer).__name__, options], sort_keys=True),
         "the optimizer's rates": str([each.get("initial_lr", each.get("lr")) for each in groups]),
-        "the model's origin": _origin_of(getattr(config, "name_or_path", "")),
+        "the model's origin": origin_of(getattr(config, "name_or_path", "")),
         "the model's configuration": json.dumps([numbers, alphas], sort_keys=True),
-        "the model's parameters": hashlib.sha256(repr(shapes).encode()).hexdigest(),
+        "the model's parameters": hash_of(shapes),
         "the collator": json.dumps([collator_name, hyperparameters_in(collator)], sort_keys=True),
         "the data set's length": str(len(data) if isinstance(data, Sized) else None),
     }

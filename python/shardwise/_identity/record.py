@@ -1,0 +1,71 @@
+"""What a snapshot stores about its training besides the data, and what two such records show."""
+
+import dataclasses
+import itertools
+import os
+from typing import Any, NamedTuple, Self
+
+from . import call_site
+from .hashing import differing
+from .recipe import recipe_of, schedule_of
+from .settings import differences, settings_of
+from .weights import hash_start, origin_of
+
+
+class Sharded(NamedTuple):
+    """What is known only when a trainer is sharded. `train` may load other weights."""
+
+    calls: str
+    start: str
+    max_grad_norm: float | None
+
+    @classmethod
+    def now(cls, trainer: Any, max_grad_norm: float | None) -> Self:
+        start = hash_start(trainer.model) if trainer.args.process_index == 0 else ""
+        return cls(call_site.calls(), start, max_grad_norm)
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingRecord:
+    settings: dict[str, str]
+    recipe: dict[str, str]
+    schedule: dict[str, str]
+    # Hashes of the weights that it has started from. They are None if `train` was given a
+    # checkpoint in the output folder, which is taken to be the training's own.
+    start: dict[str, str] | None
+    calls: str
+    turn: dict[str, str]
+
+    @classmethod
+    def of(cls, trainer: Any, sharded: Sharded, checkpoint: str | None) -> Self:
+        output = os.path.abspath(trainer.args.output_dir or ".")
+        is_own = checkpoint and os.path.abspath(checkpoint).startswith(output + "/")
+        start = {
+            "the first weights": sharded.start,
+            "resume_from_checkpoint": origin_of(os.fspath(checkpoint or "")),
+        }
+        return cls(
+            settings=settings_of(trainer) | {"shard()'s max_grad_norm": str(sharded.max_grad_norm)},
+            recipe=recipe_of(trainer),
+            schedule=schedule_of(trainer),
+            start=None if is_own else start,
+            calls=sharded.calls,
+            turn=call_site.turn(),
+        )
+
+    def other_settings(self, saved: Self) -> str:
+        """Returns the names of the settings by which a snapshot is another training's."""
+        return ", ".join(differences(saved.settings, self.settings))
+
+    def other_recipe(self, saved: Self) -> str:
+        """Returns the names of what else differs, which may or may not change the training."""
+        pairs = [(saved.recipe, self.recipe)]
+        if saved.settings["world_size"] == self.settings["world_size"]:
+            pairs.append((saved.schedule, self.schedule))
+        if saved.start and self.start:
+            pairs.append((saved.start, self.start))
+        return ", ".join(filter(None, itertools.starmap(differing, pairs)))
+
+    def other_turn(self, saved: Self) -> str:
+        """Returns the loop variables that differ. Only loops that both are in count."""
+        return ", ".join(k for k, each in self.turn.items() if saved.turn.get(k, each) != each)
