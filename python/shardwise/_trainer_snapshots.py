@@ -52,6 +52,8 @@ class SnapshottingTrainer(ShardedTrainer):
 
     def _find_snapshot(self, loader: Any) -> Snapshot | None:
         """Returns this training's latest snapshot, unless the given checkpoint is later."""
+        if self.optimizer is None:  # As for a model that was sharded earlier
+            self.create_optimizer()
         self._search = SnapshotSearch(
             self, loader, self.snapshot_folder, self._when_sharded, self._given_checkpoint
         )

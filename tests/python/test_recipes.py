@@ -73,8 +73,54 @@ def by_teacher(n):
     return lambda outputs: outputs - teacher(outputs)
 
 
+def by_masking(n):
+    def mask(labels, width):
+        labels[:width] = -100
+
+    def loss(outputs, labels):
+        mask(labels, n)
+        return outputs - labels
+
+    return loss
+
+
+def by_attack(n):
+    class Attack:
+        def perturb(self, weight):
+            weight.data.add_(self.size)
+
+    attack = Attack()
+    attack.size = n
+
+    def loss(outputs):
+        attack.perturb(outputs.weight)
+        return outputs
+
+    return loss
+
+
+def by_reversal(n):
+    class Reversal(torch.autograd.Function):
+        @staticmethod
+        def backward(context, gradient):
+            return -n * gradient
+
+    def loss(outputs):
+        return Reversal.apply(outputs)
+
+    return loss
+
+
+def by_environment(n):
+    os.environ.update(LOSS_FACTOR=str(n), LOSS_LOG=str(random.random()))
+    return lambda outputs: float(os.environ["LOSS_FACTOR"]) * outputs
+
+
 def with_logging(n):
     every, total, log, path = random.randrange(10**9), random.random(), {}, str(time.time_ns())
+
+    def report(line):
+        os.write(2, f"{path} {line}".encode())
 
     def loss(outputs):
         nonlocal total
@@ -83,7 +129,7 @@ def with_logging(n):
         if len(log) % every == 0:
             line = f"{path} {total}"
             log["last"] = line
-            os.write(2, line.encode())
+            report(line)
         return result + 0 * total
 
     return loss
@@ -96,6 +142,10 @@ def with_logging(n):
         scaled_by,
         by_class,
         by_teacher,
+        by_masking,
+        by_attack,
+        by_reversal,
+        by_environment,
         with_logging,
         lambda n: Smoothing(n).forward,
         lambda n: nn.CrossEntropyLoss(torch.full([3], float(n))),
@@ -139,6 +189,41 @@ def test_a_step_and_a_forward_method_count_but_not_the_ranks_or_random_weights()
 
     assert tells_apart(lambda n: recipe_of(Stepping(n, 1)))
     assert tells_apart(lambda n: recipe_of(Stepping(1, n)))
+
+
+class Rotating(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.register_buffer("angles", torch.tensor([base]), persistent=False)
+        self.register_buffer("codes", torch.rand(2))
+
+    def forward(self, inputs):
+        return inputs * self.angles + self.codes
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, n: model.append([nn.ReLU(), nn.Tanh()][n - 1]),
+        lambda model, n: model.append(nn.MultiheadAttention(2, n)),
+        lambda model, n: model.append(Rotating(n)),
+        lambda model, n: model.register_forward_hook(scaled_by(n)),
+        lambda model, n: model[0].weight.register_hook(scaled_by(n)),
+    ],
+)
+def test_a_models_layers_tables_and_hooks_count(change):
+    def hashes_of(n):
+        change(model := nn.Sequential(nn.Linear(2, 2)), n)
+        return recipe_of(argparse.Namespace(model=model))
+
+    assert tells_apart(hashes_of)
+
+
+def test_reward_functions_count():
+    def hashes_of(n):
+        return recipe_of(argparse.Namespace(model=nn.Identity(), reward_funcs=[scaled_by(n)]))
+
+    assert tells_apart(hashes_of)
 
 
 @pytest.mark.parametrize(

@@ -8,16 +8,19 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
-import torch._dynamo  # The first optimizer imports it, which each rank would repeat.
 
 import shardwise
 import shardwise.torch as swt
+import trainers as t
+from tiny_models import save_llama
 
 # The launcher allows the timeout and 6 s more.
 TIMEOUT, LONGER = 5, 15
@@ -53,6 +56,19 @@ def upload_slowly(model):
             file.read(1 << 20)
 
 
+class SlowRows(list):
+    def __getitem__(self, index):
+        time.sleep(1)
+        return super().__getitem__(index)
+
+
+def evaluate_slowly(model):
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = t.plain_trainer(save_llama(Path(folder)), folder, per_device_eval_batch_size=1)
+        t.sharded(trainer, 2, snapshot_steps=1).shard_now()
+        trainer.evaluate(SlowRows(t.ROWS[:LONGER]))
+
+
 def sleep_with_a_longer_timeout(model):
     with shardwise.Communicator(timeout=600):
         time.sleep(LONGER)
@@ -67,6 +83,7 @@ SLOW = {
     "it computes": (lambda model: exec(COMPUTING), {}),
     "its child computes": (lambda model: subprocess.call([sys.executable, "-c", COMPUTING]), {}),
     "it reads": (upload_slowly, {}),
+    "its Trainer evaluates": (evaluate_slowly, {}),
     "it calls the library": (call_slowly, {}),
     "it has a longer timeout": (sleep_with_a_longer_timeout, {}),
     "it has no restarts": (lambda model: time.sleep(LONGER), {"max_restarts": 0}),

@@ -78,7 +78,9 @@ def test_a_live_stream_on_another_line_is_not_the_one_that_failed(base, tmp_path
 def test_each_turn_of_a_loop_is_told_from_the_others_and_not_by_the_time():
     def turns():
         found, waiting = [], ["a", "b"]
-        for _number, _options in zip((0, 1), [argparse.Namespace(at=time.time())] * 2, strict=True):
+        for _number, _options in zip(
+            (0, 1), [argparse.Namespace(at=time.time(), name=f"run-{time.time()}")] * 2, strict=True
+        ):
             found.append(call_site.turn())
         while waiting:
             _name = waiting.pop()
@@ -171,3 +173,28 @@ def test_a_later_job_does_not_resume_a_training_that_began_otherwise(change, bas
 
     preempt(2, lambda rank, callback: train(None, callback))
     assert on_ranks(2, later) == 1
+
+
+def test_random_norms_do_not_keep_a_restart_from_resuming(base, tmp_path):
+    def program(rank):
+        model = t.llama(base)
+        model.model.norm.weight.data += attempt()
+        trainer = t.plain_trainer(base, tmp_path, model, save_strategy="no")
+        run(trainer, SignalAt([2, None][attempt()]), counter := CountSteps(), snapshot_steps=1)
+        return counter.steps
+
+    assert restarting(program) == 2
+
+
+def test_a_model_may_be_evaluated_first_and_trained_by_a_second_trainer(base, tmp_path):
+    def program(kill, **options):
+        model = t.llama(base)
+        for rate in (0.01, 0.02):
+            trainer = t.plain_trainer(base, tmp_path, model, learning_rate=rate, save_strategy="no")
+            trainer.add_callback(SignalAt(kill if rate == 0.02 else None))
+            t.sharded(trainer, 3, **options).evaluate()
+            trainer.train()
+        return shardwise.torch.full_state_dict(model)
+
+    actual = restarting(lambda rank: program([2, None][attempt()], snapshot_steps=1))
+    torch.testing.assert_close(actual, on_ranks(2, lambda rank: program(None)), rtol=0, atol=0)

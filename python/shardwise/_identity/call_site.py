@@ -11,6 +11,7 @@ import dataclasses
 import inspect
 import linecache
 import os
+import re
 import sys
 import traceback
 import types
@@ -22,6 +23,8 @@ from .hashing import hash_of
 from .settings import is_time
 from .slicing import nodes_in
 
+# A time or a UUID in the name of a run.
+_STAMP = re.compile(r"[0-9a-f-]{32,}|\d{10}[\d.]*|\d{4}-?\d\d-?\d\d.\d\d.?\d\d[\d:._-]*")
 _MOST_MEMBERS = 100
 _MOST_DEPTH = 4
 # Those of a frame, of a variable and of the call that counts them.
@@ -76,7 +79,9 @@ def _variables_of(loop: ast.AST) -> list[str]:
 
 def _plain(value: Any, depth: int = _MOST_DEPTH) -> Any:
     """Returns the names and numbers in a value, without whatever differs between processes."""
-    if isinstance(value, str | int | os.PathLike):
+    if isinstance(value, str | os.PathLike):
+        return _STAMP.sub("", os.fsdecode(value))
+    if isinstance(value, int):
         return value
     if isinstance(value, float):
         return None if is_time(value) else value

@@ -35,14 +35,15 @@ def _owns_module(module: types.ModuleType | None) -> bool:
     return owns_file(file) if file else getattr(module, "__name__", "") == "__main__"
 
 
-def _defines(kind: type) -> bool:
+def defines(kind: type) -> bool:
+    """Whether a class is the program's, whatever its bases are."""
     return _owns_module(sys.modules.get(kind.__module__))
 
 
 def owns_class(kind: type) -> bool:
     """Whether all methods that may use the attributes of a class are the program's."""
-    return _defines(kind) and all(
-        _defines(each)
+    return defines(kind) and all(
+        defines(each)
         or (each.__name__ in _EMPTY_BASES and not each.__module__.startswith("datasets"))
         for each in kind.__mro__
     )
@@ -55,7 +56,7 @@ def makes_samples(kind: type) -> bool:
 def members_of(kind: type) -> dict[str, Any]:
     """Returns the methods and values that the program has given a class or its bases."""
     members: dict[str, list[Any]] = {}
-    for base in filter(_defines, kind.__mro__):
+    for base in filter(defines, kind.__mro__):
         for name, member in vars(base).items():
             if name in SAMPLING_METHODS or not name.endswith(("__", "_abc_impl")):
                 members.setdefault(name, []).append(member)
@@ -100,7 +101,7 @@ def names_in(function: types.FunctionType) -> set[str]:
 @functools.cache
 def names_in_library(kind: type) -> frozenset[str]:
     """Returns the names in those methods of a class that are not the program's."""
-    bases = (each for each in kind.__mro__ if not _defines(each))
+    bases = (each for each in kind.__mro__ if not defines(each))
     members = (getattr(each, "fget", each) for base in bases for each in vars(base).values())
     functions = (each for each in members if isinstance(each, types.FunctionType))
     return frozenset().union(*map(names_in, functions))

@@ -5,13 +5,15 @@ the variables and attributes that the slices of those functions name.
 """
 
 import collections
+import copy
 import functools
 import inspect
+import os
 import re
 import types
 import zlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import numpy
 import torch
@@ -19,15 +21,16 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Sampler
 
+from ..torch import _compat
 from . import program
 from .hashing import hash_of
 from .settings import hyperparameters_in, is_time
-from .slicing import slice_of
+from .slicing import Slice, slices_of
 from .weights import hash_model, hash_tensors
 
 _LOSS = (
     *("compute_loss", "compute_loss_func", "training_step", "_prepare_inputs"),
-    *("ref_model", "teacher_model"),  # TRL's own losses use these.
+    *("ref_model", "teacher_model", "reward_funcs"),  # TRL's own losses use these.
 )
 _SCHEDULE = ("create_scheduler", "_get_train_sampler", "get_train_dataloader")
 # What has such a name follows from the machines, or is compared as the data or as a setting.
@@ -47,6 +50,7 @@ class _Walk:
         # The functions that have been added, each with the id of its object.
         self._seen: set[tuple[types.FunctionType, int]] = set()
         self._open: set[int] = set()
+        self._has_met_effect = False
 
     def hashes(self) -> dict[str, str]:
         return {name: hash_of(values) for name, values in self._found.items()}
@@ -55,7 +59,7 @@ class _Walk:
         """Adds some attributes or items of an object, and of each of those the ones in `inner`."""
         members = owner if isinstance(owner, dict) else getattr(owner, "__dict__", {})
         if isinstance(owner, nn.Module):
-            members = members | dict(owner.named_children())
+            members = members | dict(owner.named_children()) | _compat.unsaved_buffers(owner)
         methods = program.members_of(type(owner))
         for name in names:
             for value in (members.get(name), *methods.get(name, ())):
@@ -67,10 +71,21 @@ class _Walk:
                 else:
                     self._add(name, value, inner)
 
-    def add_module(self, module: nn.Module) -> None:
-        if numbers := hyperparameters_in(module):
-            self._found[type(module).__name__].append(numbers)
-        self.add_members(module, ["forward"])
+    def add_model(self, model: nn.Module) -> None:
+        modules = list(model.modules())
+        # The layers of PyTorch itself are known by their classes and their numbers.
+        self._found["the model's layers"] += [
+            (type(each).__name__, {k: v for k, v in vars(each).items() if type(v) in (int, float)})
+            for each in modules
+            if type(each).__module__.startswith("torch.nn.modules")
+        ]
+        for each in {type(each): each for each in modules}.values():
+            if numbers := hyperparameters_in(each):
+                self._found[type(each).__name__].append(numbers)
+            self.add_members(each, ["forward", "_loss_function"])
+        for hook in (hook for each in modules for hook in _compat.hooks_of(each)):
+            if _is_own(getattr(hook, "__func__", getattr(hook, "func", hook))):
+                self._add("a hook", hook)
 
     def _add(self, name: str, value: Any, members: Iterable[str] = ()) -> None:
         if value is None or id(value) in self._open or _OTHERWISE_KNOWN.fullmatch(name):
@@ -89,7 +104,7 @@ class _Walk:
             self.add_members(value, [*vars(value), "get_lr", "__iter__"])
         elif callable(value) and not isinstance(value, type):
             self._add_callable(name, value, members)
-        elif isinstance(value, type) and program.owns_class(value):
+        elif isinstance(value, type) and program.defines(value):
             self._found[name].append(value.__name__)
             self.add_members(value, [*members, "forward", "backward"], members)
         elif not isinstance(value, type | types.ModuleType):  # Such as the program's options
@@ -121,8 +136,7 @@ class _Walk:
         else:
             self._known_modules.update(map(id, value.modules()))
             self._found[name].append((type(value).__name__, hash_model(value)))
-            for each in _one_of_each_class(value):
-                self.add_module(each)
+            self.add_model(value)
 
     def _add_function(self, name: str, function: types.FunctionType, owner: Any) -> None:
         function = inspect.unwrap(function, stop=_is_own)
@@ -133,14 +147,40 @@ class _Walk:
         if (function, id(owner)) in self._seen:
             return
         self._seen.add((function, id(owner)))
-        code, part = program.code_of(function), slice_of(function)
-        constants = [each for each in code.constants if isinstance(each, int | float | str)]
-        self._found[name].append(part.text if part else (code.instructions, code.names, constants))
-        names = part.names if part else {*program.names_in(function), *map(str, constants)}
-        read = sorted(names - program.assigned_in(function))  # Those are state, as a mean is.
         for each in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             self._add(name, each)
-        for variables in code.variables:
+        if (slices := slices_of(function.__code__, function.__code__.co_filename)) is None:
+            code = program.code_of(function)
+            constants = [each for each in code.constants if isinstance(each, int | float | str)]
+            names = frozenset({*program.names_in(function), *map(str, constants)})
+            self._add_slice(
+                name,
+                Slice(repr((code.instructions, code.names, constants)), names),
+                function,
+                owner,
+            )
+            return
+        self._has_met_effect |= slices.has_effect
+        self._add_slice(name, slices.main, function, owner)
+        for call in slices.calls:
+            trial = self._fork()
+            trial._add_slice(name, call, function, owner)
+            if trial._has_met_effect:
+                self._add_slice(name, call, function, owner)
+
+    def _fork(self) -> Self:
+        """Returns a walk that goes on from here, and whose findings do not count."""
+        other = copy.copy(self)
+        other._found, other._has_met_effect = collections.defaultdict(list), False
+        other._seen, other._known_modules = set(self._seen), set(self._known_modules)
+        return other
+
+    def _add_slice(self, name: str, part: Slice, function: types.FunctionType, owner: Any) -> None:
+        if part.text:
+            self._found[name].append(part.text)
+        read = sorted(part.names - program.assigned_in(function))  # Those are state, as a mean is.
+        environment = [dict(os.environ)] if {"environ", "getenv"} & part.names else []
+        for variables in (*program.code_of(function).variables, *environment):
             for variable in filter(variables.__contains__, read):
                 self._add(variable, variables[variable], read)
         self.add_members(owner, read, read)
@@ -150,16 +190,11 @@ def _is_own(function: Any) -> bool:
     return hasattr(function, "__code__") and program.owns_file(function.__code__.co_filename)
 
 
-def _one_of_each_class(model: nn.Module) -> Iterable[nn.Module]:
-    return {type(each): each for each in model.modules()}.values()
-
-
 def recipe_of(trainer: Any) -> dict[str, str]:
     """Returns a hash for each name in what computes the gradients."""
     walk = _Walk(trainer.model)
     walk.add_members(trainer, _LOSS)
-    for module in _one_of_each_class(trainer.model):
-        walk.add_module(module)
+    walk.add_model(trainer.model)
     return walk.hashes()
 
 

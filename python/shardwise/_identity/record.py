@@ -57,12 +57,14 @@ class TrainingRecord:
         """Returns the names of the settings by which a snapshot is another training's."""
         return ", ".join(differences(saved.settings, self.settings))
 
-    def other_recipe(self, saved: Self) -> str:
+    def other_recipe(self, saved: Self, is_same_job: bool) -> str:
         """Returns the names of what else differs, which may or may not change the training."""
         pairs = [(saved.recipe, self.recipe)]
         if saved.settings["world_size"] == self.settings["world_size"]:
             pairs.append((saved.schedule, self.schedule))
-        if saved.start and self.start:
+        # If the same lines of one job have made other weights, those are random after all.
+        is_restart = is_same_job and (saved.calls, saved.turn) == (self.calls, self.turn)
+        if saved.start and self.start and not is_restart:
             pairs.append((saved.start, self.start))
         return ", ".join(filter(None, itertools.starmap(differing, pairs)))
 

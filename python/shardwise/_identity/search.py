@@ -136,7 +136,7 @@ class SnapshotSearch:
 
     def _doubt_about_program(self, found: Snapshot, of_data: Verdict) -> Verdict | None:
         loops = self._training.other_turn(found.training)
-        if names := self._training.other_recipe(found.training):
+        if names := self._training.other_recipe(found.training, found.is_this_jobs):
             # In another turn of a sweep, that is no accident.
             likeness = Likeness.OTHER if loops else Likeness.UNKNOWN
             return Verdict(likeness, f"its training differed in {names}")

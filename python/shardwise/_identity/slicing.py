@@ -10,14 +10,27 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-# A function may have its effect through these methods and attributes, and return nothing.
-_EFFECTS = ("backward", "step", "clip_grad_norm_", "clip_grad_value_", "lr_scheduler")
+# Calls of these methods have an effect, as have those whose names end in an underscore.
+_EFFECTS = ("backward", "step")
+# Assignments to these attributes have one.
+_TRAINED_ATTRIBUTES = {"data", "grad", "lr_scheduler"}
+
+# A simple statement, followed by the conditions and loops that it is under.
+_Guarded = tuple[Any, ...]
 
 
 class Slice(NamedTuple):
     text: str
     # The variables, attributes and texts that it names.
     names: frozenset[str]
+
+
+class Slices(NamedTuple):
+    # What bears on a function's result or on its effects, and whether it has any effect.
+    main: Slice
+    has_effect: bool
+    # One for each other call, which matters only if the function that it calls has an effect.
+    calls: list[Slice]
 
 
 @functools.cache
@@ -39,8 +52,7 @@ def _names_in(*nodes: ast.AST) -> set[str]:
     return {each for each in names if isinstance(each, str)}
 
 
-def _statements(node: Any, guards: tuple[ast.AST, ...] = ()) -> Iterator[tuple[ast.AST, ...]]:
-    """Yields each simple statement, followed by the conditions and loops that it is under."""
+def _statements(node: Any, guards: tuple[ast.AST, ...] = ()) -> Iterator[_Guarded]:
     children = list(ast.iter_child_nodes(node))
     blocks = [
         each for each in children if isinstance(each, ast.stmt | ast.excepthandler | ast.match_case)
@@ -53,53 +65,79 @@ def _statements(node: Any, guards: tuple[ast.AST, ...] = ()) -> Iterator[tuple[a
         yield from _statements(each, guards)
 
 
-def _changed_by(statement: Any, local_names: set[str]) -> set[str]:
-    """Returns what a statement assigns to, or the local variables whose methods it calls."""
-    if isinstance(statement, ast.FunctionDef):
-        return {statement.name}
-    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
-        names = _names_in(statement.value.func)
-        return names & {*local_names, *_EFFECTS}
-    single = [statement.target] if hasattr(statement, "target") else []
-    return _names_in(*getattr(statement, "targets", single))
+def _targets_of(statement: Any) -> list[Any]:
+    return [statement.target] if hasattr(statement, "target") else getattr(statement, "targets", [])
+
+
+def _callee_of(statement: Any) -> Any:
+    """Returns what a statement calls, if it is nothing but a call."""
+    is_call = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)
+    return statement.value.func if is_call else None
+
+
+class _Slicer:
+    def __init__(self, code: types.CodeType, statements: list[_Guarded]) -> None:
+        self._statements = statements
+        is_method = "." in code.co_qualname.rpartition("<locals>.")[2]
+        # Anything may be changed through `self`, so only the attribute that is named counts.
+        self._itself = {*code.co_varnames[:is_method]}
+        self._locals = {*code.co_varnames, *code.co_cellvars}
+        self._parameters = {*code.co_varnames[is_method : code.co_argcount]}
+
+    def _has_effect(self, statement: Any) -> bool:
+        method = getattr(_callee_of(statement), "attr", "")
+        if method in _EFFECTS or (method.endswith("_") and not method.endswith("__")):
+            return True
+        parts = [
+            each
+            for each in _targets_of(statement)
+            if isinstance(each, ast.Attribute | ast.Subscript)
+        ]
+        return not _names_in(*parts).isdisjoint({*self._parameters, *_TRAINED_ATTRIBUTES})
+
+    def _changed_by(self, statement: Any) -> set[str]:
+        """Returns what a statement assigns to, or the local variables whose methods it calls."""
+        if isinstance(statement, ast.FunctionDef):
+            return {statement.name}
+        if callee := _callee_of(statement):
+            return (_names_in(callee) & self._locals) - self._itself
+        return _names_in(*_targets_of(statement)) - self._itself
+
+    def _leading_to(self, ends: list[_Guarded]) -> Slice:
+        kept = ends
+        while True:
+            nodes = [node for each in kept for node in each]
+            names = _names_in(*nodes)
+            more = [
+                each
+                for each in self._statements
+                if each in ends or names & self._changed_by(each[0])
+            ]
+            if more == kept:
+                return Slice("\n".join(map(ast.dump, nodes)), frozenset(names))
+            kept = more
+
+    def slices(self) -> Slices:
+        effects = [each for each in self._statements if self._has_effect(each[0])]
+        jumps = ast.Return | ast.Break | ast.Continue
+        ends = [each for each in self._statements if each in effects or isinstance(each[0], jumps)]
+        calls = [each for each in self._statements if _callee_of(each[0]) and each not in effects]
+        return Slices(
+            self._leading_to(ends), bool(effects), [self._leading_to([each]) for each in calls]
+        )
 
 
 def _first_line(node: Any) -> int:
     return int(min(each.lineno for each in (node, *getattr(node, "decorator_list", ()))))
 
 
-def slice_of(function: types.FunctionType) -> Slice | None:
-    """Returns None if there is no source."""
-    code = function.__code__
-    functions = (
-        each
-        for each in nodes_in(code.co_filename)
-        if isinstance(each, ast.FunctionDef | ast.Lambda)
-    )
+@functools.cache
+def slices_of(code: types.CodeType, file: str) -> Slices | None:
+    """Returns None if there is no source. Code objects of different files may be equal."""
+    functions = (each for each in nodes_in(file) if isinstance(each, ast.FunctionDef | ast.Lambda))
     found: list[Any] = [each for each in functions if _first_line(each) == code.co_firstlineno]
-    if not found:
-        return None
     bodies = (
         [ast.Return(each.body)] if isinstance(each, ast.Lambda) else each.body for each in found
     )
     statements = [each for body in bodies for node in body for each in _statements(node)]
-    # Anything may be changed through `self`, so only the attribute that a statement names counts.
-    local_names = {*code.co_varnames, *code.co_cellvars}
-    itself = (
-        {*code.co_varnames[:1]} if "." in code.co_qualname.rpartition("<locals>.")[2] else set()
-    )
-    needed, kept = set(_EFFECTS), None
-    while True:
-        earlier, kept = (
-            kept,
-            [
-                each
-                for each in statements
-                if isinstance(each[0], ast.Return | ast.Break | ast.Continue)
-                or needed & _changed_by(each[0], local_names) - itself
-            ],
-        )
-        nodes = [node for each in kept for node in each]
-        if kept == earlier:
-            return Slice("\n".join(map(ast.dump, nodes)), frozenset(_names_in(*nodes)))
-        needed |= _names_in(*nodes)
+    return _Slicer(code, statements).slices() if found else None
