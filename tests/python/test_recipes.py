@@ -219,6 +219,36 @@ def test_a_models_layers_tables_and_hooks_count(change):
     assert tells_apart(hashes_of)
 
 
+def test_a_patched_library_counts(monkeypatch):
+    def hashes_of(n):
+        monkeypatch.setattr(nn.Linear, "forward", scaled_by(n))
+        return recipe_of(argparse.Namespace(model=nn.Linear(2, 2)))
+
+    assert tells_apart(hashes_of)
+
+
+def test_a_callback_counts_only_if_it_changes_the_training():
+    class Changing(hf.TrainerCallback):
+        def __init__(self, decay, rate):
+            self.decay, self.rate, self.last = decay, rate, random.randrange(10**9)
+
+        def on_step_begin(self, args, state, control, optimizer, **kwargs):
+            for group in optimizer.param_groups:
+                group["lr"] = self.rate
+
+        def on_step_end(self, args, state, control, model, **kwargs):
+            model.weight.data.mul_(self.decay)
+
+        def on_log(self, args, state, control, logs, **kwargs):
+            logs["last"] = self.last
+            control.should_training_stop = state.global_step == self.last
+            return control
+
+    trainer = argparse.Namespace(model=nn.Linear(2, 2))
+    assert tells_apart(lambda n: recipe_of(trainer, [Changing(n, 1)]))
+    assert tells_apart(lambda n: recipe_of(trainer, [Changing(1, n)]))
+
+
 def test_reward_functions_count():
     def hashes_of(n):
         return recipe_of(argparse.Namespace(model=nn.Identity(), reward_funcs=[scaled_by(n)]))

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import gc
+import sys
 import time
 import weakref
 
@@ -173,6 +174,21 @@ def test_a_later_job_does_not_resume_a_training_that_began_otherwise(change, bas
 
     preempt(2, lambda rank, callback: train(None, callback))
     assert on_ranks(2, later) == 1
+
+
+def test_other_weights_count_as_random_only_under_the_same_command(base, tmp_path):
+    def train(shift, argument, callback):
+        sys.argv[1:] = [argument]
+        trainer = t.plain_trainer(base, tmp_path, save_strategy="no")
+        trainer.model.lm_head.weight.data += shift
+        run(trainer, callback, stage=2, snapshot_steps=1)
+        return callback.steps
+
+    preempt(2, lambda rank, callback: train(0, "a", callback))
+    with pytest.raises(shardwise.ArgumentError, match="its command and some first weights"):
+        on_ranks(2, lambda rank: train(1, "b", CountSteps()))
+    assert on_ranks(2, lambda rank: train(1, "a", CountSteps())) == 1
+    assert on_ranks(2, lambda rank: train(0, "b", CountSteps())) == 1
 
 
 def test_random_norms_do_not_keep_a_restart_from_resuming(base, tmp_path):

@@ -51,6 +51,12 @@ def calls() -> str:
     return hash_of(found)
 
 
+def command() -> str:
+    """Returns a hash of the command's arguments, and of the source files that are being run."""
+    files = {frame.f_code.co_filename for frame, _ in _frames()}
+    return hash_of((sys.argv[1:], sorted(map(linecache.getlines, files))))
+
+
 def _assigned(node: ast.AST) -> list[str]:
     names = (each for each in ast.walk(node) if isinstance(each, ast.Name))
     return [each.id for each in names if isinstance(each.ctx, ast.Store)]

@@ -1,7 +1,7 @@
 """Hashes a training's *recipe*: what the program has added to it besides its arguments and data.
 
-That is the program's own loss, steps, `forward` methods, scheduler and sampler. The walk follows
-the variables and attributes that the slices of those functions name.
+That is the program's own loss, steps, `forward` methods, hooks, callbacks, scheduler and sampler.
+The walk follows the variables and attributes that the slices of those functions name.
 """
 
 import collections
@@ -10,10 +10,11 @@ import functools
 import inspect
 import os
 import re
+import sys
 import types
 import zlib
-from collections.abc import Iterable
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy
 import torch
@@ -83,9 +84,23 @@ class _Walk:
             if numbers := hyperparameters_in(each):
                 self._found[type(each).__name__].append(numbers)
             self.add_members(each, ["forward", "_loss_function"])
+            self._add_patches(type(each))
         for hook in (hook for each in modules for hook in _compat.hooks_of(each)):
             if _is_own(getattr(hook, "__func__", getattr(hook, "func", hook))):
                 self._add("a hook", hook)
+
+    def _add_patches(self, kind: type) -> None:
+        """Adds the functions that the program has put into a library's class or into its module."""
+        if not program.defines(kind):
+            for place in (kind, sys.modules.get(kind.__module__)):
+                for name, value in list(getattr(place, "__dict__", {}).items()):
+                    if type(value) is types.FunctionType and _is_own(value):
+                        self._add_function(name, value, None)
+
+    def add_callback(self, callback: Any) -> None:
+        for name in program.members_of(type(callback)):
+            if name.startswith("on_"):
+                self._add_if_effective(_Walk.add_members, callback, [name])
 
     def _add(self, name: str, value: Any, members: Iterable[str] = ()) -> None:
         if value is None or id(value) in self._open or _OTHERWISE_KNOWN.fullmatch(name):
@@ -163,17 +178,16 @@ class _Walk:
         self._has_met_effect |= slices.has_effect
         self._add_slice(name, slices.main, function, owner)
         for call in slices.calls:
-            trial = self._fork()
-            trial._add_slice(name, call, function, owner)
-            if trial._has_met_effect:
-                self._add_slice(name, call, function, owner)
+            self._add_if_effective(_Walk._add_slice, name, call, function, owner)
 
-    def _fork(self) -> Self:
-        """Returns a walk that goes on from here, and whose findings do not count."""
-        other = copy.copy(self)
-        other._found, other._has_met_effect = collections.defaultdict(list), False
-        other._seen, other._known_modules = set(self._seen), set(self._known_modules)
-        return other
+    def _add_if_effective(self, add: Callable[..., None], *arguments: Any) -> None:
+        """Calls a method of this class if a trial of it meets a function that has an effect."""
+        trial = copy.copy(self)
+        trial._found, trial._has_met_effect = collections.defaultdict(list), False
+        trial._seen, trial._known_modules = set(self._seen), set(self._known_modules)
+        add(trial, *arguments)
+        if trial._has_met_effect:
+            add(self, *arguments)
 
     def _add_slice(self, name: str, part: Slice, function: types.FunctionType, owner: Any) -> None:
         if part.text:
@@ -190,11 +204,13 @@ def _is_own(function: Any) -> bool:
     return hasattr(function, "__code__") and program.owns_file(function.__code__.co_filename)
 
 
-def recipe_of(trainer: Any) -> dict[str, str]:
+def recipe_of(trainer: Any, callbacks: Iterable[Any] = ()) -> dict[str, str]:
     """Returns a hash for each name in what computes the gradients."""
     walk = _Walk(trainer.model)
     walk.add_members(trainer, _LOSS)
     walk.add_model(trainer.model)
+    for callback in callbacks:
+        walk.add_callback(callback)
     return walk.hashes()
 
 

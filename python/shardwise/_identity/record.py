@@ -9,20 +9,25 @@ from . import call_site
 from .hashing import differing
 from .recipe import recipe_of, schedule_of
 from .settings import differences, settings_of
-from .weights import hash_start, origin_of
+from .weights import hash_all, hash_start, origin_of
 
 
 class Sharded(NamedTuple):
     """What is known only when a trainer is sharded. `train` may load other weights."""
 
     calls: str
+    command: str
     start: str
+    all_weights: str
     max_grad_norm: float | None
 
     @classmethod
     def now(cls, trainer: Any, max_grad_norm: float | None) -> Self:
-        start = hash_start(trainer.model) if trainer.args.process_index == 0 else ""
-        return cls(call_site.calls(), start, max_grad_norm)
+        is_first = trainer.args.process_index == 0
+        start, all_weights = (
+            each(trainer.model) if is_first else "" for each in (hash_start, hash_all)
+        )
+        return cls(call_site.calls(), call_site.command(), start, all_weights, max_grad_norm)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +38,8 @@ class TrainingRecord:
     # Hashes of the weights that it has started from. They are None if `train` was given a
     # checkpoint in the output folder, which is taken to be the training's own.
     start: dict[str, str] | None
+    all_weights: str
+    command: str
     calls: str
     turn: dict[str, str]
 
@@ -46,9 +53,11 @@ class TrainingRecord:
         }
         return cls(
             settings=settings_of(trainer) | {"shard()'s max_grad_norm": str(sharded.max_grad_norm)},
-            recipe=recipe_of(trainer),
+            recipe=recipe_of(trainer, trainer.callback_handler.callbacks),
             schedule=schedule_of(trainer),
             start=None if is_own else start,
+            all_weights=sharded.all_weights,
+            command=sharded.command,
             calls=sharded.calls,
             turn=call_site.turn(),
         )
@@ -66,6 +75,9 @@ class TrainingRecord:
         is_restart = is_same_job and (saved.calls, saved.turn) == (self.calls, self.turn)
         if saved.start and self.start and not is_restart:
             pairs.append((saved.start, self.start))
+            if saved.command != self.command and not is_same_job:
+                name = "its command and some first weights, which may just be random"
+                pairs.append(({name: saved.all_weights}, {name: self.all_weights}))
         return ", ".join(filter(None, itertools.starmap(differing, pairs)))
 
     def other_turn(self, saved: Self) -> str:

@@ -12,8 +12,12 @@ from typing import Any, NamedTuple
 
 # Calls of these methods have an effect, as have those whose names end in an underscore.
 _EFFECTS = ("backward", "step")
-# Assignments to these attributes have one.
-_TRAINED_ATTRIBUTES = {"data", "grad", "lr_scheduler"}
+# So have assignments to the parts of arguments, and to parts with one of these names.
+_TRAINED_PARTS = {
+    *("data", "grad", "requires_grad", "lr", "weight_decay", "lr_scheduler", "model", "config", "p")
+}
+# With these arguments a callback only reports, or decides when to save and to stop.
+_REPORTS = {"control", "logs", "metrics"}
 
 # A simple statement, followed by the conditions and loops that it is under.
 _Guarded = tuple[Any, ...]
@@ -82,7 +86,7 @@ class _Slicer:
         # Anything may be changed through `self`, so only the attribute that is named counts.
         self._itself = {*code.co_varnames[:is_method]}
         self._locals = {*code.co_varnames, *code.co_cellvars}
-        self._parameters = {*code.co_varnames[is_method : code.co_argcount]}
+        self._parameters = {*code.co_varnames[is_method : code.co_argcount]} - _REPORTS
 
     def _has_effect(self, statement: Any) -> bool:
         method = getattr(_callee_of(statement), "attr", "")
@@ -93,7 +97,7 @@ class _Slicer:
             for each in _targets_of(statement)
             if isinstance(each, ast.Attribute | ast.Subscript)
         ]
-        return not _names_in(*parts).isdisjoint({*self._parameters, *_TRAINED_ATTRIBUTES})
+        return not _names_in(*parts).isdisjoint({*self._parameters, *_TRAINED_PARTS})
 
     def _changed_by(self, statement: Any) -> set[str]:
         """Returns what a statement assigns to, or the local variables whose methods it calls."""

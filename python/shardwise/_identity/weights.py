@@ -12,7 +12,6 @@ from ..torch._frameworks import find_sharding
 from .hashing import hash_of
 
 _SAMPLED_BLOCKS = 64
-_MOST_ELEMENTS = 1 << 16
 
 
 def origin_of(name: str) -> str:
@@ -33,13 +32,13 @@ def origin_of(name: str) -> str:
     return f"{checksum:08x}"
 
 
-def hash_tensors(tensors: Iterable[Tensor]) -> str:
+def hash_tensors(tensors: Iterable[Tensor], most_elements: int = 1 << 16) -> str:
     """Hashes evenly spaced elements of each tensor that has its values at hand."""
     checksums = []
     for each in tensors:
         is_plain = type(each) in (Tensor, nn.Parameter) and each.layout == torch.strided
         if is_plain and not (each.is_meta or each.is_quantized):
-            elements = each.detach().flatten()[:: each.numel() // _MOST_ELEMENTS + 1]
+            elements = each.detach().flatten()[:: each.numel() // most_elements + 1]
             copy = torch.empty(len(elements), dtype=each.dtype, device="cpu").copy_(elements)
             checksums.append(zlib.crc32(copy.view(torch.uint8).numpy().data))
     return hash_of(checksums)
@@ -50,6 +49,12 @@ def hash_model(model: nn.Module) -> str:
     if name := getattr(getattr(model, "config", None), "name_or_path", ""):
         return hash_of((origin_of(name), hash_start(model)))
     return "" if find_sharding(model) else hash_tensors((*model.parameters(), *model.buffers()))
+
+
+def hash_all(model: nn.Module) -> str:
+    """Hashes a few elements of every weight, if the model still has them."""
+    tensors = () if find_sharding(model) else (*model.parameters(), *model.buffers())
+    return hash_tensors(tensors, _SAMPLED_BLOCKS)
 
 
 def hash_start(model: nn.Module) -> str:
