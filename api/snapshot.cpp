@@ -80,3 +80,5 @@ sw_status sw_should_stop(sw_comm* comm, int* should_stop) {
     if (result != 0) launch::tell_supervisor(launch::Report::kWasAskedToStop);
   });
 }
+
+void sw_heartbeat(void) { launch::show_life(); }

@@ -203,6 +203,10 @@ constexpr double kLeaderExtra = 15;
 // How much longer than T all ranks may show no life, and how often a supervisor looks, given T.
 constexpr double kStallExtra = 6;
 constexpr Backoff kStallPoll{.fraction = 0.02, .shortest = 0.5, .longest = 10};
+// Ranks that compute but never call the library may be spinning. They get this many times T, and
+// then kStallExtra. Each restart for that reason multiplies their time by the second number.
+constexpr double kSpinTimeouts = 3;
+constexpr double kSpinGrowth = 4;
 // How long after a signal to the whole process group the launcher's own copy of it may come.
 constexpr double kSignalEcho = 1;
 // How long a job that reports no progress must run for its failure to count as a new one.

@@ -1,8 +1,7 @@
 #include "launch/stall_watch.hpp"
 
 #include <cmath>
-
-#include "core/timeouts.hpp"
+#include <limits>
 
 namespace shardwise::launch {
 namespace {
@@ -14,41 +13,62 @@ constexpr double kMostIdleShare = 0.25;
 // They also read fewer bytes than this in a second, in all.
 constexpr double kIdleBytes = 100e3;
 
-// Whether workers have used little enough in so many seconds to be hung.
-bool is_idle(const Usage& before, const Usage& after, double seconds, int workers) {
-  const double share = std::min(kIdleShare * workers, kMostIdleShare);
-  return std::abs(after.processor_seconds - before.processor_seconds) < share * seconds &&
-         std::abs(after.bytes_read - before.bytes_read) < kIdleBytes * seconds;
-}
-
 }  // namespace
 
-bool StallWatch::is_stalled(const Workers& workers) {
+void StallWatch::Spell::extend(const std::optional<Usage>& now, const Usage& allowed,
+                               double elapsed) {
+  if (now && at_start &&
+      std::abs(now->processor_seconds - at_start->processor_seconds) < allowed.processor_seconds &&
+      std::abs(now->bytes_read - at_start->bytes_read) < allowed.bytes_read) {
+    seconds += elapsed;
+  } else {
+    *this = {.at_start = now};
+  }
+}
+
+bool StallWatch::is_stalled(const Workers& workers, bool may_restart) {
   const double timeout = workers.timeout();
-  const double limit = timeout + timeouts::kStallExtra;
+  const double idle_limit = timeout + timeouts::kStallExtra;
+  const double silent_limit = spin_timeouts_ * timeout + timeouts::kStallExtra;
   const double interval = timeouts::kStallPoll.interval(timeout);
-  const double elapsed = since_look_.seconds();
-  if (timeout > 0 && elapsed >= interval) {
+  if (timeout > 0 && since_look_.seconds() >= interval) {
+    // The time for which a job was suspended, with its supervisor, does not count.
+    const double elapsed = std::min(since_look_.seconds(), 2 * interval);
     since_look_ = {};
     const std::optional<Usage> now =
         workers.take_signs_of_life() ? std::nullopt : usage_of_descendants();
-    if (now && usage_ && is_idle(*usage_, *now, limit, workers.count())) {
-      // The time for which a job was suspended, with its supervisor, does not count.
-      quiet_seconds_ += std::min(elapsed, 2 * interval);
-    } else {
-      quiet_seconds_ = 0;
-      usage_ = now;
-    }
+    const double share = std::min(kIdleShare * workers.count(), kMostIdleShare);
+    idle_.extend(
+        now, {.processor_seconds = share * idle_limit, .bytes_read = kIdleBytes * idle_limit},
+        elapsed);
+    silent_.extend(now,
+                   {.processor_seconds = std::numeric_limits<double>::infinity(),
+                    .bytes_read = kIdleBytes * silent_limit},
+                   elapsed);
   }
-  return quiet_seconds_ >= limit;
+  const bool is_idle = idle_.seconds >= idle_limit;
+  is_spinning_ = may_restart && !is_idle && silent_.seconds >= silent_limit;
+  return is_idle || is_spinning_;
 }
 
-Outcome stall_failure(double timeout) {
-  return {.status = Status::kTimeout,
-          .message = cat("the job has stalled: for over ", timeout,
+Outcome StallWatch::failure(double timeout) const {
+  const std::string what =
+      is_spinning_ ? cat(spin_timeouts_ * timeout,
+                         " s the ranks have computed, but none has called Shardwise or read. If "
+                         "they are not spinning, call shardwise.heartbeat() or sw_heartbeat() in "
+                         "that work, or")
+                   : cat(timeout,
                          " s no rank has called Shardwise, computed or read. If the ranks must "
-                         "wait so long, raise ",
-                         name_timeout(timeout), ".")};
+                         "wait so long,");
+  return {.status = Status::kTimeout,
+          .message =
+              cat("the job has stalled: for over ", what, " raise ", name_timeout(timeout), ".")};
+}
+
+void StallWatch::reset() {
+  if (std::exchange(is_spinning_, false)) spin_timeouts_ *= timeouts::kSpinGrowth;
+  since_look_ = {};
+  idle_ = silent_ = {};
 }
 
 }  // namespace shardwise::launch

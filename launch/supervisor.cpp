@@ -72,7 +72,7 @@ class Supervisor {
   // Takes one step, and returns whether that has changed the phase.
   bool advance() {
     own_.holds_snapshots = store_->slots().holds_snapshots();
-    own_.is_stalled = watches_for_stall() && stall_watch_.is_stalled(*workers_);
+    own_.is_stalled = watches_for_stall() && stall_watch_.is_stalled(*workers_, has_restart_left());
     const View view = link_->exchange(own_);
     const Phase before = own_.phase;
     if (before == Phase::kIdle) {
@@ -219,7 +219,7 @@ class Supervisor {
       return request_.body(local_rank, result);
     };
     workers_.emplace(first_rank, attempt.members.size() == 1);
-    stall_watch_ = {};
+    stall_watch_.reset();
     own_.phase = Phase::kRunning;
     try {
       for (int local = 0; local < count; ++local) {
@@ -245,10 +245,12 @@ class Supervisor {
       return member.is_stalled || member.phase == Phase::kDone;
     };
     if (own_.is_stalled && all_members(view, does_nothing)) {
-      return Ending{Ending::kFailure, stall_failure(workers_->timeout())};
+      return Ending{Ending::kFailure, stall_watch_.failure(workers_->timeout())};
     }
     return trains && own_.phase == Phase::kRunning ? take_in(view) : std::nullopt;
   }
+
+  bool has_restart_left() const { return own_.attempt.history.restarts < request_.max_restarts; }
 
   // A job that was given no restarts may wait for as long as it likes.
   bool watches_for_stall() const {
@@ -299,7 +301,7 @@ class Supervisor {
     bytes_of_.try_emplace(outcome.message, std::exchange(outcome.bytes, {}));
     if (!workers_) return;
     const Ending::Cause cause = own_.ending.cause;
-    const bool may_restart = own_.attempt.history.restarts < request_.max_restarts &&
+    const bool may_restart = has_restart_left() &&
                              !workers_->progress().was_asked_to_stop && !is_just_warned();
     if (own_.attempt.task != Task::kTrain || cause == Ending::kReforming ||
         (cause != Ending::kSignal && may_restart)) {
@@ -386,11 +388,11 @@ class Supervisor {
   // Since this machine has accepted its attempt, or since it has last seen workers anywhere.
   Stopwatch in_phase_;
   bool has_logged_wait_ = false;
+  StallWatch stall_watch_;
 
   // These are of the current attempt.
   std::optional<Report> directory_file_;
   std::optional<Workers> workers_;
-  StallWatch stall_watch_;
   bool is_past_barrier_ = false;
   // Progress::kept when a machine was first seen to have returned.
   std::optional<uint64_t> kept_at_return_;

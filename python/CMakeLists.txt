@@ -4,7 +4,7 @@ nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS
   binding/collectives.cpp binding/comm.cpp binding/engine.cpp binding/insight.cpp
   binding/kernels.cpp binding/messages.cpp binding/module.cpp binding/optimizers.cpp
   binding/param.cpp binding/passes.cpp binding/rpc.cpp binding/sampler.cpp binding/saving.cpp
-  binding/state.cpp binding/steps.cpp binding/system_calls.cpp)
+  binding/state.cpp binding/steps.cpp)
 target_link_libraries(_core PRIVATE shardwise)
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR})
 set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})

@@ -26,9 +26,7 @@ add_python_test(loops any_gradients any_loop any_optimizer_state any_program any
 add_python_test(lightning lightning manual troubleshooting)
 add_python_test(tutorial tutorial)
 add_python_test(trainer accelerate docstrings trainer)
-add_python_test(trainer_snapshots
-  data_identity data_reader data_sources recipes trainer_identity trainer_programs
-  trainer_snapshots)
+add_python_test(trainer_snapshots data_identity trainer_identity trainer_snapshots)
 add_python_test(pretrained deferred pretrained published)
 add_python_test(examples examples)
 add_python_test(architectures architectures)

@@ -49,7 +49,7 @@ def train(folder: str) -> None:
     )
     table = datasets.load_from_disk(f"{folder}/table")
     trainer: Any = transformers.Trainer(WORKLOADS["llama"].build(), arguments, collate, table)
-    shardwise.transformers.shard(trainer, stage=3, snapshot_steps=1).shard_now()
+    shardwise.transformers.shard(trainer, stage=3, snapshot_folder=f"{folder}/saves").shard_now()
     trainer.add_callback(Progress())
     trainer.train()
 

@@ -95,6 +95,14 @@ SW_API sw_status sw_resume_find(sw_comm* comm, const char* folder, sw_bytes** pa
  */
 SW_API sw_status sw_should_stop(sw_comm* comm, int* should_stop);
 
+/**
+ * Tells the launcher that this rank has not stalled.
+ *
+ * Every call that returns an `sw_status` does so too. Call this one now and then during long work
+ * that makes no such call. It makes no system call, and is not collective.
+ */
+SW_API void sw_heartbeat(void);
+
 #ifdef __cplusplus
 }
 #endif

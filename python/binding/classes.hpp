@@ -161,6 +161,5 @@ void bind_saving(nb::module_& module, nb::class_<Engine>& type);
 void bind_checkpoint(nb::module_& module);
 void bind_sampler(nb::module_& module);
 void bind_rpc(nb::module_& module);
-void bind_system_calls(nb::module_& module);
 
 }  // namespace shardwise::python

@@ -120,7 +120,6 @@ Returns:
   bind_checkpoint(module);
   bind_sampler(module);
   bind_rpc(module);
-  bind_system_calls(module);
 }
 
 }  // namespace

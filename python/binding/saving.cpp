@@ -261,6 +261,11 @@ Args:
 
 Returns:
     True on all ranks if any of them has got one of those signals.)");
+  module.def("heartbeat", sw_heartbeat, R"(
+Tells the launcher that this rank has not stalled.
+
+A collective, a step, a snapshot or a forward pass of a sharded model does so too. Call this now and
+then during long work that has none of those. It needs no other rank.)");
 }
 
 }  // namespace shardwise::python

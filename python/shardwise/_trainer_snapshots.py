@@ -11,13 +11,13 @@ from transformers import TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
-from ._identity.record import Sharded
-from ._identity.search import Snapshot, SnapshotSearch
+from ._core import heartbeat
+from ._identity.record import TrainingRecord
 from ._trainer import ShardedTrainer
 from ._trainer_data import EpochOrder, Position
+from ._trainer_folder import Snapshot, SnapshotFolder
 from .torch import should_stop, snapshot
 from .torch._checkpoint import prepared
-from .torch._frameworks import find_sharding
 from .torch._generators import generator_states, set_generator_states
 from .torch._snapshots import load_state, write_snapshot
 
@@ -26,11 +26,14 @@ class SnapshottingTrainer(ShardedTrainer):
     """Trainer resumes as it would from a checkpoint, and these methods supply what it reads."""
 
     snapshot_steps: int
-    snapshot_folder: str | None
-    _when_sharded: Sharded
+    snapshot_folder: str | os.PathLike[str]
+    strict_resume: bool
+    # What `shard` has noted, before any training could change it.
+    _first_settings: dict[str, str]
     state: Any
     _tr_loss: torch.Tensor
-    _search: SnapshotSearch
+    _folder: SnapshotFolder
+    _record: TrainingRecord
     _given_checkpoint: str | None
     # The snapshot that training is going on from.
     _resumed: Snapshot | None = None
@@ -43,32 +46,37 @@ class SnapshottingTrainer(ShardedTrainer):
     _counted_step = 0
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._folder = self._folder_for(kwargs["trial"])
         self.shard_now()
         should_stop(self.model)  # From now on a signal is noted, also in the loader's workers.
         self._given_checkpoint = kwargs["resume_from_checkpoint"]
         output = super()._inner_training_loop(*args, **kwargs)
-        self._search.note_finished()
+        self._folder.note_finished()
         return output
+
+    def _folder_for(self, trial: Any) -> SnapshotFolder:
+        """Each trial of `hyperparameter_search` has a subfolder, as it has in the output folder."""
+        inner = os.path.relpath(self._get_output_dir(trial), self._get_output_dir(None))
+        path = os.path.abspath(os.path.join(self.snapshot_folder, inner))
+        return SnapshotFolder(path, logs=self.args.process_index == 0)
 
     def _find_snapshot(self, loader: Any) -> Snapshot | None:
         """Returns this training's latest snapshot, unless the given checkpoint is later."""
         if self.optimizer is None:  # As for a model that was sharded earlier
             self.create_optimizer()
-        self._search = SnapshotSearch(
-            self, loader, self.snapshot_folder, self._when_sharded, self._given_checkpoint
-        )
-        if (found := self._search.snapshot) is None:
+        self._record = TrainingRecord.of(self, loader, self._first_settings)
+        if (found := self._folder.enter(prepared(self.model, None))) is None:
             return None
         if checkpoint := self._given_checkpoint:
             saved = TrainerState.load_from_json(os.path.join(checkpoint, TRAINER_STATE_NAME))
             if saved.global_step > found.extra["step"]:
                 return None
-        self._search.tell(f"training goes on from its snapshot of step {found.extra['step']}")
+        self._folder.accept(found, self._record, is_strict=self.strict_resume)
         return found
 
     def _resume_from(self, checkpoint: str | None) -> str | None:
         """Returns the checkpoint that Trainer is told of. For a snapshot it finds no files."""
-        return self._resumed.folder if self._resumed else checkpoint
+        return self._folder.path if self._resumed else checkpoint
 
     def _step_samples(self) -> int:
         return (
@@ -190,8 +198,7 @@ class SnapshottingTrainer(ShardedTrainer):
             return run_epoch(**given)
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        if sharding := find_sharding(self.model):
-            sharding.comm.check()  # The call also shows the launcher that the rank lives.
+        heartbeat()  # A compiled model, or one that is not sharded, gives none itself.
         return super().prediction_step(*args, **kwargs)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
@@ -220,8 +227,7 @@ class SnapshottingTrainer(ShardedTrainer):
         return {
             "step": self.state.global_step,
             "stops_early": self.control.should_training_stop and has_steps_left,
-            "is_finished": self.control.should_training_stop,
-            **(self._search.identity if self.args.process_index == 0 else {}),
+            "training": vars(self._record) if self.args.process_index == 0 else None,
             "unlogged_loss": self._tr_loss.item(),
             "last_logged_step": self._globalstep_last_logged,
             "position": vars(self._position),

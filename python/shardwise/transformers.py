@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from transformers import Trainer, TrainerCallback
 
-from ._identity.record import Sharded
+from ._identity.settings import hyperparameters_in
 from ._trainer import ShardedTrainer, sharded_class
 from ._trainer_snapshots import SnapshottingTrainer
 from .accelerate import convert
@@ -127,13 +127,34 @@ def _shard_reference(trainer: Any, reference: nn.Module, options: Options) -> No
         trainer.add_callback(_ReshardReference(reference))
 
 
+def _snapshot_attributes(folder: Any, steps: Any, is_strict: bool) -> dict[str, Any]:
+    """Checks the options for snapshots, and returns them as a `SnapshottingTrainer` has them."""
+    if folder is None:
+        if steps is not None:
+            raise ArgumentError(
+                "snapshot_steps needs snapshot_folder, a folder for this training's snapshots alone"
+            )
+        return {}
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise ArgumentError(f"snapshot_folder must be a path, but is {folder!r}")
+    if steps is not None and (not isinstance(steps, int) or steps < 1):
+        raise ArgumentError(f"snapshot_steps must be at least 1, or None, but is {steps!r}")
+    compat.require_members("transformers", Trainer, compat.SNAPSHOT_METHODS)
+    return {
+        "snapshot_folder": os.path.abspath(folder),
+        "snapshot_steps": steps or 1,
+        "strict_resume": is_strict,
+    }
+
+
 def shard(
     trainer: T,
     stage: int | None = None,
     max_grad_norm: float | None = None,
     *,
-    snapshot_steps: int | None = None,
     snapshot_folder: str | os.PathLike[str] | None = None,
+    snapshot_steps: int | None = None,
+    strict_resume: bool = True,
     **options: Unpack[Options],
 ) -> T:
     """Makes a `Trainer` shard its model and optimizer, in place of DDP. Every rank must call it.
@@ -153,12 +174,14 @@ def shard(
             too. The default is the stage of the option ``preset``, or else 2.
         max_grad_norm: A limit on the gradients' norm, besides that of the training arguments, which
             holds as usual. By default there is no second limit.
-        snapshot_steps: Takes a snapshot (see `shardwise.torch.snapshot`) after every so many steps,
-            and makes ``train()`` go on from the latest. If a rank gets SIGTERM, SIGUSR1 or SIGUSR2,
-            all ranks take one and exit with status 143. By default no snapshots are taken.
-        snapshot_folder: A folder for this training's snapshots alone. A snapshot there is resumed
-            without a look at the data. By default the training finds its own among those in the
-            output folder, by its settings, its own code and its data.
+        snapshot_folder: Turns snapshots on (see `shardwise.torch.snapshot`), and names the folder
+            that they are written to if the job ends early. ``train()`` goes on from the latest
+            snapshot for that folder, so each training needs its own. If a rank gets SIGTERM,
+            SIGUSR1 or SIGUSR2, all ranks take a snapshot and exit with status 143. By default no
+            snapshots are taken.
+        snapshot_steps: The number of steps from one snapshot to the next. The default is 1.
+        strict_resume: If True, the default, it is an error if the snapshot is seen to be of other
+            settings, data or source files. If False the differences are only logged.
         **options: The keyword options of `shardwise.torch.shard`. Here ``compute_device`` defaults
             to the trainer's device, and ``bucket_cap_mb`` to ``ddp_bucket_cap_mb`` if that is set.
 
@@ -186,19 +209,8 @@ def shard(
             f"this process would use {args.n_gpu} GPUs. Start one process for each, with torchrun, "
             "accelerate launch or shardwise run."
         )
-    if snapshot_steps is not None:
-        if not isinstance(snapshot_steps, int) or snapshot_steps < 1:
-            raise ArgumentError(
-                f"snapshot_steps must be at least 1, or None, but is {snapshot_steps!r}"
-            )
-        compat.require_members("transformers", Trainer, compat.SNAPSHOT_METHODS)
-    if snapshot_folder is not None:
-        if snapshot_steps is None:
-            raise ArgumentError("snapshot_folder needs snapshot_steps, which turns snapshots on")
-        if not isinstance(snapshot_folder, str | os.PathLike) or not os.fspath(snapshot_folder):
-            raise ArgumentError(f"snapshot_folder must be a path, but is {snapshot_folder!r}")
-        snapshot_folder = os.path.abspath(snapshot_folder)
-    kind = sharded_class(type(trainer), SnapshottingTrainer if snapshot_steps else ShardedTrainer)
+    snapshots = _snapshot_attributes(snapshot_folder, snapshot_steps, strict_resume)
+    kind = sharded_class(type(trainer), SnapshottingTrainer if snapshots else ShardedTrainer)
     if args.ddp_bucket_cap_mb is not None:
         options.setdefault("bucket_cap_mb", args.ddp_bucket_cap_mb)
     accumulation = args.accelerator_config.gradient_accumulation_kwargs or {}
@@ -208,12 +220,9 @@ def shard(
     )
     trainer.__class__ = kind
     assert isinstance(trainer, ShardedTrainer)
-    if snapshot_steps:
-        vars(trainer).update(
-            snapshot_steps=snapshot_steps,
-            snapshot_folder=snapshot_folder,
-            _when_sharded=Sharded.now(trainer, max_grad_norm),
-        )
+    if snapshots:
+        noted = hyperparameters_in(trainer) | {"shard()'s max_grad_norm": max_grad_norm}
+        vars(trainer).update(snapshots, _first_settings={k: str(v) for k, v in noted.items()})
 
     reference = getattr(trainer, "ref_model", None)
     if isinstance(reference, nn.Module) and find_sharding(reference) is None:

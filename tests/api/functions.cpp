@@ -289,6 +289,7 @@ const std::vector<Function> kFunctions = {
   FUNCTION(sw_resume, ".!?.?", w.engine(), w.path("saved"), GIVEN(sw_load_options, SW_LOAD_OPTIONS_INIT), w.result<sw::Checkpoint>(), w.stream()),
   FUNCTION(sw_resume_find, ".!.?", w.comm(), w.path("saved"), w.result<sw::Bytes>(), w.result<sw::Bytes>()),
   FUNCTION(sw_should_stop, "..", w.comm(), w.keep<int>()),
+  FUNCTION(sw_heartbeat, ""),
 
   // sampler.h
   FUNCTION(sw_sampler_create, "..??.", kCount, 0, 1, GIVEN(sw_sampler_options, SW_SAMPLER_OPTIONS_INIT), w.result<sw::Sampler>()),

@@ -64,12 +64,12 @@ class Live(torch.utils.data.IterableDataset):
         return iter(self.waiting.get_nowait, None)
 
 
-def steps_of(base, out, data, *callbacks, folder=None, **changes):
+def steps_of(base, folder, data, *callbacks, is_strict=True, **changes):
     """Trains with snapshots, and returns the number of steps that it has taken."""
-    trainer = t.plain_trainer(base, out, save_strategy="no", **changes)
+    trainer = t.plain_trainer(base, folder, save_strategy="no", **changes)
     trainer.train_dataset = data
     counter = CountSteps()
-    run(trainer, *callbacks, counter, stage=2, snapshot_steps=1, snapshot_folder=folder)
+    run(trainer, *callbacks, counter, stage=2, snapshot_folder=folder, strict_resume=is_strict)
     return counter.steps
 
 

@@ -3,6 +3,7 @@
 The jobs mostly wait, so they all run at once.
 """
 
+import math
 import multiprocessing
 import os
 import signal
@@ -20,10 +21,11 @@ import torch
 import shardwise
 import shardwise.torch as swt
 import trainers as t
+from disturbed_trainers import attempt
 from tiny_models import save_llama
 
-# The launcher allows the timeout and 6 s more.
-TIMEOUT, LONGER = 5, 15
+# The launcher allows the timeout and 6 s more. Ranks that compute get three timeouts and 6 s.
+TIMEOUT, LONGER, STILL_LONGER = 5, 15, 26
 COMPUTING = f"""
 import time
 for _ in range({LONGER * 2}):
@@ -41,6 +43,21 @@ def deadlock(model):
 
     threading.Thread(target=log_now_and_then).start()
     threading.Event().wait()
+
+
+def compute(seconds, now_and_then=lambda: None):
+    """Takes a fifth of a core, so that the other jobs get theirs."""
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        time.sleep(0.4)
+        burst_end = time.process_time() + 0.1
+        while time.process_time() < burst_end:
+            pass
+        now_and_then()
+
+
+def spin(model):
+    compute(math.inf)
 
 
 def call_slowly(model):
@@ -65,7 +82,7 @@ class SlowRows(list):
 def evaluate_slowly(model):
     with tempfile.TemporaryDirectory() as folder:
         trainer = t.plain_trainer(save_llama(Path(folder)), folder, per_device_eval_batch_size=1)
-        t.sharded(trainer, 2, snapshot_steps=1).shard_now()
+        t.sharded(trainer, 2, snapshot_folder=folder).shard_now()
         trainer.evaluate(SlowRows(t.ROWS[:LONGER]))
 
 
@@ -78,9 +95,12 @@ def sleep_with_a_longer_timeout(model):
 HUNG = {
     "the only rank is stopped": (lambda model: signal.raise_signal(signal.SIGSTOP), {}),
     "all ranks deadlock": (deadlock, {"nprocs": 2}),
+    "all ranks spin": (spin, {"nprocs": 2}),
 }
 SLOW = {
-    "it computes": (lambda model: exec(COMPUTING), {}),
+    "it computes": (lambda model: compute(LONGER), {}),
+    "it evaluates": (lambda model: compute(STILL_LONGER, lambda: model(torch.ones(2))), {}),
+    "it gives heartbeats": (lambda model: compute(STILL_LONGER, shardwise.heartbeat), {}),
     "its child computes": (lambda model: subprocess.call([sys.executable, "-c", COMPUTING]), {}),
     "it reads": (upload_slowly, {}),
     "its Trainer evaluates": (evaluate_slowly, {}),
@@ -88,19 +108,25 @@ SLOW = {
     "it has a longer timeout": (sleep_with_a_longer_timeout, {}),
     "it has no restarts": (lambda model: time.sleep(LONGER), {"max_restarts": 0}),
 }
+# These do so in every attempt.
+REPEATED = {
+    "always": (deadlock, {}),
+    "long work": (lambda model: compute(STILL_LONGER), {"max_restarts": 3}),
+    "the last attempt": (lambda model: compute(STILL_LONGER) if attempt() else sys.exit(1), {}),
+}
 
 
 def run_job(name, folder):
-    """Returns the number of restarts. The job of the name "always" hangs in every attempt."""
-    wait, options = (HUNG | SLOW).get(name, (deadlock, {}))
+    """Returns the number of restarts."""
+    wait, options = (HUNG | SLOW | REPEATED)[name]
 
     def program(rank):
         model = torch.nn.Linear(2, 2)
         model, optimizer = swt.shard(model, torch.optim.SGD(model.parameters()))
-        if swt.resume(folder, model, optimizer) is None or name == "always":
+        if swt.resume(folder, model, optimizer) is None or name in REPEATED:
             swt.snapshot(model, optimizer, extra=1)
             wait(model)
-        return int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        return attempt()
 
     os.environ["SHARDWISE_TIMEOUT"] = str(TIMEOUT)
     options = {"nprocs": 1, "max_restarts": 1, **options}
@@ -114,7 +140,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def jobs(folder):
-    names = [*HUNG, *SLOW, "always"]
+    names = [*HUNG, *SLOW, *REPEATED]
     with ProcessPoolExecutor(len(names), multiprocessing.get_context("fork")) as pool:
         yield {name: pool.submit(run_job, name, folder / name) for name in names}
 
@@ -127,6 +153,11 @@ def test_a_job_starts_again_if_no_rank_is_left_to_wait(name, jobs):
 @pytest.mark.parametrize("name", SLOW)
 def test_a_job_that_takes_no_snapshot_for_long_is_left_alone(name, jobs):
     assert jobs[name].result() == 0
+
+
+@pytest.mark.parametrize("name", ["long work", "the last attempt"])
+def test_work_that_looks_like_spinning_gets_its_time_in_the_end(name, jobs):
+    assert jobs[name].result() == 1
 
 
 def test_a_stall_with_no_restart_left_names_the_timeout_and_keeps_the_snapshot(jobs, folder):

@@ -43,9 +43,8 @@ def test_kills_anywhere_in_an_epoch_leave_the_bits_and_the_log(name, base, tmp_p
         return trainer
 
     def disturbed(rank):
-        result = run(
-            make("disturbed"), SignalAt([1, 3, 5, None, None][attempt()]), snapshot_steps=1
-        )
+        kill = SignalAt([1, 3, 5, None, None][attempt()])
+        result = run(make("disturbed"), kill, snapshot_folder=tmp_path / "saves")
         assert attempt() == 4  # It fails once more after the training, and must then take no step.
         return result
 
@@ -74,7 +73,7 @@ def test_a_preempted_trainer_goes_on_with_each_sample_once_on_other_ranks(
     def body(*callbacks):
         changes = {"per_device_train_batch_size": 1, "save_strategy": "no", **length}
         trainer = t.plain_trainer(base, tmp_path, kind=Recording, **changes)
-        run(trainer, *callbacks, stage=2, snapshot_steps=100)
+        run(trainer, *callbacks, stage=2, snapshot_folder=tmp_path / "saves", snapshot_steps=100)
         return trainer.state.global_step
 
     with pytest.raises(shardwise.WorkerError, match="143"):
@@ -89,7 +88,7 @@ def test_a_preempted_trainer_goes_on_with_each_sample_once_on_other_ranks(
 def test_under_another_launcher_a_preempted_trainer_writes_the_snapshot_itself(base, tmp_path):
     def body(callback):
         del os.environ["SHARDWISE_SNAPSHOTS"]
-        run(t.plain_trainer(base, tmp_path, save_strategy="no"), callback, snapshot_steps=1)
+        run(t.plain_trainer(base, tmp_path), callback, snapshot_folder=tmp_path)
         return callback.steps
 
     with pytest.raises(shardwise.WorkerError, match="143"):

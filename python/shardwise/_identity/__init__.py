@@ -1,7 +1,6 @@
-"""Finds out which snapshot belongs to a `Trainer`, since trainings may share an output folder.
+"""Describes a `Trainer`'s training, so that it can refuse a snapshot that is plainly another's.
 
-`search` goes through the snapshots, and compares the `record` and then the `data` of each. A record
-has the `settings`, the `recipe`, the first `weights` and the `call_site`. The evidence on the data
-is its `samples`, which a `reader` process gets, the `objects` that make them, and the `files` that
-those name.
+The folder that the program names decides which snapshot is resumed. No comparison could decide
+that, since a program may depend on anything. This one catches the usual mistakes, and runs none of
+the program's code to do so. A `record` has the training's `settings`, `code` and `data`.
 """

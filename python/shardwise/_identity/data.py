@@ -1,155 +1,120 @@
-"""Decides whether a training has the data that a snapshot was trained on.
+"""Hashes the lists, arrays and tables that a data set holds.
 
-If all samples could be hashed, they decide. Otherwise the data is the same only if the same objects
-make it from the same files, and the samples that could be hashed agree.
+No sample is taken from it, because that may be slow or random, and may change the data set. A
+single number or text among its attributes is left out, since it may be a rank or the time.
 """
 
 import dataclasses
-import enum
-import functools
-import json
-from typing import Any, NamedTuple
+import itertools
+import os
+import zlib
+from collections.abc import Iterator, Sized
+from typing import Any
 
-from accelerate.utils import gather_object
+import numpy
+import torch
 
-from .files import FileHashes, NamedFiles
-from .hashing import differing
-from .objects import Fingerprint
-from .reader import Reading
-from .samples import SampleHashes, has_samples, hash_samples, read_first
+from ..torch._huggingface import compat
 
-
-class Likeness(enum.IntEnum):
-    """How like a snapshot's data a training's is. That of all ranks is the least of any."""
-
-    OTHER = enum.auto()
-    # The objects are the same, and their files are not: they have been replaced, or have grown.
-    OTHER_FILES = enum.auto()
-    # The objects differ, in a way that may or may not change the samples.
-    UNKNOWN = enum.auto()
-    # The objects are the same, but what they read from may have changed.
-    SAME_OBJECTS = enum.auto()
-    SAME = enum.auto()
+# These keep a restart quick. They limit the rows of a list or a table, the values in all of those
+# rows, and the runs in which an array is read, since it may be on a disk.
+_MOST_ROWS = 256
+_MOST_VALUES = 1 << 18
+_MOST_RUNS = 64
+# How deeply data sets and containers may be nested. The limit also ends a cycle.
+_MOST_DEPTH = 8
 
 
-class Verdict(NamedTuple):
-    likeness: Likeness
-    # A clause that says why the data is not known to be the same.
-    reason: str = ""
+def _spread(length: int, most: int) -> list[int]:
+    """Returns up to `most` evenly spaced indices."""
+    count = min(length, most)
+    return [length * each // count for each in range(count)]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Record:
-    """What a snapshot stores about one rank's data."""
-
-    samples: SampleHashes
-    files: FileHashes
-    contents: dict[str, str]
-    attributes: dict[str, str]
-    collator: dict[str, str]
+def _is_array(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.layout == torch.strided and not (value.is_meta or value.is_nested)
+    return isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc"
 
 
-def _parsed(text: str) -> list[_Record]:
-    return [
-        _Record(SampleHashes(*samples), FileHashes(*files), *rest)
-        for samples, files, *rest in json.loads(text)
-    ]
+def _runs_of(array: Any, room: int) -> Iterator[bytes]:
+    """Yields the bytes of about `room` of an array's values."""
+    is_tensor = isinstance(array, torch.Tensor)
+    values = array.detach().reshape(-1) if is_tensor else array.flat
+    runs = _MOST_RUNS if len(values) > room >= _MOST_RUNS**2 else 1
+    for start in _spread(len(values), runs):
+        run = values[start : start + room // runs]
+        if is_tensor:  # NumPy lacks some of PyTorch's types.
+            run = torch.empty(len(run), dtype=run.dtype, device="cpu").copy_(run)
+            run = run.view(torch.uint8).numpy()
+        yield run.tobytes()
 
 
-def _is_common(records: list[_Record]) -> bool:
-    """Whether all ranks have the same data set, and not a part each."""
-    first = records[0]
-    return all(
-        (each.contents, each.samples.first) == (first.contents, first.samples.first)
-        for each in records
-    )
+def _values_in(rows: Any, room: int, depth: int) -> Iterator[Any]:
+    """Yields about `room` of the numbers and texts in some rows, or in a part of a row."""
+    if isinstance(rows, str | os.PathLike):
+        # A file may have been copied to another folder, as to a machine's own disk.
+        yield os.path.basename(rows) if os.path.isabs(rows) else str(rows)
+    elif isinstance(rows, int | float | bytes | range | numpy.generic):
+        yield rows
+    elif _is_array(rows):
+        yield tuple(rows.shape)
+        yield from _runs_of(rows, room)
+    elif isinstance(rows, dict):
+        yield from _values_in(list(_members_of(rows)), room, depth)
+    elif not isinstance(rows, list | tuple | numpy.ndarray):
+        yield from _held_by(rows, room, depth)
+    elif depth < _MOST_DEPTH:
+        yield from _values_in_list(_as_list(rows), room, depth + 1)
 
 
-def _total_of(records: list[_Record]) -> int | None:
-    totals = [each.samples.total for each in records]
-    return None if None in totals else sum(filter(None, totals))
+def _as_list(rows: Any) -> list[Any]:
+    """Returns a plain list, since a subclass may make its samples in methods of its own."""
+    if isinstance(rows, list):
+        return list.copy(rows)
+    return list(rows.flat if isinstance(rows, numpy.ndarray) else rows)
 
 
-class TrainingData:
-    """A rank's training data, before any of it has been taken. Its methods are collective."""
+def _values_in_list(rows: list[Any], room: int, depth: int) -> Iterator[Any]:
+    yield len(rows)
+    if len(rows) <= room and {*map(type, rows)} == {int}:  # One by one, tokens would take long.
+        yield rows
+        return
+    places = _spread(len(rows), min(_MOST_ROWS, room))
+    for place in places:
+        yield from _values_in(rows[place], room // len(places), depth)
 
-    def __init__(self, data: Any, collator: Any, args: Any) -> None:
-        self._data, self._rank, self._ranks = data, args.process_index, args.world_size
-        self._objects = objects = Fingerprint(data, (self._rank, self._ranks))
-        self._files = NamedFiles(objects.paths, objects.held_files, args.output_dir or ".")
-        collating = Fingerprint(collator, (self._rank, self._ranks))
-        self._collator = collating.contents | collating.attributes
 
-    def _hash_own(self) -> tuple[SampleHashes, FileHashes]:
-        objects = self._objects
-        # Even in another process, a model could take part in the collectives of the training.
-        samples, reading = (
-            hash_samples(self._data) if not objects.holds_worker else (SampleHashes(), Reading())
-        )
-        if objects.holds_queue:  # It had only what was waiting in it, and more may come.
-            samples = (
-                dataclasses.replace(samples, total=None) if reading.has_ended else SampleHashes()
-            )
-        # Data that names no file must be seen to need none.
-        is_unseen = not (reading.values or objects.opaque or self._files.names_a_source)
-        if is_unseen:
-            reading = read_first(self._data)
-        files = self._files.hashes_after(reading.accesses)
-        unknown = "a source that it does not name" if is_unseen and not reading.values else None
-        return samples, dataclasses.replace(
-            files, uncovered=objects.opaque or files.uncovered or unknown
-        )
+def _members_of(value: Any) -> Iterator[Any]:
+    """Yields a dictionary's first values, or an object's attributes."""
+    members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return itertools.islice(dict.values(members), _MOST_ROWS)
 
-    @functools.cached_property
-    def _records(self) -> list[_Record]:
-        objects = self._objects
-        own = _Record(*self._hash_own(), objects.contents, objects.attributes, self._collator)
-        return list(gather_object([own]))
 
-    def record(self) -> str:
-        """Returns the text that a snapshot stores, for `compare`."""
-        return json.dumps([dataclasses.astuple(each) for each in self._records])
+def _held_by(data: Any, room: int, depth: int) -> Iterator[Any]:
+    """Yields values from each list, array and table in a data set, and in those that it wraps."""
+    if isinstance(data, list | tuple | numpy.ndarray) or _is_array(data):
+        yield from _values_in(data, room, depth)
+    elif compat.is_table(data):
+        table = data.with_format("arrow")[_spread(len(data), _MOST_ROWS)]
+        # The order of the columns may follow from that of a set.
+        columns = [table[name].to_numpy() for name in sorted(table.column_names)]
+        yield len(data)
+        yield from _values_in(columns, room, depth)
+    elif depth < _MOST_DEPTH and _may_hold_rows(data):
+        for member in _members_of(data):
+            yield from _held_by(member, room, depth + 1)
 
-    def uncovered(self) -> str | None:
-        """Returns what the data comes from that no other job will be able to check, if anything."""
-        partial = [each for each in self._records if each.samples.total is None]
-        return next(filter(None, (each.files.uncovered for each in partial)), None)
 
-    def compare(self, record: str) -> Verdict:
-        saved = _parsed(record)
-        counterpart = saved[self._rank % len(saved)]
-        if len(saved) == self._ranks or (_is_common(saved) and _is_common(self._records)):
-            own = self._compare_samples(counterpart) or self._compare_sources(counterpart)
-        elif _total_of(saved) is not None and _total_of(saved) == _total_of(self._records):
-            own = Verdict(Likeness.SAME)
-        else:
-            own = self._compare_sources(counterpart)
-            if own.likeness < Likeness.SAME_OBJECTS:
-                own = Verdict(Likeness.UNKNOWN, f"its data was split among {len(saved)} ranks")
-        if names := differing(counterpart.collator, self._collator):
-            own = min(own, Verdict(Likeness.UNKNOWN, f"its collator differed in {names}"))
-        verdicts: list[Verdict] = gather_object([own])
-        return min(verdicts)
+def _may_hold_rows(value: Any) -> bool:
+    """A stream of Datasets is left out, because its attributes change as it is read."""
+    is_data = any(hasattr(type(value), name) for name in ("__getitem__", "__iter__"))
+    return (is_data or dataclasses.is_dataclass(value)) and not compat.is_table_stream(value)
 
-    def _compare_samples(self, saved: _Record) -> Verdict | None:
-        """Returns None if the samples do not decide."""
-        is_same = None if self._objects.holds_worker else has_samples(self._data, saved.samples)
-        if is_same is False and not self._objects.has_unseeded_generator:
-            if source := self._objects.opaque:  # It may be live, and have moved on.
-                return Verdict(Likeness.UNKNOWN, f"{source} gave other samples then")
-            return Verdict(Likeness.OTHER, "it was trained on other samples")
-        return Verdict(Likeness.SAME) if is_same and saved.samples.total is not None else None
 
-    def _compare_sources(self, saved: _Record) -> Verdict:
-        if names := differing(saved.contents, self._objects.contents):
-            return Verdict(Likeness.OTHER, f"its data had other contents in {names}")
-        if names := differing(saved.attributes, self._objects.attributes):
-            return Verdict(Likeness.UNKNOWN, f"its data set differed in {names}")
-        files = self._files.hashes(saved.files.used, saved.files.written)
-        if files.of_used != saved.files.of_used:
-            return Verdict(Likeness.OTHER_FILES, "the files of its data set have changed")
-        if files.of_rest != saved.files.of_rest:
-            return Verdict(Likeness.SAME_OBJECTS, "a file that its data set names has been touched")
-        if source := saved.files.uncovered:
-            return Verdict(Likeness.SAME_OBJECTS, f"its data set reads from {source}")
-        return Verdict(Likeness.SAME)
+def hash_data(data: Any) -> int:
+    """Returns a checksum of a data set's length, and of values from all over what it holds."""
+    checksum = len(data) if isinstance(data, Sized) else 0
+    for value in _held_by(data, _MOST_VALUES, 0):
+        checksum = zlib.crc32(value if type(value) is bytes else repr(value).encode(), checksum)
+    return checksum

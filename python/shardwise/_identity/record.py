@@ -1,85 +1,64 @@
-"""What a snapshot stores about its training besides the data, and what two such records show."""
+"""What a snapshot stores about its training, and how two such records differ."""
 
 import dataclasses
-import itertools
-import os
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable
+from typing import Any, Self
 
-from . import call_site
-from .hashing import differing
-from .recipe import recipe_of, schedule_of
-from .settings import differences, settings_of
-from .weights import hash_all, hash_start, origin_of
+from accelerate.data_loader import IterableDatasetShard
+from accelerate.utils import gather_object
+
+from .._trainer import ShardedTrainer
+from .code import hash_modules
+from .data import hash_data
+from .settings import SCALED_SETTINGS, settings_of
 
 
-class Sharded(NamedTuple):
-    """What is known only when a trainer is sharded. `train` may load other weights."""
+def _data_of(trainer: Any, loader: Any) -> Any:
+    """Returns the data as the program gave it. A loader of its own may have any, or be the data."""
+    makes_loader = getattr(trainer.get_train_dataloader, "__func__", None)
+    if makes_loader is ShardedTrainer.get_train_dataloader:
+        return trainer.train_dataset
+    data = getattr(loader, "dataset", loader)
+    return data.dataset if isinstance(data, IterableDatasetShard) else data
 
-    calls: str
-    command: str
-    start: str
-    all_weights: str
-    max_grad_norm: float | None
 
-    @classmethod
-    def now(cls, trainer: Any, max_grad_norm: float | None) -> Self:
-        is_first = trainer.args.process_index == 0
-        start, all_weights = (
-            each(trainer.model) if is_first else "" for each in (hash_start, hash_all)
-        )
-        return cls(call_site.calls(), call_site.command(), start, all_weights, max_grad_norm)
+def _differing(saved: dict[str, Any], own: dict[str, Any], names: Iterable[str]) -> list[str]:
+    pairs = {name: {saved.get(name, ""), own.get(name, "")} for name in names}
+    return sorted(name for name, pair in pairs.items() if len(pair - {None}) == 2)
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainingRecord:
-    settings: dict[str, str]
-    recipe: dict[str, str]
-    schedule: dict[str, str]
-    # Hashes of the weights that it has started from. They are None if `train` was given a
-    # checkpoint in the output folder, which is taken to be the training's own.
-    start: dict[str, str] | None
-    all_weights: str
-    command: str
-    calls: str
-    turn: dict[str, str]
+    # Rank 0's settings and modules, and each rank's data.
+    settings: dict[str, str | None]
+    modules: dict[str, int]
+    data: list[int]
 
     @classmethod
-    def of(cls, trainer: Any, sharded: Sharded, checkpoint: str | None) -> Self:
-        output = os.path.abspath(trainer.args.output_dir or ".")
-        is_own = checkpoint and os.path.abspath(checkpoint).startswith(output + "/")
-        start = {
-            "the first weights": sharded.start,
-            "resume_from_checkpoint": origin_of(os.fspath(checkpoint or "")),
-        }
-        return cls(
-            settings=settings_of(trainer) | {"shard()'s max_grad_norm": str(sharded.max_grad_norm)},
-            recipe=recipe_of(trainer, trainer.callback_handler.callbacks),
-            schedule=schedule_of(trainer),
-            start=None if is_own else start,
-            all_weights=sharded.all_weights,
-            command=sharded.command,
-            calls=sharded.calls,
-            turn=call_site.turn(),
-        )
+    def of(cls, trainer: Any, loader: Any, more_settings: dict[str, str]) -> Self:
+        """Every rank must call it, and gets the same record."""
+        own: list[Any] = [hash_data(_data_of(trainer, loader))]
+        if trainer.args.process_index == 0:
+            own = [{**more_settings, **settings_of(trainer)}, hash_modules(), *own]
+        settings, modules, *data = gather_object(own)
+        return cls(settings=settings, modules=modules, data=data)
 
-    def other_settings(self, saved: Self) -> str:
-        """Returns the names of the settings by which a snapshot is another training's."""
-        return ", ".join(differences(saved.settings, self.settings))
+    def differences(self, saved: Self) -> list[str]:
+        """Returns the names of what differs, in the user's terms."""
+        has_same_ranks = len(saved.data) == len(self.data)
+        compared = {*saved.settings, *self.settings}
+        if not has_same_ranks:
+            compared -= {*SCALED_SETTINGS}
+        names = _differing(saved.settings, self.settings, compared)
+        if self._has_other_data(saved):
+            names.append("the data")
+        # A program may import some modules only at times.
+        modules = _differing(saved.modules, self.modules, saved.modules.keys() & self.modules)
+        return names + [f"the code of {name}" for name in modules]
 
-    def other_recipe(self, saved: Self, is_same_job: bool) -> str:
-        """Returns the names of what else differs, which may or may not change the training."""
-        pairs = [(saved.recipe, self.recipe)]
-        if saved.settings["world_size"] == self.settings["world_size"]:
-            pairs.append((saved.schedule, self.schedule))
-        # If the same lines of one job have made other weights, those are random after all.
-        is_restart = is_same_job and (saved.calls, saved.turn) == (self.calls, self.turn)
-        if saved.start and self.start and not is_restart:
-            pairs.append((saved.start, self.start))
-            if saved.command != self.command and not is_same_job:
-                name = "its command and some first weights, which may just be random"
-                pairs.append(({name: saved.all_weights}, {name: self.all_weights}))
-        return ", ".join(filter(None, itertools.starmap(differing, pairs)))
-
-    def other_turn(self, saved: Self) -> str:
-        """Returns the loop variables that differ. Only loops that both are in count."""
-        return ", ".join(k for k, each in self.turn.items() if saved.turn.get(k, each) != each)
+    def _has_other_data(self, saved: Self) -> bool:
+        if len(saved.data) == len(self.data):
+            return saved.data != self.data
+        # If each rank has a part of the data, the parts of other ranks cannot be compared.
+        is_whole = len({*saved.data}) == len({*self.data}) == 1
+        return is_whole and saved.data[0] != self.data[0]

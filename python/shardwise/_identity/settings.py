@@ -2,14 +2,13 @@
 
 import dataclasses
 import json
+import os
 import re
-from collections.abc import Sized
+import zlib
+from pathlib import Path
 from typing import Any
 
 from transformers import TrainingArguments
-
-from .hashing import hash_of
-from .weights import origin_of
 
 _ARGUMENTS = (
     *("seed", "data_seed", "optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
@@ -17,42 +16,62 @@ _ARGUMENTS = (
     *("neftune_noise_alpha", "train_sampling_strategy"),
 )
 # A program may derive these from the number of ranks.
-_SCALED_ARGUMENTS = (
+SCALED_SETTINGS = (
     *("learning_rate", "warmup_steps", "per_device_train_batch_size"),
     *("gradient_accumulation_steps", "lr_scheduler_kwargs", "the optimizer's rates"),
 )
 _WORD = re.compile(r"[a-z_]+")
+_SAMPLED_BLOCKS = 64
 
 
-def is_time(number: float) -> bool:
-    """Whether it looks like a clock's reading, which is large and not round."""
-    return number > 100 and number != round(number, 2)
-
-
-def is_hyperparameter(value: Any) -> bool:
+def _is_hyperparameter(value: Any) -> bool:
     """Whether it is a real number or a choice. Other values may be ports, paths or times."""
     if isinstance(value, list | tuple) and value:
-        return all(map(is_hyperparameter, value))
+        return all(map(_is_hyperparameter, value))
     if isinstance(value, float):
-        return not is_time(value)
+        return value <= 100 or value == round(value, 2)  # A clock's reading is neither.
     return isinstance(value, str) and bool(_WORD.fullmatch(value))
 
 
 def hyperparameters_in(config: Any) -> dict[str, Any]:
     """Returns those among an object's attributes."""
     members = getattr(config, "__dict__", {}).items()
-    return {k: v for k, v in members if not k.startswith("_") and is_hyperparameter(v)}
+    return {k: v for k, v in members if not k.startswith("_") and _is_hyperparameter(v)}
 
 
-def settings_of(trainer: Any) -> dict[str, str]:
-    args, model, data = trainer.args, trainer.model, trainer.train_dataset
+def _origin_of(name: str) -> str:
+    """Returns a model's name on the Hub, or a hash of blocks from all over its weight files.
+
+    A folder's path does not tell: it may move, and many trainings have a `checkpoint-500`.
+    """
+    if not os.path.isdir(name):
+        return name
+    folder, checksum = Path(name), 0
+    for path in sorted(folder.glob("*model*.safetensors")) or sorted(folder.glob("*model*.bin")):
+        with path.open("rb") as file:
+            for block in range(_SAMPLED_BLOCKS):
+                file.seek(path.stat().st_size * block // _SAMPLED_BLOCKS)
+                checksum = zlib.crc32(file.read(4096), checksum)
+    return f"{checksum:08x}"
+
+
+def _origin_of_model(trainer: Any) -> str | None:
+    """Returns None for one of the trainer's own checkpoints, since a restart may load a later."""
+    name = getattr(getattr(trainer.model, "config", None), "name_or_path", "")
+    folder, output = Path(name).resolve(), Path(trainer.args.output_dir or ".").resolve()
+    is_own = folder.parent == output and folder.name.startswith("checkpoint-")
+    return None if is_own else _origin_of(name)
+
+
+def settings_of(trainer: Any) -> dict[str, str | None]:
+    """Returns the text of each setting by its name, or None if it cannot be compared."""
+    args, model = trainer.args, trainer.model
     # A subclass of the arguments adds hyperparameters, such as DPO's beta.
     standard = {each.name for each in dataclasses.fields(TrainingArguments)}
     added = {each.name for each in dataclasses.fields(args)} - standard
     names = (
         *_ARGUMENTS,
-        *_SCALED_ARGUMENTS,
-        "world_size",
+        *SCALED_SETTINGS,
         *added & hyperparameters_in(args).keys(),
     )
     settings = {name: str(getattr(args, name, None)) for name in names}
@@ -66,23 +85,15 @@ def settings_of(trainer: Any) -> dict[str, str]:
     optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
     groups = optimizer.param_groups
     options = [
-        {k: v for k, v in group.items() if is_hyperparameter(v) and not k.endswith("lr")}
+        {k: v for k, v in group.items() if _is_hyperparameter(v) and not k.endswith("lr")}
         for group in groups
     ]
-    return settings | {
+    return {
+        **settings,
+        "the model's origin": _origin_of_model(trainer),
         "the optimizer": json.dumps([type(optimizer).__name__, options], sort_keys=True),
         "the optimizer's rates": str([each.get("initial_lr", each.get("lr")) for each in groups]),
-        "the model's origin": origin_of(getattr(config, "name_or_path", "")),
         "the model's configuration": json.dumps([numbers, alphas], sort_keys=True),
-        "the model's parameters": hash_of(shapes),
+        "the model's parameters": str(zlib.crc32(repr(shapes).encode())),
         "the collator": json.dumps([collator_name, hyperparameters_in(collator)], sort_keys=True),
-        "the data set's length": str(len(data) if isinstance(data, Sized) else None),
     }
-
-
-def differences(saved: dict[str, str], own: dict[str, str]) -> list[str]:
-    """Returns the names of the settings by which a snapshot is another training's."""
-    has_other_ranks = saved["world_size"] != own["world_size"]
-    ignored = {"world_size", *_SCALED_ARGUMENTS} if has_other_ranks else set()
-    names = sorted({*saved, *own} - ignored)
-    return [name for name in names if saved.get(name) != own.get(name)]

@@ -227,18 +227,6 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
-def unsaved_buffers(module: nn.Module) -> dict[str, Any]:
-    """Returns a module's own buffers that its `state_dict` leaves out."""
-    return {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
-
-
-def hooks_of(module: nn.Module) -> list[Any]:
-    """Returns the hooks on a module's passes, and on the gradients of its own parameters."""
-    tables = [module._forward_pre_hooks, module._forward_hooks, module._backward_hooks]
-    tables += [each._backward_hooks or {} for each in module.parameters(recurse=False)]
-    return [hook for table in tables for hook in table.values()]
-
-
 def child_table(module: nn.Module) -> dict[str, Any]:
     return module._modules
 

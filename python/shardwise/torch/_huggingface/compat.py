@@ -176,7 +176,7 @@ TRAINER_METHODS = (
 # Those that `SnapshottingTrainer` overrides or calls besides.
 SNAPSHOT_METHODS = (
     *("_inner_training_loop", "_init_training_state", "_run_epoch", "_maybe_log_save_evaluate"),
-    *("_prepare_for_training", "_load_rng_state", "get_resumed_dataloader"),
+    *("_prepare_for_training", "_load_rng_state", "get_resumed_dataloader", "_get_output_dir"),
 )
 
 
@@ -187,28 +187,10 @@ def generation_options(trainer: Any) -> dict[str, Any]:
 
 # Datasets.
 
-# Attributes that say how far a data set has been read, how its files are reached, or their times.
-_DATASET_BOOKKEEPING = (
-    *("_state_dict", "_epoch", "_fingerprint", "_token_per_repo_id"),
-    *("origin_metadata", "_IterableDataset__hffs_cache"),
-)
+
+def is_table(data: object) -> bool:
+    return _is_instance(data, "datasets", "Dataset")
 
 
-def dataset_parts(value: Any, most_bytes: int) -> dict[str, Any] | None:
-    """Returns what decides the samples of an object of Datasets, or None for any other object.
-
-    A table is its columns. With more than `most_bytes`, it is the files that it is mapped from.
-    """
-    if not type(value).__module__.startswith("datasets."):
-        return None
-    if isinstance(value, needed("datasets:DownloadConfig")):
-        return {}
-    if isinstance(value, needed("datasets:DatasetInfo")):
-        return {"features": repr(value.features)}
-    if isinstance(value, needed("datasets:DatasetBuilder")):
-        return {"config": value.config}
-    if isinstance(value, needed("datasets.table:Table")):
-        if value.table.get_total_buffer_size() > most_bytes:
-            return {"table": value.__getstate__()}
-        return {"table": [value.column_names, value.columns]}
-    return {k: v for k, v in vars(value).items() if k not in _DATASET_BOOKKEEPING}
+def is_table_stream(data: object) -> bool:
+    return _is_instance(data, "datasets", "IterableDataset")

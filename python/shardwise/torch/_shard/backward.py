@@ -22,6 +22,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from ... import _core
 from ...errors import OrderError
 from .. import _compat
 from .buffer_sync import BufferSync
@@ -45,7 +46,7 @@ class UnitHolder(Protocol):
 
 def _before_forward(hooks: "BackwardHooks | None", *_: object) -> None:
     if hooks and not torch.compiler.is_compiling():
-        hooks.free_cleared_gradients()
+        hooks.before_forward()
 
 
 class BackwardHooks(HookOwner):
@@ -90,16 +91,21 @@ class BackwardHooks(HookOwner):
                 self._grad_hooks.append(info.param.register_post_accumulate_grad_hook(on_gradient))
                 info.param.requires_grad_(requires_grad)
         self._hooks += self._grad_hooks
-        if grad_states[0].engine.stage == 3:
-            before_forward = functools.partial(_before_forward, self)
-            self._hooks.append(model.register_forward_pre_hook(before_forward))
+        self._frees_gradients = grad_states[0].engine.stage == 3
+        before_forward = functools.partial(_before_forward, self)
+        self._hooks.append(model.register_forward_pre_hook(before_forward))
 
     def remove(self) -> None:
         self.rescue.settle()
         self.rescue.remove()
         super().remove()
 
-    def free_cleared_gradients(self) -> None:
+    def before_forward(self) -> None:
+        _core.heartbeat()  # Up to stage 2, an evaluation may call nothing else.
+        if self._frees_gradients:
+            self._free_cleared_gradients()
+
+    def _free_cleared_gradients(self) -> None:
         """Notices a `model.zero_grad()` after the step, so that the activations get the memory."""
         for grads in self._grad_states:
             if grads.phase is Phase.EMPTY and grads.has_sums and not self._is_active:
