@@ -1,11 +1,13 @@
 """The checksum of a data set follows the rows that it holds, and nothing else."""
 
 import dataclasses
+import enum
 import os
 import time
 
 import datasets
 import numpy
+import pandas
 import pytest
 import torch
 import transformers as hf
@@ -53,6 +55,8 @@ KINDS = {
     "tensors": lambda numbers: TensorDataset(torch.tensor(numbers, dtype=torch.bfloat16)),
     "a subset": lambda numbers: Subset(range(1000), numbers),
     "joined": lambda numbers: ConcatDataset([[0], Subset(numbers, range(len(numbers)))]),
+    "a window": lambda numbers: Holding(torch.tensor(numbers).unfold(0, 2, 1)),
+    "a frame": lambda numbers: Holding(pandas.DataFrame({"id": numbers, "text": "a"})),
     "a table": table,
     "a selection": lambda numbers: table(range(200)).select(numbers),
     "a transformed table": lambda numbers: table(numbers).with_transform(Holding.__getitem__),
@@ -108,6 +112,7 @@ def test_what_is_random_or_changes_with_use_does_not_count():
         ),
         *(torch.eye(2).to_sparse(), torch.ones(2, device="meta"), torch.ones(2, dtype=bool)),
         *(torch.ones(2, requires_grad=True), table([]), ["\udc80", b"\0"], iter(NUMBERS)),
+        *(Features, enum.Enum("Split", "TRAIN"), range(3), {1, 2}),
     ],
 )
 def test_an_odd_member_does_not_hide_the_rows(odd):

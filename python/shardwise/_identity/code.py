@@ -20,4 +20,5 @@ def hash_modules() -> dict[str, int]:
         if is_source and not (file.startswith(_INSTALLED) or "-packages/" in file):
             with contextlib.suppress(OSError):  # Libraries load modules from temporary files.
                 checksums[name] = zlib.crc32(Path(file).read_bytes())
+    checksums.pop("__mp_main__", None)  # That is `multiprocessing`'s second name for the script.
     return checksums

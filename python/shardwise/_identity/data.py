@@ -7,12 +7,14 @@ single number or text among its attributes is left out, since it may be a rank o
 import dataclasses
 import itertools
 import os
+import sys
 import zlib
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from typing import Any
 
 import numpy
 import torch
+from transformers.trainer_utils import has_length
 
 from ..torch._huggingface import compat
 
@@ -40,6 +42,8 @@ def _is_array(value: Any) -> bool:
 def _runs_of(array: Any, room: int) -> Iterator[bytes]:
     """Yields the bytes of about `room` of an array's values."""
     is_tensor = isinstance(array, torch.Tensor)
+    if is_tensor and not array.is_contiguous():  # A copy of a sliding window would be huge.
+        array = array[:: len(array) // _MOST_ROWS + 1]
     values = array.detach().reshape(-1) if is_tensor else array.flat
     runs = _MOST_RUNS if len(values) > room >= _MOST_RUNS**2 else 1
     for start in _spread(len(values), runs):
@@ -72,13 +76,16 @@ def _as_list(rows: Any) -> list[Any]:
     """Returns a plain list, since a subclass may make its samples in methods of its own."""
     if isinstance(rows, list):
         return list.copy(rows)
-    return list(rows.flat if isinstance(rows, numpy.ndarray) else rows)
+    if isinstance(rows, numpy.ndarray):
+        return list(rows.flat[:: rows.size // _MOST_ROWS + 1])
+    return list(rows)
 
 
 def _values_in_list(rows: list[Any], room: int, depth: int) -> Iterator[Any]:
     yield len(rows)
-    if len(rows) <= room and {*map(type, rows)} == {int}:  # One by one, tokens would take long.
-        yield rows
+    numbers = rows[:: len(rows) // (room + 1) + 1]
+    if {*map(type, numbers)} <= {int, float}:  # One by one, tokens would take long.
+        yield numbers
         return
     places = _spread(len(rows), min(_MOST_ROWS, room))
     for place in places:
@@ -93,6 +100,8 @@ def _members_of(value: Any) -> Iterator[Any]:
 
 def _held_by(data: Any, room: int, depth: int) -> Iterator[Any]:
     """Yields values from each list, array and table in a data set, and in those that it wraps."""
+    if room == 0:
+        return
     if isinstance(data, list | tuple | numpy.ndarray) or _is_array(data):
         yield from _values_in(data, room, depth)
     elif compat.is_table(data):
@@ -101,20 +110,31 @@ def _held_by(data: Any, room: int, depth: int) -> Iterator[Any]:
         columns = [table[name].to_numpy() for name in sorted(table.column_names)]
         yield len(data)
         yield from _values_in(columns, room, depth)
+    elif _is_frame(data):
+        rows = data.iloc[_spread(len(data), _MOST_ROWS)].to_numpy().tolist()
+        yield from _values_in(rows, room, depth)
     elif depth < _MOST_DEPTH and _may_hold_rows(data):
+        shares = min(len(data), _MOST_ROWS) if isinstance(data, dict) else 1
         for member in _members_of(data):
-            yield from _held_by(member, room, depth + 1)
+            yield from _held_by(member, room // shares, depth + 1)
+
+
+def _is_frame(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
 
 
 def _may_hold_rows(value: Any) -> bool:
-    """A stream of Datasets is left out, because its attributes change as it is read."""
+    # The attributes of a stream of Datasets change as it is read.
+    if isinstance(value, type) or compat.is_table_stream(value):
+        return False
     is_data = any(hasattr(type(value), name) for name in ("__getitem__", "__iter__"))
-    return (is_data or dataclasses.is_dataclass(value)) and not compat.is_table_stream(value)
+    return is_data or dataclasses.is_dataclass(value)
 
 
 def hash_data(data: Any) -> int:
     """Returns a checksum of a data set's length, and of values from all over what it holds."""
-    checksum = len(data) if isinstance(data, Sized) else 0
+    checksum = len(data) if has_length(data) else 0
     for value in _held_by(data, _MOST_VALUES, 0):
         checksum = zlib.crc32(value if type(value) is bytes else repr(value).encode(), checksum)
     return checksum

@@ -54,7 +54,9 @@ class TrainingRecord:
             names.append("the data")
         # A program may import some modules only at times.
         modules = _differing(saved.modules, self.modules, saved.modules.keys() & self.modules)
-        return names + [f"the code of {name}" for name in modules]
+        return names + [
+            "the script" if name == "__main__" else f"the code of {name}" for name in modules
+        ]
 
     def _has_other_data(self, saved: Self) -> bool:
         if len(saved.data) == len(self.data):
