@@ -6,6 +6,7 @@ them. Adapters are small, and would be there twice, so their state goes into Tra
 """
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,13 @@ class ShardedTrainer(Trainer):
     model: Any
     optimizer: Any
     lr_scheduler: Any
+    # Makes an accelerator shard, with the options that `shard` was given.
+    _convert: Callable[[Any], object]
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """Trainer makes a new accelerator for each trial of `hyperparameter_search`."""
+        super().create_accelerator_and_postprocess()
+        self._convert(self.accelerator)
 
     def shard_now(self) -> None:
         """Shards the model, which otherwise waits until training or evaluation begins."""

@@ -4,6 +4,7 @@
 `docs/transformers.md` is the guide to this module.
 """
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any, TypeVar, Unpack
@@ -214,12 +215,17 @@ def shard(
     if args.ddp_bucket_cap_mb is not None:
         options.setdefault("bucket_cap_mb", args.ddp_bucket_cap_mb)
     accumulation = args.accelerator_config.gradient_accumulation_kwargs or {}
-    keeps_sync_setting = "sync_each_batch" in accumulation
-    convert(
-        trainer.accelerator, stage, max_grad_norm, options, keeps_sync_setting=keeps_sync_setting
+    convert_accelerator = functools.partial(
+        convert,
+        stage=stage,
+        max_grad_norm=max_grad_norm,
+        options=options,
+        keeps_sync_setting="sync_each_batch" in accumulation,
     )
+    convert_accelerator(trainer.accelerator)
     trainer.__class__ = kind
     assert isinstance(trainer, ShardedTrainer)
+    trainer._convert = convert_accelerator
     if snapshots:
         noted = hyperparameters_in(trainer) | {"shard()'s max_grad_norm": max_grad_norm}
         vars(trainer).update(snapshots, _first_settings={k: str(v) for k, v in noted.items()})

@@ -265,6 +265,24 @@ def test_model_init_and_a_second_training_work(stage, base, tmp_path):
 
 
 @STAGES
+def test_each_trial_of_a_search_is_sharded(stage, base, tmp_path):
+    class Checking(hf.TrainerCallback):
+        def on_train_end(self, *args, model, **kwargs):
+            stages.append(model._shardwise.engine_states[0].engine.stage)
+
+    def program(stage, out):
+        trainer = t.sharded(t.searching_trainer(base, out), stage)
+        if stage is not None:
+            trainer.add_callback(Checking())
+        losses = t.search(trainer)
+        assert stages == ([] if stage is None else [stage] * 3)
+        return losses
+
+    stages = []
+    expect_as_on_ddp(stage, program, tmp_path)
+
+
+@STAGES
 def test_the_reference_model_is_sharded_and_can_follow_the_model(stage, base, tmp_path):
     def program(stage, out):
         trainer = t.dpo_trainer(base, out, sync_ref_model=True, ref_model_sync_steps=1)

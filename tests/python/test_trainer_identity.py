@@ -117,25 +117,20 @@ def test_a_model_may_be_trained_by_a_second_trainer(base, tmp_path):
     assert_close(actual, on_ranks(2, lambda rank: program(None, False)), rtol=0, atol=0)
 
 
-def test_each_trial_of_a_search_has_a_folder_of_its_own(base, tmp_path, monkeypatch):
-    """A number stands for each trial of a library such as Optuna."""
-    monkeypatch.setattr("transformers.integrations.hp_params", lambda trial: {})
-
-    class Searching(hf.Trainer):
-        def _get_output_dir(self, trial):
-            return f"{self.args.output_dir}/run-{trial}" if trial else self.args.output_dir
+def test_each_trial_of_a_search_has_a_folder_of_its_own(base, tmp_path):
+    class FailInSecondTrial(CountSteps):
+        def on_step_begin(self, *args, **kwargs):
+            assert (self.steps, attempt()) != (4 + 3, 0)
 
     def program(rank):
-        trainer = t.plain_trainer(base, tmp_path, kind=Searching, save_strategy="no")
-        trainer.add_callback(kill := SignalAt(None))
-        trainer.add_callback(counter := CountSteps())
-        t.sharded(trainer, 2, snapshot_folder=tmp_path / "saves")
-        for trial in (1, 2)[attempt() :]:
-            kill.steps = 3 if (trial, attempt()) == (2, 0) else None
-            trainer.train(trial=trial)
-        return counter.steps
+        trainer = t.searching_trainer(base, tmp_path)
+        trainer.add_callback(counter := FailInSecondTrial())
+        losses = t.search(t.sharded(trainer, 2, snapshot_folder=tmp_path / "saves"))
+        assert counter.steps == 0 + 1 + 4
+        return losses
 
-    assert restarting(program) == 1
+    straight = on_ranks(2, lambda rank: t.search(t.sharded(t.searching_trainer(base, tmp_path), 2)))
+    assert restarting(program) == straight and len({*straight}) == 3
 
 
 def test_a_later_job_refuses_the_snapshot_of_another_training_and_leaves_it(base, tmp_path):

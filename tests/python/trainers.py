@@ -11,6 +11,7 @@ from pathlib import Path
 import accelerate
 import datasets
 import lightning
+import optuna
 import peft
 import torch
 import transformers as hf
@@ -56,6 +57,28 @@ def llama(base):
 def plain_trainer(base, out, model=None, kind=hf.Trainer, **changes):
     settings = arguments(hf.TrainingArguments, out, **changes)
     return kind(model or llama(base), settings, train_dataset=ROWS, eval_dataset=ROWS[:7])
+
+
+def searching_trainer(base, out):
+    settings = arguments(hf.TrainingArguments, out, save_strategy="no")
+    return hf.Trainer(
+        None, settings, train_dataset=ROWS, eval_dataset=ROWS[:7], model_init=lambda: llama(base)
+    )
+
+
+def search(trainer):
+    """Returns the evaluation loss of each of three trials."""
+
+    def space(trial):
+        return {"learning_rate": trial.suggest_float("learning_rate", 0.001, 0.01)}
+
+    def objective(metrics):
+        losses.append(metrics["eval_loss"])
+        return losses[-1]
+
+    losses, sampler = [], optuna.samplers.RandomSampler(0)
+    trainer.hyperparameter_search(space, objective, 3, backend="optuna", sampler=sampler)
+    return losses
 
 
 def sft_trainer(base, out, model=None, peft_config=None, **changes):
