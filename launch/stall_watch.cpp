@@ -38,9 +38,9 @@ bool StallWatch::is_stalled(const Workers& workers, bool may_restart) {
     const std::optional<Usage> now =
         workers.take_signs_of_life() ? std::nullopt : usage_of_descendants();
     const double share = std::min(kIdleShare * workers.count(), kMostIdleShare);
-    idle_.extend(
-        now, {.processor_seconds = share * idle_limit, .bytes_read = kIdleBytes * idle_limit},
-        elapsed);
+    idle_.extend(now,
+                 {.processor_seconds = share * idle_limit, .bytes_read = kIdleBytes * idle_limit},
+                 elapsed);
     silent_.extend(now,
                    {.processor_seconds = std::numeric_limits<double>::infinity(),
                     .bytes_read = kIdleBytes * silent_limit},

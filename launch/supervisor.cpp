@@ -301,8 +301,8 @@ class Supervisor {
     bytes_of_.try_emplace(outcome.message, std::exchange(outcome.bytes, {}));
     if (!workers_) return;
     const Ending::Cause cause = own_.ending.cause;
-    const bool may_restart = has_restart_left() &&
-                             !workers_->progress().was_asked_to_stop && !is_just_warned();
+    const bool may_restart =
+        has_restart_left() && !workers_->progress().was_asked_to_stop && !is_just_warned();
     if (own_.attempt.task != Task::kTrain || cause == Ending::kReforming ||
         (cause != Ending::kSignal && may_restart)) {
       workers_->stop({SIGKILL}, 0);
