@@ -29,6 +29,17 @@ def share_samples_once(loader: Any) -> None:
         loader.batch_sampler.num_processes, loader.batch_sampler.process_index = 1, 0
 
 
+def start_persistent_workers(loader: Any) -> None:
+    """Starts them without drawing their seed, which an undisturbed run has drawn in epoch 0.
+
+    The rest of a resumed epoch comes from a copy of the loader, so they may not have started yet.
+    """
+    plain = getattr(loader, "base_dataloader", loader)
+    if getattr(plain, "persistent_workers", False):
+        with torch.random.fork_rng(devices=[]):
+            iter(plain)
+
+
 @dataclass
 class Position:
     """`steps` steps have each taken `step_samples` of the epoch's order, from `start` on.

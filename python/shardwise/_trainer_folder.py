@@ -54,6 +54,11 @@ class SnapshotFolder:
         which = f"the snapshot of step {snapshot.extra['step']} for {self.path}"
         difference = f"differs from this training in {', '.join(names[:_MOST_NAMES])}"
         if names and is_strict:
+            if any(name.startswith("the data set") for name in names):
+                difference += (
+                    ". Data also differs at each start if it is shuffled or split without a seed, "
+                    "or has the order of a set"
+                )
             raise ArgumentError(
                 f"{which} {difference}. To start anew, name another snapshot_folder or remove that "
                 "one. To go on from it all the same, pass strict_resume=False to shard()."

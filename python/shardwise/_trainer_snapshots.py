@@ -14,8 +14,9 @@ from transformers.trainer_callback import ExportableState
 from ._core import heartbeat
 from ._identity.record import TrainingRecord
 from ._trainer import ShardedTrainer
-from ._trainer_data import EpochOrder, Position
+from ._trainer_data import EpochOrder, Position, start_persistent_workers
 from ._trainer_folder import Snapshot, SnapshotFolder
+from ._trainer_reference import ReferenceSnapshots
 from .torch import should_stop, snapshot
 from .torch._checkpoint import prepared
 from .torch._generators import generator_states, set_generator_states
@@ -34,6 +35,7 @@ class SnapshottingTrainer(ShardedTrainer):
     _tr_loss: torch.Tensor
     _folder: SnapshotFolder
     _record: TrainingRecord
+    _reference: ReferenceSnapshots
     _given_checkpoint: str | None
     # The snapshot that training is going on from.
     _resumed: Snapshot | None = None
@@ -47,6 +49,7 @@ class SnapshottingTrainer(ShardedTrainer):
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._folder = self._folder_for(kwargs["trial"])
+        self._reference = ReferenceSnapshots(self, self._folder.path)
         self.shard_now()
         should_stop(self.model)  # From now on a signal is noted, also in the loader's workers.
         self._given_checkpoint = kwargs["resume_from_checkpoint"]
@@ -143,6 +146,7 @@ class SnapshottingTrainer(ShardedTrainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if self._resumed is None:
             return super()._load_optimizer_and_scheduler(checkpoint)
+        self._reference.load(self._resumed.extra["reference"])
         sharding = prepared(self.model, self.optimizer.optimizer)
         extra = load_state(sharding, self._resumed.path, with_optimizers=True)
         self.lr_scheduler.load_state_dict(extra["scheduler"])
@@ -170,6 +174,8 @@ class SnapshottingTrainer(ShardedTrainer):
         accumulation = self.args.gradient_accumulation_steps
         is_first = given["epoch"] == given["epochs_trained"]
         resumed = self._resumed if is_first else None
+        if self._resumed and given["epoch"] == given["epochs_trained"] + 1:
+            start_persistent_workers(given["train_dataloader"])
         if resumed:  # The next line of the log is a mean over steps from before the snapshot too.
             self._tr_loss += self._unlogged_loss
             self._total_loss_scalar = -self._unlogged_loss
@@ -213,10 +219,12 @@ class SnapshottingTrainer(ShardedTrainer):
         is_asked, is_last = should_stop(self.model), self.control.should_training_stop
         if not (is_asked or is_last or self.state.global_step % self.snapshot_steps == 0):
             return
+        self._reference.take(self.state.global_step)
         optimizer, extra = self.optimizer.optimizer, self._extra()
         is_held = snapshot(self.model, optimizer, extra=extra, skip_frozen=True)
         if is_asked and not is_last:
             if not is_held:
+                self._reference.write()
                 write_snapshot(prepared(self.model, optimizer), extra, skip_frozen=True)
             # What follows `train` in the program is meant for a model that has finished.
             raise SystemExit(128 + signal.SIGTERM)
@@ -228,6 +236,7 @@ class SnapshottingTrainer(ShardedTrainer):
             "step": self.state.global_step,
             "stops_early": self.control.should_training_stop and has_steps_left,
             "training": vars(self._record) if self.args.process_index == 0 else None,
+            "reference": self._reference.latest,
             "unlogged_loss": self._tr_loss.item(),
             "last_logged_step": self._globalstep_last_logged,
             "position": vars(self._position),

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from transformers import Trainer, TrainerCallback
 
-from ._identity.settings import hyperparameters_in
+from ._identity.settings import first_settings
 from ._trainer import ShardedTrainer, sharded_class
 from ._trainer_snapshots import SnapshottingTrainer
 from .accelerate import convert
@@ -227,8 +227,7 @@ def shard(
     assert isinstance(trainer, ShardedTrainer)
     trainer._convert = convert_accelerator
     if snapshots:
-        noted = hyperparameters_in(trainer) | {"shard()'s max_grad_norm": max_grad_norm}
-        vars(trainer).update(snapshots, _first_settings={k: str(v) for k, v in noted.items()})
+        vars(trainer).update(snapshots, _first_settings=first_settings(trainer, max_grad_norm))
 
     reference = getattr(trainer, "ref_model", None)
     if isinstance(reference, nn.Module) and find_sharding(reference) is None:

@@ -49,6 +49,7 @@ KINDS = {
     "a list's subclass": Computing,
     "texts": lambda numbers: Holding([f"{each} is a/b" for each in numbers]),
     "files": lambda numbers: Holding([(f"/{time.time()}/{each}.png", 0) for each in numbers]),
+    "near files": lambda numbers: Holding([f"{time.time()}/{each}.npy" for each in numbers]),
     "columns": lambda numbers: Holding(hf.BatchEncoding({"ids": [[each] for each in numbers]})),
     "an array": lambda numbers: Holding(numpy.array([numbers, numbers]).T),
     "an array of texts": lambda numbers: Holding(numpy.array(list(map(str, numbers)))),
@@ -76,6 +77,11 @@ def test_any_one_row_of_a_small_data_set_counts(kind):
 def test_the_end_of_a_large_data_set_counts(make):
     numbers = list(range(300_000))
     assert hash_data(make(numbers)) != hash_data(make(numbers[:-6000] + [0] * 6000))
+
+
+def test_each_attribute_with_rows_has_a_checksum_under_its_name():
+    first, second = (hash_data(Holding(NUMBERS, classes=list(each))) for each in ("ab", "ba"))
+    assert {name for name, _ in first.items() ^ second.items()} == {"classes"}
 
 
 def test_a_tables_storage_and_the_order_of_its_columns_do_not_count(tmp_path):

@@ -35,7 +35,7 @@ def refused(match):
 
 
 class Weighted(hf.Trainer):
-    def __init__(self, *args, weight=1.0, **kwargs):
+    def __init__(self, *args, weight, **kwargs):
         super().__init__(*args, **kwargs)
         self.weight = weight
 
@@ -134,9 +134,18 @@ def test_each_trial_of_a_search_has_a_folder_of_its_own(base, tmp_path):
 
 
 def test_a_later_job_refuses_the_snapshot_of_another_training_and_leaves_it(base, tmp_path):
-    class Collating(Weighted):
-        def __init__(self, *args, **kwargs):
-            super().__init__(*args, data_collator=hf.DefaultDataCollator(), **kwargs)
+    def collate(rows, noise):
+        return hf.default_data_collator(rows)
+
+    def kind(weight=1.0, noise=0.1, gamma=0.5):
+        def make(*args, **kwargs):
+            collator = functools.partial(collate, noise=noise)
+            trainer = Weighted(*args, weight=weight, data_collator=collator, **kwargs)
+            optimizer = trainer.create_optimizer()
+            trainer.lr_scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma)
+            return trainer
+
+        return make
 
     def make_other(rank):
         model = t.llama(base)
@@ -144,19 +153,20 @@ def test_a_later_job_refuses_the_snapshot_of_another_training_and_leaves_it(base
         model.save_pretrained(other)
 
     def train(*callbacks, start=base, data=t.ROWS, **changes):
-        return steps_of(start, tmp_path / "out", data, *callbacks, **{"kind": Weighted, **changes})
+        return steps_of(start, tmp_path / "out", data, *callbacks, **{"kind": kind(), **changes})
 
     def later(rank):
         frozen = t.llama(base)
         frozen.lm_head.requires_grad_(False)
         for name, changes in {
-            "learning_rate, the optimizer's rates": {"learning_rate": 0.5},
+            "learning_rate, the optimizer's rates, the scheduler": {"learning_rate": 0.5},
             "seed": {"seed": 7},
-            "weight": {"kind": functools.partial(Weighted, weight=0.5)},
-            "the collator": {"kind": Collating},
+            "weight": {"kind": kind(weight=0.5)},
+            "the collator": {"kind": kind(noise=0.2)},
+            "the scheduler": {"kind": kind(gamma=0.9)},
             "the model's origin": {"start": other},
             "the model's parameters": {"model": frozen},
-            "the data": {"data": CHANGED},
+            "the data set's rows": {"data": CHANGED},
         }.items():
             with refused(f"step 3 .* differs from this training in {name}. .* strict_resume"):
                 train(**changes)
@@ -171,7 +181,9 @@ def test_a_later_job_refuses_the_snapshot_of_another_training_and_leaves_it(base
 def test_a_training_that_is_not_strict_goes_on_and_logs_what_differs(base, tmp_path, caplog):
     def later(rank):
         steps = steps_of(base, tmp_path, t.ROWS[:20], is_strict=False)
-        assert rank > 0 or "which differs from this training in the data" in caplog.text
+        assert (
+            rank > 0 or "which differs from this training in the data set's length" in caplog.text
+        )
         return steps
 
     preempt(2, lambda rank, callback: steps_of(base, tmp_path, t.ROWS, callback))
@@ -215,7 +227,7 @@ def test_on_other_ranks_whole_data_is_compared_and_parts_go_on(base, tmp_path):
         return steps_of(base, tmp_path / name, data, *callbacks, **APART, **changes)
 
     def later(rank):
-        with refused("in the data"):
+        with refused("in the data set's rows. .* without a seed"):
             train("whole", Stream(CHANGED * 3))
         whole = train("whole", Stream(t.ROWS * 3), learning_rate=0.005)
         return [whole, train("parts", Stream(t.ROWS[rank::2] * 9))]
@@ -234,7 +246,7 @@ def test_the_data_of_the_programs_own_loader_counts_and_may_differ_by_rank(base,
         return steps_of(base, tmp_path, t.ROWS[rank:], *callbacks, kind=OwnLoader)
 
     def later(rank):
-        with refused("in the data"):
+        with refused("in the data set's rows. .* without a seed"):
             train(rank, [t.ROWS, CHANGED][rank])
         return train(rank, t.ROWS)
 

@@ -2,6 +2,7 @@
 
 import collections
 import os
+import shutil
 import signal
 
 import datasets
@@ -17,6 +18,14 @@ from ranks import on_ranks
 from tiny_models import save_llama
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+CHANGES = {
+    "following dpo": {"sync_ref_model": True, "ref_model_sync_steps": 2},
+    "workers": {
+        "dataloader_num_workers": 1,
+        "dataloader_persistent_workers": True,
+        "eval_strategy": "no",
+    },
+}
 
 
 @pytest.fixture(scope="module")
@@ -24,15 +33,18 @@ def base(tmp_path_factory):
     return save_llama(tmp_path_factory.mktemp("base"))
 
 
-@pytest.mark.parametrize("name", ["plain", "lora", "dpo", "stream", "shuffled stream"])
+@pytest.mark.parametrize(
+    "name", ["plain", "lora", "dpo", "following dpo", "workers", "stream", "shuffled stream"]
+)
 def test_kills_anywhere_in_an_epoch_leave_the_bits_and_the_log(name, base, tmp_path):
     """An epoch has three steps, of which the last is short."""
 
     def make(folder):
         model = hf.AutoModelForCausalLM.from_pretrained(base, attention_dropout=0.2)
         changes = {"max_steps": 7, "per_device_train_batch_size": 5, "eval_strategy": "epoch"}
-        changes |= {"eval_strategy": "no"} if name == "dpo" else {"model": model}
-        kind = t.TRAINERS.get(name, t.plain_trainer)
+        changes |= {"eval_strategy": "no"} if "dpo" in name else {"model": model}
+        changes |= CHANGES.get(name, {})
+        kind = t.TRAINERS.get(name.split()[-1], t.plain_trainer)
         trainer = kind(base, tmp_path / folder, save_strategy="no", logging_steps=2, **changes)
         if name == "stream":
             trainer.train_dataset = Stream()
@@ -94,3 +106,34 @@ def test_under_another_launcher_a_preempted_trainer_writes_the_snapshot_itself(b
     with pytest.raises(shardwise.WorkerError, match="143"):
         on_ranks(2, lambda rank: body(SignalAt(2, signal.SIGTERM)))
     assert on_ranks(2, lambda rank: body(CountSteps())) == 1
+
+
+@pytest.mark.parametrize("end", ["preempted", "between two snapshots"])
+def test_a_reference_model_that_follows_goes_on_with_the_trainers_step(end, base, tmp_path):
+    """No launcher holds snapshots at the preemption. The failure is before the trainer's own."""
+
+    def train(*callbacks, **options):
+        changes = {"sync_ref_model": True, "ref_model_sync_steps": 1, "save_strategy": "no"}
+        trainer = t.dpo_trainer(base, tmp_path, **changes)
+        return run(trainer, *callbacks, **options), swt.full_state_dict(trainer.ref_model)
+
+    def fail_at_step_3(*args, extra, **kwargs):
+        assert extra["step"] < 3
+        return swt.snapshot(*args, extra=extra, **kwargs)
+
+    def first(rank):
+        if end == "preempted":
+            del os.environ["SHARDWISE_SNAPSHOTS"]
+        else:
+            shardwise._trainer_snapshots.snapshot = fail_at_step_3
+        train(SignalAt(2 if end == "preempted" else None, signal.SIGTERM), **saves)
+
+    saves = {"snapshot_folder": tmp_path / "saves"}
+    with pytest.raises((shardwise.WorkerError, AssertionError), match="143|3 < 3"):
+        on_ranks(2, first)
+    actual = on_ranks(2, lambda rank: train(**saves))
+    assert_close(actual, on_ranks(2, lambda rank: train()), rtol=0, atol=0)
+    for each in (tmp_path / "saves").glob("reference-*"):
+        shutil.rmtree(each)
+    with pytest.raises(shardwise.FileError, match="lacks the reference model of step [23]"):
+        on_ranks(2, lambda rank: train(**saves))

@@ -58,7 +58,7 @@ def _values_in(rows: Any, room: int, depth: int) -> Iterator[Any]:
     """Yields about `room` of the numbers and texts in some rows, or in a part of a row."""
     if isinstance(rows, str | os.PathLike):
         # A file may have been copied to another folder, as to a machine's own disk.
-        yield os.path.basename(rows) if os.path.isabs(rows) else str(rows)
+        yield os.path.basename(rows) if os.path.isabs(rows) or " " not in str(rows) else str(rows)
     elif isinstance(rows, int | float | bytes | range | numpy.generic):
         yield rows
     elif _is_array(rows):
@@ -132,9 +132,18 @@ def _may_hold_rows(value: Any) -> bool:
     return is_data or dataclasses.is_dataclass(value)
 
 
-def hash_data(data: Any) -> int:
-    """Returns a checksum of a data set's length, and of values from all over what it holds."""
-    checksum = len(data) if has_length(data) else 0
+def _checksum_of(data: Any) -> int:
+    checksum = 0
     for value in _held_by(data, _MOST_VALUES, 0):
         checksum = zlib.crc32(value if type(value) is bytes else repr(value).encode(), checksum)
     return checksum
+
+
+def hash_data(data: Any) -> dict[str, int]:
+    """Returns a data set's length, and a checksum of its rows or of each attribute that has any."""
+    is_rows = isinstance(data, list | tuple | dict) or compat.is_table(data) or _is_frame(data)
+    parts = {"rows": data}
+    if not is_rows and _may_hold_rows(data) and getattr(data, "__dict__", None):
+        parts = {name: each for name, each in vars(data).items() if each is not data}
+    checksums = {name: checksum for name, each in parts.items() if (checksum := _checksum_of(each))}
+    return checksums | {"length": len(data) if has_length(data) else -1}

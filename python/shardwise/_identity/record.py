@@ -32,7 +32,7 @@ class TrainingRecord:
     # Rank 0's settings and modules, and each rank's data.
     settings: dict[str, str | None]
     modules: dict[str, int]
-    data: list[int]
+    data: list[dict[str, int]]
 
     @classmethod
     def of(cls, trainer: Any, loader: Any, more_settings: dict[str, str]) -> Self:
@@ -50,17 +50,16 @@ class TrainingRecord:
         if not has_same_ranks:
             compared -= {*SCALED_SETTINGS}
         names = _differing(saved.settings, self.settings, compared)
-        if self._has_other_data(saved):
-            names.append("the data")
+        names += [f"the data set's {name}" for name in self._other_data(saved)]
         # A program may import some modules only at times.
         modules = _differing(saved.modules, self.modules, saved.modules.keys() & self.modules)
         return names + [
             "the script" if name == "__main__" else f"the code of {name}" for name in modules
         ]
 
-    def _has_other_data(self, saved: Self) -> bool:
-        if len(saved.data) == len(self.data):
-            return saved.data != self.data
-        # If each rank has a part of the data, the parts of other ranks cannot be compared.
-        is_whole = len({*saved.data}) == len({*self.data}) == 1
-        return is_whole and saved.data[0] != self.data[0]
+    def _other_data(self, saved: Self) -> list[str]:
+        is_whole = all(each == ranks[0] for ranks in (saved.data, self.data) for each in ranks)
+        if len(saved.data) != len(self.data) and not is_whole:
+            return []  # Each rank has a part, and the parts of other ranks cannot be compared.
+        pairs = zip(saved.data, self.data, strict=False)
+        return sorted({name for old, new in pairs for name, _ in old.items() ^ new.items()})

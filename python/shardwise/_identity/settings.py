@@ -1,6 +1,7 @@
 """The settings that make a training the same one. Its length is left out, so that it can grow."""
 
 import dataclasses
+import functools
 import json
 import os
 import re
@@ -19,6 +20,7 @@ _ARGUMENTS = (
 SCALED_SETTINGS = (
     *("learning_rate", "warmup_steps", "per_device_train_batch_size"),
     *("gradient_accumulation_steps", "lr_scheduler_kwargs", "the optimizer's rates"),
+    "the scheduler",
 )
 _WORD = re.compile(r"[a-z_]+")
 _SAMPLED_BLOCKS = 64
@@ -33,10 +35,17 @@ def _is_hyperparameter(value: Any) -> bool:
     return isinstance(value, str) and bool(_WORD.fullmatch(value))
 
 
-def hyperparameters_in(config: Any) -> dict[str, Any]:
-    """Returns those among an object's attributes."""
-    members = getattr(config, "__dict__", {}).items()
+def _hyperparameters_in(config: Any) -> dict[str, Any]:
+    """Returns those among an object's attributes, or among the keywords of a `partial`."""
+    is_partial = isinstance(config, functools.partial)
+    members = (config.keywords if is_partial else getattr(config, "__dict__", {})).items()
     return {k: v for k, v in members if not k.startswith("_") and _is_hyperparameter(v)}
+
+
+def _described(value: Any) -> str:
+    named = value.func if isinstance(value, functools.partial) else value
+    name = getattr(named, "__qualname__", type(named).__qualname__)
+    return json.dumps([name, _hyperparameters_in(value)], sort_keys=True)
 
 
 def _origin_of(name: str) -> str:
@@ -63,6 +72,15 @@ def _origin_of_model(trainer: Any) -> str | None:
     return None if is_own else _origin_of(name)
 
 
+def first_settings(trainer: Any, max_grad_norm: float | None) -> dict[str, str]:
+    """Returns the settings that must be noted at `shard`, since a training may change them."""
+    return {
+        **{name: str(each) for name, each in _hyperparameters_in(trainer).items()},
+        "the scheduler": _described(trainer.lr_scheduler),
+        "shard()'s max_grad_norm": str(max_grad_norm),
+    }
+
+
 def settings_of(trainer: Any) -> dict[str, str | None]:
     """Returns the text of each setting by its name, or None if it cannot be compared."""
     args, model = trainer.args, trainer.model
@@ -72,15 +90,14 @@ def settings_of(trainer: Any) -> dict[str, str | None]:
     names = (
         *_ARGUMENTS,
         *SCALED_SETTINGS,
-        *added & hyperparameters_in(args).keys(),
+        *added & _hyperparameters_in(args).keys(),
     )
-    settings = {name: str(getattr(args, name, None)) for name in names}
+    settings = {name: str(getattr(args, name)) for name in names if hasattr(args, name)}
     shapes = [(name, each.requires_grad, *each.shape) for name, each in model.named_parameters()]
     config, adapters = getattr(model, "config", None), getattr(model, "peft_config", {}).values()
-    numbers = [hyperparameters_in(each) for each in (config, *adapters)]
+    numbers = [_hyperparameters_in(each) for each in (config, *adapters)]
     alphas = [getattr(each, "lora_alpha", None) for each in adapters]
     collator = trainer.data_collator
-    collator_name = getattr(collator, "__qualname__", type(collator).__qualname__)
     # The program may have made the optimizer itself.
     optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
     groups = optimizer.param_groups
@@ -95,5 +112,5 @@ def settings_of(trainer: Any) -> dict[str, str | None]:
         "the optimizer's rates": str([each.get("initial_lr", each.get("lr")) for each in groups]),
         "the model's configuration": json.dumps([numbers, alphas], sort_keys=True),
         "the model's parameters": str(zlib.crc32(repr(shapes).encode())),
-        "the collator": json.dumps([collator_name, hyperparameters_in(collator)], sort_keys=True),
+        "the collator": _described(collator),
     }

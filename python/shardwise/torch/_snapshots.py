@@ -113,10 +113,15 @@ def snapshot(
     return is_held
 
 
+def use_folder(sharding: Sharding, folder: str | os.PathLike[str]) -> None:
+    """Makes `folder` that of the model's snapshots from now on."""
+    _series_of[sharding] = _Series(os.path.join(os.getcwd(), folder))
+
+
 def find_state(sharding: Sharding, folder: str | os.PathLike[str]) -> str | None:
     """Makes `folder` that of the model's snapshots, and returns the path to resume from, if any."""
     path, passed_over = _core.find_resumable(sharding.comm, folder)
-    _series_of[sharding] = _Series(os.path.join(os.getcwd(), folder))
+    use_folder(sharding, folder)
     for line in passed_over.splitlines():
         warnings.warn(line, stacklevel=3)
     return path
