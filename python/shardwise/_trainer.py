@@ -41,12 +41,12 @@ class ShardedTrainer(Trainer):
     optimizer: Any
     lr_scheduler: Any
     # Makes an accelerator shard, with the options that `shard` was given.
-    _convert: Callable[[Any], object]
+    _convert_accelerator: Callable[[Any], object]
 
     def create_accelerator_and_postprocess(self) -> None:
         """Trainer makes a new accelerator for each trial of `hyperparameter_search`."""
         super().create_accelerator_and_postprocess()
-        self._convert(self.accelerator)
+        self._convert_accelerator(self.accelerator)
 
     def shard_now(self) -> None:
         """Shards the model, which otherwise waits until training or evaluation begins."""

@@ -33,9 +33,9 @@ class SnapshottingTrainer(ShardedTrainer):
     _first_settings: dict[str, str]
     state: Any
     _tr_loss: torch.Tensor
-    _folder: SnapshotFolder
-    _record: TrainingRecord
-    _reference: ReferenceSnapshots
+    _own_snapshots: SnapshotFolder
+    _training_record: TrainingRecord
+    _reference_snapshots: ReferenceSnapshots
     _given_checkpoint: str | None
     # The snapshot that training is going on from.
     _resumed: Snapshot | None = None
@@ -48,16 +48,16 @@ class SnapshottingTrainer(ShardedTrainer):
     _counted_step = 0
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        self._folder = self._folder_for(kwargs["trial"])
-        self._reference = ReferenceSnapshots(self, self._folder.path)
+        self._own_snapshots = self._snapshot_folder_for(kwargs["trial"])
+        self._reference_snapshots = ReferenceSnapshots(self, self._own_snapshots.path)
         self.shard_now()
         should_stop(self.model)  # From now on a signal is noted, also in the loader's workers.
         self._given_checkpoint = kwargs["resume_from_checkpoint"]
         output = super()._inner_training_loop(*args, **kwargs)
-        self._folder.note_finished()
+        self._own_snapshots.note_finished()
         return output
 
-    def _folder_for(self, trial: Any) -> SnapshotFolder:
+    def _snapshot_folder_for(self, trial: Any) -> SnapshotFolder:
         """Each trial of `hyperparameter_search` has a subfolder, as it has in the output folder."""
         inner = os.path.relpath(self._get_output_dir(trial), self._get_output_dir(None))
         path = os.path.abspath(os.path.join(self.snapshot_folder, inner))
@@ -67,19 +67,19 @@ class SnapshottingTrainer(ShardedTrainer):
         """Returns this training's latest snapshot, unless the given checkpoint is later."""
         if self.optimizer is None:  # As for a model that was sharded earlier
             self.create_optimizer()
-        self._record = TrainingRecord.of(self, loader, self._first_settings)
-        if (found := self._folder.enter(prepared(self.model, None))) is None:
+        self._training_record = TrainingRecord.of(self, loader, self._first_settings)
+        if (found := self._own_snapshots.enter(prepared(self.model, None))) is None:
             return None
         if checkpoint := self._given_checkpoint:
             saved = TrainerState.load_from_json(os.path.join(checkpoint, TRAINER_STATE_NAME))
             if saved.global_step > found.extra["step"]:
                 return None
-        self._folder.accept(found, self._record, is_strict=self.strict_resume)
+        self._own_snapshots.accept(found, self._training_record, is_strict=self.strict_resume)
         return found
 
     def _resume_from(self, checkpoint: str | None) -> str | None:
         """Returns the checkpoint that Trainer is told of. For a snapshot it finds no files."""
-        return self._folder.path if self._resumed else checkpoint
+        return self._own_snapshots.path if self._resumed else checkpoint
 
     def _step_samples(self) -> int:
         return (
@@ -146,7 +146,7 @@ class SnapshottingTrainer(ShardedTrainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if self._resumed is None:
             return super()._load_optimizer_and_scheduler(checkpoint)
-        self._reference.load(self._resumed.extra["reference"])
+        self._reference_snapshots.load(self._resumed.extra["reference"])
         sharding = prepared(self.model, self.optimizer.optimizer)
         extra = load_state(sharding, self._resumed.path, with_optimizers=True)
         self.lr_scheduler.load_state_dict(extra["scheduler"])
@@ -219,12 +219,12 @@ class SnapshottingTrainer(ShardedTrainer):
         is_asked, is_last = should_stop(self.model), self.control.should_training_stop
         if not (is_asked or is_last or self.state.global_step % self.snapshot_steps == 0):
             return
-        self._reference.take(self.state.global_step)
+        self._reference_snapshots.take(self.state.global_step)
         optimizer, extra = self.optimizer.optimizer, self._extra()
         is_held = snapshot(self.model, optimizer, extra=extra, skip_frozen=True)
         if is_asked and not is_last:
             if not is_held:
-                self._reference.write()
+                self._reference_snapshots.write()
                 write_snapshot(prepared(self.model, optimizer), extra, skip_frozen=True)
             # What follows `train` in the program is meant for a model that has finished.
             raise SystemExit(128 + signal.SIGTERM)
@@ -235,8 +235,8 @@ class SnapshottingTrainer(ShardedTrainer):
         return {
             "step": self.state.global_step,
             "stops_early": self.control.should_training_stop and has_steps_left,
-            "training": vars(self._record) if self.args.process_index == 0 else None,
-            "reference": self._reference.latest,
+            "training": vars(self._training_record) if self.args.process_index == 0 else None,
+            "reference": self._reference_snapshots.latest,
             "unlogged_loss": self._tr_loss.item(),
             "last_logged_step": self._globalstep_last_logged,
             "position": vars(self._position),

@@ -225,7 +225,7 @@ def shard(
     convert_accelerator(trainer.accelerator)
     trainer.__class__ = kind
     assert isinstance(trainer, ShardedTrainer)
-    trainer._convert = convert_accelerator
+    trainer._convert_accelerator = convert_accelerator
     if snapshots:
         vars(trainer).update(snapshots, _first_settings=first_settings(trainer, max_grad_norm))
 
