@@ -63,8 +63,11 @@ class Search {
     asked_for.insert(series_of(folder));
     const auto series = [](const HeldSnapshot& each) { return series_of(each.folder); };
     if (std::ranges::count(held, series_of(folder), series) > 0) return;
-    const auto other = std::ranges::find_if(
-        held, [&](uint64_t each) { return !asked_for.contains(each); }, series);
+    // A Trainer keeps its reference model's snapshots in subfolders, which it may never ask for.
+    const auto other = std::ranges::find_if(held, [&](const HeldSnapshot& each) {
+      return !asked_for.contains(series(each)) &&
+             !asked_for.contains(series_of(each.folder / ".."));
+    });
     if (other == held.end()) return;
     warn(cat("there is no snapshot for ", folder.native(), ", but there is one for ",
              other->folder.native(), ". A job must name the same folder after each restart."));

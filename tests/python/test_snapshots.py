@@ -16,6 +16,8 @@ from torch.testing import assert_close
 import shardwise
 import shardwise.torch as swt
 from ranks import on_ranks
+from shardwise.torch._sharding import sharding_of
+from shardwise.torch._snapshots import use_folder
 
 STEPS = 6
 
@@ -202,6 +204,17 @@ def test_should_stop_keeps_the_programs_handler_and_spares_no_forked_child():
             signal.raise_signal(signal.SIGUSR2)
         assert swt.should_stop(model)
         assert handled == [signal.SIGUSR2] * rank
+
+
+@pytest.mark.filterwarnings("error:there is no snapshot")
+def test_a_subfolder_of_an_earlier_training_is_not_pointed_out(tmp_path):
+    @on_ranks(1)
+    def _(rank):
+        model, optimizer = make()
+        swt.resume(tmp_path / "first", model, optimizer)
+        use_folder(sharding_of(model), tmp_path / "first/reference-0")
+        swt.snapshot(model, optimizer, extra="kept")
+        assert swt.resume(tmp_path / "second", *make()) is None
 
 
 def test_a_folder_that_changes_with_each_start_is_pointed_out(tmp_path):
