@@ -26,7 +26,8 @@ add_python_test(loops any_gradients any_loop any_optimizer_state any_program any
 add_python_test(lightning lightning manual troubleshooting)
 add_python_test(tutorial tutorial)
 add_python_test(trainer accelerate docstrings trainer)
-add_python_test(trainer_snapshots data_identity trainer_identity trainer_snapshots)
+add_python_test(trainer_snapshots
+  data_identity trainer_identity trainer_random_data trainer_snapshots)
 add_python_test(pretrained deferred pretrained published)
 add_python_test(examples examples)
 add_python_test(architectures architectures)

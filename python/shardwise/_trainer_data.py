@@ -2,10 +2,13 @@
 
 Accelerate deals out an epoch's order in batches, and our samplers deal it out like cards. Either
 way, what all ranks have consumed after a step is a prefix of that order.
+
+A sampler, a stream, a data set or a collator may draw from the global random generators. A resumed
+epoch therefore begins with the generators as they were when it first began.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +16,7 @@ import torch
 from torch.utils.data import BatchSampler
 
 from .torch import DistributedSampler
+from .torch._generators import generator_states, set_generator_states
 
 
 def _innermost_batch_sampler(loader: Any) -> Any:
@@ -45,14 +49,16 @@ class Position:
     """`steps` steps have each taken `step_samples` of the epoch's order, from `start` on.
 
     `start` stays as it is while the size of a step does, so that a resumed run pads its last batch
-    as the first run would have. `generator` is PyTorch's state before the order was drawn.
+    as the first run would have.
     """
 
     epoch: int
     start: int
     steps: int
     step_samples: int
-    generator: torch.Tensor
+    # This rank's generators before the epoch's order was drawn, and before its latest batch.
+    epoch_generators: dict[str, Any]
+    batch_generators: dict[str, Any] | None = None
 
     def adapt(self, step_samples: int, *, can_start_anywhere: bool) -> None:
         """Restates the position for steps of another size."""
@@ -62,7 +68,57 @@ class Position:
         self.start, self.steps = (
             (consumed, 0) if can_start_anywhere else (0, consumed // step_samples)
         )
-        self.step_samples = step_samples
+        self.step_samples, self.batch_generators = step_samples, None
+
+    def noting_generators(self, batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
+        """Yields the batches, and keeps `batch_generators` up to date."""
+        self.batch_generators = generator_states(device)
+        for batch in batches:
+            yield batch
+            self.batch_generators = generator_states(device)
+
+
+class ResumedLoader:
+    """A loader for the rest of an epoch, whose batches get the random numbers of the first run.
+
+    Accelerate loads a batch whenever it hands out the one before. So the next batch was loaded
+    before the last step, with `batch_generators`, and the later ones are loaded after it. To load
+    them so again, this takes the last two batches that were trained on, and drops them: the first
+    to get past all that is skipped, and the second with those generators.
+
+    Args:
+        skip: Returns the loader without so many of its first batches.
+        done: The number of batches that have been trained on.
+        on_arrival: Gives the generators the states that they had after the last step.
+    """
+
+    def __init__(
+        self,
+        skip: Callable[[int], Any],
+        done: int,
+        batch_generators: dict[str, Any] | None,
+        device: torch.device,
+        on_arrival: Callable[[], None],
+    ) -> None:
+        self._dropped = min(done, 2)
+        self._loader = skip(done - self._dropped)
+        self._generators, self._device, self._on_arrival = batch_generators, device, on_arrival
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return len(self._loader) - self._dropped
+
+    def __iter__(self) -> Iterator[Any]:
+        batches: Iterator[Any] = iter(self._loader)
+        if self._dropped == 2:
+            next(batches, None)
+        if self._generators is not None:
+            set_generator_states(self._generators, self._device)
+        next(batches, None)
+        self._on_arrival()
+        return batches
 
 
 class EpochOrder:
@@ -91,7 +147,6 @@ class EpochOrder:
     @contextlib.contextmanager
     def starting_at(self, position: Position) -> Iterator[None]:
         """A scope in which the loader has the position's epoch, from its `start` on."""
-        torch.set_rng_state(position.generator)
         if hasattr(self._sampler, "set_epoch"):
             self._sampler.set_epoch(position.epoch)
         if position.start > 0:

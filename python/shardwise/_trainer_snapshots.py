@@ -1,5 +1,6 @@
 """The methods with which a sharded `Trainer` takes snapshots, and goes on from the latest."""
 
+import functools
 import json
 import math
 import os
@@ -14,7 +15,7 @@ from transformers.trainer_callback import ExportableState
 from ._core import heartbeat
 from ._identity.record import TrainingRecord
 from ._trainer import ShardedTrainer
-from ._trainer_data import EpochOrder, Position, start_persistent_workers
+from ._trainer_data import EpochOrder, Position, ResumedLoader, start_persistent_workers
 from ._trainer_folder import Snapshot, SnapshotFolder
 from ._trainer_reference import ReferenceSnapshots
 from .torch import should_stop, snapshot
@@ -86,6 +87,14 @@ class SnapshottingTrainer(ShardedTrainer):
             self._order.step_samples if self._order else self.get_total_train_batch_size(self.args)
         )
 
+    def _position_in(self, extra: dict[str, Any]) -> Position:
+        """Returns a snapshot's position, for this job's steps."""
+        position = Position(**extra["position"])
+        position.adapt(self._step_samples(), can_start_anywhere=self._order is not None)
+        if self.args.ignore_data_skip:
+            position.steps = 0
+        return position
+
     def _steps_left(self, loader: Any) -> int:
         """Returns the steps that the loader has for the rest of the position's epoch."""
         steps = math.ceil(len(loader) / self.args.gradient_accumulation_steps)
@@ -99,8 +108,7 @@ class SnapshottingTrainer(ShardedTrainer):
         self._order = None if args.ignore_data_skip else EpochOrder.of(dataloader, accumulation)
         if self._resumed is None:
             return tuple(values)
-        self._position = Position(**self._resumed.extra["position"])
-        self._position.adapt(self._step_samples(), can_start_anywhere=self._order is not None)
+        self._position = self._position_in(self._resumed.extra)
         if self._order is None:
             return tuple(values)
         with self._order.starting_at(self._position):
@@ -132,8 +140,6 @@ class SnapshottingTrainer(ShardedTrainer):
                 self._stateful_callbacks(), extra["callbacks"], strict=False
             ):
                 vars(callback).update(json.loads(saved).get("attributes", {}))
-            if self.args.ignore_data_skip:
-                self._position.steps = 0
             accumulation = self.args.gradient_accumulation_steps
             place = self._position.epoch, self._position.steps * accumulation
         self._counted_step = self.state.global_step
@@ -149,6 +155,7 @@ class SnapshottingTrainer(ShardedTrainer):
         self._reference_snapshots.load(self._resumed.extra["reference"])
         sharding = prepared(self.model, self.optimizer.optimizer)
         extra = load_state(sharding, self._resumed.path, with_optimizers=True)
+        self._position = self._position_in(extra)  # This one has the rank's own generators.
         self.lr_scheduler.load_state_dict(extra["scheduler"])
         self._unlogged_loss = extra["unlogged_loss"]
         if self.accelerator.scaler is not None and extra["scaler"]:
@@ -164,9 +171,27 @@ class SnapshottingTrainer(ShardedTrainer):
             self._loaded_generators = None
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if self._resumed:
-            num_batches = self._position.steps * self.args.gradient_accumulation_steps
-        return super().get_resumed_dataloader(dataloader, num_batches)
+        skip = functools.partial(super().get_resumed_dataloader, dataloader)
+        if self._resumed is None:
+            return skip(num_batches)
+        done = self._position.steps * self.args.gradient_accumulation_steps
+        if done == 0 or self.control.should_training_stop:
+            return skip(done)
+        generators = self._position.batch_generators
+        on_arrival = functools.partial(self._load_rng_state, None)
+        return ResumedLoader(skip, done, generators, self.args.device, on_arrival)
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
+        batches = self._position.noting_generators(epoch_iterator, self.args.device)
+        return super().get_batch_samples(batches, num_batches, device)
+
+    def _begin_epoch(self, epoch: int, batches_done: int, checkpoint: str | None) -> None:
+        """Makes the position that of an epoch whose order has yet to be drawn."""
+        if checkpoint is not None and batches_done == 0:
+            self._load_rng_state(checkpoint)  # As Trainer is about to
+        steps = batches_done // self.args.gradient_accumulation_steps
+        generators = generator_states(self.args.device)
+        self._position = Position(epoch, 0, steps, self._step_samples(), generators)
 
     def _run_epoch(self, **given: Any) -> Any:  # type: ignore[override]
         run_epoch: Any = super()._run_epoch
@@ -187,10 +212,13 @@ class SnapshottingTrainer(ShardedTrainer):
             self.control.should_training_stop = True
             given.update(num_update_steps_per_epoch=0, steps_trained_in_current_epoch=accumulation)
             return run_epoch(**given)
-        if resumed is None:
-            steps = given["steps_trained_in_current_epoch"] // accumulation if is_first else 0
-            generator = torch.get_rng_state()
-            self._position = Position(given["epoch"], 0, steps, self._step_samples(), generator)
+        if resumed and (self._position.start > 0 or self._position.steps > 0):
+            set_generator_states(self._position.epoch_generators, self.args.device)
+        elif is_first:
+            batches_done = given["steps_trained_in_current_epoch"]
+            self._begin_epoch(given["epoch"], batches_done, given["resume_from_checkpoint"])
+        else:
+            self._begin_epoch(given["epoch"], 0, None)
         if self._order is None:
             return run_epoch(**given)
         with self._order.starting_at(self._position):

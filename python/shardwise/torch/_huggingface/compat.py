@@ -177,6 +177,7 @@ TRAINER_METHODS = (
 SNAPSHOT_METHODS = (
     *("_inner_training_loop", "_init_training_state", "_run_epoch", "_maybe_log_save_evaluate"),
     *("_prepare_for_training", "_load_rng_state", "get_resumed_dataloader", "_get_output_dir"),
+    "get_batch_samples",
 )
 
 
