@@ -7,7 +7,6 @@ import math
 import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -26,14 +25,6 @@ from tiny_models import save_llama
 
 # The launcher allows the timeout and 6 s more. Ranks that compute get three timeouts and 6 s.
 TIMEOUT, LONGER, STILL_LONGER = 5, 15, 26
-COMPUTING = f"""
-import time
-for _ in range({LONGER * 2}):
-    time.sleep(0.4)
-    end = time.process_time() + 0.1
-    while time.process_time() < end:
-        pass
-"""
 
 
 def deadlock(model):
@@ -54,6 +45,13 @@ def compute(seconds, now_and_then=lambda: None):
         while time.process_time() < burst_end:
             pass
         now_and_then()
+
+
+def compute_in_a_child(model):
+    child = multiprocessing.get_context("fork").Process(target=compute, args=[LONGER])
+    child.start()
+    child.join()
+    assert child.exitcode == 0
 
 
 def spin(model):
@@ -101,7 +99,7 @@ SLOW = {
     "it computes": (lambda model: compute(LONGER), {}),
     "it evaluates": (lambda model: compute(STILL_LONGER, lambda: model(torch.ones(2))), {}),
     "it gives heartbeats": (lambda model: compute(STILL_LONGER, shardwise.heartbeat), {}),
-    "its child computes": (lambda model: subprocess.call([sys.executable, "-c", COMPUTING]), {}),
+    "its child computes": (compute_in_a_child, {}),
     "it reads": (upload_slowly, {}),
     "its Trainer evaluates": (evaluate_slowly, {}),
     "it calls the library": (call_slowly, {}),
