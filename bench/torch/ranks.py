@@ -38,13 +38,20 @@ def race(
     calls: int,
     turns: int = 7,
     clock: Callable[[], float] = time.perf_counter,
+    *,
+    leaves_work: bool = False,
 ) -> dict[str, list[float]]:
-    """The seconds of a call on the slower rank, in each turn."""
+    """The seconds of a call on the slower rank, in each turn.
+
+    A turn of several calls begins with an untimed one, which warms the caches. With `leaves_work`,
+    which says that a call may leave work in the background, every turn does. A rival then pays for
+    what its own last call has left, and not for what another rival's has.
+    """
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(turns):
         for name, call in rivals.items():
-            if calls > 1:
-                call()  # It warms the caches.
+            if calls > 1 or leaves_work:
+                call()
             start = clock()
             for _ in range(calls):
                 call()

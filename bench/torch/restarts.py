@@ -5,7 +5,6 @@ restarts.py job FOLDER       is that PyTorch job
 restarts.py steps            is a rank of a job that times steps with and without snapshots
 """
 
-import functools
 import itertools
 import os
 import signal
@@ -25,7 +24,6 @@ import shardwise.torch
 from ranks import process_seconds, race, record, summary
 
 KILLS = 7
-TURNS = 7
 
 
 def make_training(name: str, stage: int) -> tuple[Any, Any, Callable[[], None]]:
@@ -113,25 +111,32 @@ def kills(bin_dir: str) -> None:
         print(f"{name:45}{summary(each, 1e-3)} ms", flush=True)
 
 
+def time_steps(name: str, stage: int, machines: int) -> dict[str, list[float]]:
+    """The call is timed right after a step, where it waits for the step's background work."""
+    model, optimizer, step = make_training(name, stage)
+    in_call: list[float] = []
+
+    def with_snapshot() -> None:
+        step()
+        start = time.perf_counter()
+        shardwise.torch.snapshot(model, optimizer, extra=1)
+        in_call.append(time.perf_counter() - start)
+
+    # Across machines a turn is long enough for a backup and the rest that follows it.
+    warm_ups, calls, turns = (3, 1, 21) if machines == 1 else (12, 6, 5)
+    for _ in range(warm_ups):  # Until all memory for snapshots has been allocated.
+        with_snapshot()
+    times = race({"with": with_snapshot, "without": step}, calls, turns, leaves_work=True)
+    return times | {"snapshot": in_call[warm_ups:]}
+
+
 def steps() -> None:
-    """Across machines a turn is long enough for a backup and the rest that follows it."""
     dist.init_process_group("gloo")
     machines = int(os.environ["WORLD_SIZE"]) // int(os.environ["LOCAL_WORLD_SIZE"])
     # Without the instructions for it, a step in bf16 is so slow that it would flatter snapshots.
     names = ["llama", "llama_bf16"] if "bf16" in Path("/proc/cpuinfo").read_text() else ["llama"]
     for name, stage in itertools.product(names, (2, 3) if machines == 1 else (2,)):
-        model, optimizer, step = make_training(name, stage)
-        snapshot = functools.partial(shardwise.torch.snapshot, model, optimizer, extra=1)
-
-        def with_snapshot(step: Callable[[], None] = step, take: Any = snapshot) -> None:
-            step()
-            take()
-
-        warm_ups, calls, turns = (3, 1, TURNS) if machines == 1 else (12, 6, 5)
-        for _ in range(warm_ups):  # Until all memory for snapshots has been allocated.
-            with_snapshot()
-        times = race({"with": with_snapshot, "without": step}, calls, turns)
-        times |= race({"snapshot": snapshot}, 1, TURNS)
+        times = time_steps(name, stage, machines)
         if dist.get_rank() == 0:
             record("snapshot", times, workload=name, stage=stage, machines=machines)
             for rival, each in times.items():

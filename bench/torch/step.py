@@ -34,7 +34,8 @@ def times_of(rank: int, name: str) -> dict[str, list[float]]:
     losses = {rival: [step() for _ in range(3)] for rival, step in steps.items()}
     for rival in losses.keys() - {"alone"}:
         torch.testing.assert_close(losses[rival], losses[rivals[0]], rtol=0, atol=1e-3, msg=rival)
-    return race(steps, 1, turns, time.process_time if name == "many_tensors" else time.perf_counter)
+    clock = time.process_time if name == "many_tensors" else time.perf_counter
+    return race(steps, 1, turns, clock, leaves_work=True)  # Stage 3 gives back its idle pages.
 
 
 def record_peaks(name: str, rivals: list[str], *, ranks: int, is_eager: bool) -> None:
