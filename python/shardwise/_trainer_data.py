@@ -9,12 +9,14 @@ epoch therefore begins with the generators as they were when it first began.
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler
 
+from ._identity.data import hash_batch
+from ._trainer_stream import StreamReplay
 from .torch import DistributedSampler
 from .torch._generators import generator_states, set_generator_states
 
@@ -23,6 +25,10 @@ def _innermost_batch_sampler(loader: Any) -> Any:
     while (inner := getattr(loader, "batch_sampler", None)) is not None:
         loader = inner
     return loader
+
+
+def is_stream(loader: Any) -> bool:
+    return isinstance(getattr(loader, "dataset", None), torch.utils.data.IterableDataset)
 
 
 def share_samples_once(loader: Any) -> None:
@@ -56,9 +62,12 @@ class Position:
     start: int
     steps: int
     step_samples: int
-    # This rank's generators before the epoch's order was drawn, and before its latest batch.
+    # This rank's generators before the epoch's order was drawn, and before its last two batches.
     epoch_generators: dict[str, Any]
-    batch_generators: dict[str, Any] | None = None
+    batch_generators: list[dict[str, Any]] = field(default_factory=list)
+    # For a stream, the checksums of this rank's first and latest batch of the epoch. It is empty
+    # unless the same number of ranks has read the epoch from its start.
+    stream_checksums: list[int] = field(default_factory=list)
 
     def adapt(self, step_samples: int, *, can_start_anywhere: bool) -> None:
         """Restates the position for steps of another size."""
@@ -68,40 +77,52 @@ class Position:
         self.start, self.steps = (
             (consumed, 0) if can_start_anywhere else (0, consumed // step_samples)
         )
-        self.step_samples, self.batch_generators = step_samples, None
+        self.step_samples, self.batch_generators, self.stream_checksums = step_samples, [], []
 
     def noting_generators(self, batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
         """Yields the batches, and keeps `batch_generators` up to date."""
-        self.batch_generators = generator_states(device)
-        for batch in batches:
+        while True:
+            self.batch_generators = [*self.batch_generators[-1:], generator_states(device)]
+            try:
+                batch = next(batches)
+            except StopIteration:
+                return
             yield batch
-            self.batch_generators = generator_states(device)
+
+    def note_stream_batches(self, batches: list[Any]) -> None:
+        """Keeps `stream_checksums` up to date with the batches of the next step."""
+        if self.steps == 0:
+            self.stream_checksums = [hash_batch(batches[0])]
+        if self.stream_checksums:
+            self.stream_checksums[1:] = [hash_batch(batches[-1])]
 
 
 class ResumedLoader:
     """A loader for the rest of an epoch, whose batches get the random numbers of the first run.
 
     Accelerate loads a batch whenever it hands out the one before. So the next batch was loaded
-    before the last step, with `batch_generators`, and the later ones are loaded after it. To load
-    them so again, this takes the last two batches that were trained on, and drops them: the first
-    to get past all that is skipped, and the second with those generators.
+    before the last step, and the later ones are loaded after it. To load them so again, this takes
+    the last batches that were trained on, and drops them: one to get past all that is skipped, and
+    then one with each of `batch_generators`.
 
     Args:
         skip: Returns the loader without so many of its first batches.
         done: The number of batches that have been trained on.
         on_arrival: Gives the generators the states that they had after the last step.
+        replay: Checks a stream, of which all batches are then taken and dropped here.
     """
 
     def __init__(
         self,
         skip: Callable[[int], Any],
         done: int,
-        batch_generators: dict[str, Any] | None,
+        batch_generators: list[dict[str, Any]],
         device: torch.device,
         on_arrival: Callable[[], None],
+        replay: StreamReplay | None,
     ) -> None:
-        self._dropped = min(done, 2)
-        self._loader = skip(done - self._dropped)
+        self._dropped = done if replay else min(done, len(batch_generators) + 1)
+        self._loader, self._replay = skip(done - self._dropped), replay
         self._generators, self._device, self._on_arrival = batch_generators, device, on_arrival
 
     def __getattr__(self, name: str) -> Any:
@@ -112,11 +133,15 @@ class ResumedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         batches: Iterator[Any] = iter(self._loader)
-        if self._dropped == 2:
-            next(batches, None)
-        if self._generators is not None:
-            set_generator_states(self._generators, self._device)
-        next(batches, None)
+        first = last = None
+        for left in range(self._dropped, 0, -1):
+            if left <= len(self._generators):
+                set_generator_states(self._generators[-left], self._device)
+            last = next(batches, None)
+            if left == self._dropped:
+                first = last
+        if self._replay and last is not None:  # The last step of an epoch may have been short.
+            self._replay.check(first, last)
         self._on_arrival()
         return batches
 
@@ -137,8 +162,7 @@ class EpochOrder:
     def of(cls, loader: Any, accumulation: int) -> "EpochOrder | None":
         """Returns None for a stream, and for a loader that makes its batches in another way."""
         batches = _innermost_batch_sampler(loader)
-        is_stream = isinstance(getattr(loader, "dataset", None), torch.utils.data.IterableDataset)
-        if is_stream or not isinstance(batches, BatchSampler):
+        if is_stream(loader) or not isinstance(batches, BatchSampler):
             return None
         is_ours = isinstance(batches.sampler, DistributedSampler)
         is_prepared = hasattr(loader, "total_batch_size")

@@ -15,9 +15,10 @@ from transformers.trainer_callback import ExportableState
 from ._core import heartbeat
 from ._identity.record import TrainingRecord
 from ._trainer import ShardedTrainer
-from ._trainer_data import EpochOrder, Position, ResumedLoader, start_persistent_workers
+from ._trainer_data import EpochOrder, Position, ResumedLoader, is_stream, start_persistent_workers
 from ._trainer_folder import Snapshot, SnapshotFolder
 from ._trainer_reference import ReferenceSnapshots
+from ._trainer_stream import StreamReplay
 from .torch import should_stop, snapshot
 from .torch._checkpoint import prepared
 from .torch._generators import generator_states, set_generator_states
@@ -43,6 +44,7 @@ class SnapshottingTrainer(ShardedTrainer):
     # The random generators as they were loaded, until the first step needs them.
     _loaded_generators: dict[str, Any] | None = None
     _order: EpochOrder | None = None
+    _reads_stream: bool
     _position: Position
     _unlogged_loss: float
     # The last step that `_position` has counted.
@@ -91,6 +93,8 @@ class SnapshottingTrainer(ShardedTrainer):
         """Returns a snapshot's position, for this job's steps."""
         position = Position(**extra["position"])
         position.adapt(self._step_samples(), can_start_anywhere=self._order is not None)
+        if extra["ranks"] != self.args.world_size:
+            position.stream_checksums = []
         if self.args.ignore_data_skip:
             position.steps = 0
         return position
@@ -106,6 +110,7 @@ class SnapshottingTrainer(ShardedTrainer):
         values = list(super().set_initial_training_values(args, dataloader))
         accumulation = args.gradient_accumulation_steps
         self._order = None if args.ignore_data_skip else EpochOrder.of(dataloader, accumulation)
+        self._reads_stream = is_stream(dataloader)
         if self._resumed is None:
             return tuple(values)
         self._position = self._position_in(self._resumed.extra)
@@ -179,11 +184,18 @@ class SnapshottingTrainer(ShardedTrainer):
             return skip(done)
         generators = self._position.batch_generators
         on_arrival = functools.partial(self._load_rng_state, None)
-        return ResumedLoader(skip, done, generators, self.args.device, on_arrival)
+        replay = None
+        if self._position.stream_checksums:
+            first, last = self._position.stream_checksums
+            replay = StreamReplay(first, last, self._position.epoch, self.strict_resume)
+        return ResumedLoader(skip, done, generators, self.args.device, on_arrival, replay)
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
         batches = self._position.noting_generators(epoch_iterator, self.args.device)
-        return super().get_batch_samples(batches, num_batches, device)
+        taken, items = super().get_batch_samples(batches, num_batches, device)
+        if taken and self._reads_stream:
+            self._position.note_stream_batches(taken)
+        return taken, items
 
     def _begin_epoch(self, epoch: int, batches_done: int, checkpoint: str | None) -> None:
         """Makes the position that of an epoch whose order has yet to be drawn."""
@@ -267,6 +279,7 @@ class SnapshottingTrainer(ShardedTrainer):
             "reference": self._reference_snapshots.latest,
             "unlogged_loss": self._tr_loss.item(),
             "last_logged_step": self._globalstep_last_logged,
+            "ranks": self.args.world_size,
             "position": vars(self._position),
             "state": json.dumps(vars(self.state)),
             "callbacks": [json.dumps(each.state()) for each in self._stateful_callbacks()],

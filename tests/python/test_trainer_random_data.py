@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import shardwise
 import trainers as t
-from disturbed_trainers import SignalAt, Stream, attempt, run
+from disturbed_trainers import CountSteps, SignalAt, Stream, attempt, run
 from ranks import on_ranks
 from tiny_models import save_llama
 
@@ -46,6 +46,35 @@ class Buffered(Stream):
         yield from buffer
 
 
+class BufferedByTorch(Stream):
+    """Dropout draws from the same generator, between this stream's draws."""
+
+    def __iter__(self):
+        buffer = list(self.rows)
+        while buffer:
+            yield buffer.pop(torch.randint(len(buffer), ()))
+
+
+class CarryingOver(Stream):
+    """Its order in an epoch depends on the epochs that this process has read."""
+
+    def __init__(self, rows):
+        super().__init__(rows)
+        self.generator = random.Random(0)
+
+    def __iter__(self):
+        return iter(self.generator.sample(self.rows, len(self.rows)))
+
+
+STREAMS = {
+    "shuffled": Shuffled,
+    "buffered": Buffered,
+    "buffered by torch": BufferedByTorch,
+    "carrying over": CarryingOver,
+    "stream and collator": Stream,
+}
+
+
 class NumpySampler(torch.utils.data.Sampler):
     def __len__(self):
         return len(ROWS)
@@ -72,8 +101,8 @@ def make(name, base, folder, **changes):
     settings |= {"gradient_accumulation_steps": 1, **changes}
     model = hf.AutoModelForCausalLM.from_pretrained(base, attention_dropout=0.2)
     trainer = t.plain_trainer(base, folder, model, Recording, **settings)
-    trainer.train_dataset = {"shuffled": Shuffled, "buffered": Buffered}.get(name, list)(ROWS)
-    if name == "collator":
+    trainer.train_dataset = STREAMS.get(name, list)(ROWS)
+    if name.endswith("collator"):
         trainer.data_collator = masking_collator
     return trainer
 
@@ -86,6 +115,8 @@ ACCUMULATING = {"per_device_train_batch_size": 1, "gradient_accumulation_steps":
     [
         ("collator", {}),
         ("collator", ACCUMULATING),
+        ("stream and collator", {}),
+        ("stream and collator", {"accelerator_config": {"dispatch_batches": False}}),
         ("shuffled", {}),
         ("shuffled", {"dataloader_num_workers": 1}),
         ("buffered", ACCUMULATING),
@@ -120,6 +151,37 @@ def test_other_ranks_take_the_rest_of_the_epoch(name, base, tmp_path):
     on_ranks(1, lambda rank: train(steps=14))
     seen = collections.Counter((tmp_path / "seen").read_text().splitlines())
     assert seen == {str(row["input_ids"].tolist()): 3 for row in ROWS}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("buffered by torch", {"per_device_train_batch_size": 1}), ("carrying over", {})],
+)
+def test_a_stream_that_does_not_repeat_its_order_is_refused(name, changes, base, tmp_path):
+    """It stops after six of eight steps, in the first epoch or in the second."""
+
+    def train(*callbacks, **options):
+        trainer, counter = make(name, base, tmp_path, **changes), CountSteps()
+        run(trainer, *callbacks, counter, stage=2, snapshot_folder=tmp_path / "saves", **options)
+        return counter.steps
+
+    with pytest.raises(shardwise.WorkerError, match="143"):
+        on_ranks(2, lambda rank: train(SignalAt(5, signal.SIGTERM)))
+    with pytest.raises(shardwise.ArgumentError, match="has given other batches"):
+        on_ranks(2, lambda rank: train())
+    assert on_ranks(2, lambda rank: train(strict_resume=False)) == 2
+
+
+def test_other_ranks_with_steps_of_the_same_size_go_on_with_a_stream(base, tmp_path):
+    def train(*callbacks, **changes):
+        trainer = make("shuffled", base, tmp_path, **changes)
+        run(trainer, *callbacks, stage=2, snapshot_folder=tmp_path / "saves")
+
+    with pytest.raises(shardwise.WorkerError, match="143"):
+        on_ranks(2, lambda rank: train(SignalAt(5, signal.SIGTERM)))
+    on_ranks(1, lambda rank: train(per_device_train_batch_size=4))
+    seen = collections.Counter((tmp_path / "seen").read_text().splitlines())
+    assert seen == {str(row["input_ids"].tolist()): 2 for row in ROWS}
 
 
 def test_an_epoch_that_began_from_a_checkpoint_keeps_its_order(base, tmp_path):

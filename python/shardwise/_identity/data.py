@@ -9,7 +9,7 @@ import itertools
 import os
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy
@@ -137,6 +137,12 @@ def _checksum_of(data: Any) -> int:
     for value in _held_by(data, _MOST_VALUES, 0):
         checksum = zlib.crc32(value if type(value) is bytes else repr(value).encode(), checksum)
     return checksum
+
+
+def hash_batch(batch: Any) -> int:
+    """Returns a checksum of a batch. The order of its keys may follow from that of a set."""
+    is_named = isinstance(batch, Mapping)
+    return _checksum_of([batch[key] for key in sorted(batch, key=str)] if is_named else batch)
 
 
 def hash_data(data: Any) -> dict[str, int]:
