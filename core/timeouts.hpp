@@ -227,8 +227,8 @@ constexpr double kInterruptedExit = 2;
 constexpr double kFileLookUp = 120;
 constexpr double kFileLookUpPoll = 0.1;
 // After a rank has copied a snapshot to another machine, it leaves the link to the steps for this
-// many times as long.
-constexpr double kSnapshotCopyRestFactor = 9;
+// many times as long. Copies then run for 2% of the time, which is the most that they can cost.
+constexpr double kSnapshotCopyRestFactor = 49;
 // How long a gradient waits for a buffer that is still being reduced, before it takes new memory.
 // That is longer than one rank usually lags another. It is at most this fraction of T.
 constexpr double kGradBufferWait = 5;

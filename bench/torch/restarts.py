@@ -122,9 +122,11 @@ def time_steps(name: str, stage: int, machines: int) -> dict[str, list[float]]:
         shardwise.torch.snapshot(model, optimizer, extra=1)
         in_call.append(time.perf_counter() - start)
 
-    # Across machines a turn is long enough for a backup and the rest that follows it.
-    warm_ups, calls, turns = (3, 1, 21) if machines == 1 else (12, 6, 5)
-    for _ in range(warm_ups):  # Until all memory for snapshots has been allocated.
+    # The warm-up lasts until all memory for snapshots has been allocated. Across machines that
+    # takes two slow backups and their rests, and a turn is as long as a later backup and its rest.
+    steps_a_backup = 20 if WORKLOADS[name].is_mixed else 10
+    warm_ups, calls, turns = (3, 1, 21) if machines == 1 else (80, steps_a_backup, 5)
+    for _ in range(warm_ups):
         with_snapshot()
     times = race({"with": with_snapshot, "without": step}, calls, turns, leaves_work=True)
     return times | {"snapshot": in_call[warm_ups:]}
